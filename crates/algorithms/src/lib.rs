@@ -1,0 +1,1 @@
+//! Kernels that are algorithms of their own, such as sorting, rather than fusions.

@@ -1,0 +1,1 @@
+//! Index algebra, schedules and their costs, and the emission of kernels.

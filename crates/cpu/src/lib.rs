@@ -1,0 +1,1 @@
+//! The CPU executor: native code from the kernel IR, and threads.

@@ -1,0 +1,1 @@
+//! The GPU executor: contexts, memory, graphs and libraries.

@@ -1,0 +1,1 @@
+//! Rewrites of high-level ops into the core ops that kernels are made of.

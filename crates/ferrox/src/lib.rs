@@ -1,0 +1,1 @@
+//! A GPU compiler and runtime for StableHLO.

@@ -1,0 +1,1 @@
+//! The reference evaluator: the tests' oracle, and constant folding.

@@ -1,0 +1,31 @@
+//! The graph IR: types, ops, source locations, verifier and printer.
+//!
+//! A [`Graph`] is immutable and in topological order. A pass makes a new one through a [`Builder`], which infers
+//! types and interns nodes, so an ill-typed or duplicate node never arises. Regions capture nothing: what a loop
+//! or a branch reads from outside is one of its operands.
+
+mod builder;
+mod float;
+mod graph;
+mod infer;
+mod literal;
+mod location;
+mod monoid;
+mod op;
+mod print;
+mod rewrite;
+mod shorthand;
+mod types;
+mod verify;
+
+pub use builder::Builder;
+pub use float::{FloatFormat, NonFinite};
+pub use graph::{Donation, Graph, Module, Node, NodeId, Region, Value, Values};
+pub use infer::TypeError;
+pub use literal::Literal;
+pub use location::Location;
+pub use monoid::Monoid;
+pub use op::*;
+pub use rewrite::{rewrite, rewrite_graph};
+pub use types::{Dims, ElementKind, ElementType, MAX_RANK, TensorType, other_axes, row_major_strides};
+pub use verify::verify;

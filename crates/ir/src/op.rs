@@ -1,0 +1,440 @@
+//! The ops. Unless its comment says otherwise, an op means what the StableHLO op of its name means.
+
+use smallvec::SmallVec;
+
+use crate::{Dims, ElementType, Literal, Region, TensorType};
+
+macro_rules! named {
+    ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident $text:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum $name { $($(#[$variant_doc])* $variant,)* }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            /// The HLO spelling, which op profiles are keyed by.
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $text,)* }
+            }
+        }
+    };
+}
+
+named! {
+    UnaryOp {
+        Abs "abs",
+        Cbrt "cbrt",
+        Ceil "ceil",
+        Cos "cosine",
+        CountLeadingZeros "count-leading-zeros",
+        Erf "erf",
+        Exp "exponential",
+        Exp2 "exp2",
+        Expm1 "exponential-minus-one",
+        Floor "floor",
+        Imag "imag",
+        IsFinite "is-finite",
+        Log "log",
+        Log1p "log-plus-one",
+        Log2 "log2",
+        Logistic "logistic",
+        Neg "negate",
+        Not "not",
+        Popcount "popcnt",
+        Real "real",
+        RoundAway "round-nearest-afz",
+        RoundEven "round-nearest-even",
+        Rsqrt "rsqrt",
+        Sign "sign",
+        Sin "sine",
+        Sqrt "sqrt",
+        Tan "tan",
+        Tanh "tanh",
+    }
+}
+
+named! {
+    /// Integer division follows XLA: `x / 0` has all bits set, `x % 0` is `x`, and overflow wraps.
+    BinaryOp {
+        Add "add",
+        And "and",
+        Atan2 "atan2",
+        Complex "complex",
+        Div "divide",
+        Max "maximum",
+        Min "minimum",
+        Mul "multiply",
+        Or "or",
+        Pow "power",
+        Rem "remainder",
+        ShiftLeft "shift-left",
+        ShiftRightArithmetic "shift-right-arithmetic",
+        ShiftRightLogical "shift-right-logical",
+        Sub "subtract",
+        Xor "xor",
+    }
+}
+
+named! {
+    Direction { Eq "eq", Ne "ne", Lt "lt", Le "le", Gt "gt", Ge "ge", }
+}
+
+named! {
+    FftKind { Forward "fft", Inverse "ifft", RealForward "rfft", RealInverse "irfft", }
+}
+
+named! {
+    RngAlgorithm { ThreeFry "three-fry", Philox "philox", }
+}
+
+named! {
+    /// How a triangular solve reads its matrix.
+    Transposition { None "none", Transpose "transpose", Adjoint "adjoint", }
+}
+
+named! {
+    /// The least precision that a product's f32 operands must keep.
+    Precision {
+        /// TF32 is allowed.
+        Default "default",
+        Highest "highest",
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SliceAxis {
+    pub start: usize,
+    pub limit: usize,
+    pub stride: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct PadAxis {
+    pub low: i64,
+    pub high: i64,
+    pub interior: usize,
+}
+
+/// One axis of a sliding window. The operand is first dilated and padded by `padding`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct WindowAxis {
+    pub size: usize,
+    pub stride: usize,
+    pub dilation: usize,
+    pub padding: PadAxis,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Dot {
+    pub lhs_batch: Dims,
+    pub rhs_batch: Dims,
+    pub lhs_contracting: Dims,
+    pub rhs_contracting: Dims,
+    pub precision: Precision,
+    /// Floats narrower than f32 are accumulated in f32, and rounded once.
+    pub result: ElementType,
+}
+
+/// The dimension numbers that gather and scatter share, under gather's names.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Indexing {
+    /// Axes of the result (for scatter, of the updates) that run along a window.
+    pub window_axes: Dims,
+    pub collapsed_axes: Dims,
+    pub operand_batch_axes: Dims,
+    pub index_batch_axes: Dims,
+    /// The operand's axis for each component of an index vector.
+    pub indexed_axes: Dims,
+    pub index_vector_axis: usize,
+}
+
+/// Each layout lists its two named axes and then the spatial ones.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Convolution {
+    /// Batch, feature, spatial...
+    pub input_layout: Dims,
+    /// Output feature, input feature, spatial...
+    pub kernel_layout: Dims,
+    /// Batch, feature, spatial...
+    pub output_layout: Dims,
+    /// One for each spatial axis; its size is the kernel's.
+    pub window: Vec<WindowAxis>,
+    pub feature_groups: usize,
+    pub batch_groups: usize,
+    pub precision: Precision,
+    pub result: ElementType,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TriangularSolve {
+    pub left_side: bool,
+    pub lower: bool,
+    pub unit_diagonal: bool,
+    pub transposition: Transposition,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Op {
+    Parameter(usize, TensorType),
+    Constant(Literal),
+    Iota {
+        ty: TensorType,
+        axis: usize,
+    },
+
+    // Elementwise: all operands have the result's shape.
+    Unary(UnaryOp),
+    Binary(BinaryOp),
+    Compare {
+        direction: Direction,
+        total_order: bool,
+    },
+    Select,
+    /// `a * b + c`, rounded once.
+    Fma,
+    /// Floats become integers by truncation and saturation, and NaN becomes 0.
+    Convert(ElementType),
+    /// Elementwise only between types of one width; otherwise the narrower side has one more axis.
+    Bitcast(ElementType),
+    ReducePrecision {
+        exponent_bits: u32,
+        mantissa_bits: u32,
+    },
+
+    /// `axes` gives the result's axis for each of the operand's.
+    Broadcast {
+        dims: Dims,
+        axes: Dims,
+    },
+    Reshape(Dims),
+    Transpose(Dims),
+    Slice(Vec<SliceAxis>),
+    Reverse(Dims),
+    /// Every position of an unpadded window, as a view: the axes of positions, then the axes of the window.
+    Windows(Vec<WindowAxis>),
+    Pad(Vec<PadAxis>),
+    Concatenate(usize),
+    DynamicSlice(Dims),
+    DynamicUpdateSlice,
+    Gather {
+        indexing: Box<Indexing>,
+        sizes: Dims,
+    },
+
+    /// Takes the inputs, then as many initial values, which may be combined in any number of times.
+    Reduce {
+        axes: Dims,
+        body: Region,
+    },
+    ReduceWindow {
+        window: Vec<WindowAxis>,
+        body: Region,
+    },
+    SelectAndScatter {
+        window: Vec<WindowAxis>,
+        select: Region,
+        scatter: Region,
+    },
+    /// Updates that collide are applied in the order of their indices, unless the body is a [`crate::Monoid`].
+    Scatter {
+        indexing: Box<Indexing>,
+        unique: bool,
+        body: Region,
+    },
+    /// The core form of scatter. Takes `n` targets, s32 or s64 offsets `[lanes, steps]`, and `n` values of that shape.
+    /// Each lane, step by step, replaces the element at its flat offset by `body(element, value)`, or skips a step
+    /// whose offset is outside the target. No two lanes may touch one element.
+    Update(Region),
+    /// Takes `n` initial values `[segments, width]`, `n` inputs `[rows, width]`, and s32 starts and ends `[segments]`
+    /// within `0..=rows`. Folds rows `start..end` of the inputs, in order, into each segment's initial values.
+    FoldSegments(Region),
+    /// Always stable.
+    Sort {
+        axis: usize,
+        comparator: Region,
+    },
+    /// The greatest `k` along the last axis in total order, earliest first among equals, and their s32 indices.
+    TopK(usize),
+
+    Dot(Box<Dot>),
+    /// The library form of a product: `[batch, m, k]` by `[batch, k, n]`; a transposed operand has its last two
+    /// axes swapped.
+    Gemm {
+        transpose_lhs: bool,
+        transpose_rhs: bool,
+        precision: Precision,
+        result: ElementType,
+    },
+    Convolution(Box<Convolution>),
+    Fft {
+        kind: FftKind,
+        lengths: Dims,
+    },
+    /// The other triangle of the result is zero; a matrix that is not positive definite gives NaNs.
+    Cholesky {
+        lower: bool,
+    },
+    TriangularSolve(TriangularSolve),
+    RngBits {
+        algorithm: RngAlgorithm,
+        ty: TensorType,
+    },
+
+    /// Takes the carries, then invariants. Both regions take all of those; the body and the op return the carries.
+    While {
+        condition: Region,
+        body: Region,
+    },
+    /// Takes an s32 index, then the arguments of every branch. An index out of range picks the last branch.
+    Case(Vec<Region>),
+    /// The region, computed by one kernel.
+    Fusion(Region),
+    /// Returns its operands, and no rewrite sees through it.
+    Barrier,
+    AfterAll,
+    /// Hands arrays to the host. Takes them and a token; returns a token.
+    Send {
+        channel: i64,
+    },
+    /// Takes a token; returns arrays from the host, and a token.
+    Recv {
+        channel: i64,
+        types: Vec<TensorType>,
+    },
+}
+
+impl Op {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Parameter(..) => "parameter",
+            Self::Constant(_) => "constant",
+            Self::Iota { .. } => "iota",
+            Self::Unary(op) => op.name(),
+            Self::Binary(op) => op.name(),
+            Self::Compare { .. } => "compare",
+            Self::Select => "select",
+            Self::Fma => "fma",
+            Self::Convert(_) => "convert",
+            Self::Bitcast(_) => "bitcast-convert",
+            Self::ReducePrecision { .. } => "reduce-precision",
+            Self::Broadcast { .. } => "broadcast",
+            Self::Reshape(_) => "reshape",
+            Self::Transpose(_) => "transpose",
+            Self::Slice(_) => "slice",
+            Self::Reverse(_) => "reverse",
+            Self::Windows(_) => "windows",
+            Self::Pad(_) => "pad",
+            Self::Concatenate(_) => "concatenate",
+            Self::DynamicSlice(_) => "dynamic-slice",
+            Self::DynamicUpdateSlice => "dynamic-update-slice",
+            Self::Gather { .. } => "gather",
+            Self::Reduce { .. } => "reduce",
+            Self::ReduceWindow { .. } => "reduce-window",
+            Self::SelectAndScatter { .. } => "select-and-scatter",
+            Self::Scatter { .. } => "scatter",
+            Self::Update(_) => "update",
+            Self::FoldSegments(_) => "fold-segments",
+            Self::Sort { .. } => "sort",
+            Self::TopK(_) => "topk",
+            Self::Dot(_) => "dot",
+            Self::Gemm { .. } => "gemm",
+            Self::Convolution(_) => "convolution",
+            Self::Fft { .. } => "fft",
+            Self::Cholesky { .. } => "cholesky",
+            Self::TriangularSolve(_) => "triangular-solve",
+            Self::RngBits { .. } => "rng-bit-generator",
+            Self::While { .. } => "while",
+            Self::Case(_) => "conditional",
+            Self::Fusion(_) => "fusion",
+            Self::Barrier => "opt-barrier",
+            Self::AfterAll => "after-all",
+            Self::Send { .. } => "send",
+            Self::Recv { .. } => "recv",
+        }
+    }
+
+    /// Whether each element of the result comes from the same element of each operand. See also [`Op::Bitcast`].
+    pub fn is_elementwise(&self) -> bool {
+        use Op::*;
+        matches!(
+            self,
+            Unary(_) | Binary(_) | Compare { .. } | Select | Fma | Convert(_) | Bitcast(_) | ReducePrecision { .. }
+        )
+    }
+
+    /// Whether the op only presents the elements of its one operand at other, static indices.
+    pub fn is_view(&self) -> bool {
+        use Op::*;
+        matches!(self, Broadcast { .. } | Reshape(_) | Transpose(_) | Slice(_) | Reverse(_) | Windows(_))
+    }
+
+    /// Whether the op runs its regions on whole arrays, as programs of their own.
+    pub fn is_control_flow(&self) -> bool {
+        matches!(self, Self::While { .. } | Self::Case(_))
+    }
+
+    /// Whether the op must run, once and in order, even if nothing uses its results.
+    pub fn has_effects(&self) -> bool {
+        matches!(self, Self::Send { .. } | Self::Recv { .. })
+            || self.regions().iter().any(|region| region.has_effects())
+    }
+
+    pub fn regions(&self) -> SmallVec<[&Region; 2]> {
+        regions_of!(self)
+    }
+
+    pub fn regions_mut(&mut self) -> SmallVec<[&mut Region; 2]> {
+        regions_of!(self)
+    }
+}
+
+macro_rules! regions_of {
+    ($op:expr) => {
+        match $op {
+            Op::Reduce { body, .. }
+            | Op::ReduceWindow { body, .. }
+            | Op::Scatter { body, .. }
+            | Op::Sort { comparator: body, .. }
+            | Op::Update(body)
+            | Op::FoldSegments(body)
+            | Op::Fusion(body) => [body].into_iter().collect(),
+            Op::SelectAndScatter { select: first, scatter: second, .. }
+            | Op::While { condition: first, body: second } => [first, second].into(),
+            Op::Case(branches) => SmallVec::from_iter(branches),
+            _ => SmallVec::new(),
+        }
+    };
+}
+use regions_of;
+
+impl SliceAxis {
+    pub fn range(start: usize, limit: usize) -> Self {
+        Self { start, limit, stride: 1 }
+    }
+}
+
+impl PadAxis {
+    /// The size of an axis after padding; negative if too much is cut off.
+    pub fn padded(&self, size: usize) -> i128 {
+        let dilated = size as i128 + (size.saturating_sub(1) as i128).saturating_mul(self.interior as i128);
+        dilated.saturating_add(i128::from(self.low) + i128::from(self.high))
+    }
+}
+
+impl WindowAxis {
+    /// A window of `size` neighbours, at every position.
+    pub fn sliding(size: usize) -> Self {
+        Self { size, stride: 1, dilation: 1, padding: PadAxis::default() }
+    }
+
+    /// How many places the window takes along an axis of `size`.
+    pub fn positions(&self, size: usize) -> usize {
+        let span = if self.size == 0 { 0 } else { (self.size as i128 - 1).saturating_mul(self.dilation as i128) + 1 };
+        let padded = self.padding.padded(size);
+        if padded <= 0 || span > padded {
+            return 0;
+        }
+        usize::try_from((padded - span) / self.stride as i128 + 1).unwrap_or(usize::MAX)
+    }
+}

@@ -1,0 +1,147 @@
+//! Short ways for passes to build common nodes. Like [`Builder::push`], they panic on ill-typed operands.
+
+use crate::{BinaryOp, Builder, Dims, Direction, ElementType, Literal, Monoid, Op, PadAxis, SliceAxis};
+use crate::{Indexing, TensorType, UnaryOp, Value};
+
+macro_rules! binary {
+    ($($method:ident $op:ident),*) => {$(
+        #[track_caller]
+        pub fn $method(&mut self, lhs: Value, rhs: Value) -> Value {
+            self.binary(BinaryOp::$op, lhs, rhs)
+        }
+    )*};
+}
+
+impl Builder {
+    binary!(add Add, sub Sub, mul Mul, div Div, min Min, max Max, and And, or Or, xor Xor);
+
+    pub fn dims(&self, value: Value) -> Dims {
+        self.ty(value).dims.clone()
+    }
+
+    pub fn element(&self, value: Value) -> ElementType {
+        self.ty(value).element
+    }
+
+    pub fn constant(&mut self, literal: Literal) -> Value {
+        self.op(Op::Constant(literal), &[])
+    }
+
+    /// An array of `dims` that holds `scalar` everywhere.
+    pub fn filled(&mut self, scalar: Literal, dims: &[usize]) -> Value {
+        let scalar = self.constant(scalar);
+        self.broadcast(scalar, dims, &[])
+    }
+
+    /// An array of the type of `model` that holds `value` everywhere.
+    pub fn like(&mut self, model: Value, value: f64) -> Value {
+        self.filled(Literal::scalar(self.element(model), value), &self.dims(model))
+    }
+
+    pub fn iota(&mut self, element: ElementType, dims: &[usize], axis: usize) -> Value {
+        self.op(Op::Iota { ty: TensorType::new(element, dims), axis }, &[])
+    }
+
+    #[track_caller]
+    pub fn unary(&mut self, op: UnaryOp, operand: Value) -> Value {
+        self.op(Op::Unary(op), &[operand])
+    }
+
+    #[track_caller]
+    pub fn binary(&mut self, op: BinaryOp, lhs: Value, rhs: Value) -> Value {
+        self.op(Op::Binary(op), &[lhs, rhs])
+    }
+
+    /// `lhs op rhs`, where `rhs` is one number for every element.
+    #[track_caller]
+    pub fn binary_with(&mut self, op: BinaryOp, lhs: Value, rhs: f64) -> Value {
+        let rhs = self.like(lhs, rhs);
+        self.binary(op, lhs, rhs)
+    }
+
+    #[track_caller]
+    pub fn compare(&mut self, direction: Direction, lhs: Value, rhs: Value) -> Value {
+        self.op(Op::Compare { direction, total_order: false }, &[lhs, rhs])
+    }
+
+    #[track_caller]
+    pub fn compare_with(&mut self, direction: Direction, lhs: Value, rhs: f64) -> Value {
+        let rhs = self.like(lhs, rhs);
+        self.compare(direction, lhs, rhs)
+    }
+
+    #[track_caller]
+    pub fn select(&mut self, condition: Value, on_true: Value, on_false: Value) -> Value {
+        self.op(Op::Select, &[condition, on_true, on_false])
+    }
+
+    pub fn convert(&mut self, operand: Value, element: ElementType) -> Value {
+        if self.element(operand) == element { operand } else { self.op(Op::Convert(element), &[operand]) }
+    }
+
+    #[track_caller]
+    pub fn bitcast(&mut self, operand: Value, element: ElementType) -> Value {
+        if self.element(operand) == element { operand } else { self.op(Op::Bitcast(element), &[operand]) }
+    }
+
+    #[track_caller]
+    pub fn broadcast(&mut self, operand: Value, dims: &[usize], axes: &[usize]) -> Value {
+        if self.ty(operand).dims[..] == *dims && axes.is_sorted() {
+            return operand;
+        }
+        self.op(Op::Broadcast { dims: dims.into(), axes: axes.into() }, &[operand])
+    }
+
+    #[track_caller]
+    pub fn reshape(&mut self, operand: Value, dims: &[usize]) -> Value {
+        if self.ty(operand).dims[..] == *dims { operand } else { self.op(Op::Reshape(dims.into()), &[operand]) }
+    }
+
+    #[track_caller]
+    pub fn transpose(&mut self, operand: Value, permutation: &[usize]) -> Value {
+        if permutation.is_sorted() { operand } else { self.op(Op::Transpose(permutation.into()), &[operand]) }
+    }
+
+    /// Elements `start..limit` along `axis`.
+    #[track_caller]
+    pub fn slice_axis(&mut self, operand: Value, axis: usize, start: usize, limit: usize) -> Value {
+        let mut slice: Vec<_> = self.ty(operand).dims.iter().map(|&size| SliceAxis::range(0, size)).collect();
+        let whole = std::mem::replace(&mut slice[axis], SliceAxis::range(start, limit));
+        if whole == slice[axis] { operand } else { self.op(Op::Slice(slice), &[operand]) }
+    }
+
+    #[track_caller]
+    pub fn pad_axis(&mut self, operand: Value, filler: Value, axis: usize, low: usize, high: usize) -> Value {
+        let mut padding = vec![PadAxis::default(); self.ty(operand).rank()];
+        padding[axis] = PadAxis { low: low as i64, high: high as i64, interior: 0 };
+        if low + high == 0 { operand } else { self.op(Op::Pad(padding), &[operand, filler]) }
+    }
+
+    #[track_caller]
+    pub fn concatenate(&mut self, operands: &[Value], axis: usize) -> Value {
+        if let [only] = operands { *only } else { self.op(Op::Concatenate(axis), operands) }
+    }
+
+    /// `operand[indices]`: the axes of `indices` replace the operand's first. Indices are clamped.
+    #[track_caller]
+    pub fn take(&mut self, operand: Value, indices: Value) -> Value {
+        let (mut sizes, index_rank) = (self.dims(operand), self.ty(indices).rank());
+        sizes[0] = 1;
+        let indexing = Indexing {
+            window_axes: (index_rank..index_rank + sizes.len() - 1).collect(),
+            collapsed_axes: [0][..].into(),
+            indexed_axes: [0][..].into(),
+            index_vector_axis: index_rank,
+            ..Indexing::default()
+        };
+        self.op(Op::Gather { indexing: Box::new(indexing), sizes }, &[operand, indices])
+    }
+
+    /// Reduces `axes` by `op`, which must have an identity.
+    #[track_caller]
+    pub fn reduce(&mut self, op: BinaryOp, operand: Value, axes: &[usize]) -> Value {
+        let monoid = Monoid::new(op, self.element(operand)).expect("the op has an identity");
+        let identity = self.constant(monoid.identity());
+        self.op(Op::Reduce { axes: axes.into(), body: monoid.region() }, &[operand, identity])
+    }
+}

@@ -1,0 +1,274 @@
+//! The definition of a kernel.
+
+use cranelift_entity::{PrimaryMap, entity_impl};
+use smallvec::{SmallVec, smallvec};
+
+/// A register. One that [`Statement::Assign`] writes may change; any other is written once, before its uses.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Reg(u32);
+entity_impl!(Reg, "r");
+
+pub type Regs = SmallVec<[Reg; 4]>;
+
+/// The type of a register. Integers have no sign; the ops that need one say which.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Type {
+    Pred,
+    I32,
+    I64,
+    F32,
+    F64,
+}
+
+/// How elements lie in memory. Narrow integers are extended to I32 by a load, and truncated by a store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Storage {
+    U8,
+    S8,
+    U16,
+    S16,
+    /// The high half of an F32: a load fills the low half with zeros, and a store drops it.
+    Bf16,
+    I32,
+    I64,
+    F32,
+    F64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Unary {
+    /// Floats have their sign bit flipped; integers wrap.
+    Neg,
+    Abs,
+    /// Of a predicate or an integer.
+    Not,
+    Sqrt,
+    Floor,
+    Ceil,
+    Trunc,
+    RoundEven,
+    /// The result has the operand's type, as has that of `LeadingZeros`.
+    Popcount,
+    LeadingZeros,
+    /// F32 to the nearest F32 that is a bfloat16; a NaN stays one.
+    RoundToBf16,
+    /// F32 to an I32 that holds the nearest IEEE half in its low bits, and zeros above.
+    EncodeF16,
+    /// The reverse of `EncodeF16`.
+    DecodeF16,
+    /// The GPU's special function unit, on F32: about 2 ulps, with subnormals in and out flushed to zero.
+    /// Only in kernels whose builder [has it](crate::Builder::has_special_functions).
+    Exp2Approx,
+    Log2Approx,
+    RsqrtApprox,
+    RecipApprox,
+}
+
+/// Both operands and the result have one type, but for a shift's count, which is an I32 below the width.
+///
+/// Float ops round to nearest even, keep subnormals and are never contracted. Integer ops wrap. No integer division
+/// may be by zero, or overflow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Binary {
+    Add,
+    Sub,
+    Mul,
+    /// Signed on integers, like `Rem`, `Min` and `Max`.
+    Div,
+    DivUnsigned,
+    /// On integers only.
+    Rem,
+    RemUnsigned,
+    MulHighUnsigned,
+    /// On floats a NaN wins, and -0 is less than +0.
+    Min,
+    Max,
+    MinUnsigned,
+    MaxUnsigned,
+    /// On predicates or integers, like `Or` and `Xor`.
+    And,
+    Or,
+    Xor,
+    ShiftLeft,
+    ShiftRight,
+    ShiftRightUnsigned,
+    /// The first float with the sign of the second.
+    CopySign,
+    /// PTX's `div.full.f32`: 2 ulps over the whole range. Only where `Exp2Approx` may be used.
+    DivApprox,
+}
+
+/// Of integers, signed unless named otherwise, or of floats, where only `Ne` holds for a NaN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Comparison {
+    Eq,
+    Ne,
+    Lt,
+    Le,
+    LtUnsigned,
+    LeUnsigned,
+}
+
+/// A value that depends only on its operands and on the thread. Its type is that of the register it is given to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Expr {
+    /// The bits of a value, zero-extended.
+    Constant(u64),
+    /// The thread's index in its block; I32.
+    Thread,
+    /// The block's index in the launch; I32.
+    Block,
+    /// One of the launch's I64 scalars.
+    Scalar(u32),
+    Copy(Reg),
+    Unary(Unary, Reg),
+    Binary(Binary, Reg, Reg),
+    Compare(Comparison, Reg, Reg),
+    Fma(Reg, Reg, Reg),
+    /// Of any type, predicates included.
+    Select(Reg, Reg, Reg),
+    /// Between two different types, neither a predicate; `signed` describes the integer source or, failing that, the
+    /// integer result. Floats round to nearest even, or become integers by truncation and saturation, NaN giving 0.
+    Convert {
+        value: Reg,
+        signed: bool,
+    },
+    /// Between an integer and a float of one width.
+    Bitcast(Reg),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Array {
+    /// One of [`Kernel::buffers`].
+    Global(u32),
+    /// One of [`Kernel::shared`].
+    Shared(u32),
+}
+
+/// The element `index + offset` of an array. `index` is an I32 or an I64, and is not negative.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Address {
+    pub array: Array,
+    pub index: Reg,
+    pub offset: i32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Statement {
+    Let(Reg, Expr),
+    Assign(Reg, Reg),
+    /// Reads neighbouring elements: a power of two of them, 16 bytes at most, aligned to their total size.
+    Load(Regs, Address),
+    /// Writes neighbouring elements, under the rules of `Load`.
+    Store(Address, Regs),
+    /// Gives `result` the `value`, of any type, of the thread whose index is this one's xor `mask` (below 32).
+    /// All 32 threads of the warp must take part.
+    Shuffle {
+        result: Reg,
+        value: Reg,
+        mask: u32,
+    },
+    /// Waits for all of the block's threads, and orders their accesses to shared and global memory.
+    Barrier,
+    If {
+        condition: Reg,
+        then: Vec<Statement>,
+        otherwise: Vec<Statement>,
+    },
+    /// Repeats until a `BreakIf`. The generator has already unrolled it as far as it should be.
+    Loop(Vec<Statement>),
+    /// Leaves the innermost loop, of whose body it is a direct part.
+    BreakIf(Reg),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Access {
+    /// Nothing writes the memory during the launch.
+    Read,
+    /// The launch may also write the memory, here or through another buffer at the same address.
+    ReadWrite,
+}
+
+/// A global array, given at launch. Its address is a multiple of 16.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Buffer {
+    pub storage: Storage,
+    pub access: Access,
+}
+
+/// An array for each block, aligned to 16 bytes and at first uninitialised. Together they take 48 KiB at most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SharedArray {
+    pub storage: Storage,
+    pub length: u32,
+}
+
+/// The program of each thread of each block. Blocks run in any order; the launch says how many there are.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    /// A C identifier, made of op names and never of the user's text.
+    pub name: String,
+    /// Threads in a block. Always 1 in a kernel for the CPU, which has no shuffles.
+    pub threads: u32,
+    pub buffers: Vec<Buffer>,
+    /// How many I64 arguments follow the buffers.
+    pub scalars: u32,
+    pub shared: Vec<SharedArray>,
+    pub registers: PrimaryMap<Reg, Type>,
+    pub body: Vec<Statement>,
+}
+
+impl Kernel {
+    pub fn storage(&self, array: Array) -> Storage {
+        match array {
+            Array::Global(index) => self.buffers[index as usize].storage,
+            Array::Shared(index) => self.shared[index as usize].storage,
+        }
+    }
+}
+
+impl Type {
+    pub fn is_float(self) -> bool {
+        matches!(self, Self::F32 | Self::F64)
+    }
+
+    pub fn bits(self) -> u32 {
+        match self {
+            Self::Pred => 1,
+            Self::I32 | Self::F32 => 32,
+            Self::I64 | Self::F64 => 64,
+        }
+    }
+}
+
+impl Storage {
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::U8 | Self::S8 => 1,
+            Self::U16 | Self::S16 | Self::Bf16 => 2,
+            Self::I32 | Self::F32 => 4,
+            Self::I64 | Self::F64 => 8,
+        }
+    }
+
+    /// The type that elements are loaded to and stored from.
+    pub fn register(self) -> Type {
+        match self {
+            Self::U8 | Self::S8 | Self::U16 | Self::S16 | Self::I32 => Type::I32,
+            Self::I64 => Type::I64,
+            Self::Bf16 | Self::F32 => Type::F32,
+            Self::F64 => Type::F64,
+        }
+    }
+}
+
+impl Expr {
+    pub fn operands(&self) -> Regs {
+        match *self {
+            Self::Constant(_) | Self::Thread | Self::Block | Self::Scalar(_) => smallvec![],
+            Self::Copy(a) | Self::Unary(_, a) | Self::Convert { value: a, .. } | Self::Bitcast(a) => smallvec![a],
+            Self::Binary(_, a, b) | Self::Compare(_, a, b) => smallvec![a, b],
+            Self::Fma(a, b, c) | Self::Select(a, b, c) => smallvec![a, b, c],
+        }
+    }
+}

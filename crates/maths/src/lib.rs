@@ -1,0 +1,1 @@
+//! Elementwise ops and maths functions, written once in the kernel IR.

@@ -1,0 +1,22 @@
+//! The description of a library matrix product.
+
+use ferrox_ir::{ElementType, Precision};
+
+/// `[batch, m, k]` by `[batch, k, n]` into `[batch, m, n]`, all dense and row-major, and none empty.
+///
+/// The operands are bf16, f16, f32 or f64. The result has their type, or is f32 where they have 16 bits. Sums are
+/// kept in at least f32 throughout.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Gemm {
+    pub batch: usize,
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    /// The left operand lies as `[batch, k, m]`.
+    pub transpose_lhs: bool,
+    /// The right operand lies as `[batch, n, k]`.
+    pub transpose_rhs: bool,
+    pub operands: ElementType,
+    pub result: ElementType,
+    pub precision: Precision,
+}

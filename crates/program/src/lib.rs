@@ -1,0 +1,73 @@
+//! Thunk programs and their buffer plans: what the compiler hands to the runtime.
+//!
+//! A program is plain data. It names memory only as slices of numbered allocations, never by address.
+
+mod gemm;
+mod print;
+mod thunk;
+
+use std::sync::Arc;
+
+use ferrox_ir::{Literal, TensorType};
+use ferrox_kernel::Kernel;
+use ferrox_target::Target;
+
+pub use gemm::Gemm;
+pub use thunk::{Launch, SequentialThunk, Thunk, ThunkInfo, ThunkKind};
+
+/// Every allocation, and every slice's offset, is a multiple of this; cuBLASLt's fastest kernels ask for it.
+pub const ALIGNMENT: usize = 256;
+
+#[derive(Clone, Debug)]
+pub struct Program {
+    pub name: String,
+    pub target: Target,
+    /// Parameter `i` is allocation `i`.
+    pub parameters: Vec<TensorType>,
+    /// No two results share an allocation, and each fills its own: a `Result`, or a donated `Parameter`.
+    pub results: Vec<Output>,
+    pub allocations: Vec<Allocation>,
+    /// Each distinct kernel, once.
+    pub kernels: Vec<Arc<CompiledKernel>>,
+    pub root: SequentialThunk,
+}
+
+#[derive(Clone, Debug)]
+pub struct Output {
+    pub ty: TensorType,
+    pub allocation: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Allocation {
+    /// May be zero.
+    pub bytes: usize,
+    pub kind: AllocationKind,
+}
+
+#[derive(Clone, Debug)]
+pub enum AllocationKind {
+    /// A donated one may be overwritten, so the runtime passes a copy of an argument that it may not consume.
+    Parameter { donated: bool },
+    /// Made for each execution, and handed to the caller.
+    Result,
+    /// Made once, with each literal at its offset, and never written.
+    Constants(Vec<(usize, Literal)>),
+    /// Every temporary. It holds nothing from one execution to the next.
+    Arena,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Slice {
+    pub allocation: usize,
+    pub offset: usize,
+    pub bytes: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct CompiledKernel {
+    pub ir: Kernel,
+    /// For a GPU target: a module whose one entry has the kernel's name, and takes its buffers and then its scalars,
+    /// 64 bits each.
+    pub ptx: Option<String>,
+}

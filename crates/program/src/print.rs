@@ -1,0 +1,75 @@
+//! The text form of programs and thunks.
+
+use std::fmt::{self, Formatter};
+
+use itertools::Itertools;
+
+use crate::{AllocationKind, Gemm, Program, SequentialThunk, Slice, Thunk, ThunkKind};
+
+impl fmt::Display for Program {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        for (index, allocation) in self.allocations.iter().enumerate() {
+            let kind = match allocation.kind {
+                AllocationKind::Parameter { donated: false } => "parameter",
+                AllocationKind::Parameter { donated: true } => "donated parameter",
+                AllocationKind::Result => "result",
+                AllocationKind::Constants(_) => "constants",
+                AllocationKind::Arena => "arena",
+            };
+            writeln!(f, "a{index}: {kind}, {} bytes", allocation.bytes)?;
+        }
+        f.write_str(&self.root.to_text(0))?;
+        writeln!(f, "return {}", self.results.iter().map(|result| format!("a{}", result.allocation)).format(", "))
+    }
+}
+
+impl fmt::Display for Slice {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self.offset {
+            0 => write!(f, "a{}", self.allocation),
+            offset => write!(f, "a{}+{offset}", self.allocation),
+        }
+    }
+}
+
+impl fmt::Display for Gemm {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Self { batch, m, n, k, operands, result, .. } = self;
+        let letters = [self.transpose_lhs, self.transpose_rhs].map(|transposed| if transposed { 't' } else { 'n' });
+        write!(f, "{batch}x{m}x{n}x{k} {}{} {operands}->{result}", letters[0], letters[1])
+    }
+}
+
+impl SequentialThunk {
+    /// A line for each thunk, with its id, kind and description; `indent` counts levels of two spaces.
+    pub fn to_text(&self, indent: usize) -> String {
+        let margin = "  ".repeat(indent);
+        if self.thunks.is_empty() {
+            return format!("{margin}No thunks.\n");
+        }
+        let text = |thunk: &Thunk| {
+            let children =
+                thunk.children().iter().map(|child| child.to_text(indent + 1)).join(&format!("{margin}  --\n"));
+            format!("{margin}{:03}: {}\n{children}", thunk.info.id, description(thunk))
+        };
+        self.thunks.iter().map(text).collect()
+    }
+}
+
+fn description(thunk: &Thunk) -> String {
+    match &thunk.kind {
+        ThunkKind::Sequential(_) => "sequential".into(),
+        ThunkKind::Kernel(launch) => {
+            format!("kernel {} x{} ({})", thunk.info.annotation, launch.blocks, launch.buffers.iter().format(", "))
+        }
+        ThunkKind::Gemm { gemm, lhs, rhs, result } => format!("gemm {gemm} ({lhs}, {rhs}, {result})"),
+        ThunkKind::Copy { source, destination } => format!("copy {} bytes, {source} to {destination}", source.bytes),
+        ThunkKind::While { predicate, .. } => format!("while {predicate}"),
+        ThunkKind::Repeat { count, .. } => format!("repeat {count} times"),
+        ThunkKind::Conditional { index, .. } => format!("conditional {index}"),
+        ThunkKind::HostSend { channel, ty, source } => format!("host-send {ty} on channel {channel} ({source})"),
+        ThunkKind::HostRecv { channel, ty, destination } => {
+            format!("host-recv {ty} on channel {channel} ({destination})")
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Thunks: the steps of a program.
+
+use std::sync::Arc;
+
+use ferrox_ir::{Location, TensorType};
+
+use crate::{Gemm, Slice};
+
+#[derive(Clone, Debug)]
+pub struct Thunk {
+    pub info: ThunkInfo,
+    pub kind: ThunkKind,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ThunkInfo {
+    /// Unique in the program, and counted from zero.
+    pub id: usize,
+    /// The ops that the thunk stands for, to label it in a profile.
+    pub annotation: String,
+    pub location: Option<Arc<Location>>,
+    /// The cost model's estimate, where it made one.
+    pub predicted_seconds: Option<f64>,
+}
+
+/// Thunks that run one after another.
+#[derive(Clone, Debug, Default)]
+pub struct SequentialThunk {
+    pub thunks: Vec<Thunk>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Launch {
+    /// An index into the program's kernels.
+    pub kernel: usize,
+    /// At least 1, and below 2^31.
+    pub blocks: u32,
+    pub buffers: Vec<Slice>,
+    pub scalars: Vec<i64>,
+}
+
+#[derive(Clone, Debug)]
+pub enum ThunkKind {
+    Sequential(SequentialThunk),
+    Kernel(Launch),
+    Gemm {
+        gemm: Gemm,
+        lhs: Slice,
+        rhs: Slice,
+        result: Slice,
+    },
+    /// The slices have one size, which is not zero, and do not overlap.
+    Copy {
+        source: Slice,
+        destination: Slice,
+    },
+    /// Runs `condition`, and then, while the byte that it leaves in `predicate` is not zero, `body` and it again.
+    While {
+        condition: SequentialThunk,
+        predicate: Slice,
+        body: SequentialThunk,
+    },
+    /// A loop whose trip count is known.
+    Repeat {
+        count: u64,
+        body: SequentialThunk,
+    },
+    /// Runs the branch that the s32 in `index` names, or the last one if that is out of range.
+    Conditional {
+        index: Slice,
+        branches: Vec<SequentialThunk>,
+    },
+    /// Hands an array to the caller's handler for `channel`.
+    HostSend {
+        channel: i64,
+        ty: TensorType,
+        source: Slice,
+    },
+    /// Waits for an array from the caller's handler for `channel`.
+    HostRecv {
+        channel: i64,
+        ty: TensorType,
+        destination: Slice,
+    },
+}
+
+impl Thunk {
+    pub fn children(&self) -> Vec<&SequentialThunk> {
+        match &self.kind {
+            ThunkKind::Sequential(body) | ThunkKind::Repeat { body, .. } => vec![body],
+            ThunkKind::While { condition, body, .. } => vec![condition, body],
+            ThunkKind::Conditional { branches, .. } => branches.iter().collect(),
+            _ => Vec::new(),
+        }
+    }
+}
+
+impl SequentialThunk {
+    /// Visits every thunk inside this one, each before its children.
+    pub fn for_all<'a>(&'a self, visit: &mut impl FnMut(&'a Thunk)) {
+        for thunk in &self.thunks {
+            visit(thunk);
+            thunk.children().into_iter().for_each(|child| child.for_all(visit));
+        }
+    }
+}

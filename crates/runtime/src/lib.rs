@@ -1,0 +1,1 @@
+//! Executors, streams and the stages of thunks.

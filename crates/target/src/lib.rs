@@ -1,0 +1,72 @@
+//! Device descriptions and op costs, as data.
+
+mod costs;
+
+use std::fmt;
+
+/// An NVIDIA compute capability.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Capability {
+    pub major: u32,
+    pub minor: u32,
+}
+
+impl fmt::Display for Capability {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "sm_{}{}", self.major, self.minor)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Architecture {
+    Cpu,
+    Gpu(Capability),
+}
+
+/// Everything that the compiler may know about the device that will run a program.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Target {
+    /// For a GPU, the driver's name for the card.
+    pub name: String,
+    pub architecture: Architecture,
+    /// Streaming multiprocessors, or cores.
+    pub processors: usize,
+    pub clock_hz: f64,
+    /// Bytes a second, to and from main memory.
+    pub bandwidth: f64,
+    pub last_level_cache_bytes: usize,
+    /// Whether the executor can run GEMM thunks. Without them, every product becomes a generated kernel.
+    pub has_gemm_library: bool,
+}
+
+impl Target {
+    /// The card that the simulator stands in for, and that tests compile for.
+    pub fn h100() -> Self {
+        Self {
+            name: "NVIDIA H100 80GB HBM3".into(),
+            architecture: Architecture::Gpu(Capability { major: 9, minor: 0 }),
+            processors: 132,
+            clock_hz: 1.98e9,
+            bandwidth: 3.35e12,
+            last_level_cache_bytes: 50 << 20,
+            has_gemm_library: true,
+        }
+    }
+
+    /// A typical processor. It is the same on every machine, so that no result depends on the number of cores.
+    pub fn cpu() -> Self {
+        Self {
+            name: "cpu".into(),
+            architecture: Architecture::Cpu,
+            processors: 8,
+            clock_hz: 3e9,
+            bandwidth: 3e10,
+            last_level_cache_bytes: 16 << 20,
+            has_gemm_library: true,
+        }
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        self.architecture != Architecture::Cpu
+    }
+}
