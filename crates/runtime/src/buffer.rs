@@ -1,0 +1,102 @@
+//! Arrays on a device.
+
+use std::sync::Arc;
+
+use ferrox_ir::TensorType;
+
+use crate::memory::{Memory, Region};
+use crate::{Device, Error, Event, Result, catch_panic};
+
+/// An array that has been computed, or will be. It never changes while a handle to it exists; clones share it.
+#[derive(Clone)]
+pub struct Buffer(Arc<Array>);
+
+struct Array {
+    device: Device,
+    ty: TensorType,
+    /// Waiting jobs hold this and not the array, so that they stand in the way of no donation.
+    memory: Arc<dyn Memory>,
+    ready: Event,
+}
+
+impl Buffer {
+    pub(crate) fn new(device: Device, ty: TensorType, memory: Arc<dyn Memory>, ready: Event) -> Self {
+        Self(Arc::new(Array { device, ty, memory, ready }))
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    pub fn ty(&self) -> &TensorType {
+        &self.0.ty
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.0.memory.bytes()
+    }
+
+    /// Where the array lies in the device's memory, for as long as this handle lives.
+    pub fn address(&self) -> u64 {
+        self.0.memory.address()
+    }
+
+    /// Ready when the array has been computed. It carries the error, if that or anything it came from failed.
+    pub fn ready(&self) -> &Event {
+        &self.0.ready
+    }
+
+    /// Waits for the array, and copies it to the host.
+    pub fn read_into(&self, destination: &mut [u8]) -> Result<()> {
+        if destination.len() != self.bytes() {
+            return Err(Error::invalid_argument(format!("a {} is not {} bytes", self.ty(), destination.len())));
+        }
+        self.device().queue().wait_issued(self.ready())?;
+        if destination.is_empty() {
+            return self.ready().wait();
+        }
+        catch_panic(|| self.device().stream().download(Region::whole(&**self.memory()), destination))
+    }
+
+    pub fn to_vec(&self) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.bytes()];
+        self.read_into(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Like [`Self::read_into`], but never waits for a host callback or for work on the CPU: where the array depends
+    /// on such work, the copy is made later. `destination` is dropped before the event is ready.
+    pub fn download(&self, mut destination: impl AsMut<[u8]> + Send + 'static) -> Event {
+        if self.ready().poll_issued().is_some() {
+            return Event::ready(self.read_into(destination.as_mut()));
+        }
+        let source = self.clone();
+        self.device().queue().submit(false, move || source.read_into(destination.as_mut()).map(|()| None))
+    }
+
+    /// A copy in new memory. One to another device goes through the host, and waits for the array.
+    pub fn copy_to(&self, device: &Device) -> Result<Self> {
+        if device != self.device() {
+            return device.upload(self.ty().clone(), &self.to_vec()?);
+        }
+        let memory = device.allocate(self.bytes())?;
+        let (owner, ready) = (device.clone(), self.ready().clone());
+        let (source, destination) = (self.memory().clone(), memory.clone());
+        let copied = device.queue().submit(true, move || {
+            owner.queue().wait_issued(&ready)?;
+            if source.bytes() > 0 {
+                owner.stream().copy(Region::whole(&*source), Region::whole(&*destination))?;
+            }
+            owner.stream().fence()
+        });
+        Ok(Self::new(device.clone(), self.ty().clone(), memory, copied))
+    }
+
+    pub(crate) fn memory(&self) -> &Arc<dyn Memory> {
+        &self.0.memory
+    }
+
+    pub(crate) fn is_only_handle(&mut self) -> bool {
+        Arc::get_mut(&mut self.0).is_some()
+    }
+}

@@ -1,0 +1,115 @@
+//! A device, as callers see it.
+
+use std::sync::Arc;
+
+use ferrox_ir::TensorType;
+use ferrox_program::Program;
+use ferrox_target::Target;
+
+use crate::executor::{Executor, Stream};
+use crate::memory::{Account, Memory, Region};
+use crate::queue::Queue;
+use crate::trace::ApiTrace;
+use crate::{Buffer, Error, ErrorKind, Event, LoadedProgram, MemoryStats, Result, catch_panic};
+
+/// No request above this can succeed, and none below it overflows when rounded or summed.
+const LARGEST_ALLOCATION: usize = 1 << 48;
+
+/// An executor with its queue, memory account and API trace. Clones share them, and any thread may use them.
+#[derive(Clone)]
+pub struct Device(Arc<State>);
+
+struct State {
+    executor: Box<dyn Executor>,
+    queue: Queue,
+    account: Arc<Account>,
+    trace: ApiTrace,
+}
+
+impl Device {
+    pub fn new(executor: impl Executor + 'static) -> Result<Self> {
+        let (executor, queue) = (Box::new(executor), Queue::new()?);
+        Ok(Self(Arc::new(State { executor, queue, account: Arc::default(), trace: ApiTrace::default() })))
+    }
+
+    pub fn ordinal(&self) -> usize {
+        self.executor().ordinal()
+    }
+
+    pub fn target(&self) -> &Target {
+        self.executor().target()
+    }
+
+    pub fn memory_stats(&self) -> MemoryStats {
+        self.0.account.stats(self.executor().capacity())
+    }
+
+    /// Gives idle memory back to the system.
+    pub fn release_memory(&self) -> Result<()> {
+        self.executor().release_memory()
+    }
+
+    /// Calls are recorded as they are issued, so [synchronize](Self::synchronize) before extracting them.
+    pub fn api_trace(&self) -> &ApiTrace {
+        &self.0.trace
+    }
+
+    /// Waits for all the work submitted so far.
+    pub fn synchronize(&self) -> Result<()> {
+        let device = self.clone();
+        self.queue().submit(true, move || device.stream().fence()).wait()
+    }
+
+    /// Copies an array to the device. `bytes` is not needed after the call.
+    pub fn upload(&self, ty: TensorType, bytes: &[u8]) -> Result<Buffer> {
+        if !ty.is_within_limits() || bytes.len() != ty.bytes() {
+            return Err(Error::invalid_argument(format!("{} bytes do not make a {ty}", bytes.len())));
+        }
+        // No waiting job uses new memory, so this need not take its turn in the queue.
+        let memory = self.allocate(bytes.len())?;
+        if !bytes.is_empty() {
+            catch_panic(|| self.stream().upload(bytes, Region::whole(&*memory)))?;
+        }
+        Ok(Buffer::new(self.clone(), ty, memory, Event::issued(self.stream().fence())))
+    }
+
+    /// Checks a program and starts to load it. A failure to load its code may surface only when it is executed.
+    pub fn load(&self, program: Arc<Program>) -> Result<LoadedProgram> {
+        catch_panic(|| LoadedProgram::new(self.clone(), program))
+    }
+
+    pub(crate) fn allocate(&self, bytes: usize) -> Result<Arc<dyn Memory>> {
+        let memory = match bytes {
+            0..=LARGEST_ALLOCATION => self.executor().allocate(self.0.account.charge(bytes)),
+            _ => Err(Error::new(ErrorKind::OutOfMemory, "no device is that large")),
+        };
+        let memory = memory.map_err(|error| match error.kind() {
+            ErrorKind::OutOfMemory => error.within(format_args!(
+                "out of memory on {}: {bytes} bytes were requested with {} in use",
+                self.target().name,
+                self.memory_stats().bytes_in_use
+            )),
+            _ => error,
+        })?;
+        self.0.account.update_peak();
+        Ok(memory)
+    }
+
+    pub(crate) fn executor(&self) -> &dyn Executor {
+        &*self.0.executor
+    }
+
+    pub(crate) fn stream(&self) -> &dyn Stream {
+        self.executor().stream()
+    }
+
+    pub(crate) fn queue(&self) -> &Queue {
+        &self.0.queue
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}

@@ -1,0 +1,95 @@
+//! What a back end implements.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrox_program::{Gemm, Launch, Program, Slice, Thunk};
+use ferrox_target::Target;
+
+use crate::Result;
+use crate::device_time::DeviceType;
+use crate::memory::{Bindings, Charge, Memory, Region};
+pub use crate::prepare::Requests;
+
+/// One device: its memory, its compute stream and the code loaded on it.
+pub trait Executor: Send + Sync {
+    fn ordinal(&self) -> usize;
+
+    fn target(&self) -> &Target;
+
+    fn device_type(&self) -> DeviceType;
+
+    /// The device's whole memory in bytes, where that is known.
+    fn capacity(&self) -> Option<usize>;
+
+    /// Memory of the size of `charge`, which may be zero. Work issued from now on may use it.
+    fn allocate(&self, charge: Charge) -> Result<Arc<dyn Memory>>;
+
+    /// Gives idle memory back to the system.
+    fn release_memory(&self) -> Result<()>;
+
+    /// Starts to load a program that has passed the prepare stage. It may return before the code is ready.
+    fn load(&self, program: &Arc<Program>, requests: &Requests) -> Result<Box<dyn Module>>;
+
+    fn stream(&self) -> &dyn Stream;
+}
+
+/// Gives the time that some work took on the device, once that work is done.
+pub type Stopwatch = Box<dyn FnOnce() -> Result<Duration> + Send>;
+
+/// Work is done in the order in which it is issued: at once on the host, later on a GPU.
+///
+/// The runtime passes regions of this executor's memory only, of matching sizes, and never empty. It orders
+/// conflicting accesses itself, but may transfer other regions from several threads at once.
+pub trait Stream: Send + Sync {
+    /// Returns when `source` is no longer needed.
+    fn upload(&self, source: &[u8], destination: Region) -> Result<()>;
+
+    /// Returns when `destination` is filled.
+    fn download(&self, source: Region, destination: &mut [u8]) -> Result<()>;
+
+    fn copy(&self, source: Region, destination: Region) -> Result<()>;
+
+    /// Says that what `memory` holds will not be read again.
+    fn discard(&self, _memory: &dyn Memory) {}
+
+    /// Marks the end of the work issued so far, or gives `None` if work is done as it is issued.
+    fn fence(&self) -> Result<Option<Arc<dyn Fence>>>;
+
+    /// Times the work that `issue` issues.
+    fn time(&self, issue: &mut dyn FnMut() -> Result<()>) -> Result<Stopwatch>;
+}
+
+pub type Callback = Box<dyn FnOnce(Result<()>) + Send>;
+
+/// A point in a stream.
+pub trait Fence: Send + Sync {
+    /// The outcome of the work before this point, if that work is over.
+    fn poll(&self) -> Option<Result<()>>;
+
+    fn wait(&self) -> Result<()>;
+
+    fn on_done(self: Arc<Self>, callback: Callback);
+}
+
+/// A program's code on a device. Its methods issue work to the executor's stream.
+pub trait Module: Send + Sync {
+    /// Whether an execution can be issued so soon that the caller should do it, and not the stream's thread.
+    /// `previous` is the time that issuing the last one took.
+    fn is_quick(&self, previous: Option<Duration>) -> bool;
+
+    /// The initialize stage, before each execution: waits for code that is still loading, and builds what is due.
+    fn initialize(&self, _bindings: &Bindings) -> Result<()> {
+        Ok(())
+    }
+
+    fn launch(&self, launch: &Launch, bindings: &Bindings) -> Result<()>;
+
+    /// `slices` are the left operand, the right one and the result.
+    fn gemm(&self, gemm: &Gemm, slices: [Slice; 3], bindings: &Bindings) -> Result<()>;
+
+    /// Issues any number of the first of `thunks` in one step, and says how many that was.
+    fn replay(&self, _thunks: &[Thunk], _bindings: &Bindings) -> Result<usize> {
+        Ok(0)
+    }
+}

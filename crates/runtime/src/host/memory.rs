@@ -1,0 +1,140 @@
+//! Host memory as a device's memory.
+
+use std::alloc::{Layout, alloc, dealloc};
+use std::any::Any;
+use std::ops::Range;
+use std::ptr;
+use std::sync::Arc;
+
+use ferrox_program::ALIGNMENT;
+use parking_lot::Mutex;
+
+use super::Shadow;
+use crate::memory::{Charge, FreeList, Memory, Region};
+use crate::{Error, ErrorKind, Result};
+
+/// Keeps idle blocks, since the system's allocator would unmap large ones and fault them in again on every call.
+#[derive(Default)]
+pub(super) struct Heap {
+    idle: Mutex<FreeList>,
+}
+
+struct HostMemory<S> {
+    heap: Arc<Heap>,
+    address: u64,
+    layout: Layout,
+    charge: Charge,
+    shadow: S,
+}
+
+/// A slice of an allocation, valid during the call that it is passed to. Nothing else writes it meanwhile, but several
+/// slices of one launch may overlap.
+pub struct HostSlice<'a, S> {
+    /// The slice's first byte; never null.
+    pub pointer: *mut u8,
+    pub bytes: usize,
+    /// That of the whole allocation.
+    pub shadow: &'a S,
+    /// Where the slice starts in the allocation.
+    pub offset: usize,
+}
+
+impl Heap {
+    pub fn allocate<S: Shadow>(self: &Arc<Self>, charge: Charge) -> Result<Arc<dyn Memory>> {
+        let refused = || Error::new(ErrorKind::OutOfMemory, "the system refused");
+        let layout = Layout::from_size_align(charge.bytes().max(1), ALIGNMENT).map_err(|_| refused())?.pad_to_align();
+        let fresh = || {
+            // SAFETY: the layout's size is not zero.
+            let pointer = unsafe { alloc(layout) };
+            (!pointer.is_null()).then(|| pointer.expose_provenance() as u64)
+        };
+        let reused = self.idle.lock().take(layout.size());
+        if reused.is_none() && self.idle.lock().is_stale(charge.peak()) {
+            self.release();
+        }
+        let address = reused.or_else(fresh).or_else(|| {
+            self.release();
+            fresh()
+        });
+        let (address, shadow) = (address.ok_or_else(refused)?, S::new(charge.bytes()));
+        Ok(Arc::new(HostMemory { heap: self.clone(), address, layout, charge, shadow }))
+    }
+
+    pub fn release(&self) {
+        let blocks = self.idle.lock().drain();
+        for (address, bytes) in blocks {
+            // SAFETY: `allocate` made the block with this layout, and nothing uses an idle one.
+            unsafe { dealloc(pointer_to(address), Layout::from_size_align_unchecked(bytes, ALIGNMENT)) };
+        }
+    }
+}
+
+impl Drop for Heap {
+    fn drop(&mut self) {
+        self.release();
+    }
+}
+
+impl<S: Shadow> Memory for HostMemory<S> {
+    fn address(&self) -> u64 {
+        self.address
+    }
+
+    fn bytes(&self) -> usize {
+        self.charge.bytes()
+    }
+}
+
+impl<S> Drop for HostMemory<S> {
+    fn drop(&mut self) {
+        self.heap.idle.lock().put(self.address, self.layout.size());
+    }
+}
+
+impl<S> Clone for HostSlice<'_, S> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<S> Copy for HostSlice<'_, S> {}
+
+impl<'a, S: Shadow> HostSlice<'a, S> {
+    /// The slice's bytes within its allocation.
+    pub fn range(&self) -> Range<usize> {
+        self.offset..self.offset + self.bytes
+    }
+
+    pub(super) fn of(region: Region<'a>) -> Self {
+        let memory: &dyn Any = region.memory();
+        let memory: &HostMemory<S> = memory.downcast_ref().expect("a device is given only its own memory");
+        let pointer = pointer_to(region.address());
+        Self { pointer, bytes: region.bytes(), shadow: &memory.shadow, offset: region.offset() }
+    }
+
+    pub(super) fn write(self, source: &[u8]) {
+        assert_eq!(source.len(), self.bytes);
+        // SAFETY: the slice lies in a live allocation, which the runtime lets nothing else use while it is written.
+        unsafe { ptr::copy_nonoverlapping(source.as_ptr(), self.pointer, self.bytes) };
+        self.shadow.written(self.range());
+    }
+
+    pub(super) fn read(self, destination: &mut [u8]) -> Result<()> {
+        assert_eq!(destination.len(), self.bytes);
+        self.shadow.check_read(self.range())?;
+        // SAFETY: the slice lies in a live allocation, which the runtime lets nothing write while it is read.
+        unsafe { ptr::copy_nonoverlapping(self.pointer, destination.as_mut_ptr(), self.bytes) };
+        Ok(())
+    }
+
+    pub(super) fn copy_from(self, source: Self) {
+        assert_eq!(source.bytes, self.bytes);
+        // SAFETY: as for `read` and `write`.
+        unsafe { ptr::copy(source.pointer, self.pointer, self.bytes) };
+        self.shadow.copied(self.range(), source.shadow, source.offset);
+    }
+}
+
+fn pointer_to(address: u64) -> *mut u8 {
+    ptr::with_exposed_provenance_mut(address as usize)
+}

@@ -1,0 +1,129 @@
+//! The order in which a device's work is issued.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::thread::{self, ThreadId};
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::event::Issued;
+use crate::{Error, Event, Result, catch_panic};
+
+/// How far a caller may run ahead. Each waiting execution holds its results' memory.
+const DEPTH: usize = 16;
+/// Kernels for the CPU keep their scratch arrays on the stack.
+const STACK_BYTES: usize = 16 << 20;
+
+thread_local! {
+    /// The address of the queue whose job is calling a host handler on this thread.
+    static SUSPENDED: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Runs jobs one at a time and in order: a quick one on the caller's thread if nothing is ahead, any other on its own.
+pub(crate) struct Queue {
+    shared: Arc<Shared>,
+    worker: ThreadId,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    work: Condvar,
+    room: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    jobs: VecDeque<(Event, Box<dyn FnOnce() -> Issued + Send>)>,
+    busy: bool,
+    closed: bool,
+}
+
+impl Queue {
+    pub fn new() -> Result<Self> {
+        let shared = Arc::<Shared>::default();
+        let served = shared.clone();
+        let builder = thread::Builder::new().name("ferrox-stream".into()).stack_size(STACK_BYTES);
+        let worker = builder.spawn(move || served.serve());
+        let worker = worker.map_err(|error| Error::unavailable(format!("cannot start a thread: {error}")))?;
+        Ok(Self { shared, worker: worker.thread().id() })
+    }
+
+    /// The job is dropped, with all that it holds, before its event is ready.
+    pub fn submit(&self, quick: bool, job: impl FnOnce() -> Issued + Send + 'static) -> Event {
+        if self.is_suspended() {
+            return Event::issued(catch_panic(job));
+        }
+        let mut state = self.shared.state.lock();
+        if !quick || state.busy || !state.jobs.is_empty() {
+            let event = Event::pending();
+            state.jobs.push_back((event.clone(), Box::new(job)));
+            self.shared.work.notify_one();
+            return event;
+        }
+        state.busy = true;
+        drop(state);
+        let issued = catch_panic(job);
+        let mut state = self.shared.state.lock();
+        state.busy = false;
+        if !state.jobs.is_empty() {
+            self.shared.work.notify_one();
+        }
+        Event::issued(issued)
+    }
+
+    pub fn wait_for_room(&self) {
+        let mut state = self.shared.state.lock();
+        while state.jobs.len() >= DEPTH && thread::current().id() != self.worker {
+            self.shared.room.wait(&mut state);
+        }
+    }
+
+    /// Calls a host handler from a job. What the handler submits runs at once, for it could never run after the job.
+    pub fn suspend<T>(&self, handler: impl FnOnce() -> Result<T>) -> Result<T> {
+        let outer = SUSPENDED.replace(Arc::as_ptr(&self.shared).addr());
+        let outcome = catch_panic(handler);
+        SUSPENDED.set(outer);
+        outcome
+    }
+
+    /// Whether this thread is inside [`Self::suspend`], so that its jobs overtake those that wait.
+    pub fn is_suspended(&self) -> bool {
+        SUSPENDED.get() == Arc::as_ptr(&self.shared).addr()
+    }
+
+    /// Waits until the work of `event` has been issued.
+    pub fn wait_issued(&self, event: &Event) -> Result<()> {
+        match event.poll_issued() {
+            Some(outcome) => outcome,
+            None if self.is_suspended() => {
+                Err(Error::invalid_argument("a host callback used an array that is computed only after it returns"))
+            }
+            None => event.wait_issued(),
+        }
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.shared.state.lock().closed = true;
+        self.shared.work.notify_one();
+    }
+}
+
+impl Shared {
+    fn serve(&self) {
+        loop {
+            let mut state = self.state.lock();
+            self.work.wait_while(&mut state, |state| state.busy || state.jobs.is_empty() && !state.closed);
+            let Some((event, job)) = state.jobs.pop_front() else { return };
+            state.busy = true;
+            drop(state);
+            self.room.notify_all();
+            let issued = catch_panic(job);
+            self.state.lock().busy = false;
+            event.set_issued(issued);
+        }
+    }
+}

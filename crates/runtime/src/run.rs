@@ -1,0 +1,105 @@
+//! The execute stage: issues thunks, and drives from the host whatever the module does not replay.
+
+use ferrox_ir::{Literal, TensorType};
+use ferrox_program::{Slice, Thunk, ThunkKind};
+
+use crate::executor::Module;
+use crate::memory::Bindings;
+use crate::{Device, Error, Result};
+
+/// The caller's end of a program's host channels.
+///
+/// Its methods run on the stream's thread. They may use the device from that thread, but must not wait for another
+/// thread that does.
+pub trait HostChannels: Send + Sync {
+    fn send(&self, channel: i64, value: Literal) -> Result<()>;
+
+    /// The bytes of an array of type `ty`.
+    fn receive(&self, channel: i64, ty: &TensorType) -> Result<Vec<u8>>;
+}
+
+/// One execution of a program.
+pub(crate) struct Run<'a> {
+    pub device: &'a Device,
+    pub module: &'a dyn Module,
+    pub bindings: &'a Bindings,
+    pub channels: Option<&'a dyn HostChannels>,
+    pub traces: bool,
+    pub may_replay: bool,
+}
+
+impl Run<'_> {
+    pub fn sequence(&self, mut thunks: &[Thunk]) -> Result<()> {
+        while let Some(first) = thunks.first() {
+            let replayed = if self.may_replay { self.module.replay(thunks, self.bindings)? } else { 0 };
+            if replayed == 0 {
+                self.thunk(first)?;
+            } else if self.traces {
+                self.device.api_trace().record_replay(&thunks[..replayed]);
+            }
+            thunks = &thunks[replayed.max(1)..];
+        }
+        Ok(())
+    }
+
+    fn thunk(&self, thunk: &Thunk) -> Result<()> {
+        let (stream, bindings) = (self.device.stream(), self.bindings);
+        let name = |error: Error| error.within(format_args!("thunk {} ({})", thunk.info.id, thunk.info.annotation));
+        match &thunk.kind {
+            ThunkKind::Sequential(body) => self.sequence(&body.thunks),
+            ThunkKind::Kernel(launch) => self.module.launch(launch, bindings).map_err(name),
+            ThunkKind::Gemm { gemm, lhs, rhs, result } => {
+                if self.traces {
+                    self.device.api_trace().append_gemm(gemm);
+                }
+                self.module.gemm(gemm, [*lhs, *rhs, *result], bindings).map_err(name)
+            }
+            ThunkKind::Copy { source, destination } => {
+                stream.copy(bindings.region(*source), bindings.region(*destination))
+            }
+            ThunkKind::While { condition, predicate, body } => loop {
+                self.sequence(&condition.thunks)?;
+                if self.read(*predicate).map_err(name)? == [0] {
+                    return Ok(());
+                }
+                self.sequence(&body.thunks)?;
+            },
+            ThunkKind::Repeat { count, body } => (0..*count).try_for_each(|_| self.sequence(&body.thunks)),
+            ThunkKind::Conditional { index, branches } => {
+                let index = u32::from_le_bytes(self.read(*index).map_err(name)?) as usize;
+                self.sequence(&branches[index.min(branches.len() - 1)].thunks)
+            }
+            ThunkKind::HostSend { channel, ty, source } => self.send(*channel, ty, *source),
+            ThunkKind::HostRecv { channel, ty, destination } => self.receive(*channel, ty, *destination),
+        }
+    }
+
+    fn read<const BYTES: usize>(&self, slice: Slice) -> Result<[u8; BYTES]> {
+        let mut bytes = [0; BYTES];
+        self.device.stream().download(self.bindings.region(Slice { bytes: BYTES, ..slice }), &mut bytes)?;
+        Ok(bytes)
+    }
+
+    fn send(&self, channel: i64, ty: &TensorType, source: Slice) -> Result<()> {
+        let mut bytes = vec![0; ty.bytes()];
+        if !bytes.is_empty() {
+            self.device.stream().download(self.bindings.region(Slice { bytes: ty.bytes(), ..source }), &mut bytes)?;
+        }
+        self.device.queue().suspend(|| self.channels()?.send(channel, Literal::new(ty.clone(), bytes)))
+    }
+
+    fn receive(&self, channel: i64, ty: &TensorType, destination: Slice) -> Result<()> {
+        let bytes = self.device.queue().suspend(|| self.channels()?.receive(channel, ty))?;
+        match bytes.len() {
+            size if size != ty.bytes() => {
+                Err(Error::invalid_argument(format!("host channel {channel} gave {size} bytes for a {ty}")))
+            }
+            0 => Ok(()),
+            size => self.device.stream().upload(&bytes, self.bindings.region(Slice { bytes: size, ..destination })),
+        }
+    }
+
+    fn channels(&self) -> Result<&dyn HostChannels> {
+        self.channels.ok_or_else(|| Error::invalid_argument("the program uses a host channel, but none was given"))
+    }
+}

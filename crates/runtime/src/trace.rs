@@ -1,0 +1,94 @@
+//! An executor's log of its library calls.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use ferrox_program::{Gemm, Thunk, ThunkKind};
+use parking_lot::Mutex;
+
+/// The bit of the logging mode that has GEMMs recorded.
+pub const LOG_GEMM: u64 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum GemmKind {
+    Plain = 0,
+    StridedBatched = 1,
+    Batched = 2,
+    /// Every GEMM thunk has this kind, on any back end, so that traces can be compared.
+    BlasLt = 3,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GemmCall {
+    pub kind: GemmKind,
+    pub flags: u32,
+    pub lhs_bytes: usize,
+    pub rhs_bytes: usize,
+    /// The shapes and types.
+    pub gemm: Gemm,
+}
+
+impl From<&Gemm> for GemmCall {
+    fn from(gemm: &Gemm) -> Self {
+        let [lhs_bytes, rhs_bytes, _] = gemm_bytes(gemm);
+        Self { kind: GemmKind::BlasLt, flags: 0, lhs_bytes, rhs_bytes, gemm: *gemm }
+    }
+}
+
+#[derive(Default)]
+pub struct ApiTrace {
+    mode: AtomicU64,
+    calls: Mutex<Vec<GemmCall>>,
+}
+
+impl ApiTrace {
+    /// Sets the mask of what is recorded. An execution keeps the mode under which it was submitted.
+    pub fn set_mode(&self, mode: u64) {
+        self.mode.store(mode, Relaxed);
+    }
+
+    pub fn mode(&self) -> u64 {
+        self.mode.load(Relaxed)
+    }
+
+    /// Appends `call` if the mode asks for it.
+    pub fn record(&self, call: GemmCall) {
+        if self.records_gemms() {
+            self.calls.lock().push(call);
+        }
+    }
+
+    /// Takes the calls out of the log, in order.
+    pub fn extract(&self) -> Vec<GemmCall> {
+        std::mem::take(&mut self.calls.lock())
+    }
+
+    pub(crate) fn records_gemms(&self) -> bool {
+        self.mode() & LOG_GEMM != 0
+    }
+
+    pub(crate) fn append_gemm(&self, gemm: &Gemm) {
+        self.calls.lock().push(gemm.into());
+    }
+
+    /// Appends the GEMMs of thunks that were replayed, and have none behind a branch.
+    pub(crate) fn record_replay(&self, thunks: &[Thunk]) {
+        let calls = calls_of(thunks);
+        self.calls.lock().extend(calls);
+    }
+}
+
+fn calls_of(thunks: &[Thunk]) -> Vec<GemmCall> {
+    let calls = |thunk: &Thunk| match &thunk.kind {
+        ThunkKind::Gemm { gemm, .. } => vec![gemm.into()],
+        ThunkKind::Sequential(body) => calls_of(&body.thunks),
+        ThunkKind::Repeat { count, body } => calls_of(&body.thunks).repeat(*count as usize),
+        _ => Vec::new(),
+    };
+    thunks.iter().flat_map(calls).collect()
+}
+
+/// The sizes of the left operand, the right one and the result.
+pub(crate) fn gemm_bytes(&Gemm { batch, m, n, k, operands, result, .. }: &Gemm) -> [usize; 3] {
+    let bytes = |factors: [usize; 3]| factors.into_iter().fold(batch, usize::saturating_mul);
+    [[m, k, operands.bytes()], [k, n, operands.bytes()], [m, n, result.bytes()]].map(bytes)
+}
