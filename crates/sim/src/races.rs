@@ -1,0 +1,83 @@
+//! Finds accesses to one element that nothing orders.
+
+use std::cell::Cell;
+use std::fmt;
+
+const THREAD_BITS: u32 = 11;
+/// Stands for a thread where several have read an element.
+const SEVERAL: u64 = (1 << THREAD_BITS) - 1;
+
+/// Counts phases: the stretches of a launch, block after block, between one barrier and the next.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Clock {
+    block_start: u64,
+    now: u64,
+}
+
+/// The accesses to an element that a later one could race with: each a phase and a thread, or zero for none.
+#[derive(Clone, Default)]
+pub(crate) struct History {
+    write: Cell<u64>,
+    read: Cell<u64>,
+}
+
+/// The earlier access in a race.
+pub(crate) struct Rival {
+    verb: &'static str,
+    /// Nothing, for a thread of another block.
+    thread: Option<u64>,
+}
+
+impl Clock {
+    pub fn begin_block(&mut self) {
+        self.barrier();
+        self.block_start = self.now;
+    }
+
+    pub fn barrier(&mut self) {
+        self.now += 1 << THREAD_BITS;
+    }
+
+    fn check(self, earlier: u64, verb: &'static str, thread: usize) -> Result<(), Rival> {
+        if (1..self.block_start).contains(&earlier) {
+            Err(Rival { verb, thread: None })
+        } else if earlier >= self.now && earlier != self.now + thread as u64 {
+            Err(Rival { verb, thread: Some(earlier - self.now) })
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl History {
+    pub fn is_written(&self) -> bool {
+        self.write.get() != 0
+    }
+
+    #[inline]
+    pub fn read(&self, clock: Clock, thread: usize) -> Result<(), Rival> {
+        match clock.check(self.read.get(), "read", thread) {
+            Ok(()) => self.read.set(clock.now + thread as u64),
+            Err(Rival { thread: Some(_), .. }) => self.read.set(clock.now + SEVERAL),
+            // An earlier block's read already races with every write to come.
+            Err(Rival { thread: None, .. }) => {}
+        }
+        clock.check(self.write.get(), "wrote", thread)
+    }
+
+    #[inline]
+    pub fn write(&self, clock: Clock, thread: usize) -> Result<(), Rival> {
+        clock.check(self.write.replace(clock.now + thread as u64), "wrote", thread)?;
+        clock.check(self.read.get(), "read", thread)
+    }
+}
+
+impl fmt::Display for Rival {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.thread {
+            None => write!(f, "which another block {}", self.verb),
+            Some(SEVERAL) => write!(f, "which other threads {} with no barrier since", self.verb),
+            Some(thread) => write!(f, "which thread {thread} {} with no barrier since", self.verb),
+        }
+    }
+}
