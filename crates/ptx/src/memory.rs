@@ -1,0 +1,171 @@
+//! Loads and stores. Each is one instruction; elements narrower than a word travel packed in words.
+
+use std::fmt;
+
+use ferrox_kernel::{Access, Address, Array, Reg, Storage, Type};
+use itertools::Itertools;
+
+use crate::operand::{Class, Operand};
+use crate::writer::Writer;
+
+/// A register and a distance in bytes.
+struct Place(Operand, i32);
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.1 == 0 { write!(f, "[{}]", self.0) } else { write!(f, "[{}+{}]", self.0, self.1) }
+    }
+}
+
+/// The operands that an access moves.
+struct Vector<'a>(&'a [Operand]);
+
+impl fmt::Display for Vector<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            [only] => only.fmt(f),
+            all => write!(f, "{{{}}}", all.iter().format(", ")),
+        }
+    }
+}
+
+impl Writer<'_> {
+    pub fn locate_arrays(&mut self) {
+        for index in 0..self.kernel.buffers.len() as u32 {
+            let base = self.temporary(Class::B64);
+            put!(self, "ld.param.u64 {base}, [$arg{index}]");
+            put!(self, "cvta.to.global.u64 {base}, {base}");
+            self.bases.insert(Array::Global(index), base);
+        }
+        for index in 0..self.kernel.shared.len() as u32 {
+            let base = self.temporary(Class::B32);
+            put!(self, "mov.u32 {base}, $shared{index}");
+            self.bases.insert(Array::Shared(index), base);
+        }
+    }
+
+    pub fn load(&mut self, results: &[Reg], address: Address) {
+        let (storage, place) = (self.kernel.storage(address.array), self.place_of(address));
+        let space = match address.array {
+            Array::Global(index) if self.kernel.buffers[index as usize].access == Access::Read => "global.nc",
+            Array::Global(_) => "global",
+            Array::Shared(_) => "shared",
+        };
+        let (shape, results) = (shape(storage, results.len()), results.iter().map(|&r| self.operand(r)).collect_vec());
+        if !is_packed(storage, results.len()) {
+            return put!(self, "ld.{space}.{shape} {}, {place}", Vector(&results));
+        }
+        let groups = results.chunks(4 / storage.bytes());
+        let words = groups.clone().map(|_| self.temporary(Class::B32)).collect_vec();
+        put!(self, "ld.{space}.{shape} {}, {place}", Vector(&words));
+        for (group, word) in groups.zip(words) {
+            group.iter().enumerate().for_each(|(position, &d)| self.unpack(storage, d, word, position));
+        }
+    }
+
+    fn unpack(&mut self, storage: Storage, d: Operand, word: Operand, position: usize) {
+        // Each digit of a selector picks a byte: 0 to 3 from the word, 4 a zero, and 8 + n the sign of byte n.
+        let selector = match storage {
+            Storage::Bf16 if position == 0 => return put!(self, "shl.b32 {d}, {word}, 16"),
+            Storage::Bf16 => return put!(self, "and.b32 {d}, {word}, 0xffff0000"),
+            Storage::U8 => 0x4440 + position,
+            Storage::S8 => 0x8880 + 0x1111 * position,
+            Storage::U16 => 0x4410 + 0x22 * position,
+            _ => 0x9910 + 0x2222 * position,
+        };
+        put!(self, "prmt.b32 {d}, {word}, 0, {selector:#06x}");
+    }
+
+    pub fn store(&mut self, address: Address, values: &[Reg]) {
+        let (storage, place) = (self.kernel.storage(address.array), self.place_of(address));
+        let space = if matches!(address.array, Array::Global(_)) { "global" } else { "shared" };
+        let operands = if is_packed(storage, values.len()) {
+            values.chunks(4 / storage.bytes()).map(|group| self.pack(storage, group)).collect_vec()
+        } else {
+            values.iter().map(|&value| self.operand(value)).collect_vec()
+        };
+        put!(self, "st.{space}.{} {place}, {}", shape(storage, values.len()), Vector(&operands));
+    }
+
+    /// A word whose low bytes hold `values`.
+    fn pack(&mut self, storage: Storage, values: &[Reg]) -> Operand {
+        let word = self.temporary(Class::B32);
+        let (first, last) = (values[0], values[values.len() - 1]);
+        if let (Storage::Bf16, Some(&low), Some(&high)) =
+            (storage, self.unrounded.get(&first), self.unrounded.get(&last))
+        {
+            // One instruction rounds and packs a pair; the assembler drops the roundings that this leaves unused.
+            put!(self, "cvt.rn.bf16x2.f32 {word}, {high}, {low}");
+            return word;
+        }
+        let ([low, high], selector) = match (storage, values.len()) {
+            (_, 4) => ([&values[..2], &values[2..]].map(|pair| self.pack(storage, pair)), 0x5410),
+            (Storage::U8 | Storage::S8, _) => ([first, last].map(|value| self.operand(value)), 0x0040),
+            (Storage::Bf16, _) => ([first, last].map(|value| self.operand(value).bits()), 0x7632),
+            _ => ([first, last].map(|value| self.operand(value)), 0x5410),
+        };
+        put!(self, "prmt.b32 {word}, {low}, {high}, {selector:#06x}");
+        word
+    }
+
+    fn place_of(&mut self, address: Address) -> Place {
+        let Address { array, index, offset } = address;
+        let (start, elements) = match self.operand(index) {
+            Operand::Immediate(_, index) => (self.bases[&array], (index as i64).wrapping_add(offset.into())),
+            Operand::Register(..) => (self.element_address(array, index), offset.into()),
+        };
+        let bytes = elements.wrapping_mul(self.kernel.storage(array).bytes() as i64);
+        match (i32::try_from(bytes), array) {
+            (Err(_), Array::Global(_)) => {
+                let far = self.temporary(Class::B64);
+                put!(self, "add.s64 {far}, {start}, {bytes}");
+                Place(far, 0)
+            }
+            _ => Place(start, bytes as i32),
+        }
+    }
+
+    fn element_address(&mut self, array: Array, index: Reg) -> Operand {
+        if let Some(&address) = self.addresses.get(&(array, index)).filter(|_| !self.uses.is_assigned(index)) {
+            return address;
+        }
+        let (base, size, a) = (self.bases[&array], self.kernel.storage(array).bytes(), self.operand(index));
+        let d = self.temporary(if matches!(array, Array::Global(_)) { Class::B64 } else { Class::B32 });
+        match (array, self.ty(index)) {
+            (Array::Global(_), Type::I32) => put!(self, "mad.wide.u32 {d}, {a}, {size}, {base}"),
+            (Array::Global(_), _) => put!(self, "mad.lo.s64 {d}, {a}, {size}, {base}"),
+            (Array::Shared(_), Type::I32) => put!(self, "mad.lo.s32 {d}, {a}, {size}, {base}"),
+            (Array::Shared(_), _) => {
+                put!(self, "cvt.u32.u64 {d}, {a}");
+                put!(self, "mad.lo.s32 {d}, {d}, {size}, {base}");
+            }
+        }
+        self.addresses.insert((array, index), d);
+        d
+    }
+}
+
+/// Whether the elements must be moved between their registers and the words that memory holds.
+fn is_packed(storage: Storage, count: usize) -> bool {
+    storage == Storage::Bf16 || (storage.bytes() < 4 && count > 1)
+}
+
+/// The vector and type suffixes of an access to `count` elements.
+fn shape(storage: Storage, count: usize) -> &'static str {
+    match (storage, count * storage.bytes()) {
+        (Storage::U8, 1) => "u8",
+        (Storage::S8, 1) => "s8",
+        (Storage::S16, 2) => "s16",
+        (_, 2) => "u16",
+        (Storage::F32, 4) => "f32",
+        (Storage::F32, 8) => "v2.f32",
+        (Storage::F32, _) => "v4.f32",
+        (Storage::F64, 8) => "f64",
+        (Storage::F64, _) => "v2.f64",
+        (Storage::I64, 8) => "b64",
+        (Storage::I64, _) => "v2.b64",
+        (_, 4) => "b32",
+        (_, 8) => "v2.b32",
+        _ => "v4.b32",
+    }
+}
