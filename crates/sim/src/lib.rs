@@ -4,7 +4,9 @@
 //! accesses out of bounds, misaligned, uninitialised or racing, stores to read-only memory, divergent barriers and
 //! shuffles, bad integer divisions and oversized shifts.
 
+mod executor;
 mod fault;
+mod gemm;
 mod machine;
 mod memory;
 mod races;
@@ -14,6 +16,7 @@ use std::cell::Cell;
 
 use ferrox_kernel::Kernel;
 
+pub use executor::executor;
 pub use fault::{Cause, Fault};
 use memory::Region;
 

@@ -22,7 +22,7 @@ pub(crate) struct Region<'a> {
 }
 
 impl Region<'_> {
-    fn addresses(&self) -> Range<usize> {
+    pub fn addresses(&self) -> Range<usize> {
         let range = self.bytes.as_ptr_range();
         range.start.addr()..range.end.addr()
     }
@@ -191,7 +191,7 @@ impl<'a> Memory<'a> {
     }
 }
 
-fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
+pub(crate) fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
     a.start.max(b.start) < a.end.min(b.end)
 }
 
