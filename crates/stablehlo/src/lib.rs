@@ -1,22 +1,23 @@
 //! Readers for VHLO bytecode and StableHLO text.
+//!
+//! Each front end, `bytecode` and `text`, decodes its input into the same small `tree` of MLIR operations and
+//! knows nothing of their meaning. `import` turns that tree into the graph IR.
 
+mod bytecode;
+mod dense;
+mod error;
+mod import;
+mod location;
+mod tree;
+
+pub use error::ReadError;
 use ferrox_ir::Module;
 
 /// The newest version of StableHLO whose bytecode can be read.
 pub const VERSION: [i64; 3] = [1, 25, 3];
 
-/// Why a program could not be read.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum ReadError {
-    /// The input is not a well-formed program.
-    #[error("{0}")]
-    Invalid(String),
-    /// The program uses something that Ferrox does not implement.
-    #[error("{0}")]
-    Unsupported(String),
-}
-
-/// Reads a program from bytecode or text. `origin` is the name of its file.
+/// Reads a program from bytecode or text. `origin` is the name of its file, for messages and source locations.
 pub fn read(source: &[u8], origin: &str) -> Result<Module, ReadError> {
-    Err(ReadError::Unsupported(format!("{origin}: no reader takes these {} bytes", source.len())))
+    let program = bytecode::parse(source, origin)?;
+    import::import(&program, origin)
 }

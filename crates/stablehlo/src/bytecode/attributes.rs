@@ -1,0 +1,114 @@
+//! Decodes attributes and locations. Those of other dialects, such as Shardy's, are never looked into.
+
+use std::borrow::Cow;
+use std::rc::Rc;
+
+use ferrox_ir::{Literal, TensorType};
+use rustc_hash::FxHashMap;
+
+use super::cursor::{Cursor, entry};
+use super::tables::Encoding::{Builtin, Foreign, Vhlo};
+use super::tables::{Entry, Tables};
+use super::types::Types;
+use crate::dense::Dense;
+use crate::error::{Result, invalid};
+use crate::location::Source;
+use crate::tree::{Attribute, Type};
+
+/// The importer looks no deeper into arrays and dictionaries.
+const MAX_DEPTH: usize = 4;
+
+pub struct Attributes<'t, 'a> {
+    tables: &'t Tables<'a>,
+    pub types: Types<'t, 'a>,
+    /// By index and depth, so that sharing cannot make a container deeper than the limit.
+    decoded: FxHashMap<(usize, usize), Attribute<'a>>,
+}
+
+impl<'t, 'a> Attributes<'t, 'a> {
+    pub fn new(tables: &'t Tables<'a>) -> Self {
+        Self { tables, types: Types::new(&tables.types), decoded: FxHashMap::default() }
+    }
+
+    pub fn get(&mut self, index: usize) -> Result<Attribute<'a>> {
+        self.nested(index, 0)
+    }
+
+    fn nested(&mut self, index: usize, depth: usize) -> Result<Attribute<'a>> {
+        if let Some(attribute) = self.decoded.get(&(index, depth)) {
+            return Ok(attribute.clone());
+        }
+        let attribute = self.decode(*entry(&self.tables.attributes, index)?, depth)?;
+        self.decoded.insert((index, depth), attribute.clone());
+        Ok(attribute)
+    }
+
+    fn decode(&mut self, Entry { encoding, mut bytes }: Entry<'a>, depth: usize) -> Result<Attribute<'a>> {
+        if encoding == Foreign || depth == MAX_DEPTH {
+            return Ok(Attribute::Opaque);
+        }
+        let case = |mut bytes: Cursor<'_>, cases: &[&str]| Ok(Attribute::String((*bytes.entry(cases)?).into()));
+        match (encoding, bytes.varint()?) {
+            (Builtin, 0) | (Vhlo, 1) => bytes.list(|item| self.nested(item.index()?, depth + 1)).map(Attribute::Array),
+            (Builtin, 1) | (Vhlo, 6) => bytes
+                .list(|item| Ok((string(self.tables, item.index()?)?, self.nested(item.index()?, depth + 1)?)))
+                .map(Attribute::Dictionary),
+            (Builtin, 2) | (Vhlo, 14) => Ok(Attribute::String(self.tables.string(&mut bytes)?.into())),
+            (Builtin, 8) | (Vhlo, 8 | 9) => self.number(bytes),
+            (Vhlo, 2) => Ok(Attribute::Integer((bytes.varint()? != 0).into())),
+            (Vhlo, 3) => case(bytes, &["EQ", "NE", "GE", "GT", "LE", "LT"]),
+            (Vhlo, 4) => case(bytes, &["NOTYPE", "FLOAT", "TOTALORDER", "SIGNED", "UNSIGNED"]),
+            (Vhlo, 7) => case(bytes, &["FFT", "IFFT", "RFFT", "IRFFT"]),
+            (Vhlo, 11) => case(bytes, &["DEFAULT", "HIGH", "HIGHEST"]),
+            (Vhlo, 12) => case(bytes, &["DEFAULT", "THREE_FRY", "PHILOX"]),
+            (Vhlo, 15) => match self.types.get(bytes.index()?)? {
+                Type::Tensor(ty) => Ok(Attribute::Dense(Rc::new(Dense::from_raw(ty, bytes.blob()?.into())?))),
+                _ => Ok(Attribute::Opaque),
+            },
+            (Vhlo, 16) => case(bytes, &["TRANSPOSE_INVALID", "NO_TRANSPOSE", "TRANSPOSE", "ADJOINT"]),
+            (Vhlo, 17) => self.types.get(bytes.index()?).map(Attribute::Type),
+            _ => Ok(Attribute::Opaque),
+        }
+    }
+
+    fn number(&mut self, mut bytes: Cursor<'a>) -> Result<Attribute<'a>> {
+        let Type::Element(element) = self.types.get(bytes.index()?)? else { return Ok(Attribute::Opaque) };
+        let bits = if element.bits() <= 8 { bytes.byte()?.into() } else { bytes.signed()? as u128 };
+        let literal = Literal::from_bits(TensorType::scalar(element), [bits]);
+        Ok(match element.is_float() {
+            true => Attribute::Float(literal.f64_at(0)),
+            false => Attribute::Integer(literal.integer_at(0) as i64),
+        })
+    }
+}
+
+/// The attribute at `index`, which must be a string.
+fn string<'a>(tables: &Tables<'a>, index: usize) -> Result<Cow<'a, str>> {
+    let Entry { encoding, mut bytes } = *entry(&tables.attributes, index)?;
+    match (encoding, bytes.varint()?) {
+        (Builtin, 2) | (Vhlo, 14) => tables.string(&mut bytes),
+        _ => Err(invalid!("attribute {index} is not a string")),
+    }
+}
+
+pub fn location<'a>(tables: &Tables<'a>, index: usize) -> Result<Source<'a>> {
+    let text = |bytes: &mut Cursor<'a>| {
+        string(tables, bytes.index()?).map(|text| if let Cow::Borrowed(text) = text { text } else { "" })
+    };
+    let Entry { encoding, mut bytes } = *entry(&tables.attributes, index)?;
+    Ok(match (encoding, bytes.varint()?) {
+        (Builtin, 10) => Source::Call { callee: bytes.index()?, caller: bytes.index()? },
+        (Builtin, 11) => {
+            Source::File { file: text(&mut bytes)?, line: bytes.varint()? as u32, column: bytes.varint()? as u32 }
+        }
+        (Builtin, 12 | 13) => Source::Fused(bytes.list(Cursor::index)?),
+        (Builtin, 14) => Source::Named { name: text(&mut bytes)?, inner: bytes.index()? },
+        // A range gives as many of its four numbers as it needs, the start first.
+        (Builtin, 22) => {
+            let (file, count) = (text(&mut bytes)?, bytes.varint()?);
+            let line = if count > 0 { bytes.varint()? as u32 } else { 0 };
+            Source::File { file, line, column: if count > 1 { bytes.varint()? as u32 } else { 0 } }
+        }
+        _ => Source::Unknown,
+    })
+}

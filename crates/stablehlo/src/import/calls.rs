@@ -1,0 +1,95 @@
+//! Inlines calls and composites.
+
+use std::sync::Arc;
+
+use ferrox_ir::{Location, Op, TensorType, UnaryOp, Value, Values};
+use rustc_hash::FxHashMap;
+
+use super::{Failure, Importer, flatten};
+use crate::error::{Result, invalid, unsupported};
+use crate::tree::{Attribute, Block, LocationId, Operation, Type};
+
+/// The calls being inlined.
+#[derive(Default)]
+pub struct CallSites<'p> {
+    /// Each function, and where it was called from.
+    active: Vec<(&'p Operation<'p>, Option<Arc<Location>>)>,
+    /// The location of an operation as seen through a call. Every location outlives the import, so its address is a key.
+    joined: FxHashMap<(*const Location, LocationId), Arc<Location>>,
+}
+
+impl<'p> Importer<'p> {
+    pub(super) fn function(&self, name: &str) -> Result<&'p Operation<'p>> {
+        self.functions.get(name).copied().ok_or_else(|| invalid!("there is no function @{name}"))
+    }
+
+    pub(super) fn call(&mut self, op: &Operation<'_>, name: &str, arguments: &[Value]) -> Result<Values, Failure> {
+        let site = self.location(op);
+        self.inline(self.function(name)?, arguments, site)
+    }
+
+    pub(super) fn inline(
+        &mut self,
+        function: &'p Operation<'p>,
+        arguments: &[Value],
+        site: Option<Arc<Location>>,
+    ) -> Result<Values, Failure> {
+        let body = self.callable_body(function, arguments)?;
+        self.calls.active.push((function, site));
+        let results = self.block(body, arguments)?;
+        self.calls.active.pop();
+        if let Some(Attribute::Type(Type::Function(declared))) = function.attribute("function_type") {
+            self.check("the returned values", &results, &flatten(declared)?)?;
+        }
+        Ok(results)
+    }
+
+    fn callable_body(&mut self, function: &'p Operation<'p>, arguments: &[Value]) -> Result<&'p Block<'p>> {
+        let name = function.string("sym_name")?;
+        if self.calls.active.iter().any(|(active, _)| std::ptr::eq(*active, function)) {
+            return Err(unsupported!("@{name} calls itself, and recursion is not supported"));
+        }
+        let body = function.regions.first().filter(|body| !body.operations.is_empty());
+        let body = body.ok_or_else(|| invalid!("@{name} has no body"))?;
+        self.check("the arguments", arguments, &self.leaves(body.arguments.clone())?)?;
+        Ok(body)
+    }
+
+    pub(super) fn composite(
+        &mut self,
+        op: &'p Operation<'p>,
+        operands: &[Value],
+        declared: &[TensorType],
+    ) -> Result<Values, Failure> {
+        let native = match (op.string("name")?, declared) {
+            ("chlo.erf", _) => Some(Op::Unary(UnaryOp::Erf)),
+            ("chlo.top_k", [values, _]) => values.dims.last().map(|&k| Op::TopK(k)),
+            _ => None,
+        };
+        // On operands that the IR's op does not take, the decomposition still says what is meant.
+        match native.and_then(|native| self.emitter(op, operands, declared).apply(native).ok()) {
+            Some(results) => Ok(results),
+            None => self.call(op, op.string("decomposition")?, operands),
+        }
+    }
+
+    /// JAX names an operation relative to its function, and gives no frame to one that came from its own library.
+    pub(super) fn location(&mut self, op: &Operation<'_>) -> Option<Arc<Location>> {
+        let own = self.program.locations[op.location].as_ref();
+        let site = self.calls.active.last().and_then(|(_, site)| site.as_ref());
+        let (Some(own), Some(site)) = (own, site) else { return own.or(site).cloned() };
+        if site.name.is_empty() && !own.file.is_empty() {
+            return Some(own.clone());
+        }
+        let joined = self.calls.joined.entry((Arc::as_ptr(site), op.location)).or_insert_with(|| {
+            let name = match (&*site.name, &*own.name) {
+                (_, "") => site.name.clone(),
+                (outer, inner) if inner.starts_with(outer) => own.name.clone(),
+                (outer, inner) => format!("{outer}/{inner}").into(),
+            };
+            self.size += name.len() / 64;
+            Arc::new(Location { name, ..Location::clone(if own.file.is_empty() { site } else { own }) })
+        });
+        Some(joined.clone())
+    }
+}

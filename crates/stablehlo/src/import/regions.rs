@@ -1,0 +1,182 @@
+//! Operations with regions: control flow, and those that apply a function to elements.
+
+use std::sync::Arc;
+
+use ferrox_ir::{Builder, ElementType, Graph, Node, Op, Region, TensorType, Value, Values};
+use smallvec::smallvec;
+
+use super::emitter::Emitter;
+use super::scopes::Captures;
+use super::{Failure, Importer};
+use crate::error::{Result, ensure, invalid, unsupported};
+use crate::tree::{Block, Operation};
+
+const SCATTER_NUMBERS: [&str; 5] = [
+    "update_window_dims",
+    "inserted_window_dims",
+    "input_batching_dims",
+    "scatter_indices_batching_dims",
+    "scatter_dims_to_operand_dims",
+];
+
+impl<'p> Importer<'p> {
+    pub(super) fn repeat(
+        &mut self,
+        op: &'p Operation<'p>,
+        carries: &[Value],
+        declared: &[TensorType],
+    ) -> Result<Values, Failure> {
+        let (regions, captured) = self.siblings(&op.regions)?;
+        let [condition, body] = regions.try_into().map_err(|_| invalid!("it needs a condition and a body"))?;
+        ensure!(body.results().len() == carries.len(), "the body must return its {} arguments", carries.len());
+        Ok(self.emitter(op, &[carries, &captured].concat(), declared).apply(Op::While { condition, body })?)
+    }
+
+    pub(super) fn branch(
+        &mut self,
+        op: &'p Operation<'p>,
+        operands: &[Value],
+        declared: &[TensorType],
+    ) -> Result<Values, Failure> {
+        let (mut branches, captured) = self.siblings(&op.regions)?;
+        let mut emitter = self.emitter(op, operands, declared);
+        let [mut index] = emitter.exactly()?;
+        if op.name == "if" {
+            let is_boolean = emitter.builder.element(index) == ElementType::Bool;
+            ensure!(is_boolean && branches.len() == 2, "it takes a boolean and two branches");
+            index = emitter.convert(index, ElementType::I32)?;
+            branches.reverse();
+        }
+        Ok(emitter.push(Op::Case(branches), &[&[index][..], &captured].concat())?)
+    }
+
+    /// Imports the regions of one operation. After its own arguments each takes the values that any of them captures,
+    /// which are returned too.
+    fn siblings(&mut self, blocks: &'p [Block<'p>]) -> Result<(Vec<Region>, Vec<Value>), Failure> {
+        let mut captures = Captures::default();
+        let mut unfinished = Vec::with_capacity(blocks.len());
+        for block in blocks {
+            let arguments = self.scopes.open(&self.leaves(block.arguments.clone())?, captures);
+            let results = self.block(block, &arguments)?;
+            let builder;
+            (builder, captures) = self.scopes.close();
+            unfinished.push((builder, results, captures.values.len()));
+            self.size += captures.values.len();
+        }
+        self.size += blocks.len() * captures.values.len();
+        self.check_size()?;
+        let finish = |(mut builder, results, taken): (Builder, Values, usize)| {
+            self.scopes.add_parameters(&mut builder, &captures.values[taken..]);
+            Arc::new(builder.finish(&results))
+        };
+        Ok((unfinished.into_iter().map(finish).collect(), captures.values))
+    }
+
+    /// Imports a region that is applied to elements.
+    pub(super) fn scalar_region(&mut self, block: &'p Block<'p>) -> Result<Region, Failure> {
+        let (mut regions, captured) = self.siblings(std::slice::from_ref(block))?;
+        let region = regions.remove(0);
+        if !captured.is_empty() {
+            return Err(unsupported!("its region reads a value from outside that is not a constant").into());
+        }
+        if let Some((_, node)) = region.nodes().find(|(_, node)| !is_scalar(&region, node)) {
+            return Err(unsupported!("its region holds a {} that is not an op on scalars", node.op.name()).into());
+        }
+        Ok(region)
+    }
+
+    pub(super) fn apply_regions(
+        &mut self,
+        op: &'p Operation<'p>,
+        operands: &[Value],
+        declared: &[TensorType],
+    ) -> Result<Values, Failure> {
+        let first = self.scalar_region(op.region(0)?)?;
+        let second = if op.name == "select_and_scatter" { Some(self.scalar_region(op.region(1)?)?) } else { None };
+        let mut emitter = self.emitter(op, operands, declared);
+        Ok(match (op.name, second) {
+            (_, Some(scatter)) => emitter.select_and_scatter(first, scatter),
+            ("map", _) => emitter.map(&first),
+            ("sort", _) => emitter.sort(op.integer_or("dimension", -1)?, first, operands),
+            ("scatter", _) => emitter.scatter(first),
+            _ => emitter.reduce(first),
+        }?)
+    }
+}
+
+fn is_scalar(region: &Graph, node: &Node) -> bool {
+    let is_plain = matches!(node.op, Op::Parameter(..) | Op::Constant(_) | Op::Broadcast { .. } | Op::Reshape(_));
+    (is_plain || node.op.is_elementwise()) && node.results().all(|value| region.ty(value).rank() == 0)
+}
+
+impl Emitter<'_> {
+    /// Converts `values` to the types of the parameters of `body`, which may compute in wider ones.
+    fn promote(&mut self, values: &[Value], body: &Graph) -> Result<Values> {
+        let count = body.parameters().len();
+        ensure!(values.len() == count, "its region takes {count} arguments, not {}", values.len());
+        values.iter().zip(body.parameters()).map(|(&value, &to)| self.convert(value, body.ty(to).element)).collect()
+    }
+
+    fn reduce(&mut self, body: Region) -> Result<Values> {
+        let operands = self.promote(self.operands, &body)?;
+        let op = if self.op.name == "reduce" {
+            let mut axes = self.op.sizes("dimensions")?;
+            axes.sort_unstable();
+            Op::Reduce { axes, body }
+        } else {
+            let window = self.op.window(&self.op.sizes("window_dimensions")?, "base_dilations", "window_dilations")?;
+            Op::ReduceWindow { window, body }
+        };
+        self.push(op, &operands)
+    }
+
+    fn scatter(&mut self, body: Region) -> Result<Values> {
+        ensure!(self.operands.len() % 2 == 1, "it takes targets, indices and as many updates as targets");
+        let mut arrays = Values::from(self.operands);
+        let middle = arrays.len() / 2;
+        let indices = arrays.remove(middle);
+        let mut operands = self.promote(&arrays, &body)?;
+        operands.insert(middle, indices);
+        let (indexing, unique) = (self.op.indexing(SCATTER_NUMBERS)?, self.op.flag("unique_indices")?);
+        self.push(Op::Scatter { indexing, unique, body }, &operands)
+    }
+
+    fn select_and_scatter(&mut self, mut select: Region, scatter: Region) -> Result<Values> {
+        let [operand, source, initial] = self.exactly()?;
+        let mut operands = self.promote(&[source, initial], &scatter)?;
+        let (narrow, wide) = (self.builder.element(operand), self.builder.element(operands[0]));
+        operands.insert(0, self.convert(operand, wide)?);
+        if narrow != wide {
+            let pair = [TensorType::scalar(narrow), TensorType::scalar(narrow)];
+            ensure!(select.types(select.parameters()) == pair, "the selecting region must take two of {narrow}");
+            let (mut builder, arguments) = Builder::with_parameters(pair.map(|ty| ty.with_element(wide)));
+            let arguments: Values = arguments.into_iter().map(|argument| builder.convert(argument, narrow)).collect();
+            let results = builder.inline(&select, &arguments);
+            select = Arc::new(builder.finish(&results));
+        }
+        let mut sizes = self.op.sizes("window_dimensions")?;
+        if sizes.is_empty() {
+            sizes = smallvec![1; self.builder.ty(operand).rank()];
+        }
+        let window = self.op.window(&sizes, "base_dilations", "window_dilations")?;
+        self.push(Op::SelectAndScatter { window, select, scatter }, &operands)
+    }
+
+    /// A negative axis counts from the end.
+    pub(super) fn sort(&mut self, axis: i64, comparator: Region, operands: &[Value]) -> Result<Values> {
+        let rank = operands.first().map_or(0, |&operand| self.builder.ty(operand).rank());
+        let resolved = usize::try_from(if axis < 0 { axis + rank as i64 } else { axis });
+        let axis = resolved.map_err(|_| invalid!("axis {axis} is out of range for rank {rank}"))?;
+        self.push(Op::Sort { axis, comparator }, operands)
+    }
+
+    fn map(&mut self, body: &Graph) -> Result<Values> {
+        let dims = &self.result(0)?.dims;
+        let expected = body.parameters().iter().map(|&parameter| TensorType::new(body.ty(parameter).element, dims));
+        let is_array = |ty: &TensorType| ty.element != ElementType::Token;
+        let actual = self.builder.types(self.operands);
+        let fits = !actual.is_empty() && actual.iter().all(is_array) && expected.eq(actual);
+        ensure!(fits, "the operands do not match its region and its result");
+        Ok(self.builder.map(body, self.operands))
+    }
+}
