@@ -43,12 +43,12 @@ macro_rules! unsupported {
 
 /// Returns [`ReadError::Invalid`] unless the condition holds.
 macro_rules! ensure {
-    ($condition:expr, $($message:tt)+) => {
+    ($condition:expr, $($message:tt)+) => {{
         let holds: bool = $condition;
         if !holds {
             return Err($crate::ReadError::Invalid(format!($($message)+)).into());
         }
-    };
+    }};
 }
 
 pub(crate) use {ensure, invalid, unsupported};

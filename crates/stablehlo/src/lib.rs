@@ -8,6 +8,7 @@ mod dense;
 mod error;
 mod import;
 mod location;
+mod text;
 mod tree;
 
 pub use error::ReadError;
@@ -18,6 +19,7 @@ pub const VERSION: [i64; 3] = [1, 25, 3];
 
 /// Reads a program from bytecode or text. `origin` is the name of its file, for messages and source locations.
 pub fn read(source: &[u8], origin: &str) -> Result<Module, ReadError> {
-    let program = bytecode::parse(source, origin)?;
-    import::import(&program, origin)
+    let program =
+        if source.starts_with(bytecode::MAGIC) { bytecode::parse(source, origin) } else { text::parse(source, origin) };
+    import::import(&program?, origin)
 }

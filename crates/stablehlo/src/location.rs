@@ -8,13 +8,24 @@ use smallvec::SmallVec;
 
 use crate::tree::{LocationId, MAX_NESTING};
 
-#[derive(Clone)]
-pub enum Source<'a> {
+pub enum Source<S> {
     Unknown,
-    File { file: &'a str, line: u32, column: u32 },
-    Named { name: &'a str, inner: LocationId },
+    File { file: S, line: u32, column: u32 },
+    Named { name: S, inner: LocationId },
     Call { callee: LocationId, caller: LocationId },
     Fused(SmallVec<[LocationId; 2]>),
+}
+
+impl<S: AsRef<str>> Source<S> {
+    pub fn borrowed(&self) -> Source<&str> {
+        match *self {
+            Self::Unknown => Source::Unknown,
+            Self::File { ref file, line, column } => Source::File { file: file.as_ref(), line, column },
+            Self::Named { ref name, inner } => Source::Named { name: name.as_ref(), inner },
+            Self::Call { callee, caller } => Source::Call { callee, caller },
+            Self::Fused(ref parts) => Source::Fused(parts.clone()),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -27,7 +38,7 @@ struct Summary<'a> {
 pub fn resolve<'a>(
     count: usize,
     wanted: impl IntoIterator<Item = LocationId>,
-    source: impl Fn(LocationId) -> Source<'a>,
+    source: impl Fn(LocationId) -> Source<&'a str>,
 ) -> Vec<Option<Arc<Location>>> {
     let mut summaries = Summaries { source, known: vec![None; count] };
     let mut strings: FxHashMap<&str, Arc<str>> = FxHashMap::default();
@@ -53,7 +64,7 @@ struct Summaries<'a, F> {
     known: Vec<Option<Summary<'a>>>,
 }
 
-impl<'a, F: Fn(LocationId) -> Source<'a>> Summaries<'a, F> {
+impl<'a, F: Fn(LocationId) -> Source<&'a str>> Summaries<'a, F> {
     /// A location that is cyclic, too deep or out of range is unknown: no program is refused for its locations.
     fn of(&mut self, id: LocationId, depth: usize) -> Summary<'a> {
         match self.known.get(id) {

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use ferrox_ir::{ElementType, Location, TensorType};
+use ferrox_ir::{ElementType, Literal, Location, TensorType};
 use itertools::Itertools;
 use smallvec::SmallVec;
 
@@ -75,6 +75,14 @@ pub enum Attribute<'a> {
 }
 
 impl<'a> Attribute<'a> {
+    pub fn number(scalar: &Literal) -> Self {
+        if scalar.ty().element.is_float() {
+            Self::Float(scalar.f64_at(0))
+        } else {
+            Self::Integer(scalar.integer_at(0) as i64)
+        }
+    }
+
     /// An entry of a dictionary.
     pub fn get(&self, name: &str) -> Option<&Attribute<'a>> {
         if let Self::Dictionary(entries) = self { find(entries, name) } else { None }

@@ -74,11 +74,7 @@ impl<'t, 'a> Attributes<'t, 'a> {
     fn number(&mut self, mut bytes: Cursor<'a>) -> Result<Attribute<'a>> {
         let Type::Element(element) = self.types.get(bytes.index()?)? else { return Ok(Attribute::Opaque) };
         let bits = if element.bits() <= 8 { bytes.byte()?.into() } else { bytes.signed()? as u128 };
-        let literal = Literal::from_bits(TensorType::scalar(element), [bits]);
-        Ok(match element.is_float() {
-            true => Attribute::Float(literal.f64_at(0)),
-            false => Attribute::Integer(literal.integer_at(0) as i64),
-        })
+        Ok(Attribute::number(&Literal::from_bits(TensorType::scalar(element), [bits])))
     }
 }
 
@@ -91,7 +87,7 @@ fn string<'a>(tables: &Tables<'a>, index: usize) -> Result<Cow<'a, str>> {
     }
 }
 
-pub fn location<'a>(tables: &Tables<'a>, index: usize) -> Result<Source<'a>> {
+pub fn location<'a>(tables: &Tables<'a>, index: usize) -> Result<Source<&'a str>> {
     let text = |bytes: &mut Cursor<'a>| {
         string(tables, bytes.index()?).map(|text| if let Cow::Borrowed(text) = text { text } else { "" })
     };

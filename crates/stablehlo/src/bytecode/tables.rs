@@ -58,7 +58,7 @@ impl<'a> Tables<'a> {
 
 fn sections(source: &[u8]) -> Result<[Option<Cursor<'_>>; PROPERTIES + 1]> {
     let mut file = Cursor::new(source);
-    ensure!(file.bytes(MAGIC.len())? == MAGIC, "this is not MLIR bytecode");
+    file.bytes(MAGIC.len())?;
     let version = file.varint()?;
     if version != FORMAT_VERSION {
         return Err(unsupported!("MLIR bytecode of version {version} is not supported, only of {FORMAT_VERSION}"));
