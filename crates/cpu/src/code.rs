@@ -5,7 +5,6 @@ use std::fmt::Display;
 use cranelift_codegen::Context;
 use cranelift_codegen::isa::{self, OwnedTargetIsa};
 use cranelift_codegen::settings::{self, Configurable};
-use cranelift_frontend::FunctionBuilderContext;
 use cranelift_jit::{JITBuilder, JITModule};
 use cranelift_module::{FuncId, Module, ModuleError, ModuleReloc, default_libcall_names};
 use ferrox_kernel::Kernel;
@@ -37,6 +36,12 @@ impl Isa {
         choices.into_iter().try_for_each(|(name, value)| flags.set(name, value)).map_err(internal)?;
         processor.finish(settings::Flags::new(flags)).map(Self).map_err(internal)
     }
+
+    fn compile(&self, kernel: &Kernel) -> Result<Context> {
+        let mut context = Context::for_function(lower(kernel, &*self.0)?);
+        context.compile(&*self.0, &mut Default::default()).map_err(|error| internal(format!("{:?}", error.inner)))?;
+        Ok(context)
+    }
 }
 
 pub(crate) struct Code {
@@ -47,18 +52,9 @@ pub(crate) struct Code {
 
 impl Code {
     pub fn compile(isa: &Isa, kernels: &[&Kernel]) -> Result<Self> {
-        let compile = |scratch: &mut FunctionBuilderContext, kernel: &&Kernel| {
-            let mut context = Context::for_function(lower(kernel, &*isa.0, scratch)?);
-            context
-                .compile(&*isa.0, &mut Default::default())
-                .map_err(|error| internal(format!("{:?}", error.inner)))?;
-            Ok(context)
-        };
-        let compiled = kernels.par_iter().map_init(FunctionBuilderContext::new, |scratch, kernel| {
-            compile(scratch, kernel).map_err(|error: Error| error.within(format_args!("kernel {}", kernel.name)))
-        });
-        let compiled: Vec<Context> = compiled.collect::<Result<_>>()?;
-
+        let compiled: Vec<Context> = (kernels.par_iter())
+            .map(|kernel| isa.compile(kernel).map_err(|error| error.within(format_args!("kernel {}", kernel.name))))
+            .collect::<Result<_>>()?;
         let mut builder = JITBuilder::with_isa(isa.0.clone(), default_libcall_names());
         builder.symbols(library());
         let mut code = Self { entries: Vec::new(), module: Mutex::new(None) };

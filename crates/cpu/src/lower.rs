@@ -15,14 +15,14 @@ use crate::expr::machine_type;
 const TRUSTED: MemFlagsData = MemFlagsData::trusted();
 
 /// `fn(buffers, scalars, first_block, end_block)`, which runs at least one block.
-pub(crate) fn lower(kernel: &Kernel, isa: &dyn TargetIsa, scratch: &mut FunctionBuilderContext) -> Result<Function> {
+pub(crate) fn lower(kernel: &Kernel, isa: &dyn TargetIsa) -> Result<Function> {
     if kernel.threads != 1 {
         return Err(gpu_only(format_args!("a block of {} threads", kernel.threads)));
     }
-    let mut function = Function::new();
+    let (mut function, mut scratch) = (Function::new(), FunctionBuilderContext::new());
     function.signature.call_conv = isa.default_call_conv();
     function.signature.params.extend([I64, I64, I32, I32].map(AbiParam::new));
-    let mut b = FunctionBuilder::new(&mut function, scratch);
+    let mut b = FunctionBuilder::new(&mut function, &mut scratch);
     let [entry, head, exit] = [(); 3].map(|()| b.create_block());
     b.append_block_params_for_function_params(entry);
     b.switch_to_block(entry);
