@@ -1,0 +1,60 @@
+//! A stable merge sort of several arrays, by any comparator.
+//!
+//! On a GPU one launch sorts [tiles](tile) in shared memory, and each further launch [merges](pass) pairs of sorted
+//! runs. Threads and blocks find their shares of a merge by [searching its path](merge). An inconsistent comparator,
+//! such as `<` on NaNs, can make those shares overlap. That is always checked, and the elements concerned then stay
+//! in the order they had, so that the result is still a permutation.
+
+mod merge;
+mod pass;
+mod problem;
+mod sequential;
+mod tile;
+mod workspace;
+
+use std::sync::Arc;
+
+use ferrox_ir::{Graph, TensorType};
+use ferrox_kernel::{Kernel, Sequence, Slot, Step};
+use ferrox_target::Target;
+
+use problem::Problem;
+use tile::Tiling;
+
+/// Sorts `operands`, which are real and not empty, along `axis`. The comparator takes two elements of each in turn.
+pub fn sort(operands: &[TensorType], axis: usize, comparator: &Graph, target: &Target) -> Sequence {
+    let problem = Problem::new(operands, axis, comparator, target);
+    let launches = match Tiling::choose(&problem).filter(|_| target.is_gpu()) {
+        Some(tiling) => [tile::launch(&problem, tiling)].into_iter().chain(pass::launches(&problem, tiling)).collect(),
+        None => sequential::launches(&problem),
+    };
+    chain(operands, launches)
+}
+
+/// A launch whose buffers are a source for each operand, and then a destination for each.
+struct Launch {
+    kernel: Arc<Kernel>,
+    blocks: usize,
+    scalars: Vec<i64>,
+}
+
+/// Passes the arrays from launch to launch, by turns through scratch memory and the outputs, ending in the latter.
+fn chain(operands: &[TensorType], launches: Vec<Launch>) -> Sequence {
+    let count = launches.len();
+    let slots_after = |done: usize| {
+        let slot = match done {
+            0 => Slot::Input,
+            _ if (count - done).is_multiple_of(2) => Slot::Output,
+            _ => Slot::Scratch,
+        };
+        (0..operands.len()).map(slot)
+    };
+    let steps = launches.into_iter().enumerate().map(|(done, Launch { kernel, blocks, scalars })| Step {
+        kernel,
+        blocks: blocks as u32,
+        buffers: slots_after(done).chain(slots_after(done + 1)).collect(),
+        scalars,
+    });
+    let scratch_bytes = if count > 1 { operands.iter().map(TensorType::bytes).collect() } else { Vec::new() };
+    Sequence { steps: steps.collect(), scratch_bytes }
+}
