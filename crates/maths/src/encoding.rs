@@ -109,7 +109,9 @@ pub fn reduce_precision(element: ElementType, x: Term, exponent_bits: u32, manti
             .unless(magnitude.ge(encoded(power_of_two(bias + 1))), encoded(f64::INFINITY))
             .unless(magnitude.lt(encoded(power_of_two(1 - bias))), encoded(0.0));
     }
-    from_bits(element, assemble(format, sign, magnitude).unless(encodes_nan(format, bits), bits))
+    // Without a mantissa, a NaN's encoding is infinity's.
+    let nan = if mantissa_bits > 0 { bits } else { bits.constant(bits.ty(), format.encode(f64::INFINITY)) };
+    from_bits(element, assemble(format, sign, magnitude).unless(encodes_nan(format, bits), nan))
 }
 
 /// A signed integer that is ordered as the float is in IEEE's total order.

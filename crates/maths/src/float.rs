@@ -22,6 +22,8 @@ pub fn unary(op: UnaryOp, element: ElementType, operand: Term) -> Term {
     let is_sign_and_magnitude = !operand.ty().is_float() && format.non_finite == NonFinite::Ieee;
     let coarse = is_coarse(element, x);
     let result = match op {
+        UnaryOp::Real => return operand,
+        UnaryOp::Imag => return operand.constant(operand.ty(), 0),
         UnaryOp::IsFinite => return x.abs().lt(f64::INFINITY),
         UnaryOp::Neg if is_sign_and_magnitude => return operand ^ format.sign_bit() as i64,
         UnaryOp::Abs if is_sign_and_magnitude => return operand & (format.sign_bit() - 1) as i64,
@@ -52,8 +54,8 @@ pub fn unary(op: UnaryOp, element: ElementType, operand: Term) -> Term {
         UnaryOp::Cos => trigonometry::cos(x),
         UnaryOp::Tan => trigonometry::tan(x),
         UnaryOp::Erf => erf::erf(x),
-        UnaryOp::Real | UnaryOp::Imag | UnaryOp::Not | UnaryOp::Popcount | UnaryOp::CountLeadingZeros => {
-            unreachable!("{} takes no real floats", op.name())
+        UnaryOp::Not | UnaryOp::Popcount | UnaryOp::CountLeadingZeros => {
+            unreachable!("{} takes no floats", op.name())
         }
     };
     narrow(element, result)
