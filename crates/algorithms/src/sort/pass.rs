@@ -51,8 +51,12 @@ fn kernel(problem: &Problem, tiling: Tiling) -> Kernel {
         let origin = b.select(is_left, left.start, right_origin);
         offset_from(b, origin, slot)
     };
-    let slots: Vec<_> = tiling.striped(b).into_iter().map(|slot| (slot, b.min(slot, last))).collect();
-    let places: Vec<_> = slots.iter().map(|&(slot, valid)| (slot, source_of(b, valid))).collect();
+    let slots = tiling.striped(b);
+    let slot_and_offset = |slot| {
+        let valid = b.min(slot, last);
+        (slot, source_of(b, valid))
+    };
+    let places: Vec<_> = slots.into_iter().map(slot_and_offset).collect();
     workspace.fill(b, &buffers, &places);
 
     let (left, right) = (Run { start: zero, end: middle }, Run { start: middle, end: length });
@@ -62,13 +66,12 @@ fn kernel(problem: &Problem, tiling: Tiling) -> Kernel {
     workspace.repair(b, failed, tiling.threads, share, zero);
 
     let tile_start = b.binary_with(Binary::Mul, tile, tiling.tile_length() as i64);
-    let transfer = |&(slot, valid): &(Reg, Reg)| {
+    write_out(b, &buffers, tiling, |b, slot| {
+        let valid = b.min(slot, last);
         let origin = load(b, workspace.order, valid);
         let exists = b.compare(Comparison::Lt, slot, length);
         Transfer { source: source_of(b, origin), destination: offset_from(b, tile_start, slot), exists }
-    };
-    let transfers: Vec<_> = slots.iter().map(transfer).collect();
-    write_out(b, &buffers, &transfers);
+    });
     builder.finish()
 }
 

@@ -129,28 +129,28 @@ pub(super) fn launch(problem: &Problem, tiling: Tiling) -> Launch {
     let (mut builder, buffers) = problem.begin_kernel("sort_tiles", tiling.threads);
     let b = &mut builder;
     let workspace = Workspace::new(b, problem, tiling.threads, tiling.slots());
-    let places: Vec<_> = tiling.striped(b).into_iter().map(|n| Tile::of_number(b, problem, tiling, n)).collect();
-    let slot_and_offset = |(tile, place): &(Tile, Reg)| {
-        let valid = tile.clamp(b, *place);
-        (b.add(tile.first_slot, *place), tile.offset(b, problem, valid))
+    let numbers = tiling.striped(b);
+    let slot_and_offset = |number| {
+        let (tile, place) = Tile::of_number(b, problem, tiling, number);
+        let valid = tile.clamp(b, place);
+        (b.add(tile.first_slot, place), tile.offset(b, problem, valid))
     };
-    let slots: Vec<_> = places.iter().map(slot_and_offset).collect();
+    let slots: Vec<_> = numbers.into_iter().map(slot_and_offset).collect();
     workspace.fill(b, &buffers, &slots);
 
     let order_start = sort_slots(b, problem, tiling, &workspace);
 
-    let transfer = |(tile, place): &(Tile, Reg)| {
-        let valid = tile.clamp(b, *place);
+    write_out(b, &buffers, tiling, |b, number| {
+        let (tile, place) = Tile::of_number(b, problem, tiling, number);
+        let valid = tile.clamp(b, place);
         let index = b.add(tile.first_slot, valid);
         let index = b.add(order_start, index);
         let slot = load(b, workspace.order, index);
         let origin = b.sub(slot, tile.first_slot);
-        let is_inside = b.compare(Comparison::Lt, *place, tile.length);
+        let is_inside = b.compare(Comparison::Lt, place, tile.length);
         let [source, destination] = [origin, valid].map(|place| tile.offset(b, problem, place));
         Transfer { source, destination, exists: b.and(tile.exists, is_inside) }
-    };
-    let transfers: Vec<_> = places.iter().map(transfer).collect();
-    write_out(b, &buffers, &transfers);
+    });
     let blocks = (problem.rows * tiling.tiles_per_row(problem)).div_ceil(tiling.tiles_per_block());
     Launch { kernel: Arc::new(builder.finish()), blocks, scalars: Vec::new() }
 }

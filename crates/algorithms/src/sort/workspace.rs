@@ -5,6 +5,7 @@ use ferrox_maths::storage;
 
 use super::merge::{Merge, Run};
 use super::problem::{Buffers, Problem, divide, load, load_each, store, store_each};
+use super::tile::Tiling;
 
 pub const WARP: usize = 32;
 
@@ -115,12 +116,25 @@ pub fn any_in_warp(b: &mut Builder, condition: Reg, group: usize) -> Reg {
     })
 }
 
-/// Copies elements of every operand. All of an operand's loads are under way before the first is waited for.
-pub fn write_out(b: &mut Builder, buffers: &Buffers, transfers: &[Transfer]) {
-    for (&source, &destination) in buffers.sources.iter().zip(&buffers.destinations) {
-        let values: Vec<_> = transfers.iter().map(|transfer| load(b, source, transfer.source)).collect();
-        for (transfer, value) in transfers.iter().zip(values) {
-            b.when(transfer.exists, |b| store(b, destination, transfer.destination, value));
+/// Copies, for every operand, what `transfer` gives for each of the thread's [striped](Tiling::striped) numbers.
+pub fn write_out(b: &mut Builder, buffers: &Buffers, tiling: Tiling, transfer: impl Fn(&mut Builder, Reg) -> Transfer) {
+    // Loads are batched to overlap their latencies. Larger batches would take registers, and so cost occupancy.
+    const LARGEST_BATCH: usize = 5;
+    let batch = tiling.items.div_ceil(tiling.items.div_ceil(LARGEST_BATCH));
+    let (numbers, end) = (tiling.striped(b), b.int(Type::I32, tiling.slots() as i64));
+    b.for_range(numbers[0], end, (batch * tiling.threads) as i64, |b, first| {
+        let transfer_of = |item: usize| {
+            // The last batch is filled up with repeats.
+            let number = b.binary_with(Binary::Add, first, (item * tiling.threads) as i64);
+            let number = b.min(number, numbers[tiling.items - 1]);
+            transfer(b, number)
+        };
+        let transfers: Vec<_> = (0..batch).map(transfer_of).collect();
+        for (&source, &destination) in buffers.sources.iter().zip(&buffers.destinations) {
+            let values: Vec<_> = transfers.iter().map(|transfer| load(b, source, transfer.source)).collect();
+            for (transfer, value) in transfers.iter().zip(values) {
+                b.when(transfer.exists, |b| store(b, destination, transfer.destination, value));
+            }
         }
-    }
+    });
 }
