@@ -66,6 +66,15 @@ pub fn evaluate_op(op: &Op, operands: &[Literal], results: &[TensorType]) -> Res
             let index = usize::try_from(operands[0].integer_at(0)).unwrap_or(usize::MAX);
             evaluate(&branches[index.min(branches.len() - 1)], &operands[1..])?
         }
+        Op::Repeat { count, body } => {
+            let mut state = operands.to_vec();
+            for _ in 0..*count {
+                let carries = evaluate(body, &state)?;
+                state.splice(..carries.len(), carries);
+            }
+            state.truncate(results.len());
+            state
+        }
         Op::While { condition, body } => {
             let mut state = operands.to_vec();
             while evaluate(condition, &state)?[0].bits_at(0) != 0 {

@@ -286,6 +286,11 @@ pub enum Op {
         condition: Region,
         body: Region,
     },
+    /// A `While` that runs `count` times.
+    Repeat {
+        count: u64,
+        body: Region,
+    },
     /// Takes an s32 index, then the arguments of every branch. An index out of range picks the last branch.
     Case(Vec<Region>),
     /// The region, computed by one kernel.
@@ -345,6 +350,7 @@ impl Op {
             Self::TriangularSolve(_) => "triangular-solve",
             Self::RngBits { .. } => "rng-bit-generator",
             Self::While { .. } => "while",
+            Self::Repeat { .. } => "repeat",
             Self::Case(_) => "conditional",
             Self::Fusion(_) => "fusion",
             Self::Barrier => "opt-barrier",
@@ -371,7 +377,7 @@ impl Op {
 
     /// Whether the op runs its regions on whole arrays, as programs of their own.
     pub fn is_control_flow(&self) -> bool {
-        matches!(self, Self::While { .. } | Self::Case(_))
+        matches!(self, Self::While { .. } | Self::Repeat { .. } | Self::Case(_))
     }
 
     /// Whether the op must run, once and in order, even if nothing uses its results.
@@ -396,6 +402,7 @@ macro_rules! regions_of {
             | Op::ReduceWindow { body, .. }
             | Op::Scatter { body, .. }
             | Op::Sort { comparator: body, .. }
+            | Op::Repeat { body, .. }
             | Op::Update(body)
             | Op::FoldSegments(body)
             | Op::Fusion(body) => [body].into_iter().collect(),

@@ -101,6 +101,7 @@ fn attributes(op: &Op) -> String {
             conv.precision.name()
         ),
         Op::Fft { kind, lengths } => format!("{} {lengths:?}", kind.name()),
+        Op::Repeat { count, .. } => format!("count={count}"),
         Op::Cholesky { lower } => format!("lower={lower}"),
         Op::TriangularSolve(solve) => format!("{solve:?}"),
         Op::RngBits { algorithm, .. } => algorithm.name().into(),

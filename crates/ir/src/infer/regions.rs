@@ -67,10 +67,12 @@ pub(super) fn results(op: &Op, operands: &[&TensorType]) -> Rule<Types> {
             check_scalar(comparator)?;
             owned(operands)
         }
-        Op::While { condition, body } => {
+        Op::While { body, .. } | Op::Repeat { body, .. } => {
             let state = owned(operands);
             let carries = state.get(..body.results().len()).ok_or("the body returns more than it takes")?;
-            check_signature(condition, &state, &truth)?;
+            if let Op::While { condition, .. } = op {
+                check_signature(condition, &state, &truth)?;
+            }
             check_signature(body, &state, carries)?;
             carries.into()
         }
