@@ -1,1 +1,39 @@
 //! A GPU compiler and runtime for StableHLO.
+//!
+//! A [`Client`] opens [`Device`]s. A device compiles programs into [`Executable`]s and holds arrays in [`Buffer`]s.
+//! Execution is asynchronous: it returns buffers at once, and an error that comes later reaches whoever reads them.
+//! Every handle is cheap to clone, and any thread may use it.
+//!
+//! ```
+#![doc = include_str!("../examples/axpy.rs")]
+//! ```
+//!
+//! # Environment
+//!
+//! | Variable | Meaning |
+//! | --- | --- |
+//! | `FERROX_DEVICE` | `auto` (the default), `cuda`, `cpu` or `sim`: see [`Backend`] |
+//! | `FERROX_DUMP` | A folder that gets each compiled program's input, IR, thunks and PTX |
+
+#![forbid(unsafe_code)]
+#![warn(missing_docs)]
+
+mod buffer;
+mod client;
+mod device;
+mod dump;
+mod error;
+mod event;
+mod executable;
+mod shape;
+#[doc(hidden)]
+pub mod unstable;
+
+pub use buffer::Buffer;
+pub use client::{Backend, Client};
+pub use device::{Device, MemoryStats};
+pub use error::{Error, ErrorKind, Result};
+pub use event::Event;
+pub use executable::Executable;
+pub use ferrox_ir::ElementType;
+pub use shape::{Element, Shape};

@@ -1,1 +1,26 @@
-//! The PJRT plugin.
+//! The PJRT plugin: a C shell over the crate `ferrox`. Its one symbol is [`GetPjrtApi`].
+
+mod abi;
+mod buffer;
+mod callbacks;
+mod client;
+mod device;
+mod error;
+mod event;
+mod executable;
+mod execute;
+mod layouts;
+mod named_value;
+mod options;
+mod strided;
+mod table;
+mod transfer;
+mod types;
+
+use std::ffi::c_void;
+
+/// The plugin's table of functions, a `PJRT_Api`.
+#[unsafe(no_mangle)]
+pub extern "C" fn GetPjrtApi() -> *const c_void {
+    (&raw const table::API).cast()
+}

@@ -1,0 +1,94 @@
+//! Compiling programs, and running them.
+
+use std::sync::Arc;
+use std::{fmt, thread};
+
+use ferrox_ir::{Donation, Module};
+use ferrox_runtime::LoadedProgram;
+
+use crate::dump::Dump;
+use crate::error::{catch_panic, guarded};
+use crate::{Buffer, Device, Error, ErrorKind, Result, Shape};
+
+/// The reader and the passes recurse into nested regions. Only the pages that they touch are ever committed.
+const COMPILER_STACK_BYTES: usize = 256 << 20;
+
+/// A compiled program, loaded on a device.
+#[derive(Clone)]
+pub struct Executable(pub(crate) Arc<Compiled>);
+
+pub(crate) struct Compiled {
+    pub loaded: LoadedProgram,
+    pub source: Box<[u8]>,
+    pub donations: Vec<Donation>,
+    parameters: Vec<Shape>,
+    results: Vec<Shape>,
+}
+
+impl Executable {
+    pub(crate) fn compile(device: &Device, source: &[u8]) -> Result<Self> {
+        with_large_stack(|| {
+            let dump = Dump::from_environment()?;
+            dump.as_ref().map(|dump| dump.input(source)).transpose()?;
+            let module = read(source)?;
+            dump.as_ref().map(|dump| dump.module(&module)).transpose()?;
+            let program = ferrox_compiler::compile(&module, device.inner.target()).map_err(Error::from_compiler)?;
+            dump.as_ref().map(|dump| dump.program(&program)).transpose()?;
+            Ok(Self(Arc::new(Compiled {
+                parameters: program.parameters.iter().cloned().map(Shape).collect(),
+                results: program.results.iter().map(|result| Shape(result.ty.clone())).collect(),
+                loaded: guarded(|| device.inner.load(Arc::new(program)))?,
+                source: source.into(),
+                donations: module.donations,
+            })))
+        })
+    }
+
+    /// The name of the program's module.
+    pub fn name(&self) -> &str {
+        &self.0.loaded.program().name
+    }
+
+    /// What the program takes.
+    pub fn parameters(&self) -> &[Shape] {
+        &self.0.parameters
+    }
+
+    /// What the program returns.
+    pub fn results(&self) -> &[Shape] {
+        &self.0.results
+    }
+
+    /// Starts the program, and returns its results without waiting for them.
+    ///
+    /// Where the program marks a parameter as donated, a result reuses the argument's memory if no clone of the
+    /// argument is left. Otherwise the program works on a copy.
+    pub fn execute(&self, arguments: impl IntoIterator<Item = Buffer>) -> Result<Vec<Buffer>> {
+        let mut arguments = arguments.into_iter().map(|argument| argument.0).collect();
+        let execution = guarded(|| self.0.loaded.execute(&mut arguments, None))?;
+        Ok(execution.results.into_iter().map(Buffer).collect())
+    }
+}
+
+impl fmt::Debug for Executable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Executable({})", self.name())
+    }
+}
+
+pub(crate) fn read(source: &[u8]) -> Result<Module> {
+    ferrox_stablehlo::read(source, "program").map_err(Error::from_reader)
+}
+
+/// Runs `work` on a thread of its own, because the caller's stack may be small.
+pub(crate) fn with_large_stack<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    catch_panic(|| {
+        thread::scope(|scope| {
+            let builder = thread::Builder::new().name("ferrox-compile".into()).stack_size(COMPILER_STACK_BYTES);
+            let worker = builder.spawn_scoped(scope, work).map_err(|error| {
+                Error::new(ErrorKind::OutOfMemory, format!("cannot start the compiler's thread: {error}"))
+            })?;
+            worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    })
+}

@@ -1,0 +1,74 @@
+//! What Ferrox's own PJRT plugin needs beyond the public API. Any release may change it.
+
+mod analysis;
+
+use std::sync::Arc;
+
+use ferrox_ir::{Donation, Literal, TensorType};
+use ferrox_runtime as runtime;
+
+pub use self::analysis::{Costs, Footprint};
+use crate::device::canonical;
+pub use crate::error::catch_panic;
+use crate::error::guarded;
+use crate::{Buffer, Event, Executable, Result};
+pub use ferrox_cuda::add_library_directories;
+pub use ferrox_ir::MAX_RANK;
+pub use ferrox_stablehlo::VERSION as STABLEHLO_VERSION;
+
+/// The caller's end of a program's `send` and `recv` ops. An error is its message.
+pub trait HostChannels: Send + Sync + 'static {
+    fn send(&self, channel: i64, bytes: Vec<u8>) -> std::result::Result<(), String>;
+
+    fn receive(&self, channel: i64, bytes: usize) -> std::result::Result<Vec<u8>, String>;
+}
+
+struct Adapter<C>(C);
+
+impl<C: HostChannels> runtime::HostChannels for Adapter<C> {
+    fn send(&self, channel: i64, value: Literal) -> runtime::Result<()> {
+        self.0.send(channel, value.bytes().to_vec()).map_err(callback_failure)
+    }
+
+    fn receive(&self, channel: i64, ty: &TensorType) -> runtime::Result<Vec<u8>> {
+        let bytes = self.0.receive(channel, ty.bytes()).map_err(callback_failure)?;
+        Ok(canonical(ty.element, bytes.into()).into_owned())
+    }
+}
+
+fn callback_failure(message: String) -> runtime::Error {
+    runtime::Error::new(runtime::ErrorKind::Callback, message)
+}
+
+/// Like [`Executable::execute`], with host channels and an event for the whole. A failure leaves `arguments` as it was.
+pub fn execute(
+    executable: &Executable,
+    arguments: &mut Vec<Buffer>,
+    channels: Option<impl HostChannels>,
+) -> Result<(Vec<Buffer>, Event)> {
+    let channels = channels.map(|channels| Arc::new(Adapter(channels)) as Arc<dyn runtime::HostChannels>);
+    let mut inner = std::mem::take(arguments).into_iter().map(|argument| argument.0).collect();
+    let execution = guarded(|| executable.0.loaded.execute(&mut inner, channels));
+    *arguments = inner.into_iter().map(Buffer).collect();
+    execution.map(|execution| (execution.results.into_iter().map(Buffer).collect(), Event(execution.done)))
+}
+
+/// Whether the program marks a parameter as donated.
+pub fn is_donated(executable: &Executable, parameter: usize) -> bool {
+    executable.0.donations[parameter] != Donation::Kept
+}
+
+/// The StableHLO that was compiled.
+pub fn source(executable: &Executable) -> &[u8] {
+    &executable.0.source
+}
+
+/// Where the array lies in its device's memory, for as long as a handle to it lives.
+pub fn address(buffer: &Buffer) -> u64 {
+    buffer.0.address()
+}
+
+/// Starts a copy to the host. `destination` is dropped before the event is ready.
+pub fn download(buffer: &Buffer, destination: impl AsMut<[u8]> + Send + 'static) -> Event {
+    Event(buffer.0.download(destination))
+}

@@ -1,0 +1,101 @@
+//! Buffers: arrays that can be deleted, donated and lent.
+
+use std::sync::Arc;
+
+use ferrox::{Backend, Shape, unstable};
+use parking_lot::Mutex;
+
+use crate::abi::{Address, List, Out, Unused};
+use crate::device::{Device, Memory};
+use crate::error::{Error, Result};
+use crate::event::Event;
+use crate::types;
+
+pub struct Buffer {
+    pub shape: Shape,
+    pub memory: Arc<Memory>,
+    /// Empty once the buffer has been deleted or donated.
+    pub array: Mutex<Option<ferrox::Buffer>>,
+    /// A handle for each external reference. It keeps the memory alive, and makes a donation work on a copy.
+    loans: Mutex<Vec<ferrox::Buffer>>,
+}
+
+impl Buffer {
+    pub fn new(array: ferrox::Buffer, memory: &Arc<Memory>) -> Box<Self> {
+        let (shape, memory) = (array.shape(), memory.clone());
+        Box::new(Self { shape, memory, array: Mutex::new(Some(array)), loans: Mutex::default() })
+    }
+
+    pub fn array(&self) -> Result<ferrox::Buffer> {
+        let array = self.array.lock().clone();
+        array.ok_or_else(|| Error::invalid(format!("this {} buffer has been deleted or donated", self.shape)))
+    }
+}
+
+pub fn element_type(buffer: &Buffer, element: Out<i32>) -> Result<()> {
+    element.set(types::number(buffer.shape.element())?);
+    Ok(())
+}
+
+pub fn dims(buffer: &Buffer, dims: Out<List<usize>>) -> Result<()> {
+    dims.lend(buffer.shape.dims());
+    Ok(())
+}
+
+pub fn dynamic_dims(_buffer: Unused, axes: Out<List<usize>>) -> Result<()> {
+    axes.lend(&[]);
+    Ok(())
+}
+
+pub fn size(buffer: &Buffer, bytes: Out<usize>) -> Result<()> {
+    bytes.set(buffer.shape.bytes());
+    Ok(())
+}
+
+pub fn device(buffer: &Buffer, device: Out<Address<Device>>) -> Result<()> {
+    device.set(buffer.memory.device);
+    Ok(())
+}
+
+pub fn memory(buffer: &Buffer, memory: Out<Address<Memory>>) -> Result<()> {
+    memory.set(Address::of(&*buffer.memory));
+    Ok(())
+}
+
+pub fn delete(buffer: &Buffer) -> Result<()> {
+    *buffer.array.lock() = None;
+    Ok(())
+}
+
+pub fn is_deleted(buffer: &Buffer, is_deleted: Out<bool>) -> Result<()> {
+    is_deleted.set(buffer.array.lock().is_none());
+    Ok(())
+}
+
+/// If so, the caller reads the array in place. The simulator says no, so that its reads are checked as a GPU's copies.
+pub fn is_on_cpu(buffer: &Buffer, is_on_cpu: Out<bool>) -> Result<()> {
+    is_on_cpu.set(buffer.memory.store()?.backend() == Backend::Cpu);
+    Ok(())
+}
+
+pub fn ready(buffer: &Buffer, event: Out<Box<Event>>) -> Result<()> {
+    event.set(buffer.array().map_or_else(Event::failed, |array| Event::of(array.ready())));
+    Ok(())
+}
+
+pub fn address(buffer: &Buffer, address: Out<u64>) -> Result<()> {
+    let array = buffer.array().or_else(|deleted| buffer.loans.lock().last().cloned().ok_or(deleted))?;
+    address.set(unstable::address(&array));
+    Ok(())
+}
+
+pub fn lend(buffer: &Buffer) -> Result<()> {
+    let array = buffer.array()?;
+    buffer.loans.lock().push(array);
+    Ok(())
+}
+
+pub fn take_back(buffer: &Buffer) -> Result<()> {
+    let loan = buffer.loans.lock().pop();
+    loan.map(drop).ok_or_else(|| Error::invalid("this buffer has no external reference"))
+}

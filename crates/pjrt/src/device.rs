@@ -1,0 +1,200 @@
+//! Devices and their memories. A device is also its own description.
+
+use std::sync::{Arc, OnceLock, Weak};
+
+use ferrox::Backend;
+
+use crate::abi::{Address, Deleter, List, Out, Text, Unused};
+use crate::error::Result;
+use crate::named_value::NamedValue;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum MemoryKind {
+    Device,
+    Host,
+}
+
+impl MemoryKind {
+    const ALL: [Self; 2] = [Self::Device, Self::Host];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Device => "device",
+            Self::Host => "pinned_host",
+        }
+    }
+}
+
+pub struct Device {
+    id: i32,
+    pub inner: ferrox::Device,
+    short_name: String,
+    long_name: String,
+    pub memories: [Arc<Memory>; 2],
+    memory_addresses: [Address<Memory>; 2],
+}
+
+#[repr(C)]
+pub struct Memory {
+    /// Callers look here for a table of functions, and do without if it is null.
+    functions: Address<()>,
+    this: Weak<Self>,
+    id: i32,
+    pub kind: MemoryKind,
+    name: String,
+    pub device: Address<Device>,
+    /// The device that holds the arrays. A GPU's host memory is that of a CPU device, which is opened at first use.
+    store: OnceLock<ferrox::Device>,
+}
+
+impl Device {
+    pub fn new(id: i32, inner: ferrox::Device) -> Arc<Self> {
+        Arc::new_cyclic(|device: &Weak<Self>| {
+            let memories = MemoryKind::ALL.map(|kind| {
+                let is_apart = kind == MemoryKind::Host && inner.backend() != Backend::Cpu;
+                Arc::new_cyclic(|this| Memory {
+                    this: this.clone(),
+                    functions: Address::NULL,
+                    id: id * MemoryKind::ALL.len() as i32 + kind as i32,
+                    kind,
+                    name: format!("ferrox:{id}:{}", kind.name()),
+                    device: Address(device.as_ptr()),
+                    store: if is_apart { OnceLock::new() } else { inner.clone().into() },
+                })
+            });
+            Self {
+                id,
+                short_name: format!("ferrox:{id}"),
+                long_name: format!("FerroxDevice(id={id}, kind={:?})", inner.name()),
+                memory_addresses: memories.each_ref().map(|memory| Address::of(&**memory)),
+                memories,
+                inner,
+            }
+        })
+    }
+
+    pub fn memory(&self, kind: MemoryKind) -> &Arc<Memory> {
+        &self.memories[kind as usize]
+    }
+}
+
+impl Memory {
+    pub fn shared(&self) -> Arc<Self> {
+        self.this.upgrade().expect("a memory lives only in an Arc")
+    }
+
+    pub fn store(&self) -> Result<&ferrox::Device> {
+        if let Some(store) = self.store.get() {
+            return Ok(store);
+        }
+        let host = ferrox::Client::with_backend(Backend::Cpu)?;
+        Ok(self.store.get_or_init(|| host.devices()[0].clone()))
+    }
+}
+
+pub fn description(device: &Device, description: Out<Address<Device>>) -> Result<()> {
+    description.set(Address::of(device));
+    Ok(())
+}
+
+pub fn id(device: &Device, id: Out<i32>) -> Result<()> {
+    id.set(device.id);
+    Ok(())
+}
+
+pub fn kind(device: &Device, kind: Out<Text>) -> Result<()> {
+    kind.lend(device.inner.name().as_bytes());
+    Ok(())
+}
+
+pub fn short_name(device: &Device, name: Out<Text>) -> Result<()> {
+    name.lend(device.short_name.as_bytes());
+    Ok(())
+}
+
+pub fn long_name(device: &Device, name: Out<Text>) -> Result<()> {
+    name.lend(device.long_name.as_bytes());
+    Ok(())
+}
+
+pub fn description_attributes(_device: Unused, count: Out<usize>, first: Out<Address<NamedValue>>) -> Result<()> {
+    count.set(0);
+    first.set(Address::NULL);
+    Ok(())
+}
+
+pub fn attributes(_device: Unused, attributes: Out<List<NamedValue>>, deleter: Out<Deleter>) -> Result<()> {
+    attributes.lend(&[]);
+    deleter.set(Deleter::NOTHING);
+    Ok(())
+}
+
+pub fn is_addressable(_device: Unused, is_addressable: Out<bool>) -> Result<()> {
+    is_addressable.set(true);
+    Ok(())
+}
+
+pub fn memories(device: &Device, memories: Out<List<Address<Memory>>>) -> Result<()> {
+    memories.lend(&device.memory_addresses);
+    Ok(())
+}
+
+pub fn default_memory(device: &Device, memory: Out<Address<Memory>>) -> Result<()> {
+    memory.set(Address::of(&**device.memory(MemoryKind::Device)));
+    Ok(())
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Statistic {
+    value: usize,
+    is_set: bool,
+}
+
+/// The last statistic is taken field by field, because the struct's size leaves out its padding.
+#[expect(clippy::too_many_arguments, reason = "the C struct has these fields")]
+pub fn memory_stats(
+    device: &Device,
+    in_use: Out<usize>,
+    peak: Out<Statistic>,
+    allocations: Out<[Statistic; 2]>,
+    limit: Out<Statistic>,
+    pools: Out<[Statistic; 5]>,
+    _peak_pool: Unused,
+    peak_pool_is_set: Out<bool>,
+) -> Result<()> {
+    let known = |value| Statistic { value, is_set: true };
+    let stats = device.inner.memory_stats();
+    in_use.set(stats.bytes_in_use);
+    peak.set(known(stats.peak_bytes_in_use));
+    allocations.set(Default::default());
+    limit.set(stats.bytes_limit.map(known).unwrap_or_default());
+    pools.set(Default::default());
+    peak_pool_is_set.set(false);
+    Ok(())
+}
+
+pub fn memory_id(memory: &Memory, id: Out<i32>) -> Result<()> {
+    id.set(memory.id);
+    Ok(())
+}
+
+pub fn memory_kind(memory: &Memory, kind: Out<Text>) -> Result<()> {
+    kind.lend(memory.kind.name().as_bytes());
+    Ok(())
+}
+
+pub fn memory_kind_id(memory: &Memory, id: Out<i32>) -> Result<()> {
+    id.set(memory.kind as i32);
+    Ok(())
+}
+
+pub fn memory_name(memory: &Memory, name: Out<Text>) -> Result<()> {
+    name.lend(memory.name.as_bytes());
+    Ok(())
+}
+
+pub fn memory_devices(memory: &Memory, devices: Out<List<Address<Device>>>) -> Result<()> {
+    devices.lend(std::slice::from_ref(&memory.device));
+    Ok(())
+}

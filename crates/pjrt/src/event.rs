@@ -1,0 +1,51 @@
+//! Events.
+
+use crate::abi::{Address, Out};
+use crate::error::{Error, Result};
+
+pub enum Event {
+    OnDevice(ferrox::Event),
+    Settled(Result<()>),
+}
+
+impl Event {
+    pub fn of(event: ferrox::Event) -> Box<Self> {
+        Box::new(Self::OnDevice(event))
+    }
+
+    pub fn done() -> Box<Self> {
+        Box::new(Self::Settled(Ok(())))
+    }
+
+    pub fn failed(error: Error) -> Box<Self> {
+        Box::new(Self::Settled(Err(error)))
+    }
+}
+
+pub fn is_ready(event: &Event, is_ready: Out<bool>) -> Result<()> {
+    is_ready.set(match event {
+        Event::OnDevice(event) => event.is_ready(),
+        Event::Settled(_) => true,
+    });
+    Ok(())
+}
+
+pub fn wait(event: &Event) -> Result<()> {
+    match event {
+        Event::OnDevice(event) => Ok(event.wait()?),
+        Event::Settled(outcome) => outcome.clone(),
+    }
+}
+
+type OnReady = unsafe extern "C" fn(Option<Box<Error>>, Address<()>);
+
+pub fn on_ready(event: &Event, callback: Option<OnReady>, argument: Address<()>) -> Result<()> {
+    let callback = callback.ok_or_else(|| Error::invalid("an event's callback is null"))?;
+    // SAFETY: the caller gave this function to be called once, from any thread, with this argument.
+    let call = move |outcome: Result<()>| unsafe { callback(outcome.err().map(Box::new), argument) };
+    match event {
+        Event::OnDevice(event) => event.on_ready(move |outcome| call(outcome.map_err(Error::from))),
+        Event::Settled(outcome) => call(outcome.clone()),
+    }
+    Ok(())
+}

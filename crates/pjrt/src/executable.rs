@@ -1,0 +1,220 @@
+//! Compilation, and what can be asked of a compiled program.
+
+use std::sync::{Arc, OnceLock};
+
+use ferrox::Shape;
+use ferrox::unstable::{self, Costs, Footprint};
+use parking_lot::Mutex;
+
+use crate::abi::{Address, Deleter, Header, List, Out, Text, Unused};
+use crate::client::Client;
+use crate::device::{Device, MemoryKind};
+use crate::error::{Code, Error, Result};
+use crate::layouts::RowMajor;
+use crate::named_value::NamedValue;
+use crate::{options, types};
+
+const FORMAT: &[u8] = b"mlir";
+
+#[repr(C)]
+pub struct Program {
+    header: Header,
+    code: Text,
+    format: Text,
+}
+
+/// A compiled program, with the arrays that are lent to callers who ask about it.
+pub struct Compiled {
+    pub inner: ferrox::Executable,
+    pub parameter_layouts: Vec<Address<RowMajor>>,
+    pub output_layouts: Vec<Address<RowMajor>>,
+    output_types: Vec<i32>,
+    output_dims: Vec<usize>,
+    output_ranks: Vec<usize>,
+    output_kind_names: Vec<Address<u8>>,
+    output_kind_lengths: Vec<usize>,
+    options: Vec<u8>,
+    costs: OnceLock<[NamedValue; 3]>,
+}
+
+pub type Executable = Arc<Compiled>;
+
+pub struct Loaded {
+    /// Empty once deleted.
+    executable: Mutex<Option<Executable>>,
+    pub device: Arc<Device>,
+    device_address: Address<Device>,
+    assignment: Vec<u8>,
+}
+
+impl Compiled {
+    fn new(inner: ferrox::Executable, options: &[u8]) -> Result<Self> {
+        let results = inner.results();
+        let kind = MemoryKind::Device.name();
+        Ok(Self {
+            parameter_layouts: RowMajor::of_each(inner.parameters())?,
+            output_layouts: RowMajor::of_each(results)?,
+            output_types: results.iter().map(|shape| types::number(shape.element())).collect::<Result<_>>()?,
+            output_dims: results.iter().flat_map(Shape::dims).copied().collect(),
+            output_ranks: results.iter().map(|shape| shape.dims().len()).collect(),
+            output_kind_names: vec![Address(kind.as_ptr()); results.len()],
+            output_kind_lengths: vec![kind.len(); results.len()],
+            options: options.to_vec(),
+            costs: OnceLock::new(),
+            inner,
+        })
+    }
+}
+
+impl Loaded {
+    pub fn executable(&self) -> Result<Executable> {
+        self.executable.lock().clone().ok_or_else(|| Error::new(Code::FailedPrecondition, "the executable was deleted"))
+    }
+}
+
+pub fn compile(client: &Client, program: &Program, options: &[u8], loaded: Out<Box<Loaded>>) -> Result<()> {
+    // SAFETY: both lists are the caller's, and outlive the call.
+    let (code, format) = unsafe { (program.code.items()?, program.format.items()?) };
+    if format != FORMAT {
+        return Err(Error::unimplemented(&format!("programs in the format {:?}", String::from_utf8_lossy(format))));
+    }
+    let id = options::assigned_device(options)?;
+    let device = client.device(id)?;
+    let compiled = Compiled::new(device.inner.compile(code)?, options)?;
+    loaded.set(Box::new(Loaded {
+        executable: Mutex::new(Some(Arc::new(compiled))),
+        device: device.clone(),
+        device_address: Address::of(&**device),
+        assignment: options::assignment(id),
+    }));
+    Ok(())
+}
+
+pub fn unloaded(loaded: &Loaded, executable: Out<Box<Executable>>) -> Result<()> {
+    executable.set(Box::new(loaded.executable()?));
+    Ok(())
+}
+
+pub fn delete(loaded: &Loaded) -> Result<()> {
+    *loaded.executable.lock() = None;
+    Ok(())
+}
+
+pub fn is_deleted(loaded: &Loaded, is_deleted: Out<bool>) -> Result<()> {
+    is_deleted.set(loaded.executable.lock().is_none());
+    Ok(())
+}
+
+pub fn devices(loaded: &Loaded, devices: Out<List<Address<Device>>>) -> Result<()> {
+    devices.lend(std::slice::from_ref(&loaded.device_address));
+    Ok(())
+}
+
+/// Each device's replica and partition.
+pub fn logical_ids(_loaded: Unused, ids: Out<List<[i32; 2]>>) -> Result<()> {
+    ids.lend(&[[0, 0]]);
+    Ok(())
+}
+
+pub fn device_assignment(loaded: &Loaded, assignment: Out<Text>, deleter: Out<Deleter>) -> Result<()> {
+    assignment.lend(&loaded.assignment);
+    deleter.set(Deleter::NOTHING);
+    Ok(())
+}
+
+pub fn compile_options(executable: &Executable, options: Out<Text>, deleter: Out<Deleter>) -> Result<()> {
+    options.lend(&executable.options);
+    deleter.set(Deleter::NOTHING);
+    Ok(())
+}
+
+pub fn name(executable: &Executable, name: Out<Text>) -> Result<()> {
+    name.lend(executable.inner.name().as_bytes());
+    Ok(())
+}
+
+/// The number of replicas, or of partitions.
+pub fn one(_executable: Unused, count: Out<usize>) -> Result<()> {
+    count.set(1);
+    Ok(())
+}
+
+pub fn output_count(executable: &Executable, count: Out<usize>) -> Result<()> {
+    count.set(executable.output_types.len());
+    Ok(())
+}
+
+pub fn output_types(executable: &Executable, types: Out<List<i32>>) -> Result<()> {
+    types.lend(&executable.output_types);
+    Ok(())
+}
+
+pub fn output_dims(
+    executable: &Executable,
+    count: Out<usize>,
+    dims: Out<*const usize>,
+    ranks: Out<*const usize>,
+) -> Result<()> {
+    dims.set(executable.output_dims.as_ptr());
+    ranks.set(executable.output_ranks.as_ptr());
+    output_count(executable, count)
+}
+
+pub fn output_memory_kinds(
+    executable: &Executable,
+    count: Out<usize>,
+    names: Out<*const Address<u8>>,
+    lengths: Out<*const usize>,
+) -> Result<()> {
+    names.set(executable.output_kind_names.as_ptr());
+    lengths.set(executable.output_kind_lengths.as_ptr());
+    output_count(executable, count)
+}
+
+/// Gives back the StableHLO that was compiled, since thunks have no form that the caller could read.
+pub fn program(executable: &Executable, program: Address<Program>) -> Result<()> {
+    let source = unstable::source(&executable.inner);
+    let program = program.non_null()?.as_ptr();
+    // SAFETY: the caller's struct is writable, and its `code` is null or has room for as many bytes as it says.
+    unsafe {
+        let start = (*program).code.start;
+        if !start.0.is_null() {
+            if (*program).code.len < source.len() {
+                return Err(Error::invalid(format!("the program needs room for {} bytes", source.len())));
+            }
+            start.fill(source.iter().copied())?;
+        }
+        (*program).code.len = source.len();
+        (*program).format = List::of(FORMAT);
+    }
+    Ok(())
+}
+
+pub fn code_size(executable: &Executable, bytes: Out<usize>) -> Result<()> {
+    bytes.set(Footprint::of(&executable.inner).code);
+    Ok(())
+}
+
+pub fn memory_stats(
+    executable: &Executable,
+    on_device: Out<[usize; 5]>,
+    on_host: Out<[usize; 5]>,
+    peak_and_total: Out<[usize; 2]>,
+) -> Result<()> {
+    let Footprint { code, arguments, results, aliased, temporaries, peak } = Footprint::of(&executable.inner);
+    on_device.set([code, arguments, results, aliased, temporaries]);
+    on_host.set([0; 5]);
+    peak_and_total.set([peak; 2]);
+    Ok(())
+}
+
+pub fn cost_analysis(executable: &Executable, count: Out<usize>, first: Out<*const NamedValue>) -> Result<()> {
+    let Costs { flops, bytes_accessed, seconds } = Costs::of(&executable.inner)?;
+    let costs = executable.costs.get_or_init(|| {
+        [("flops", flops), ("bytes accessed", bytes_accessed), ("optimal_seconds", seconds)]
+            .map(|(name, value)| NamedValue::float(name, value as f32))
+    });
+    count.set(costs.len());
+    first.set(costs.as_ptr());
+    Ok(())
+}

@@ -1,0 +1,127 @@
+//! Copies between the host and buffers.
+
+use std::slice;
+
+use ferrox::{Shape, unstable};
+
+use crate::abi::{Address, Out};
+use crate::buffer::Buffer;
+use crate::client::Client;
+use crate::device::{Device, Memory, MemoryKind};
+use crate::error::{Error, Result};
+use crate::event::Event;
+use crate::layouts::Layout;
+use crate::strided::Strided;
+use crate::types;
+
+/// The array is always copied before this returns, which satisfies every promise that the caller can ask for.
+/// Elements narrower than a byte take one each, as in NumPy.
+#[expect(clippy::too_many_arguments, reason = "the C struct has these fields")]
+pub fn from_host(
+    client: &Client,
+    first: Address<u8>,
+    element: i32,
+    dims: &[i64],
+    strides: &[isize],
+    _semantics: i32,
+    device: Option<&Device>,
+    memory: Option<&Memory>,
+    layout: Option<&Layout>,
+    done_with_host: Out<Box<Event>>,
+    buffer: Out<Box<Buffer>>,
+) -> Result<()> {
+    let shape = types::shape(element, dims)?;
+    let memory = match (memory, device) {
+        (Some(memory), _) => &memory.shared(),
+        (None, Some(device)) => device.memory(MemoryKind::Device),
+        (None, None) => client.device(0)?.memory(MemoryKind::Device),
+    };
+    if permutation(layout, &shape)?.is_some() {
+        return Err(Error::unimplemented("device layouts other than row-major"));
+    }
+    let array = if shape.bytes() == 0 {
+        memory.store()?.upload_bytes(&shape, &[])?
+    } else {
+        let strided = match strides.len() {
+            0 => Strided::new(shape.bytes(), [].into_iter())?,
+            rank if rank == dims.len() => {
+                Strided::new(shape.element().bytes(), shape.dims().iter().copied().zip(strides.iter().copied()))?
+            }
+            rank => return Err(Error::invalid(format!("a {shape} cannot have {rank} strides"))),
+        };
+        if first.0.is_null() {
+            return Err(Error::invalid(format!("the data of a {shape} is null")));
+        }
+        // SAFETY: the extent runs from the lowest element of the caller's array to the highest.
+        let source = unsafe { slice::from_raw_parts(first.0.offset(strided.extent.start), strided.extent.len()) };
+        memory.store()?.upload_bytes(&shape, &strided.gather(source)?)?
+    };
+    done_with_host.set(Event::done());
+    buffer.set(Buffer::new(array, memory));
+    Ok(())
+}
+
+/// The caller's memory, which it keeps alive until the copy's event is ready.
+struct Destination {
+    start: Address<u8>,
+    bytes: usize,
+}
+
+impl AsMut<[u8]> for Destination {
+    fn as_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the caller lent these bytes for the copy, and this is dropped before it is told that the copy is over.
+        unsafe { slice::from_raw_parts_mut(self.start.0.cast_mut(), self.bytes) }
+    }
+}
+
+pub fn to_host(
+    buffer: &Buffer,
+    layout: Option<&Layout>,
+    start: Address<u8>,
+    capacity: &mut usize,
+    event: Out<Option<Box<Event>>>,
+) -> Result<()> {
+    let (shape, bytes) = (&buffer.shape, buffer.shape.bytes());
+    if start.0.is_null() {
+        *capacity = bytes;
+        event.set(None);
+        return Ok(());
+    }
+    if *capacity < bytes {
+        return Err(Error::invalid(format!("a {shape} does not fit in {capacity} bytes")));
+    }
+    let (array, mut destination) = (buffer.array()?, Destination { start, bytes });
+    event.set(Some(match permutation(layout, shape)? {
+        Some(axes) if bytes > 0 => {
+            array.read_bytes(destination.as_mut())?;
+            transpose(destination.as_mut(), shape, &axes)?;
+            Event::done()
+        }
+        _ => Event::of(unstable::download(&array, destination)),
+    }));
+    Ok(())
+}
+
+/// The axes from outermost to innermost, unless they are in their usual order.
+fn permutation(layout: Option<&Layout>, shape: &Shape) -> Result<Option<Vec<usize>>> {
+    let axes = layout.map(|layout| layout.major_to_minor(shape.dims().len())).transpose()?;
+    Ok(axes.filter(|axes| !axes.is_sorted()))
+}
+
+fn transpose(bytes: &mut [u8], shape: &Shape, axes: &[usize]) -> Result<()> {
+    let (dims, element) = (shape.dims(), shape.element().bytes());
+    let stride = |axis: usize| (dims[axis + 1..].iter().product::<usize>() * element) as isize;
+    let strided = Strided::new(element, axes.iter().map(|&axis| (dims[axis], stride(axis))))?;
+    let transposed = strided.gather(bytes)?.into_owned();
+    bytes.copy_from_slice(&transposed);
+    Ok(())
+}
+
+pub fn copy_to_memory(buffer: &Buffer, memory: &Memory, copy: Out<Box<Buffer>>) -> Result<()> {
+    copy.set(Buffer::new(buffer.array()?.copy_to(memory.store()?)?, &memory.shared()));
+    Ok(())
+}
+
+pub fn copy_to_device(buffer: &Buffer, device: &Device, copy: Out<Box<Buffer>>) -> Result<()> {
+    copy_to_memory(buffer, device.memory(MemoryKind::Device), copy)
+}

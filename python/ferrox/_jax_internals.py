@@ -1,0 +1,131 @@
+"""Every use of JAX's private modules.
+
+JAX enables some features only for platforms that it knows by name. Each is switched on here by itself, so that a JAX
+release which moves a private name costs that feature alone. Nothing here affects lowering for another platform.
+"""
+
+import contextlib
+import functools
+import importlib
+import importlib.metadata
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from ferrox._plugin import PLATFORM
+
+TESTED_JAX_VERSIONS = ("0.10.2", "0.11.2", "0.12.1")
+
+Rule = Callable[..., Any]
+
+
+class IncompatibleJaxError(RuntimeError):
+    """A private part of JAX is not as Ferrox expects."""
+
+
+def register(library: Path, options: dict[str, str]) -> None:
+    """Registers the plugin as a platform, and switches its features on."""
+    # This only silences a warning, so its failure does not deserve one.
+    with contextlib.suppress(ImportError, AttributeError):
+        _private("xla_bridge")._nonexperimental_plugins.add(PLATFORM)
+    with _feature("Registering the platform"):
+        _private("xla_bridge").register_plugin(PLATFORM, library_path=str(library), options=options)
+
+    for enable in (_enable_donation, _enable_callbacks, _enable_borrowed_rules):
+        try:
+            enable()
+        except IncompatibleJaxError as error:
+            warnings.warn(str(error), RuntimeWarning, stacklevel=1)
+
+
+def _private(module: str) -> Any:
+    return importlib.import_module(f"jax._src.{module}")
+
+
+@contextlib.contextmanager
+def _feature(name: str) -> Iterator[None]:
+    """Turns the symptoms of a moved or changed private name into an error that says what to do."""
+    try:
+        yield
+    except (ImportError, AttributeError, KeyError, TypeError) as error:
+        raise IncompatibleJaxError(
+            f"{name} does not work with ferrox {importlib.metadata.version('ferrox')} and jax {jax.__version__} "
+            f"({error!r}). Upgrade ferrox, or use one of jax {', '.join(TESTED_JAX_VERSIONS)}."
+        ) from error
+
+
+@_feature("Buffer donation")
+def _enable_donation() -> None:
+    _private("interpreters.mlir")._platforms_with_donation.append(PLATFORM)
+
+
+class _SeenAsTpu:
+    """A module context that claims to lower for the TPU, whose callbacks are plain `send` and `recv` ops."""
+
+    platforms = ("tpu",)
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+
+@_feature("Calling back into Python")
+def _enable_callbacks() -> None:
+    original = _private("callback").emit_python_callback
+
+    @functools.wraps(original)
+    def emit(ctx: Any, *args: Any, **kwargs: Any) -> Any:
+        if tuple(ctx.module_context.platforms) != (PLATFORM,):
+            return original(ctx, *args, **kwargs)
+        kwargs.pop("partitioned", None)  # On one device, a shard is the whole array.
+        with _feature("Calling back into Python"):
+            return original(ctx.replace(module_context=_SeenAsTpu(ctx.module_context)), *args, **kwargs)
+
+    for module in (_private("callback"), importlib.import_module("jax.interpreters.mlir")):
+        vars(module)["emit_python_callback"] = emit
+
+
+def _borrow_callback_rule(mlir: Any, primitive: Any) -> None:
+    rule = mlir._platform_specific_lowerings["cpu"][primitive].rule
+    # Each use needs channels of its own, so a lowering cannot be reused.
+    mlir.register_lowering(primitive, rule, platform=PLATFORM, cacheable=False)
+
+
+def _interpret_pallas(mlir: Any, primitive: Any) -> None:
+    default: Rule = mlir._lowerings[primitive].rule
+
+    def rule(ctx: Any, *operands: Any, interpret: Any, **params: Any) -> Any:
+        return default(ctx, *operands, interpret=interpret or True, **params)
+
+    mlir.register_lowering(primitive, rule, platform=PLATFORM)
+
+
+# By the name of a primitive: what users call it, and how to register its rule.
+_BORROWED_RULES: dict[str, tuple[str, Callable[[Any, Any], None]]] = {
+    "check": ("checkify", _borrow_callback_rule),
+    "debug_callback": ("jax.debug.callback", _borrow_callback_rule),
+    "debug_print": ("jax.debug.print", _borrow_callback_rule),
+    "pallas_call": ("Pallas", _interpret_pallas),
+}
+
+
+class _RulesOnDemand(dict[Any, Any]):
+    """The platform's lowering rules. A borrowed one is added at first use: importing Pallas would slow start-up."""
+
+    def __contains__(self, primitive: Any) -> bool:
+        if primitive.name in _BORROWED_RULES and not super().__contains__(primitive):
+            name, borrow = _BORROWED_RULES[primitive.name]
+            with _feature(name):
+                borrow(_private("interpreters.mlir"), primitive)
+        return super().__contains__(primitive)
+
+
+@_feature("Lowering jax.debug, checkify and Pallas")
+def _enable_borrowed_rules() -> None:
+    tables = _private("interpreters.mlir")._platform_specific_lowerings
+    tables[PLATFORM] = _RulesOnDemand(tables[PLATFORM])

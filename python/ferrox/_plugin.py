@@ -1,0 +1,19 @@
+"""The entry point that JAX calls at start-up, in every process, whether or not Ferrox is wanted."""
+
+import jax
+
+PLATFORM = "ferrox"
+
+
+def initialize() -> None:
+    """Registers the platform, if `jax_platforms` names it. Otherwise nothing is loaded and nothing changes."""
+    platforms = (jax.config.values["jax_platforms"] or "").split(",")
+    if PLATFORM not in platforms:
+        return
+
+    from ferrox import _jax_internals, _libraries
+
+    if "cpu" not in platforms:
+        # JAX hands a callback its arguments as arrays on its own CPU back end.
+        jax.config.update("jax_platforms", ",".join([*platforms, "cpu"]))  # type: ignore[no-untyped-call]
+    _jax_internals.register(_libraries.plugin(), {"library_directories": _libraries.nvidia_search_path()})
