@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV := .venv
+SOURCES := pyproject.toml Cargo.toml Cargo.lock $(shell find crates python -name '*.rs' -o -name '*.toml' -o -name '*.py')
+
+HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m 1 -o '^GPU')
+# NVIDIA's libraries are a large download, so they are installed only beside a GPU.
+EXTRAS := $(if $(HAS_GPU),[cuda13])
+DEVICES ?= cpu sim $(if $(HAS_GPU),cuda)
+
+.PHONY: demo test install clean
+
+demo: install
+	JAX_PLATFORMS=ferrox $(VENV)/bin/python examples/train_transformer.py
+
+# In release mode, the Rust tests reuse what was built for the package.
+test: install $(VENV)/test-tools
+	cargo test --release --workspace
+	for device in $(DEVICES); do FERROX_DEVICE=$$device $(VENV)/bin/python -m pytest || exit; done
+
+install: $(VENV)/installed
+
+clean:
+	rm -rf $(VENV) target
+
+$(VENV)/ready:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Ferrox needs Python 3.11 or later: make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet --upgrade 'pip>=25.1'
+	@touch $@
+
+$(VENV)/installed: $(VENV)/ready $(SOURCES)
+	@echo 'Building Ferrox. The first build takes a few minutes.'
+	$(VENV)/bin/python -m pip install '.$(EXTRAS)'
+	@touch $@
+
+$(VENV)/test-tools: $(VENV)/ready pyproject.toml | $(VENV)/installed
+	$(VENV)/bin/python -m pip install --quiet --group test
+	@touch $@

@@ -1,0 +1,5 @@
+"""The suite runs on the device that FERROX_DEVICE names; `make test` runs it on each."""
+
+import os
+
+os.environ["JAX_PLATFORMS"] = "ferrox"

@@ -1,0 +1,103 @@
+"""Arrays on their way to the device and back."""
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+from support import assert_identical, random
+
+DTYPES = """
+    bool int2 int4 int8 int16 int32 int64 uint2 uint4 uint8 uint16 uint32 uint64 float4_e2m1fn float8_e3m4 float8_e4m3
+    float8_e4m3fn float8_e4m3fnuz float8_e4m3b11fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu bfloat16 float16
+    float32 float64 complex64 complex128
+""".split()  # noqa: SIM905
+
+VIEWS = {
+    "transposed": lambda x: x.transpose(2, 0, 1),
+    "fortran": np.asfortranarray,
+    "stepped": lambda x: x[::2, 1::3, ::5],
+    "reversed": lambda x: x[::-1, :, ::-1],
+    "rows": lambda x: x[::-2, 1:],
+    "broadcast": lambda x: np.broadcast_to(x[:1, :, :1], x.shape),
+    "overlapping": lambda x: np.lib.stride_tricks.sliding_window_view(x[0, 0], 5),
+    "unaligned": lambda x: np.frombuffer(b"\0" + x.tobytes(), x.dtype, offset=1),
+    "scalar": lambda x: x[1, 2, 3, ...],
+    "empty": lambda x: x[:, :0],
+}
+
+
+def on(kind):
+    return jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind=kind)
+
+
+@pytest.mark.parametrize("name", DTYPES)
+def test_every_element_type_passes_through_a_program(name):
+    host = np.arange(-7, 8).reshape(3, 5).astype(getattr(ml_dtypes, name, name))
+    with jax.enable_x64(True):
+        array = jax.device_put(host)
+        assert_identical(array, host)
+        assert_identical(jax.jit(jnp.transpose)(array), host.T)
+
+
+def test_spare_bits_of_narrow_elements_are_ignored():
+    host = np.array([0xFF, 0x71, 0x08], np.uint8).view(ml_dtypes.int4)
+    assert_identical(jax.device_put(host).astype(np.int32), np.int32([-1, 1, -8]))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.complex64])
+@pytest.mark.parametrize("view", VIEWS)
+def test_host_arrays_may_have_any_strides(view, dtype):
+    host = VIEWS[view]((random(6, 7, 11) * 30).astype(dtype))
+    assert_identical(jax.device_put(host), host)
+
+
+def test_an_array_does_not_follow_its_source():
+    host = np.arange(4096, dtype=np.float32)
+    array = jax.device_put(host).block_until_ready()
+    host[:] = 0
+    assert_identical(array, np.arange(4096, dtype=np.float32))
+
+
+def test_a_view_outlives_its_deleted_array():
+    host = random(1000)
+    array = jax.device_put(host)
+    view = np.asarray(array)
+    array.delete()
+    jax.device_put(np.zeros_like(host)).block_until_ready()
+    assert array.is_deleted()
+    assert_identical(view, host)
+    with pytest.raises(RuntimeError, match="deleted"):
+        array + 1
+
+
+def test_arrays_move_to_host_memory_and_back():
+    host = random(33)
+    offloaded = jax.device_put(jax.device_put(host), on("pinned_host"))
+    assert offloaded.sharding.memory_kind == "pinned_host"
+    assert_identical(offloaded, host)
+    assert_identical(jax.device_put(offloaded, on("device")), host)
+
+
+def test_programs_take_arguments_from_host_memory():
+    host = random(33)
+    double = jax.jit(lambda x: jax.device_put(x, jax.memory.Space.Device) * 2)
+    assert_identical(double(jax.device_put(host, on("pinned_host"))), host * 2)
+
+
+def test_arrays_move_to_and_from_the_cpu_back_end():
+    host = random(5, 3)
+    on_cpu = jax.device_put(jax.device_put(host), jax.devices("cpu")[0])
+    back = jax.device_put(on_cpu, jax.devices()[0])
+    assert (on_cpu.device.platform, back.device.platform) == ("cpu", "ferrox")
+    assert_identical(back, host)
+
+
+def test_memory_stats_follow_allocations():
+    device = jax.devices()[0]
+    array = jax.device_put(np.zeros(1 << 22, np.uint8)).block_until_ready()
+    during = device.memory_stats()
+    array.delete()
+    after = device.memory_stats()
+    assert during["bytes_in_use"] - after["bytes_in_use"] >= 1 << 22
+    assert after["peak_bytes_in_use"] >= during["bytes_in_use"]

@@ -1,0 +1,89 @@
+"""Programs that call back into Python, and interpreted Pallas."""
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+from jax.experimental import checkify, io_callback
+from jax.experimental import pallas as pl
+from support import assert_identical, random
+
+
+def test_ordered_prints_keep_their_order(capsys):
+    @jax.jit
+    def count(start):
+        jax.lax.fori_loop(0, 3, lambda i, _: jax.debug.print("{}", start + i, ordered=True), None)
+        jax.debug.print("done", ordered=True)
+
+    count(10)
+    count(20)
+    jax.effects_barrier()
+    assert capsys.readouterr().out.split() == ["10", "11", "12", "done", "20", "21", "22", "done"]
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, ml_dtypes.int4, np.int32, ml_dtypes.bfloat16, np.complex64])
+def test_pure_callback_takes_and_returns_arrays(dtype):
+    host = np.arange(-3, 3).reshape(2, 3).astype(dtype)
+    turn = jax.jit(lambda x: jax.pure_callback(lambda v: np.asarray(v).T, jax.ShapeDtypeStruct((3, 2), dtype), x))
+    assert_identical(turn(host), host.T)
+
+
+def test_callbacks_take_and_return_empty_arrays():
+    empty, full = np.zeros((0, 2), np.float32), random(3)
+    swap = jax.jit(lambda x, y: jax.pure_callback(lambda a, b: (b, a), (y, x), x, y))
+    for actual, expected in zip(swap(empty, full), (full, empty), strict=True):
+        assert_identical(actual, expected)
+
+
+def test_io_callback_may_keep_its_arguments():
+    seen = []
+
+    def keep(x):
+        seen.append(x)
+        return np.int32(len(seen))
+
+    host = random(4, 1000)
+    counts = jax.jit(lambda xs: jax.lax.map(lambda x: io_callback(keep, np.int32(0), x, ordered=True), xs))(host)
+    assert_identical(counts, np.int32([1, 2, 3, 4]))
+    assert_identical(np.stack(seen), host)
+
+
+def test_an_exception_in_a_callback_reaches_the_result():
+    def fail(_):
+        raise ValueError("no luck")
+
+    with pytest.raises(jax.errors.JaxRuntimeError, match="no luck"):
+        np.asarray(jax.jit(lambda x: jax.pure_callback(fail, x, x))(random(3)) + 1)
+    assert_identical(jnp.arange(3) + 1, np.int32([1, 2, 3]))
+
+
+def test_callbacks_still_work_on_the_cpu_back_end():
+    host = random(3)
+    result = jax.jit(lambda x: jax.pure_callback(np.negative, x, x))(jax.device_put(host, jax.devices("cpu")[0]))
+    assert result.device.platform == "cpu"
+    assert_identical(result, -host)
+
+
+def test_checkify_reports_a_failed_check():
+    def root(x):
+        checkify.check(x >= 0, "{} is negative", x)
+        checkify.debug_check(x < 100, "too large")
+        return jnp.sqrt(x)
+
+    checked = jax.jit(checkify.checkify(root))
+    assert checked(4.0)[0].get() is None
+    assert "-4.0 is negative" in checked(-4.0)[0].get()
+
+
+def test_an_undischarged_debug_check_does_nothing():
+    assert jax.jit(lambda x: checkify.debug_check(x > 0, "negative") or x * 2)(-1) == -2
+
+
+def test_pallas_kernels_are_interpreted():
+    def kernel(x, y, out):
+        out[...] = x[...] + y[...]
+
+    x, y, block = random(16), random(16, seed=1), pl.BlockSpec((4,), lambda i: (i,))
+    add = pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), grid=4, in_specs=[block] * 2, out_specs=block)
+    assert_identical(add(x, y), x + y)
