@@ -1,8 +1,20 @@
-//! The passes from graph IR to a thunk program.
+//! The passes from graph IR to a thunk program. [`PASSES`] lists them in order.
 
-use ferrox_ir::Module;
+mod contract;
+mod fuse;
+mod lower;
+mod products;
+mod reductions;
+mod simplify;
+mod unroll;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::LazyLock;
+
+use ferrox_ir::{Graph, Module};
 use ferrox_program::Program;
 use ferrox_target::Target;
+use rayon::{ThreadPool, ThreadPoolBuildError, ThreadPoolBuilder};
 
 #[derive(Debug, thiserror::Error)]
 pub enum CompileError {
@@ -14,7 +26,69 @@ pub enum CompileError {
     Internal(String),
 }
 
+type Pass = fn(&Graph, &Target) -> Result<Graph, CompileError>;
+
+/// The graph passes. The last leaves only fusions, library calls and control flow, which become thunks.
+pub const PASSES: &[(&str, Pass)] = &[
+    ("simplify", |graph, _| Ok(simplify::run(graph))),
+    ("decompose", |graph, target| {
+        let options = ferrox_decompose::Options { serial: !target.is_gpu() };
+        ferrox_decompose::decompose(graph, &options).map_err(|error| CompileError::Unsupported(error.0))
+    }),
+    ("simplify-core", |graph, _| Ok(simplify::run(graph))),
+    ("products", |graph, target| Ok(simplify::run(&products::run(graph, target)))),
+    ("contract", |graph, _| Ok(contract::run(graph))),
+    ("split-reductions", |graph, target| Ok(reductions::run(graph, target))),
+    ("fuse", fuse::run),
+    ("unroll", |graph, _| Ok(unroll::run(graph))),
+];
+
 /// Compiles `module` for `target`. Never panics.
 pub fn compile(module: &Module, target: &Target) -> Result<Program, CompileError> {
-    Err(CompileError::Unsupported(format!("{} cannot be compiled for {}", module.name, target.name)))
+    guarded(|| {
+        let graph = run_passes(&module.main, target, PASSES)?;
+        tracing::info_span!("lower").in_scope(|| lower::run(module, &graph, target))
+    })
+}
+
+/// The graph as the pass of that name leaves it, or `None` if there is no such pass.
+pub fn graph_after(pass: &str, module: &Module, target: &Target) -> Option<Result<Graph, CompileError>> {
+    let last = PASSES.iter().position(|(name, _)| *name == pass)?;
+    Some(guarded(|| run_passes(&module.main, target, &PASSES[..=last])))
+}
+
+fn run_passes(graph: &Graph, target: &Target, passes: &[(&str, Pass)]) -> Result<Graph, CompileError> {
+    let mut latest = None;
+    for (name, pass) in passes {
+        let next = tracing::info_span!("pass", name).in_scope(|| pass(latest.as_ref().unwrap_or(graph), target))?;
+        if cfg!(debug_assertions) {
+            ferrox_ir::verify(&next).map_err(|error| CompileError::Internal(format!("after {name}: {error}")))?;
+        }
+        latest = Some(next);
+    }
+    Ok(latest.expect("there is a first pass"))
+}
+
+/// Runs `work` on the compiler's threads, and turns a panic into an error.
+fn guarded<T: Send>(work: impl FnOnce() -> Result<T, CompileError> + Send) -> Result<T, CompileError> {
+    /// Kernels are surveyed and emitted by recursion over their ops. Only the pages that are touched cost memory.
+    const STACK_BYTES: usize = 64 << 20;
+    static POOL: LazyLock<Result<ThreadPool, ThreadPoolBuildError>> = LazyLock::new(|| {
+        ThreadPoolBuilder::new().stack_size(STACK_BYTES).thread_name(|i| format!("ferrox-compile-{i}")).build()
+    });
+
+    let pool = POOL.as_ref().map_err(|error| CompileError::Internal(format!("cannot start threads: {error}")))?;
+    catch_unwind(AssertUnwindSafe(|| pool.install(work))).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref::<&str>().copied());
+        Err(CompileError::Internal(text.unwrap_or("a pass panicked").into()))
+    })
+}
+
+/// `op`, with `pass` applied to the regions that it runs as programs of their own.
+fn with_bodies(op: &ferrox_ir::Op, mut pass: impl FnMut(&Graph) -> Graph) -> ferrox_ir::Op {
+    let mut op = op.clone();
+    if op.is_control_flow() {
+        op.regions_mut().into_iter().for_each(|region| *region = pass(region).into());
+    }
+    op
 }

@@ -4,7 +4,7 @@ use std::fmt::{self, Formatter};
 
 use itertools::Itertools;
 
-use crate::{Graph, Module, Monoid, Node, Op, PadAxis, WindowAxis};
+use crate::{Graph, Module, Monoid, Node, NodeId, Op, PadAxis, WindowAxis};
 
 impl fmt::Display for Module {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -22,6 +22,17 @@ impl fmt::Display for Graph {
 impl fmt::Debug for Graph {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         write_graph(f, self, 0)
+    }
+}
+
+impl Graph {
+    /// A node as an error should name it: its op, its types and the user's source line.
+    pub fn describe(&self, id: NodeId) -> String {
+        let node = self.node(id);
+        let operands = node.operands.iter().map(|&value| self.ty(value)).format(", ");
+        let results = node.results().map(|value| self.ty(value)).format(", ");
+        let place = node.location.as_ref().map(|location| format!(" at {location}")).unwrap_or_default();
+        format!("{}({operands}) -> {results}{place}", node.op.name())
     }
 }
 

@@ -96,6 +96,30 @@ impl Thunk {
 }
 
 impl SequentialThunk {
+    /// Visits every slice that a thunk inside this one names.
+    pub fn for_each_slice_mut(&mut self, visit: &mut impl FnMut(&mut Slice)) {
+        for thunk in &mut self.thunks {
+            match &mut thunk.kind {
+                ThunkKind::Kernel(launch) => launch.buffers.iter_mut().for_each(&mut *visit),
+                ThunkKind::Gemm { lhs, rhs, result, .. } => [lhs, rhs, result].into_iter().for_each(&mut *visit),
+                ThunkKind::Copy { source, destination } => [source, destination].into_iter().for_each(&mut *visit),
+                ThunkKind::HostSend { source: slice, .. } | ThunkKind::HostRecv { destination: slice, .. } => {
+                    visit(slice)
+                }
+                ThunkKind::Sequential(body) | ThunkKind::Repeat { body, .. } => body.for_each_slice_mut(visit),
+                ThunkKind::While { condition, predicate, body } => {
+                    visit(predicate);
+                    condition.for_each_slice_mut(visit);
+                    body.for_each_slice_mut(visit);
+                }
+                ThunkKind::Conditional { index, branches } => {
+                    visit(index);
+                    branches.iter_mut().for_each(|branch| branch.for_each_slice_mut(visit));
+                }
+            }
+        }
+    }
+
     /// Visits every thunk inside this one, each before its children.
     pub fn for_all<'a>(&'a self, visit: &mut impl FnMut(&'a Thunk)) {
         for thunk in &self.thunks {

@@ -1,0 +1,84 @@
+//! The predicted time of a kernel: the greatest of its memory, cache, issue and latency bounds.
+
+use ferrox_ir::Graph;
+use ferrox_target::Target;
+use itertools::Itertools;
+
+use crate::schedule::{Schedule, WARP};
+use crate::survey::{Role, Survey, Traffic};
+
+const SECTOR_BYTES: f64 = 32.0;
+/// The share of the nominal bandwidth that a streaming kernel reaches.
+const BANDWIDTH_REACHED: f64 = 0.88;
+/// What a multiprocessor can draw from the caches in a cycle, and from main memory.
+const CACHE_BYTES_PER_CYCLE: f64 = 80.0;
+const MEMORY_BYTES_PER_CYCLE: f64 = 40.0;
+const WARP_INSTRUCTIONS_PER_CYCLE: f64 = 3.4;
+/// For a warp that has a scheduler to itself.
+const CYCLES_PER_INSTRUCTION: f64 = 2.5;
+const MEMORY_LATENCY_CYCLES: f64 = 450.0;
+const RESIDENT_THREADS: usize = 1536;
+/// The bounds never overlap perfectly; this share of the lesser ones is paid too.
+const EXPOSED: f64 = 0.15;
+
+/// The cost of one more kernel, however small.
+pub fn launch_seconds(target: &Target) -> f64 {
+    if target.is_gpu() { 1.5e-6 } else { 1e-7 }
+}
+
+/// Bytes that one access draws from the cache when neighbouring threads are `stride` elements apart.
+pub fn moved_bytes(traffic: &Traffic, stride: f64) -> f64 {
+    let bytes = traffic.element_bytes as f64;
+    (bytes * stride).clamp(bytes / 8.0, SECTOR_BYTES)
+}
+
+pub fn predict(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Target) -> f64 {
+    let rows = survey.rows as f64;
+    let (mut memory_bytes, mut cache_bytes) = (0.0, 0.0);
+    let mut account = |traffics: &mut dyn Iterator<Item = (&Traffic, f64)>| {
+        let (mut touched, mut size) = (0.0, 0.0);
+        for (traffic, share) in traffics {
+            let stride = match schedule.tile {
+                Some(_) => traffic.row_stride.min(2.0),
+                None if traffic.frequency.spread && !schedule.rows_fastest => traffic.column_stride,
+                None => traffic.row_stride,
+            };
+            let moved = rows * share * traffic.frequency.per_row as f64 * moved_bytes(traffic, stride);
+            (touched, size) = (touched + moved, graph.ty(traffic.value).bytes() as f64);
+        }
+        memory_bytes += touched.min(size);
+        cache_bytes += touched;
+    };
+    for (_, loads) in &survey.loads.iter().sorted_unstable_by_key(|load| load.value).chunk_by(|load| load.value) {
+        account(&mut loads.map(|load| (load, 1.0)));
+    }
+    for (store, role) in survey.stores.iter().zip(&survey.roles) {
+        let share = if let Role::ColumnSums { rows, .. } = role { 1.0 / *rows as f64 } else { 1.0 };
+        account(&mut [(store, share)].into_iter());
+    }
+
+    let (work, lanes, blocks) = (&survey.work, schedule.lanes as f64, schedule.blocks());
+    let combining = (survey.accumulator_bytes / 4) as f64 * 2.5 * lanes.log2();
+    let rows_in_turn = (schedule.rows_per_thread() * schedule.rounds) as f64;
+    let instructions = rows_in_turn * (work.repeated + work.spread / lanes + combining) + 12.0;
+    let busy = blocks.min(target.processors) as f64;
+    if !target.is_gpu() {
+        let compute = blocks as f64 * instructions / (1.5 * target.clock_hz * busy);
+        return launch_seconds(target) + compute + (memory_bytes + cache_bytes / (4.0 * busy)) / target.bandwidth;
+    }
+
+    let warps_on_each = (blocks.div_ceil(target.processors) * schedule.threads().div_ceil(WARP)) as f64;
+    let waves = (blocks * schedule.threads()).div_ceil(target.processors * RESIDENT_THREADS) as f64;
+    let column_trips = survey.extents().map(|extent| schedule.trips(extent)).max().filter(|&trips| trips > 1);
+    let trips = column_trips.map_or(1, |trips| trips * survey.passes() as usize) as f64;
+    let serial_trips = (work.repeated_trips + work.spread_trips / lanes) / 4.0;
+    let waits = schedule.rounds as f64 * (trips + serial_trips + 0.4 * f64::from(survey.stages()));
+    let cycles = [
+        memory_bytes / (target.bandwidth * BANDWIDTH_REACHED / target.clock_hz).min(busy * MEMORY_BYTES_PER_CYCLE),
+        cache_bytes / (busy * CACHE_BYTES_PER_CYCLE),
+        warps_on_each * instructions / WARP_INSTRUCTIONS_PER_CYCLE,
+        instructions * CYCLES_PER_INSTRUCTION + waves * waits * MEMORY_LATENCY_CYCLES,
+    ];
+    let greatest = cycles.into_iter().fold(0.0, f64::max);
+    launch_seconds(target) + (greatest + EXPOSED * (cycles.iter().sum::<f64>() - greatest)) / target.clock_hz
+}

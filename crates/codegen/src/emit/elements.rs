@@ -1,0 +1,209 @@
+//! The value of any element of any node, computed on demand and at most once in a scope.
+
+use ferrox_ir::{BinaryOp, ElementType, Graph, Monoid, Node, NodeId, Op, Value};
+use ferrox_kernel::{Binary, Comparison, Reg, Regs, Type};
+use itertools::Itertools;
+use smallvec::SmallVec;
+
+use super::Emitter;
+use crate::access::Choice;
+use crate::group::{UNROLLED, reduced_extent};
+use crate::index::Index;
+
+/// Up to this many alternatives are all computed and one is selected, which keeps loads wide and in flight together.
+const MOST_SELECTED: usize = 4;
+
+impl Emitter<'_> {
+    pub(super) fn element(&mut self, value: Value, index: Index) -> Reg {
+        if let Some(&reg) = self.elements.get(&(value, index)).filter(|&&reg| self.b.is_visible(reg)) {
+            return reg;
+        }
+        let (graph, node) = (self.graph, self.graph.producer(value));
+        let reg = match &node.op {
+            Op::Parameter(position, _) => return self.load(value, self.inputs[*position], index),
+            Op::Constant(literal) => {
+                ferrox_maths::constant(&mut self.b, literal.ty().element, literal.bits_at(0) as u64)
+            }
+            Op::Iota { ty, axis } => {
+                let coordinate = self.indices.coordinate(index, &ty.dims, *axis);
+                let from = if self.index_type == Type::I32 { ElementType::I32 } else { ElementType::I64 };
+                let reg = self.register(coordinate);
+                if from == ty.element {
+                    reg
+                } else {
+                    ferrox_maths::lower(&mut self.b, &Op::Convert(ty.element), &[(from, reg)])
+                }
+            }
+            Op::DynamicSlice(_) | Op::Gather { .. } => {
+                let source = self.window_source(node, index);
+                self.element(node.operands[0], source)
+            }
+            Op::Pad(_) | Op::Concatenate(_) | Op::DynamicUpdateSlice => {
+                let starts =
+                    if node.op == Op::DynamicUpdateSlice { self.all_starts(node, index) } else { SmallVec::new() };
+                let choices = self.indices.choices(graph, node, index, &starts);
+                self.choose(&choices)
+            }
+            Op::Reduce { body, .. } | Op::FoldSegments(body) => {
+                let results = match node.op {
+                    Op::Reduce { .. } => self.reduction(graph.producer_id(value), body, index),
+                    _ => self.fold(node, body, index),
+                };
+                self.elements.extend(node.results().zip(&results).map(|(result, &reg)| ((result, index), reg)));
+                results[graph.result_index(value)]
+            }
+            op if op.is_view() => {
+                let source = self.indices.view_source(graph, node, index);
+                self.element(node.operands[0], source)
+            }
+            op => {
+                let operands: SmallVec<[_; 3]> =
+                    node.operands.iter().map(|&v| (graph.ty(v).element, self.element(v, index))).collect();
+                ferrox_maths::lower(&mut self.b, op, &operands)
+            }
+        };
+        self.elements.insert((value, index), reg);
+        reg
+    }
+
+    pub(super) fn all_elements(&mut self, values: &[Value], index: Index) -> Regs {
+        values.iter().map(|&value| self.element(value, index)).collect()
+    }
+
+    pub(super) fn window_source(&mut self, node: &Node, index: Index) -> Index {
+        let starts = self.all_starts(node, index);
+        self.indices.window_source(self.graph, node, index, &starts)
+    }
+
+    fn all_starts(&mut self, node: &Node, index: Index) -> SmallVec<[Index; 4]> {
+        self.indices.starts(self.graph, node, index).into_iter().map(|start| self.start(start)).collect()
+    }
+
+    fn choose(&mut self, choices: &[Choice]) -> Reg {
+        let (last, others) = choices.split_last().expect("there is always a last choice");
+        let mut result = self.element(last.value, last.index);
+        let variable = (choices.len() > MOST_SELECTED).then(|| self.b.variable(result));
+        for choice in others.iter().rev() {
+            let conditions = choice.conditions.iter().map(|&condition| self.holds(condition)).collect_vec();
+            let chosen =
+                conditions.into_iter().reduce(|a, b| self.b.and(a, b)).expect("only the last is unconditional");
+            if let Some(variable) = variable {
+                self.b.begin_if();
+                let element = self.element(choice.value, choice.index);
+                self.b.set(variable, element);
+                self.b.end_if(chosen);
+            } else {
+                let element = self.element(choice.value, choice.index);
+                result = self.b.select(chosen, element, result);
+            }
+        }
+        variable.map_or(result, |variable| self.b.get(variable))
+    }
+
+    fn reduction(&mut self, id: NodeId, body: &Graph, index: Index) -> Regs {
+        if let Some(results) = self.staged.get(&id).map(|rows| rows[self.current_row].clone()) {
+            return self.staged_results(results, index);
+        }
+        let (graph, node) = (self.graph, self.graph.node(id));
+        let extent = reduced_extent(graph, node);
+        let accumulate = |emitter: &mut Self, total: Option<Regs>, position: Index| {
+            let source = emitter.indices.reduction_source(graph, node, index, position);
+            Some(emitter.accumulate(node, body, total, source))
+        };
+        // A monoid's initial value is its identity, which the first element makes unnecessary.
+        let initial = self.initial_values(node);
+        let mut total = (extent > UNROLLED || Monoid::of(body).is_none()).then_some(initial);
+        let mut done = 0;
+        if let Some(initial) = total.take_if(|_| extent > UNROLLED) {
+            const UNROLL: usize = 4;
+            let (start, end) = (self.integer(0), self.integer(extent / UNROLL));
+            total = Some(self.carrying_loop(start, end, extent / UNROLL, initial, |emitter, total, trip| {
+                let first = emitter.indices.join(trip, UNROLL, Index::constant(0));
+                let total = (0..UNROLL as i64)
+                    .fold(Some(total), |total, offset| accumulate(emitter, total, first.plus(offset)));
+                total.expect("it started with a total")
+            }));
+            done = extent - extent % UNROLL;
+        }
+        let total =
+            (done..extent).fold(total, |total, position| accumulate(self, total, Index::constant(position as i64)));
+        total.expect("a reduction of nothing has been simplified away")
+    }
+
+    /// The results at `index`, out of those of the current row.
+    fn staged_results(&mut self, mut in_row: Vec<Regs>, index: Index) -> Regs {
+        let offset = self.indices.rem(index, in_row.len() as i64);
+        if let Some(offset) = offset.as_constant() {
+            return in_row.swap_remove(offset as usize);
+        }
+        let offset = self.register(offset);
+        let chosen = in_row.into_iter().zip(0..).reduce(|(earlier, _), (results, position)| {
+            let is_this = self.b.compare_with(Comparison::Eq, offset, position);
+            (self.select_all(is_this, &results, &earlier), position)
+        });
+        chosen.expect("a row has a result").0
+    }
+
+    fn fold(&mut self, node: &Node, body: &Graph, index: Index) -> Regs {
+        let count = node.results().len();
+        let (dims, length) = (&self.graph.ty(node.result()).dims, self.graph.ty(node.operands[count]).dims[0]);
+        let coordinates = self.indices.coordinates(index, dims);
+        let initial = self.all_elements(&node.operands[..count], index);
+        let [start, end] = [0, 1].map(|bound| {
+            let bound = self.element(node.operands[2 * count + bound], coordinates[0]);
+            let bound = self.b.convert(bound, self.index_type, true);
+            self.b.binary_with(Binary::MinUnsigned, bound, length as i64)
+        });
+        self.carrying_loop(start, end, length, initial, |emitter, total, position| {
+            let source = emitter.indices.join(position, dims[1], coordinates[1]);
+            let elements = emitter.all_elements(&node.operands[count..2 * count], source);
+            emitter.combine(body, &total, &elements)
+        })
+    }
+
+    /// A loop over `start..end`, within `0..extent`, that passes values from each iteration to the next.
+    pub(super) fn carrying_loop(
+        &mut self,
+        start: Reg,
+        end: Reg,
+        extent: usize,
+        initial: Regs,
+        body: impl FnOnce(&mut Self, Regs, Index) -> Regs,
+    ) -> Regs {
+        let variables = initial.into_iter().map(|value| self.b.variable(value)).collect_vec();
+        let (counter, position) = self.b.begin_range(start, end);
+        let position = self.bind(position, extent);
+        let carried = variables.iter().map(|&variable| self.b.get(variable)).collect();
+        let next = body(self, carried, position);
+        variables.iter().zip(next).for_each(|(&variable, value)| self.b.set(variable, value));
+        self.b.end_range(counter, 1);
+        variables.into_iter().map(|variable| self.b.get(variable)).collect()
+    }
+
+    pub(super) fn initial_values(&mut self, reduction: &Node) -> Regs {
+        self.all_elements(&reduction.operands[reduction.results().len()..], Index::constant(0))
+    }
+
+    /// Combines a reduction's inputs at `source` into `total`. A sum of products uses fused multiply-adds.
+    pub(super) fn accumulate(&mut self, reduction: &Node, body: &Graph, total: Option<Regs>, source: Index) -> Regs {
+        let inputs = &reduction.operands[..reduction.results().len()];
+        let Some(total) = total else { return self.all_elements(inputs, source) };
+        let product = self.graph.producer(inputs[0]);
+        if product.op == Op::Binary(BinaryOp::Mul)
+            && let Some(Monoid { op: BinaryOp::Add, element: ElementType::F32 | ElementType::F64 }) = Monoid::of(body)
+        {
+            let factors = self.all_elements(&product.operands, source);
+            return [self.b.fma(factors[0], factors[1], total[0])].into_iter().collect();
+        }
+        let elements = self.all_elements(inputs, source);
+        self.combine(body, &total, &elements)
+    }
+
+    pub(super) fn combine(&mut self, body: &Graph, earlier: &[Reg], later: &[Reg]) -> Regs {
+        ferrox_maths::apply(&mut self.b, body, &[earlier, later].concat())
+    }
+
+    pub(super) fn select_all(&mut self, condition: Reg, on_true: &[Reg], on_false: &[Reg]) -> Regs {
+        on_true.iter().zip(on_false).map(|(&a, &b)| self.b.select(condition, a, b)).collect()
+    }
+}

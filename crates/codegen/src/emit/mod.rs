@@ -1,0 +1,143 @@
+//! Turns a fusion into a kernel, as its plan says.
+
+mod elements;
+mod memory;
+mod outputs;
+mod stages;
+mod threads;
+
+use ferrox_ir::{Graph, NodeId, Op, Value};
+use ferrox_kernel::{Access, Array, Builder, Kernel, Reg, Regs, Type};
+use ferrox_target::Target;
+use itertools::Itertools;
+use rustc_hash::FxHashMap;
+
+use crate::access::Start;
+use crate::group::{Group, in_place_targets, strip_reshapes};
+use crate::index::{Index, Indices, TermsId};
+use crate::plan::{Plan, plan};
+use crate::schedule::Schedule;
+
+/// The kernel of a fusion. Its buffers are the fusion's operands and then its results.
+pub struct FusedKernel {
+    pub kernel: Kernel,
+    pub blocks: u32,
+    pub seconds: f64,
+    /// For each result, how it may share memory with the operands.
+    pub sharing: Vec<Sharing>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    /// The result may take the memory of any one of these operands.
+    Optional(Vec<usize>),
+    /// Only part of the result is written: its memory must be that operand's, or start as a copy of it.
+    InPlace(usize),
+}
+
+struct Emitter<'a> {
+    graph: &'a Graph,
+    schedule: Schedule,
+    b: Builder,
+    indices: Indices,
+    index_type: Type,
+    /// The array of each operand, and of each result.
+    inputs: Vec<Array>,
+    outputs: Vec<Array>,
+    /// The register of each index variable.
+    variables: Vec<Reg>,
+    sums: FxHashMap<TermsId, Reg>,
+    elements: FxHashMap<(Value, Index), Reg>,
+    starts: FxHashMap<Start, (Index, Reg)>,
+    /// The results of staged reductions: for each of the thread's rows, each element in the row, each result.
+    staged: FxHashMap<NodeId, Vec<Vec<Regs>>>,
+    /// The thread's rows, and which of them the element being computed belongs to.
+    rows: Vec<Index>,
+    current_row: usize,
+    lane: Index,
+    slot: Index,
+    /// False in a thread that only repeats the last row.
+    has_rows: Reg,
+}
+
+/// `None` if the fusion has no plan; the fuser only makes fusions that do.
+pub fn emit(fusion: &Graph, target: &Target) -> Option<FusedKernel> {
+    let is_input = |value| matches!(fusion.producer(value).op, Op::Parameter(..));
+    let mut plan = plan(Group { graph: fusion, outputs: fusion.results(), is_input: &is_input }, target)?;
+    let sharing = (0..fusion.results().len()).map(|output| sharing(fusion, &mut plan, output)).collect_vec();
+
+    let mut b = Builder::new(kernel_name(fusion), plan.schedule.threads() as u32, target.is_gpu());
+    let storage = |value| ferrox_maths::storage(fusion.ty(value).element);
+    let inputs = fusion.parameters().iter().enumerate().map(|(position, &input)| {
+        let overwritten = sharing.iter().any(|sharing| sharing.operands().contains(&position));
+        b.buffer(storage(input), if overwritten { Access::ReadWrite } else { Access::Read })
+    });
+    let inputs = inputs.collect();
+    let outputs = fusion.results().iter().map(|&output| b.buffer(storage(output), Access::ReadWrite)).collect();
+    // Sums of indices overshoot before they are clamped, so 32 bits must hold more than the largest array.
+    let is_large = fusion.nodes().any(|(_, node)| fusion.ty(node.result()).count() > (3 << 29));
+    let mut emitter = Emitter {
+        graph: fusion,
+        schedule: plan.schedule,
+        has_rows: b.truth(true),
+        b,
+        indices: Indices::new(),
+        index_type: if is_large { Type::I64 } else { Type::I32 },
+        inputs,
+        outputs,
+        variables: Vec::new(),
+        sums: FxHashMap::default(),
+        elements: FxHashMap::default(),
+        starts: FxHashMap::default(),
+        staged: FxHashMap::default(),
+        rows: Vec::new(),
+        current_row: 0,
+        lane: Index::constant(0),
+        slot: Index::constant(0),
+    };
+    emitter.kernel(&plan.survey);
+    Some(FusedKernel {
+        kernel: emitter.b.finish(),
+        blocks: plan.schedule.blocks() as u32,
+        seconds: plan.seconds,
+        sharing,
+    })
+}
+
+impl Sharing {
+    pub fn operands(&self) -> &[usize] {
+        match self {
+            Self::Optional(operands) => operands,
+            Self::InPlace(operand) => std::slice::from_ref(operand),
+        }
+    }
+}
+
+fn sharing(fusion: &Graph, plan: &mut Plan, position: usize) -> Sharing {
+    let output = fusion.results()[position];
+    let mut inputs = fusion.parameters().iter().copied();
+    if let Some(&target) = in_place_targets(fusion, fusion.producer(output)).get(fusion.result_index(output)) {
+        let target = strip_reshapes(fusion, target);
+        return Sharing::InPlace(
+            inputs.position(|input| input == target).expect("the plan found the target to be an input"),
+        );
+    }
+    let shape = |value| (fusion.ty(value).count(), fusion.ty(value).element.bytes());
+    Sharing::Optional(
+        inputs.positions(|input| shape(input) == shape(output) && plan.may_overwrite(position, input)).collect(),
+    )
+}
+
+/// The most telling ops of the fusion, such as `reduce_exponential_divide`.
+fn kernel_name(fusion: &Graph) -> String {
+    let interest = |op: &Op| match op {
+        Op::Parameter(..) | Op::Constant(_) | Op::Reshape(_) | Op::Broadcast { .. } => 0,
+        Op::Unary(_) => 3,
+        Op::Binary(_) | Op::Fma => 2,
+        _ if op.is_elementwise() => 1,
+        _ => 4,
+    };
+    let ops = fusion.nodes().map(|(_, node)| &node.op).sorted_by_key(|op| -interest(op));
+    let telling = ops.filter(|op| interest(op) > 0).map(|op| op.name().replace('-', "")).unique().take(3).join("_");
+    format!("{}_kernel", if telling.is_empty() { "broadcast" } else { &telling })
+}

@@ -1,0 +1,200 @@
+//! Computes and stores each output, as its role says. Within a role, all loads come before the stores.
+
+use ferrox_ir::{Node, Op};
+use ferrox_kernel::{Address, Comparison, Reg, Regs};
+use itertools::{Itertools, iproduct};
+
+use super::Emitter;
+use super::threads::Chunk;
+use crate::access::Within;
+use crate::group::in_place_targets;
+use crate::index::Index;
+use crate::survey::{Role, Survey, domain};
+
+/// Elements that are computed and not yet stored.
+pub(super) struct Stores {
+    condition: Reg,
+    /// The position of each output, with its elements.
+    outputs: Vec<(usize, Vec<(Index, Reg)>)>,
+}
+
+impl<'a> Emitter<'a> {
+    pub(super) fn flush(&mut self, Stores { condition, outputs }: Stores) {
+        let is_conditional = self.b.constant_bits(condition) != Some(1) && !outputs.is_empty();
+        if is_conditional {
+            self.b.begin_if();
+        }
+        outputs.into_iter().for_each(|(position, elements)| self.store(position, elements));
+        if is_conditional {
+            self.b.end_if(condition);
+        }
+    }
+
+    /// Returns the stores that must wait for the end of the kernel.
+    pub(super) fn short_outputs(&mut self, survey: &Survey, thread: Index, block: Index) -> Vec<Stores> {
+        let positions = survey.roles.iter().positions(|role| *role == Role::Short).collect_vec();
+        let compute = |emitter: &mut Self, position: usize| {
+            let size = domain(emitter.graph, emitter.graph.results()[position]);
+            let index = emitter.indices.confine(thread, size);
+            let elements = vec![emitter.output_element(position, index)];
+            Stores { condition: emitter.holds(Within { index: thread, size }), outputs: vec![(position, elements)] }
+        };
+        if self.schedule.is_single_phase() || positions.is_empty() {
+            return positions.into_iter().map(|position| compute(self, position)).collect();
+        }
+        let is_first = self.holds(Within { index: block, size: 1 });
+        self.b.begin_if();
+        let stores = positions.into_iter().map(|position| compute(self, position)).collect_vec();
+        stores.into_iter().for_each(|stores| self.flush(stores));
+        self.b.end_if(is_first);
+        Vec::new()
+    }
+
+    pub(super) fn narrow_outputs(&mut self, survey: &Survey) -> Stores {
+        let mut outputs = Vec::new();
+        for (position, role) in survey.roles.iter().enumerate() {
+            let Role::Narrow(count) = *role else { continue };
+            let elements = iproduct!(0..self.rows.len(), 0..count as i64).map(|(row, offset)| {
+                self.current_row = row;
+                let index = self.indices.join(self.rows[row], count, Index::constant(offset));
+                self.output_element(position, index)
+            });
+            outputs.push((position, elements.collect()));
+        }
+        let is_first = self.holds(Within { index: self.lane, size: 1 });
+        Stores { condition: self.b.and(self.has_rows, is_first), outputs }
+    }
+
+    pub(super) fn wide_outputs(&mut self, survey: &Survey) {
+        let wide = |(position, role): (usize, &Role)| {
+            if let Role::Wide(extent, order) = *role { Some((extent, order, position)) } else { None }
+        };
+        let outputs = survey.roles.iter().enumerate().filter_map(wide).sorted().collect_vec();
+        for same_extent in outputs.chunk_by(|a, b| a.0 == b.0) {
+            let compute = |emitter: &mut Self, chunk: &Chunk| {
+                let outputs = same_extent.iter().map(|&(extent, order, position)| {
+                    let elements = iproduct!(0..emitter.rows.len(), &chunk.columns).map(|(row, &column)| {
+                        emitter.current_row = row;
+                        let (graph, row) = (emitter.graph, emitter.rows[row]);
+                        let index = match order {
+                            Some(reduction) => {
+                                emitter.indices.reduction_source(graph, graph.node(reduction), row, column)
+                            }
+                            None => emitter.indices.join(row, extent, column),
+                        };
+                        emitter.output_element(position, index)
+                    });
+                    (position, elements.collect())
+                });
+                Stores { outputs: outputs.collect(), condition: emitter.b.and(emitter.has_rows, chunk.exists) }
+            };
+            self.over_columns(same_extent[0].0, Regs::new(), |emitter, nothing, chunks| {
+                let stores = chunks.iter().map(|chunk| compute(emitter, chunk)).collect_vec();
+                stores.into_iter().for_each(|stores| emitter.flush(stores));
+                nothing
+            });
+        }
+    }
+
+    /// Where the element at `index` of an output's domain is stored, and its value.
+    fn output_element(&mut self, position: usize, index: Index) -> (Index, Reg) {
+        let output = self.graph.results()[position];
+        let node = self.graph.producer(output);
+        match in_place_targets(self.graph, node) {
+            [] => (index, self.element(output, index)),
+            _ => (self.window_source(node, index), self.element(node.operands[1], index)),
+        }
+    }
+
+    /// Each output that is a column sum, with its reduction and the lane's chunks of it.
+    fn column_sums(&mut self, survey: &Survey) -> Vec<(usize, &'a Node, usize, Vec<Chunk>)> {
+        let graph = self.graph;
+        let sums = survey.roles.iter().enumerate().filter_map(|(position, role)| {
+            let Role::ColumnSums { columns, .. } = *role else { return None };
+            Some((
+                position,
+                graph.producer(graph.results()[position]),
+                columns,
+                self.chunks(columns, Index::constant(0)),
+            ))
+        });
+        sums.collect()
+    }
+
+    /// The initial values of each column of each column sum.
+    pub(super) fn initial_column_sums(&mut self, survey: &Survey) -> Regs {
+        let mut sums = Regs::new();
+        for (_, node, _, chunks) in self.column_sums(survey) {
+            let initial = self.initial_values(node);
+            sums.extend(chunks.iter().flat_map(|chunk| &chunk.columns).flat_map(|_| initial.clone()));
+        }
+        sums
+    }
+
+    pub(super) fn add_to_column_sums(&mut self, survey: &Survey, sums: Regs) -> Regs {
+        let (mut earlier, mut later) = (sums.into_iter(), Regs::new());
+        for (_, node, columns, chunks) in self.column_sums(survey) {
+            let Op::Reduce { body, .. } = &node.op else { unreachable!("a column sum is a reduction") };
+            for &column in chunks.iter().flat_map(|chunk| &chunk.columns) {
+                let source = self.indices.join(self.rows[0], columns, column);
+                let total = earlier.by_ref().take(node.results().len()).collect();
+                later.extend(self.accumulate(node, body, Some(total), source));
+            }
+        }
+        later
+    }
+
+    pub(super) fn store_column_sums(&mut self, survey: &Survey, block: Index, sums: Regs) {
+        let mut sums = sums.into_iter();
+        for (position, node, columns, chunks) in self.column_sums(survey) {
+            let result = self.graph.result_index(self.graph.results()[position]);
+            for chunk in chunks {
+                let elements = chunk.columns.iter().map(|&column| {
+                    let total: Regs = sums.by_ref().take(node.results().len()).collect();
+                    (self.indices.join(block, columns, column), total[result])
+                });
+                let outputs = vec![(position, elements.collect())];
+                self.flush(Stores { condition: chunk.exists, outputs });
+            }
+        }
+    }
+
+    /// An update is alone in its kernel, and all of its results are outputs, in order.
+    pub(super) fn scatter_outputs(&mut self, survey: &Survey) {
+        if survey.roles[0] != Role::Scatter {
+            return;
+        }
+        let graph = self.graph;
+        let node = graph.producer(graph.results()[0]);
+        let Op::Update(body) = &node.op else { unreachable!("only an update scatters") };
+        let (offsets, values) = node.operands[node.results().len()..].split_first().expect("it has offsets");
+        let (steps, size) = (graph.ty(*offsets).dims[1], graph.ty(node.result()).count());
+        let step = |emitter: &mut Self, nothing: Regs, step: Index| {
+            let index = emitter.indices.join(emitter.rows[0], steps, step);
+            let (offset, new) = (emitter.element(*offsets, index), emitter.all_elements(values, index));
+            let inside = emitter.b.compare_with(Comparison::LtUnsigned, offset, size as i64);
+            let applies = emitter.b.and(emitter.has_rows, inside);
+            let places = node
+                .results()
+                .zip(&emitter.outputs)
+                .map(|(result, &array)| (graph.ty(result).element, Address { array, index: offset, offset: 0 }));
+            let places = places.collect_vec();
+            emitter.b.when(applies, |b| {
+                let stored = places.iter().map(|&(element, address)| (element, b.load(address, 1)[0])).collect_vec();
+                let old = stored.into_iter().map(|(element, stored)| ferrox_maths::from_storage(b, element, stored));
+                let arguments = old.chain(new).collect_vec();
+                for (&(element, address), value) in places.iter().zip(ferrox_maths::apply(b, body, &arguments)) {
+                    let stored = ferrox_maths::to_storage(b, element, value);
+                    b.store(address, &[stored]);
+                }
+            });
+            nothing
+        };
+        if steps == 1 {
+            step(self, Regs::new(), Index::constant(0));
+        } else {
+            let (start, end) = (self.integer(0), self.integer(steps));
+            self.carrying_loop(start, end, steps, Regs::new(), step);
+        }
+    }
+}

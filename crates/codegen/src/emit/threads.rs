@@ -1,0 +1,137 @@
+//! The outline of a kernel: which rows and columns each thread takes, and in what order things happen.
+
+use ferrox_kernel::{Binary, Comparison, Reg, Regs};
+use num_integer::Integer;
+
+use super::Emitter;
+use crate::access::Within;
+use crate::index::Index;
+use crate::survey::Survey;
+
+/// Neighbouring columns that a lane takes together.
+pub(super) struct Chunk {
+    pub columns: Vec<Index>,
+    /// False where the chunk is past the end of the row, and only repeats an earlier one.
+    pub exists: Reg,
+}
+
+impl Emitter<'_> {
+    pub(super) fn kernel(&mut self, survey: &Survey) {
+        let schedule = self.schedule;
+        let (thread, block) = (self.b.thread(), self.b.block());
+        let (thread, block) = (self.bind(thread, schedule.threads()), self.bind(block, schedule.blocks()));
+        let minor = if schedule.rows_fastest { schedule.slots } else { schedule.lanes } as i64;
+        let (slow, fast) = (self.indices.div(thread, minor), self.indices.rem(thread, minor));
+        (self.slot, self.lane) = if schedule.rows_fastest { (fast, slow) } else { (slow, fast) };
+
+        let short = self.short_outputs(survey, thread, block);
+        let sums = self.initial_column_sums(survey);
+        let first = self.indices.join(block, schedule.slots * schedule.rounds, self.slot);
+        let first = self.register(first);
+        let sums = if schedule.rounds > 1 {
+            let end = self.b.binary_with(Binary::Add, first, schedule.rounds as i64);
+            let end = self.b.binary_with(Binary::Min, end, schedule.groups() as i64);
+            self.carrying_loop(first, end, schedule.groups(), sums, |emitter, sums, group| {
+                emitter.round(survey, group, sums)
+            })
+        } else if schedule.groups().is_multiple_of(schedule.slots) {
+            let group = self.bind(first, schedule.groups());
+            self.round(survey, group, sums)
+        } else {
+            self.round_with_spare_threads(survey, first);
+            sums
+        };
+        self.store_column_sums(survey, block, sums);
+        short.into_iter().for_each(|stores| self.flush(stores));
+    }
+
+    fn round_with_spare_threads(&mut self, survey: &Survey, group: Reg) {
+        let groups = self.schedule.groups();
+        let exists = self.b.compare_with(Comparison::Lt, group, groups as i64);
+        if self.schedule.skips_spare_threads() {
+            self.b.begin_if();
+            let group = self.bind(group, groups);
+            self.round(survey, group, Regs::new());
+            self.b.end_if(exists);
+        } else {
+            self.has_rows = exists;
+            let group = self.b.binary_with(Binary::Min, group, groups as i64 - 1);
+            let group = self.bind(group, groups);
+            self.round(survey, group, Regs::new());
+        }
+    }
+
+    /// All the work of one group of rows. Returns the updated column sums.
+    fn round(&mut self, survey: &Survey, group: Index, sums: Regs) -> Regs {
+        self.rows = self.rows_of(group);
+        for stage in 1..=survey.stages() {
+            self.stage(survey, stage);
+        }
+        let narrow = self.narrow_outputs(survey);
+        let sums = self.add_to_column_sums(survey, sums);
+        self.wide_outputs(survey);
+        self.scatter_outputs(survey);
+        // A later stage's barrier keeps the next round from overwriting the partial results of an earlier one.
+        let reuses_partials = self.schedule.rounds > 1 && survey.stages() == 1;
+        if self.schedule.threads() > 1 && (self.schedule.is_single_phase() || reuses_partials) {
+            self.b.barrier();
+        }
+        self.flush(narrow);
+        sums
+    }
+
+    fn rows_of(&mut self, group: Index) -> Vec<Index> {
+        let (rows, jam) = (self.schedule.rows, self.schedule.jam);
+        let Some(tile) = self.schedule.tile else {
+            let first = self.indices.join(group, jam, Index::constant(0));
+            return (0..jam as i64).map(|offset| first.plus(offset)).collect();
+        };
+        // A warp is a patch of 4 by 8 tiles, so that it fills sectors in both directions.
+        let (across, down) = (tile.stride / jam, tile.extent / tile.height);
+        let (patch_across, patch_down) = (across.gcd(&8), down.gcd(&4));
+        let axes = [
+            (rows / (tile.stride * tile.extent), tile.stride * tile.extent),
+            (down / patch_down, tile.stride * tile.height * patch_down),
+            (across / patch_across, jam * patch_across),
+            (patch_down, tile.stride * tile.height),
+            (patch_across, jam),
+        ];
+        let first = self.indices.strided(group, axes.map(|(size, stride)| (size, stride as i64)));
+        (0..tile.height * jam).map(|offset| first.plus((offset / jam * tile.stride + offset % jam) as i64)).collect()
+    }
+
+    /// Calls `body` with the lane's chunks of `extent` columns: once, or in each iteration of a loop.
+    pub(super) fn over_columns(
+        &mut self,
+        extent: usize,
+        carried: Regs,
+        body: impl FnOnce(&mut Self, Regs, &[Chunk]) -> Regs,
+    ) -> Regs {
+        let trips = self.schedule.trips(extent);
+        let iteration = |emitter: &mut Self, carried, trip| {
+            let chunks = emitter.chunks(extent, trip);
+            body(emitter, carried, &chunks)
+        };
+        if trips == 1 {
+            return iteration(self, carried, Index::constant(0));
+        }
+        let (start, end) = (self.integer(0), self.integer(trips));
+        self.carrying_loop(start, end, trips, carried, iteration)
+    }
+
+    pub(super) fn chunks(&mut self, extent: usize, trip: Index) -> Vec<Chunk> {
+        let (lanes, width, unroll) = (self.schedule.lanes, self.schedule.width, self.schedule.unroll);
+        let size = extent / width;
+        let first = self.indices.join(trip, lanes * unroll, self.lane);
+        let chunk = |step: usize| {
+            let index = first.plus((step * lanes) as i64);
+            let inside = self.indices.confine(index, size);
+            let start = self.indices.join(inside, width, Index::constant(0));
+            Chunk {
+                columns: (0..width as i64).map(|offset| start.plus(offset)).collect(),
+                exists: self.holds(Within { index, size }),
+            }
+        };
+        (0..unroll.min(size.div_ceil(lanes))).map(chunk).collect()
+    }
+}

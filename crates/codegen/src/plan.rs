@@ -1,0 +1,117 @@
+//! The best way to run a group as one kernel.
+
+use ferrox_ir::{NodeId, Op, Value};
+use ferrox_target::Target;
+use itertools::Itertools;
+use num_integer::Integer;
+
+use crate::cost::predict;
+use crate::group::{Group, UNROLLED, in_place_targets, reduced_extent, strip_reshapes};
+use crate::schedule::{MOST_SHARED_BYTES, Schedule};
+use crate::survey::{Role, Survey, domain};
+
+/// Every GPU takes 4 KiB of kernel parameters.
+const MOST_BUFFERS: usize = 400;
+
+pub struct Plan {
+    pub seconds: f64,
+    /// The values that the kernel reads.
+    pub inputs: Vec<Value>,
+    /// An estimate of the kernel's length, in instructions.
+    pub code: f64,
+    pub(crate) survey: Survey,
+    pub(crate) schedule: Schedule,
+}
+
+/// `None` if no one kernel can compute the group.
+pub fn plan(group: Group, target: &Target) -> Option<Plan> {
+    let (nodes, inputs) = group.contents();
+    if inputs.len() + group.outputs.len() > MOST_BUFFERS {
+        return None;
+    }
+    let plans = row_counts(group, &nodes).into_iter().filter_map(|rows| plan_with_rows(group, &nodes, rows, target));
+    plans.min_by(|a, b| a.seconds.total_cmp(&b.seconds)).map(|plan| Plan { inputs, ..plan })
+}
+
+/// The numbers of rows worth trying: those that stage the largest reductions, and those that suit the outputs.
+fn row_counts(group: Group, nodes: &[NodeId]) -> Vec<usize> {
+    let graph = group.graph;
+    let reductions = nodes.iter().map(|&id| graph.node(id)).filter(|node| matches!(node.op, Op::Reduce { .. }));
+    let largest_first = reductions
+        .filter(|node| reduced_extent(graph, node) > UNROLLED)
+        .map(|node| (graph.ty(node.operands[0]).count(), graph.ty(node.result())))
+        .sorted_by_key(|(work, result)| (std::cmp::Reverse(*work), result.count(), result.dims.clone()))
+        .dedup();
+    let mut counts = Vec::new();
+    for (_, result) in largest_first.take(3) {
+        counts.push(result.count());
+        let last = result.dims.iter().rev().find(|&&size| size > 1);
+        counts.extend(last.filter(|&&size| size <= UNROLLED).map(|size| result.count() / size));
+    }
+    let domains = || group.outputs.iter().map(|&output| domain(graph, output));
+    let largest = domains().max().unwrap_or(1);
+    counts.push(domains().filter(|&count| count > 32 || count == largest).fold(0, |common, count| count.gcd(&common)));
+    if largest <= 1024 {
+        counts.push(domains().fold(0, |common, count| count.gcd(&common)));
+    }
+    // A thread for each short last axis resolves slices and concatenations along it at compile time.
+    let chooses = nodes.iter().any(|&id| matches!(graph.node(id).op, Op::Concatenate(_) | Op::Pad(_)));
+    if let Some(&last) = graph.ty(group.outputs[0]).dims.last().filter(|&&last| chooses && last <= UNROLLED) {
+        counts.push(graph.ty(group.outputs[0]).count() / last);
+    }
+    counts.into_iter().unique().collect()
+}
+
+fn plan_with_rows(group: Group, nodes: &[NodeId], rows: usize, target: &Target) -> Option<Plan> {
+    let graph = group.graph;
+    let survey = Survey::new(group, nodes, rows, &[], target)?;
+    let schedule = Schedule::choose(graph, &survey, target)?;
+    let scatters_alone =
+        !survey.roles.contains(&Role::Scatter) || group.outputs.iter().map(|&v| graph.producer_id(v)).all_equal();
+    let warps_per_row = schedule.lanes / schedule.lanes_in_warp();
+    let shared_bytes =
+        if warps_per_row > 1 { survey.accumulator_bytes * schedule.jam * schedule.slots * warps_per_row } else { 0 };
+    if !scatters_alone || shared_bytes > MOST_SHARED_BYTES || schedule.blocks() > i32::MAX as usize {
+        return None;
+    }
+
+    let recomputes = survey.passes() > 1 && survey.extents().any(|extent| schedule.trips(extent) > 1);
+    let separate = if recomputes { Some(Survey::new(group, nodes, rows, &survey.staged, target)?) } else { None };
+    let executed = separate.as_ref().unwrap_or(&survey);
+    let seconds = predict(graph, executed, &schedule, target);
+    let columns = (schedule.width * schedule.unroll) as f64;
+    let code = schedule.rows_per_thread() as f64 * (executed.work.row_code + columns * executed.work.column_code);
+    let mut plan = Plan { seconds, inputs: Vec::new(), code, survey, schedule };
+
+    for (position, &output) in group.outputs.iter().enumerate() {
+        if let Some(&target) = in_place_targets(graph, graph.producer(output)).get(graph.result_index(output)) {
+            let target = strip_reshapes(graph, target);
+            if !(group.is_input)(target) || !plan.may_overwrite(position, target) {
+                return None;
+            }
+        }
+    }
+    Some(plan)
+}
+
+impl Plan {
+    /// Whether the kernel reads all that it needs of `input` before it stores the same places of an output.
+    pub(crate) fn may_overwrite(&mut self, output: usize, input: Value) -> bool {
+        let Self { survey, schedule, .. } = self;
+        let store = survey.stores[output];
+        let mut reads = survey.loads.iter().filter(|load| load.value == input).map(|load| load.index).peekable();
+        match survey.roles[output] {
+            _ if reads.peek().is_none() => true,
+            Role::Narrow(_) | Role::Short if schedule.is_single_phase() => true,
+            Role::Narrow(count) if schedule.lanes == 1 => {
+                let is_dense = store.index == survey.indices.sum([(survey.row, count as i64)]);
+                let own = if is_dense { count as i64 } else { 1 };
+                reads.all(|read| {
+                    read.terms == store.index.terms && (0..own).contains(&(read.constant - store.index.constant))
+                })
+            }
+            Role::Wide(extent, _) => schedule.reads_once(extent) && reads.all(|read| read == store.index),
+            _ => false,
+        }
+    }
+}

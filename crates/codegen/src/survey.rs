@@ -1,0 +1,451 @@
+//! What a group would compute, read and write if it were cut into a given number of rows.
+//!
+//! The survey follows the same accesses as the emitter, but once, with a variable for the row and for each column.
+
+use ferrox_ir::{Graph, Node, NodeId, Op, Value};
+use ferrox_target::Target;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use crate::access::Start;
+use crate::group::{Group, UNROLLED, in_place_targets, reduced_extent};
+use crate::index::{Frequency, Index, Indices};
+
+/// Evaluations past which a group is too large for one kernel, whatever it would save.
+const MOST_EVALUATIONS: usize = 6000;
+
+/// How an output is shared out among threads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// So few elements in each row that every lane computes them all.
+    Narrow(usize),
+    /// This many elements in each row, spread over its lanes. If a staged reduction has an input of that extent, they
+    /// are taken in its order.
+    Wide(usize, Option<NodeId>),
+    /// Too small to cut into rows; the first block computes it on the side.
+    Short,
+    /// A reduction of `[blocks, rows, columns]` over the rows of each block, which the block takes one after another.
+    ColumnSums { rows: usize, columns: usize },
+    /// An [`Op::Update`], with a row for each of its lanes.
+    Scatter,
+}
+
+/// A reduction that a row's lanes compute together.
+#[derive(Clone, Copy, Debug)]
+pub struct Staged {
+    pub node: NodeId,
+    /// From 1; it uses only reductions of earlier stages.
+    pub stage: u32,
+    pub extent: usize,
+    pub results_per_row: usize,
+}
+
+/// A load or a store.
+#[derive(Clone, Copy, Debug)]
+pub struct Traffic {
+    pub value: Value,
+    pub index: Index,
+    pub frequency: Frequency,
+    pub element_bytes: usize,
+    /// The mean distance, in elements, between the accesses of neighbouring rows, and of neighbouring columns.
+    pub row_stride: f64,
+    pub column_stride: f64,
+}
+
+/// Instructions for one row.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Work {
+    /// Those that each lane executes.
+    pub repeated: f64,
+    /// Those that the lanes share out.
+    pub spread: f64,
+    /// The size of the code for the row itself, and for one of its columns.
+    pub row_code: f64,
+    pub column_code: f64,
+    /// The iterations of loops that one thread runs alone, split in the same way.
+    pub repeated_trips: f64,
+    pub spread_trips: f64,
+}
+
+#[derive(Clone, Copy)]
+enum Variable {
+    Row,
+    Column,
+    Other,
+    /// A coordinate that is loaded from this index.
+    Loaded(Index),
+}
+
+pub struct Survey {
+    pub rows: usize,
+    pub row: Index,
+    pub roles: Vec<Role>,
+    pub staged: Vec<Staged>,
+    /// The size of all that the staged reductions give for one row.
+    pub accumulator_bytes: usize,
+    pub work: Work,
+    pub loads: Vec<Traffic>,
+    /// The first element that a row stores to each output.
+    pub stores: Vec<Traffic>,
+    pub indices: Indices,
+    variables: Vec<Variable>,
+}
+
+struct Walker<'a> {
+    group: Group<'a>,
+    target: &'a Target,
+    survey: Survey,
+    /// Stages from an earlier survey, if each is to have a loop of its own and share nothing with the others.
+    separate: &'a [Staged],
+    /// The last stage that each element depends on.
+    visited: FxHashMap<(Value, Index), u32>,
+    columns: FxHashMap<(usize, u32), Index>,
+    starts: FxHashMap<Start, Index>,
+    looped: Vec<NodeId>,
+    /// The frequency of the innermost loop that is being walked.
+    context: Frequency,
+}
+
+/// How many elements a kernel computes to produce `output`.
+pub fn domain(graph: &Graph, output: Value) -> usize {
+    let node = graph.producer(output);
+    match (&node.op, in_place_targets(graph, node)) {
+        (Op::Update(_), targets) => graph.ty(node.operands[targets.len()]).dims[0],
+        (_, [_]) => graph.ty(node.operands[1]).count(),
+        _ => graph.ty(output).count(),
+    }
+}
+
+impl Survey {
+    /// `None` if the group cannot be cut so.
+    pub fn new(group: Group, nodes: &[NodeId], rows: usize, separate: &[Staged], target: &Target) -> Option<Self> {
+        let roles = group.outputs.iter().map(|&output| role(group.graph, nodes, output, rows, target));
+        let survey = Survey {
+            rows,
+            row: Index::constant(0),
+            roles: roles.collect::<Option<_>>()?,
+            staged: Vec::new(),
+            accumulator_bytes: 0,
+            work: Work::default(),
+            loads: Vec::new(),
+            stores: Vec::new(),
+            indices: Indices::new(),
+            variables: Vec::new(),
+        };
+        let mut visited = FxHashMap::default();
+        visited.reserve(nodes.len() * 2);
+        let (columns, starts, looped) = Default::default();
+        let mut walker =
+            Walker { group, target, survey, separate, visited, columns, starts, looped, context: Frequency::ONCE };
+        walker.survey.row = walker.variable(Variable::Row, rows, Frequency::ONCE);
+        for (position, &output) in group.outputs.iter().enumerate() {
+            walker.output(output, walker.survey.roles[position])?;
+        }
+        let consistent = walker.survey.staged.iter().all(|staged| !walker.looped.contains(&staged.node));
+        consistent.then_some(walker.survey)
+    }
+
+    /// The extent of each loop over columns, with repeats.
+    pub fn extents(&self) -> impl Iterator<Item = usize> {
+        let of_role = |role: &Role| match *role {
+            Role::Wide(extent, _) | Role::ColumnSums { columns: extent, .. } => Some(extent),
+            _ => None,
+        };
+        self.staged.iter().map(|staged| staged.extent).chain(self.roles.iter().filter_map(of_role))
+    }
+
+    pub fn stages(&self) -> u32 {
+        self.staged.iter().map(|staged| staged.stage).max().unwrap_or(0)
+    }
+
+    /// How many times the columns of a row are gone through.
+    pub fn passes(&self) -> u32 {
+        self.stages() + u32::from(self.extents().count() > self.staged.len())
+    }
+
+    /// The value of `index` at one row and column. Loaded coordinates are taken to be scattered.
+    pub fn probe(&self, index: Index, row: i64, column: i64) -> i64 {
+        self.indices.evaluate(index, &|number| match self.variables[number] {
+            Variable::Row => row,
+            Variable::Column => column,
+            Variable::Other => 0,
+            Variable::Loaded(source) => self.probe(source, row, column).saturating_mul(64),
+        })
+    }
+}
+
+fn role(graph: &Graph, nodes: &[NodeId], output: Value, rows: usize, target: &Target) -> Option<Role> {
+    let (node, count) = (graph.producer(output), domain(graph, output));
+    if let Op::Reduce { axes, .. } = &node.op
+        && let [blocks, block_rows, columns] = graph.ty(node.operands[0]).dims[..]
+        && axes[..] == [1]
+        && blocks * block_rows == rows
+        && block_rows > 1
+        && columns >= 32
+        && count != rows
+        && target.is_gpu()
+    {
+        return Some(Role::ColumnSums { rows: block_rows, columns });
+    }
+    let extent = count / rows;
+    let has_that_input = |&id: &NodeId| {
+        let node = graph.node(id);
+        matches!(node.op, Op::Reduce { .. })
+            && graph.ty(node.result()).count() == rows
+            && reduced_extent(graph, node) == extent
+    };
+    match node.op {
+        Op::Update(_) => (count == rows).then_some(Role::Scatter),
+        _ if count % rows != 0 => (count <= if target.is_gpu() { 32 } else { 1 }).then_some(Role::Short),
+        _ if extent <= UNROLLED => Some(Role::Narrow(extent)),
+        _ => Some(Role::Wide(extent, nodes.iter().copied().filter(has_that_input).min())),
+    }
+}
+
+impl Walker<'_> {
+    fn output(&mut self, output: Value, role: Role) -> Option<()> {
+        let (graph, row) = (self.group.graph, self.survey.row);
+        let node = graph.producer(output);
+        let (first, count) = match role {
+            Role::Narrow(count) => (self.survey.indices.join(row, count, Index::constant(0)), count),
+            Role::Short => (self.variable(Variable::Other, domain(graph, output), Frequency::ONCE), 1),
+            Role::Wide(extent, order) => {
+                let column = self.column(extent, u32::MAX);
+                match order {
+                    Some(reduction) => {
+                        (self.survey.indices.reduction_source(graph, graph.node(reduction), row, column), 1)
+                    }
+                    None => (self.survey.indices.join(row, extent, column), 1),
+                }
+            }
+            Role::ColumnSums { columns, .. } => {
+                let column = self.column(columns, u32::MAX);
+                let index = self.survey.indices.join(row, columns, column);
+                self.all(&node.operands[..node.results().len()], index)?;
+                self.count(index, 1.0);
+                self.context = Frequency::ONCE;
+                let store = self.traffic(output, index);
+                self.survey.stores.push(store);
+                return Some(());
+            }
+            Role::Scatter => {
+                let arrays = &node.operands[node.results().len()..];
+                let steps = graph.ty(arrays[0]).dims[1];
+                let step = self.serial_loop(steps, steps);
+                let index = self.survey.indices.join(row, steps, step);
+                self.all(arrays, index)?;
+                self.context = Frequency::ONCE;
+                let store = Traffic { row_stride: 4.0, ..self.traffic(output, index) };
+                self.survey.stores.push(store);
+                return self.survey.staged.is_empty().then_some(());
+            }
+        };
+        for offset in 0..count as i64 {
+            let mut index = first.plus(offset);
+            if in_place_targets(graph, node).is_empty() {
+                self.walk(output, index)?;
+            } else {
+                self.walk(node.operands[1], index)?;
+                let (starts, _) = self.starts(node, index)?;
+                index = self.survey.indices.window_source(graph, node, index, &starts);
+            }
+            self.count(index, 2.0);
+            if offset == 0 {
+                let store = self.traffic(output, index);
+                self.survey.stores.push(store);
+            }
+        }
+        self.context = Frequency::ONCE;
+        Some(())
+    }
+
+    /// Accounts for one element, and returns the last stage that it depends on.
+    fn walk(&mut self, value: Value, index: Index) -> Option<u32> {
+        if let Some(&stage) = self.visited.get(&(value, index)) {
+            return Some(stage);
+        }
+        if self.visited.len() > MOST_EVALUATIONS {
+            return None;
+        }
+        let stage = if (self.group.is_input)(value) {
+            let load = self.traffic(value, index);
+            self.survey.loads.push(load);
+            self.count(index, 1.0 + self.survey.indices.terms(index).count() as f64 * 0.5);
+            0
+        } else {
+            self.compute(value, index)?
+        };
+        self.visited.insert((value, index), stage);
+        Some(stage)
+    }
+
+    fn compute(&mut self, value: Value, index: Index) -> Option<u32> {
+        let graph = self.group.graph;
+        let node = graph.producer(value);
+        match &node.op {
+            _ if value != node.result() => self.walk(node.result(), index),
+            _ if !in_place_targets(graph, node).is_empty() => None,
+            Op::Constant(_) => Some(0),
+            Op::Iota { .. } => {
+                self.count(index, 1.0);
+                Some(0)
+            }
+            Op::DynamicSlice(_) | Op::Gather { .. } => {
+                let (starts, stage) = self.starts(node, index)?;
+                let source = self.survey.indices.window_source(graph, node, index, &starts);
+                Some(self.walk(node.operands[0], source)?.max(stage))
+            }
+            Op::Pad(_) | Op::Concatenate(_) | Op::DynamicUpdateSlice => {
+                let (starts, mut stage) =
+                    if node.op == Op::DynamicUpdateSlice { self.starts(node, index)? } else { Default::default() };
+                for choice in self.survey.indices.choices(graph, node, index, &starts) {
+                    self.count(index, 3.0 * choice.conditions.len() as f64);
+                    stage = stage.max(self.walk(choice.value, choice.index)?);
+                }
+                Some(stage)
+            }
+            Op::Reduce { body, .. } => self.reduction(graph.producer_id(value), body, index),
+            Op::FoldSegments(body) => self.fold(node, body, index),
+            op if op.is_view() => {
+                let source = self.survey.indices.view_source(graph, node, index);
+                self.walk(node.operands[0], source)
+            }
+            op => {
+                self.count(index, self.target.op_cost(op, graph.ty(value).element));
+                self.all(&node.operands, index)
+            }
+        }
+    }
+
+    fn reduction(&mut self, id: NodeId, body: &Graph, index: Index) -> Option<u32> {
+        let (graph, rows, row) = (self.group.graph, self.survey.rows, self.survey.row);
+        let node = graph.node(id);
+        let (inputs, initial) = node.operands.split_at(node.results().len());
+        let (extent, count) = (reduced_extent(graph, node), graph.ty(node.result()).count());
+        let mut stage = self.all(initial, Index::constant(0))?;
+        let mut gather = |walker: &mut Self, index: Index, position: Index| {
+            let source = walker.survey.indices.reduction_source(graph, node, index, position);
+            walker.count(source, walker.region_cost(body));
+            stage = stage.max(walker.all(inputs, source)?);
+            Some(stage)
+        };
+        if extent <= UNROLLED {
+            return (0..extent as i64).try_fold(0, |_, position| gather(self, index, Index::constant(position)));
+        }
+
+        let (outside, results_per_row) = (self.context, count / rows);
+        let is_local = count % rows == 0
+            && results_per_row <= UNROLLED
+            && self.survey.indices.div(index, results_per_row as i64) == row;
+        let stage = if !is_local {
+            self.looped.push(id);
+            let position = self.serial_loop(extent, extent);
+            gather(self, index, position)?
+        } else if let Some(staged) = self.survey.staged.iter().find(|staged| staged.node == id) {
+            staged.stage
+        } else {
+            let pass = self.separate.iter().find(|staged| staged.node == id).map_or(0, |staged| staged.stage);
+            let column = self.column(extent, pass);
+            let first = self.survey.indices.join(row, results_per_row, Index::constant(0));
+            let stage =
+                1 + (0..results_per_row as i64).try_fold(0, |_, offset| gather(self, first.plus(offset), column))?;
+            self.survey.accumulator_bytes +=
+                results_per_row * node.results().map(|v| graph.ty(v).element.bytes().max(4)).sum::<usize>();
+            self.survey.staged.push(Staged { node: id, stage, extent, results_per_row });
+            stage
+        };
+        self.context = outside;
+        Some(stage)
+    }
+
+    fn fold(&mut self, node: &Node, body: &Graph, index: Index) -> Option<u32> {
+        let (graph, count, outside) = (self.group.graph, node.results().len(), self.context);
+        let (dims, length) = (&graph.ty(node.result()).dims, graph.ty(node.operands[count]).dims[0]);
+        let coordinates = self.survey.indices.coordinates(index, dims);
+        let stage =
+            self.all(&node.operands[..count], index)?.max(self.all(&node.operands[2 * count..], coordinates[0])?);
+        let position = self.serial_loop(length, length.div_ceil(dims[0]).max(2));
+        let source = self.survey.indices.join(position, dims[1], coordinates[1]);
+        self.count(source, self.region_cost(body));
+        let stage = stage.max(self.all(&node.operands[count..2 * count], source)?);
+        self.context = outside;
+        Some(stage)
+    }
+
+    fn all(&mut self, values: &[Value], index: Index) -> Option<u32> {
+        values.iter().try_fold(0, |stage, &value| Some(stage.max(self.walk(value, index)?)))
+    }
+
+    fn starts(&mut self, node: &Node, index: Index) -> Option<(SmallVec<[Index; 4]>, u32)> {
+        let (mut coordinates, mut stage) = (SmallVec::new(), 0);
+        for start in self.survey.indices.starts(self.group.graph, node, index) {
+            stage = stage.max(self.walk(start.value, start.index)?);
+            if !self.starts.contains_key(&start) {
+                let frequency = self.survey.indices.frequency(start.index);
+                let coordinate = self.variable(Variable::Loaded(start.index), start.greatest + 1, frequency);
+                self.starts.insert(start, coordinate);
+            }
+            coordinates.push(self.starts[&start]);
+        }
+        Some((coordinates, stage))
+    }
+
+    /// Enters a loop over a row's columns.
+    fn column(&mut self, extent: usize, pass: u32) -> Index {
+        let key = (extent, if self.separate.is_empty() { 0 } else { pass });
+        self.context = Frequency { per_row: extent as u64, spread: true };
+        if !self.columns.contains_key(&key) {
+            let column = self.variable(Variable::Column, extent, self.context);
+            self.columns.insert(key, column);
+        }
+        self.columns[&key]
+    }
+
+    /// Enters a loop that one thread runs alone, `trips` times on average.
+    fn serial_loop(&mut self, extent: usize, trips: usize) -> Index {
+        self.context.per_row = self.context.per_row.saturating_mul(trips as u64);
+        let work = &mut self.survey.work;
+        if extent > 1 {
+            *(if self.context.spread { &mut work.spread_trips } else { &mut work.repeated_trips }) +=
+                self.context.per_row as f64;
+        }
+        self.variable(Variable::Other, extent, self.context)
+    }
+
+    fn variable(&mut self, kind: Variable, extent: usize, frequency: Frequency) -> Index {
+        self.survey.variables.push(kind);
+        self.survey.indices.variable(extent, frequency)
+    }
+
+    fn count(&mut self, index: Index, instructions: f64) {
+        let (frequency, work) = (self.survey.indices.frequency(index), &mut self.survey.work);
+        let (executed, code) = if frequency.spread {
+            (&mut work.spread, &mut work.column_code)
+        } else {
+            (&mut work.repeated, &mut work.row_code)
+        };
+        *executed += instructions * frequency.per_row as f64;
+        *code += instructions;
+    }
+
+    fn region_cost(&self, region: &Graph) -> f64 {
+        let ops = region.nodes().filter(|(_, node)| node.op.is_elementwise());
+        ops.map(|(_, node)| self.target.op_cost(&node.op, region.ty(node.result()).element)).sum()
+    }
+
+    fn traffic(&self, value: Value, index: Index) -> Traffic {
+        const STEPS: i64 = 3;
+        let survey = &self.survey;
+        let (frequency, origin) = (survey.indices.frequency(index), survey.probe(index, 0, 0));
+        let stride =
+            |row: i64, column: i64| (survey.probe(index, row, column) - origin).abs() as f64 / (row + column) as f64;
+        Traffic {
+            value,
+            index,
+            frequency,
+            element_bytes: self.group.graph.ty(value).element.bytes(),
+            row_stride: stride((survey.rows as i64 - 1).clamp(1, STEPS), 0),
+            column_stride: if frequency.spread { stride(0, STEPS) } else { 0.0 },
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! Decides which values are stored, and which kernel computes each.
+//!
+//! A stored value is a *root* of some cluster; every other op is computed by whichever kernels need it. The first
+//! clusters come from structure alone, and compute nothing twice. From there the cost model has the say: a root goes
+//! when its readers can recompute it for less, and two clusters merge when one kernel would beat the two.
+
+mod clusters;
+mod extract;
+mod merge;
+mod order;
+mod recompute;
+mod seed;
+
+use ferrox_ir::{Graph, rewrite_graph};
+use ferrox_target::Target;
+
+use self::clusters::Clusters;
+use self::merge::Partners;
+use crate::{CompileError, with_bodies};
+
+pub fn run(graph: &Graph, target: &Target) -> Result<Graph, CompileError> {
+    let mut failure = None;
+    let mut fuse_body = |body: &Graph| {
+        run(body, target).unwrap_or_else(|error| {
+            failure = Some(error);
+            body.clone()
+        })
+    };
+    let graph = rewrite_graph(graph, |b, node, operands| b.push(with_bodies(&node.op, &mut fuse_body), operands));
+    if let Some(error) = failure {
+        return Err(error);
+    }
+
+    let mut clusters = Clusters::new(&graph, target, seed::roots(&graph))?;
+    // Launches do not count yet: merging saves them too, and without computing anything twice.
+    clusters.recompute(false);
+    clusters.merge(Partners::Readers);
+    clusters.merge(Partners::Siblings);
+    clusters.recompute(true);
+    clusters.merge(Partners::Neighbours);
+    Ok(clusters.into_graph())
+}

@@ -1,0 +1,53 @@
+//! Stops storing a value when its readers can compute it for less than it costs to write it and read it back.
+
+use ferrox_codegen::{UNROLLED, in_place_targets, launch_seconds};
+use ferrox_ir::{NodeId, Op};
+
+use super::clusters::{Cluster, ClusterId, Clusters};
+
+impl Clusters<'_> {
+    /// Takes the roots in order, so that each decision knows what its value is computed from.
+    pub fn recompute(&mut self, counts_launches: bool) {
+        for (root, _) in self.graph.nodes() {
+            for (id, replacement) in self.without(root, counts_launches).unwrap_or_default() {
+                let rank = self.remove(id).rank;
+                replacement.map(|cluster| self.add(Cluster { rank, ..cluster }));
+            }
+        }
+    }
+
+    /// The clusters that would replace the root's own and its readers, if they would be faster.
+    fn without(&self, root: NodeId, counts_launches: bool) -> Option<Vec<(ClusterId, Option<Cluster>)>> {
+        let (graph, node, owner) = (self.graph, self.graph.node(root), self.owners[root]?);
+        let before = self.all[owner].kernel?.seconds;
+        let value = node.result();
+        // A long reduction is better shared by merging: inside a reader, it could no longer be stored for another.
+        let is_long = matches!(node.op, Op::Reduce { .. })
+            && graph.ty(node.operands[0]).count() > UNROLLED * graph.ty(value).count();
+        if (is_long && !counts_launches)
+            || node.results().len() > 1
+            || self.pinned.contains(value)
+            || !in_place_targets(graph, node).is_empty()
+        {
+            return None;
+        }
+
+        let others: Vec<_> = self.outputs(&[owner]).into_iter().filter(|&output| output != value).collect();
+        let remainder = if others.is_empty() { None } else { Some(self.plan(&[owner], &others, None)?) };
+        let unsaved_launch = if counts_launches { 0.0 } else { launch_seconds(self.target) };
+        let mut gain = before - remainder.as_ref().map_or(unsaved_launch, Cluster::seconds);
+        let mut changes = vec![(owner, remainder)];
+        for &reader in &self.readers[value] {
+            let grown = self
+                .plan(&[reader], &self.outputs(&[reader]), Some(value))
+                .filter(|grown| grown.fits(&[&self.all[reader]]))?;
+            gain -= grown.seconds() - self.all[reader].seconds();
+            if gain < 0.0 {
+                return None;
+            }
+            changes.push((reader, Some(grown)));
+        }
+        // Where little is at stake, a second copy of the code only lengthens compilation.
+        (changes.len() <= 2 || gain > 0.5 * launch_seconds(self.target)).then_some(changes)
+    }
+}

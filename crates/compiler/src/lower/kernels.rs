@@ -1,0 +1,128 @@
+//! Generates each distinct kernel of a program once, in parallel.
+
+use std::sync::Arc;
+
+use ferrox_codegen::Sharing;
+use ferrox_ir::{Graph, Node, Op, TensorType, Value};
+use ferrox_kernel::{Kernel, Sequence, Slot, Step};
+use ferrox_program::CompiledKernel;
+use ferrox_target::{Architecture, Target};
+use itertools::Itertools;
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
+
+use crate::CompileError;
+
+/// An op and the types of its operands, which together decide its kernels.
+type Key = (Op, Vec<TensorType>);
+
+pub struct Generated {
+    pub sequence: Sequence,
+    /// For each step, the index of its kernel in the program.
+    pub kernels: Vec<usize>,
+    /// For each result; empty if no result may share memory with an operand.
+    pub sharing: Vec<Sharing>,
+    pub seconds: Option<f64>,
+}
+
+pub struct Kernels {
+    pub compiled: Vec<Arc<CompiledKernel>>,
+    generated: FxHashMap<Key, Generated>,
+}
+
+impl Kernels {
+    pub fn generate(graph: &Graph, target: &Target) -> Result<Self, CompileError> {
+        let mut keys = Vec::new();
+        collect_keys(graph, &mut keys);
+        let keys = keys.into_iter().unique().collect_vec();
+        let mut generated = keys.par_iter().map(|key| generate(key, target)).collect::<Result<Vec<_>, _>>()?;
+
+        let (mut distinct, mut indices) = (Vec::new(), FxHashMap::<Arc<Kernel>, usize>::default());
+        for Generated { sequence, kernels, .. } in &mut generated {
+            kernels.extend(sequence.steps.iter().map(|step| {
+                *indices.entry(step.kernel.clone()).or_insert_with(|| {
+                    distinct.push(step.kernel.clone());
+                    distinct.len() - 1
+                })
+            }));
+        }
+        let compile = |kernel: Arc<Kernel>| {
+            let ptx = match target.architecture {
+                Architecture::Gpu(capability) => Some(ferrox_ptx::emit(&kernel, capability.major, capability.minor)),
+                Architecture::Cpu => None,
+            };
+            Arc::new(CompiledKernel { ir: Kernel::clone(&kernel), ptx })
+        };
+        Ok(Self {
+            compiled: distinct.into_par_iter().map(compile).collect(),
+            generated: keys.into_iter().zip(generated).collect(),
+        })
+    }
+
+    pub fn of(&self, graph: &Graph, node: &Node) -> Option<&Generated> {
+        self.generated.get(&key(graph, node)?)
+    }
+
+    /// The operand whose memory `value` is meant to take over, without being copied.
+    pub fn updated_operand(&self, graph: &Graph, value: Value) -> Option<Value> {
+        let (node, position) = (graph.producer(value), graph.result_index(value));
+        let operand = match &node.op {
+            Op::Reshape(_) | Op::Barrier | Op::While { .. } | Op::Repeat { .. } => position,
+            Op::Case(branches) => {
+                1 + branches.iter().find_map(|branch| self.updated_parameter(branch, branch.results()[position]))?
+            }
+            _ => match self.of(graph, node)?.sharing.get(position)? {
+                Sharing::InPlace(operand) => *operand,
+                Sharing::Optional(_) => return None,
+            },
+        };
+        Some(node.operands[operand])
+    }
+
+    /// The parameter that `value` is, or is a chain of updates of.
+    pub fn updated_parameter(&self, graph: &Graph, mut value: Value) -> Option<usize> {
+        loop {
+            if let Op::Parameter(position, _) = graph.producer(value).op {
+                return Some(position);
+            }
+            value = self.updated_operand(graph, value)?;
+        }
+    }
+}
+
+fn key(graph: &Graph, node: &Node) -> Option<Key> {
+    match node.op {
+        Op::Fusion(_) => Some((node.op.clone(), Vec::new())),
+        Op::Sort { .. } => Some((node.op.clone(), graph.types(&node.operands))),
+        _ => None,
+    }
+}
+
+fn collect_keys(graph: &Graph, keys: &mut Vec<Key>) {
+    for (_, node) in graph.nodes() {
+        keys.extend(key(graph, node));
+        if node.op.is_control_flow() {
+            node.op.regions().into_iter().for_each(|region| collect_keys(region, keys));
+        }
+    }
+}
+
+fn generate((op, operands): &Key, target: &Target) -> Result<Generated, CompileError> {
+    let (sequence, sharing, seconds) = match op {
+        Op::Sort { axis, comparator } => {
+            (ferrox_algorithms::sort(operands, *axis, comparator, target), Vec::new(), None)
+        }
+        Op::Fusion(body) => {
+            let fused = ferrox_codegen::emit(body, target)
+                .ok_or_else(|| CompileError::Internal(format!("no kernel for {body}")))?;
+            let buffers = (0..body.parameters().len())
+                .map(Slot::Input)
+                .chain((0..body.results().len()).map(Slot::Output))
+                .collect();
+            let step = Step { kernel: fused.kernel.into(), blocks: fused.blocks, buffers, scalars: Vec::new() };
+            (Sequence { steps: vec![step], scratch_bytes: Vec::new() }, fused.sharing, Some(fused.seconds))
+        }
+        _ => unreachable!("{} has no key", op.name()),
+    };
+    Ok(Generated { sequence, kernels: Vec::new(), sharing, seconds })
+}

@@ -1,0 +1,22 @@
+//! Orders copies that must behave as if they all happened at once.
+
+use itertools::Itertools;
+
+use super::buffers::{BufferId, Buffers};
+
+/// `moves` are (source, destination) with distinct destinations. Cycles are broken through temporaries.
+pub fn sequence(mut moves: Vec<(BufferId, BufferId)>, buffers: &mut Buffers) -> Vec<(BufferId, BufferId)> {
+    moves.retain(|(source, destination)| source != destination);
+    let mut ordered = Vec::new();
+    while !moves.is_empty() {
+        let reads = moves.iter().counts_by(|&(source, _)| source);
+        let before = ordered.len();
+        ordered.extend(moves.extract_if(.., |(_, destination)| !reads.contains_key(destination)));
+        if ordered.len() == before {
+            let (source, _) = &mut moves[0];
+            let spare = buffers.temporary(buffers.bytes(*source));
+            ordered.push((std::mem::replace(source, spare), spare));
+        }
+    }
+    ordered
+}

@@ -1,0 +1,69 @@
+//! Splits a reduction with too few results to fill the device into partial results and a second reduction.
+//!
+//! The split depends only on shapes and the target, so the order of a sum is the same on every run.
+
+use ferrox_ir::{Builder, Dims, Graph, Op, Region, Value, Values, other_axes, rewrite_graph};
+use ferrox_target::Target;
+
+use crate::with_bodies;
+
+pub fn run(graph: &Graph, target: &Target) -> Graph {
+    rewrite_graph(graph, |b, node, operands| match &node.op {
+        Op::Reduce { axes, body } => reduce(b, axes, body, operands, target),
+        op => b.push(with_bodies(op, |body| run(body, target)), operands),
+    })
+}
+
+fn reduce(b: &mut Builder, axes: &[usize], body: &Region, operands: &[Value], target: &Target) -> Values {
+    let (inputs, initial) = operands.split_at(operands.len() / 2);
+    let ty = b.ty(inputs[0]).clone();
+    let kept_axes = other_axes(ty.rank(), &[axes]);
+    let kept_dims = ty.sizes_of(&kept_axes);
+    let kept: usize = kept_dims.iter().product();
+    let extent = ty.count() / kept;
+    let keeps_minor_axis = ty.dims.iter().rposition(|&size| size > 1).is_some_and(|axis| !axes.contains(&axis));
+    let Some(wanted) = piece_length(kept, extent, keeps_minor_axis, target) else {
+        return b.push(Op::Reduce { axes: axes.into(), body: body.clone() }, operands);
+    };
+    // Pieces that divide the extent need no padding, and those of whole vectors are read fastest.
+    let near = (wanted / 2..=2 * wanted).filter(|length| extent.is_multiple_of(*length) && *length < extent);
+    let length =
+        near.min_by_key(|length| (length % 8 != 0, length.abs_diff(wanted))).unwrap_or(wanted.next_multiple_of(8));
+    let pieces = extent.div_ceil(length);
+
+    let (order, flat, axis, split) = match keeps_minor_axis {
+        true => ([axes, &kept_axes].concat(), [extent, kept], 0, [pieces, length, kept]),
+        false => ([&kept_axes, axes].concat(), [kept, extent], 1, [kept, pieces, length]),
+    };
+    let arrange = |(&input, &initial)| {
+        let ordered = b.transpose(input, &order);
+        let matrix = b.reshape(ordered, &flat);
+        let padded = b.pad_axis(matrix, initial, axis, 0, pieces * length - extent);
+        b.reshape(padded, &split)
+    };
+    let arranged: Values = inputs.iter().zip(initial).map(arrange).collect();
+    let partial =
+        b.push(Op::Reduce { axes: Dims::from_slice(&[axis + 1]), body: body.clone() }, &[&arranged, initial].concat());
+    let totals = reduce(b, &[axis], body, &[&partial, initial].concat(), target);
+    totals.into_iter().map(|total| b.reshape(total, &kept_dims)).collect()
+}
+
+/// About how many elements each partial result should cover, if the reduction should be split at all.
+fn piece_length(kept: usize, extent: usize, keeps_minor_axis: bool, target: &Target) -> Option<usize> {
+    let (total, blocks) = (kept * extent, 4 * target.processors);
+    match (target.is_gpu(), keeps_minor_axis) {
+        // Short sums also keep rounding errors small, and the columns of a piece in the cache.
+        (false, true) => (extent > 1024).then_some(128),
+        (false, false) => (extent > 8192).then_some(1024),
+        (true, true) => {
+            let is_starved = extent >= 8 * kept && total >= 1 << 18;
+            // A piece of a large matrix is a block's run of rows, which the kernel that makes them can sum as it goes.
+            let is_large = total >= 6 << 20 && extent >= 4 * blocks;
+            (extent > 2 * blocks && (is_starved || is_large)).then_some((extent / blocks).max(16))
+        }
+        (true, false) => {
+            let longest = if kept <= 8 { 1 << 14 } else { 1 << 16 };
+            (extent > longest && kept < 2 * target.processors).then_some((total / (2 * blocks)).clamp(2048, extent / 2))
+        }
+    }
+}
