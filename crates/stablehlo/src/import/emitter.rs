@@ -18,6 +18,7 @@ impl<'e> Emitter<'e> {
     pub fn emit(mut self) -> Result<Values> {
         let families: &[fn(&mut Self) -> Result<Option<Values>>] = match self.op.dialect {
             "stablehlo" => &[Self::elementwise, Self::movement, Self::numeric, Self::normalisation, Self::runtime],
+            "chlo" => &[Self::chlo],
             _ => &[],
         };
         let results = families.iter().find_map(|family| family(&mut self).transpose());

@@ -5,6 +5,7 @@
 
 mod attributes;
 mod calls;
+mod chlo;
 mod custom_call;
 mod elementwise;
 mod emitter;
