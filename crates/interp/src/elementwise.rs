@@ -136,7 +136,7 @@ pub(crate) fn float_binary(op: BinaryOp, x: f64, y: f64) -> f64 {
         BinaryOp::Mul => x * y,
         BinaryOp::Div => x / y,
         BinaryOp::Rem => x % y,
-        BinaryOp::Pow => libm::pow(x, y),
+        BinaryOp::Pow => f64::powf(x, y),
         BinaryOp::Atan2 => libm::atan2(x, y),
         BinaryOp::Max | BinaryOp::Min if x.is_nan() || y.is_nan() => f64::NAN,
         BinaryOp::Max => std::cmp::max_by(x, y, f64::total_cmp),
