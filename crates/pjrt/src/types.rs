@@ -11,7 +11,7 @@ const NUMBERS: &[(i32, ElementType)] = &[
     (10, F16), (11, F32), (12, F64), (13, Bf16), (14, C64), (15, C128),
     (16, F8E5M2), (17, F8E4M3Fn), (18, F8E4M3B11Fnuz), (19, F8E5M2Fnuz), (20, F8E4M3Fnuz),
     (21, I4), (22, U4), (23, Token), (24, I2), (25, U2),
-    (26, F8E4M3), (27, F8E3M4), (28, F8E8M0Fnu), (29, F4E2M1Fn),
+    (26, F8E4M3), (27, F8E3M4), (28, F8E8M0Fnu), (29, F4E2M1Fn), (32, F6E2M3Fn), (33, F6E3M2Fn),
 ];
 
 pub fn number(element: ElementType) -> Result<i32> {
