@@ -33,7 +33,8 @@ def on(kind):
 
 @pytest.mark.parametrize("name", DTYPES)
 def test_every_element_type_passes_through_a_program(name):
-    host = np.arange(-7, 8).reshape(3, 5).astype(getattr(ml_dtypes, name, name))
+    with np.errstate(invalid="ignore"):
+        host = np.arange(-7, 8).reshape(3, 5).astype(getattr(ml_dtypes, name, name))
     with jax.enable_x64(True):
         array = jax.device_put(host)
         assert_identical(array, host)

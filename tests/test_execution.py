@@ -51,7 +51,8 @@ def test_a_ref_is_updated_in_place():
 
 def test_an_impossible_allocation_fails_and_keeps_its_arguments():
     array = jax.device_put(np.float32(1))
-    fill = jax.jit(lambda x: (x + 1, jnp.broadcast_to(x, (2**24, 2**24))), donate_argnums=0)
+    # Together the results exceed the address space, so no overcommit can grant them.
+    fill = jax.jit(lambda x: (x + 1, [jnp.broadcast_to(x, (2**19, 2**19))] * 130), donate_argnums=0)
     with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):
         jax.block_until_ready(fill(array))
     assert_identical(increment(array), np.float32(2))

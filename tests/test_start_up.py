@@ -65,7 +65,7 @@ def test_dump_holds_every_stage(tmp_path):
     (folder,) = tmp_path.iterdir()
     assert (folder / "input.mlirbc").read_bytes().startswith(b"ML\xefR")
     assert "exponential" in (folder / "ir.txt").read_text()
-    assert "f32[4]" in (folder / "thunks.txt").read_text()
+    assert "kernel exponential" in (folder / "thunks.txt").read_text()
     assert [".entry" in ptx.read_text() for ptx in folder.glob("*.ptx")] == [True]
 
 

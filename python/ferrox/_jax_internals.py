@@ -124,6 +124,9 @@ class _RulesOnDemand(dict[Any, Any]):
                 borrow(_private("interpreters.mlir"), primitive)
         return super().__contains__(primitive)
 
+    def get(self, primitive: Any, default: Any = None) -> Any:
+        return self[primitive] if primitive in self else default  # noqa: SIM401
+
 
 @_feature("Lowering jax.debug, checkify and Pallas")
 def _enable_borrowed_rules() -> None:
