@@ -1,6 +1,5 @@
 //! Decodes attributes and locations. Those of other dialects, such as Shardy's, are never looked into.
 
-use std::borrow::Cow;
 use std::rc::Rc;
 
 use ferrox_ir::{Literal, TensorType};
@@ -23,11 +22,12 @@ pub struct Attributes<'t, 'a> {
     pub types: Types<'t, 'a>,
     /// By index and depth, so that sharing cannot make a container deeper than the limit.
     decoded: FxHashMap<(usize, usize), Attribute<'a>>,
+    strings: FxHashMap<usize, Rc<str>>,
 }
 
 impl<'t, 'a> Attributes<'t, 'a> {
     pub fn new(tables: &'t Tables<'a>) -> Self {
-        Self { tables, types: Types::new(&tables.types), decoded: FxHashMap::default() }
+        Self { tables, types: Types::new(&tables.types), decoded: FxHashMap::default(), strings: FxHashMap::default() }
     }
 
     pub fn get(&mut self, index: usize) -> Result<Attribute<'a>> {
@@ -51,9 +51,13 @@ impl<'t, 'a> Attributes<'t, 'a> {
         match (encoding, bytes.varint()?) {
             (Builtin, 0) | (Vhlo, 1) => bytes.list(|item| self.nested(item.index()?, depth + 1)).map(Attribute::Array),
             (Builtin, 1) | (Vhlo, 6) => bytes
-                .list(|item| Ok((string(self.tables, item.index()?)?, self.nested(item.index()?, depth + 1)?)))
+                .list(|item| Ok((string(self.tables, item.index()?)?.into(), self.nested(item.index()?, depth + 1)?)))
                 .map(Attribute::Dictionary),
-            (Builtin, 2) | (Vhlo, 14) => Ok(Attribute::String(self.tables.string(&mut bytes)?.into())),
+            (Builtin, 2) | (Vhlo, 14) => {
+                let index = bytes.index()?;
+                let text = *entry(&self.tables.strings, index)?;
+                Ok(Attribute::String(self.strings.entry(index).or_insert_with(|| text.into()).clone()))
+            }
             (Builtin, 8) | (Vhlo, 8 | 9) => self.number(bytes),
             (Vhlo, 2) => Ok(Attribute::Integer((bytes.varint()? != 0).into())),
             (Vhlo, 3) => case(bytes, &["EQ", "NE", "GE", "GT", "LE", "LT"]),
@@ -79,18 +83,16 @@ impl<'t, 'a> Attributes<'t, 'a> {
 }
 
 /// The attribute at `index`, which must be a string.
-fn string<'a>(tables: &Tables<'a>, index: usize) -> Result<Cow<'a, str>> {
+fn string<'a>(tables: &Tables<'a>, index: usize) -> Result<&'a str> {
     let Entry { encoding, mut bytes } = *entry(&tables.attributes, index)?;
     match (encoding, bytes.varint()?) {
-        (Builtin, 2) | (Vhlo, 14) => tables.string(&mut bytes),
+        (Builtin, 2) | (Vhlo, 14) => bytes.entry(&tables.strings).copied(),
         _ => Err(invalid!("attribute {index} is not a string")),
     }
 }
 
 pub fn location<'a>(tables: &Tables<'a>, index: usize) -> Result<Source<&'a str>> {
-    let text = |bytes: &mut Cursor<'a>| {
-        string(tables, bytes.index()?).map(|text| if let Cow::Borrowed(text) = text { text } else { "" })
-    };
+    let text = |bytes: &mut Cursor<'a>| string(tables, bytes.index()?);
     let Entry { encoding, mut bytes } = *entry(&tables.attributes, index)?;
     Ok(match (encoding, bytes.varint()?) {
         (Builtin, 10) => Source::Call { callee: bytes.index()?, caller: bytes.index()? },

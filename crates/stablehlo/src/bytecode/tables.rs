@@ -1,7 +1,5 @@
 //! Splits a file into its sections, and indexes their entries without decoding any.
 
-use std::borrow::Cow;
-
 use super::MAGIC;
 use super::cursor::{Cursor, entry};
 use super::schema::OperationKind;
@@ -31,7 +29,7 @@ pub struct Entry<'a> {
 }
 
 pub struct Tables<'a> {
-    strings: Vec<&'a [u8]>,
+    pub strings: Vec<&'a str>,
     pub kinds: Vec<OperationKind<'a>>,
     pub attributes: Vec<Entry<'a>>,
     pub types: Vec<Entry<'a>>,
@@ -48,11 +46,6 @@ impl<'a> Tables<'a> {
         let (attributes, types) = entries(section(ENTRY_SIZES)?, section(ENTRIES)?, &dialects)?;
         let properties = sections[PROPERTIES].map_or(Ok(Vec::new()), |mut section| section.list(Cursor::blob))?;
         Ok(Self { strings, kinds, attributes, types, properties, operations: section(OPERATIONS)? })
-    }
-
-    /// The string whose index comes next. Some hold binary data, which nothing here reads.
-    pub fn string(&self, cursor: &mut Cursor<'a>) -> Result<Cow<'a, str>> {
-        Ok(String::from_utf8_lossy(cursor.entry(&self.strings)?))
     }
 }
 
@@ -74,15 +67,17 @@ fn sections(source: &[u8]) -> Result<[Option<Cursor<'_>>; PROPERTIES + 1]> {
     Ok(sections)
 }
 
-fn strings(mut section: Cursor<'_>) -> Result<Vec<&[u8]>> {
+/// A string of binary data, such as a custom call's configuration, is read as empty.
+fn strings(mut section: Cursor<'_>) -> Result<Vec<&str>> {
     let sizes: Vec<_> = section.list(Cursor::index)?;
-    let terminated = sizes.into_iter().rev().map(|size| section.bytes(size));
-    terminated.map(|bytes| bytes.map(|bytes| bytes.strip_suffix(&[0]).unwrap_or(bytes))).collect()
+    let text =
+        |terminated| str::from_utf8(terminated).ok().and_then(|text| text.strip_suffix('\0')).unwrap_or_default();
+    sizes.into_iter().rev().map(|size| section.bytes(size).map(text)).collect()
 }
 
 /// The names of the dialects and of the operations.
-fn names<'a>(mut section: Cursor<'a>, strings: &[&'a [u8]]) -> Result<(Vec<&'a str>, Vec<OperationKind<'a>>)> {
-    let name = |index| str::from_utf8(entry(strings, index)?).map_err(|_| invalid!("a name is not UTF-8"));
+fn names<'a>(mut section: Cursor<'a>, strings: &[&'a str]) -> Result<(Vec<&'a str>, Vec<OperationKind<'a>>)> {
+    let name = |index| entry(strings, index).copied();
     let dialects: Vec<_> = section.list(|section| {
         let (index, has_version) = section.index_and_flag()?;
         if has_version {

@@ -1,6 +1,6 @@
 //! Typed access to the attributes of an operation.
 
-use ferrox_ir::{Dims, Indexing, PadAxis, WindowAxis};
+use ferrox_ir::{Dims, Indexing, MAX_RANK, PadAxis, WindowAxis};
 use smallvec::{SmallVec, smallvec};
 
 use crate::error::{Result, ensure, invalid};
@@ -53,7 +53,9 @@ impl<'a> Operation<'a> {
             match attribute {
                 Attribute::Integer(value) => values.push(*value),
                 Attribute::Dense(dense) => values.extend(dense.integers()?),
-                Attribute::Array(rows) => rows.iter().try_for_each(|row| collect(row, values))?,
+                Attribute::Array(rows) if rows.len() <= 2 * MAX_RANK => {
+                    rows.iter().try_for_each(|row| collect(row, values))?
+                }
                 _ => return None,
             }
             (values.len() <= 1 << 12).then_some(())

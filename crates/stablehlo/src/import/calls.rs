@@ -14,7 +14,7 @@ use crate::tree::{Attribute, Block, LocationId, Operation, Type};
 pub struct CallSites<'p> {
     /// Each function, and where it was called from.
     active: Vec<(&'p Operation<'p>, Option<Arc<Location>>)>,
-    /// The location of an operation as seen through a call. Every location outlives the import, so its address is a key.
+    /// The location of an operation as seen through a call. No location is freed meanwhile, so addresses are keys.
     joined: FxHashMap<(*const Location, LocationId), Arc<Location>>,
 }
 

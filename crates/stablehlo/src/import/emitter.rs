@@ -5,6 +5,9 @@ use ferrox_ir::{Builder, ElementType, Op, TensorType, Value, Values};
 use crate::error::{Result, invalid, unsupported};
 use crate::tree::Operation;
 
+/// Imports an operation, if it is one of this family's.
+type Family<'e> = fn(&mut Emitter<'e>) -> Result<Option<Values>>;
+
 pub struct Emitter<'e> {
     pub builder: &'e mut Builder,
     pub op: &'e Operation<'e>,
@@ -16,7 +19,7 @@ pub struct Emitter<'e> {
 impl<'e> Emitter<'e> {
     /// Imports an operation that has no use for regions or functions.
     pub fn emit(mut self) -> Result<Values> {
-        let families: &[fn(&mut Self) -> Result<Option<Values>>] = match self.op.dialect {
+        let families: &[Family<'e>] = match self.op.dialect {
             "stablehlo" => &[Self::elementwise, Self::movement, Self::numeric, Self::normalisation, Self::runtime],
             "chlo" => &[Self::chlo],
             _ => &[],

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrox_ir::{Builder, ElementType, Graph, Node, Op, Region, TensorType, Value, Values};
+use ferrox_ir::{Builder, Direction, ElementType, Graph, Node, Op, Region, TensorType, Value, Values, rewrite};
 use smallvec::smallvec;
 
 use super::emitter::Emitter;
@@ -75,9 +75,12 @@ impl<'p> Importer<'p> {
     /// Imports a region that is applied to elements.
     pub(super) fn scalar_region(&mut self, block: &'p Block<'p>) -> Result<Region, Failure> {
         let (mut regions, captured) = self.siblings(std::slice::from_ref(block))?;
-        let region = regions.remove(0);
+        let mut region = regions.remove(0);
         if !captured.is_empty() {
             return Err(unsupported!("its region reads a value from outside that is not a constant").into());
+        }
+        if region.any_node(&|_, node| matches!(node.op, Op::Case(_))) {
+            region = Arc::new(rewrite(&region, &mut select_branch));
         }
         if let Some((_, node)) = region.nodes().find(|(_, node)| !is_scalar(&region, node)) {
             return Err(unsupported!("its region holds a {} that is not an op on scalars", node.op.name()).into());
@@ -106,7 +109,25 @@ impl<'p> Importer<'p> {
 
 fn is_scalar(region: &Graph, node: &Node) -> bool {
     let is_plain = matches!(node.op, Op::Parameter(..) | Op::Constant(_) | Op::Broadcast { .. } | Op::Reshape(_));
-    (is_plain || node.op.is_elementwise()) && node.results().all(|value| region.ty(value).rank() == 0)
+    let is_number = |ty: &TensorType| ty.rank() == 0 && ty.element != ElementType::Token;
+    (is_plain || node.op.is_elementwise()) && node.results().all(|value| is_number(region.ty(value)))
+}
+
+/// Replaces a choice between scalar branches: all are computed, and the results of one selected.
+fn select_branch(builder: &mut Builder, op: &Op, operands: &[Value]) -> Option<Values> {
+    let (Op::Case(branches), [index, arguments @ ..]) = (op, operands) else { return None };
+    if !branches.iter().all(|branch| branch.nodes().all(|(_, node)| is_scalar(branch, node))) {
+        return None;
+    }
+    let (last, others) = branches.split_last()?;
+    let mut results = builder.inline(last, arguments);
+    for (position, branch) in others.iter().enumerate() {
+        let is_taken = builder.compare_with(Direction::Eq, *index, position as f64);
+        for (result, choice) in results.iter_mut().zip(builder.inline(branch, arguments)) {
+            *result = builder.select(is_taken, choice, *result);
+        }
+    }
+    Some(results)
 }
 
 impl Emitter<'_> {
@@ -173,9 +194,7 @@ impl Emitter<'_> {
     fn map(&mut self, body: &Graph) -> Result<Values> {
         let dims = &self.result(0)?.dims;
         let expected = body.parameters().iter().map(|&parameter| TensorType::new(body.ty(parameter).element, dims));
-        let is_array = |ty: &TensorType| ty.element != ElementType::Token;
-        let actual = self.builder.types(self.operands);
-        let fits = !actual.is_empty() && actual.iter().all(is_array) && expected.eq(actual);
+        let fits = !self.operands.is_empty() && expected.eq(self.builder.types(self.operands));
         ensure!(fits, "the operands do not match its region and its result");
         Ok(self.builder.map(body, self.operands))
     }

@@ -101,11 +101,13 @@ impl<'a> Parser<'a> {
 
     /// The region that applies the operation whose name comes next to two scalars like `initial`.
     fn applied(&mut self, initial: Type) -> Result<Block<'a>> {
+        let (line, column) = self.input.line_and_column();
         let (dialect, name) = self.input.word()?.split_once('.').ok_or_else(|| invalid!("the name has no dialect"))?;
         let scalar =
             if let Type::Tensor(ty) = initial { Type::Tensor(TensorType::scalar(ty.element)) } else { initial };
         let (arguments, results) = (self.declare([scalar.clone(), scalar.clone()]), self.declare([scalar]));
-        let location = self.add_location(Source::Unknown);
+        let location = self.add_location(Source::File { file: self.origin.into(), line, column });
+        self.used_locations.push(location);
         let plain = || Operation { dialect, name, location, ..Operation::default() };
         let returned = Operation { name: "return", operands: smallvec![results.start], ..plain() };
         let applied = Operation { operands: arguments.clone().collect(), results, ..plain() };
