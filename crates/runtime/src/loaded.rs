@@ -28,6 +28,7 @@ struct State {
     requests: Requests,
     module: Box<dyn Module>,
     sources: Vec<Source>,
+    result_bytes: usize,
     previous_issue: Mutex<Option<Duration>>,
 }
 
@@ -79,7 +80,9 @@ impl LoadedProgram {
             })
         });
         let sources = sources.collect::<Result<_>>()?;
-        Ok(Self(Arc::new(State { device, program, requests, module, sources, previous_issue: Mutex::default() })))
+        let result_bytes = program.results.iter().map(|result| result.ty.bytes()).fold(0, usize::saturating_add);
+        let previous_issue = Mutex::default();
+        Ok(Self(Arc::new(State { device, program, requests, module, sources, result_bytes, previous_issue })))
     }
 
     pub fn device(&self) -> &Device {
@@ -98,7 +101,7 @@ impl LoadedProgram {
     pub fn execute(&self, arguments: &mut Vec<Buffer>, channels: Option<Arc<dyn HostChannels>>) -> Result<Execution> {
         let State { device, program, requests, module, previous_issue, .. } = &*self.0;
         self.check(arguments)?;
-        device.queue().wait_for_room();
+        device.queue().wait_for_room(self.0.result_bytes);
         let job = self.bind(arguments, channels)?;
         arguments.clear();
 

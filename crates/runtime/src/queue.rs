@@ -10,8 +10,9 @@ use parking_lot::{Condvar, Mutex};
 use crate::event::Issued;
 use crate::{Error, Event, Result, catch_panic};
 
-/// How far a caller may run ahead. Each waiting execution holds its results' memory.
-const DEPTH: usize = 16;
+/// How far a caller may run ahead: in jobs, and in the memory that they hold.
+const DEPTH: usize = 32;
+const WAITING_BYTES: usize = 256 << 20;
 /// Kernels for the CPU keep their scratch arrays on the stack.
 const STACK_BYTES: usize = 16 << 20;
 
@@ -73,9 +74,11 @@ impl Queue {
         Event::issued(issued)
     }
 
-    pub fn wait_for_room(&self) {
+    /// Waits until there is room for a job that holds `bytes` of new memory.
+    pub fn wait_for_room(&self, bytes: usize) {
+        let depth = (WAITING_BYTES / bytes.max(1)).clamp(1, DEPTH);
         let mut state = self.shared.state.lock();
-        while state.jobs.len() >= DEPTH && thread::current().id() != self.worker {
+        while state.jobs.len() >= depth && thread::current().id() != self.worker {
             self.shared.room.wait(&mut state);
         }
     }
