@@ -1,1 +1,38 @@
 //! The GPU executor: contexts, memory, graphs and libraries.
+//!
+//! The driver and cuBLASLt are loaded at run time, so this builds, and fails with a clear error, without them.
+
+mod builtins;
+mod completion;
+mod driver;
+mod executor;
+mod gemm;
+mod graph;
+mod kernels;
+mod libraries;
+mod memory;
+mod module;
+mod shutdown;
+mod stream;
+mod transfer;
+
+use std::collections::BTreeMap;
+
+use ferrox_runtime::{Device, Result, catch_panic};
+use parking_lot::Mutex;
+
+pub use driver::context::{Activation, Context, ContextMap};
+pub use driver::device_count;
+pub use libraries::add_library_directories;
+
+/// The device for a card. It is started on first use, and lasts as long as the process.
+pub fn executor(ordinal: usize) -> Result<Device> {
+    static DEVICES: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
+    let mut devices = DEVICES.lock();
+    if let Some(device) = devices.get(&ordinal) {
+        return Ok(device.clone());
+    }
+    let device = catch_panic(|| Device::new(executor::Gpu::start(ordinal)?))?;
+    devices.insert(ordinal, device.clone());
+    Ok(device)
+}

@@ -1,0 +1,120 @@
+//! Assembling, loading and launching kernels.
+
+use std::ffi::{CString, c_void};
+use std::{ptr, slice};
+
+use cudarc::driver::sys::{self, CUfunc_st, CUjit_option, CUjitInputType, CUlinkState, CUmod_st};
+use ferrox_runtime::{Error, Result};
+use smallvec::SmallVec;
+
+use super::stream::Stream;
+use super::{Handle, cuda, log_failure, text_before_nul};
+
+/// A kernel's arguments, which are all 64 bits wide.
+pub type Arguments = SmallVec<[u64; 16]>;
+
+/// Code on the card.
+pub struct Image(Handle<CUmod_st>);
+
+/// A kernel, valid while its image lives.
+#[derive(Clone, Copy)]
+pub struct Function(Handle<CUfunc_st>);
+
+/// A launch, less its arguments.
+#[derive(Clone, Copy)]
+pub struct Grid {
+    pub function: Function,
+    pub blocks: u32,
+    pub threads: u32,
+}
+
+/// Turns PTX into a cubin for the current card. Unlike loading PTX as a module, this runs in parallel.
+pub fn assemble(ptx: &str) -> Result<Vec<u8>> {
+    let ptx = c_string(ptx)?;
+    let mut log = [0u8; 2048];
+    let mut options = [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+    let mut values: [*mut c_void; 2] = [log.as_mut_ptr().cast(), ptr::without_provenance_mut(log.len())];
+    let mut linker = ptr::null_mut();
+    // SAFETY: the options, their values and the log outlive the linker, which is destroyed after its last use.
+    let cubin = unsafe {
+        cuda!(cuLinkCreate_v2(options.len() as u32, options.as_mut_ptr(), values.as_mut_ptr(), &mut linker))?;
+        let cubin = link(linker, &ptx);
+        log_failure(cuda!(cuLinkDestroy(linker)));
+        cubin
+    };
+    cubin.map_err(|error| Error::new(error.kind(), format!("{error}\n{}", text_before_nul(&log)).trim_end()))
+}
+
+/// # Safety
+/// `linker` must be live.
+unsafe fn link(linker: CUlinkState, ptx: &CString) -> Result<Vec<u8>> {
+    let (text, length) = (ptx.as_ptr().cast_mut().cast(), ptx.as_bytes_with_nul().len());
+    let (kind, name) = (CUjitInputType::CU_JIT_INPUT_PTX, c"kernel".as_ptr());
+    let (mut cubin, mut bytes) = (ptr::null_mut(), 0);
+    // SAFETY: the driver only reads the text, and the cubin that it describes lives as long as the linker.
+    unsafe {
+        cuda!(cuLinkAddData_v2(linker, kind, text, length, name, 0, ptr::null_mut(), ptr::null_mut()))?;
+        cuda!(cuLinkComplete(linker, &mut cubin, &mut bytes))?;
+        Ok(slice::from_raw_parts(cubin.cast::<u8>(), bytes).to_vec())
+    }
+}
+
+impl Image {
+    /// `cubin` is what [`assemble`] gave.
+    pub fn load(cubin: &[u8]) -> Result<Self> {
+        // SAFETY: a cubin states its own size, and the driver copies it.
+        Handle::from_call(|handle| unsafe { cuda!(cuModuleLoadData(handle, cubin.as_ptr().cast())) }).map(Self)
+    }
+
+    pub fn function(&self, name: &str) -> Result<Function> {
+        let name = c_string(name)?;
+        // SAFETY: the module is live, and the driver writes one handle.
+        Handle::from_call(|handle| unsafe { cuda!(cuModuleGetFunction(handle, self.0.0, name.as_ptr())) }).map(Function)
+    }
+}
+
+impl Drop for Image {
+    fn drop(&mut self) {
+        // SAFETY: the module is live; its owner has waited for its launches.
+        log_failure(unsafe { cuda!(cuModuleUnload(self.0.0)) });
+    }
+}
+
+impl Grid {
+    /// `arguments` must be all that the kernel takes.
+    pub fn launch(self, stream: &Stream, arguments: &[u64]) -> Result<()> {
+        let Self { function: Function(Handle(function)), blocks, threads } = self;
+        self.with_parameters(arguments, |parameters| {
+            let (arguments, extra) = (parameters.kernelParams, parameters.extra);
+            // SAFETY: the handles are live, and the driver copies the arguments.
+            unsafe { cuda!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream.raw(), arguments, extra)) }
+        })
+    }
+
+    pub(super) fn with_parameters<T>(
+        self,
+        arguments: &[u64],
+        call: impl FnOnce(&sys::CUDA_KERNEL_NODE_PARAMS) -> T,
+    ) -> T {
+        let mut pointers: SmallVec<[*mut c_void; 16]> =
+            arguments.iter().map(|argument| ptr::from_ref(argument).cast_mut().cast()).collect();
+        call(&sys::CUDA_KERNEL_NODE_PARAMS {
+            func: self.function.0.0,
+            gridDimX: self.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: self.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: 0,
+            kernelParams: pointers.as_mut_ptr(),
+            extra: ptr::null_mut(),
+            kern: ptr::null_mut(),
+            ctx: ptr::null_mut(),
+        })
+    }
+}
+
+fn c_string(text: &str) -> Result<CString> {
+    CString::new(text).map_err(|_| Error::invalid_argument("a kernel's text holds a NUL"))
+}

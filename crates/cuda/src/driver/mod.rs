@@ -1,0 +1,216 @@
+//! Checked calls to the CUDA driver, and owners for its objects.
+//!
+//! Except in `context`, a call expects its thread to have activated the context.
+
+pub mod code;
+pub mod context;
+pub mod graph;
+pub mod memory;
+pub mod stream;
+
+use std::ffi::{CStr, c_char};
+use std::ptr;
+use std::sync::OnceLock;
+
+use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
+use ferrox_runtime::{Error, ErrorKind, Result};
+use ferrox_target::{Architecture, Capability, Target};
+
+/// `cudarc` panics on a missing symbol. This version has all that are used without a further check.
+const OLDEST_DRIVER: Version = Version(12, 0);
+const OLDEST_CARD: Capability = Capability { major: 7, minor: 5 };
+
+/// Calls a function of the driver, and turns its status into a `Result`.
+macro_rules! cuda {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::shutdown::guarded(|| {
+            $crate::driver::check(cudarc::driver::sys::$function($($argument),*), stringify!($function))
+        })
+    };
+}
+use cuda;
+
+/// A version of CUDA: major and minor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version(pub i32, pub i32);
+
+/// An opaque handle of the driver or a library.
+pub struct Handle<T>(pub *mut T);
+
+// SAFETY: CUDA's handles belong to no thread. Those of graphs need their use serialised, which `&mut` sees to.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<T> {}
+
+impl<T> Handle<T> {
+    /// The handle that `create` writes.
+    pub fn from_call(create: impl FnOnce(*mut *mut T) -> Result<()>) -> Result<Self> {
+        let mut handle = ptr::null_mut();
+        create(&raw mut handle)?;
+        Ok(Self(handle))
+    }
+}
+
+impl<T> Clone for Handle<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Handle<T> {}
+
+/// Loads and initialises the driver, once. This comes before any other call.
+pub fn start() -> Result<Version> {
+    static STARTED: OnceLock<Result<Version>> = OnceLock::new();
+    STARTED.get_or_init(initialise).clone()
+}
+
+fn initialise() -> Result<Version> {
+    // SAFETY: this only tries to load the driver's library.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(Error::unavailable("no NVIDIA driver is installed: libcuda.so.1 cannot be loaded"));
+    }
+    let mut number = 0;
+    // SAFETY: every driver has this function, and it needs no initialisation.
+    unsafe { cuda!(cuDriverGetVersion(&mut number)) }?;
+    let version = Version(number / 1000, number % 1000 / 10);
+    if version < OLDEST_DRIVER {
+        return Err(Error::unavailable(format!(
+            "the NVIDIA driver is too old: it supports CUDA {}.{}, and Ferrox needs {}.{}",
+            version.0, version.1, OLDEST_DRIVER.0, OLDEST_DRIVER.1
+        )));
+    }
+    // SAFETY: takes no pointer.
+    match unsafe { sys::cuInit(0) } {
+        CUresult::CUDA_ERROR_NO_DEVICE => Err(no_card()),
+        status => check(status, "cuInit")
+            .map(|()| version)
+            .map_err(|error| Error::unavailable(format!("the NVIDIA driver cannot start: {error}"))),
+    }
+}
+
+/// How many cards there are: at least one, or an error that says why there is none.
+pub fn device_count() -> Result<usize> {
+    start()?;
+    let mut count = 0;
+    // SAFETY: the driver writes one integer.
+    unsafe { cuda!(cuDeviceGetCount(&mut count)) }?;
+    if count > 0 { Ok(count as usize) } else { Err(no_card()) }
+}
+
+fn no_card() -> Error {
+    Error::unavailable("the NVIDIA driver finds no card (CUDA_VISIBLE_DEVICES may hide it)")
+}
+
+#[derive(Clone, Copy)]
+pub struct Card(sys::CUdevice);
+
+impl Card {
+    pub fn get(ordinal: usize) -> Result<Self> {
+        let count = device_count()?;
+        if ordinal >= count {
+            return Err(Error::invalid_argument(format!("there is no card {ordinal}: the driver finds {count}")));
+        }
+        let mut device = 0;
+        // SAFETY: the driver writes one integer.
+        unsafe { cuda!(cuDeviceGet(&mut device, ordinal as i32)) }?;
+        Ok(Self(device))
+    }
+
+    /// Fails for a card that Ferrox cannot use.
+    pub fn target(self, has_gemm_library: bool) -> Result<Target> {
+        use CUdevice_attribute::*;
+        let name = self.name()?;
+        let capability = Capability {
+            major: self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+            minor: self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+        };
+        if capability < OLDEST_CARD {
+            return Err(Error::unavailable(format!("{name} is too old: it is {capability}, below {OLDEST_CARD}")));
+        }
+        if self.attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? == 0 {
+            return Err(Error::unavailable(format!("the driver offers no memory pools on {name}")));
+        }
+        let memory_hz = f64::from(self.attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?) * 1e3;
+        let bus_bytes = f64::from(self.attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?) / 8.0;
+        Ok(Target {
+            name,
+            architecture: Architecture::Gpu(capability),
+            processors: self.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            clock_hz: f64::from(self.attribute(CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?) * 1e3,
+            // Data moves on both edges of the clock.
+            bandwidth: 2.0 * memory_hz * bus_bytes,
+            last_level_cache_bytes: self.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize,
+            has_gemm_library,
+        })
+    }
+
+    pub fn memory_bytes(self) -> Result<usize> {
+        let mut bytes = 0;
+        // SAFETY: the driver writes one size.
+        unsafe { cuda!(cuDeviceTotalMem_v2(&mut bytes, self.0)) }?;
+        Ok(bytes)
+    }
+
+    fn name(self) -> Result<String> {
+        let mut name = [0u8; 256];
+        // SAFETY: the driver writes no more than the length that it is given.
+        unsafe { cuda!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, self.0)) }?;
+        Ok(text_before_nul(&name))
+    }
+
+    fn attribute(self, attribute: CUdevice_attribute) -> Result<u32> {
+        let mut value = 0;
+        // SAFETY: the driver writes one integer.
+        unsafe { cuda!(cuDeviceGetAttribute(&mut value, attribute, self.0)) }?;
+        Ok(value as u32)
+    }
+}
+
+fn text_before_nul(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
+}
+
+fn check(status: CUresult, function: &str) -> Result<()> {
+    if status == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(describe(status, function)) }
+}
+
+#[cold]
+fn describe(status: CUresult, function: &str) -> Error {
+    use CUresult::*;
+    let kind = match status {
+        CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfMemory,
+        CUDA_ERROR_NOT_INITIALIZED
+        | CUDA_ERROR_DEINITIALIZED
+        | CUDA_ERROR_DEVICE_UNAVAILABLE
+        | CUDA_ERROR_JIT_COMPILER_NOT_FOUND
+        | CUDA_ERROR_UNSUPPORTED_PTX_VERSION => ErrorKind::Unavailable,
+        CUDA_ERROR_ILLEGAL_ADDRESS
+        | CUDA_ERROR_ILLEGAL_INSTRUCTION
+        | CUDA_ERROR_MISALIGNED_ADDRESS
+        | CUDA_ERROR_INVALID_ADDRESS_SPACE
+        | CUDA_ERROR_INVALID_PC
+        | CUDA_ERROR_HARDWARE_STACK_ERROR
+        | CUDA_ERROR_ECC_UNCORRECTABLE
+        | CUDA_ERROR_LAUNCH_TIMEOUT
+        | CUDA_ERROR_LAUNCH_FAILED => ErrorKind::DeviceFault,
+        _ => ErrorKind::Internal,
+    };
+    let mut text: *const c_char = ptr::null();
+    // SAFETY: the driver writes a pointer to a static string, or null.
+    let text = unsafe {
+        sys::cuGetErrorString(status, &mut text);
+        if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
+    };
+    let consequence = if kind == ErrorKind::DeviceFault { "; this process can no longer use the card" } else { "" };
+    Error::new(kind, format!("{function}: {} (CUDA error {}){consequence}", text.to_string_lossy(), status as u32))
+}
+
+/// For a failure in a destructor, which has no caller to go to.
+fn log_failure(outcome: Result<()>) {
+    if let Err(error) = outcome
+        && !crate::shutdown::is_exiting()
+    {
+        tracing::debug!(%error, "the driver did not release an object");
+    }
+}

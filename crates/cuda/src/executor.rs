@@ -1,0 +1,115 @@
+//! A card, with everything that its programs share.
+
+use std::sync::{Arc, OnceLock};
+use std::thread;
+
+use ferrox_program::Program;
+use ferrox_runtime::device_time::DeviceType;
+use ferrox_runtime::executor::{self, Executor, Module, Requests};
+use ferrox_runtime::memory::{Charge, Memory};
+use ferrox_runtime::{Error, Result};
+use ferrox_target::Target;
+
+use crate::builtins::Builtins;
+use crate::completion::Completions;
+use crate::driver::stream::Stream;
+use crate::driver::{self, Card, Version};
+use crate::gemm::GemmLibrary;
+use crate::kernels::KernelCache;
+use crate::memory::{Allocator, Buffer};
+use crate::module::GpuModule;
+use crate::transfer::Transfers;
+use crate::{Context, libraries, shutdown};
+
+/// It is never dropped, so memory and events refer to it without counting.
+pub struct Gpu {
+    pub driver: Version,
+    pub target: Target,
+    /// All work and every release of memory is ordered by this one stream.
+    pub stream: Stream,
+    pub allocator: Allocator,
+    pub transfers: Transfers,
+    pub completions: Completions,
+    pub kernels: KernelCache,
+    pub gemms: GemmLibrary,
+    builtins: OnceLock<Result<Builtins>>,
+    /// Last, so that it outlives the rest if starting fails.
+    pub context: Arc<Context>,
+}
+
+impl Gpu {
+    pub fn start(ordinal: usize) -> Result<&'static Self> {
+        let driver = driver::start()?;
+        let gemm_library = libraries::find_cublas_lt(driver);
+        let target = Card::get(ordinal)?.target(gemm_library.is_some())?;
+        let context = Context::create(ordinal)?;
+        let _active = context.activate()?;
+        let gpu: &'static Self = Box::leak(Box::new(Self {
+            driver,
+            target,
+            stream: Stream::new()?,
+            allocator: Allocator::new(context.card())?,
+            transfers: Transfers::default(),
+            completions: Completions::start()?,
+            kernels: KernelCache::new()?,
+            gemms: GemmLibrary::new(gemm_library)?,
+            builtins: OnceLock::new(),
+            context: context.clone(),
+        }));
+        shutdown::install();
+        // Each of these is slow the first time. A failure here recurs when the thing is needed.
+        spawn("ferrox-warm", || drop(gpu.warm_memory()))?;
+        spawn("ferrox-warm", || drop(gpu.builtins()))?;
+        gpu.gemms.warm(gpu)?;
+        Ok(gpu)
+    }
+
+    pub fn builtins(&self) -> Result<&Builtins> {
+        self.builtins.get_or_init(|| Builtins::load(self)).as_ref().map_err(Clone::clone)
+    }
+
+    fn warm_memory(&self) -> Result<()> {
+        let _active = self.context.activate()?;
+        self.allocator.warm(self)?;
+        self.transfers.warm()
+    }
+}
+
+impl Executor for &'static Gpu {
+    fn ordinal(&self) -> usize {
+        self.context.ordinal()
+    }
+
+    fn target(&self) -> &Target {
+        &self.target
+    }
+
+    fn device_type(&self) -> DeviceType {
+        DeviceType::Gpu
+    }
+
+    fn capacity(&self) -> Option<usize> {
+        Some(self.allocator.capacity())
+    }
+
+    fn allocate(&self, charge: Charge) -> Result<Arc<dyn Memory>> {
+        Ok(Arc::new(Buffer::new(self, charge)?))
+    }
+
+    fn release_memory(&self) -> Result<()> {
+        self.allocator.release(self)
+    }
+
+    fn load(&self, program: &Arc<Program>, requests: &Requests) -> Result<Box<dyn Module>> {
+        Ok(Box::new(GpuModule::load(self, program, requests)?))
+    }
+
+    fn stream(&self) -> &dyn executor::Stream {
+        self
+    }
+}
+
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+    let thread = thread::Builder::new().name(name.into()).spawn(work);
+    thread.map(drop).map_err(|error| Error::unavailable(format!("cannot start a thread: {error}")))
+}

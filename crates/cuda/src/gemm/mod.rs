@@ -1,0 +1,118 @@
+//! Matrix products through cuBLASLt.
+
+mod api;
+mod plan;
+
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use ferrox_ir::{ElementType, Precision};
+use ferrox_program::Gemm;
+use ferrox_runtime::{Error, Result};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use self::api::Api;
+pub use self::plan::Plan;
+use crate::driver::graph::Graph;
+use crate::driver::stream::Stream;
+use crate::executor::{Gpu, spawn};
+use crate::memory::Block;
+use crate::shutdown;
+
+/// What NVIDIA recommends for Hopper. Products run one at a time, so one workspace serves them all.
+const WORKSPACE_BYTES: usize = 32 << 20;
+/// Programs keep their own plans, so forgetting these costs only a new search.
+const CACHED_PLANS: usize = 4096;
+
+/// The left operand, the right one and the result.
+pub type Addresses = [u64; 3];
+
+type SharedPlan = Arc<OnceLock<Result<Arc<Plan>>>>;
+
+pub struct GemmLibrary {
+    path: Option<PathBuf>,
+    api: OnceLock<Result<Api>>,
+    plans: Mutex<FxHashMap<Gemm, SharedPlan>>,
+    workspace: OnceLock<Block>,
+    capturing: Mutex<Stream>,
+}
+
+impl GemmLibrary {
+    pub fn new(path: Option<PathBuf>) -> Result<Self> {
+        let capturing = Mutex::new(Stream::new()?);
+        Ok(Self { path, api: OnceLock::new(), plans: Mutex::default(), workspace: OnceLock::new(), capturing })
+    }
+
+    /// Starts to load the library, and the families of kernels that most programs need: each takes tens of
+    /// milliseconds, and an unaligned size has its own.
+    pub fn warm(&'static self, gpu: &'static Gpu) -> Result<()> {
+        let families = [(ElementType::F32, 512), (ElementType::Bf16, 512), (ElementType::F32, 10)];
+        families.into_iter().try_for_each(|(element, n)| {
+            let gemm = Gemm {
+                batch: 1,
+                m: 512,
+                n,
+                k: 512,
+                transpose_lhs: false,
+                transpose_rhs: false,
+                operands: element,
+                result: element,
+                precision: Precision::Default,
+            };
+            spawn("ferrox-warm", move || drop(self.plan(gpu, &gemm).inspect(|_| shutdown::install())))
+        })
+    }
+
+    /// Finds the plan, or waits for the thread that is making it.
+    pub fn plan(&'static self, gpu: &Gpu, gemm: &Gemm) -> Result<Arc<Plan>> {
+        let mut plans = self.plans.lock();
+        if plans.len() >= CACHED_PLANS {
+            plans.clear();
+        }
+        let shared = plans.entry(*gemm).or_default().clone();
+        drop(plans);
+        shared.get_or_init(|| self.make_plan(gpu, gemm)).clone().map_err(|error| {
+            self.plans.lock().remove(gemm);
+            error.within(format_args!("the product {gemm}"))
+        })
+    }
+
+    pub fn run(&self, gpu: &'static Gpu, plan: &Plan, addresses: Addresses) -> Result<()> {
+        plan.issue(&gpu.stream, addresses, self.workspace(gpu, plan)?)
+    }
+
+    pub fn capture(&self, gpu: &'static Gpu, plan: &Plan, addresses: Addresses) -> Result<Graph> {
+        self.capture_at(plan, addresses, self.workspace(gpu, plan)?)
+    }
+
+    fn capture_at(&self, plan: &Plan, addresses: Addresses, workspace: u64) -> Result<Graph> {
+        Graph::capture(&mut self.capturing.lock(), |stream| plan.issue(stream, addresses, workspace))
+    }
+
+    fn make_plan(&'static self, gpu: &Gpu, gemm: &Gemm) -> Result<Arc<Plan>> {
+        let _active = gpu.context.activate()?;
+        let api = self.api()?;
+        let _span = tracing::debug_span!("plan a product", %gemm).entered();
+        let plan = shutdown::guarded(|| Plan::new(api, gemm, WORKSPACE_BYTES))?;
+        // The library loads a kernel when it is first issued. Capturing does that now, beside the assembly of the
+        // program's own kernels; the graph never runs, so any addresses will do.
+        let _ = self.capture_at(&plan, [1 << 40, 2 << 40, 3 << 40], 4 << 40);
+        Ok(Arc::new(plan))
+    }
+
+    fn api(&self) -> Result<&Api> {
+        let missing = "cuBLASLt was not found: install nvidia-cublas, or list its directory in FERROX_LIBRARY_PATH";
+        let path = self.path.as_ref().ok_or_else(|| Error::unavailable(missing))?;
+        let load = || tracing::debug_span!("load cuBLASLt").in_scope(|| shutdown::guarded(|| Api::load(path)));
+        self.api.get_or_init(load).as_ref().map_err(Clone::clone)
+    }
+
+    fn workspace(&self, gpu: &'static Gpu, plan: &Plan) -> Result<u64> {
+        if plan.workspace_bytes() > 0 && self.workspace.get().is_none() {
+            let block = Block::new(gpu, WORKSPACE_BYTES).map_err(|error| error.within("cuBLASLt's workspace"))?;
+            self.workspace.get_or_init(|| block);
+        }
+        Ok(self.workspace.get().map_or(0, Block::address))
+    }
+}

@@ -1,0 +1,107 @@
+//! Turning thunks into a graph's nodes.
+
+use ferrox_program::{Thunk, ThunkKind};
+use ferrox_runtime::memory::Bindings;
+use ferrox_runtime::{Error, Result};
+
+use super::instance::{Argument, BoundGraph, Nodes};
+use super::partition::{Round, rounds};
+use crate::builtins::Control;
+use crate::driver::code::Grid;
+use crate::driver::graph::{Chain, Graph};
+use crate::memory::Block;
+use crate::module::Code;
+
+/// A graph of `thunks`, `copies` times over.
+pub fn graph(code: &Code, bindings: &Bindings, thunks: &[Thunk], copies: u64) -> Result<BoundGraph> {
+    let mut graph = Graph::new()?;
+    let mut builder = Builder { code, bindings, nodes: Nodes::default(), counters: Vec::new() };
+    builder.unrolled(&mut graph.chain(), thunks, copies)?;
+    Ok(BoundGraph::new(graph.instantiate()?, builder.nodes, builder.counters, bindings))
+}
+
+struct Builder<'a> {
+    code: &'a Code,
+    bindings: &'a Bindings,
+    nodes: Nodes,
+    counters: Vec<Block>,
+}
+
+impl<'a> Builder<'a> {
+    fn unrolled(&mut self, chain: &mut Chain, thunks: &[Thunk], copies: u64) -> Result<()> {
+        (0..copies).try_for_each(|_| self.sequence(chain, thunks))
+    }
+
+    fn sequence(&mut self, chain: &mut Chain, thunks: &[Thunk]) -> Result<()> {
+        thunks.iter().try_for_each(|thunk| self.thunk(chain, thunk))
+    }
+
+    fn thunk(&mut self, chain: &mut Chain, thunk: &Thunk) -> Result<()> {
+        use Argument::{Slice, Value};
+        let context = &self.code.gpu.context;
+        match &thunk.kind {
+            ThunkKind::Sequential(body) => self.sequence(chain, &body.thunks),
+            ThunkKind::Kernel(launch) => {
+                let scalars = launch.scalars.iter().map(|&scalar| Value(scalar as u64));
+                self.kernel(chain, self.code.grid(launch)?, launch.buffers.iter().copied().map(Slice).chain(scalars))
+            }
+            ThunkKind::Gemm { gemm, lhs, rhs, result } => {
+                self.nodes.add_gemm(chain, self.code, *gemm, [*lhs, *rhs, *result], self.bindings)
+            }
+            &ThunkKind::Copy { source, destination } => {
+                let grid = self.code.gpu.builtins()?.copy(source.bytes);
+                self.kernel(chain, grid, [Slice(source), Slice(destination), Value(source.bytes as u64)])
+            }
+            ThunkKind::While { condition: test, predicate, body } => {
+                let (grid, condition) = (self.control()?.test_predicate, chain.condition(context)?);
+                let decide = |builder: &mut Self, chain: &mut Chain| {
+                    builder.sequence(chain, &test.thunks)?;
+                    builder.kernel(chain, grid, [Value(condition.0), Slice(*predicate)])
+                };
+                decide(self, chain)?;
+                let mut inside = chain.repeat_while(context, condition)?;
+                self.sequence(&mut inside, &body.thunks)?;
+                decide(self, &mut inside)
+            }
+            ThunkKind::Repeat { count, body } => {
+                rounds(&body.thunks, *count).into_iter().try_for_each(|round| self.round(chain, &body.thunks, round))
+            }
+            ThunkKind::Conditional { index, branches } => {
+                let (grid, condition) = (self.control()?.choose_branch, chain.condition(context)?);
+                self.kernel(chain, grid, [Value(condition.0), Slice(*index), Value(branches.len() as u64 - 1)])?;
+                for (mut inside, branch) in chain.switch(context, condition, branches.len())?.into_iter().zip(branches)
+                {
+                    self.sequence(&mut inside, &branch.thunks)?;
+                    inside.finish()?;
+                }
+                Ok(())
+            }
+            ThunkKind::HostSend { .. } | ThunkKind::HostRecv { .. } => {
+                Err(Error::internal("a host transfer cannot be part of a graph"))
+            }
+        }
+    }
+
+    fn round(&mut self, chain: &mut Chain, body: &[Thunk], Round { copies, launches }: Round) -> Result<()> {
+        if launches == 1 {
+            return self.unrolled(chain, body, copies);
+        }
+        let (gpu, control) = (self.code.gpu, self.control()?);
+        let (condition, counter) = (chain.condition(&gpu.context)?, Block::new(gpu, size_of::<u64>())?);
+        chain.kernel(control.start_count, &[condition.0, counter.address(), launches])?;
+        let mut inside = chain.repeat_while(&gpu.context, condition)?;
+        self.unrolled(&mut inside, body, copies)?;
+        inside.kernel(control.count_down, &[condition.0, counter.address()])?;
+        self.counters.push(counter);
+        Ok(())
+    }
+
+    fn kernel(&mut self, chain: &mut Chain, grid: Grid, arguments: impl IntoIterator<Item = Argument>) -> Result<()> {
+        self.nodes.add_kernel(chain, grid, arguments.into_iter().collect(), self.bindings)
+    }
+
+    fn control(&self) -> Result<&'a Control> {
+        let control = self.code.gpu.builtins()?.control.as_ref();
+        control.ok_or_else(|| Error::unavailable("the driver has no conditional nodes"))
+    }
+}

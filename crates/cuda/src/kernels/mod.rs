@@ -1,0 +1,110 @@
+//! Programs' kernels: assembled in parallel, and kept by their text.
+
+mod batch;
+
+use std::collections::{HashMap, HashSet};
+use std::mem;
+use std::sync::{Arc, OnceLock};
+
+use ferrox_program::CompiledKernel;
+use ferrox_runtime::{Error, Result};
+use parking_lot::Mutex;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use self::batch::{Batch, Source};
+use crate::driver::code::Function;
+use crate::executor::Gpu;
+
+/// The cache holds two generations, each of about this much PTX.
+const GENERATION_BYTES: usize = 32 << 20;
+/// The assembler recurses over large kernels.
+const STACK_BYTES: usize = 16 << 20;
+
+pub struct KernelCache {
+    /// Not the global pool, so that the compiler never waits behind assembly.
+    assemblers: ThreadPool,
+    generations: Mutex<Generations>,
+}
+
+#[derive(Default)]
+struct Generations {
+    young: HashMap<Arc<str>, Arc<Kernel>>,
+    young_bytes: usize,
+    old: HashMap<Arc<str>, Arc<Kernel>>,
+}
+
+/// A kernel that is loaded, or soon will be.
+pub struct Kernel {
+    batch: Arc<Batch>,
+    index: usize,
+    /// A second try if the batch fails, so that an error belongs to the kernel that caused it.
+    alone: OnceLock<Batch>,
+}
+
+impl KernelCache {
+    pub fn new() -> Result<Self> {
+        let builder = ThreadPoolBuilder::new().thread_name(|_| "ferrox-assemble".into()).stack_size(STACK_BYTES);
+        let assemblers =
+            builder.build().map_err(|error| Error::unavailable(format!("cannot start threads: {error}")))?;
+        Ok(Self { assemblers, generations: Mutex::default() })
+    }
+
+    /// Returns at once, and assembles in the background those that are new.
+    pub fn request(&self, gpu: &'static Gpu, kernels: &[Arc<CompiledKernel>]) -> Result<Vec<Arc<Kernel>>> {
+        let texts = kernels.iter().map(|kernel| {
+            kernel
+                .ptx
+                .as_deref()
+                .ok_or_else(|| Error::invalid_argument(format!("kernel {} has no PTX", kernel.ir.name)))
+        });
+        let texts = texts.collect::<Result<Vec<_>>>()?;
+        let mut generations = self.generations.lock();
+        let mut seen = HashSet::new();
+        let new = kernels.iter().zip(&texts).filter(|(_, ptx)| !generations.renew(ptx) && seen.insert(**ptx));
+        let new = new.map(|(kernel, &ptx)| Source { name: kernel.ir.name.clone(), ptx: ptx.into() }).collect();
+        for sources in batch::share_out(new, self.assemblers.current_num_threads()) {
+            let batch = Arc::new(Batch::new(gpu, sources));
+            for index in 0..batch.sources().len() {
+                generations.insert(Arc::new(Kernel { batch: batch.clone(), index, alone: OnceLock::new() }));
+            }
+            self.assemblers.spawn_fifo(move || drop(batch.functions()));
+        }
+        let kernels = texts.iter().map(|&ptx| generations.young[ptx].clone()).collect();
+        if generations.young_bytes > GENERATION_BYTES {
+            let Generations { young, old, .. } = mem::take(&mut *generations);
+            generations.old = young;
+            self.assemblers.spawn(move || drop(old));
+        }
+        Ok(kernels)
+    }
+}
+
+impl Generations {
+    /// Whether the kernel is there, in which case it is now young. One that failed, perhaps for lack of memory, is not.
+    fn renew(&mut self, ptx: &str) -> bool {
+        if let Some(kernel) = self.old.remove(ptx) {
+            self.insert(kernel);
+        }
+        self.young.get(ptx).is_some_and(|kernel| !kernel.alone.get().is_some_and(Batch::has_failed))
+    }
+
+    fn insert(&mut self, kernel: Arc<Kernel>) {
+        self.young_bytes += kernel.source().ptx.len();
+        self.young.insert(kernel.source().ptx.clone(), kernel);
+    }
+}
+
+impl Kernel {
+    /// Waits for the kernel to be loaded, or loads it here if no other thread has begun to.
+    pub fn function(&self) -> Result<Function> {
+        if let Ok(functions) = self.batch.functions() {
+            return Ok(functions[self.index]);
+        }
+        let functions = self.alone.get_or_init(|| self.batch.only(self.index)).functions();
+        functions.map(|functions| functions[0]).map_err(|error| error.within(format!("kernel {}", self.source().name)))
+    }
+
+    fn source(&self) -> &Source {
+        &self.batch.sources()[self.index]
+    }
+}

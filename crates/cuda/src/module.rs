@@ -1,0 +1,115 @@
+//! A program on the card.
+
+use std::env;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use ferrox_program::{Gemm, Launch, Program, Slice, Thunk};
+use ferrox_runtime::Result;
+use ferrox_runtime::executor::{Module, Requests};
+use ferrox_runtime::memory::Bindings;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use crate::driver::code::{Arguments, Grid};
+use crate::executor::{Gpu, spawn};
+use crate::gemm::Plan;
+use crate::graph::Graphs;
+use crate::kernels::Kernel;
+
+/// Issuing takes longer than this only where it fills the driver's queue, or waits for the card.
+const QUICK: Duration = Duration::from_millis(1);
+
+pub struct GpuModule {
+    /// Absent under `FERROX_GRAPHS=0`. Before `code`, since graphs refer to its kernels.
+    graphs: Option<Mutex<Graphs>>,
+    code: Code,
+    branches: bool,
+}
+
+/// What a program's thunks run, directly or in a graph.
+pub struct Code {
+    pub gpu: &'static Gpu,
+    pub program: Arc<Program>,
+    kernels: Vec<Arc<Kernel>>,
+    plans: FxHashMap<Gemm, OnceLock<Arc<Plan>>>,
+    loaded: OnceLock<()>,
+}
+
+impl GpuModule {
+    /// Starts to assemble the kernels and to plan the products, and waits for neither.
+    pub fn load(gpu: &'static Gpu, program: &Arc<Program>, requests: &Requests) -> Result<Self> {
+        let kernels = gpu.kernels.request(gpu, &program.kernels)?;
+        if !requests.gemms.is_empty() {
+            let gemms = requests.gemms.clone();
+            spawn("ferrox-plan", move || gemms.iter().for_each(|gemm| drop(gpu.gemms.plan(gpu, gemm))))?;
+        }
+        let plans = requests.gemms.iter().map(|&gemm| (gemm, OnceLock::new())).collect();
+        let code = Code { gpu, program: program.clone(), kernels, plans, loaded: OnceLock::new() };
+        let graphs = env::var_os("FERROX_GRAPHS").is_none_or(|setting| setting != "0").then(Mutex::default);
+        Ok(Self { graphs, code, branches: requests.branches })
+    }
+}
+
+impl Module for GpuModule {
+    fn is_quick(&self, previous: Option<Duration>) -> bool {
+        let on_card = |graphs: &Mutex<Graphs>| graphs.try_lock().is_some_and(|graphs| graphs.branch_on_card());
+        previous.is_some_and(|time| time < QUICK) && (!self.branches || self.graphs.as_ref().is_some_and(on_card))
+    }
+
+    fn initialize(&self, bindings: &Bindings) -> Result<()> {
+        self.code.wait()?;
+        self.graphs.iter().try_for_each(|graphs| graphs.lock().build_due(&self.code, bindings))
+    }
+
+    fn launch(&self, launch: &Launch, bindings: &Bindings) -> Result<()> {
+        let gpu = self.code.gpu;
+        let buffers = launch.buffers.iter().map(|&slice| bindings.region(slice).address());
+        let arguments: Arguments = buffers.chain(launch.scalars.iter().map(|&scalar| scalar as u64)).collect();
+        let _active = gpu.context.activate()?;
+        self.code.grid(launch)?.launch(&gpu.stream, &arguments)
+    }
+
+    fn gemm(&self, gemm: &Gemm, slices: [Slice; 3], bindings: &Bindings) -> Result<()> {
+        let gpu = self.code.gpu;
+        let _active = gpu.context.activate()?;
+        gpu.gemms.run(gpu, self.code.plan(gemm)?, slices.map(|slice| bindings.region(slice).address()))
+    }
+
+    fn replay(&self, thunks: &[Thunk], bindings: &Bindings) -> Result<usize> {
+        self.graphs.as_ref().map_or(Ok(0), |graphs| graphs.lock().replay(&self.code, thunks, bindings))
+    }
+}
+
+impl Drop for GpuModule {
+    fn drop(&mut self) {
+        let _active = self.code.gpu.context.activate();
+        self.graphs = None;
+    }
+}
+
+impl Code {
+    pub fn grid(&self, launch: &Launch) -> Result<Grid> {
+        let function = self.kernels[launch.kernel].function()?;
+        Ok(Grid { function, blocks: launch.blocks, threads: self.program.kernels[launch.kernel].ir.threads })
+    }
+
+    pub fn plan(&self, gemm: &Gemm) -> Result<&Plan> {
+        let slot = &self.plans[gemm];
+        if let Some(plan) = slot.get() {
+            return Ok(plan);
+        }
+        let plan = self.gpu.gemms.plan(self.gpu, gemm)?;
+        Ok(slot.get_or_init(|| plan))
+    }
+
+    fn wait(&self) -> Result<()> {
+        if self.loaded.get().is_none() {
+            let _span = tracing::debug_span!("wait for code").entered();
+            self.kernels.iter().try_for_each(|kernel| kernel.function().map(drop))?;
+            self.plans.keys().try_for_each(|gemm| self.plan(gemm).map(drop))?;
+            self.loaded.get_or_init(|| ());
+        }
+        Ok(())
+    }
+}
