@@ -1,6 +1,26 @@
 //! Rewrites of high-level ops into the core ops that kernels are made of.
+//!
+//! Each family of ops is first expanded into core ops, which may still hold complex numbers; those are then split
+//! into real arrays. The expansions lean on fusion: a view, pad, gather or iota in them is not meant to be stored.
 
-use ferrox_ir::Graph;
+mod bitcast;
+mod complex;
+mod convolution;
+mod fft;
+mod formula;
+mod limits;
+mod linalg;
+mod random;
+mod reduce;
+mod scatter;
+mod shorthand;
+mod top_k;
+mod window;
+
+use std::sync::Arc;
+
+use ferrox_ir::{BinaryOp, Builder, Dot, Graph, Literal, Node, Op, TensorType, UnaryOp, Value, Values, rewrite_graph};
+use smallvec::smallvec;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
@@ -13,7 +33,91 @@ pub struct Options {
 #[error("{0}")]
 pub struct Unsupported(pub String);
 
-/// An equivalent graph of core ops only.
-pub fn decompose(graph: &Graph, _options: &Options) -> Result<Graph, Unsupported> {
-    Ok(graph.clone())
+/// An equivalent graph in which every node [`is_core`].
+///
+/// A complex parameter or result, or array sent or received, becomes a real array with one more axis of size 2.
+pub fn decompose(graph: &Graph, options: &Options) -> Result<Graph, Unsupported> {
+    limits::check(graph)?;
+    let expanded = expand_graph(graph, options);
+    Ok(if expanded.any_node(&touches_complex) { complex::split(&expanded) } else { expanded })
+}
+
+/// Whether `node`, its regions aside, is one that [`decompose`] may leave in a graph.
+pub fn is_core(graph: &Graph, node: &Node) -> bool {
+    !touches_complex(graph, node)
+        && match node.op {
+            Op::Bitcast(element) => element.bits() == graph.ty(node.operands[0]).element.bits(),
+            Op::Unary(UnaryOp::Real | UnaryOp::Imag)
+            | Op::Binary(BinaryOp::Complex)
+            | Op::ReduceWindow { .. }
+            | Op::SelectAndScatter { .. }
+            | Op::Scatter { .. }
+            | Op::TopK(_)
+            | Op::Gemm { .. }
+            | Op::Convolution(_)
+            | Op::Fft { .. }
+            | Op::Cholesky { .. }
+            | Op::TriangularSolve(_)
+            | Op::RngBits { .. }
+            | Op::Fusion(_) => false,
+            _ => true,
+        }
+}
+
+fn types_around<'a>(graph: &'a Graph, node: &'a Node) -> impl Iterator<Item = &'a TensorType> {
+    node.operands.iter().copied().chain(node.results()).map(|value| graph.ty(value))
+}
+
+fn touches_complex(graph: &Graph, node: &Node) -> bool {
+    types_around(graph, node).any(|ty| ty.element.is_complex())
+}
+
+fn expand_graph(graph: &Graph, options: &Options) -> Graph {
+    rewrite_graph(graph, |builder, node, operands| {
+        let mut op = node.op.clone();
+        for region in op.regions_mut() {
+            *region = Arc::new(expand_graph(region, options));
+        }
+        let results = node.results().map(|result| graph.ty(result));
+        if results.clone().all(|ty| ty.count() == 0) && !op.has_effects() {
+            return results.map(|ty| builder.filled(Literal::integer(ty.element, 0), &ty.dims)).collect();
+        }
+        expand(builder, op, operands, options)
+    })
+}
+
+/// Some result of `op` has elements, and its regions are already expanded.
+fn expand(b: &mut Builder, op: Op, operands: &[Value], options: &Options) -> Values {
+    match op {
+        Op::Scatter { indexing, unique, body } => scatter::expand(b, &indexing, unique, &body, operands, options),
+        Op::Reduce { axes, body } => reduce::reduce(b, &axes, &body, operands),
+        Op::ReduceWindow { window, body } => window::reduce_window(b, &window, &body, operands),
+        Op::SelectAndScatter { window, select, scatter } => {
+            smallvec![window::select_and_scatter(b, &window, &select, &scatter, operands)]
+        }
+        Op::TopK(k) => top_k::expand(b, k, operands[0]),
+        Op::Convolution(spec) => smallvec![convolution::expand(b, &spec, operands[0], operands[1])],
+        Op::Fft { kind, lengths } => smallvec![fft::expand(b, kind, &lengths, operands[0])],
+        Op::Cholesky { lower } => smallvec![linalg::cholesky(b, lower, operands[0])],
+        Op::TriangularSolve(solve) => smallvec![linalg::triangular_solve(b, &solve, operands[0], operands[1])],
+        Op::RngBits { algorithm, ty } => random::bits(b, algorithm, operands[0], &ty),
+        Op::Bitcast(element) if !element.is_complex() && !b.element(operands[0]).is_complex() => {
+            smallvec![bitcast::expand(b, operands[0], element)]
+        }
+        Op::Unary(UnaryOp::Real) if !b.element(operands[0]).is_complex() => operands.into(),
+        Op::Unary(UnaryOp::Imag) if !b.element(operands[0]).is_complex() => smallvec![b.like(operands[0], 0.0)],
+        Op::Fusion(body) => b.inline(&body, operands),
+        Op::Gemm { transpose_lhs, transpose_rhs, precision, result } => {
+            let dot = Dot {
+                lhs_batch: smallvec![0],
+                rhs_batch: smallvec![0],
+                lhs_contracting: smallvec![2 - usize::from(transpose_lhs)],
+                rhs_contracting: smallvec![1 + usize::from(transpose_rhs)],
+                precision,
+                result,
+            };
+            b.push(Op::Dot(Box::new(dot)), operands)
+        }
+        op => b.push(op, operands),
+    }
 }

@@ -1,0 +1,152 @@
+//! Fourier transforms of any length in O(n log n).
+//!
+//! Each stage of Stockham's algorithm is a product with a small DFT matrix and a multiplication by twiddle factors.
+//! A length without small factors becomes a convolution of a power-of-two length, by Bluestein's algorithm.
+
+use std::f64::consts::FRAC_PI_2;
+
+use ferrox_ir::{BinaryOp, Builder, ElementType, FftKind, Literal, Op, TensorType, Value};
+use itertools::iproduct;
+
+use crate::shorthand::{Shorthand, product};
+
+/// A stage costs its radix in arithmetic and one pass over memory.
+const MAX_RADIX: usize = 16;
+/// Up to this prime, one product is cheaper than Bluestein's three transforms.
+const MAX_PRIME: usize = 127;
+/// A longer table of twiddle factors is the outer product of two short ones.
+const MAX_TABLE: usize = 1024;
+
+pub(crate) fn expand(b: &mut Builder, kind: FftKind, lengths: &[usize], operand: Value) -> Value {
+    let complex = if b.element(operand).real() == ElementType::F32 { ElementType::C64 } else { ElementType::C128 };
+    let dft = Dft { complex, inverse: matches!(kind, FftKind::Inverse | FftKind::RealInverse) };
+    let (last, length) = (b.ty(operand).rank() - 1, lengths[lengths.len() - 1]);
+    let mut x = operand;
+    if kind != FftKind::RealInverse {
+        x = dft.along(b, x, last);
+    }
+    if kind == FftKind::RealForward {
+        x = b.slice_axis(x, last, 0, length / 2 + 1);
+    }
+    x = (last + 1 - lengths.len()..last).fold(x, |x, axis| dft.along(b, x, axis));
+    if kind == FftKind::RealInverse {
+        if length > 2 {
+            // The missing half of a real signal's spectrum mirrors the given one.
+            let mirrored = b.slice_axis(x, last, 1, length.div_ceil(2));
+            let mirrored = b.op(Op::Reverse([last][..].into()), &[mirrored]);
+            let mirrored = b.conjugate(mirrored);
+            x = b.concatenate(&[x, mirrored], last);
+        }
+        x = dft.along(b, x, last);
+        x = b.real(x);
+    }
+    if dft.inverse { divided(b, x, product(lengths)) } else { x }
+}
+
+fn divided(b: &mut Builder, x: Value, divisor: usize) -> Value {
+    let (op, number) =
+        if divisor.is_power_of_two() { (BinaryOp::Mul, 1.0 / divisor as f64) } else { (BinaryOp::Div, divisor as f64) };
+    let number = b.filled(Literal::scalar(b.element(x).real(), number), &b.dims(x));
+    b.scale(op, x, number)
+}
+
+/// A transform without normalisation.
+#[derive(Clone, Copy)]
+struct Dft {
+    complex: ElementType,
+    inverse: bool,
+}
+
+impl Dft {
+    /// `x` may be real.
+    fn along(self, b: &mut Builder, x: Value, axis: usize) -> Value {
+        let dims = b.dims(x);
+        let x = b.reshape(x, &[product(&dims[..axis]), dims[axis], product(&dims[axis + 1..])]);
+        let x = self.transform(b, x);
+        b.reshape(x, &dims)
+    }
+
+    /// Transforms the middle axis of three.
+    fn transform(self, b: &mut Builder, x: Value) -> Value {
+        let dims = b.dims(x);
+        let (outer, n, inner) = (dims[0], dims[1], dims[2]);
+        let mut radices = (2..=MAX_RADIX).rev().chain(MAX_RADIX + 1..=MAX_PRIME);
+        let Some(radix) = radices.find(|&radix| n.is_multiple_of(radix)) else {
+            let x = b.convert(x, self.complex);
+            return if n == 1 { x } else { self.bluestein(b, x) };
+        };
+        let rest = n / radix;
+        let (x, matrix) = (b.split_axis(x, 1, &[radix, rest]), self.table(b, radix, [radix, radix], 1));
+        let x = b.contract((x, 1), (matrix, 0), 0);
+        let mut x = b.transpose(x, &[0, 1, 3, 2]);
+        if rest > 1 {
+            let twiddles = self.twiddles(b, rest, radix);
+            let twiddles = b.broadcast(twiddles, &b.dims(x), &[1, 2]);
+            x = b.mul(x, twiddles);
+        }
+        let x = b.reshape(x, &[outer, rest, radix * inner]);
+        let x = self.transform(b, x);
+        b.reshape(x, &dims)
+    }
+
+    /// Since `2jk = j² + k² - (k - j)²`, a transform is a convolution with a chirp between two products with it.
+    fn bluestein(self, b: &mut Builder, x: Value) -> Value {
+        let (n, zero) = (b.dims(x)[1], b.zero(self.complex));
+        let size = (2 * n - 1).next_power_of_two();
+        let times = |b: &mut Builder, x: Value, factors: Value| {
+            let factors = b.broadcast(factors, &b.dims(x), &[1]);
+            b.mul(x, factors)
+        };
+        let chirp = self.roots(b, 2 * n, &[n], (0..n).map(|j| j * j));
+        let (forward, backward) = (Self { inverse: false, ..self }, Self { inverse: true, ..self });
+
+        let ahead = b.conjugate(chirp);
+        let behind = b.slice_axis(ahead, 0, 1, n);
+        let behind = b.op(Op::Reverse([0][..].into()), &[behind]);
+        let ahead = b.pad_axis(ahead, zero, 0, 0, size - (2 * n - 1));
+        let filter = b.concatenate(&[ahead, behind], 0);
+        let filter = forward.along(b, filter, 0);
+        let filter = divided(b, filter, size);
+
+        let x = times(b, x, chirp);
+        let x = b.pad_axis(x, zero, 1, 0, size - n);
+        let x = forward.transform(b, x);
+        let x = times(b, x, filter);
+        let x = backward.transform(b, x);
+        let x = b.slice_axis(x, 1, 0, n);
+        times(b, x, chirp)
+    }
+
+    /// `[rows, radix]` powers `jk` of the root of unity of order `rows * radix`.
+    fn twiddles(self, b: &mut Builder, rows: usize, radix: usize) -> Value {
+        if rows <= MAX_TABLE {
+            return self.table(b, rows * radix, [rows, radix], 1);
+        }
+        let step = rows.isqrt().next_power_of_two();
+        let dims = [rows.div_ceil(step), step, radix];
+        let [coarse, fine] = [(0, step), (1, 1)].map(|(axis, step)| {
+            let table = self.table(b, rows * radix, [dims[axis], radix], step);
+            b.broadcast(table, &dims, &[axis, 2])
+        });
+        let table = b.mul(coarse, fine);
+        let table = b.reshape(table, &[dims[0] * step, radix]);
+        b.slice_axis(table, 0, 0, rows)
+    }
+
+    /// The powers `step * j * k` of the root of unity of `order`.
+    fn table(self, b: &mut Builder, order: usize, dims: [usize; 2], step: usize) -> Value {
+        self.roots(b, order, &dims, iproduct!(0..dims[0], 0..dims[1]).map(|(j, k)| step * j * k))
+    }
+
+    fn roots(self, b: &mut Builder, order: usize, dims: &[usize], powers: impl Iterator<Item = usize>) -> Value {
+        let parts = powers.flat_map(|power| {
+            // Turning by whole quarters apart keeps 1, i, -1 and -i exact.
+            let quarters = 4 * (power % order);
+            let (sin, cos) = (FRAC_PI_2 * (quarters % order) as f64 / order as f64).sin_cos();
+            let (re, im) = [(cos, sin), (-sin, cos), (-cos, -sin), (sin, -cos)][quarters / order];
+            [re, if self.inverse { im } else { -im }]
+        });
+        let parts = Literal::from_f64(TensorType::new(self.complex.real(), &[2 * product(dims)]), parts);
+        b.constant(parts.reinterpreted(TensorType::new(self.complex, dims)))
+    }
+}

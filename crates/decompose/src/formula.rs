@@ -1,0 +1,150 @@
+//! Elementwise arithmetic written with operators.
+
+use std::cell::RefCell;
+use std::ops;
+
+use ferrox_ir::{BinaryOp, Builder, Direction, ElementType, Op, UnaryOp, Value};
+
+/// Builds what `body` computes from `inputs`, which have one shape.
+pub(crate) fn formulas<const N: usize, const M: usize>(
+    builder: &mut Builder,
+    inputs: [Value; N],
+    body: impl for<'a> FnOnce([Expr<'a>; N]) -> [Expr<'a>; M],
+) -> [Value; M] {
+    let shared = RefCell::new(std::mem::take(builder));
+    let results = body(inputs.map(|value| Expr { builder: &shared, value })).map(|result| result.value);
+    *builder = shared.into_inner();
+    results
+}
+
+pub(crate) fn formula<const N: usize>(
+    builder: &mut Builder,
+    inputs: [Value; N],
+    body: impl for<'a> FnOnce([Expr<'a>; N]) -> Expr<'a>,
+) -> Value {
+    formulas(builder, inputs, |inputs| [body(inputs)])[0]
+}
+
+/// An array within a formula.
+#[derive(Clone, Copy)]
+pub(crate) struct Expr<'a> {
+    builder: &'a RefCell<Builder>,
+    value: Value,
+}
+
+/// An array, or a number that stands for an array of the type of `model`.
+pub(crate) trait Operand<'a>: Copy {
+    fn beside(self, model: Expr<'a>) -> Expr<'a>;
+}
+
+impl<'a> Operand<'a> for Expr<'a> {
+    fn beside(self, _: Self) -> Self {
+        self
+    }
+}
+
+impl<'a> Operand<'a> for f64 {
+    fn beside(self, model: Expr<'a>) -> Expr<'a> {
+        model.like(self)
+    }
+}
+
+impl<'a> Operand<'a> for usize {
+    fn beside(self, model: Expr<'a>) -> Expr<'a> {
+        model.like(self as f64)
+    }
+}
+
+macro_rules! methods {
+    (unary $($unary:ident $unary_op:ident),*; binary $($binary:ident $binary_op:ident),*;
+     compare $($compare:ident $direction:ident),*; operators $($trait:ident $operator:ident $op:ident),*;) => {
+        impl<'a> Expr<'a> {
+            $(pub fn $unary(self) -> Self {
+                self.build(|b| b.unary(UnaryOp::$unary_op, self.value))
+            })*
+            $(pub fn $binary(self, rhs: impl Operand<'a>) -> Self {
+                self.binary(BinaryOp::$binary_op, rhs.beside(self))
+            })*
+            $(pub fn $compare(self, rhs: impl Operand<'a>) -> Self {
+                self.compare(Direction::$direction, rhs.beside(self))
+            })*
+        }
+        $(impl<'a, T: Operand<'a>> ops::$trait<T> for Expr<'a> {
+            type Output = Self;
+
+            fn $operator(self, rhs: T) -> Self {
+                self.binary(BinaryOp::$op, rhs.beside(self))
+            }
+        })*
+    };
+}
+
+methods! {
+    unary abs Abs, cos Cos, exp Exp, expm1 Expm1, is_finite IsFinite, log Log, log1p Log1p, sin Sin, sqrt Sqrt;
+    binary atan2 Atan2, max Max, min Min;
+    compare eq Eq, ne Ne, lt Lt, le Le, gt Gt, ge Ge;
+    operators Add add Add, Sub sub Sub, Mul mul Mul, Div div Div, Rem rem Rem, BitAnd bitand And, BitOr bitor Or,
+        BitXor bitxor Xor, Shl shl ShiftLeft, Shr shr ShiftRightLogical;
+}
+
+impl ops::Neg for Expr<'_> {
+    type Output = Self;
+
+    fn neg(self) -> Self {
+        self.build(|b| b.unary(UnaryOp::Neg, self.value))
+    }
+}
+
+impl ops::Not for Expr<'_> {
+    type Output = Self;
+
+    fn not(self) -> Self {
+        self.build(|b| b.unary(UnaryOp::Not, self.value))
+    }
+}
+
+impl<'a> Expr<'a> {
+    fn build(self, node: impl FnOnce(&mut Builder) -> Value) -> Self {
+        Self { value: node(&mut self.builder.borrow_mut()), ..self }
+    }
+
+    fn binary(self, op: BinaryOp, rhs: Self) -> Self {
+        self.build(|b| b.binary(op, self.value, rhs.value))
+    }
+
+    pub fn compare(self, direction: Direction, rhs: Self) -> Self {
+        self.build(|b| b.compare(direction, self.value, rhs.value))
+    }
+
+    pub fn element(self) -> ElementType {
+        self.builder.borrow().element(self.value)
+    }
+
+    /// `number`, in this array's type.
+    pub fn like(self, number: f64) -> Self {
+        self.build(|b| b.like(self.value, number))
+    }
+
+    pub fn select(self, on_true: Self, on_false: impl Operand<'a>) -> Self {
+        let on_false = on_false.beside(on_true);
+        self.build(|b| b.select(self.value, on_true.value, on_false.value))
+    }
+
+    /// `self * factor + addend`, rounded once.
+    pub fn fma(self, factor: Self, addend: impl Operand<'a>) -> Self {
+        let addend = addend.beside(self);
+        self.build(|b| b.op(Op::Fma, &[self.value, factor.value, addend.value]))
+    }
+
+    pub fn convert(self, element: ElementType) -> Self {
+        self.build(|b| b.convert(self.value, element))
+    }
+
+    pub fn bitcast(self, element: ElementType) -> Self {
+        self.build(|b| b.bitcast(self.value, element))
+    }
+
+    pub fn div_ceil(self, divisor: usize) -> Self {
+        (self + (divisor - 1)) / divisor
+    }
+}

@@ -1,0 +1,177 @@
+//! Cholesky factors and triangular solves, of real or complex matrices.
+//!
+//! Both come down to lower triangles, `[batch, n, n]`. A block is eliminated one column at a time by elementwise ops,
+//! and blocks are joined by products. Shapes are static, so each step masks what it does not reach.
+
+use ferrox_ir::{BinaryOp, Builder, Direction, ElementType, Op, Transposition, TriangularSolve, Value};
+
+use crate::formula::formula;
+use crate::shorthand::{Shorthand, product};
+
+/// Wider blocks make larger products, but more elementwise work and less accurate inverses.
+const MAX_BLOCK: usize = 32;
+
+pub(crate) fn cholesky(b: &mut Builder, lower: bool, operand: Value) -> Value {
+    let matrix = matrices(b, operand, !lower);
+    let (dims, n) = (b.dims(matrix), b.dims(matrix)[1]);
+    let block = block_size(n);
+    let padded = padded_triangle(b, matrix, block, false);
+    let (size, empty) = (b.dims(padded)[1], b.like(padded, 0.0));
+    let factor = b.counted_loop((size, block), empty, [padded], |b, start, factor, [matrix]| {
+        let mut panel = b.slice_from(matrix, 2, start, block);
+        if block == size {
+            return factor_panel(b, panel, start);
+        }
+        let rows = b.slice_from(factor, 1, start, block);
+        let rows = b.conjugate(rows);
+        let known = b.contract((factor, 2), (rows, 2), 1);
+        panel = b.sub(panel, known);
+        panel = factor_panel(b, panel, start);
+        b.update_from(factor, panel, 2, start)
+    });
+    let factor = b.slice_axis(factor, 1, 0, n);
+    let factor = b.slice_axis(factor, 2, 0, n);
+
+    let ([row, column], real) = (coordinates(b, factor), b.real(factor));
+    let sound = formula(b, [row, column, real], |[row, column, real]| row.ne(column) | real.gt(0));
+    let sound = b.reduce(BinaryOp::And, sound, &[1, 2]);
+    let (sound, nan) = (b.broadcast(sound, &dims, &[0]), b.like(real, f64::NAN));
+    let nan = if real == factor { nan } else { b.binary(BinaryOp::Complex, nan, nan) };
+    let factor = formula(b, [sound, row, column, factor, nan], |[sound, row, column, factor, nan]| {
+        (sound | row.lt(column)).select(factor, nan)
+    });
+    restored(b, factor, !lower, operand)
+}
+
+/// Factors some columns, from which those before have been subtracted. The first has its diagonal in row `start`.
+fn factor_panel(b: &mut Builder, panel: Value, start: Value) -> Value {
+    let dims = b.dims(panel);
+    let panel = b.counted_loop((dims[2], 1), panel, [start], |b, step, panel, [start]| {
+        let (column, pivot_row) = (b.slice_from(panel, 2, step, 1), b.add(start, step));
+        let pivot = b.slice_from(column, 1, pivot_row, 1);
+        let pivot = b.real(pivot);
+        let root = formula(b, [pivot], |[pivot]| pivot.sqrt());
+        let divisor = stretched(b, root, column);
+        let column = b.scale(BinaryOp::Div, column, divisor);
+        let across = b.slice_from(column, 1, start, dims[2]);
+        let across = b.transpose(across, &[0, 2, 1]);
+        let across = b.conjugate(across);
+
+        let ([row, index], root) = (coordinates(b, panel), b.convert(root, b.element(panel)));
+        let inputs = [row, index, pivot_row, step, panel, column, across, root].map(|array| stretched(b, array, panel));
+        formula(b, inputs, |[row, index, pivot_row, step, old, column, across, root]| {
+            let finished = index.eq(step).select(row.eq(pivot_row).select(root, column), old);
+            index.gt(step).select(old - column * across, finished)
+        })
+    });
+    let ([row, column], start) = (coordinates(b, panel), stretched(b, start, panel));
+    formula(b, [row, column, start, panel], |[row, column, start, value]| row.ge(start + column).select(value, 0))
+}
+
+pub(crate) fn triangular_solve(b: &mut Builder, solve: &TriangularSolve, matrix: Value, sides: Value) -> Value {
+    // x a = b is aᵀ xᵀ = bᵀ, and an upper triangle is a lower one with both axes reversed.
+    let transposed = (solve.transposition != Transposition::None) == solve.left_side;
+    let lowered = |b: &mut Builder, array: Value, axes: &[usize]| {
+        if solve.lower == transposed { b.op(Op::Reverse(axes.into()), &[array]) } else { array }
+    };
+    let (mut matrix, right) = (matrices(b, matrix, transposed), matrices(b, sides, !solve.left_side));
+    if solve.transposition == Transposition::Adjoint {
+        matrix = b.conjugate(matrix);
+    }
+    let (matrix, right) = (lowered(b, matrix, &[1, 2]), lowered(b, right, &[1]));
+    let solution = match b.dims(matrix)[1] {
+        ..=MAX_BLOCK => substitute(b, matrix, right, solve.unit_diagonal),
+        _ => solve_in_blocks(b, matrix, right, solve.unit_diagonal),
+    };
+    let solution = lowered(b, solution, &[1]);
+    restored(b, solution, !solve.left_side, sides)
+}
+
+fn substitute(b: &mut Builder, matrix: Value, sides: Value, unit_diagonal: bool) -> Value {
+    b.counted_loop((b.dims(matrix)[1], 1), sides, [matrix], |b, step, rest, [matrix]| {
+        let (column, mut solved) = (b.slice_from(matrix, 2, step, 1), b.slice_from(rest, 1, step, 1));
+        if !unit_diagonal {
+            let pivot = b.slice_from(column, 1, step, 1);
+            let pivot = stretched(b, pivot, solved);
+            solved = b.div(solved, pivot);
+        }
+        let inputs = [coordinates(b, rest)[0], step, rest, column, solved].map(|array| stretched(b, array, rest));
+        formula(b, inputs, |[row, step, old, column, solved]| {
+            row.gt(step).select(old - column * solved, row.eq(step).select(solved, old))
+        })
+    })
+}
+
+/// Inverts all diagonal blocks at once, which leaves only two products for each block to do in order.
+fn solve_in_blocks(b: &mut Builder, matrix: Value, sides: Value, unit_diagonal: bool) -> Value {
+    let (batch, n) = (b.dims(matrix)[0], b.dims(matrix)[1]);
+    let (block, count) = (block_size(n), n.div_ceil(block_size(n)));
+    let matrix = padded_triangle(b, matrix, block, unit_diagonal);
+    let grid = b.reshape(matrix, &[batch, count, block, count, block]);
+    let grid = b.transpose(grid, &[0, 1, 3, 2, 4]);
+    let blocks = b.reshape(grid, &[batch, count * count, block, block]);
+    let diagonal = b.every(blocks, 1, count + 1);
+    let diagonal = b.reshape(diagonal, &[batch * count, block, block]);
+    let [row, column] = coordinates(b, diagonal);
+    let identity = b.compare(Direction::Eq, row, column);
+    let identity = b.convert(identity, b.element(matrix));
+    let inverses = substitute(b, diagonal, identity, unit_diagonal);
+    let inverses = b.reshape(inverses, &[batch, count * block, block]);
+
+    let zero = b.zero(b.element(sides));
+    let sides = b.pad_axis(sides, zero, 1, 0, count * block - n);
+    let unknown = b.like(sides, 0.0);
+    let solution = b.counted_loop((count * block, block), unknown, [matrix, inverses, sides], |b, start, x, arrays| {
+        let [rows, inverse, sides] = arrays.map(|array| b.slice_from(array, 1, start, block));
+        let known = b.contract((rows, 2), (x, 1), 1);
+        let rest = b.sub(sides, known);
+        let solved = b.contract((inverse, 2), (rest, 1), 1);
+        b.update_from(x, solved, 1, start)
+    });
+    b.slice_axis(solution, 1, 0, n)
+}
+
+/// Blocks of about one size need the least padding.
+fn block_size(n: usize) -> usize {
+    n.div_ceil(n.div_ceil(MAX_BLOCK))
+}
+
+/// The lower triangle, continued by an identity to a whole number of blocks.
+fn padded_triangle(b: &mut Builder, matrix: Value, block: usize, unit_diagonal: bool) -> Value {
+    let (n, zero) = (b.dims(matrix)[1], b.zero(b.element(matrix)));
+    let padded =
+        [1, 2].iter().fold(matrix, |matrix, &axis| b.pad_axis(matrix, zero, axis, 0, n.next_multiple_of(block) - n));
+    let [row, column] = coordinates(b, padded);
+    formula(b, [row, column, padded], |[row, column, value]| {
+        let is_one = row.eq(column) & row.ge(if unit_diagonal { 0 } else { n });
+        is_one.select(value.like(1.0), row.ge(column).select(value, 0))
+    })
+}
+
+/// `operand` with one batch axis, and in at least single precision.
+fn matrices(b: &mut Builder, operand: Value, transposed: bool) -> Value {
+    let dims = b.dims(operand);
+    let (batch, matrix) = dims.split_at(dims.len() - 2);
+    let mut operand = b.reshape(operand, &[product(batch), matrix[0], matrix[1]]);
+    if b.element(operand).bits() < 32 {
+        operand = b.convert(operand, ElementType::F32);
+    }
+    if transposed { b.transpose(operand, &[0, 2, 1]) } else { operand }
+}
+
+/// Undoes [`matrices`] of `model`.
+fn restored(b: &mut Builder, result: Value, transposed: bool, model: Value) -> Value {
+    let result = if transposed { b.transpose(result, &[0, 2, 1]) } else { result };
+    let result = b.convert(result, b.element(model));
+    b.reshape(result, &b.dims(model))
+}
+
+/// Each element's row and column.
+fn coordinates(b: &mut Builder, matrices: Value) -> [Value; 2] {
+    [1, 2].map(|axis| b.iota(ElementType::I32, &b.dims(matrices), axis))
+}
+
+/// A scalar, row or column repeated to the shape of `model`.
+fn stretched(b: &mut Builder, operand: Value, model: Value) -> Value {
+    b.broadcast(operand, &b.dims(model), &[0, 1, 2][..b.ty(operand).rank()])
+}

@@ -1,0 +1,170 @@
+//! Scatter, without atomics, so that every run gives the same bits.
+
+mod rows;
+mod segments;
+mod single;
+
+use ferrox_ir::{Builder, Dims, ElementType, Indexing, Literal, Op, Region, Value, Values, other_axes};
+use itertools::Itertools;
+
+use self::rows::Rows;
+use crate::Options;
+use crate::formula::formula;
+use crate::reduce::accumulating;
+use crate::shorthand::product;
+
+/// So many dependent steps take about as long as the kernels of a sort.
+const FEW_STEPS: usize = 32;
+/// So many independent batch slices keep a GPU busy without a sort.
+const MANY_SLICES: usize = 8192;
+/// A pass over a target at most this many times the size of the updates costs about what an update in place does.
+const DENSE_RATIO: usize = 4;
+
+/// A scatter whose indices and updates have been brought into one layout.
+struct Scatter<'a> {
+    body: &'a Region,
+    targets: &'a [Value],
+    /// The targets' shape.
+    dims: Dims,
+    /// The window's size along each of the targets' axes.
+    window: Dims,
+    batch_axes: &'a [usize],
+    batch_dims: Dims,
+    /// How many windows each batch slice has.
+    count: usize,
+    /// The indexed axes, with the windows' starts along them: s32 or s64 `[batch.., count]`.
+    starts: Vec<(usize, Value)>,
+    /// `[batch.., count, window..]`, where the window has every axis but the batch axes.
+    updates: Values,
+}
+
+pub(crate) fn expand(
+    b: &mut Builder,
+    indexing: &Indexing,
+    unique: bool,
+    body: &Region,
+    operands: &[Value],
+    options: &Options,
+) -> Values {
+    let (targets, rest) = operands.split_at(operands.len() / 2);
+    let update_count = b.ty(rest[1]).count();
+    if update_count == 0 {
+        return targets.into();
+    }
+    let scatter = Scatter::new(b, indexing, body, targets, rest[0], &rest[1..]);
+    // A target that is one constant has to be written whole in any case.
+    let dense =
+        targets.iter().all(|&target| b.splat(target).is_some()) || product(&scatter.dims) <= DENSE_RATIO * update_count;
+    if scatter.count == 1 && dense && scatter.is_point_or_whole() {
+        return scatter.by_selection(b);
+    } else if scatter.count == 1 && scatter.batch_axes.is_empty() {
+        return scatter.by_slice(b);
+    }
+
+    let rows = Rows::new(b, &scatter);
+    let [slices, steps, width] = rows.shape;
+    if unique || scatter.count == 1 {
+        let offsets = rows.offsets(b, rows.keys);
+        return update(b, body, targets, offsets, &rows.values, [update_count, 1]);
+    }
+    let sortable = slices * steps < i32::MAX as usize / 2;
+    if !options.serial && steps > FEW_STEPS && slices < MANY_SLICES && sortable {
+        return segments::expand(b, &scatter, &rows, dense);
+    }
+    let offsets = rows.offsets(b, rows.keys);
+    let in_order = |b: &mut Builder, body: &Region, arrays: &[Value]| {
+        let (targets, values) = arrays.split_at(targets.len());
+        let by_lane: Values = [offsets].iter().chain(values).map(|&array| b.transpose(array, &[0, 2, 1])).collect();
+        update(b, body, targets, by_lane[0], &by_lane[1..], [slices * width, steps])
+    };
+    // A few roundings are not worth widening the whole of a large target for.
+    let arrays = [targets, &rows.values].concat();
+    if dense || steps > FEW_STEPS { accumulating(b, body, &arrays, in_order) } else { in_order(b, body, &arrays) }
+}
+
+/// [`Op::Update`], with the offsets and values reshaped to `lanes_and_steps`.
+fn update(
+    b: &mut Builder,
+    body: &Region,
+    targets: &[Value],
+    offsets: Value,
+    values: &[Value],
+    lanes_and_steps: [usize; 2],
+) -> Values {
+    let mut operands = targets.to_vec();
+    operands.extend([offsets].iter().chain(values).map(|&array| b.reshape(array, &lanes_and_steps)));
+    b.push(Op::Update(body.clone()), &operands)
+}
+
+impl<'a> Scatter<'a> {
+    fn new(
+        b: &mut Builder,
+        indexing: &'a Indexing,
+        body: &'a Region,
+        targets: &'a [Value],
+        indices: Value,
+        updates: &[Value],
+    ) -> Self {
+        let Indexing { window_axes, collapsed_axes, operand_batch_axes, index_batch_axes, .. } = indexing;
+        let (dims, update_dims, vector_axis) = (b.dims(targets[0]), b.dims(updates[0]), indexing.index_vector_axis);
+        let mut window = Dims::from_elem(1, dims.len());
+        for (axis, &source) in
+            other_axes(dims.len(), &[collapsed_axes, operand_batch_axes]).into_iter().zip(window_axes)
+        {
+            window[axis] = update_dims[source];
+        }
+
+        // Without their vector axis, the indices have the axes of the updates that no window runs along.
+        let index_axes = other_axes(update_dims.len(), &[window_axes]);
+        let index_dims = b.ty(updates[0]).sizes_of(&index_axes);
+        let batch: Dims = index_batch_axes.iter().map(|&axis| axis - usize::from(axis > vector_axis)).collect();
+        let order = [&batch[..], &other_axes(index_axes.len(), &[&batch])].concat();
+        let batch_dims = b.ty(targets[0]).sizes_of(operand_batch_axes);
+        let count = product(&index_dims) / product(&batch_dims);
+        let starts_dims = [&batch_dims[..], &[count]].concat();
+
+        // An unsigned index that wraps to a negative one was out of bounds already.
+        let wide = if b.element(indices).bits() == 64 { ElementType::I64 } else { offset_type(&dims) };
+        let indices = b.convert(indices, wide);
+        let starts = indexing.indexed_axes.iter().enumerate().map(|(component, &axis)| {
+            let implicit = vector_axis == b.ty(indices).rank();
+            let start = if implicit { indices } else { b.slice_axis(indices, vector_axis, component, component + 1) };
+            let start = b.reshape(start, &index_dims);
+            let start = b.transpose(start, &order);
+            (axis, b.reshape(start, &starts_dims))
+        });
+        let starts = starts.collect();
+
+        let order = order.iter().map(|&axis| index_axes[axis]).chain(window_axes.iter().copied()).collect_vec();
+        let sizes = other_axes(dims.len(), &[operand_batch_axes]).into_iter().map(|axis| window[axis]);
+        let shape = starts_dims.iter().copied().chain(sizes).collect_vec();
+        let updates = updates.iter().map(|&update| {
+            let update = b.transpose(update, &order);
+            b.reshape(update, &shape)
+        });
+        let updates = updates.collect();
+        Self { body, targets, dims, window, batch_axes: operand_batch_axes, batch_dims, count, starts, updates }
+    }
+
+    fn start(&self, axis: usize) -> Option<Value> {
+        self.starts.iter().find(|(indexed, _)| *indexed == axis).map(|&(_, start)| start)
+    }
+
+    fn window_axes(&self) -> Dims {
+        other_axes(self.dims.len(), &[self.batch_axes])
+    }
+
+    /// Whether each window lies within the targets: `[batch.., count]`.
+    fn in_bounds(&self, b: &mut Builder) -> Value {
+        let always = b.filled(Literal::integer(ElementType::Bool, 1), &[&self.batch_dims[..], &[self.count]].concat());
+        let checks = self.starts.iter().map(|&(axis, start)| {
+            formula(b, [start], |[start]| start.ge(0) & start.le(self.dims[axis] - self.window[axis]))
+        });
+        checks.collect_vec().into_iter().reduce(|all, check| b.and(all, check)).unwrap_or(always)
+    }
+}
+
+/// A type for the offsets into `dims`, and two past them.
+fn offset_type(dims: &[usize]) -> ElementType {
+    ElementType::index_for(product(dims) + 2)
+}

@@ -1,0 +1,112 @@
+//! A scatter as updates to the rows of a matrix.
+//!
+//! The columns are the axes along which every window starts at zero, so two rows of updates hit either the same
+//! elements or none in common. Along the other axes, where windows may partly overlap, each element is its own row.
+
+use ferrox_ir::{BinaryOp, Builder, Dims, ElementType, Literal, Value, Values, row_major_strides};
+use itertools::Itertools;
+
+use super::{Scatter, offset_type};
+use crate::formula::formula;
+use crate::shorthand::product;
+
+pub(super) struct Rows {
+    pub row_axes: Dims,
+    pub column_axes: Dims,
+    /// How many rows the targets have.
+    pub count: usize,
+    /// Batch slices, rows of updates in each, and columns.
+    pub shape: [usize; 3],
+    /// The target's row for each row of updates, or `count` if it is out of bounds: `[slices, rows]`.
+    pub keys: Value,
+    /// The updates, in `shape`.
+    pub values: Values,
+    /// The sizes, and strides in the targets, of the axes that a key and a column stand for.
+    layouts: [Vec<(usize, usize)>; 2],
+    offset_type: ElementType,
+}
+
+impl Rows {
+    pub fn new(b: &mut Builder, scatter: &Scatter) -> Self {
+        let Scatter { dims, window, batch_axes, batch_dims, .. } = scatter;
+        let moves = |&axis: &usize| scatter.start(axis).is_some() && (window[axis] < dims[axis] || dims[axis] == 1);
+        let (moving_axes, column_axes): (Dims, Dims) = scatter.window_axes().into_iter().partition(moves);
+        let row_axes: Dims = batch_axes.iter().chain(&moving_axes).copied().sorted().collect();
+        let sizes = |axes: &[usize], of: &[usize]| axes.iter().map(|&axis| of[axis]).collect_vec();
+        let (row_dims, strides) = (sizes(&row_axes, dims), row_major_strides(dims));
+        let count = product(&row_dims);
+
+        let index_rank = batch_axes.len() + 1;
+        let key_dims = [&batch_dims[..], &[scatter.count], &sizes(&moving_axes, window)].concat();
+        let (key_type, index_axes) = (offset_type(&row_dims), (0..index_rank).collect_vec());
+        let mut keys = b.filled(Literal::integer(key_type, 0), &key_dims);
+        for (position, &axis) in row_axes.iter().enumerate() {
+            let mut coordinate = match batch_axes.iter().position(|&batch| batch == axis) {
+                Some(batch) => b.iota(key_type, &key_dims, batch),
+                None => {
+                    let start = b.convert(scatter.start(axis).expect("a moving axis is indexed"), key_type);
+                    b.broadcast(start, &key_dims, &index_axes)
+                }
+            };
+            if let Some(moving) = moving_axes.iter().position(|&moving| moving == axis && window[axis] > 1) {
+                let within = b.iota(key_type, &key_dims, index_rank + moving);
+                coordinate = b.add(coordinate, within);
+            }
+            keys = formula(
+                b,
+                [keys, coordinate],
+                |[key, next]| if position == 0 { next } else { key * dims[axis] + next },
+            );
+        }
+        let inside = scatter.in_bounds(b);
+        let inside = b.broadcast(inside, &key_dims, &index_axes);
+        let keys = formula(b, [inside, keys], |[inside, key]| inside.select(key, count));
+
+        let shape = [product(batch_dims), product(&key_dims[index_rank - 1..]), product(&sizes(&column_axes, window))];
+        let in_updates = |&axis: &usize| index_rank + axis - batch_axes.iter().filter(|&&batch| batch < axis).count();
+        let order = (0..index_rank).chain(moving_axes.iter().chain(&column_axes).map(in_updates)).collect_vec();
+        let values = scatter.updates.iter().map(|&update| {
+            let update = b.transpose(update, &order);
+            b.reshape(update, &shape)
+        });
+        let values = values.collect();
+        let layout = |axes: &[usize], of: &[usize]| merged(axes.iter().map(|&axis| (of[axis], strides[axis])));
+        let layouts = [layout(&row_axes, dims), layout(&column_axes, window)];
+        let keys = b.reshape(keys, &shape[..2]);
+        Self { row_axes, column_axes, count, shape, keys, values, layouts, offset_type: offset_type(dims) }
+    }
+
+    /// The offset in the targets of each column of the rows `keys`, or -1 in a row out of bounds.
+    pub fn offsets(&self, b: &mut Builder, keys: Value) -> Value {
+        let key_axes = (0..b.ty(keys).rank()).collect_vec();
+        let dims = [&b.dims(keys)[..], &self.shape[2..]].concat();
+        let keys = b.convert(keys, self.offset_type);
+        let rows = spread(b, keys, &self.layouts[0]);
+        let columns = b.iota(self.offset_type, &dims, key_axes.len());
+        let columns = spread(b, columns, &self.layouts[1]);
+        let [keys, rows] = [keys, rows].map(|array| b.broadcast(array, &dims, &key_axes));
+        formula(b, [keys, rows, columns], |[key, row, column]| key.lt(self.count).select(row + column, -1.0))
+    }
+}
+
+/// Joins the axes that are contiguous in memory, which saves a division each.
+fn merged(layout: impl Iterator<Item = (usize, usize)>) -> Vec<(usize, usize)> {
+    let join = |outer: (usize, usize), inner: (usize, usize)| {
+        if outer.1 == inner.0 * inner.1 { Ok((outer.0 * inner.0, inner.1)) } else { Err((outer, inner)) }
+    };
+    layout.filter(|&(size, _)| size > 1).coalesce(join).collect()
+}
+
+/// The offsets of the elements that `index` counts, over axes of these sizes and strides.
+fn spread(b: &mut Builder, index: Value, layout: &[(usize, usize)]) -> Value {
+    match *layout {
+        [] => b.like(index, 0.0),
+        [(_, 1)] => index,
+        [(_, stride)] => b.binary_with(BinaryOp::Mul, index, stride as f64),
+        [ref outer @ .., (size, stride)] => {
+            let quotient = b.binary_with(BinaryOp::Div, index, size as f64);
+            let outer = spread(b, quotient, outer);
+            formula(b, [outer, index], |[outer, index]| outer + index % size * stride)
+        }
+    }
+}
