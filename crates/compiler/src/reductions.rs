@@ -22,7 +22,7 @@ fn reduce(b: &mut Builder, axes: &[usize], body: &Region, operands: &[Value], ta
     let kept: usize = kept_dims.iter().product();
     let extent = ty.count() / kept;
     let keeps_minor_axis = ty.dims.iter().rposition(|&size| size > 1).is_some_and(|axis| !axes.contains(&axis));
-    let Some(wanted) = piece_length(kept, extent, keeps_minor_axis, target) else {
+    let Some(wanted) = piece_length(kept, extent, keeps_minor_axis, axes, target) else {
         return b.push(Op::Reduce { axes: axes.into(), body: body.clone() }, operands);
     };
     // Pieces that divide the extent need no padding, and those of whole vectors are read fastest.
@@ -49,7 +49,7 @@ fn reduce(b: &mut Builder, axes: &[usize], body: &Region, operands: &[Value], ta
 }
 
 /// About how many elements each partial result should cover, if the reduction should be split at all.
-fn piece_length(kept: usize, extent: usize, keeps_minor_axis: bool, target: &Target) -> Option<usize> {
+fn piece_length(kept: usize, extent: usize, keeps_minor_axis: bool, axes: &[usize], target: &Target) -> Option<usize> {
     let (total, blocks) = (kept * extent, 4 * target.processors);
     match (target.is_gpu(), keeps_minor_axis) {
         // Short sums also keep rounding errors small, and the columns of a piece in the cache.
@@ -58,12 +58,12 @@ fn piece_length(kept: usize, extent: usize, keeps_minor_axis: bool, target: &Tar
         (true, true) => {
             let is_starved = extent >= 8 * kept && total >= 1 << 18;
             // A piece of a large matrix is a block's run of rows, which the kernel that makes them can sum as it goes.
-            let is_large = total >= 6 << 20 && extent >= 4 * blocks;
+            let is_large = total >= 6 << 20 && extent >= 4 * blocks && axes.last() == Some(&(axes.len() - 1));
             (extent > 2 * blocks && (is_starved || is_large)).then_some((extent / blocks).max(16))
         }
         (true, false) => {
             let longest = if kept <= 8 { 1 << 14 } else { 1 << 16 };
-            (extent > longest && kept < 2 * target.processors).then_some((total / (2 * blocks)).clamp(2048, extent / 2))
+            (extent > longest && kept < 2 * target.processors).then_some((total / (2 * blocks)).max(2048).min(extent / 2))
         }
     }
 }
