@@ -26,6 +26,7 @@ pub(crate) fn unary(op: UnaryOp, z: Complex64) -> Complex64 {
             c64(libm::log1p(sum_of_squares(z, 2.0 * z.re)) / 2.0, (z + 1.0).arg())
         }
         UnaryOp::Log1p => log(z + 1.0),
+        UnaryOp::Logistic if z.re < 0.0 => divide(exp(z), exp(z) + 1.0),
         UnaryOp::Logistic => divide(Complex64::ONE, exp(-z) + 1.0),
         UnaryOp::Sin => c64(times(libm::sin(z.re), libm::cosh(z.im)), times(libm::sinh(z.im), libm::cos(z.re))),
         UnaryOp::Cos => {

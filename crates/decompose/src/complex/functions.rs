@@ -35,7 +35,10 @@ pub(super) fn unary(op: UnaryOp, z: Complex<'_>) -> Complex<'_> {
         UnaryOp::Log => z.log(),
         UnaryOp::Log2 => z.log().map(|part| part / LN_2),
         UnaryOp::Log1p => z.plus_one().log_given(z.norm_plus(z.re + z.re)),
-        UnaryOp::Logistic => z.real(1.0).divide((-z).exp().plus_one()),
+        UnaryOp::Logistic => {
+            let small = select(z.re.lt(0.0), z, -z).exp();
+            select(z.re.lt(0.0), small, z.real(1.0)).divide(small.plus_one())
+        }
         UnaryOp::Sin => {
             let (sinh, cosh, rest) = hyperbolic(z.im);
             Complex::new(times(times(z.re.sin(), cosh), rest), times(sinh, z.re.cos()) * rest)
@@ -142,26 +145,26 @@ impl<'a> Complex<'a> {
         sum + (first_error + second_error)
     }
 
-    /// Smith's algorithm, on operands scaled away from both ends of the range.
     fn divide(self, divisor: Self) -> Self {
-        let direction = |z: Self| {
-            select(z.is_infinite(), z.map(|part| copysign(is_infinite(part).convert(part.element()), part)), z)
-        };
-        let (z, w, range) = (direction(self), direction(divisor), Range::of(self.re));
-        let (size, room) = (z.greater_part().max(w.greater_part()), range.moderate.exp2());
-        let factor = size.gt(range.greatest / 2.0).select(size.like(0.5), size.lt(room).select(size.like(room), 1.0));
-        let (z, w) = (z.map(|part| part * factor), w.map(|part| part * factor));
-
-        // Multiplying both by -i makes the divisor's real part its greater one.
-        let turn = w.re.abs().lt(w.im.abs());
-        let [z, w] = [z, w].map(|z| select(turn, Self::new(z.im, -z.re), z));
-        let ratio = w.im / w.re;
-        let quotient =
-            Self::new(z.im.fma(ratio, z.re), (-z.re).fma(ratio, z.im)).map(|part| part / w.im.fma(ratio, w.re));
-        let limit =
-            self.is_infinite().select(size.like(INFINITY), 1.0) * divisor.is_infinite().select(size.like(0.0), 1.0);
+        let direction = |z: Self| z.map(|part| copysign(is_infinite(part).convert(part.element()), part));
+        let conjugate = |z: Self| Self::new(z.re, -z.im);
+        let infinite = (direction(self) * conjugate(divisor)).map(|part| part * INFINITY);
+        let vanishing = self.map(|part| part * 0.0) * conjugate(direction(divisor));
         let by_zero = self.map(|part| part * copysign(part.like(INFINITY), divisor.re));
-        select(divisor.is_zero(), by_zero, quotient.map(|part| part * limit))
+        let quotient = select(self.is_infinite(), infinite, self.finite_quotient(divisor));
+        select(divisor.is_zero(), by_zero, select(divisor.is_infinite(), vanishing, quotient))
+    }
+
+    /// Smith's algorithm, on operands scaled away from both ends of the range.
+    fn finite_quotient(self, divisor: Self) -> Self {
+        let range = Range::of(self.re);
+        let (size, room) = (self.greater_part().max(divisor.greater_part()), range.moderate.exp2());
+        let factor = size.gt(range.greatest / 2.0).select(size.like(0.5), size.lt(room).select(size.like(room), 1.0));
+        // Multiplying both by -i makes the divisor's real part its greater one.
+        let turn = divisor.re.abs().lt(divisor.im.abs());
+        let [z, w] = [self, divisor].map(|z| select(turn, Self::new(z.im, -z.re), z).map(|part| part * factor));
+        let ratio = w.im / w.re;
+        Self::new(z.im.fma(ratio, z.re), (-z.re).fma(ratio, z.im)).map(|part| part / w.im.fma(ratio, w.re))
     }
 
     fn sqrt(self) -> Self {
