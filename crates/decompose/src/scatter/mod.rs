@@ -77,9 +77,9 @@ pub(crate) fn expand(
         let by_lane: Values = [offsets].iter().chain(values).map(|&array| b.transpose(array, &[0, 2, 1])).collect();
         update(b, body, targets, by_lane[0], &by_lane[1..], [slices * width, steps])
     };
-    // A few roundings are not worth widening the whole of a large target for.
+    // A few roundings are not worth two more passes over the target.
     let arrays = [targets, &rows.values].concat();
-    if dense || steps > FEW_STEPS { accumulating(b, body, &arrays, in_order) } else { in_order(b, body, &arrays) }
+    if steps > FEW_STEPS { accumulating(b, body, &arrays, in_order) } else { in_order(b, body, &arrays) }
 }
 
 /// [`Op::Update`], with the offsets and values reshaped to `lanes_and_steps`.
