@@ -28,7 +28,7 @@ VIEWS = {
 
 
 def on(kind):
-    return jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind=kind)
+    return jax.device_put(0).sharding.with_memory_kind(kind)
 
 
 @pytest.mark.parametrize("name", DTYPES)

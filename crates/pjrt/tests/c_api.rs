@@ -167,7 +167,7 @@ fn a_download_follows_the_host_layout() -> Outcome<()> {
 fn mistakes_get_errors() {
     call(PLUGIN_INITIALIZE, &[]).unwrap();
     let client = Client::new();
-    assert_eq!(client.compile("not a program").unwrap_err().0, INVALID_ARGUMENT);
+    assert_eq!(client.compile(&SUBTRACT[..60]).unwrap_err().0, INVALID_ARGUMENT);
     assert_eq!(client.upload(&[-1], &[]).unwrap_err().0, INVALID_ARGUMENT);
     assert_eq!(client.upload(&[1 << 40, 1 << 40], &[]).unwrap_err().0, INVALID_ARGUMENT);
     assert_eq!(call(BUFFER_IS_DELETED, &[0, 0]).unwrap_err().0, INVALID_ARGUMENT);
