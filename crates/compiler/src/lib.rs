@@ -32,7 +32,7 @@ type Pass = fn(&Graph, &Target) -> Result<Graph, CompileError>;
 pub const PASSES: &[(&str, Pass)] = &[
     ("simplify", |graph, _| Ok(simplify::run(graph))),
     ("decompose", |graph, target| {
-        let options = ferrox_decompose::Options { serial: !target.is_gpu() };
+        let options = ferrox_decompose::Options { serial: !target.is_gpu(), libraries: target.libraries };
         ferrox_decompose::decompose(graph, &options).map_err(|error| CompileError::Unsupported(error.0))
     }),
     ("simplify-core", |graph, _| Ok(simplify::run(graph))),

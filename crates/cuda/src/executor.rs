@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
+use ferrox_ir::Library;
 use ferrox_program::Program;
 use ferrox_runtime::device_time::DeviceType;
 use ferrox_runtime::executor::{self, Executor, Module, Requests};
@@ -18,6 +19,7 @@ use crate::gemm::GemmLibrary;
 use crate::kernels::KernelCache;
 use crate::memory::{Allocator, Buffer};
 use crate::module::GpuModule;
+use crate::routines::Routines;
 use crate::transfer::Transfers;
 use crate::{Context, libraries, shutdown};
 
@@ -32,6 +34,7 @@ pub struct Gpu {
     pub completions: Completions,
     pub kernels: KernelCache,
     pub gemms: GemmLibrary,
+    pub routines: Routines,
     builtins: OnceLock<Result<Builtins>>,
     /// Last, so that it outlives the rest if starting fails.
     pub context: Arc<Context>,
@@ -41,7 +44,9 @@ impl Gpu {
     pub fn start(ordinal: usize) -> Result<&'static Self> {
         let driver = driver::start()?;
         let gemm_library = libraries::find_cublas_lt(driver);
-        let target = Card::get(ordinal)?.target(gemm_library.is_some())?;
+        let routines = Routines::find(driver);
+        let libraries = routines.libraries().chain(gemm_library.is_some().then_some(Library::Gemm));
+        let target = Card::get(ordinal)?.target(libraries.collect())?;
         let context = Context::create(ordinal)?;
         let _active = context.activate()?;
         let gpu: &'static Self = Box::leak(Box::new(Self {
@@ -53,6 +58,7 @@ impl Gpu {
             completions: Completions::start()?,
             kernels: KernelCache::new()?,
             gemms: GemmLibrary::new(gemm_library)?,
+            routines,
             builtins: OnceLock::new(),
             context: context.clone(),
         }));

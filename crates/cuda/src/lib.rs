@@ -12,6 +12,7 @@ mod kernels;
 mod libraries;
 mod memory;
 mod module;
+mod routines;
 mod shutdown;
 mod stream;
 mod transfer;

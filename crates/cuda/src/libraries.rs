@@ -23,10 +23,15 @@ pub fn add_library_directories(directories: impl IntoIterator<Item = impl Into<P
 pub fn find_cublas_lt(driver: Version) -> Option<PathBuf> {
     let majors = [13, 12].into_iter().filter(|&major| major <= driver.0);
     let names: Vec<_> = majors.map(|major| format!("libcublasLt.so.{major}")).collect();
+    find(&names)
+}
+
+/// The first file of one of these names. Those earlier in the list win within a directory.
+pub fn find(names: &[String]) -> Option<PathBuf> {
     let listed = [listed_in("FERROX_LIBRARY_PATH"), ADDED.lock().clone(), listed_in("LD_LIBRARY_PATH")].concat();
-    in_directories(&listed, &names)
-        .or_else(|| in_loader_cache(&fs::read("/etc/ld.so.cache").ok()?, &names))
-        .or_else(|| in_directories(&USUAL_DIRECTORIES, &names))
+    in_directories(&listed, names)
+        .or_else(|| in_loader_cache(&fs::read("/etc/ld.so.cache").ok()?, names))
+        .or_else(|| in_directories(&USUAL_DIRECTORIES, names))
 }
 
 /// An empty entry would stand for the working directory, from which no code should be loaded by accident.

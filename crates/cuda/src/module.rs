@@ -4,6 +4,7 @@ use std::env;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use ferrox_ir::Routine;
 use ferrox_program::{Gemm, Launch, Program, Slice, Thunk};
 use ferrox_runtime::Result;
 use ferrox_runtime::executor::{Module, Requests};
@@ -25,6 +26,8 @@ pub struct GpuModule {
     graphs: Option<Mutex<Graphs>>,
     code: Code,
     branches: bool,
+    /// If so, a loop or branch may be left to the host.
+    calls_routines: bool,
 }
 
 /// What a program's thunks run, directly or in a graph.
@@ -44,17 +47,22 @@ impl GpuModule {
             let gemms = requests.gemms.clone();
             spawn("ferrox-plan", move || gemms.iter().for_each(|gemm| drop(gpu.gemms.plan(gpu, gemm))))?;
         }
+        if !requests.routines.is_empty() {
+            let routines = requests.routines.clone();
+            spawn("ferrox-plan", move || routines.iter().for_each(|routine| gpu.routines.warm(gpu, routine)))?;
+        }
         let plans = requests.gemms.iter().map(|&gemm| (gemm, OnceLock::new())).collect();
         let code = Code { gpu, program: program.clone(), kernels, plans, loaded: OnceLock::new() };
         let graphs = env::var_os("FERROX_GRAPHS").is_none_or(|setting| setting != "0").then(Mutex::default);
-        Ok(Self { graphs, code, branches: requests.branches })
+        Ok(Self { graphs, code, branches: requests.branches, calls_routines: !requests.routines.is_empty() })
     }
 }
 
 impl Module for GpuModule {
     fn is_quick(&self, previous: Option<Duration>) -> bool {
         let on_card = |graphs: &Mutex<Graphs>| graphs.try_lock().is_some_and(|graphs| graphs.branch_on_card());
-        previous.is_some_and(|time| time < QUICK) && (!self.branches || self.graphs.as_ref().is_some_and(on_card))
+        let never_waits = || !self.branches || !self.calls_routines && self.graphs.as_ref().is_some_and(on_card);
+        previous.is_some_and(|time| time < QUICK) && never_waits()
     }
 
     fn initialize(&self, bindings: &Bindings) -> Result<()> {
@@ -74,6 +82,14 @@ impl Module for GpuModule {
         let gpu = self.code.gpu;
         let _active = gpu.context.activate()?;
         gpu.gemms.run(gpu, self.code.plan(gemm)?, slices.map(|slice| bindings.region(slice).address()))
+    }
+
+    fn routine(&self, routine: &Routine, operands: &[Slice], results: &[Slice], bindings: &Bindings) -> Result<()> {
+        let gpu = self.code.gpu;
+        let [operands, results] = [operands, results]
+            .map(|slices| slices.iter().map(|&slice| bindings.region(slice).address()).collect::<Vec<_>>());
+        let _active = gpu.context.activate()?;
+        gpu.routines.run(gpu, routine, &operands, &results)
     }
 
     fn replay(&self, thunks: &[Thunk], bindings: &Bindings) -> Result<usize> {

@@ -19,13 +19,16 @@ mod window;
 
 use std::sync::Arc;
 
-use ferrox_ir::{BinaryOp, Builder, Dot, Graph, Literal, Node, Op, TensorType, UnaryOp, Value, Values, rewrite_graph};
+use ferrox_ir::{BinaryOp, Builder, Dot, Graph, Libraries, Literal, Node, Op, TensorType, UnaryOp};
+use ferrox_ir::{Value, Values, rewrite_graph};
 use smallvec::smallvec;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
     /// Whether the target runs few threads, as a CPU does, so that work done in order beats a sort.
     pub serial: bool,
+    /// Those whose routines may be called.
+    pub libraries: Libraries,
 }
 
 /// Names an op that has no core form, its types and its location.

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::{Dims, ElementType, Literal, Region, TensorType};
+use crate::{Dims, ElementType, Literal, Region, Routine, TensorType};
 
 macro_rules! named {
     ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident $text:literal,)* }) => {
@@ -174,6 +174,47 @@ pub struct TriangularSolve {
     pub transposition: Transposition,
 }
 
+named! {
+    /// Whether U and V are left out, have a column for each singular value, or are square.
+    SingularVectors { None "none", Thin "thin", Full "full", }
+}
+
+/// Linear algebra that StableHLO has no op for, on the last two axes. Each means what JAX's primitive means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Linalg {
+    /// Gives both factors in one matrix, and the row that each step exchanged.
+    Lu,
+    /// The order in which those exchanges leave `size` rows.
+    Permutation { size: usize },
+    /// Gives R with the reflectors below it, and their scales.
+    Qr,
+    /// Takes what `Qr` gives, and gives the first columns of Q.
+    HouseholderProduct,
+    /// Reads the lower triangle. Gives the eigenvectors and the rising eigenvalues.
+    Eigh,
+    /// Gives the falling singular values, then U and the adjoint of V.
+    Svd(SingularVectors),
+    /// Gives the eigenvalues, then the eigenvectors that are asked for, all complex.
+    Eig { left: bool, right: bool },
+    /// Takes the lower, middle and upper diagonals, and the right-hand sides.
+    TridiagonalSolve,
+}
+
+impl Linalg {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Lu => "lu",
+            Self::Permutation { .. } => "pivots-to-permutation",
+            Self::Qr => "qr",
+            Self::HouseholderProduct => "householder-product",
+            Self::Eigh => "eigh",
+            Self::Svd(_) => "svd",
+            Self::Eig { .. } => "eig",
+            Self::TridiagonalSolve => "tridiagonal-solve",
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Op {
     Parameter(usize, TensorType),
@@ -276,6 +317,9 @@ pub enum Op {
         lower: bool,
     },
     TriangularSolve(TriangularSolve),
+    Linalg(Linalg),
+    /// The library form of any op but a product.
+    Routine(Box<Routine>),
     RngBits {
         algorithm: RngAlgorithm,
         ty: TensorType,
@@ -348,6 +392,8 @@ impl Op {
             Self::Fft { .. } => "fft",
             Self::Cholesky { .. } => "cholesky",
             Self::TriangularSolve(_) => "triangular-solve",
+            Self::Linalg(op) => op.name(),
+            Self::Routine(routine) => routine.name(),
             Self::RngBits { .. } => "rng-bit-generator",
             Self::While { .. } => "while",
             Self::Repeat { .. } => "repeat",

@@ -115,6 +115,8 @@ fn attributes(op: &Op) -> String {
         Op::Repeat { count, .. } => format!("count={count}"),
         Op::Cholesky { lower } => format!("lower={lower}"),
         Op::TriangularSolve(solve) => format!("{solve:?}"),
+        Op::Linalg(op) => format!("{op:?}"),
+        Op::Routine(routine) => format!("{routine:?}"),
         Op::RngBits { algorithm, .. } => algorithm.name().into(),
         Op::Send { channel } | Op::Recv { channel, .. } => format!("channel={channel}"),
         _ => String::new(),

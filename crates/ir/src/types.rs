@@ -112,6 +112,11 @@ impl ElementType {
         }
     }
 
+    /// The complex type of this precision, if there is one.
+    pub fn complex(self) -> Option<Self> {
+        [Self::C64, Self::C128].into_iter().find(|complex| complex.real() == self.real())
+    }
+
     pub fn with_kind_and_bits(kind: ElementKind, bits: u32) -> Option<Self> {
         Self::ALL.iter().rev().copied().find(|element| element.kind() == kind && element.bits() == bits)
     }

@@ -63,6 +63,9 @@ fn description(thunk: &Thunk) -> String {
             format!("kernel {} x{} ({})", thunk.info.annotation, launch.blocks, launch.buffers.iter().format(", "))
         }
         ThunkKind::Gemm { gemm, lhs, rhs, result } => format!("gemm {gemm} ({lhs}, {rhs}, {result})"),
+        ThunkKind::Routine { routine, operands, results } => {
+            format!("routine {routine} ({})", operands.iter().chain(results).format(", "))
+        }
         ThunkKind::Copy { source, destination } => format!("copy {} bytes, {source} to {destination}", source.bytes),
         ThunkKind::While { predicate, .. } => format!("while {predicate}"),
         ThunkKind::Repeat { count, .. } => format!("repeat {count} times"),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrox_ir::{Location, TensorType};
+use ferrox_ir::{Location, Routine, TensorType};
 
 use crate::{Gemm, Slice};
 
@@ -48,6 +48,12 @@ pub enum ThunkKind {
         lhs: Slice,
         rhs: Slice,
         result: Slice,
+    },
+    /// The slices hold the types of the routine's signature. No result overlaps another slice.
+    Routine {
+        routine: Routine,
+        operands: Vec<Slice>,
+        results: Vec<Slice>,
     },
     /// The slices have one size, which is not zero, and do not overlap.
     Copy {
@@ -102,6 +108,9 @@ impl SequentialThunk {
             match &mut thunk.kind {
                 ThunkKind::Kernel(launch) => launch.buffers.iter_mut().for_each(&mut *visit),
                 ThunkKind::Gemm { lhs, rhs, result, .. } => [lhs, rhs, result].into_iter().for_each(&mut *visit),
+                ThunkKind::Routine { operands, results, .. } => {
+                    operands.iter_mut().chain(results).for_each(&mut *visit)
+                }
                 ThunkKind::Copy { source, destination } => [source, destination].into_iter().for_each(&mut *visit),
                 ThunkKind::HostSend { source: slice, .. } | ThunkKind::HostRecv { destination: slice, .. } => {
                     visit(slice)

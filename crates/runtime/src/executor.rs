@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferrox_ir::Routine;
 use ferrox_program::{Gemm, Launch, Program, Slice, Thunk};
 use ferrox_target::Target;
 
@@ -87,6 +88,8 @@ pub trait Module: Send + Sync {
 
     /// `slices` are the left operand, the right one and the result.
     fn gemm(&self, gemm: &Gemm, slices: [Slice; 3], bindings: &Bindings) -> Result<()>;
+
+    fn routine(&self, routine: &Routine, operands: &[Slice], results: &[Slice], bindings: &Bindings) -> Result<()>;
 
     /// Issues any number of the first of `thunks` in one step, and says how many that was.
     fn replay(&self, _thunks: &[Thunk], _bindings: &Bindings) -> Result<usize> {

@@ -1,5 +1,6 @@
 //! The prepare stage: checks a program's thunks against its buffer plan, and gathers what they need.
 
+use ferrox_ir::{Routine, TensorType};
 use ferrox_program::{AllocationKind, Gemm, Program, SequentialThunk, Slice, Thunk, ThunkKind};
 use rustc_hash::FxHashSet;
 
@@ -9,6 +10,7 @@ use crate::{Error, Result};
 #[derive(Default)]
 pub struct Requests {
     pub gemms: FxHashSet<Gemm>,
+    pub routines: FxHashSet<Routine>,
     /// Whether any thunk sends to the host or receives from it.
     pub uses_host: bool,
     /// Whether the data decides how often any thunk runs.
@@ -35,6 +37,9 @@ impl Requests {
             if let ThunkKind::Gemm { gemm, .. } = thunk.kind {
                 self.gemms.insert(gemm);
                 self.branches_to_gemm |= in_branch;
+            }
+            if let ThunkKind::Routine { routine, .. } = &thunk.kind {
+                self.routines.insert(routine.clone());
             }
             thunk.children().into_iter().try_for_each(|child| self.add(program, child, in_branch || branches))?;
         }
@@ -83,6 +88,13 @@ fn is_consistent(program: &Program, thunk: &Thunk) -> bool {
             let sizes = crate::trace::gemm_bytes(gemm);
             [lhs, rhs, result].into_iter().zip(sizes).all(|(slice, bytes)| bytes > 0 && holds(slice, bytes))
         }
+        ThunkKind::Routine { routine, operands, results } => routine.signature().is_some_and(|signature| {
+            let hold = |slices: &[Slice], types: &[TensorType]| {
+                let fits = |(slice, ty): (&Slice, &TensorType)| slice.bytes == ty.bytes() && holds(slice, 1);
+                slices.len() == types.len() && slices.iter().zip(types).all(fits)
+            };
+            hold(operands, &signature.operands) && hold(results, &signature.results)
+        }),
         ThunkKind::Copy { source, destination } => {
             source.bytes == destination.bytes && holds(source, 1) && holds(destination, 1)
         }

@@ -54,6 +54,9 @@ impl Run<'_> {
                 }
                 self.module.gemm(gemm, [*lhs, *rhs, *result], bindings).map_err(name)
             }
+            ThunkKind::Routine { routine, operands, results } => {
+                self.module.routine(routine, operands, results, bindings).map_err(name)
+            }
             ThunkKind::Copy { source, destination } => {
                 stream.copy(bindings.region(*source), bindings.region(*destination))
             }

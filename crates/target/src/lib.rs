@@ -4,6 +4,8 @@ mod costs;
 
 use std::fmt;
 
+use ferrox_ir::{Libraries, Library};
+
 /// An NVIDIA compute capability.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Capability {
@@ -35,8 +37,8 @@ pub struct Target {
     /// Bytes a second, to and from main memory.
     pub bandwidth: f64,
     pub last_level_cache_bytes: usize,
-    /// Whether the executor can run GEMM thunks. Without them, every product becomes a generated kernel.
-    pub has_gemm_library: bool,
+    /// Those that the executor can call. Generated kernels do the work of the others.
+    pub libraries: Libraries,
 }
 
 impl Target {
@@ -49,7 +51,7 @@ impl Target {
             clock_hz: 1.98e9,
             bandwidth: 3.35e12,
             last_level_cache_bytes: 50 << 20,
-            has_gemm_library: true,
+            libraries: [Library::Gemm].into_iter().collect(),
         }
     }
 
@@ -62,7 +64,7 @@ impl Target {
             clock_hz: 3e9,
             bandwidth: 3e10,
             last_level_cache_bytes: 16 << 20,
-            has_gemm_library: true,
+            libraries: [Library::Gemm].into_iter().collect(),
         }
     }
 

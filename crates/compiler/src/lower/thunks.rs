@@ -158,6 +158,7 @@ impl Region<'_, '_> {
                     Gemm { batch, m, n, k, transpose_lhs, transpose_rhs, operands: lhs.element, result, precision };
                 vec![ThunkKind::Gemm { gemm, lhs: operands[0], rhs: operands[1], result: results[0] }]
             }
+            Op::Routine(ref routine) => vec![ThunkKind::Routine { routine: (**routine).clone(), operands, results }],
             Op::Send { channel } => {
                 let arrays = node.operands[..operands.len() - 1].iter().zip(operands);
                 arrays

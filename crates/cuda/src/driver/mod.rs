@@ -13,6 +13,7 @@ use std::ptr;
 use std::sync::OnceLock;
 
 use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
+use ferrox_ir::Libraries;
 use ferrox_runtime::{Error, ErrorKind, Result};
 use ferrox_target::{Architecture, Capability, Target};
 
@@ -118,7 +119,7 @@ impl Card {
     }
 
     /// Fails for a card that Ferrox cannot use.
-    pub fn target(self, has_gemm_library: bool) -> Result<Target> {
+    pub fn target(self, libraries: Libraries) -> Result<Target> {
         use CUdevice_attribute::*;
         let name = self.name()?;
         let capability = Capability {
@@ -141,7 +142,7 @@ impl Card {
             // Data moves on both edges of the clock.
             bandwidth: 2.0 * memory_hz * bus_bytes,
             last_level_cache_bytes: self.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize,
-            has_gemm_library,
+            libraries,
         })
     }
 

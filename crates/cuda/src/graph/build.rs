@@ -76,8 +76,8 @@ impl<'a> Builder<'a> {
                 }
                 Ok(())
             }
-            ThunkKind::HostSend { .. } | ThunkKind::HostRecv { .. } => {
-                Err(Error::internal("a host transfer cannot be part of a graph"))
+            ThunkKind::HostSend { .. } | ThunkKind::HostRecv { .. } | ThunkKind::Routine { .. } => {
+                Err(Error::internal("a host transfer or a routine cannot be part of a graph"))
             }
         }
     }

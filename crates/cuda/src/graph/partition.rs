@@ -82,7 +82,7 @@ impl<'a> Partition<'a> {
     fn is_inline(&self, thunk: &Thunk) -> bool {
         match &thunk.kind {
             ThunkKind::Kernel(_) | ThunkKind::Gemm { .. } | ThunkKind::Copy { .. } => true,
-            ThunkKind::HostSend { .. } | ThunkKind::HostRecv { .. } => false,
+            ThunkKind::HostSend { .. } | ThunkKind::HostRecv { .. } | ThunkKind::Routine { .. } => false,
             ThunkKind::While { .. } | ThunkKind::Conditional { .. } => self.conditionals && !uses_host(thunk),
             ThunkKind::Repeat { count, body } if count.saturating_mul(nodes(&body.thunks)) > UNROLLED_NODES => false,
             ThunkKind::Repeat { body, .. } | ThunkKind::Sequential(body) => {
@@ -109,8 +109,11 @@ fn branches(thunk: &Thunk) -> bool {
     contains(thunk, |kind| matches!(kind, ThunkKind::While { .. } | ThunkKind::Conditional { .. }))
 }
 
+/// A routine may wait for the card, or compute on the host, so none is captured.
 fn uses_host(thunk: &Thunk) -> bool {
-    contains(thunk, |kind| matches!(kind, ThunkKind::HostSend { .. } | ThunkKind::HostRecv { .. }))
+    contains(thunk, |kind| {
+        matches!(kind, ThunkKind::HostSend { .. } | ThunkKind::HostRecv { .. } | ThunkKind::Routine { .. })
+    })
 }
 
 fn contains(thunk: &Thunk, test: fn(&ThunkKind) -> bool) -> bool {

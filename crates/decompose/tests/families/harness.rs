@@ -79,7 +79,7 @@ pub fn region(elements: &[ElementType], body: impl FnOnce(&mut Builder, &[Value]
 }
 
 pub fn decomposed(graph: &Graph, serial: bool) -> Graph {
-    let core = decompose(graph, &Options { serial }).unwrap();
+    let core = decompose(graph, &Options { serial, ..Options::default() }).unwrap();
     verify(&core).unwrap();
     assert!(!core.any_node(&|graph, node| !is_core(graph, node)), "{core}");
     core

@@ -63,6 +63,9 @@ impl Costs {
             let bytes = match &thunk.kind {
                 ThunkKind::Kernel(launch) => launch.buffers.iter().map(|slice| slice.bytes).sum(),
                 ThunkKind::Gemm { lhs, rhs, result, .. } => lhs.bytes + rhs.bytes + result.bytes,
+                ThunkKind::Routine { operands, results, .. } => {
+                    operands.iter().chain(results).map(|slice| slice.bytes).sum()
+                }
                 ThunkKind::Copy { source, destination } => source.bytes + destination.bytes,
                 _ => return,
             };

@@ -11,6 +11,7 @@ macro_rules! ensure {
 }
 
 mod elementwise;
+mod linalg;
 mod movement;
 mod numeric;
 mod regions;
@@ -73,6 +74,8 @@ fn results(op: &Op, operands: &[&TensorType]) -> Rule<Types> {
             ensure!(operands == [&token], "it takes one token");
             types.iter().cloned().chain([token]).collect()
         }
+        Op::Linalg(op) => linalg::results(*op, operands)?,
+        Op::Routine(routine) => linalg::routine(routine, operands)?,
         Op::TopK(_)
         | Op::Dot(_)
         | Op::Gemm { .. }

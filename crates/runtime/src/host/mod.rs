@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ferrox_ir::Routine;
 use ferrox_program::{Gemm, Launch, Program, Slice};
 use ferrox_target::Target;
 use smallvec::SmallVec;
@@ -15,7 +16,7 @@ pub use self::memory::HostSlice;
 use crate::device_time::DeviceType;
 use crate::executor::{Executor, Fence, Module, Requests, Stopwatch, Stream};
 use crate::memory::{Bindings, Charge, Memory, Region};
-use crate::{Device, Result};
+use crate::{Device, Error, Result};
 
 /// Work shorter than this is not worth waking a thread for.
 const QUICK: Duration = Duration::from_micros(100);
@@ -34,6 +35,16 @@ pub trait HostBackend: Send + Sync + 'static {
 
     /// `slices` are the left operand, the right one and the result, each large enough for `gemm`.
     fn gemm(&self, gemm: &Gemm, slices: [HostSlice<Self::Shadow>; 3]) -> Result<()>;
+
+    /// The slices hold the types of the routine's signature. Only for the libraries that the target lists.
+    fn routine(
+        &self,
+        routine: &Routine,
+        _operands: &[HostSlice<Self::Shadow>],
+        _results: &[HostSlice<Self::Shadow>],
+    ) -> Result<()> {
+        Err(Error::unavailable(format!("this back end has no library for {routine}")))
+    }
 }
 
 /// What a back end knows about each allocation's bytes, told of all that happens to them outside its own launches and
@@ -159,5 +170,11 @@ impl<B: HostBackend> Module for HostModule<B> {
 
     fn gemm(&self, gemm: &Gemm, slices: [Slice; 3], bindings: &Bindings) -> Result<()> {
         self.backend.gemm(gemm, slices.map(|slice| HostSlice::of(bindings.region(slice))))
+    }
+
+    fn routine(&self, routine: &Routine, operands: &[Slice], results: &[Slice], bindings: &Bindings) -> Result<()> {
+        let [operands, results] = [operands, results]
+            .map(|slices| slices.iter().map(|&slice| HostSlice::of(bindings.region(slice))).collect::<Vec<_>>());
+        self.backend.routine(routine, &operands, &results)
     }
 }
