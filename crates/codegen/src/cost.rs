@@ -32,6 +32,12 @@ pub fn moved_bytes(traffic: &Traffic, stride: f64) -> f64 {
     (bytes * stride).clamp(bytes / 8.0, SECTOR_BYTES)
 }
 
+/// Instructions with which each lane joins its totals for a row to those of the other lanes.
+pub fn combining_work(survey: &Survey, schedule: &Schedule) -> f64 {
+    let across_warps = if schedule.lanes > schedule.lanes_in_warp() { 14.0 } else { 0.0 };
+    (survey.accumulator_bytes / 4) as f64 * (2.0 * (schedule.lanes_in_warp() as f64).log2() + across_warps)
+}
+
 pub fn predict(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Target) -> f64 {
     let rows = survey.rows as f64;
     let (mut memory_bytes, mut cache_bytes) = (0.0, 0.0);
@@ -58,7 +64,7 @@ pub fn predict(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Tar
     }
 
     let (work, lanes, blocks) = (&survey.work, schedule.lanes as f64, schedule.blocks());
-    let combining = (survey.accumulator_bytes / 4) as f64 * 2.5 * lanes.log2();
+    let combining = combining_work(survey, schedule);
     let rows_in_turn = (schedule.rows_per_thread() * schedule.rounds) as f64;
     let instructions = rows_in_turn * (work.repeated + work.spread / lanes + combining) + 12.0;
     let busy = blocks.min(target.processors) as f64;

@@ -5,10 +5,10 @@ use ferrox_target::Target;
 use itertools::Itertools;
 use num_integer::Integer;
 
-use crate::cost::predict;
+use crate::cost::{combining_work, predict};
 use crate::group::{Group, UNROLLED, in_place_targets, reduced_extent, strip_reshapes};
 use crate::schedule::{MOST_SHARED_BYTES, Schedule};
-use crate::survey::{Role, Survey, domain};
+use crate::survey::{Role, Survey, column_sum_shape, domain};
 
 /// Every GPU takes 4 KiB of kernel parameters.
 const MOST_BUFFERS: usize = 400;
@@ -48,6 +48,9 @@ fn row_counts(group: Group, nodes: &[NodeId]) -> Vec<usize> {
         let last = result.dims.iter().rev().find(|&&size| size > 1);
         counts.extend(last.filter(|&&size| size <= UNROLLED).map(|size| result.count() / size));
     }
+    let partial_sums =
+        group.outputs.iter().map(|&output| graph.producer(output)).find_map(|node| column_sum_shape(graph, node));
+    counts.extend(partial_sums.filter(|_| group.outputs.len() > 1).map(|[blocks, rows, _]| blocks * rows));
     let domains = || group.outputs.iter().map(|&output| domain(graph, output));
     let largest = domains().max().unwrap_or(1);
     counts.push(domains().filter(|&count| count > 32 || count == largest).fold(0, |common, count| count.gcd(&common)));
@@ -80,7 +83,8 @@ fn plan_with_rows(group: Group, nodes: &[NodeId], rows: usize, target: &Target) 
     let executed = separate.as_ref().unwrap_or(&survey);
     let seconds = predict(graph, executed, &schedule, target);
     let columns = (schedule.width * schedule.unroll) as f64;
-    let code = schedule.rows_per_thread() as f64 * (executed.work.row_code + columns * executed.work.column_code);
+    let code = schedule.rows_per_thread() as f64
+        * (executed.work.row_code + combining_work(&survey, &schedule) + columns * executed.work.column_code);
     let mut plan = Plan { seconds, inputs: Vec::new(), code, survey, schedule };
 
     for (position, &output) in group.outputs.iter().enumerate() {

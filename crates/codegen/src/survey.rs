@@ -174,14 +174,17 @@ impl Survey {
     }
 }
 
+/// The blocks, rows in each and columns of a reduction that could take the role of [`Role::ColumnSums`].
+pub fn column_sum_shape(graph: &Graph, node: &Node) -> Option<[usize; 3]> {
+    let Op::Reduce { axes, .. } = &node.op else { return None };
+    let shape: [usize; 3] = graph.ty(node.operands[0]).dims[..].try_into().ok()?;
+    (axes[..] == [1] && shape[1] > 1 && shape[2] >= 32).then_some(shape)
+}
+
 fn role(graph: &Graph, nodes: &[NodeId], output: Value, rows: usize, target: &Target) -> Option<Role> {
     let (node, count) = (graph.producer(output), domain(graph, output));
-    if let Op::Reduce { axes, .. } = &node.op
-        && let [blocks, block_rows, columns] = graph.ty(node.operands[0]).dims[..]
-        && axes[..] == [1]
+    if let Some([blocks, block_rows, columns]) = column_sum_shape(graph, node)
         && blocks * block_rows == rows
-        && block_rows > 1
-        && columns >= 32
         && count != rows
         && target.is_gpu()
     {

@@ -12,7 +12,7 @@ use super::seed::Seeds;
 use crate::CompileError;
 
 /// Instructions past which a kernel takes in nothing more, because assembly time grows faster than length.
-const MOST_CODE: f64 = 3000.0;
+pub const MOST_CODE: f64 = 3000.0;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ClusterId(u32);
@@ -41,6 +41,8 @@ pub struct Estimate {
 pub struct Clusters<'a> {
     pub graph: &'a Graph,
     pub target: &'a Target,
+    /// Whether the graph is inside a loop.
+    pub repeats: bool,
     pub all: PrimaryMap<ClusterId, Cluster>,
     pub owners: SecondaryMap<NodeId, Option<ClusterId>>,
     pub readers: SecondaryMap<Value, SmallVec<[ClusterId; 4]>>,
@@ -63,9 +65,9 @@ impl Cluster {
     }
 
     /// Whether the kernel is short enough to replace `parts`.
-    pub fn fits(&self, parts: &[&Cluster]) -> bool {
+    pub fn fits(&self, parts: &[&Cluster], most_code: f64) -> bool {
         let code = |cluster: &Cluster| cluster.kernel.map_or(0.0, |kernel| kernel.code);
-        code(self) <= parts.iter().map(|part| 1.1 * code(part)).fold(MOST_CODE, f64::max)
+        code(self) <= parts.iter().map(|part| code(part) + 10.0).fold(most_code, f64::max)
     }
 }
 
@@ -73,10 +75,11 @@ impl<'a> Clusters<'a> {
     pub fn new(
         graph: &'a Graph,
         target: &'a Target,
+        repeats: bool,
         Seeds { mut roots, pinned, trivial }: Seeds,
     ) -> Result<Self, CompileError> {
         let (all, owners, readers) = Default::default();
-        let mut clusters = Self { graph, target, all, owners, readers, pinned, trivial };
+        let mut clusters = Self { graph, target, repeats, all, owners, readers, pinned, trivial };
         loop {
             let ids = graph.nodes().map(|(id, _)| id).filter(|&id| roots.contains(id)).collect_vec();
             let seeds: Vec<_> = ids.par_iter().with_min_len(16).map(|&id| clusters.seed(id, &roots)).collect();

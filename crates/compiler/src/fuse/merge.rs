@@ -1,11 +1,23 @@
 //! Merges pairs of kernels, the most profitable first, until no pair gains.
 
+use std::cmp::Ordering;
+use std::collections::BinaryHeap;
+use std::iter::successors;
+
 use ferrox_codegen::launch_seconds;
+use ferrox_ir::Value;
 use itertools::Itertools;
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::clusters::{Cluster, ClusterId, Clusters};
+use super::clusters::{Cluster, ClusterId, Clusters, MOST_CODE};
+
+/// Instructions up to which a kernel takes in unrelated work. Each such mixture is one more kernel to assemble.
+const MOST_UNRELATED_CODE: f64 = 400.0;
+/// Outside a loop, one launch is not worth the assembly of a longer kernel.
+const MOST_CODE_FOR_A_LAUNCH: f64 = 800.0;
+/// A share of the shorter kernel's time. A smaller gain is within the model's error.
+const LEAST_GAIN: f64 = 0.1;
 
 /// How many of the next kernels, in order, each is paired with when there are many to choose from.
 const NEAREST: usize = 3;
@@ -23,28 +35,59 @@ pub enum Partners {
 
 type Pair = (ClusterId, ClusterId);
 
+/// A merge that would save `gain` seconds. Offers are ordered by that.
+struct Offer {
+    gain: f64,
+    pair: Pair,
+    merged: Cluster,
+}
+
+impl Ord for Offer {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.gain.total_cmp(&other.gain).then(other.pair.cmp(&self.pair))
+    }
+}
+
+impl PartialOrd for Offer {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Offer {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for Offer {}
+
 impl Clusters<'_> {
     pub fn merge(&mut self, partners: Partners) {
-        let mut offers = FxHashMap::<Pair, Option<(f64, Cluster)>>::default();
+        let mut tried = FxHashSet::default();
         loop {
-            let pairs = self.pairs(partners);
-            let fresh = pairs.iter().copied().filter(|pair| !offers.contains_key(pair)).collect_vec();
-            offers.extend(fresh.par_iter().with_min_len(8).map(|&pair| (pair, self.offer(pair))).collect::<Vec<_>>());
-            let gains = pairs.into_iter().filter_map(|pair| Some((offers[&pair].as_ref()?.0, pair)));
-            let best_first = gains.sorted_by(|a, b| b.0.total_cmp(&a.0)).collect_vec();
-            if best_first.is_empty() {
+            let fresh = self.pairs(partners).into_iter().filter(|&pair| tried.insert(pair)).collect_vec();
+            let offers: Vec<_> = fresh.par_iter().with_min_len(8).filter_map(|&pair| self.offer(pair)).collect();
+            if offers.is_empty() {
                 return;
             }
-            // A kernel whose better partner has just changed waits a round, to be offered to the new one.
-            let mut waiting = FxHashSet::default();
-            for (_, pair) in best_first {
-                let is_gone = |id: ClusterId| self.all[id].roots.is_empty();
-                if is_gone(pair.0) || is_gone(pair.1) {
-                    waiting.extend([pair.0, pair.1]);
-                } else if !waiting.contains(&pair.0) && !waiting.contains(&pair.1) {
-                    let (_, merged) = offers.insert(pair, None).flatten().expect("it had a gain");
-                    self.replace(pair, merged);
-                }
+            self.accept(offers.into());
+        }
+    }
+
+    /// An offer whose kernels have since grown is made again when its turn comes, and not at each change, so that a
+    /// kernel with many neighbours costs one plan for each.
+    fn accept(&mut self, mut offers: BinaryHeap<Offer>) {
+        let mut merged_into = FxHashMap::<ClusterId, ClusterId>::default();
+        while let Some(offer) = offers.pop() {
+            let current = |id| successors(Some(id), |id| merged_into.get(id).copied()).last().unwrap_or(id);
+            let pair = (current(offer.pair.0), current(offer.pair.1));
+            let renewed = if pair == offer.pair { Some(offer) } else { self.offer(pair) };
+            match renewed {
+                Some(offer) if offers.peek().is_some_and(|next| next.gain > 1.25 * offer.gain) => offers.push(offer),
+                Some(offer) => merged_into
+                    .extend(self.replace(pair, offer.merged).into_iter().flat_map(|id| [(pair.0, id), (pair.1, id)])),
+                None => {}
             }
         }
     }
@@ -63,14 +106,10 @@ impl Clusters<'_> {
         };
         if partners >= Partners::Siblings {
             // Sharing a small value saves nothing, and would tie together layers that are otherwise alike.
-            let shared =
-                self.readers.iter().filter(|(value, readers)| readers.len() > 1 && self.graph.ty(*value).count() > 1);
-            for (value, readers) in shared {
-                let largest = |id: &ClusterId| {
-                    self.all[*id].inputs.iter().map(|&input| self.graph.ty(input).count()).max().unwrap_or(0)
-                };
+            for (value, readers) in self.readers.iter().filter(|(_, readers)| readers.len() > 1) {
+                let count = |value| self.graph.ty(value).count();
                 let matters =
-                    |id: &ClusterId| 16 * self.graph.ty(value).count() >= largest(id) || self.is_tiny(*id, 4.0);
+                    |id: &ClusterId| self.all[*id].inputs.iter().all(|&input| count(input) <= 16 * count(value));
                 pair_up(&mut readers.iter().copied().filter(is_kernel).filter(matters));
             }
         }
@@ -84,25 +123,41 @@ impl Clusters<'_> {
         self.all[id].seconds() < launches * launch_seconds(self.target)
     }
 
-    /// The merged cluster and the time that it would save, if any.
-    fn offer(&self, (a, b): Pair) -> Option<(f64, Cluster)> {
+    fn offer(&self, (a, b): Pair) -> Option<Offer> {
         let (first, last) = self.in_order((a, b));
+        let code = |id: ClusterId| self.all[id].kernel.map_or(0.0, |kernel| kernel.code);
+        let most_code = match a != b && self.shares_data(first, last) {
+            true if self.repeats || !self.is_tiny(a, 4.0) && !self.is_tiny(b, 4.0) => MOST_CODE,
+            true => MOST_CODE_FOR_A_LAUNCH,
+            false if a == b || !self.is_tiny(a, 2.0) && !self.is_tiny(b, 2.0) => return None,
+            false if code(a).min(code(b)) > MOST_UNRELATED_CODE / 2.0 => return None,
+            false => MOST_UNRELATED_CODE,
+        };
         self.between(first, last)?;
-        let merged = self
-            .plan(&[a, b], &self.outputs(&[a, b]), None)
-            .filter(|merged| merged.fits(&[&self.all[a], &self.all[b]]))?;
-        let gain = self.all[a].seconds() + self.all[b].seconds() - merged.seconds();
-        (gain > 0.0).then_some((gain, merged))
+        let merged = self.plan(&[a, b], &self.outputs(&[a, b]), None)?;
+        let seconds = [a, b].map(|id| self.all[id].seconds());
+        let gain = seconds[0] + seconds[1] - merged.seconds();
+        let is_worthwhile =
+            gain > LEAST_GAIN * seconds[0].min(seconds[1]) && merged.fits(&[&self.all[a], &self.all[b]], most_code);
+        is_worthwhile.then_some(Offer { gain, pair: (a, b), merged })
+    }
+
+    /// Whether what `last` reads of the inputs and outputs of `first` is a fair part of what either moves.
+    fn shares_data(&self, first: ClusterId, last: ClusterId) -> bool {
+        let touched = |id: ClusterId| self.all[id].inputs.iter().copied().chain(self.results(&self.all[id].roots));
+        let count = |value| self.graph.ty(value).count();
+        let is_shared = |&value: &Value| self.owner(value) == first || self.readers[value].contains(&first);
+        let shared = self.all[last].inputs.iter().copied().filter(is_shared).map(count).max().unwrap_or(0);
+        [first, last].into_iter().any(|id| touched(id).all(|value| count(value) <= 16 * shared))
     }
 
     /// Does nothing if another merge has since put a cluster on a path between the two.
-    fn replace(&mut self, pair: Pair, merged: Cluster) {
+    fn replace(&mut self, pair: Pair, merged: Cluster) -> Option<ClusterId> {
         let (first, last) = self.in_order(pair);
-        if let Some(between) = self.between(first, last) {
-            self.bring_together(first, last, between);
-            let (_, last) = (self.remove(first), self.remove(last));
-            self.add(Cluster { rank: last.rank, ..merged });
-        }
+        let between = self.between(first, last)?;
+        self.bring_together(first, last, between);
+        let (_, last) = (self.remove(first), self.remove(last));
+        Some(self.add(Cluster { rank: last.rank, ..merged }))
     }
 
     fn in_order(&self, (a, b): Pair) -> Pair {

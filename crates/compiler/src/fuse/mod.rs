@@ -11,7 +11,7 @@ mod order;
 mod recompute;
 mod seed;
 
-use ferrox_ir::{Graph, rewrite_graph};
+use ferrox_ir::{Graph, Op, rewrite_graph};
 use ferrox_target::Target;
 
 use self::clusters::Clusters;
@@ -19,19 +19,25 @@ use self::merge::Partners;
 use crate::{CompileError, with_bodies};
 
 pub fn run(graph: &Graph, target: &Target) -> Result<Graph, CompileError> {
+    fuse(graph, target, false)
+}
+
+fn fuse(graph: &Graph, target: &Target, repeats: bool) -> Result<Graph, CompileError> {
     let mut failure = None;
-    let mut fuse_body = |body: &Graph| {
-        run(body, target).unwrap_or_else(|error| {
-            failure = Some(error);
-            body.clone()
-        })
-    };
-    let graph = rewrite_graph(graph, |b, node, operands| b.push(with_bodies(&node.op, &mut fuse_body), operands));
+    let graph = rewrite_graph(graph, |b, node, operands| {
+        let fuse_body = |body: &Graph| {
+            fuse(body, target, repeats || !matches!(node.op, Op::Case(_))).unwrap_or_else(|error| {
+                failure = Some(error);
+                body.clone()
+            })
+        };
+        b.push(with_bodies(&node.op, fuse_body), operands)
+    });
     if let Some(error) = failure {
         return Err(error);
     }
 
-    let mut clusters = Clusters::new(&graph, target, seed::roots(&graph))?;
+    let mut clusters = Clusters::new(&graph, target, repeats, seed::roots(&graph))?;
     // Launches do not count yet: merging saves them too, and without computing anything twice.
     clusters.recompute(false);
     clusters.merge(Partners::Readers);

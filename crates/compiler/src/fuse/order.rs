@@ -1,9 +1,8 @@
 //! Keeps the clusters in a topological order while they change (Pearce and Kelly), and picks the final one.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 
-use cranelift_entity::SecondaryMap;
+use cranelift_entity::EntitySet;
 use ferrox_codegen::{in_place_targets, strip_reshapes};
 use ferrox_ir::{Op, Value};
 use itertools::Itertools;
@@ -63,20 +62,20 @@ impl Clusters<'_> {
                 self.try_to_order(reader, writer);
             }
         }
-        let live = self.all.iter().filter(|(_, cluster)| !cluster.roots.is_empty()).map(|(id, _)| id).collect_vec();
-        let mut waiting = SecondaryMap::<ClusterId, usize>::new();
-        live.iter().flat_map(|&id| self.successors(id)).for_each(|successor| waiting[successor] += 1);
-        let entry = |id: ClusterId| Reverse((self.all[id].roots.last().copied(), id));
-        let mut ready: BinaryHeap<_> = live.iter().filter(|&&id| waiting[id] == 0).map(|&id| entry(id)).collect();
-        let mut order = Vec::new();
-        while let Some(Reverse((_, id))) = ready.pop() {
-            order.push(id);
-            for successor in self.successors(id) {
-                waiting[successor] -= 1;
-                ready.extend((waiting[successor] == 0).then(|| entry(successor)));
+        // What a cluster needs runs just before it, unless the program had it earlier.
+        let latest_first = |ids: &mut dyn Iterator<Item = ClusterId>| {
+            ids.sorted_by_key(|&id| Reverse(self.all[id].roots.last().copied())).map(|id| (id, false)).collect_vec()
+        };
+        let mut pending = latest_first(&mut self.all.keys().filter(|&id| !self.all[id].roots.is_empty()));
+        let (mut order, mut seen) = (Vec::new(), EntitySet::new());
+        while let Some((id, is_ready)) = pending.pop() {
+            if is_ready {
+                order.push(id);
+            } else if seen.insert(id) {
+                pending.push((id, true));
+                pending.extend(latest_first(&mut self.predecessors(id).filter(|&other| !seen.contains(other))));
             }
         }
-        assert_eq!(order.len(), live.len(), "fusion made a cycle");
         order
     }
 

@@ -3,7 +3,7 @@
 use ferrox_codegen::{UNROLLED, in_place_targets, launch_seconds};
 use ferrox_ir::{NodeId, Op};
 
-use super::clusters::{Cluster, ClusterId, Clusters};
+use super::clusters::{Cluster, ClusterId, Clusters, MOST_CODE};
 
 impl Clusters<'_> {
     /// Takes the roots in order, so that each decision knows what its value is computed from.
@@ -40,7 +40,7 @@ impl Clusters<'_> {
         for &reader in &self.readers[value] {
             let grown = self
                 .plan(&[reader], &self.outputs(&[reader]), Some(value))
-                .filter(|grown| grown.fits(&[&self.all[reader]]))?;
+                .filter(|grown| grown.fits(&[&self.all[reader]], MOST_CODE))?;
             gain -= grown.seconds() - self.all[reader].seconds();
             if gain < 0.0 {
                 return None;

@@ -1,6 +1,11 @@
 //! Identities of elementwise ops and reductions.
 
-use ferrox_ir::{BinaryOp, Builder, Dims, ElementType, Literal, Monoid, NonFinite, Op, UnaryOp, Value, Values};
+use ferrox_codegen::strip_reshapes;
+use ferrox_ir::{
+    BinaryOp, Builder, Dims, ElementType, Literal, Monoid, Node, NonFinite, Op, UnaryOp, Value, Values, other_axes,
+};
+
+use itertools::Itertools;
 
 use super::{broadcast, emit, emit_all, reshape};
 
@@ -8,7 +13,9 @@ pub fn elementwise(b: &mut Builder, op: &Op, operands: &[Value], result: Value) 
     if !op.is_elementwise() || b.ty(operands[0]).dims != b.ty(result).dims {
         return None;
     }
-    identity(b, op, operands).or_else(|| before_broadcast(b, op, operands))
+    identity(b, op, operands)
+        .or_else(|| before_broadcast(b, op, operands))
+        .or_else(|| before_transpose(b, op, operands))
 }
 
 fn identity(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {
@@ -95,6 +102,43 @@ fn before_broadcast(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Valu
     Some(broadcast(b, result, &dims, &varying))
 }
 
+/// Computes in the order of memory when all operands are transposed alike or broadcast, so that transposes meet and
+/// cancel, or reach a product or a reduction, which can take either order.
+fn before_transpose(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {
+    let mut permutation = None;
+    for node in operands.iter().map(|&operand| b.producer(operand)) {
+        match &node.op {
+            Op::Broadcast { .. } => {}
+            // A product can write its result in the order that the transpose asks for.
+            Op::Transpose(_) if matches!(b.producer(node.operands[0]).op, Op::Dot(_)) => return None,
+            Op::Transpose(order) if *permutation.get_or_insert(order) == order => {}
+            _ => return None,
+        }
+    }
+    let permutation = permutation?.clone();
+    let inverse: Dims = (0..permutation.len()).sorted_by_key(|&axis| permutation[axis]).collect();
+    let untransposed: Values =
+        operands.iter().map(|&operand| emit(b, Op::Transpose(inverse.clone()), &[operand])).collect();
+    let result = emit(b, op.clone(), &untransposed);
+    Some(emit(b, Op::Transpose(permutation), &[result]))
+}
+
+/// Lets a library product read a transposed operand as it lies.
+pub fn gemm(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {
+    let Op::Gemm { transpose_lhs, transpose_rhs, precision, result } = *op else { return None };
+    let (mut operands, mut transposed) = ([operands[0], operands[1]], [transpose_lhs, transpose_rhs]);
+    let (side, source) = operands.iter().enumerate().find_map(|(side, &operand)| {
+        let (dims, node) = (&b.ty(operand).dims, b.producer(strip_reshapes(b, operand)));
+        let Op::Transpose(order) = &node.op else { return None };
+        let (batch, last_two) = order.split_at(order.len() - 2);
+        let only_swaps = batch.iter().copied().eq(0..batch.len()) && last_two[0] > last_two[1];
+        (only_swaps && b.ty(node.result()).dims[batch.len()..] == dims[1..]).then(|| (side, node.operands[0]))
+    })?;
+    let dims = b.dims(operands[side]);
+    (operands[side], transposed[side]) = (reshape(b, source, &[dims[0], dims[2], dims[1]]), !transposed[side]);
+    Some(emit(b, Op::Gemm { transpose_lhs: transposed[0], transpose_rhs: transposed[1], precision, result }, &operands))
+}
+
 /// Leaves a monoid's reduction with sorted axes, more than one element to combine, and the identity to start from.
 pub fn reduction(b: &mut Builder, op: &Op, operands: &[Value], results: &[Value]) -> Option<Values> {
     let (axes, body) = match op {
@@ -108,6 +152,15 @@ pub fn reduction(b: &mut Builder, op: &Op, operands: &[Value], results: &[Value]
         return Some(emit_all(b, Op::Reduce { axes, body: body.clone() }, operands));
     }
     let (monoid, dims) = (Monoid::of(body)?, b.dims(results[0]));
+    if let Node { op: Op::Transpose(order), operands: source, .. } = b.producer(operands[0]).clone()
+        && !matches!(b.producer(source[0]).op, Op::Dot(_))
+    {
+        let kept: Dims = other_axes(order.len(), &[axes]).iter().map(|&axis| order[axis]).collect();
+        let op = Op::Reduce { axes: axes.iter().map(|&axis| order[axis]).collect(), body: body.clone() };
+        let reduced = emit(b, op, &[source[0], operands[1]]);
+        let rest = kept.iter().map(|axis| kept.iter().filter(|other| *other < axis).count()).collect();
+        return Some(emit_all(b, Op::Transpose(rest), &[reduced]));
+    }
     let (is_trivial, starts_from_identity) =
         (b.ty(operands[0]).count() == b.ty(results[0]).count(), b.splat(operands[1]) == Some(&monoid.identity()));
     let reduced = match (is_trivial, starts_from_identity) {

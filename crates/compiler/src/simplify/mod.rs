@@ -47,6 +47,7 @@ fn emit_all(b: &mut Builder, op: Op, operands: &[Value]) -> Values {
         .or_else(|| constants::fold(b, &op, operands, &results))
         .or_else(|| arithmetic::reduction(b, &op, operands, &results))
         .or_else(|| arithmetic::elementwise(b, &op, operands, results[0]).map(single))
+        .or_else(|| arithmetic::gemm(b, &op, operands).map(single))
         .or_else(|| movement::simplify(b, &op, operands, results[0]).map(single))
         .unwrap_or(results)
 }
