@@ -1,5 +1,6 @@
 //! The ops. Unless its comment says otherwise, an op means what the StableHLO op of its name means.
 
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::{Dims, ElementType, Literal, Region, Routine, TensorType};
@@ -7,7 +8,7 @@ use crate::{Dims, ElementType, Literal, Region, Routine, TensorType};
 macro_rules! named {
     ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident $text:literal,)* }) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
         pub enum $name { $($(#[$variant_doc])* $variant,)* }
 
         impl $name {
@@ -166,7 +167,7 @@ pub struct Convolution {
     pub result: ElementType,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TriangularSolve {
     pub left_side: bool,
     pub lower: bool,

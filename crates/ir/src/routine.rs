@@ -6,11 +6,12 @@
 use std::fmt;
 
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 
 use crate::{Dims, ElementType, FftKind, SingularVectors, TensorType, TriangularSolve};
 
 /// A family of routines, which an executor has all or none of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Library {
     /// Matrix products, which have a thunk of their own.
     Gemm,
@@ -18,7 +19,7 @@ pub enum Library {
     Fft,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Libraries(u32);
 
 impl Libraries {
@@ -33,7 +34,7 @@ impl FromIterator<Library> for Libraries {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Routine {
     Solver(Solver),
     Fft(Fft),
@@ -43,7 +44,7 @@ pub enum Routine {
 ///
 /// Matrices lie column by column, as in LAPACK, so that their type is `[batch, columns, rows]`. A status is an s32 for
 /// each matrix; where it is not zero the method failed, and the other results are unspecified.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Solver {
     pub method: Method,
     /// f32, f64, c64 or c128.
@@ -53,7 +54,7 @@ pub struct Solver {
     pub columns: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Method {
     /// Reads the lower triangle. Gives the lower factor, with anything above it, and a status.
     Cholesky,
@@ -77,7 +78,7 @@ pub enum Method {
 }
 
 /// Transforms over the last axes of `[batch, lengths...]`. An inverse is not divided by the number of points.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Fft {
     pub kind: FftKind,
     /// f32 or f64.

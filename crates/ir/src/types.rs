@@ -3,6 +3,7 @@
 use std::fmt;
 
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 /// Sizes of axes, or a list of axes.
@@ -26,7 +27,7 @@ macro_rules! element_types {
         /// The type of an array's elements.
         ///
         /// In memory a type narrower than a byte fills the low bits of one, and the other bits are zero, as in NumPy.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
         pub enum ElementType { $($variant,)* }
 
         impl ElementType {

@@ -1,17 +1,18 @@
 //! The definition of a kernel.
 
 use cranelift_entity::{PrimaryMap, entity_impl};
+use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
 /// A register. One that [`Statement::Assign`] writes may change; any other is written once, before its uses.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Reg(u32);
 entity_impl!(Reg, "r");
 
 pub type Regs = SmallVec<[Reg; 4]>;
 
 /// The type of a register. Integers have no sign; the ops that need one say which.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Type {
     Pred,
     I32,
@@ -21,7 +22,7 @@ pub enum Type {
 }
 
 /// How elements lie in memory. Narrow integers are extended to I32 by a load, and truncated by a store.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Storage {
     U8,
     S8,
@@ -35,7 +36,7 @@ pub enum Storage {
     F64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Unary {
     /// Floats have their sign bit flipped; integers wrap.
     Neg,
@@ -68,7 +69,7 @@ pub enum Unary {
 ///
 /// Float ops round to nearest even, keep subnormals and are never contracted. Integer ops wrap. No integer division
 /// may be by zero, or overflow.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Binary {
     Add,
     Sub,
@@ -99,7 +100,7 @@ pub enum Binary {
 }
 
 /// Of integers, signed unless named otherwise, or of floats, where only `Ne` holds for a NaN.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Comparison {
     Eq,
     Ne,
@@ -110,7 +111,7 @@ pub enum Comparison {
 }
 
 /// A value that depends only on its operands and on the thread. Its type is that of the register it is given to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Expr {
     /// The bits of a value, zero-extended.
     Constant(u64),
@@ -137,7 +138,7 @@ pub enum Expr {
     Bitcast(Reg),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Array {
     /// One of [`Kernel::buffers`].
     Global(u32),
@@ -146,14 +147,14 @@ pub enum Array {
 }
 
 /// The element `index + offset` of an array. `index` is an I32 or an I64, and is not negative.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Address {
     pub array: Array,
     pub index: Reg,
     pub offset: i32,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Statement {
     Let(Reg, Expr),
     Assign(Reg, Reg),
@@ -181,7 +182,7 @@ pub enum Statement {
     BreakIf(Reg),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Access {
     /// Nothing writes the memory during the launch.
     Read,
@@ -190,21 +191,21 @@ pub enum Access {
 }
 
 /// A global array, given at launch. Its address is a multiple of 16.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Buffer {
     pub storage: Storage,
     pub access: Access,
 }
 
 /// An array for each block, aligned to 16 bytes and at first uninitialised. Together they take 48 KiB at most.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SharedArray {
     pub storage: Storage,
     pub length: u32,
 }
 
 /// The program of each thread of each block. Blocks run in any order; the launch says how many there are.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Kernel {
     /// A C identifier, made of op names and never of the user's text.
     pub name: String,
@@ -214,8 +215,24 @@ pub struct Kernel {
     /// How many I64 arguments follow the buffers.
     pub scalars: u32,
     pub shared: Vec<SharedArray>,
+    #[serde(with = "registers")]
     pub registers: PrimaryMap<Reg, Type>,
     pub body: Vec<Statement>,
+}
+
+/// The registers' types as a plain list.
+mod registers {
+    use serde::{Deserializer, Serializer};
+
+    use super::{Deserialize, PrimaryMap, Reg, Type};
+
+    pub fn serialize<S: Serializer>(registers: &PrimaryMap<Reg, Type>, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(registers.values())
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PrimaryMap<Reg, Type>, D::Error> {
+        Vec::deserialize(deserializer).map(PrimaryMap::from_iter)
+    }
 }
 
 impl Kernel {

@@ -12,3 +12,6 @@ mod sequence;
 pub use builder::{Builder, Variable};
 pub use ir::*;
 pub use sequence::{Sequence, Slot, Step};
+
+/// The text that defines the IR. A saved kernel is valid only while this stays the same.
+pub const DEFINITION: &str = include_str!("ir.rs");

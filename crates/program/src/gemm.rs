@@ -1,12 +1,13 @@
 //! The description of a library matrix product.
 
 use ferrox_ir::{ElementType, Precision};
+use serde::{Deserialize, Serialize};
 
 /// `[batch, m, k]` by `[batch, k, n]` into `[batch, m, n]`, all dense and row-major, and none empty.
 ///
 /// The operands are bf16, f16, f32 or f64. The result has their type, or is f32 where they have 16 bits. Sums are
 /// kept in at least f32 throughout.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Gemm {
     pub batch: usize,
     pub m: usize,

@@ -5,9 +5,10 @@ mod costs;
 use std::fmt;
 
 use ferrox_ir::{Libraries, Library};
+use serde::{Deserialize, Serialize};
 
 /// An NVIDIA compute capability.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Capability {
     pub major: u32,
     pub minor: u32,
@@ -19,14 +20,14 @@ impl fmt::Display for Capability {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Architecture {
     Cpu,
     Gpu(Capability),
 }
 
 /// Everything that the compiler may know about the device that will run a program.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Target {
     /// For a GPU, the driver's name for the card.
     pub name: String,
