@@ -60,7 +60,12 @@ impl Clock {
     }
 
     /// Times the nodes that `add` adds for `thunk`.
-    pub fn time_nodes(&self, chain: &mut Chain, thunk: &Thunk, add: impl FnOnce(&mut Chain) -> Result<()>) -> Result<()> {
+    pub fn time_nodes(
+        &self,
+        chain: &mut Chain,
+        thunk: &Thunk,
+        add: impl FnOnce(&mut Chain) -> Result<()>,
+    ) -> Result<()> {
         self.bracket(chain, self.slots[&thunk.info.id], add)
     }
 
@@ -127,6 +132,9 @@ mod tests {
         tally[..8].copy_from_slice(&[2, 7000, 0, 0, 3000, 9000, 2, 4000]);
         let Timing { calls, seconds, spans } = timing(&tally, overhead(&empty));
         assert_eq!((calls, seconds), (2, 5e-6));
-        assert_eq!(spans.iter().map(|span| (span.start, span.seconds)).collect::<Vec<_>>(), [(0.0, 2e-6), (7e-6, 3e-6)]);
+        assert_eq!(
+            spans.iter().map(|span| (span.start, span.seconds)).collect::<Vec<_>>(),
+            [(0.0, 2e-6), (7e-6, 3e-6)]
+        );
     }
 }

@@ -3,6 +3,7 @@
 //! The driver and cuBLASLt are loaded at run time, so this builds, and fails with a clear error, without them.
 
 mod builtins;
+mod clock;
 mod completion;
 mod driver;
 mod executor;
@@ -12,6 +13,7 @@ mod kernels;
 mod libraries;
 mod memory;
 mod module;
+mod recorder;
 mod routines;
 mod shutdown;
 mod stream;

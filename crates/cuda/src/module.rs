@@ -9,6 +9,7 @@ use ferrox_program::{Gemm, Launch, Program, Slice, Thunk};
 use ferrox_runtime::Result;
 use ferrox_runtime::executor::{Module, Requests};
 use ferrox_runtime::memory::Bindings;
+use ferrox_runtime::profile::Recorder;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
@@ -17,6 +18,7 @@ use crate::executor::{Gpu, spawn};
 use crate::gemm::Plan;
 use crate::graph::Graphs;
 use crate::kernels::Kernel;
+use crate::recorder::{GpuRecorder, TimedGraphs};
 
 /// Issuing takes longer than this only where it fills the driver's queue, or waits for the card.
 const QUICK: Duration = Duration::from_millis(1);
@@ -24,6 +26,7 @@ const QUICK: Duration = Duration::from_millis(1);
 pub struct GpuModule {
     /// Absent under `FERROX_GRAPHS=0`. Before `code`, since graphs refer to its kernels.
     graphs: Option<Mutex<Graphs>>,
+    timed: Mutex<Option<TimedGraphs>>,
     code: Code,
     branches: bool,
     /// If so, a loop or branch may be left to the host.
@@ -54,7 +57,13 @@ impl GpuModule {
         let plans = requests.gemms.iter().map(|&gemm| (gemm, OnceLock::new())).collect();
         let code = Code { gpu, program: program.clone(), kernels, plans, loaded: OnceLock::new() };
         let graphs = env::var_os("FERROX_GRAPHS").is_none_or(|setting| setting != "0").then(Mutex::default);
-        Ok(Self { graphs, code, branches: requests.branches, calls_routines: !requests.routines.is_empty() })
+        Ok(Self {
+            graphs,
+            timed: Mutex::default(),
+            code,
+            branches: requests.branches,
+            calls_routines: !requests.routines.is_empty(),
+        })
     }
 }
 
@@ -92,6 +101,10 @@ impl Module for GpuModule {
         gpu.routines.run(gpu, routine, &operands, &results)
     }
 
+    fn recorder(&self, bindings: &Bindings) -> Result<Box<dyn Recorder + '_>> {
+        Ok(Box::new(GpuRecorder::start(&self.code, &self.timed, bindings)?))
+    }
+
     fn replay(&self, thunks: &[Thunk], bindings: &Bindings) -> Result<usize> {
         self.graphs.as_ref().map_or(Ok(0), |graphs| graphs.lock().replay(&self.code, thunks, bindings))
     }
@@ -101,6 +114,7 @@ impl Drop for GpuModule {
     fn drop(&mut self) {
         let _active = self.code.gpu.context.activate();
         self.graphs = None;
+        *self.timed.get_mut() = None;
     }
 }
 

@@ -18,9 +18,11 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+mod api_trace;
 mod buffer;
 mod client;
 mod device;
+mod device_time;
 mod dump;
 mod error;
 mod event;
@@ -29,9 +31,11 @@ mod shape;
 #[doc(hidden)]
 pub mod unstable;
 
+pub use api_trace::GemmCall;
 pub use buffer::Buffer;
 pub use client::{Backend, Client};
 pub use device::{Device, MemoryStats};
+pub use device_time::{DeviceTime, DeviceType, device_time};
 pub use error::{Error, ErrorKind, Result};
 pub use event::Event;
 pub use executable::Executable;

@@ -10,6 +10,7 @@ use crate::abi::{Address, List, Out, Text, Unused};
 use crate::device::{Device, Memory};
 use crate::error::{Code, Error, Result};
 use crate::named_value::NamedValue;
+use crate::scopes;
 
 pub struct Client {
     devices: Vec<Arc<Device>>,
@@ -53,6 +54,7 @@ pub fn create(options: &[NamedValue], _key_value_store: Out<[usize; 4]>, client:
     }
     let inner = ferrox::Client::new()?;
     let devices: Vec<_> = (0..).zip(inner.devices()).map(|(id, device)| Device::new(id, device.clone())).collect();
+    scopes::set_device(&devices[0]);
     client.set(Box::new(Client {
         device_addresses: devices.iter().map(|device| Address::of(&**device)).collect(),
         memory_addresses: devices

@@ -1,4 +1,4 @@
-//! The PJRT plugin: a C shell over the crate `ferrox`. Its one symbol is [`GetPjrtApi`].
+//! The PJRT plugin: a C shell over the crate `ferrox`. Its entry point is [`GetPjrtApi`].
 
 mod abi;
 mod buffer;
@@ -7,11 +7,13 @@ mod client;
 mod device;
 mod error;
 mod event;
+mod exchange;
 mod executable;
 mod execute;
 mod layouts;
 mod named_value;
 mod options;
+mod scopes;
 mod strided;
 mod table;
 mod transfer;

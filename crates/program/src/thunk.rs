@@ -21,6 +21,8 @@ pub struct ThunkInfo {
     pub location: Option<Arc<Location>>,
     /// The cost model's estimate, where it made one.
     pub predicted_seconds: Option<f64>,
+    /// Its estimate of the bytes that move to and from main memory.
+    pub predicted_bytes: Option<f64>,
 }
 
 /// Thunks that run one after another.

@@ -11,6 +11,7 @@ use crate::Result;
 use crate::device_time::DeviceType;
 use crate::memory::{Bindings, Charge, Memory, Region};
 pub use crate::prepare::Requests;
+use crate::profile::{HostRecorder, Recorder};
 
 /// One device: its memory, its compute stream and the code loaded on it.
 pub trait Executor: Send + Sync {
@@ -90,6 +91,11 @@ pub trait Module: Send + Sync {
     fn gemm(&self, gemm: &Gemm, slices: [Slice; 3], bindings: &Bindings) -> Result<()>;
 
     fn routine(&self, routine: &Routine, operands: &[Slice], results: &[Slice], bindings: &Bindings) -> Result<()>;
+
+    /// Starts to time the thunks of an execution that has been initialised. The default uses the host's clock.
+    fn recorder(&self, _bindings: &Bindings) -> Result<Box<dyn Recorder + '_>> {
+        Ok(Box::new(HostRecorder::default()))
+    }
 
     /// Issues any number of the first of `thunks` in one step, and says how many that was.
     fn replay(&self, _thunks: &[Thunk], _bindings: &Bindings) -> Result<usize> {

@@ -1,5 +1,6 @@
 //! Programs that are ready to execute.
 
+use std::sync::mpsc::Sender;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -12,6 +13,7 @@ use crate::event::Issued;
 use crate::executor::{Module, Requests};
 use crate::memory::{Bindings, Memory, Region};
 use crate::prepare::prepare;
+use crate::profile::{Profiler, Recording};
 use crate::run::Run;
 use crate::{Buffer, Device, Error, Event, HostChannels, Result};
 
@@ -60,6 +62,7 @@ struct Job {
     channels: Option<Arc<dyn HostChannels>>,
     traces: bool,
     interval: Option<Interval>,
+    profiler: Option<Sender<Recording>>,
 }
 
 impl LoadedProgram {
@@ -106,7 +109,8 @@ impl LoadedProgram {
         arguments.clear();
 
         let memories: Vec<_> = program.results.iter().map(|result| job.bindings.0[result.allocation].clone()).collect();
-        let quick = !requests.uses_host && job.may_replay() && module.is_quick(*previous_issue.lock());
+        let never_waits = !requests.uses_host && job.may_replay() && job.profiler.is_none();
+        let quick = never_waits && module.is_quick(*previous_issue.lock());
         let done = device.queue().submit(quick, move || job.issue());
         let results = program.results.iter().zip(memories);
         let results =
@@ -164,6 +168,7 @@ impl LoadedProgram {
             channels,
             traces: device.api_trace().records_gemms(),
             interval: Interval::open(device.executor().device_type()),
+            profiler: Profiler::current(),
         })
     }
 }
@@ -204,7 +209,13 @@ impl Job {
             }
         }
         let (channels, traces, may_replay) = (self.channels.as_deref(), self.traces, self.may_replay());
-        Run { device, module: &**module, bindings, channels, traces, may_replay }.sequence(&program.root.thunks)
+        let run = Run { device, module: &**module, bindings, channels, recorder: None, traces, may_replay };
+        let Some(profiler) = &self.profiler else { return run.sequence(&program.root.thunks) };
+        let recorder = module.recorder(bindings)?;
+        Run { recorder: Some(&*recorder), ..run }.sequence(&program.root.thunks)?;
+        // The profiler may have been dropped meanwhile.
+        let _ = profiler.send(Recording { program: program.clone(), timings: recorder.finish()? });
+        Ok(())
     }
 }
 

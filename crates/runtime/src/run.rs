@@ -5,6 +5,7 @@ use ferrox_program::{Slice, Thunk, ThunkKind};
 
 use crate::executor::Module;
 use crate::memory::Bindings;
+use crate::profile::{Recorder, is_timed};
 use crate::{Device, Error, Result};
 
 /// The caller's end of a program's host channels.
@@ -24,6 +25,7 @@ pub(crate) struct Run<'a> {
     pub module: &'a dyn Module,
     pub bindings: &'a Bindings,
     pub channels: Option<&'a dyn HostChannels>,
+    pub recorder: Option<&'a dyn Recorder>,
     pub traces: bool,
     pub may_replay: bool,
 }
@@ -31,9 +33,16 @@ pub(crate) struct Run<'a> {
 impl Run<'_> {
     pub fn sequence(&self, mut thunks: &[Thunk]) -> Result<()> {
         while let Some(first) = thunks.first() {
-            let replayed = if self.may_replay { self.module.replay(thunks, self.bindings)? } else { 0 };
+            let replayed = match self.recorder {
+                _ if !self.may_replay => 0,
+                Some(recorder) => recorder.replay(thunks, self.bindings)?,
+                None => self.module.replay(thunks, self.bindings)?,
+            };
             if replayed == 0 {
-                self.thunk(first)?;
+                match self.recorder {
+                    Some(recorder) if is_timed(first) => recorder.time(first, &|| self.thunk(first))?,
+                    _ => self.thunk(first)?,
+                }
             } else if self.traces {
                 self.device.api_trace().record_replay(&thunks[..replayed]);
             }

@@ -17,6 +17,17 @@ pub enum GemmKind {
     BlasLt = 3,
 }
 
+impl GemmKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Plain => "plain",
+            Self::StridedBatched => "strided_batched",
+            Self::Batched => "batched",
+            Self::BlasLt => "blas_lt",
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GemmCall {
     pub kind: GemmKind,

@@ -276,6 +276,7 @@ impl Region<'_, '_> {
             annotation: annotation.into(),
             location: node.location.clone(),
             predicted_seconds,
+            predicted_bytes: None,
         }
     }
 

@@ -2,20 +2,28 @@
 
 use ferrox_program::{Thunk, ThunkKind};
 use ferrox_runtime::memory::Bindings;
+use ferrox_runtime::profile::is_timed;
 use ferrox_runtime::{Error, Result};
 
 use super::instance::{Argument, BoundGraph, Nodes};
 use super::partition::{Round, rounds};
 use crate::builtins::Control;
+use crate::clock::Clock;
 use crate::driver::code::Grid;
 use crate::driver::graph::{Chain, Graph};
 use crate::memory::Block;
 use crate::module::Code;
 
-/// A graph of `thunks`, `copies` times over.
-pub fn graph(code: &Code, bindings: &Bindings, thunks: &[Thunk], copies: u64) -> Result<BoundGraph> {
+/// A graph of `thunks`, `copies` times over, each timed by `clock` if there is one.
+pub fn graph(
+    code: &Code,
+    bindings: &Bindings,
+    thunks: &[Thunk],
+    copies: u64,
+    clock: Option<&Clock>,
+) -> Result<BoundGraph> {
     let mut graph = Graph::new()?;
-    let mut builder = Builder { code, bindings, nodes: Nodes::default(), counters: Vec::new() };
+    let mut builder = Builder { code, bindings, clock, nodes: Nodes::default(), counters: Vec::new() };
     builder.unrolled(&mut graph.chain(), thunks, copies)?;
     Ok(BoundGraph::new(graph.instantiate()?, builder.nodes, builder.counters, bindings))
 }
@@ -23,6 +31,7 @@ pub fn graph(code: &Code, bindings: &Bindings, thunks: &[Thunk], copies: u64) ->
 struct Builder<'a> {
     code: &'a Code,
     bindings: &'a Bindings,
+    clock: Option<&'a Clock>,
     nodes: Nodes,
     counters: Vec<Block>,
 }
@@ -33,7 +42,10 @@ impl<'a> Builder<'a> {
     }
 
     fn sequence(&mut self, chain: &mut Chain, thunks: &[Thunk]) -> Result<()> {
-        thunks.iter().try_for_each(|thunk| self.thunk(chain, thunk))
+        thunks.iter().try_for_each(|thunk| match self.clock {
+            Some(clock) if is_timed(thunk) => clock.time_nodes(chain, thunk, |chain| self.thunk(chain, thunk)),
+            _ => self.thunk(chain, thunk),
+        })
     }
 
     fn thunk(&mut self, chain: &mut Chain, thunk: &Thunk) -> Result<()> {

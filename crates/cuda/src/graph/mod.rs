@@ -12,7 +12,8 @@ use ferrox_runtime::memory::Bindings;
 use rustc_hash::FxHashMap;
 
 use self::instance::BoundGraph;
-use self::partition::{Piece, partition};
+use self::partition::{FEWEST_NODES, Piece, partition};
+use crate::clock::Clock;
 use crate::module::Code;
 
 /// A program's graphs. Whatever has none is left to the runtime, which issues it thunk by thunk.
@@ -49,24 +50,31 @@ impl Graphs {
         if self.stage != Stage::Complete {
             let _span = tracing::debug_span!("build graphs").entered();
             let _active = code.gpu.context.activate()?;
-            self.build(code, bindings, &code.program.root.thunks, true);
+            self.build(code, bindings, &code.program.root.thunks, true, None);
             self.stage = if self.stage == Stage::Unused { Stage::UsedOnce } else { Stage::Complete };
         }
         Ok(())
     }
 
-    fn build(&mut self, code: &Code, bindings: &Bindings, thunks: &[Thunk], conditionals: bool) {
-        for piece in partition(thunks, conditionals) {
+    /// Builds every graph that there can be, however small, with each thunk timed by `clock`.
+    pub fn build_timed(&mut self, code: &Code, bindings: &Bindings, clock: &Clock) {
+        if std::mem::replace(&mut self.stage, Stage::Complete) != Stage::Complete {
+            self.build(code, bindings, &code.program.root.thunks, true, Some(clock));
+        }
+    }
+
+    fn build(&mut self, code: &Code, bindings: &Bindings, thunks: &[Thunk], conditionals: bool, clock: Option<&Clock>) {
+        for piece in partition(thunks, conditionals, if clock.is_some() { 1 } else { FEWEST_NODES }) {
             if self.stage == Stage::Unused && !piece.pays_at_once || self.replays.contains_key(&key(piece.covered)) {
                 continue;
             }
-            match Replay::build(code, bindings, &piece) {
+            match Replay::build(code, bindings, &piece, clock) {
                 Ok(replay) => drop(self.replays.insert(key(piece.covered), replay)),
                 Err(error) => {
                     tracing::warn!(%error, program = code.program.name, "a graph was refused");
                     if piece.branches {
                         self.branches_on_host = true;
-                        self.build(code, bindings, piece.covered, false);
+                        self.build(code, bindings, piece.covered, false, clock);
                     }
                 }
             }
@@ -91,11 +99,11 @@ impl Graphs {
 }
 
 impl Replay {
-    fn build(code: &Code, bindings: &Bindings, piece: &Piece) -> Result<Self> {
+    fn build(code: &Code, bindings: &Bindings, piece: &Piece, clock: Option<&Clock>) -> Result<Self> {
         let graphs = piece
             .rounds
             .iter()
-            .map(|round| Ok((build::graph(code, bindings, piece.body, round.copies)?, round.launches)));
+            .map(|round| Ok((build::graph(code, bindings, piece.body, round.copies, clock)?, round.launches)));
         Ok(Self { covered: piece.covered.len(), graphs: graphs.collect::<Result<_>>()? })
     }
 }

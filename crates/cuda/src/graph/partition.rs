@@ -8,7 +8,7 @@ use ferrox_program::{Thunk, ThunkKind};
 /// Enough nodes to hide the few microseconds between launches or iterations, and few enough to build in a millisecond.
 const UNROLLED_NODES: u64 = 128;
 /// Below this, launching the nodes is as quick as updating and launching a graph.
-const FEWEST_NODES: u64 = 3;
+pub const FEWEST_NODES: u64 = 3;
 
 /// Neighbouring thunks that are replayed together.
 pub struct Piece<'a> {
@@ -28,9 +28,9 @@ pub struct Round {
     pub launches: u64,
 }
 
-/// The pieces of `thunks`, with conditional nodes only if `conditionals`.
-pub fn partition(thunks: &[Thunk], conditionals: bool) -> Vec<Piece<'_>> {
-    let mut partition = Partition { conditionals, pieces: Vec::new() };
+/// The pieces of `thunks`, with conditional nodes only if `conditionals`. Straight code needs `fewest_nodes`.
+pub fn partition(thunks: &[Thunk], conditionals: bool, fewest_nodes: u64) -> Vec<Piece<'_>> {
+    let mut partition = Partition { conditionals, fewest_nodes, pieces: Vec::new() };
     partition.sequence(thunks, false);
     partition.pieces
 }
@@ -46,6 +46,7 @@ pub fn rounds(body: &[Thunk], count: u64) -> Vec<Round> {
 
 struct Partition<'a> {
     conditionals: bool,
+    fewest_nodes: u64,
     pieces: Vec<Piece<'a>>,
 }
 
@@ -57,7 +58,7 @@ impl<'a> Partition<'a> {
             let branches = covered.iter().any(branches);
             if length == 0 {
                 self.apart(covered, branches, in_loop);
-            } else if branches || nodes(covered) >= FEWEST_NODES {
+            } else if branches || nodes(covered) >= self.fewest_nodes {
                 let rounds = vec![Round { copies: 1, launches: 1 }];
                 self.pieces.push(Piece { covered, body: covered, rounds, branches, pays_at_once: branches || in_loop });
             }
@@ -152,7 +153,7 @@ mod tests {
             let rounds = piece.rounds.iter().map(|round| format!(" {}x{}", round.copies, round.launches));
             format!("{}{}{}", piece.body.len(), rounds.collect::<String>(), if piece.pays_at_once { "!" } else { "" })
         };
-        partition(thunks, conditionals).iter().map(text).collect()
+        partition(thunks, conditionals, FEWEST_NODES).iter().map(text).collect()
     }
 
     #[test]

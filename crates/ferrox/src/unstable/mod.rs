@@ -8,12 +8,18 @@ use ferrox_ir::{Donation, Literal, TensorType};
 use ferrox_runtime as runtime;
 
 pub use self::analysis::{Costs, Footprint};
+pub use crate::api_trace::OpenTrace;
 use crate::device::canonical;
+pub use crate::device_time::start as start_device_time;
 pub use crate::error::catch_panic;
 use crate::error::guarded;
 use crate::{Buffer, Event, Executable, Result};
 pub use ferrox_cuda::add_library_directories;
 pub use ferrox_ir::MAX_RANK;
+pub use ferrox_runtime::ForeignAddress;
+pub use ferrox_profile::Profile;
+pub use ferrox_runtime::device_time::Scope as TimeScope;
+pub use ferrox_runtime::profile::Profiler;
 pub use ferrox_stablehlo::VERSION as STABLEHLO_VERSION;
 
 /// The caller's end of a program's `send` and `recv` ops. An error is its message.
@@ -71,4 +77,19 @@ pub fn address(buffer: &Buffer) -> u64 {
 /// Starts a copy to the host. `destination` is dropped before the event is ready.
 pub fn download(buffer: &Buffer, destination: impl AsMut<[u8]> + Send + 'static) -> Event {
     Event(buffer.0.download(destination))
+}
+
+/// An array in another library's memory. Unless this fails, `release` is called when that is no longer needed.
+pub fn view(
+    device: &crate::Device,
+    shape: &crate::Shape,
+    address: ForeignAddress,
+    release: impl FnOnce() + Send + Sync + 'static,
+) -> Result<Buffer> {
+    guarded(|| device.inner.view(shape.0.clone(), address, Box::new(release))).map(Buffer)
+}
+
+/// Waits for the work of every library on a CUDA card.
+pub fn synchronize_card(ordinal: usize) -> Result<()> {
+    guarded(|| ferrox_cuda::Context::create(ordinal)?.synchronize())
 }
