@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use ferrox_ir::Library;
-use ferrox_program::Program;
+use ferrox_program::{Cubin, Program};
 use ferrox_runtime::device_time::DeviceType;
 use ferrox_runtime::executor::{self, Executor, Module, Requests};
 use ferrox_runtime::memory::{Charge, Memory};
@@ -13,6 +13,7 @@ use ferrox_target::Target;
 
 use crate::builtins::Builtins;
 use crate::completion::Completions;
+use crate::convolution::ConvolutionLibrary;
 use crate::driver::stream::Stream;
 use crate::driver::{self, Card, Version};
 use crate::gemm::GemmLibrary;
@@ -34,6 +35,7 @@ pub struct Gpu {
     pub completions: Completions,
     pub kernels: KernelCache,
     pub gemms: GemmLibrary,
+    pub convolutions: ConvolutionLibrary,
     pub routines: Routines,
     builtins: OnceLock<Result<Builtins>>,
     /// Last, so that it outlives the rest if starting fails.
@@ -46,6 +48,8 @@ impl Gpu {
         let gemm_library = libraries::find_cublas_lt(driver);
         let routines = Routines::find(driver);
         let libraries = routines.libraries().chain(gemm_library.is_some().then_some(Library::Gemm));
+        let convolutions = ConvolutionLibrary::find();
+        let libraries = libraries.chain(convolutions.path().map(|_| Library::Convolution));
         let target = Card::get(ordinal)?.target(libraries.collect())?;
         let context = Context::create(ordinal)?;
         let _active = context.activate()?;
@@ -58,6 +62,7 @@ impl Gpu {
             completions: Completions::start()?,
             kernels: KernelCache::new()?,
             gemms: GemmLibrary::new(gemm_library)?,
+            convolutions,
             routines,
             builtins: OnceLock::new(),
             context: context.clone(),
@@ -108,6 +113,10 @@ impl Executor for &'static Gpu {
 
     fn load(&self, program: &Arc<Program>, requests: &Requests) -> Result<Box<dyn Module>> {
         Ok(Box::new(GpuModule::load(self, program, requests)?))
+    }
+
+    fn adopt(&self, program: &Program, cubin: &Cubin) {
+        self.kernels.adopt(self, &program.kernels, cubin);
     }
 
     fn stream(&self) -> &dyn executor::Stream {

@@ -5,10 +5,12 @@
 mod builtins;
 mod clock;
 mod completion;
+mod convolution;
 mod driver;
 mod executor;
 mod gemm;
 mod graph;
+mod inventory;
 mod kernels;
 mod libraries;
 mod memory;
@@ -26,6 +28,7 @@ use parking_lot::Mutex;
 
 pub use driver::context::{Activation, Context, ContextMap};
 pub use driver::device_count;
+pub use inventory::{InstalledLibrary, Inventory, inventory, library_name};
 pub use libraries::add_library_directories;
 
 /// The device for a card. It is started on first use, and lasts as long as the process.

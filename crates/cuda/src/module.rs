@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ferrox_ir::Routine;
-use ferrox_program::{Gemm, Launch, Program, Slice, Thunk};
+use ferrox_program::{Cubin, Gemm, Launch, Program, Slice, Thunk};
 use ferrox_runtime::Result;
 use ferrox_runtime::executor::{Module, Requests};
 use ferrox_runtime::memory::Bindings;
@@ -13,6 +13,7 @@ use ferrox_runtime::profile::Recorder;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use crate::convolution::Convolutions;
 use crate::driver::code::{Arguments, Grid};
 use crate::executor::{Gpu, spawn};
 use crate::gemm::Plan;
@@ -37,6 +38,7 @@ pub struct GpuModule {
 pub struct Code {
     pub gpu: &'static Gpu,
     pub program: Arc<Program>,
+    pub convolutions: Convolutions,
     kernels: Vec<Arc<Kernel>>,
     plans: FxHashMap<Gemm, OnceLock<Arc<Plan>>>,
     loaded: OnceLock<()>,
@@ -45,24 +47,27 @@ pub struct Code {
 impl GpuModule {
     /// Starts to assemble the kernels and to plan the products, and waits for neither.
     pub fn load(gpu: &'static Gpu, program: &Arc<Program>, requests: &Requests) -> Result<Self> {
+        let convolutions = Convolutions::request(gpu, &requests.routines)?;
         let kernels = gpu.kernels.request(gpu, &program.kernels)?;
         if !requests.gemms.is_empty() {
             let gemms = requests.gemms.clone();
             spawn("ferrox-plan", move || gemms.iter().for_each(|gemm| drop(gpu.gemms.plan(gpu, gemm))))?;
         }
-        if !requests.routines.is_empty() {
-            let routines = requests.routines.clone();
+        let mut routines = requests.routines.clone();
+        routines.retain(|routine| !matches!(routine, Routine::Convolution(_)));
+        let calls_routines = !routines.is_empty();
+        if calls_routines {
             spawn("ferrox-plan", move || routines.iter().for_each(|routine| gpu.routines.warm(gpu, routine)))?;
         }
         let plans = requests.gemms.iter().map(|&gemm| (gemm, OnceLock::new())).collect();
-        let code = Code { gpu, program: program.clone(), kernels, plans, loaded: OnceLock::new() };
+        let code = Code { gpu, program: program.clone(), convolutions, kernels, plans, loaded: OnceLock::new() };
         let graphs = env::var_os("FERROX_GRAPHS").is_none_or(|setting| setting != "0").then(Mutex::default);
         Ok(Self {
             graphs,
             timed: Mutex::default(),
             code,
             branches: requests.branches,
-            calls_routines: !requests.routines.is_empty(),
+            calls_routines,
         })
     }
 }
@@ -98,11 +103,20 @@ impl Module for GpuModule {
         let [operands, results] = [operands, results]
             .map(|slices| slices.iter().map(|&slice| bindings.region(slice).address()).collect::<Vec<_>>());
         let _active = gpu.context.activate()?;
-        gpu.routines.run(gpu, routine, &operands, &results)
+        match routine {
+            Routine::Convolution(correlation) => {
+                self.code.convolutions.run(correlation, [operands[0], operands[1], results[0]])
+            }
+            _ => gpu.routines.run(gpu, routine, &operands, &results),
+        }
     }
 
     fn recorder(&self, bindings: &Bindings) -> Result<Box<dyn Recorder + '_>> {
         Ok(Box::new(GpuRecorder::start(&self.code, &self.timed, bindings)?))
+    }
+
+    fn cubins(&self) -> Result<Vec<Cubin>> {
+        self.code.gpu.kernels.cubins(self.code.gpu, &self.code.kernels)
     }
 
     fn replay(&self, thunks: &[Thunk], bindings: &Bindings) -> Result<usize> {
@@ -138,6 +152,7 @@ impl Code {
             let _span = tracing::debug_span!("wait for code").entered();
             self.kernels.iter().try_for_each(|kernel| kernel.function().map(drop))?;
             self.plans.keys().try_for_each(|gemm| self.plan(gemm).map(drop))?;
+            self.convolutions.workspace()?;
             self.loaded.get_or_init(|| ());
         }
         Ok(())

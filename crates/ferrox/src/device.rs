@@ -6,6 +6,7 @@ use std::fmt;
 use ferrox_ir::ElementType;
 
 use crate::error::guarded;
+use crate::executable::ORIGIN;
 use crate::{Backend, Buffer, Element, Executable, Result, Shape};
 
 /// A GPU, the host's processors, or the simulator. It does its work in the order in which that was asked for.
@@ -48,9 +49,9 @@ impl Device {
         MemoryStats { bytes_in_use, peak_bytes_in_use, bytes_limit }
     }
 
-    /// Compiles a StableHLO program, given as text or as portable bytecode.
+    /// Compiles a StableHLO program, given as text or as portable bytecode. A saved program stands for its source.
     pub fn compile(&self, program: impl AsRef<[u8]>) -> Result<Executable> {
-        Executable::compile(self, program.as_ref())
+        Executable::compile(self, program.as_ref(), ORIGIN)
     }
 
     /// Copies an array to the device. `elements` are in row-major order.

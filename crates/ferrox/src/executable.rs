@@ -3,15 +3,21 @@
 use std::sync::Arc;
 use std::{fmt, thread};
 
-use ferrox_ir::{Donation, Module};
+use ferrox_ir::Module;
+use ferrox_program::Program;
 use ferrox_runtime::LoadedProgram;
+use ferrox_target::Target;
 
 use crate::dump::Dump;
 use crate::error::{catch_panic, guarded};
+use crate::saved::stablehlo_of;
 use crate::{Buffer, Device, Error, ErrorKind, Result, Shape};
 
 /// The reader and the passes recurse into nested regions. Only the pages that they touch are ever committed.
 const COMPILER_STACK_BYTES: usize = 256 << 20;
+
+/// What messages call a program that came from no file.
+pub(crate) const ORIGIN: &str = "program";
 
 /// A compiled program, loaded on a device.
 #[derive(Clone)]
@@ -20,28 +26,25 @@ pub struct Executable(pub(crate) Arc<Compiled>);
 pub(crate) struct Compiled {
     pub loaded: LoadedProgram,
     pub source: Box<[u8]>,
-    pub donations: Vec<Donation>,
     parameters: Vec<Shape>,
     results: Vec<Shape>,
 }
 
 impl Executable {
-    pub(crate) fn compile(device: &Device, source: &[u8]) -> Result<Self> {
+    pub(crate) fn compile(device: &Device, program: &[u8], origin: &str) -> Result<Self> {
         with_large_stack(|| {
-            let dump = Dump::from_environment()?;
-            dump.as_ref().map(|dump| dump.input(source)).transpose()?;
-            let module = read(source)?;
-            dump.as_ref().map(|dump| dump.module(&module)).transpose()?;
-            let program = ferrox_compiler::compile(&module, device.inner.target()).map_err(Error::from_compiler)?;
-            dump.as_ref().map(|dump| dump.program(&program)).transpose()?;
-            Ok(Self(Arc::new(Compiled {
-                parameters: program.parameters.iter().cloned().map(Shape).collect(),
-                results: program.results.iter().map(|result| Shape(result.ty.clone())).collect(),
-                loaded: guarded(|| device.inner.load(Arc::new(program)))?,
-                source: source.into(),
-                donations: module.donations,
-            })))
+            let source = stablehlo_of(program)?;
+            Self::new(device, build(&source, origin, device.inner.target())?, source.into())
         })
+    }
+
+    pub(crate) fn new(device: &Device, program: Program, source: Box<[u8]>) -> Result<Self> {
+        Ok(Self(Arc::new(Compiled {
+            parameters: program.parameters.iter().cloned().map(Shape).collect(),
+            results: program.results.iter().map(|result| Shape(result.ty.clone())).collect(),
+            loaded: guarded(|| device.inner.load(Arc::new(program)))?,
+            source,
+        })))
     }
 
     /// The name of the program's module.
@@ -76,12 +79,24 @@ impl fmt::Debug for Executable {
     }
 }
 
-pub(crate) fn read(source: &[u8]) -> Result<Module> {
-    ferrox_stablehlo::read(source, "program").map_err(Error::from_reader)
+/// Reads and compiles `source`, which needs a [large stack](with_large_stack).
+pub fn build(source: &[u8], origin: &str, target: &Target) -> Result<Program> {
+    let dump = Dump::from_environment()?;
+    dump.as_ref().map(|dump| dump.input(source)).transpose()?;
+    let module = tracing::info_span!("read").in_scope(|| read(source, origin))?;
+    dump.as_ref().map(|dump| dump.module(&module)).transpose()?;
+    let program = ferrox_compiler::compile(&module, target).map_err(Error::from_compiler)?;
+    dump.as_ref().map(|dump| dump.program(&program)).transpose()?;
+    Ok(program)
+}
+
+/// `origin` names the source's file in messages and locations.
+pub fn read(source: &[u8], origin: &str) -> Result<Module> {
+    ferrox_stablehlo::read(source, origin).map_err(Error::from_reader)
 }
 
 /// Runs `work` on a thread of its own, because the caller's stack may be small.
-pub(crate) fn with_large_stack<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+pub fn with_large_stack<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     catch_panic(|| {
         thread::scope(|scope| {
             let builder = thread::Builder::new().name("ferrox-compile".into()).stack_size(COMPILER_STACK_BYTES);

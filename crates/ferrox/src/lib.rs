@@ -2,6 +2,7 @@
 //!
 //! A [`Client`] opens [`Device`]s. A device compiles programs into [`Executable`]s and holds arrays in [`Buffer`]s.
 //! Execution is asynchronous: it returns buffers at once, and an error that comes later reaches whoever reads them.
+//! An executable can be [saved](Executable::save) and [loaded](Device::load), or [built for](compile_for) an absent GPU.
 //! Every handle is cheap to clone, and any thread may use it.
 //!
 //! ```
@@ -27,6 +28,7 @@ mod dump;
 mod error;
 mod event;
 mod executable;
+mod saved;
 mod shape;
 #[doc(hidden)]
 pub mod unstable;
@@ -40,4 +42,5 @@ pub use error::{Error, ErrorKind, Result};
 pub use event::Event;
 pub use executable::Executable;
 pub use ferrox_ir::ElementType;
+pub use saved::compile_for;
 pub use shape::{Element, Shape};

@@ -8,7 +8,7 @@ use std::fmt;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::{Dims, ElementType, FftKind, SingularVectors, TensorType, TriangularSolve};
+use crate::{Correlation, Dims, ElementType, FftKind, SingularVectors, TensorType, TriangularSolve};
 
 /// A family of routines, which an executor has all or none of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -17,12 +17,15 @@ pub enum Library {
     Gemm,
     Solver,
     Fft,
+    Convolution,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Libraries(u32);
 
 impl Libraries {
+    pub const ALL: Self = Self(u32::MAX);
+
     pub fn contains(self, library: Library) -> bool {
         self.0 >> library as u32 & 1 == 1
     }
@@ -38,6 +41,7 @@ impl FromIterator<Library> for Libraries {
 pub enum Routine {
     Solver(Solver),
     Fft(Fft),
+    Convolution(Correlation),
 }
 
 /// One method, applied to each of a batch of matrices.
@@ -100,6 +104,7 @@ impl Routine {
         match self {
             Self::Solver(solver) => solver.method.name(),
             Self::Fft(fft) => fft.kind.name(),
+            Self::Convolution(correlation) => correlation.name(),
         }
     }
 
@@ -107,6 +112,7 @@ impl Routine {
         match self {
             Self::Solver(_) => Library::Solver,
             Self::Fft(_) => Library::Fft,
+            Self::Convolution(_) => Library::Convolution,
         }
     }
 
@@ -115,6 +121,7 @@ impl Routine {
         let signature = match self {
             Self::Solver(solver) => solver.signature(),
             Self::Fft(fft) => fft.signature(),
+            Self::Convolution(correlation) => correlation.signature(),
         }?;
         let is_sound = |ty: &TensorType| ty.is_within_limits() && ty.count() > 0;
         signature.operands.iter().chain(&signature.results).all(is_sound).then_some(signature)
@@ -201,6 +208,7 @@ impl fmt::Display for Routine {
             Self::Fft(Fft { kind, real, batch, lengths }) => {
                 write!(f, "{} {batch}x{} {real}", kind.name(), lengths.iter().format("x"))
             }
+            Self::Convolution(correlation) => correlation.fmt(f),
         }
     }
 }

@@ -4,6 +4,8 @@
 
 mod gemm;
 mod print;
+pub mod proto;
+pub mod saved;
 mod thunk;
 
 use std::sync::Arc;
@@ -70,4 +72,12 @@ pub struct CompiledKernel {
     /// For a GPU target: a module whose one entry has the kernel's name, and takes its buffers and then its scalars,
     /// 64 bits each.
     pub ptx: Option<String>,
+}
+
+/// Machine code that the driver assembled from the PTX of some of a program's kernels.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cubin {
+    /// Indices into the program's kernels, in the order of the entries.
+    pub kernels: Vec<usize>,
+    pub image: Arc<[u8]>,
 }

@@ -9,17 +9,22 @@ use crate::{AllocationKind, Gemm, Program, SequentialThunk, Slice, Thunk, ThunkK
 impl fmt::Display for Program {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         for (index, allocation) in self.allocations.iter().enumerate() {
-            let kind = match allocation.kind {
-                AllocationKind::Parameter { donated: false } => "parameter",
-                AllocationKind::Parameter { donated: true } => "donated parameter",
-                AllocationKind::Result => "result",
-                AllocationKind::Constants(_) => "constants",
-                AllocationKind::Arena => "arena",
-            };
-            writeln!(f, "a{index}: {kind}, {} bytes", allocation.bytes)?;
+            writeln!(f, "a{index}: {}, {} bytes", allocation.kind, allocation.bytes)?;
         }
         f.write_str(&self.root.to_text(0))?;
         writeln!(f, "return {}", self.results.iter().map(|result| format!("a{}", result.allocation)).format(", "))
+    }
+}
+
+impl fmt::Display for AllocationKind {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Parameter { donated: false } => "parameter",
+            Self::Parameter { donated: true } => "donated parameter",
+            Self::Result => "result",
+            Self::Constants(_) => "constants",
+            Self::Arena => "arena",
+        })
     }
 }
 

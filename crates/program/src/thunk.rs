@@ -93,6 +93,21 @@ pub enum ThunkKind {
 }
 
 impl Thunk {
+    /// The slices that the thunk itself names, without its children's.
+    pub fn slices(&self) -> Vec<Slice> {
+        match &self.kind {
+            ThunkKind::Kernel(launch) => launch.buffers.clone(),
+            ThunkKind::Gemm { lhs, rhs, result, .. } => vec![*lhs, *rhs, *result],
+            ThunkKind::Routine { operands, results, .. } => [&operands[..], results].concat(),
+            ThunkKind::Copy { source, destination } => vec![*source, *destination],
+            ThunkKind::While { predicate: slice, .. }
+            | ThunkKind::Conditional { index: slice, .. }
+            | ThunkKind::HostSend { source: slice, .. }
+            | ThunkKind::HostRecv { destination: slice, .. } => vec![*slice],
+            ThunkKind::Sequential(_) | ThunkKind::Repeat { .. } => Vec::new(),
+        }
+    }
+
     pub fn children(&self) -> Vec<&SequentialThunk> {
         match &self.kind {
             ThunkKind::Sequential(body) | ThunkKind::Repeat { body, .. } => vec![body],

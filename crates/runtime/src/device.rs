@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ferrox_ir::TensorType;
-use ferrox_program::Program;
+use ferrox_program::{Cubin, Program};
 use ferrox_target::Target;
 
 use crate::executor::{Executor, Stream};
@@ -76,6 +76,11 @@ impl Device {
     /// Checks a program and starts to load it. A failure to load its code may surface only when it is executed.
     pub fn load(&self, program: Arc<Program>) -> Result<LoadedProgram> {
         catch_panic(|| LoadedProgram::new(self.clone(), program))
+    }
+
+    /// Offers what [`LoadedProgram::cubins`] gave for `program`, before that is loaded.
+    pub fn adopt(&self, program: &Program, cubins: &[Cubin]) {
+        cubins.iter().for_each(|cubin| self.executor().adopt(program, cubin));
     }
 
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Arc<dyn Memory>> {

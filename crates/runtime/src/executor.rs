@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrox_ir::Routine;
-use ferrox_program::{Gemm, Launch, Program, Slice, Thunk};
+use ferrox_program::{Cubin, Gemm, Launch, Program, Slice, Thunk};
 use ferrox_target::Target;
 
 use crate::Result;
@@ -32,6 +32,9 @@ pub trait Executor: Send + Sync {
 
     /// Starts to load a program that has passed the prepare stage. It may return before the code is ready.
     fn load(&self, program: &Arc<Program>, requests: &Requests) -> Result<Box<dyn Module>>;
+
+    /// Takes machine code for some of a program's kernels, so that loading the program need not assemble them.
+    fn adopt(&self, _program: &Program, _cubin: &Cubin) {}
 
     fn stream(&self) -> &dyn Stream;
 }
@@ -95,6 +98,11 @@ pub trait Module: Send + Sync {
     /// Starts to time the thunks of an execution that has been initialised. The default uses the host's clock.
     fn recorder(&self, _bindings: &Bindings) -> Result<Box<dyn Recorder + '_>> {
         Ok(Box::new(HostRecorder::default()))
+    }
+
+    /// Waits for the kernels to be assembled, and gives their machine code if it is worth saving.
+    fn cubins(&self) -> Result<Vec<Cubin>> {
+        Ok(Vec::new())
     }
 
     /// Issues any number of the first of `thunks` in one step, and says how many that was.

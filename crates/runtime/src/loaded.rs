@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use ferrox_ir::Literal;
-use ferrox_program::{AllocationKind, Program};
+use ferrox_program::{AllocationKind, Cubin, Program};
 use parking_lot::Mutex;
 
 use crate::device_time::Interval;
@@ -94,6 +94,11 @@ impl LoadedProgram {
 
     pub fn program(&self) -> &Arc<Program> {
         &self.0.program
+    }
+
+    /// The kernels' machine code, on a device whose assembler is slow. Waits for it.
+    pub fn cubins(&self) -> Result<Vec<Cubin>> {
+        self.0.module.cubins()
     }
 
     /// Starts an execution, and returns without waiting for it. Only wrong arguments and a lack of memory are

@@ -1,5 +1,6 @@
 //! Device descriptions and op costs, as data.
 
+mod cards;
 mod costs;
 
 use std::fmt;
@@ -24,6 +25,16 @@ impl fmt::Display for Capability {
 pub enum Architecture {
     Cpu,
     Gpu(Capability),
+}
+
+impl Architecture {
+    /// The name of a device of this architecture, with its capability unless that is the name.
+    pub fn label(self, name: &str) -> String {
+        match self {
+            Self::Gpu(capability) if capability.to_string() != name => format!("{name} ({capability})"),
+            _ => name.into(),
+        }
+    }
 }
 
 /// Everything that the compiler may know about the device that will run a program.
@@ -52,7 +63,7 @@ impl Target {
             clock_hz: 1.98e9,
             bandwidth: 3.35e12,
             last_level_cache_bytes: 50 << 20,
-            libraries: [Library::Gemm].into_iter().collect(),
+            libraries: [Library::Gemm, Library::Solver, Library::Fft, Library::Convolution].into_iter().collect(),
         }
     }
 
@@ -65,7 +76,7 @@ impl Target {
             clock_hz: 3e9,
             bandwidth: 3e10,
             last_level_cache_bytes: 16 << 20,
-            libraries: [Library::Gemm].into_iter().collect(),
+            libraries: [Library::Gemm, Library::Solver, Library::Fft].into_iter().collect(),
         }
     }
 

@@ -23,7 +23,15 @@ pub struct Source {
 pub struct Batch {
     gpu: &'static Gpu,
     sources: Vec<Source>,
-    loaded: OnceLock<Result<(Vec<Function>, Image)>>,
+    /// From a saved program.
+    given: Option<Arc<[u8]>>,
+    loaded: OnceLock<Result<Loaded>>,
+}
+
+struct Loaded {
+    functions: Vec<Function>,
+    image: Image,
+    cubin: Arc<[u8]>,
 }
 
 /// At most `threads` batches, of about equal length.
@@ -38,9 +46,21 @@ pub fn share_out(mut sources: Vec<Source>, threads: usize) -> Vec<Vec<Source>> {
     batches.into_iter().map(|(_, batch)| batch).collect()
 }
 
+/// The cubin of a batch of `sources`, which is not loaded.
+pub fn assemble(gpu: &Gpu, sources: &[Source]) -> Result<Arc<[u8]>> {
+    let _span = tracing::debug_span!("assemble", kernels = sources.len()).entered();
+    let _active = gpu.context.activate()?;
+    Ok(code::assemble(&merge(sources)?)?.into())
+}
+
 impl Batch {
     pub fn new(gpu: &'static Gpu, sources: Vec<Source>) -> Self {
-        Self { gpu, sources, loaded: OnceLock::new() }
+        Self { gpu, sources, given: None, loaded: OnceLock::new() }
+    }
+
+    /// `cubin` is that of an earlier batch of the same sources. If this driver refuses it, they are assembled again.
+    pub fn assembled(gpu: &'static Gpu, sources: Vec<Source>, cubin: Arc<[u8]>) -> Self {
+        Self { gpu, sources, given: Some(cubin), loaded: OnceLock::new() }
     }
 
     /// A new batch of one of this one's kernels.
@@ -58,26 +78,33 @@ impl Batch {
 
     /// Loads the batch, or waits for the thread that is doing so.
     pub fn functions(&self) -> Result<&[Function]> {
-        match self.loaded.get_or_init(|| catch_panic(|| self.load())) {
-            Ok((functions, _)) => Ok(functions),
-            Err(error) => Err(error.clone()),
-        }
+        Ok(&self.loaded()?.functions)
     }
 
-    fn load(&self) -> Result<(Vec<Function>, Image)> {
-        let _span = tracing::debug_span!("assemble", kernels = self.sources.len()).entered();
-        let (ptx, names) = merge(&self.sources)?;
+    /// Waits as [`functions`](Self::functions) does.
+    pub fn cubin(&self) -> Result<Arc<[u8]>> {
+        Ok(self.loaded()?.cubin.clone())
+    }
+
+    fn loaded(&self) -> Result<&Loaded> {
+        let load = || match self.given.clone().map(|cubin| self.load(cubin)) {
+            Some(Ok(loaded)) => Ok(loaded),
+            _ => self.load(assemble(self.gpu, &self.sources)?),
+        };
+        self.loaded.get_or_init(|| catch_panic(load)).as_ref().map_err(Clone::clone)
+    }
+
+    fn load(&self, cubin: Arc<[u8]>) -> Result<Loaded> {
         let _active = self.gpu.context.activate()?;
-        let cubin = code::assemble(&ptx)?;
         let image = Image::load(&cubin)?;
-        let functions = names.iter().map(|name| image.function(name)).collect::<Result<_>>()?;
-        Ok((functions, image))
+        let functions = entry_names(&self.sources).map(|name| image.function(&name)).collect::<Result<_>>()?;
+        Ok(Loaded { functions, image, cubin })
     }
 }
 
 impl Drop for Batch {
     fn drop(&mut self) {
-        let Some(Ok((_, image))) = self.loaded.take() else { return };
+        let Some(Ok(Loaded { image, .. })) = self.loaded.take() else { return };
         let _active = self.gpu.context.activate();
         // A launch may be in flight. If waiting fails, none is.
         let _ = self.gpu.stream.synchronize();
@@ -85,23 +112,27 @@ impl Drop for Batch {
     }
 }
 
-/// One module with the entries of all `sources`, and their names in it.
-fn merge(sources: &[Source]) -> Result<(String, Vec<String>)> {
-    if let [Source { name, ptx }] = sources {
-        return Ok((ptx.to_string(), vec![name.clone()]));
+/// What each of `sources` is called in their module. No kernel's own name has a dollar sign.
+fn entry_names(sources: &[Source]) -> impl Iterator<Item = String> {
+    let mut taken = HashSet::new();
+    let names = sources.iter().map(|source| &source.name).enumerate();
+    names.map(move |(index, name)| if taken.insert(name) { name.clone() } else { format!("{name}${index}") })
+}
+
+/// One module with the entries of all `sources`.
+fn merge(sources: &[Source]) -> Result<String> {
+    if let [Source { ptx, .. }] = sources {
+        return Ok(ptx.to_string());
     }
-    let (mut module, mut names, mut taken, mut common_header) = (String::new(), Vec::new(), HashSet::new(), None);
-    for (index, Source { name, ptx }) in sources.iter().enumerate() {
+    let (mut module, mut common_header) = (String::new(), None);
+    for (Source { name, ptx }, entry_name) in sources.iter().zip(entry_names(sources)) {
         let parts =
             ptx.split_once(ENTRY).and_then(|(header, entry)| Some((header, entry.strip_prefix(name.as_str())?)));
         let parts = parts.filter(|(header, _)| common_header.get_or_insert(*header) == header);
         let (header, definition) = parts.ok_or_else(|| Error::internal("the modules differ in more than an entry"))?;
-        // No kernel's own name has a dollar sign.
-        let name = if taken.insert(name) { name.clone() } else { format!("{name}${index}") };
-        module.extend([if index == 0 { header } else { "\n" }, ENTRY, &name, definition]);
-        names.push(name);
+        module.extend([if module.is_empty() { header } else { "\n" }, ENTRY, &entry_name, definition]);
     }
-    Ok((module, names))
+    Ok(module)
 }
 
 #[cfg(test)]
@@ -114,8 +145,9 @@ mod tests {
 
     #[test]
     fn merged_entries_share_a_header_and_no_name() {
-        let (module, names) = merge(&[source("h", "f", "1"), source("h", "g", "2"), source("h", "f", "3")]).unwrap();
-        assert_eq!(names, ["f", "g", "f$2"]);
+        let sources = [source("h", "f", "1"), source("h", "g", "2"), source("h", "f", "3")];
+        let module = merge(&sources).unwrap();
+        assert_eq!(entry_names(&sources).collect::<Vec<_>>(), ["f", "g", "f$2"]);
         assert_eq!(module, format!("h\n{ENTRY}f() {{1}}\n{ENTRY}g() {{2}}\n{ENTRY}f$2() {{3}}"));
         assert!(merge(&[source("h", "f", ""), source("other", "g", "")]).is_err());
     }

@@ -1,6 +1,7 @@
 //! Programs' kernels: assembled in parallel, and kept by their text.
 
 mod batch;
+mod cubins;
 
 use std::collections::{HashMap, HashSet};
 use std::mem;

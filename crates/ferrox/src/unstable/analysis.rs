@@ -3,7 +3,7 @@
 use ferrox_ir::{Graph, Node, Op};
 use ferrox_program::{AllocationKind, ThunkKind};
 
-use crate::executable::{read, with_large_stack};
+use crate::executable::{ORIGIN, read, with_large_stack};
 use crate::{Executable, Result};
 
 /// A program's memory, in bytes.
@@ -57,7 +57,7 @@ pub struct Costs {
 impl Costs {
     /// Reads the source again, so that only those who ask pay for the count.
     pub fn of(executable: &Executable) -> Result<Self> {
-        let flops = with_large_stack(|| Ok(graph_flops(&read(&executable.0.source)?.main)))?;
+        let flops = with_large_stack(|| Ok(graph_flops(&read(&executable.0.source, ORIGIN)?.main)))?;
         let mut costs = Self { flops, bytes_accessed: 0.0, seconds: 0.0 };
         executable.0.loaded.program().root.for_all(&mut |thunk| {
             let bytes = match &thunk.kind {

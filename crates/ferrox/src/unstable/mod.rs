@@ -1,10 +1,11 @@
-//! What Ferrox's own PJRT plugin needs beyond the public API. Any release may change it.
+//! What Ferrox's own PJRT plugin and command line need beyond the public API. Any release may change it.
 
 mod analysis;
 
 use std::sync::Arc;
 
-use ferrox_ir::{Donation, Literal, TensorType};
+use ferrox_ir::{Literal, TensorType};
+use ferrox_program::AllocationKind;
 use ferrox_runtime as runtime;
 
 pub use self::analysis::{Costs, Footprint};
@@ -13,6 +14,8 @@ use crate::device::canonical;
 pub use crate::device_time::start as start_device_time;
 pub use crate::error::catch_panic;
 use crate::error::guarded;
+pub use crate::executable::{build, read, with_large_stack};
+pub use crate::saved::{compile_for_target, load_or_retarget, named_target, stablehlo_of};
 use crate::{Buffer, Event, Executable, Result};
 pub use ferrox_cuda::add_library_directories;
 pub use ferrox_ir::MAX_RANK;
@@ -61,7 +64,17 @@ pub fn execute(
 
 /// Whether the program marks a parameter as donated.
 pub fn is_donated(executable: &Executable, parameter: usize) -> bool {
-    executable.0.donations[parameter] != Donation::Kept
+    matches!(executable.0.loaded.program().allocations[parameter].kind, AllocationKind::Parameter { donated: true })
+}
+
+/// Like [`Device::compile`](crate::Device::compile). `origin` names the program's file in messages and locations.
+pub fn compile(device: &crate::Device, program: &[u8], origin: &str) -> Result<Executable> {
+    Executable::compile(device, program, origin)
+}
+
+/// What the compiler knows of a device.
+pub fn target(device: &crate::Device) -> &ferrox_target::Target {
+    device.inner.target()
 }
 
 /// The StableHLO that was compiled.
