@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib
 import importlib.metadata
+import types
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -34,7 +35,7 @@ def register(library: Path, options: dict[str, str]) -> None:
     with _feature("Registering the platform"):
         _private("xla_bridge").register_plugin(PLATFORM, library_path=str(library), options=options)
 
-    for enable in (_enable_donation, _enable_callbacks, _enable_borrowed_rules):
+    for enable in (_enable_donation, _enable_callbacks, _enable_borrowed_rules, _enable_persistent_cache):
         try:
             enable()
         except IncompatibleJaxError as error:
@@ -57,9 +58,29 @@ def _feature(name: str) -> Iterator[None]:
         ) from error
 
 
+@_feature("ferrox.from_dlpack")
+def array_from_capsule(capsule: object, device: Any) -> jax.Array:
+    """A view of a row-major DLPack tensor, which is taken to be on `device` whatever it says."""
+    array: jax.Array = _private("lib")._jax.dlpack_managed_tensor_to_buffer(capsule, device, None, False)
+    return array
+
+
 @_feature("Buffer donation")
 def _enable_donation() -> None:
     _private("interpreters.mlir")._platforms_with_donation.append(PLATFORM)
+
+
+@_feature("The persistent compilation cache")
+def _enable_persistent_cache() -> None:
+    cache = _private("compilation_cache")
+    original = cache.is_cache_used
+
+    @functools.wraps(original)
+    def is_cache_used(backend: Any) -> Any:
+        # The name serves only to look the platform up in a list. The cache's keys use the real one.
+        return original(types.SimpleNamespace(platform="gpu") if backend.platform == PLATFORM else backend)
+
+    cache.is_cache_used = is_cache_used
 
 
 class _SeenAsTpu:

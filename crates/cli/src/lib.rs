@@ -2,27 +2,42 @@
 
 #![forbid(unsafe_code)]
 
+mod arrays;
+mod bench;
+mod compile;
+mod devices;
 mod files;
 mod inputs;
+mod inspect;
 mod program;
 mod run;
+mod timings;
 
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::io::{self, Write};
 
 use clap::Parser;
 
-/// Compiles, runs and examines StableHLO programs.
+/// Compiles, runs and examines StableHLO programs. FERROX_DEVICE=auto|cuda|cpu|sim picks the device
 #[derive(Parser)]
 #[command(name = "ferrox", bin_name = "ferrox", version)]
 enum Command {
+    Devices(devices::Devices),
+    Compile(compile::Compile),
     Run(run::Run),
+    Bench(bench::Bench),
+    Inspect(inspect::Inspect),
 }
 
 impl Command {
     fn run(self, out: &mut dyn Write) -> anyhow::Result<()> {
         match self {
+            Self::Devices(command) => command.run(out),
+            Self::Compile(command) => command.run(out),
             Self::Run(command) => command.run(out),
+            Self::Bench(command) => command.run(out),
+            Self::Inspect(command) => command.run(out),
         }
     }
 }
@@ -36,6 +51,10 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
             return usage.exit_code() as u8;
         }
     };
+    // A panic is reported as an error, so printing it too would be noise.
+    if std::env::var_os("RUST_BACKTRACE").is_none() {
+        std::panic::set_hook(Box::new(|_| {}));
+    }
     let mut out = io::stdout();
     match ferrox::unstable::catch_panic(|| command.run(&mut out).and_then(|()| Ok(out.flush()?))) {
         Ok(()) => 0,
@@ -46,4 +65,9 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
             1
         }
     }
+}
+
+/// Tells the user something that is no part of the output.
+fn note(text: impl Display) {
+    let _ = writeln!(io::stderr(), "note: {text}");
 }

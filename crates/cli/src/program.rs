@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
-use ferrox::{Client, Device, Executable};
+use anyhow::{Context, Result};
+use ferrox::{Client, Device, Executable, unstable};
+use ferrox_program::saved::{self, Saved};
 
 use crate::files;
 
@@ -11,15 +12,42 @@ use crate::files;
 pub struct ProgramFile {
     /// StableHLO text or bytecode, or a saved program
     #[arg(value_name = "PROGRAM")]
-    path: PathBuf,
+    pub path: PathBuf,
 }
 
 impl ProgramFile {
-    /// Opens the device that `FERROX_DEVICE` names, and compiles or loads the program there.
+    /// Compiles or loads the program on the [`device`].
     pub fn open(&self) -> Result<(Device, Executable)> {
         let bytes = files::read(&self.path)?;
-        let device = Client::new()?.devices()[0].clone();
-        let executable = device.compile(bytes)?;
+        let device = device()?;
+        let executable = self.open_on(&device, &bytes)?;
         Ok((device, executable))
     }
+
+    /// `bytes` are the file's.
+    pub fn open_on(&self, device: &Device, bytes: &[u8]) -> Result<Executable> {
+        if saved::is_saved(bytes) {
+            return device.load(bytes).with_context(|| self.name());
+        }
+        Ok(unstable::compile(device, bytes, &self.name())?)
+    }
+
+    /// The program's StableHLO, and the rest of the file if it is a saved one.
+    pub fn read(&self) -> Result<(Vec<u8>, Option<Saved>)> {
+        let bytes = files::read(&self.path)?;
+        if !saved::is_saved(&bytes) {
+            return Ok((bytes, None));
+        }
+        let saved = saved::decode(&bytes).with_context(|| self.name())?;
+        Ok((saved.source.clone(), Some(saved)))
+    }
+
+    pub fn name(&self) -> String {
+        self.path.display().to_string()
+    }
+}
+
+/// Opens the device that `FERROX_DEVICE` names.
+pub fn device() -> Result<Device> {
+    Ok(Client::new()?.devices()[0].clone())
 }

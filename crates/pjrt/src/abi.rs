@@ -109,15 +109,25 @@ impl<T> Out<'_, List<T>> {
     }
 }
 
-/// The fields after lent data, with which the caller would free it. Its owner does that instead.
+/// The fields after lent data, with which the caller frees it.
 #[repr(C)]
 pub struct Deleter(Address<()>, extern "C" fn(Address<()>));
 
 impl Deleter {
+    /// For data that its owner frees.
     pub const NOTHING: Self = {
         extern "C" fn keep(_: Address<()>) {}
         Self(Address::NULL, keep)
     };
+
+    /// Keeps `bytes` where they are until the caller is done with them.
+    pub fn owning(bytes: Vec<u8>) -> Self {
+        extern "C" fn free(bytes: Address<()>) {
+            // SAFETY: the caller gives back the address below, once.
+            drop(unsafe { Box::from_raw(bytes.0.cast::<Vec<u8>>().cast_mut()) });
+        }
+        Self(Address(Box::into_raw(Box::new(bytes)).cast()), free)
+    }
 }
 
 /// A pointer field that is ignored, and may be uninitialised.

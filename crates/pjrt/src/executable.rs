@@ -33,7 +33,7 @@ pub struct Compiled {
     output_ranks: Vec<usize>,
     output_kind_names: Vec<Address<u8>>,
     output_kind_lengths: Vec<usize>,
-    options: Vec<u8>,
+    pub options: Vec<u8>,
     costs: OnceLock<[NamedValue; 3]>,
 }
 
@@ -67,6 +67,23 @@ impl Compiled {
 }
 
 impl Loaded {
+    /// What `make` gives for the device that the serialised `options` assign.
+    pub fn new(
+        client: &Client,
+        options: &[u8],
+        make: impl FnOnce(&ferrox::Device) -> ferrox::Result<ferrox::Executable>,
+    ) -> Result<Box<Self>> {
+        let id = options::assigned_device(options)?;
+        let device = client.device(id)?;
+        let compiled = Compiled::new(make(&device.inner)?, options)?;
+        Ok(Box::new(Self {
+            executable: Mutex::new(Some(Arc::new(compiled))),
+            device: device.clone(),
+            device_address: Address::of(&**device),
+            assignment: options::assignment(id),
+        }))
+    }
+
     pub fn executable(&self) -> Result<Executable> {
         self.executable.lock().clone().ok_or_else(|| Error::new(Code::FailedPrecondition, "the executable was deleted"))
     }
@@ -78,15 +95,7 @@ pub fn compile(client: &Client, program: &Program, options: &[u8], loaded: Out<B
     if format != FORMAT {
         return Err(Error::unimplemented(&format!("programs in the format {:?}", String::from_utf8_lossy(format))));
     }
-    let id = options::assigned_device(options)?;
-    let device = client.device(id)?;
-    let compiled = Compiled::new(device.inner.compile(code)?, options)?;
-    loaded.set(Box::new(Loaded {
-        executable: Mutex::new(Some(Arc::new(compiled))),
-        device: device.clone(),
-        device_address: Address::of(&**device),
-        assignment: options::assignment(id),
-    }));
+    loaded.set(Loaded::new(client, options, |device| device.compile(code))?);
     Ok(())
 }
 

@@ -1,13 +1,14 @@
 //! The table of functions, in the order of version 0.112 of the PJRT C API.
 
 use crate::abi::{Address, Header, Out, Slot, Unused, slot};
-use crate::buffer::Buffer;
 use crate::callbacks::Stream;
 use crate::client::Client;
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::executable::{Executable, Loaded};
-use crate::{buffer, callbacks, client, device, error, event, executable, execute, layouts, transfer};
+use crate::{
+    buffer, callbacks, client, device, error, event, exchange, executable, execute, layouts, serialize, transfer,
+};
 
 #[repr(C)]
 struct Version {
@@ -83,16 +84,16 @@ pub static API: Api = Api {
         Executable_GetCostAnalysis => executable::cost_analysis,
         Executable_OutputMemoryKinds => executable::output_memory_kinds,
         Executable_OptimizedProgram => executable::program,
-        Executable_Serialize,
+        Executable_Serialize => serialize::serialize,
         LoadedExecutable_Destroy => destroy::<Loaded>,
         LoadedExecutable_GetExecutable => executable::unloaded,
         LoadedExecutable_AddressableDevices => executable::devices,
         LoadedExecutable_Delete => executable::delete,
         LoadedExecutable_IsDeleted => executable::is_deleted,
         LoadedExecutable_Execute => execute::execute,
-        Executable_DeserializeAndLoad,
+        Executable_DeserializeAndLoad => serialize::deserialize,
         LoadedExecutable_Fingerprint,
-        Buffer_Destroy => destroy::<Buffer>,
+        Buffer_Destroy => buffer::destroy,
         Buffer_ElementType => buffer::element_type,
         Buffer_Dimensions => buffer::dims,
         Buffer_UnpaddedDimensions => buffer::dims,
@@ -127,7 +128,7 @@ pub static API: Api = Api {
         Executable_OutputElementTypes => executable::output_types,
         Executable_OutputDimensions => executable::output_dims,
         Buffer_CopyToMemory => transfer::copy_to_memory,
-        Client_CreateViewOfDeviceBuffer,
+        Client_CreateViewOfDeviceBuffer => exchange::view,
         Executable_Fingerprint,
         Client_TopologyDescription,
         Executable_GetCompiledMemoryStats => executable::memory_stats,
