@@ -1,12 +1,13 @@
 //! The executor for back ends that compute in host memory.
 
 mod memory;
+mod routines;
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ferrox_ir::Routine;
+use ferrox_ir::{Correlation, Routine};
 use ferrox_program::{Gemm, Launch, Program, Slice};
 use ferrox_target::Target;
 use smallvec::SmallVec;
@@ -16,7 +17,7 @@ pub use self::memory::HostSlice;
 use crate::device_time::DeviceType;
 use crate::executor::{Executor, Fence, Module, Requests, Stopwatch, Stream};
 use crate::memory::{Bindings, Charge, Memory, Region};
-use crate::{Device, Error, Result};
+use crate::{Device, Result};
 
 /// Work shorter than this is not worth waking a thread for.
 const QUICK: Duration = Duration::from_micros(100);
@@ -40,10 +41,23 @@ pub trait HostBackend: Send + Sync + 'static {
     fn routine(
         &self,
         routine: &Routine,
+        operands: &[HostSlice<Self::Shadow>],
+        results: &[HostSlice<Self::Shadow>],
+    ) -> Result<()> {
+        match routine {
+            Routine::Solver(solver) => routines::solver(solver, operands, results),
+            Routine::Fft(fft) => routines::fft(fft, operands, results),
+            Routine::Convolution(correlation) => self.convolution(correlation, operands, results),
+        }
+    }
+
+    fn convolution(
+        &self,
+        correlation: &Correlation,
         _operands: &[HostSlice<Self::Shadow>],
         _results: &[HostSlice<Self::Shadow>],
     ) -> Result<()> {
-        Err(Error::unavailable(format!("this back end has no library for {routine}")))
+        Err(crate::Error::unavailable(format!("this back end has no library for the {correlation}")))
     }
 }
 
