@@ -1,6 +1,7 @@
 //! The passes from graph IR to a thunk program. [`PASSES`] lists them in order.
 
 mod contract;
+mod convolutions;
 mod fuse;
 mod lower;
 mod products;
@@ -31,6 +32,7 @@ type Pass = fn(&Graph, &Target) -> Result<Graph, CompileError>;
 /// The graph passes. The last leaves only fusions, library calls and control flow, which become thunks.
 pub const PASSES: &[(&str, Pass)] = &[
     ("simplify", |graph, _| Ok(simplify::run(graph))),
+    ("convolutions", |graph, target| Ok(convolutions::run(graph, target))),
     ("decompose", |graph, target| {
         let options = ferrox_decompose::Options { serial: !target.is_gpu(), libraries: target.libraries };
         ferrox_decompose::decompose(graph, &options).map_err(|error| CompileError::Unsupported(error.0))

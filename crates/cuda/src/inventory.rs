@@ -6,6 +6,7 @@ use ferrox_ir::{Libraries, Library};
 use ferrox_runtime::Result;
 use ferrox_target::Target;
 
+use crate::convolution::ConvolutionLibrary;
 use crate::driver::{self, Card, Version};
 use crate::libraries;
 
@@ -40,12 +41,20 @@ pub fn inventory() -> Inventory {
         path,
         requirement: if version.0 < 13 { for_12 } else { for_13 }.into(),
     };
-    let libraries = vec![entry(
-        Library::Gemm,
-        "large matrix products",
-        libraries::find_cublas_lt(version),
-        ["nvidia-cublas-cu12", "nvidia-cublas==13.*"],
-    )];
+    let libraries = vec![
+        entry(
+            Library::Gemm,
+            "large matrix products",
+            libraries::find_cublas_lt(version),
+            ["nvidia-cublas-cu12", "nvidia-cublas==13.*"],
+        ),
+        entry(
+            Library::Convolution,
+            "large convolutions",
+            ConvolutionLibrary::find().path(),
+            ["nvidia-cudnn-cu12==9.*", "nvidia-cudnn-cu13==9.*"],
+        ),
+    ];
     Inventory { driver: driver.map(|Version(major, minor)| (major, minor)), cards, libraries }
 }
 

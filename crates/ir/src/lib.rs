@@ -5,6 +5,7 @@
 //! or a branch reads from outside is one of its operands.
 
 mod builder;
+mod correlation;
 mod float;
 mod graph;
 mod infer;
@@ -20,6 +21,7 @@ mod types;
 mod verify;
 
 pub use builder::Builder;
+pub use correlation::{Correlation, Sought};
 pub use float::{FloatFormat, NonFinite};
 pub use graph::{Donation, Graph, Module, Node, NodeId, Region, Value, Values};
 pub use infer::TypeError;

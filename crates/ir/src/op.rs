@@ -110,7 +110,7 @@ pub struct SliceAxis {
     pub stride: usize,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PadAxis {
     pub low: i64,
     pub high: i64,
@@ -118,7 +118,7 @@ pub struct PadAxis {
 }
 
 /// One axis of a sliding window. The operand is first dilated and padded by `padding`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct WindowAxis {
     pub size: usize,
     pub stride: usize,

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::{ptr, slice};
 
+use ferrox_ir::Correlation;
 use ferrox_program::{CompiledKernel, Gemm, Launch, Program};
 use ferrox_runtime::host::{self, HostBackend, HostSlice, Shadow};
 use ferrox_runtime::{Device, Error, Result};
@@ -12,11 +13,11 @@ use ferrox_target::Target;
 use parking_lot::Mutex;
 
 use crate::memory::Region;
-use crate::{gemm, machine};
+use crate::{correlation, gemm, machine};
 
 /// A device that runs the programs compiled for an H100.
 pub fn executor(ordinal: usize) -> Result<Device> {
-    host::device(Simulator, Target { name: "sim".into(), ..Target::h100() }, ordinal)
+    host::device(Simulator, Target { name: "sim".into(), ..Target::h100() }.with_configured_op_profiles()?, ordinal)
 }
 
 struct Simulator;
@@ -45,16 +46,29 @@ impl HostBackend for Simulator {
         with_regions(&slices, |regions| gemm::multiply(gemm, regions[0], regions[1], regions[2]))
             .map_err(|fault| Error::device_fault(format!("gemm {gemm}, {fault}")))
     }
+
+    fn convolution(
+        &self,
+        correlation: &Correlation,
+        operands: &[HostSlice<Initialised>],
+        results: &[HostSlice<Initialised>],
+    ) -> Result<()> {
+        with_regions(operands.iter().chain(results), |regions| correlation::run(correlation, regions))
+            .map_err(|fault| Error::device_fault(format!("{correlation}, {fault}")))
+    }
 }
 
 /// Lends `work` the memory of `slices`. Those of one allocation share its flags, and so see each other's writes.
-fn with_regions<T>(slices: &[HostSlice<Initialised>], work: impl FnOnce(&[Region<'_>]) -> T) -> T {
-    let mut shadows: Vec<_> = slices.iter().map(|slice| slice.shadow).collect();
+fn with_regions<'a, 'b: 'a, T>(
+    slices: impl IntoIterator<Item = &'a HostSlice<'b, Initialised>> + Clone,
+    work: impl FnOnce(&[Region<'_>]) -> T,
+) -> T {
+    let mut shadows: Vec<_> = slices.clone().into_iter().map(|slice| slice.shadow).collect();
     shadows.sort_by_key(|&shadow| ptr::from_ref(shadow));
     shadows.dedup_by_key(|shadow| ptr::from_ref(*shadow));
     let mut guards: Vec<_> = shadows.iter().map(|shadow| shadow.0.lock()).collect();
     let flags: Vec<_> = guards.iter_mut().map(|guard| Cell::from_mut(&mut guard[..]).as_slice_of_cells()).collect();
-    let regions = slices.iter().map(|slice| {
+    let regions = slices.into_iter().map(|slice| {
         let allocation = shadows.partition_point(|&shadow| ptr::from_ref(shadow) < ptr::from_ref(slice.shadow));
         // SAFETY: the slice is valid, and written by nothing else, for this call. Cells may overlap, and a byte is
         // read only once its flag says that it has been written.

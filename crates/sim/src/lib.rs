@@ -4,6 +4,7 @@
 //! accesses out of bounds, misaligned, uninitialised or racing, stores to read-only memory, divergent barriers and
 //! shuffles, bad integer divisions and oversized shifts.
 
+mod correlation;
 mod executor;
 mod fault;
 mod gemm;

@@ -1,11 +1,12 @@
 //! Turning thunks into a graph's nodes.
 
+use ferrox_ir::Routine;
 use ferrox_program::{Thunk, ThunkKind};
 use ferrox_runtime::memory::Bindings;
 use ferrox_runtime::profile::is_timed;
 use ferrox_runtime::{Error, Result};
 
-use super::instance::{Argument, BoundGraph, Nodes};
+use super::instance::{Argument, BoundGraph, Call, Nodes};
 use super::partition::{Round, rounds};
 use crate::builtins::Control;
 use crate::clock::Clock;
@@ -58,7 +59,11 @@ impl<'a> Builder<'a> {
                 self.kernel(chain, self.code.grid(launch)?, launch.buffers.iter().copied().map(Slice).chain(scalars))
             }
             ThunkKind::Gemm { gemm, lhs, rhs, result } => {
-                self.nodes.add_gemm(chain, self.code, *gemm, [*lhs, *rhs, *result], self.bindings)
+                self.nodes.add_call(chain, self.code, (Call::Gemm(*gemm), [*lhs, *rhs, *result]), self.bindings)
+            }
+            ThunkKind::Routine { routine: Routine::Convolution(correlation), operands, results } => {
+                let product = (Call::Convolution(correlation.clone()), [operands[0], operands[1], results[0]]);
+                self.nodes.add_call(chain, self.code, product, self.bindings)
             }
             &ThunkKind::Copy { source, destination } => {
                 let grid = self.code.gpu.builtins()?.copy(source.bytes);

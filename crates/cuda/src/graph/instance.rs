@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use ferrox_ir::Correlation;
 use ferrox_program::{Gemm, Slice};
 use ferrox_runtime::Result;
 use ferrox_runtime::memory::Bindings;
@@ -35,10 +36,16 @@ pub struct Nodes {
 enum Work {
     Kernel(Grid, Vec<Argument>),
     /// The library's arguments are opaque, so a product is a child graph that is replaced as a whole.
-    Gemm(Product),
+    Call(Product),
 }
 
-type Product = (Gemm, [Slice; 3]);
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Call {
+    Gemm(Gemm),
+    Convolution(Correlation),
+}
+
+type Product = (Call, [Slice; 3]);
 
 /// Each product's graphs, for the addresses that it has lately had.
 #[derive(Default)]
@@ -77,17 +84,10 @@ impl Nodes {
         Ok(())
     }
 
-    pub fn add_gemm(
-        &mut self,
-        chain: &mut Chain,
-        code: &Code,
-        gemm: Gemm,
-        slices: [Slice; 3],
-        bindings: &Bindings,
-    ) -> Result<()> {
-        let node = chain.child(self.captures.get(code, &(gemm, slices), bindings)?)?;
-        slices.iter().for_each(|slice| self.next_uses(slice));
-        self.nodes.push((node, Work::Gemm((gemm, slices))));
+    pub fn add_call(&mut self, chain: &mut Chain, code: &Code, product: Product, bindings: &Bindings) -> Result<()> {
+        let node = chain.child(self.captures.get(code, &product, bindings)?)?;
+        product.1.iter().for_each(|slice| self.next_uses(slice));
+        self.nodes.push((node, Work::Call(product)));
         Ok(())
     }
 
@@ -99,12 +99,16 @@ impl Nodes {
 impl Captures {
     fn get(&mut self, code: &Code, product: &Product, bindings: &Bindings) -> Result<&Graph> {
         let addresses = product.1.map(|slice| bindings.region(slice).address());
-        let captures = self.0.entry(*product).or_default();
+        let captures = self.0.entry(product.clone()).or_default();
         if let Some(position) = captures.iter().position(|(captured, _)| *captured == addresses) {
             return Ok(&captures[position].1);
         }
         captures.truncate(KEPT_CAPTURES - 1);
-        captures.push_front((addresses, code.gpu.gemms.capture(code.gpu, code.plan(&product.0)?, addresses)?));
+        let graph = match &product.0 {
+            Call::Gemm(gemm) => code.gpu.gemms.capture(code.gpu, code.plan(gemm)?, addresses)?,
+            Call::Convolution(correlation) => code.convolutions.capture(correlation, addresses)?,
+        };
+        captures.push_front((addresses, graph));
         Ok(&captures[0].1)
     }
 }
@@ -132,7 +136,7 @@ impl BoundGraph {
             (node, Work::Kernel(grid, arguments)) => {
                 self.instance.update_kernel(*node, *grid, &resolve(arguments, bindings))
             }
-            (node, Work::Gemm(product)) => {
+            (node, Work::Call(product)) => {
                 self.instance.update_child(*node, self.captures.get(code, product, bindings)?)
             }
         })

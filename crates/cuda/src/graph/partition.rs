@@ -3,6 +3,7 @@
 //! A loop of known length is unrolled if it is short. A long one becomes a graph of several iterations that the host
 //! launches again and again, or, under a conditional node, where the host has no say, the body of a WHILE node.
 
+use ferrox_ir::Routine;
 use ferrox_program::{Thunk, ThunkKind};
 
 /// Enough nodes to hide the few microseconds between launches or iterations, and few enough to build in a millisecond.
@@ -83,7 +84,7 @@ impl<'a> Partition<'a> {
     fn is_inline(&self, thunk: &Thunk) -> bool {
         match &thunk.kind {
             ThunkKind::Kernel(_) | ThunkKind::Gemm { .. } | ThunkKind::Copy { .. } => true,
-            ThunkKind::HostSend { .. } | ThunkKind::HostRecv { .. } | ThunkKind::Routine { .. } => false,
+            ThunkKind::HostSend { .. } | ThunkKind::HostRecv { .. } | ThunkKind::Routine { .. } => !uses_host(thunk),
             ThunkKind::While { .. } | ThunkKind::Conditional { .. } => self.conditionals && !uses_host(thunk),
             ThunkKind::Repeat { count, body } if count.saturating_mul(nodes(&body.thunks)) > UNROLLED_NODES => false,
             ThunkKind::Repeat { body, .. } | ThunkKind::Sequential(body) => {
@@ -110,10 +111,11 @@ fn branches(thunk: &Thunk) -> bool {
     contains(thunk, |kind| matches!(kind, ThunkKind::While { .. } | ThunkKind::Conditional { .. }))
 }
 
-/// A routine may wait for the card, or compute on the host, so none is captured.
+/// A routine may wait for the card, or compute on the host, so none is captured but a convolution.
 fn uses_host(thunk: &Thunk) -> bool {
-    contains(thunk, |kind| {
-        matches!(kind, ThunkKind::HostSend { .. } | ThunkKind::HostRecv { .. } | ThunkKind::Routine { .. })
+    contains(thunk, |kind| match kind {
+        ThunkKind::Routine { routine, .. } => !matches!(routine, Routine::Convolution(_)),
+        _ => matches!(kind, ThunkKind::HostSend { .. } | ThunkKind::HostRecv { .. }),
     })
 }
 

@@ -1,0 +1,296 @@
+//! Sends each large convolution to the library, as whichever of its three routines the convolution means.
+//!
+//! Along each spatial axis a convolution ties its arrays by `input * spacing = output * stride + kernel * dilation -
+//! low`, and the library by `input = output * stride + kernel * dilation - low`. So any array whose factor is 1 can
+//! play the library's input, and the other two then play its kernel and its output in either order.
+
+use ferrox_ir::{Builder, Convolution, Correlation, Dims, ElementType, Graph, Library, Literal, Op, PadAxis};
+use ferrox_ir::{Precision, Routine, SliceAxis, Sought, Value, WindowAxis, rewrite_graph};
+use ferrox_target::Target;
+use itertools::{Itertools, chain};
+
+use crate::with_bodies;
+
+/// With fewer multiplications a generated kernel ends within a few launches' time, and saves loading the library.
+const LEAST_WORK: f64 = (1 << 22) as f64;
+/// Tensor cores read the features of one place in pieces of this size.
+const FEATURE_BYTES: usize = 16;
+
+const INPUT: usize = 0;
+const KERNEL: usize = 1;
+const OUTPUT: usize = 2;
+
+pub fn run(graph: &Graph, target: &Target) -> Graph {
+    rewrite_graph(graph, |b, node, operands| {
+        if let Op::Convolution(spec) = &node.op
+            && target.libraries.contains(Library::Convolution)
+            && let Some(result) = call(b, spec, operands, &graph.ty(node.result()).dims)
+        {
+            return [result][..].into();
+        }
+        b.push(with_bodies(&node.op, |body| run(body, target)), operands)
+    })
+}
+
+fn call(b: &mut Builder, spec: &Convolution, operands: &[Value], result_dims: &[usize]) -> Option<Value> {
+    let (element, precision) = library_type(spec, [b.element(operands[INPUT]), b.element(operands[KERNEL])])?;
+    let mut arrays = Array::all(spec, [&b.dims(operands[INPUT]), &b.dims(operands[KERNEL]), result_dims]);
+    if !is_worthwhile(spec, &arrays) {
+        return None;
+    }
+    let (cast, window) = cast(spec, &mut arrays);
+    let [input, kernel, output] = arrays.get_disjoint_mut(cast).expect("each array has one part");
+    let sought = [Sought::Input, Sought::Kernel, Sought::Output][cast.iter().position(|&array| array == OUTPUT)?];
+
+    // Each part is named by the two of the three kinds of axis that it has, and shares one with each other part.
+    let [batch, inputs, outputs] = [KERNEL, OUTPUT, INPUT].map(|part| cast[part]);
+    let groups = spec.feature_groups * spec.batch_groups;
+    input.arrange(groups, batch, inputs, false);
+    kernel.arrange(groups, outputs, inputs, true);
+    output.arrange(groups, batch, outputs, false);
+    let window = share_padding(input, output, window);
+    if groups == 1 {
+        let (unit, last) = (FEATURE_BYTES / element.bytes(), window.len() + 1);
+        [(&mut *input, last), (&mut *output, last)].into_iter().for_each(|(array, axis)| array.round_up(axis, unit));
+        [0, last].into_iter().for_each(|axis| kernel.round_up(axis, unit));
+    }
+
+    let correlation = Correlation {
+        sought,
+        element,
+        precision,
+        batch: input.dims[0],
+        groups,
+        inputs: kernel.dims[window.len() + 1],
+        outputs: kernel.dims[0] / groups,
+        sizes: input.spatial().into(),
+        window,
+    };
+    // The library's ready-made engines take a depthwise filter many times longer than its memory traffic does.
+    let is_depthwise = correlation.inputs.max(correlation.outputs) == 1 && sought != Sought::Kernel;
+    if is_depthwise && spec.batch_groups == 1 || !is_within_library_limits(&correlation) {
+        return None;
+    }
+    let arguments = cast.into_iter().filter(|&array| array != OUTPUT).map(|array| {
+        let converted = b.convert(operands[array], element);
+        arrays[array].steps.iter().fold(converted, |value, [step, _]| apply(b, step, value))
+    });
+    let arguments = arguments.collect_vec();
+    let result = b.op(Op::Routine(Box::new(Routine::Convolution(correlation))), &arguments);
+    let result = arrays[OUTPUT].steps.iter().rfold(result, |value, [_, undo]| apply(b, undo, value));
+    Some(b.convert(result, spec.result))
+}
+
+/// The library has one type for all three arrays. TF32 holds any narrower float exactly.
+fn library_type(spec: &Convolution, [input, kernel]: [ElementType; 2]) -> Option<(ElementType, Precision)> {
+    let all = [input, kernel, spec.result];
+    let element = match all {
+        _ if !all.iter().all(|element| element.is_float()) => return None,
+        _ if all.contains(&ElementType::F64) => return Some((ElementType::F64, Precision::Highest)),
+        _ if all.iter().all_equal() && input.bits() == 16 => input,
+        _ => ElementType::F32,
+    };
+    Some((element, if input.bits().max(kernel.bits()) < 32 { Precision::Default } else { spec.precision }))
+}
+
+/// Where windows do not overlap, the decomposition is a plain matrix product, which the GEMM library does best.
+fn is_worthwhile(spec: &Convolution, [input, kernel, output]: &[Array; 3]) -> bool {
+    let sizes = input.spatial_sizes().into_iter().zip(output.spatial_sizes());
+    let overlaps = spec.window.iter().zip(sizes).any(|(axis, (size, positions))| {
+        axis.size > 1 && (axis.padding.interior > 0 || positions > 1 && positions.saturating_mul(axis.size) > size)
+    });
+    let work = output.count() * kernel.count() / kernel.dims[kernel.layout[0]] as f64;
+    // A filter over one or two features fuses with its neighbours, and would leave tensor cores nearly idle.
+    let is_filter =
+        kernel.dims[kernel.layout[0]].max(kernel.dims[kernel.layout[1]].min(input.dims[input.layout[0]])) <= 2;
+    let is_bounded = |axis: &WindowAxis| {
+        let PadAxis { low, high, interior } = axis.padding;
+        let counts = [axis.stride, axis.dilation, interior].map(|count| count as u64);
+        chain!(counts, [low, high].map(i64::unsigned_abs)).all(|count| count < 1 << 16)
+    };
+    (1..=3).contains(&spec.window.len())
+        && overlaps
+        && work >= LEAST_WORK
+        && !is_filter
+        && [input, kernel, output].iter().all(|array| (1.0..f64::from(i32::MAX)).contains(&array.count()))
+        && spec.window.iter().all(is_bounded)
+}
+
+fn is_within_library_limits(correlation: &Correlation) -> bool {
+    let fits = |dims: &Dims| (1.0..f64::from(i32::MAX)).contains(&dims.iter().map(|&size| size as f64).product());
+    correlation.dims().iter().all(fits)
+}
+
+/// Which arrays play the library's input, kernel and output, and the window that then ties them. Its high padding is
+/// left open.
+fn cast(spec: &Convolution, arrays: &mut [Array; 3]) -> ([usize; 3], Vec<WindowAxis>) {
+    let sizes = arrays.each_ref().map(Array::spatial_sizes);
+    // The factor of an axis of one element is free.
+    let factors = |array: usize, factor: fn(&WindowAxis) -> usize| {
+        spec.window.iter().zip(&sizes[array]).map(|(axis, &size)| if size > 1 { factor(axis) } else { 1 }).collect()
+    };
+    let mut factors: [Dims; 3] = [
+        factors(INPUT, |axis| axis.padding.interior + 1),
+        factors(KERNEL, |axis| axis.dilation),
+        factors(OUTPUT, |axis| axis.stride),
+    ];
+    // The library wants a small kernel. Near a tie, a feature axis that lies before the batch betrays a gradient.
+    let [taps, positions] = [KERNEL, OUTPUT].map(|array| sizes[array].iter().product::<usize>());
+    let is_swapped = spec.input_layout[1] < spec.input_layout[0];
+    let is_kernel_gradient = if is_swapped { 16 * taps > positions } else { taps > 16 * positions };
+    let (small, large) = if is_kernel_gradient { (OUTPUT, KERNEL) } else { (KERNEL, OUTPUT) };
+
+    let is_dense = |factors: &Dims| factors.iter().all(|&factor| factor == 1);
+    let is_transposed = !is_dense(&factors[INPUT]) && is_dense(&factors[large]);
+    let cast = if is_transposed { [large, small, INPUT] } else { [INPUT, small, large] };
+    if is_transposed {
+        arrays[small].reverse();
+    } else {
+        arrays[INPUT].spread(&std::mem::take(&mut factors[INPUT]));
+    }
+    let window = spec.window.iter().enumerate().map(|(index, axis)| {
+        let (size, dilation) = (sizes[small][index], factors[small][index]);
+        let low = if is_transposed { ((size - 1) * dilation) as i64 - axis.padding.low } else { axis.padding.low };
+        WindowAxis {
+            size,
+            stride: factors[cast[OUTPUT]][index],
+            dilation,
+            padding: PadAxis { low, ..PadAxis::default() },
+        }
+    });
+    (cast, window.collect())
+}
+
+/// The library pads each end by less than the window's span. More than that, or cutting, is done to its input.
+fn share_padding(input: &mut Array, output: &Array, mut window: Vec<WindowAxis>) -> Vec<WindowAxis> {
+    let mut outside = vec![PadAxis::default(); input.dims.len()];
+    for (index, axis) in window.iter_mut().enumerate() {
+        let (reach, low) = (((axis.size - 1) * axis.dilation) as i64, axis.padding.low);
+        let spanned = ((output.spatial()[index] - 1) * axis.stride + 1) as i64 + reach;
+        // Any high padding in a range of one stride gives the output its size. The most engines take equal ends.
+        let least = spanned - low - input.spatial()[index] as i64;
+        let high = low.clamp(0, reach).clamp(least, least + axis.stride as i64 - 1);
+        axis.padding = PadAxis { low: low.clamp(0, reach), high: high.clamp(0, reach), interior: 0 };
+        outside[index + 1] = PadAxis { low: low - axis.padding.low, high: high - axis.padding.high, interior: 0 };
+    }
+    input.pad(outside);
+    window
+}
+
+/// One of a convolution's arrays, on its way to the form in which the library has it.
+struct Array {
+    dims: Dims,
+    /// As in [`Convolution`], until the array is arranged.
+    layout: Dims,
+    /// For each of its two named axes, the array that lacks that axis.
+    names: [usize; 2],
+    /// Which of the two runs over the groups as well.
+    grouped: usize,
+    /// Each with the op that undoes it.
+    steps: Vec<[Op; 2]>,
+}
+
+impl Array {
+    fn all(spec: &Convolution, [input, kernel, output]: [&[usize]; 3]) -> [Self; 3] {
+        [
+            (input, &spec.input_layout, [KERNEL, OUTPUT], usize::from(spec.batch_groups == 1)),
+            (kernel, &spec.kernel_layout, [INPUT, OUTPUT], 0),
+            (output, &spec.output_layout, [KERNEL, INPUT], 1),
+        ]
+        .map(|(dims, layout, names, grouped)| Self {
+            dims: dims.into(),
+            layout: layout.clone(),
+            names,
+            grouped,
+            steps: Vec::new(),
+        })
+    }
+
+    fn count(&self) -> f64 {
+        self.dims.iter().map(|&size| size as f64).product()
+    }
+
+    fn spatial_sizes(&self) -> Dims {
+        self.layout[2..].iter().map(|&axis| self.dims[axis]).collect()
+    }
+
+    /// Of an array that has been arranged.
+    fn spatial(&self) -> &[usize] {
+        &self.dims[1..self.dims.len() - 1]
+    }
+
+    fn reverse(&mut self) {
+        let reversal = Op::Reverse(self.layout[2..].into());
+        self.steps.push([reversal.clone(), reversal]);
+    }
+
+    fn spread(&mut self, spacings: &[usize]) {
+        let mut padding = vec![PadAxis::default(); self.dims.len()];
+        self.layout[2..].iter().zip(spacings).for_each(|(&axis, spacing)| padding[axis].interior = spacing - 1);
+        self.pad(padding);
+    }
+
+    /// Puts one named axis before the spatial ones and the other after them, and the groups with one of the two.
+    fn arrange(&mut self, groups: usize, first: usize, last: usize, groups_first: bool) {
+        let named = |name| self.layout[usize::from(self.names[1] == name)];
+        let mut order: Dims = chain!([named(first)], self.layout[2..].iter().copied(), [named(last)]).collect();
+        let mut sizes = self.dims.clone();
+        if groups > 1 {
+            let split = self.layout[self.grouped];
+            sizes[split] /= groups;
+            self.reshape([&sizes[..split], &[groups], &sizes[split..]].concat().into());
+        }
+        let mut merged: Dims = order.iter().map(|&axis| sizes[axis]).collect();
+        if groups > 1 {
+            let (split, place) = (self.layout[self.grouped], if groups_first { 0 } else { order.len() - 1 });
+            order.iter_mut().for_each(|axis| *axis += usize::from(*axis >= split));
+            order.insert(place, split);
+            merged[place] *= groups;
+        }
+        self.transpose(order);
+        self.reshape(merged);
+    }
+
+    fn round_up(&mut self, axis: usize, unit: usize) {
+        let mut padding = vec![PadAxis::default(); self.dims.len()];
+        padding[axis].high = (self.dims[axis].next_multiple_of(unit) - self.dims[axis]) as i64;
+        self.pad(padding);
+    }
+
+    /// Only an operand is ever spread, so interior padding needs no undoing.
+    fn pad(&mut self, padding: Vec<PadAxis>) {
+        self.dims.iter_mut().zip(&padding).for_each(|(size, axis)| *size = axis.padded(*size).max(0) as usize);
+        let undo = padding.iter().map(|axis| PadAxis { low: -axis.low, high: -axis.high, interior: 0 }).collect();
+        self.steps.push([Op::Pad(padding), Op::Pad(undo)]);
+    }
+
+    fn reshape(&mut self, dims: Dims) {
+        self.steps.push([Op::Reshape(dims.clone()), Op::Reshape(std::mem::replace(&mut self.dims, dims))]);
+    }
+
+    fn transpose(&mut self, order: Dims) {
+        self.dims = order.iter().map(|&axis| self.dims[axis]).collect();
+        let undo = (0..order.len()).sorted_by_key(|&axis| order[axis]).collect();
+        self.steps.push([Op::Transpose(order), Op::Transpose(undo)]);
+    }
+}
+
+/// A gradient's kernel comes reversed, so reversals cancel here; the simplifier cancels the other steps.
+fn apply(b: &mut Builder, step: &Op, value: Value) -> Value {
+    match (step, &b.producer(value).op) {
+        (Op::Reverse(axes), Op::Reverse(before)) if axes.iter().sorted().eq(before.iter().sorted()) => {
+            b.producer(value).operands[0]
+        }
+        (Op::Pad(padding), _) if padding.iter().all(|axis| axis.low.max(axis.high) <= 0 && axis.interior == 0) => {
+            let kept = |(axis, size): (&PadAxis, usize)| {
+                SliceAxis::range(axis.low.unsigned_abs() as usize, size - axis.high.unsigned_abs() as usize)
+            };
+            b.op(Op::Slice(padding.iter().zip(b.dims(value)).map(kept).collect()), &[value])
+        }
+        (Op::Pad(_), _) => {
+            let zero = b.constant(Literal::integer(b.element(value), 0));
+            b.op(step.clone(), &[value, zero])
+        }
+        _ => b.op(step.clone(), &[value]),
+    }
+}

@@ -1,0 +1,214 @@
+//! cuDNN's graph interface, loaded from a chosen file. Everything in it is a descriptor with numbered attributes.
+
+use std::error::Error as _;
+use std::ffi::{CStr, c_char, c_void};
+use std::path::Path;
+use std::{ptr, slice};
+
+use cudarc::driver::sys::CUstream;
+use ferrox_runtime::{Error, ErrorKind, Result};
+use libloading::Library;
+use parking_lot::Mutex;
+
+use crate::driver::Handle;
+use crate::driver::stream::Stream;
+use crate::shutdown;
+
+type Raw = *mut c_void;
+
+macro_rules! functions {
+    ($($field:ident = $symbol:ident($($parameter:ty),*) -> $result:ty;)*) => {
+        struct Functions {
+            $($field: unsafe extern "C" fn($($parameter),*) -> $result,)*
+        }
+
+        impl Functions {
+            fn find(library: &'static Library) -> Result<Self, libloading::Error> {
+                // SAFETY: the types are those of cuDNN 9, and the library is never unloaded.
+                unsafe { Ok(Self { $($field: *library.get(stringify!($symbol))?,)* }) }
+            }
+        }
+    };
+}
+
+functions! {
+    create_session = cudnnCreate(*mut Raw) -> u32;
+    set_stream = cudnnSetStream(Raw, CUstream) -> u32;
+    status_text = cudnnGetErrorString(u32) -> *const c_char;
+    last_error = cudnnGetLastErrorString(*mut c_char, usize) -> ();
+    create = cudnnBackendCreateDescriptor(Kind, *mut Raw) -> u32;
+    destroy = cudnnBackendDestroyDescriptor(Raw) -> u32;
+    set = cudnnBackendSetAttribute(Raw, u32, u32, i64, *const c_void) -> u32;
+    get = cudnnBackendGetAttribute(Raw, u32, u32, i64, *mut i64, *mut c_void) -> u32;
+    finalize = cudnnBackendFinalize(Raw) -> u32;
+    execute = cudnnBackendExecute(Raw, Raw, Raw) -> u32;
+}
+
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub enum Kind {
+    Convolution = 1,
+    Engine = 2,
+    Configuration = 3,
+    Heuristic = 4,
+    Plan = 5,
+    Forward = 10,
+    BackwardFilter = 11,
+    BackwardData = 12,
+    Graph = 15,
+    Arguments = 16,
+    Tensor = 17,
+}
+
+/// The contents of an attribute.
+#[derive(Clone, Copy)]
+pub enum Setting<'a> {
+    Session(&'a Session),
+    Descriptor(&'a Descriptor),
+    DataType(u32),
+    ConvolutionMode(u32),
+    HeuristicMode(u32),
+    Integers(&'a [i64]),
+    Addresses(&'a [u64]),
+    Float(f32),
+    Double(f64),
+}
+
+const INTEGER: u32 = 3;
+const DESCRIPTOR: u32 = 15;
+
+pub struct Api {
+    functions: Functions,
+    idle_sessions: Mutex<Vec<Session>>,
+}
+
+/// One of the library's handles, which serves one thread at a time. It is never destroyed.
+pub struct Session(Handle<c_void>);
+
+pub struct Descriptor {
+    api: &'static Api,
+    handle: Handle<c_void>,
+}
+
+impl Api {
+    pub fn load(path: &Path) -> Result<Self> {
+        let unusable = |error: libloading::Error| {
+            let cause = error.source().map_or_else(|| error.to_string(), ToString::to_string);
+            Error::unavailable(format!("cannot load {}: {cause}", path.display()))
+        };
+        // SAFETY: cuDNN's initialisers may run on any thread.
+        let library = unsafe { Library::new(path) }.map_err(unusable)?;
+        let functions = Functions::find(Box::leak(Box::new(library))).map_err(unusable)?;
+        let api = Self { functions, idle_sessions: Mutex::default() };
+        // The first session loads the library's other files.
+        api.with_session(|_| Ok(())).map_err(|error| error.within(format_args!("starting {}", path.display())))?;
+        shutdown::install();
+        Ok(api)
+    }
+
+    /// The context must be active.
+    pub fn with_session<T>(&self, work: impl FnOnce(&Session) -> Result<T>) -> Result<T> {
+        let idle = self.idle_sessions.lock().pop();
+        // SAFETY: the library writes one handle.
+        let create = |handle| self.check(unsafe { (self.functions.create_session)(handle) });
+        let session = idle.map_or_else(|| Handle::from_call(create).map(Session), Ok)?;
+        let outcome = work(&session);
+        self.idle_sessions.lock().push(session);
+        outcome
+    }
+
+    /// A finished descriptor with these attributes. Those that it names must outlive it.
+    pub fn describe(&'static self, kind: Kind, attributes: &[(u32, Setting)]) -> Result<Descriptor> {
+        let descriptor = self.blank(kind)?;
+        for (attribute, setting) in attributes {
+            let (ty, (values, count)) = match setting {
+                Setting::Session(session) => (0, erased(slice::from_ref(&session.0.0))),
+                Setting::DataType(value) => (1, erased(slice::from_ref(value))),
+                Setting::Integers(values) => (INTEGER, erased(values)),
+                Setting::Float(value) => (4, erased(slice::from_ref(value))),
+                Setting::Double(value) => (5, erased(slice::from_ref(value))),
+                Setting::Addresses(values) => (6, erased(values)),
+                Setting::ConvolutionMode(value) => (7, erased(slice::from_ref(value))),
+                Setting::HeuristicMode(value) => (8, erased(slice::from_ref(value))),
+                Setting::Descriptor(other) => (DESCRIPTOR, erased(slice::from_ref(&other.handle.0))),
+            };
+            // SAFETY: the descriptor is live, and there are `count` values of that type.
+            self.check(unsafe { (self.functions.set)(descriptor.handle.0, *attribute, ty, count, values) })?;
+        }
+        // SAFETY: the descriptor is live.
+        self.check(unsafe { (self.functions.finalize)(descriptor.handle.0) })?;
+        Ok(descriptor)
+    }
+
+    pub fn execute(&self, stream: &Stream, plan: &Descriptor, arguments: &Descriptor) -> Result<()> {
+        // SAFETY: all the handles are live, and the library checks the descriptors' kinds.
+        self.with_session(|Session(session)| unsafe {
+            self.check((self.functions.set_stream)(session.0, stream.raw()))?;
+            self.check((self.functions.execute)(session.0, plan.handle.0, arguments.handle.0))
+        })
+    }
+
+    fn blank(&'static self, kind: Kind) -> Result<Descriptor> {
+        // SAFETY: the library writes one handle.
+        let handle = Handle::from_call(|handle| self.check(unsafe { (self.functions.create)(kind, handle) }))?;
+        Ok(Descriptor { api: self, handle })
+    }
+
+    fn check(&self, status: u32) -> Result<()> {
+        let kind = match status {
+            0 => return Ok(()),
+            1000..2000 => ErrorKind::Unavailable,
+            3000..4000 => ErrorKind::Unimplemented,
+            4003 | 4004 => ErrorKind::OutOfMemory,
+            _ => ErrorKind::Internal,
+        };
+        let mut detail = [0; 512];
+        // SAFETY: the library gives a static string for any status, and leaves the last zero of `detail` alone.
+        let [name, detail] = unsafe {
+            (self.functions.last_error)(detail.as_mut_ptr(), detail.len() - 1);
+            [(self.functions.status_text)(status), detail.as_ptr()].map(|text| CStr::from_ptr(text).to_string_lossy())
+        };
+        Err(Error::new(kind, format!("cuDNN: {name} {detail}").trim_end()))
+    }
+}
+
+impl Descriptor {
+    pub fn integer(&self, attribute: u32) -> Result<i64> {
+        let mut value = [0];
+        self.read(attribute, INTEGER, &mut value).map(|_| value[0])
+    }
+
+    /// A list of enumerated values of type `ty`, as a set of bits.
+    pub fn flags(&self, attribute: u32, ty: u32) -> Result<u32> {
+        let mut values = [0u32; 32];
+        let count = self.read(attribute, ty, &mut values)?;
+        Ok(values.iter().take(count).fold(0, |bits, &value| bits | 1u32.unbounded_shl(value)))
+    }
+
+    pub fn descriptors(&self, attribute: u32, kind: Kind, most: usize) -> Result<Vec<Self>> {
+        let mut descriptors = (0..most).map(|_| self.api.blank(kind)).collect::<Result<Vec<_>>>()?;
+        let mut handles: Vec<_> = descriptors.iter().map(|descriptor| descriptor.handle.0).collect();
+        descriptors.truncate(self.read(attribute, DESCRIPTOR, &mut handles)?);
+        Ok(descriptors)
+    }
+
+    fn read<T>(&self, attribute: u32, ty: u32, values: &mut [T]) -> Result<usize> {
+        let (room, mut count) = (values.len() as i64, 0);
+        // SAFETY: the descriptor is live, and each caller has room for values of the type that it names.
+        self.api.check(unsafe {
+            (self.api.functions.get)(self.handle.0, attribute, ty, room, &mut count, values.as_mut_ptr().cast())
+        })?;
+        Ok(count as usize)
+    }
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        // SAFETY: the descriptor is live, and work in flight does not use it.
+        drop(shutdown::guarded(|| Ok(unsafe { (self.api.functions.destroy)(self.handle.0) })));
+    }
+}
+
+fn erased<T>(values: &[T]) -> (*const c_void, i64) {
+    (ptr::from_ref(values).cast(), values.len() as i64)
+}

@@ -1,0 +1,155 @@
+//! Convolutions through cuDNN, which is loaded when a program first has one. They wait for nothing, so unlike other
+//! routines they can be captured in graphs.
+
+mod api;
+mod plan;
+
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock, Weak};
+
+use ferrox_ir::{Correlation, Routine};
+use ferrox_runtime::{Error, Result};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use self::api::Api;
+use self::plan::Plan;
+use crate::driver::graph::Graph;
+use crate::driver::stream::Stream;
+use crate::executor::{Gpu, spawn};
+use crate::gemm::Addresses;
+use crate::memory::Block;
+use crate::{libraries, shutdown};
+
+/// Programs keep their own plans, so forgetting these costs only a new search.
+const CACHED_PLANS: usize = 1024;
+const PLANNING_THREADS: usize = 6;
+
+type SharedPlan = Arc<OnceLock<Result<Arc<Plan>>>>;
+
+pub struct ConvolutionLibrary {
+    path: Option<PathBuf>,
+    api: OnceLock<Result<Api>>,
+    plans: Mutex<FxHashMap<Correlation, SharedPlan>>,
+    /// The largest that a live program has asked for. Convolutions run one at a time, so programs can share it.
+    workspace: Mutex<Weak<Workspace>>,
+}
+
+struct Workspace {
+    block: Block,
+    bytes: usize,
+}
+
+/// A program's convolutions. The workspace stays where it is for as long as the program's graphs point at it.
+pub struct Convolutions {
+    gpu: &'static Gpu,
+    plans: FxHashMap<Correlation, OnceLock<Arc<Plan>>>,
+    workspace: OnceLock<Option<Arc<Workspace>>>,
+}
+
+impl ConvolutionLibrary {
+    /// Looks for the file, and does not load it.
+    pub fn find() -> Self {
+        let path = libraries::find(&["libcudnn.so.9".into()]);
+        Self { path, api: OnceLock::new(), plans: Mutex::default(), workspace: Mutex::default() }
+    }
+
+    pub fn path(&self) -> Option<PathBuf> {
+        self.path.clone()
+    }
+
+    /// Finds the plan, or waits for the thread that is making it.
+    fn plan(&'static self, gpu: &Gpu, correlation: &Correlation) -> Result<Arc<Plan>> {
+        let mut plans = self.plans.lock();
+        if plans.len() >= CACHED_PLANS {
+            plans.clear();
+        }
+        let shared = plans.entry(correlation.clone()).or_default().clone();
+        drop(plans);
+        shared.get_or_init(|| self.make_plan(gpu, correlation)).clone().map_err(|error| {
+            self.plans.lock().remove(correlation);
+            error.within(format_args!("the {correlation}"))
+        })
+    }
+
+    fn make_plan(&'static self, gpu: &Gpu, correlation: &Correlation) -> Result<Arc<Plan>> {
+        let _active = gpu.context.activate()?;
+        let api = self.api()?;
+        let _span = tracing::debug_span!("plan a convolution", %correlation).entered();
+        let plan = shutdown::guarded(|| api.with_session(|session| Plan::new(api, session, correlation)))?;
+        // The library loads a kernel when it is first issued. Capturing does that now, beside the assembly of the
+        // program's own kernels; the graph never runs, so any addresses will do.
+        let _ = Graph::capture(&mut Stream::new()?, |stream| plan.issue(stream, [1 << 40, 2 << 40, 3 << 40], 4 << 40));
+        Ok(Arc::new(plan))
+    }
+
+    fn api(&self) -> Result<&Api> {
+        let missing = "cuDNN 9 was not found: install nvidia-cudnn-cu13, or list its directory in FERROX_LIBRARY_PATH";
+        let path = self.path.as_ref().ok_or_else(|| Error::unavailable(missing))?;
+        let load = || tracing::debug_span!("load cuDNN").in_scope(|| shutdown::guarded(|| Api::load(path)));
+        self.api.get_or_init(load).as_ref().map_err(Clone::clone)
+    }
+
+    fn workspace(&self, gpu: &'static Gpu, bytes: usize) -> Result<Arc<Workspace>> {
+        let mut largest = self.workspace.lock();
+        if let Some(workspace) = largest.upgrade().filter(|workspace| workspace.bytes >= bytes) {
+            return Ok(workspace);
+        }
+        let block = Block::new(gpu, bytes).map_err(|error| error.within("cuDNN's workspace"))?;
+        let workspace = Arc::new(Workspace { block, bytes });
+        *largest = Arc::downgrade(&workspace);
+        Ok(workspace)
+    }
+}
+
+impl Convolutions {
+    /// Starts to plan those among `routines`, and does not wait.
+    pub fn request<'a>(gpu: &'static Gpu, routines: impl IntoIterator<Item = &'a Routine>) -> Result<Self> {
+        let correlations = routines.into_iter().filter_map(|routine| match routine {
+            Routine::Convolution(correlation) => Some(correlation.clone()),
+            _ => None,
+        });
+        let correlations: Vec<_> = correlations.collect();
+        let plans = correlations.iter().map(|correlation| (correlation.clone(), OnceLock::new())).collect();
+        let (threads, queue) = (correlations.len().min(PLANNING_THREADS), Arc::new(Mutex::new(correlations)));
+        for _ in 0..threads {
+            let queue = queue.clone();
+            let pending = std::iter::from_fn(move || queue.lock().pop());
+            spawn("ferrox-plan", move || {
+                pending.for_each(|correlation| drop(gpu.convolutions.plan(gpu, &correlation)))
+            })?;
+        }
+        Ok(Self { gpu, plans, workspace: OnceLock::new() })
+    }
+
+    /// The context must be active, here and in [`Self::capture`].
+    pub fn run(&self, correlation: &Correlation, addresses: Addresses) -> Result<()> {
+        self.plan(correlation)?.issue(&self.gpu.stream, addresses, self.workspace()?)
+    }
+
+    pub fn capture(&self, correlation: &Correlation, addresses: Addresses) -> Result<Graph> {
+        let (plan, workspace) = (self.plan(correlation)?, self.workspace()?);
+        Graph::capture(&mut Stream::new()?, |stream| plan.issue(stream, addresses, workspace))
+    }
+
+    /// Waits for all the plans, and gives the address of a workspace that suits them.
+    pub fn workspace(&self) -> Result<u64> {
+        if self.workspace.get().is_none() {
+            let larger =
+                |bytes: usize, correlation| self.plan(correlation).map(|plan| plan.workspace_bytes().max(bytes));
+            let bytes = self.plans.keys().try_fold(0, larger)?;
+            let workspace = (bytes > 0).then(|| self.gpu.convolutions.workspace(self.gpu, bytes)).transpose()?;
+            self.workspace.get_or_init(|| workspace);
+        }
+        Ok(self.workspace.get().and_then(Option::as_ref).map_or(0, |workspace| workspace.block.address()))
+    }
+
+    fn plan(&self, correlation: &Correlation) -> Result<&Plan> {
+        let slot = &self.plans[correlation];
+        if let Some(plan) = slot.get() {
+            return Ok(plan);
+        }
+        let plan = self.gpu.convolutions.plan(self.gpu, correlation)?;
+        Ok(slot.get_or_init(|| plan))
+    }
+}
