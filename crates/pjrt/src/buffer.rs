@@ -9,7 +9,7 @@ use crate::abi::{Address, List, Out, Unused};
 use crate::device::{Device, Memory};
 use crate::error::{Error, Result};
 use crate::event::Event;
-use crate::types;
+use crate::{exchange, types};
 
 pub struct Buffer {
     pub shape: Shape,
@@ -62,8 +62,15 @@ pub fn memory(buffer: &Buffer, memory: Out<Address<Memory>>) -> Result<()> {
     Ok(())
 }
 
+pub fn destroy(buffer: Option<Box<Buffer>>) -> Result<()> {
+    drop(buffer);
+    exchange::run_deleters();
+    Ok(())
+}
+
 pub fn delete(buffer: &Buffer) -> Result<()> {
     *buffer.array.lock() = None;
+    exchange::run_deleters();
     Ok(())
 }
 
@@ -86,6 +93,7 @@ pub fn ready(buffer: &Buffer, event: Out<Box<Event>>) -> Result<()> {
 pub fn address(buffer: &Buffer, address: Out<u64>) -> Result<()> {
     let array = buffer.array().or_else(|deleted| buffer.loans.lock().last().cloned().ok_or(deleted))?;
     address.set(unstable::address(&array));
+    exchange::offer_loan(array);
     Ok(())
 }
 

@@ -103,7 +103,7 @@ pub fn to_host(
 }
 
 /// The axes from outermost to innermost, unless they are in their usual order.
-fn permutation(layout: Option<&Layout>, shape: &Shape) -> Result<Option<Vec<usize>>> {
+pub fn permutation(layout: Option<&Layout>, shape: &Shape) -> Result<Option<Vec<usize>>> {
     let axes = layout.map(|layout| layout.major_to_minor(shape.dims().len())).transpose()?;
     Ok(axes.filter(|axes| !axes.is_sorted()))
 }

@@ -1,9 +1,11 @@
 //! Arrays on a device.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use ferrox_ir::TensorType;
 
+use crate::foreign::ForeignMemory;
 use crate::memory::{Memory, Region};
 use crate::{Device, Error, Event, Result, catch_panic};
 
@@ -96,7 +98,8 @@ impl Buffer {
         &self.0.memory
     }
 
+    /// Whether nothing else, in Ferrox or outside it, could see the array being overwritten.
     pub(crate) fn is_only_handle(&mut self) -> bool {
-        Arc::get_mut(&mut self.0).is_some()
+        Arc::get_mut(&mut self.0).is_some_and(|array| !(&*array.memory as &dyn Any).is::<ForeignMemory>())
     }
 }

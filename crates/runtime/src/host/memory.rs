@@ -107,9 +107,10 @@ impl<'a, S: Shadow> HostSlice<'a, S> {
 
     pub(super) fn of(region: Region<'a>) -> Self {
         let memory: &dyn Any = region.memory();
-        let memory: &HostMemory<S> = memory.downcast_ref().expect("a device is given only its own memory");
+        let own = memory.downcast_ref::<HostMemory<S>>().map(|memory| &memory.shadow);
+        let shadow = own.or((&() as &dyn Any).downcast_ref()).expect("foreign memory needs a back end without shadows");
         let pointer = pointer_to(region.address());
-        Self { pointer, bytes: region.bytes(), shadow: &memory.shadow, offset: region.offset() }
+        Self { pointer, bytes: region.bytes(), shadow, offset: region.offset() }
     }
 
     pub(super) fn write(self, source: &[u8]) {

@@ -1,0 +1,73 @@
+//! Arrays in memory that another library owns.
+
+use std::sync::Arc;
+
+use ferrox_ir::TensorType;
+use ferrox_program::ALIGNMENT;
+
+use crate::memory::Memory;
+use crate::{Buffer, Device, Error, Event, Result};
+
+type Release = Box<dyn FnOnce() + Send + Sync>;
+
+/// Memory that is lent to a device. Ferrox never writes it, not even when its array is donated.
+pub struct ForeignMemory {
+    device: Device,
+    address: u64,
+    bytes: usize,
+    release: Option<Release>,
+}
+
+impl Device {
+    /// An array that lies at `address`, or a copy of it if that is not aligned as kernels expect.
+    ///
+    /// Unless this fails, `release` is called, on any thread, once the device has finished with the memory.
+    pub fn view(&self, ty: TensorType, address: ForeignAddress, release: Release) -> Result<Buffer> {
+        let ForeignAddress(address) = address;
+        if !ty.is_within_limits() || (address == 0 && ty.bytes() > 0) {
+            return Err(Error::invalid_argument(format!("a {ty} cannot lie at {address:#x}")));
+        }
+        let mut memory = ForeignMemory { device: self.clone(), address, bytes: ty.bytes(), release: None };
+        let is_usable = address != 0 && address.is_multiple_of(ALIGNMENT as u64);
+        if is_usable {
+            memory.release = Some(release);
+            return Ok(Buffer::new(self.clone(), ty, Arc::new(memory), Event::ready(Ok(()))));
+        }
+        let copy = Buffer::new(self.clone(), ty, Arc::new(memory), Event::ready(Ok(()))).copy_to(self)?;
+        copy.ready().wait()?;
+        release();
+        Ok(copy)
+    }
+}
+
+/// An address that [`Device::view`] may read.
+pub struct ForeignAddress(u64);
+
+impl ForeignAddress {
+    /// # Safety
+    /// The whole array must lie there, on the device that will view it, and stay unchanged until it is released.
+    pub unsafe fn new(address: u64) -> Self {
+        Self(address)
+    }
+}
+
+impl Memory for ForeignMemory {
+    fn address(&self) -> u64 {
+        self.address
+    }
+
+    fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+impl Drop for ForeignMemory {
+    fn drop(&mut self) {
+        let Some(release) = self.release.take() else { return };
+        // The last use has been issued, but the owner knows nothing of the stream in which it waits.
+        match self.device.stream().fence() {
+            Ok(Some(fence)) => fence.on_done(Box::new(|_| release())),
+            Ok(None) | Err(_) => release(),
+        }
+    }
+}
