@@ -1,6 +1,10 @@
-//! Reductions, and the precision in which they accumulate.
+//! Reductions: the precision in which they accumulate, and reducers to which order or repetition matters.
 
-use ferrox_ir::{BinaryOp, Builder, ElementType, Graph, Monoid, Op, Region, Value, Values};
+use ferrox_ir::{BinaryOp, Builder, Direction, ElementType, Graph, Literal, Monoid, Op, Region, Value, Values};
+use itertools::Itertools;
+
+use crate::formula::formulas;
+use crate::shorthand::{Shorthand, scalar_region};
 
 /// Narrow floats are summed and multiplied in f32: in their own type, a long sum stops growing.
 pub(crate) fn wider_monoid(body: &Graph) -> Option<Monoid> {
@@ -25,4 +29,89 @@ pub(crate) fn reduce(b: &mut Builder, axes: &[usize], body: &Region, operands: &
     accumulating(b, body, operands, |b, body, operands| {
         b.push(Op::Reduce { axes: axes.into(), body: body.clone() }, operands)
     })
+}
+
+/// A reduction as a program states it, made safe for kernels, which combine elements in any order and start each of
+/// their lanes from the initial values.
+pub(crate) fn expand(b: &mut Builder, axes: &[usize], body: &Region, operands: &[Value]) -> Values {
+    if Monoid::of(body).is_some() {
+        reduce(b, axes, body, operands)
+    } else if let Some(body) = commutative_arg_extremum(body) {
+        reduce(b, axes, &body, operands)
+    } else {
+        with_initial_values_once(b, axes, body, operands)
+    }
+}
+
+/// JAX's reducer for argmax and argmin takes its left side whenever that is NaN, so which of several NaNs wins would
+/// depend on the order. This is the same reducer, but for taking the NaN of the lowest index.
+fn commutative_arg_extremum(body: &Graph) -> Option<Region> {
+    let &[x, i, y, j] = body.parameters() else { return None };
+    let (value, index) = (body.ty(x).element, body.ty(i).element);
+    let compares = |direction, lhs, rhs| {
+        let op = Op::Compare { direction, total_order: false };
+        body.nodes().any(|(_, node)| node.op == op && node.operands[..] == [lhs, rhs])
+    };
+    let better = [Direction::Gt, Direction::Lt].into_iter().find(|&direction| compares(direction, x, y))?;
+    if !compares(Direction::Lt, i, j) || value.is_complex() || index.is_complex() {
+        return None;
+    }
+    let reducer = |order_free: bool, tests_nan: bool| {
+        scalar_region(&[value, index, value, index], |b, pairs| {
+            let results = formulas(b, [pairs[0], pairs[1], pairs[2], pairs[3]], |[x, i, y, j]| {
+                let wins = if tests_nan { x.compare(better, y) | x.ne(x) } else { x.compare(better, y) };
+                let keeps_index = match order_free {
+                    true => i.lt(j).select(wins | x.eq(y), wins & y.eq(y)),
+                    false => wins | (x.eq(y) & i.lt(j)),
+                };
+                [wins.select(x, y), keeps_index.select(i, j)]
+            });
+            results[..].into()
+        })
+    };
+    // Integers lose their test for NaN when they are simplified.
+    let tests_nan = compares(Direction::Ne, x, x);
+    same_function(body, &reducer(false, tests_nan)).then(|| reducer(tests_nan && value.is_float(), tests_nan))
+}
+
+/// Whether two regions compute their results by the same expressions, in whatever order their nodes stand.
+fn same_function(first: &Graph, second: &Graph) -> bool {
+    fn same((first, x): (&Graph, Value), (second, y): (&Graph, Value)) -> bool {
+        let (x, y) = (first.producer(x), second.producer(y));
+        let same_operands = |others: &mut dyn Iterator<Item = &Value>| {
+            x.operands.iter().zip(others).all(|(&x, &y)| same((first, x), (second, y)))
+        };
+        let commutes = matches!(x.op, Op::Binary(BinaryOp::And | BinaryOp::Or));
+        x.op == y.op
+            && (same_operands(&mut y.operands.iter()) || (commutes && same_operands(&mut y.operands.iter().rev())))
+    }
+    first.results().iter().zip(second.results()).all(|(&x, &y)| same((first, x), (second, y)))
+}
+
+/// Nothing says that the initial values are an identity of `body`, so a flag makes one: a side whose flag is false is
+/// ignored. The initial values are then combined with the total.
+fn with_initial_values_once(b: &mut Builder, axes: &[usize], body: &Region, operands: &[Value]) -> Values {
+    let (inputs, initial) = operands.split_at(operands.len() / 2);
+    let count = inputs.len();
+    if b.ty(inputs[0]).count() == 0 {
+        return reduce(b, axes, body, operands);
+    }
+    let side = inputs.iter().map(|&input| b.element(input)).chain([ElementType::Bool]).collect_vec();
+    let flagged = scalar_region(&side.repeat(2), |b, sides| {
+        let (left, right) = sides.split_at(count + 1);
+        let combined = b.inline(body, &[&left[..count], &right[..count]].concat());
+        let mut results: Values = (0..count)
+            .map(|at| {
+                let with_left = b.select(right[count], combined[at], left[at]);
+                b.select(left[count], with_left, right[at])
+            })
+            .collect();
+        results.push(b.or(left[count], right[count]));
+        results
+    });
+    let present = b.filled(Literal::integer(ElementType::Bool, 1), &b.dims(inputs[0]));
+    let absent = b.zero(ElementType::Bool);
+    let totals = reduce(b, axes, &flagged, &[inputs, &[present], initial, &[absent]].concat());
+    let starts = initial.iter().map(|&start| b.broadcast(start, &b.dims(totals[0]), &[])).collect_vec();
+    b.map(body, &[&starts, &totals[..count]].concat())
 }
