@@ -11,6 +11,8 @@ use crate::error::guarded;
 use crate::executable::{ORIGIN, build, with_large_stack};
 use crate::{Device, Error, ErrorKind, Executable, Result};
 
+const ADVICE: &str = "`ferrox compile` can compile it again for this device";
+
 /// Compiles a program for a GPU that need not be present, and gives it as [`Executable::save`] would.
 ///
 /// `gpu` is a compute capability such as `sm_90`, or a card's name such as `H100`. `program` is what
@@ -42,11 +44,11 @@ impl Device {
 
 /// Like [`Device::load`], but compiles again for a card or a set of libraries that differs at all.
 pub fn load_or_retarget(device: &Device, bytes: &[u8]) -> Result<Executable> {
-    load(device, bytes, |target| target == device.inner.target())
+    let present = device.inner.target();
+    load(device, bytes, |target| target.name == present.name && target.libraries == present.libraries)
 }
 
 fn load(device: &Device, bytes: &[u8], accepts: impl Fn(&Target) -> bool + Sync) -> Result<Executable> {
-    const ADVICE: &str = "`ferrox compile` can compile it again for this device";
     with_large_stack(|| {
         let (saved, present) = (decode(bytes)?, device.inner.target());
         if saved.architecture != present.architecture {
@@ -57,27 +59,23 @@ fn load(device: &Device, bytes: &[u8], accepts: impl Fn(&Target) -> bool + Sync)
         let Some((program, cubins)) = saved.compiled.filter(|(program, _)| accepts(&program.target)) else {
             return Executable::compile(device, &saved.source, ORIGIN);
         };
-        if let Some(library) = missing_library(&program, present) {
-            let name = ferrox_cuda::library_name(library);
-            let message = format!(
-                "the saved program needs the library {name}, which is missing; `ferrox devices` says how to install \
-                 it, and {ADVICE}"
-            );
-            return Err(Error::new(ErrorKind::Unavailable, message));
-        }
+        require_libraries(&program, present)?;
         device.inner.adopt(&program, &cubins);
         Executable::new(device, program, saved.source.into())
     })
 }
 
-fn missing_library(program: &Program, target: &Target) -> Option<Library> {
+fn require_libraries(program: &Program, target: &Target) -> Result<()> {
     let mut needed = Vec::new();
     program.root.for_all(&mut |thunk| match &thunk.kind {
         ThunkKind::Gemm { .. } => needed.push(Library::Gemm),
         ThunkKind::Routine { routine, .. } => needed.push(routine.library()),
         _ => {}
     });
-    needed.into_iter().find(|&library| !target.libraries.contains(library))
+    let Some(missing) = needed.into_iter().find(|&library| !target.libraries.contains(library)) else { return Ok(()) };
+    let name = ferrox_cuda::library_name(missing);
+    let remedy = format!("`ferrox devices` says how to install it, and {ADVICE}");
+    Err(Error::new(ErrorKind::Unavailable, format!("the saved program needs {name}, which is missing; {remedy}")))
 }
 
 /// Like [`compile_for`]. `origin` names the program's file in messages.
@@ -90,10 +88,11 @@ pub fn compile_for_target(target: &Target, program: &[u8], origin: &str) -> Resu
 
 /// The GPU of that name, or an error that lists the names.
 pub fn named_target(gpu: &str) -> Result<Target> {
-    Target::named(gpu).ok_or_else(|| {
+    let target = Target::named(gpu).ok_or_else(|| {
         let names = Target::names().collect::<Vec<_>>().join(", ");
         Error::invalid(format!("{gpu:?} is no GPU that Ferrox knows; these are: {names}"))
-    })
+    })?;
+    target.with_configured_op_profiles().map_err(|error| Error::invalid(error.to_string()))
 }
 
 /// `program` itself, or the source inside it if it is a saved one.
@@ -107,4 +106,88 @@ fn decode(bytes: &[u8]) -> Result<Saved> {
             if matches!(error, LoadError::Newer(_)) { ErrorKind::Unsupported } else { ErrorKind::InvalidArgument };
         Error::new(kind, error.to_string())
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Backend, Client};
+
+    fn elementwise(op: &str) -> Vec<u8> {
+        let ty = "tensor<2xf32>";
+        format!("func.func @main(%x: {ty}) -> {ty} {{ %y = stablehlo.{op} %x, %x : {ty} return %y : {ty} }}").into()
+    }
+
+    fn device(backend: Backend) -> Device {
+        Client::with_backend(backend).unwrap().devices()[0].clone()
+    }
+
+    fn run(device: &Device, executable: &Executable) -> Vec<f32> {
+        executable.execute([device.upload(&[2], &[3f32, 5.0]).unwrap()]).unwrap()[0].to_vec().unwrap()
+    }
+
+    #[test]
+    fn the_payload_runs_if_its_version_matches_and_otherwise_the_source() {
+        for device in [Backend::Cpu, Backend::Sim].map(device) {
+            let sum = build(&elementwise("add"), ORIGIN, device.inner.target()).unwrap();
+            let mut file = saved::encode(&sum, &[], &elementwise("multiply"));
+            assert_eq!(run(&device, &device.load(&file).unwrap()), [6.0, 10.0]);
+
+            let version = saved::payload_version();
+            let at = file.windows(version.len()).position(|text| text == version.as_bytes()).unwrap();
+            file[at] = b'x';
+            for (field, covered) in [(20..24, 28..file.len()), (24..28, 0..24)] {
+                let checksum = crc32fast::hash(&file[covered]);
+                file[field].copy_from_slice(&checksum.to_le_bytes());
+            }
+            assert_eq!(run(&device, &device.load(&file).unwrap()), [9.0, 25.0]);
+        }
+    }
+
+    #[test]
+    fn a_program_for_another_device_is_refused_but_can_be_compiled_again() {
+        let (sim, file) = (device(Backend::Sim), compile_for("A100", elementwise("add")).unwrap());
+        let error = sim.load(&file).unwrap_err().to_string();
+        assert!(error.contains("for NVIDIA A100 (sm_80), not for sim (sm_90)"), "{error}");
+        assert_eq!(run(&sim, &sim.compile(&file).unwrap()), [6.0, 10.0]);
+        assert_eq!(run(&sim, &sim.load(compile_for("sm_90", &file).unwrap()).unwrap()), [6.0, 10.0]);
+    }
+
+    #[test]
+    fn a_cached_program_is_compiled_again_only_for_another_card() {
+        let (sim, file) = (device(Backend::Sim), compile_for("H200", elementwise("add")).unwrap());
+        assert_eq!(sim.load(&file).unwrap().0.loaded.program().target.name, "NVIDIA H200");
+        assert_eq!(&load_or_retarget(&sim, &file).unwrap().0.loaded.program().target, sim.inner.target());
+
+        let sum = build(&elementwise("add"), ORIGIN, sim.inner.target()).unwrap();
+        assert_eq!(run(&sim, &load_or_retarget(&sim, &saved::encode(&sum, &[], b"")).unwrap()), [6.0, 10.0]);
+    }
+
+    #[test]
+    fn a_missing_library_is_named() {
+        let ty = "tensor<2048x2048xf32>";
+        let product = format!("stablehlo.dot_general %x, %x, contracting_dims = [1] x [0] : ({ty}, {ty}) -> {ty}");
+        let source = format!("func.func @main(%x: {ty}) -> {ty} {{ %y = {product} return %y : {ty} }}");
+        let program = build(source.as_bytes(), ORIGIN, &Target::h100()).unwrap();
+        let error = require_libraries(&program, &Target { libraries: Default::default(), ..Target::h100() });
+        let error = error.unwrap_err();
+        assert!(error.kind() == ErrorKind::Unavailable && error.to_string().contains("needs cuBLASLt"), "{error}");
+    }
+
+    #[test]
+    fn a_plan_that_does_not_fit_its_thunks_is_refused() {
+        let cpu = device(Backend::Cpu);
+        let faults: [fn(&mut Program); 4] = [
+            |program| program.kernels.clear(),
+            |program| program.results[0].allocation = 99,
+            |program| program.root.for_each_slice_mut(&mut |slice| slice.allocation += 99),
+            |program| program.root.for_each_slice_mut(&mut |slice| slice.offset = usize::MAX),
+        ];
+        for fault in faults {
+            let mut program = build(&elementwise("add"), ORIGIN, &Target::cpu()).unwrap();
+            fault(&mut program);
+            let error = cpu.load(saved::encode(&program, &[], b"")).unwrap_err();
+            assert!(error.kind() == ErrorKind::InvalidArgument && error.to_string().contains("malformed"), "{error}");
+        }
+    }
 }
