@@ -9,13 +9,16 @@ import functools
 import importlib
 import importlib.metadata
 import types
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
+from ferrox import _linalg
 from ferrox._plugin import PLATFORM
 
 TESTED_JAX_VERSIONS = ("0.10.2", "0.11.2", "0.12.1")
@@ -35,7 +38,8 @@ def register(library: Path, options: dict[str, str]) -> None:
     with _feature("Registering the platform"):
         _private("xla_bridge").register_plugin(PLATFORM, library_path=str(library), options=options)
 
-    for enable in (_enable_donation, _enable_callbacks, _enable_borrowed_rules, _enable_persistent_cache):
+    features = (_enable_donation, _enable_callbacks, _enable_borrowed_rules, _enable_persistent_cache, _enable_export)
+    for enable in features:
         try:
             enable()
         except IncompatibleJaxError as error:
@@ -126,12 +130,38 @@ def _interpret_pallas(mlir: Any, primitive: Any) -> None:
     mlir.register_lowering(primitive, rule, platform=PLATFORM)
 
 
+def _seed_from_host(mlir: Any, primitive: Any) -> None:
+    """Programs have no hidden state, so a stateful generator gets a fresh seed from the host each time it runs."""
+
+    def uniform(low: jax.Array, high: jax.Array, *, shape: tuple[int, ...]) -> jax.Array:
+        seed = jax.pure_callback(lambda: np.frombuffer(os.urandom(8), np.uint32), jax.ShapeDtypeStruct((2,), np.uint32))
+        key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+        if jax.dtypes.issubdtype(low.dtype, np.integer):
+            return jax.random.randint(key, shape, low, high, low.dtype)
+        return jax.random.uniform(key, shape, low.dtype, low, high)
+
+    rule = mlir.lower_fun(uniform, multiple_results=False)
+    mlir.register_lowering(primitive, rule, platform=PLATFORM, cacheable=False)
+
+
+def _lower_linear_algebra(mlir: Any, primitive: Any) -> None:
+    rule = mlir.lower_fun(_linalg.LOWERINGS[primitive.name], multiple_results=True)
+    mlir.register_lowering(primitive, _feature(f"jax.lax.linalg.{primitive.name}")(rule), platform=PLATFORM)
+
+
+@_feature("Exporting linear algebra")
+def _enable_export() -> None:
+    _private("export._export")._CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.update(_linalg.CUSTOM_CALLS)
+
+
 # By the name of a primitive: what users call it, and how to register its rule.
 _BORROWED_RULES: dict[str, tuple[str, Callable[[Any, Any], None]]] = {
     "check": ("checkify", _borrow_callback_rule),
     "debug_callback": ("jax.debug.callback", _borrow_callback_rule),
     "debug_print": ("jax.debug.print", _borrow_callback_rule),
+    "rng_uniform": ("jax.lax.rng_uniform", _seed_from_host),
     "pallas_call": ("Pallas", _interpret_pallas),
+    **{name: (f"jax.lax.linalg.{name}", _lower_linear_algebra) for name in _linalg.LOWERINGS},
 }
 
 
@@ -149,7 +179,7 @@ class _RulesOnDemand(dict[Any, Any]):
         return self[primitive] if primitive in self else default  # noqa: SIM401
 
 
-@_feature("Lowering jax.debug, checkify and Pallas")
+@_feature("Lowering jax.debug, checkify, Pallas and linear algebra")
 def _enable_borrowed_rules() -> None:
     tables = _private("interpreters.mlir")._platform_specific_lowerings
     tables[PLATFORM] = _RulesOnDemand(tables[PLATFORM])

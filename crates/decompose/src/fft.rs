@@ -1,15 +1,19 @@
-//! Fourier transforms of any length in O(n log n).
+//! Fourier transforms of any length in O(n log n), for tiny arrays and for targets with no library.
 //!
 //! Each stage of Stockham's algorithm is a product with a small DFT matrix and a multiplication by twiddle factors.
 //! A length without small factors becomes a convolution of a power-of-two length, by Bluestein's algorithm.
 
 use std::f64::consts::FRAC_PI_2;
 
-use ferrox_ir::{BinaryOp, Builder, ElementType, FftKind, Literal, Op, TensorType, Value};
+use ferrox_ir::{BinaryOp, Builder, ElementType, Fft, FftKind, Library, Literal, Op, Routine, TensorType, Value};
 use itertools::iproduct;
 
+use crate::formula::formula;
 use crate::shorthand::{Shorthand, product};
+use crate::{Options, routine};
 
+/// Up to this many points, a transform is a product or two that fuse with their neighbours.
+const TINY: usize = 32;
 /// A stage costs its radix in arithmetic and one pass over memory.
 const MAX_RADIX: usize = 16;
 /// Up to this prime, one product is cheaper than Bluestein's three transforms.
@@ -17,7 +21,40 @@ const MAX_PRIME: usize = 127;
 /// A longer table of twiddle factors is the outer product of two short ones.
 const MAX_TABLE: usize = 1024;
 
-pub(crate) fn expand(b: &mut Builder, kind: FftKind, lengths: &[usize], operand: Value) -> Value {
+pub(crate) fn expand(b: &mut Builder, kind: FftKind, lengths: &[usize], operand: Value, options: &Options) -> Value {
+    let dims = b.dims(operand);
+    let batch = &dims[..dims.len() - lengths.len()];
+    let fft =
+        Routine::Fft(Fft { kind, real: b.element(operand).real(), batch: product(batch), lengths: lengths.into() });
+    if !options.libraries.contains(Library::Fft) || product(lengths) <= TINY || fft.signature().is_none() {
+        return generate(b, kind, lengths, operand);
+    }
+    let operand = if kind == FftKind::RealInverse { hermitian(b, operand, lengths) } else { operand };
+    let mut x = routine::call(b, fft, &[operand])[0];
+    if matches!(kind, FftKind::Inverse | FftKind::RealInverse) {
+        x = divided(b, x, product(lengths));
+    }
+    x = b.split_axis(x, 0, batch);
+    if kind == FftKind::RealInverse { x } else { routine::joined(b, x) }
+}
+
+/// Half a spectrum, without the part that no real signal has: NumPy ignores it, and cuFFT does not.
+fn hermitian(b: &mut Builder, x: Value, lengths: &[usize]) -> Value {
+    let (dims, last) = (b.dims(x), b.ty(x).rank() - 1);
+    let opposite = (last + 1 - lengths.len()..last).filter(|&axis| dims[axis] > 1).fold(x, |x, axis| {
+        let (first, rest) = (b.slice_axis(x, axis, 0, 1), b.slice_axis(x, axis, 1, dims[axis]));
+        let rest = b.op(Op::Reverse([axis][..].into()), &[rest]);
+        b.concatenate(&[first, rest], axis)
+    });
+    let (opposite, frequency) = (b.conjugate(opposite), b.iota(ElementType::index_for(2 * dims[last]), &dims, last));
+    let half = b.constant(Literal::scalar(b.element(x).real(), 0.5));
+    formula(b, [x, opposite, frequency, half], |[x, opposite, frequency, half]| {
+        let mirrors_itself = frequency.eq(0) | (frequency * 2).eq(lengths[lengths.len() - 1]);
+        mirrors_itself.select(x * half + opposite * half, x)
+    })
+}
+
+fn generate(b: &mut Builder, kind: FftKind, lengths: &[usize], operand: Value) -> Value {
     let complex = if b.element(operand).real() == ElementType::F32 { ElementType::C64 } else { ElementType::C128 };
     let dft = Dft { complex, inverse: matches!(kind, FftKind::Inverse | FftKind::RealInverse) };
     let (last, length) = (b.ty(operand).rank() - 1, lengths[lengths.len() - 1]);

@@ -1,18 +1,32 @@
 //! Elementwise arithmetic written with operators.
+//!
+//! Scalars, and axes of one element, are repeated to fit the other operands, and real numbers mix with complex ones.
 
 use std::cell::RefCell;
 use std::ops;
 
-use ferrox_ir::{BinaryOp, Builder, Direction, ElementType, Op, UnaryOp, Value};
+use ferrox_ir::{BinaryOp, Builder, Dims, Direction, ElementType, Op, UnaryOp, Value, Values};
 
-/// Builds what `body` computes from `inputs`, which have one shape.
+use crate::shorthand::Shorthand;
+
+/// Builds what `body` computes from `inputs`.
 pub(crate) fn formulas<const N: usize, const M: usize>(
     builder: &mut Builder,
     inputs: [Value; N],
     body: impl for<'a> FnOnce([Expr<'a>; N]) -> [Expr<'a>; M],
 ) -> [Value; M] {
+    let results = formula_list(builder, &inputs, |inputs| body(std::array::from_fn(|index| inputs[index])).into());
+    std::array::from_fn(|index| results[index])
+}
+
+pub(crate) fn formula_list(
+    builder: &mut Builder,
+    inputs: &[Value],
+    body: impl for<'a> FnOnce(&[Expr<'a>]) -> Vec<Expr<'a>>,
+) -> Values {
     let shared = RefCell::new(std::mem::take(builder));
-    let results = body(inputs.map(|value| Expr { builder: &shared, value })).map(|result| result.value);
+    let inputs: Vec<_> = inputs.iter().map(|&value| Expr { builder: &shared, value }).collect();
+    let results = body(&inputs).iter().map(|result| result.value).collect();
     *builder = shared.into_inner();
     results
 }
@@ -104,16 +118,37 @@ impl ops::Not for Expr<'_> {
 }
 
 impl<'a> Expr<'a> {
-    fn build(self, node: impl FnOnce(&mut Builder) -> Value) -> Self {
+    /// `node` must use only the builder that it is given, and no method of an array but [`Self::value`].
+    pub fn build(self, node: impl FnOnce(&mut Builder) -> Value) -> Self {
         Self { value: node(&mut self.builder.borrow_mut()), ..self }
     }
 
+    pub fn build_all(self, node: impl FnOnce(&mut Builder) -> Values) -> Vec<Self> {
+        node(&mut self.builder.borrow_mut()).into_iter().map(|value| Self { value, ..self }).collect()
+    }
+
+    pub fn value(self) -> Value {
+        self.value
+    }
+
+    pub fn dims(self) -> Dims {
+        self.builder.borrow().dims(self.value)
+    }
+
     fn binary(self, op: BinaryOp, rhs: Self) -> Self {
-        self.build(|b| b.binary(op, self.value, rhs.value))
+        let [lhs, rhs] = fitted([self, rhs]);
+        match (op, lhs.element().is_complex(), rhs.element().is_complex()) {
+            (BinaryOp::Mul | BinaryOp::Div, true, false) => self.build(|b| b.scale(op, lhs.value, rhs.value)),
+            _ => {
+                let [lhs, rhs] = alike([lhs, rhs]);
+                self.build(|b| b.binary(op, lhs.value, rhs.value))
+            }
+        }
     }
 
     pub fn compare(self, direction: Direction, rhs: Self) -> Self {
-        self.build(|b| b.compare(direction, self.value, rhs.value))
+        let [lhs, rhs] = fitted([self, rhs]);
+        self.build(|b| b.compare(direction, lhs.value, rhs.value))
     }
 
     pub fn element(self) -> ElementType {
@@ -126,8 +161,9 @@ impl<'a> Expr<'a> {
     }
 
     pub fn select(self, on_true: Self, on_false: impl Operand<'a>) -> Self {
-        let on_false = on_false.beside(on_true);
-        self.build(|b| b.select(self.value, on_true.value, on_false.value))
+        let [on_true, on_false] = alike([on_true, on_false.beside(on_true)]);
+        let [condition, on_true, on_false] = fitted([self, on_true, on_false]);
+        self.build(|b| b.select(condition.value, on_true.value, on_false.value))
     }
 
     /// `self * factor + addend`, rounded once.
@@ -147,4 +183,19 @@ impl<'a> Expr<'a> {
     pub fn div_ceil(self, divisor: usize) -> Self {
         (self + (divisor - 1)) / divisor
     }
+}
+
+/// The arrays, repeated to one shape.
+fn fitted<const N: usize>(arrays: [Expr<'_>; N]) -> [Expr<'_>; N] {
+    let shapes = arrays.map(Expr::dims);
+    let rank = shapes.iter().map(Dims::len).max().unwrap_or_default();
+    let size = |axis: usize| shapes.iter().filter_map(|dims| dims.get(axis).copied()).find(|&size| size != 1);
+    let dims: Dims = (0..rank).map(|axis| size(axis).unwrap_or(1)).collect();
+    arrays.map(|array| array.build(|b| b.broadcast(array.value, &dims, &Dims::from_iter(0..b.ty(array.value).rank()))))
+}
+
+/// Both arrays complex, if either is.
+fn alike(arrays: [Expr<'_>; 2]) -> [Expr<'_>; 2] {
+    let complex = arrays.iter().map(|array| array.element()).find(|element| element.is_complex());
+    complex.map_or(arrays, |complex| arrays.map(|array| array.convert(complex)))
 }

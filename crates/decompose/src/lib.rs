@@ -12,6 +12,7 @@ mod limits;
 mod linalg;
 mod random;
 mod reduce;
+mod routine;
 mod scatter;
 mod shorthand;
 mod top_k;
@@ -40,7 +41,7 @@ pub struct Unsupported(pub String);
 ///
 /// A complex parameter or result, or array sent or received, becomes a real array with one more axis of size 2.
 pub fn decompose(graph: &Graph, options: &Options) -> Result<Graph, Unsupported> {
-    limits::check(graph)?;
+    limits::check(graph, options)?;
     let expanded = expand_graph(graph, options);
     Ok(if expanded.any_node(&touches_complex) { complex::split(&expanded) } else { expanded })
 }
@@ -61,6 +62,7 @@ pub fn is_core(graph: &Graph, node: &Node) -> bool {
             | Op::Fft { .. }
             | Op::Cholesky { .. }
             | Op::TriangularSolve(_)
+            | Op::Linalg(_)
             | Op::RngBits { .. }
             | Op::Fusion(_) => false,
             _ => true,
@@ -93,16 +95,17 @@ fn expand_graph(graph: &Graph, options: &Options) -> Graph {
 fn expand(b: &mut Builder, op: Op, operands: &[Value], options: &Options) -> Values {
     match op {
         Op::Scatter { indexing, unique, body } => scatter::expand(b, &indexing, unique, &body, operands, options),
-        Op::Reduce { axes, body } => reduce::reduce(b, &axes, &body, operands),
+        Op::Reduce { axes, body } => reduce::expand(b, &axes, &body, operands),
         Op::ReduceWindow { window, body } => window::reduce_window(b, &window, &body, operands),
         Op::SelectAndScatter { window, select, scatter } => {
             smallvec![window::select_and_scatter(b, &window, &select, &scatter, operands)]
         }
         Op::TopK(k) => top_k::expand(b, k, operands[0]),
-        Op::Convolution(spec) => smallvec![convolution::expand(b, &spec, operands[0], operands[1])],
-        Op::Fft { kind, lengths } => smallvec![fft::expand(b, kind, &lengths, operands[0])],
-        Op::Cholesky { lower } => smallvec![linalg::cholesky(b, lower, operands[0])],
-        Op::TriangularSolve(solve) => smallvec![linalg::triangular_solve(b, &solve, operands[0], operands[1])],
+        Op::Convolution(spec) => smallvec![convolution::expand(b, &spec, operands[0], operands[1], options)],
+        Op::Fft { kind, lengths } => smallvec![fft::expand(b, kind, &lengths, operands[0], options)],
+        Op::Cholesky { lower } => smallvec![linalg::cholesky(b, lower, operands[0], options)],
+        Op::TriangularSolve(solve) => smallvec![linalg::triangular_solve(b, &solve, operands[0], operands[1], options)],
+        Op::Linalg(op) => linalg::expand(b, op, operands, options),
         Op::RngBits { algorithm, ty } => random::bits(b, algorithm, operands[0], &ty),
         Op::Bitcast(element) if !element.is_complex() && !b.element(operands[0]).is_complex() => {
             smallvec![bitcast::expand(b, operands[0], element)]

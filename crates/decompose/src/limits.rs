@@ -1,27 +1,28 @@
 //! The few ops that cannot be expanded. They are found beforehand, so that no expansion can fail.
 
-use ferrox_ir::{Graph, MAX_RANK, Node, Op, TensorType, WindowAxis};
+use ferrox_ir::{Graph, Library, Linalg, MAX_RANK, Node, Op, TensorType, WindowAxis};
 use itertools::Itertools;
 
+use crate::shorthand::product;
 use crate::window::cumulative_axis;
-use crate::{Unsupported, is_core, types_around};
+use crate::{Options, Unsupported, is_core, types_around};
 
 /// No memory holds as many elements, and it leaves room below the IR's own limit for padding.
 const MAX_ELEMENTS: f64 = (1u64 << 52) as f64;
 
-pub(crate) fn check(graph: &Graph) -> Result<(), Unsupported> {
+pub(crate) fn check(graph: &Graph, options: &Options) -> Result<(), Unsupported> {
     for (_, node) in graph.nodes() {
-        if let Some(reason) = obstacle(graph, node) {
+        if let Some(reason) = obstacle(graph, node, options) {
             let operands = graph.types(&node.operands).iter().join(", ");
             let place = node.location.as_ref().map(|location| format!(" at {location}")).unwrap_or_default();
             return Err(Unsupported(format!("{}({operands}){place}: {reason}", node.op.name())));
         }
-        node.op.regions().into_iter().try_for_each(|region| check(region))?;
+        node.op.regions().into_iter().try_for_each(|region| check(region, options))?;
     }
     Ok(())
 }
 
-fn obstacle(graph: &Graph, node: &Node) -> Option<&'static str> {
+fn obstacle(graph: &Graph, node: &Node, options: &Options) -> Option<&'static str> {
     if is_core(graph, node) {
         return None;
     }
@@ -30,6 +31,15 @@ fn obstacle(graph: &Graph, node: &Node) -> Option<&'static str> {
     let windowed = match &node.op {
         Op::Bitcast(_) if any(|ty| ty.element.bits() == 6) => return Some("a 6-bit float cannot be cut into pieces"),
         Op::TopK(_) if operand().dims.last() > Some(&(i32::MAX as usize)) => return Some("its indices do not fit s32"),
+        Op::Linalg(Linalg::Eig { .. }) if !options.libraries.contains(Library::Solver) => {
+            return Some("it needs cuSOLVER: install nvidia-cusolver, or list its directory in FERROX_LIBRARY_PATH");
+        }
+        Op::Linalg(Linalg::Eig { .. } | Linalg::Permutation { .. })
+            if operand().dims.split_last().is_some_and(|(_, rest)| product(rest) > i32::MAX as usize)
+                || operand().element.is_integer() && operand().count() > i32::MAX as usize =>
+        {
+            return Some("its indices do not fit s32");
+        }
         Op::Fft { lengths, .. } if lengths.iter().any(|&n| n > 1 << 32) => return Some("it is too long"),
         Op::ReduceWindow { window, .. } if cumulative_axis(window, &operand().dims).is_some() => 0.0,
         Op::ReduceWindow { window, .. } | Op::SelectAndScatter { window, .. } => view_bound(window, &operand().dims),

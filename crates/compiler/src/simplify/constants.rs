@@ -18,7 +18,7 @@ pub fn without_empty_arrays(b: &mut Builder, op: &Op, operands: &[Value], result
     if results.iter().all(|&result| is_empty(b, result)) {
         return Some(results.iter().map(|&result| zeros(b, result)).collect());
     }
-    if matches!(op, Op::RngBits { .. }) || !operands.iter().any(|&operand| is_empty(b, operand)) {
+    if matches!(op, Op::RngBits { .. } | Op::Linalg(_)) || !operands.iter().any(|&operand| is_empty(b, operand)) {
         return None;
     }
     let dims = b.dims(results[0]);

@@ -43,8 +43,21 @@ pub fn simplify(b: &mut Builder, op: &Op, operands: &[Value], result: Value) -> 
             let pieces: Values = operands.chunks(MOST_PIECES).map(|pieces| emit(b, op.clone(), pieces)).collect();
             Some(emit(b, op.clone(), &pieces))
         }
+        Op::Concatenate(axis) => rejoined(b, operands, *axis, &dims),
         _ => None,
     }
+}
+
+/// The array of `dims` that `pieces` were cut from, in order along `axis`.
+fn rejoined(b: &Builder, pieces: &[Value], axis: usize, dims: &[usize]) -> Option<Value> {
+    let (&whole, mut start) = (b.producer(pieces[0]).operands.first()?, 0);
+    let is_next = |&piece: &Value| {
+        let (node, expected) = (b.producer(piece), start);
+        start += b.ty(piece).dims[axis];
+        matches!(&node.op, Op::Slice(slice)
+            if node.operands[0] == whole && slice[axis].start == expected && slice[axis].stride == 1)
+    };
+    (b.ty(whole).dims[..] == *dims && pieces.iter().all(is_next)).then_some(whole)
 }
 
 fn large_axes(dims: &[usize]) -> Dims {

@@ -1,6 +1,6 @@
 //! Custom calls, by target.
 
-use ferrox_ir::{Op, SliceAxis, TensorType, Value, Values};
+use ferrox_ir::{Linalg, Literal, Op, SingularVectors, SliceAxis, TensorType, Value, Values};
 
 use super::{Failure, Importer};
 use crate::error::{Result, ensure, invalid, unsupported};
@@ -16,7 +16,17 @@ impl<'p> Importer<'p> {
         match op.string("call_target_name")? {
             // Hints on where and how an array is stored.
             "Sharding" | "annotate_device_placement" | "LayoutConstraint" => Ok(operands.into()),
+            // It only marks its operand as used.
+            "dce_sink" => Ok(Values::new()),
+            // Its contents are undefined.
+            "AllocateBuffer" => {
+                let builder = self.scopes.builder();
+                Ok(declared.iter().map(|ty| builder.filled(Literal::integer(ty.element, 0), &ty.dims)).collect())
+            }
             "ApproxTopK" => self.approximate_top_k(op, operands, declared),
+            target if let Some(linalg) = linear_algebra(target, declared) => {
+                Ok(self.emitter(op, operands, declared).apply(Op::Linalg(linalg))?)
+            }
             target => Err(unsupported!("the custom call {target:?} is not supported").into()),
         }
     }
@@ -40,6 +50,26 @@ impl<'p> Importer<'p> {
         };
         Ok(sorted.into_iter().zip(declared).map(leading).collect::<Result<_>>()?)
     }
+}
+
+/// The first two targets are JAX's own. The Python package's lowering rules emit the others.
+fn linear_algebra(target: &str, declared: &[TensorType]) -> Option<Linalg> {
+    Some(match target {
+        "Qr" => Linalg::Qr,
+        "ProductOfElementaryHouseholderReflectors" => Linalg::HouseholderProduct,
+        "ferrox.lu" => Linalg::Lu,
+        "ferrox.pivots_to_permutation" => Linalg::Permutation { size: *declared.first()?.dims.last()? },
+        "ferrox.eigh" => Linalg::Eigh,
+        "ferrox.singular_values" => Linalg::Svd(SingularVectors::None),
+        "ferrox.svd_thin" => Linalg::Svd(SingularVectors::Thin),
+        "ferrox.svd_full" => Linalg::Svd(SingularVectors::Full),
+        "ferrox.eig" => Linalg::Eig { left: false, right: false },
+        "ferrox.eig_left" => Linalg::Eig { left: true, right: false },
+        "ferrox.eig_right" => Linalg::Eig { left: false, right: true },
+        "ferrox.eig_left_right" => Linalg::Eig { left: true, right: true },
+        "ferrox.tridiagonal_solve" => Linalg::TridiagonalSolve,
+        _ => return None,
+    })
 }
 
 /// An entry of a call's configuration, which JAX keeps in either of two attributes.

@@ -3,17 +3,42 @@
 //! Both come down to lower triangles, `[batch, n, n]`. A block is eliminated one column at a time by elementwise ops,
 //! and blocks are joined by products. Shapes are static, so each step masks what it does not reach.
 
-use ferrox_ir::{BinaryOp, Builder, Direction, ElementType, Op, Transposition, TriangularSolve, Value};
+use ferrox_ir::{BinaryOp, Builder, Direction, ElementType, Method, Op, Transposition, TriangularSolve, Value};
 
-use crate::formula::formula;
+use super::library;
+use super::matrix::{COLUMNS, ROWS};
+use crate::Options;
+use crate::formula::{formula, formula_list};
 use crate::shorthand::{Shorthand, product};
 
 /// Wider blocks make larger products, but more elementwise work and less accurate inverses.
 const MAX_BLOCK: usize = 32;
 
-pub(crate) fn cholesky(b: &mut Builder, lower: bool, operand: Value) -> Value {
+pub(crate) fn cholesky(b: &mut Builder, lower: bool, operand: Value, options: &Options) -> Value {
     let matrix = matrices(b, operand, !lower);
-    let (dims, n) = (b.dims(matrix), b.dims(matrix)[1]);
+    let called = formula_list(b, &[matrix], |arrays| {
+        let matrix = arrays[0];
+        Vec::from_iter(library::choose(Method::Cholesky, matrix, options).map(|routine| {
+            let mut results = library::call(routine, &[matrix.transposed()]);
+            let factor = results.matrix(matrix.element().is_complex()).or_nan(results.success());
+            matrix.indices(ROWS).ge(matrix.indices(COLUMNS)).select(factor, 0)
+        }))
+    });
+    let (dims, factor) = (b.dims(matrix), called.first().copied().unwrap_or_else(|| factor_in_blocks(b, matrix)));
+
+    let ([row, column], real) = (coordinates(b, factor), b.real(factor));
+    let sound = formula(b, [row, column, real], |[row, column, real]| row.ne(column) | real.gt(0));
+    let sound = b.reduce(BinaryOp::And, sound, &[1, 2]);
+    let (sound, nan) = (b.broadcast(sound, &dims, &[0]), b.like(real, f64::NAN));
+    let nan = if real == factor { nan } else { b.binary(BinaryOp::Complex, nan, nan) };
+    let factor = formula(b, [sound, row, column, factor, nan], |[sound, row, column, factor, nan]| {
+        (sound | row.lt(column)).select(factor, nan)
+    });
+    restored(b, factor, !lower, operand)
+}
+
+fn factor_in_blocks(b: &mut Builder, matrix: Value) -> Value {
+    let n = b.dims(matrix)[1];
     let block = block_size(n);
     let padded = padded_triangle(b, matrix, block, false);
     let (size, empty) = (b.dims(padded)[1], b.like(padded, 0.0));
@@ -30,17 +55,7 @@ pub(crate) fn cholesky(b: &mut Builder, lower: bool, operand: Value) -> Value {
         b.update_from(factor, panel, 2, start)
     });
     let factor = b.slice_axis(factor, 1, 0, n);
-    let factor = b.slice_axis(factor, 2, 0, n);
-
-    let ([row, column], real) = (coordinates(b, factor), b.real(factor));
-    let sound = formula(b, [row, column, real], |[row, column, real]| row.ne(column) | real.gt(0));
-    let sound = b.reduce(BinaryOp::And, sound, &[1, 2]);
-    let (sound, nan) = (b.broadcast(sound, &dims, &[0]), b.like(real, f64::NAN));
-    let nan = if real == factor { nan } else { b.binary(BinaryOp::Complex, nan, nan) };
-    let factor = formula(b, [sound, row, column, factor, nan], |[sound, row, column, factor, nan]| {
-        (sound | row.lt(column)).select(factor, nan)
-    });
-    restored(b, factor, !lower, operand)
+    b.slice_axis(factor, 2, 0, n)
 }
 
 /// Factors some columns, from which those before have been subtracted. The first has its diagonal in row `start`.
@@ -68,7 +83,25 @@ fn factor_panel(b: &mut Builder, panel: Value, start: Value) -> Value {
     formula(b, [row, column, start, panel], |[row, column, start, value]| row.ge(start + column).select(value, 0))
 }
 
-pub(crate) fn triangular_solve(b: &mut Builder, solve: &TriangularSolve, matrix: Value, sides: Value) -> Value {
+pub(crate) fn triangular_solve(
+    b: &mut Builder,
+    solve: &TriangularSolve,
+    matrix: Value,
+    sides: Value,
+    options: &Options,
+) -> Value {
+    // The library reads each matrix as its transpose, which turns the side and the triangle about.
+    let turned =
+        Method::TriangularSolve(TriangularSolve { left_side: !solve.left_side, lower: !solve.lower, ..*solve });
+    let operands = [matrix, sides].map(|operand| matrices(b, operand, false));
+    let called = formula_list(b, &operands, |arrays| {
+        let routine = library::choose(turned, arrays[1].transposed(), options);
+        Vec::from_iter(routine.map(|routine| library::call(routine, arrays).columns(arrays[0].element().is_complex())))
+    });
+    if let Some(&solution) = called.first() {
+        return restored(b, solution, false, sides);
+    }
+
     // x a = b is aᵀ xᵀ = bᵀ, and an upper triangle is a lower one with both axes reversed.
     let transposed = (solve.transposition != Transposition::None) == solve.left_side;
     let lowered = |b: &mut Builder, array: Value, axes: &[usize]| {

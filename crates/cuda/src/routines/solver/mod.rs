@@ -1,0 +1,163 @@
+//! Factorisations through cuSOLVER, and through the cuBLAS that it loads.
+
+mod factors;
+mod spectral;
+
+use std::ffi::{c_int, c_void};
+use std::path::Path;
+
+use ferrox_ir::{ElementType, Method, Solver};
+use ferrox_runtime::{ErrorKind, Result};
+
+use super::Array;
+use super::shared_object::{SharedObject, call};
+use crate::driver::Handle;
+use crate::driver::memory::copy;
+use crate::executor::Gpu;
+use crate::memory::Block;
+
+/// `CUBLAS_FILL_MODE_LOWER`.
+const LOWER: c_int = 0;
+
+/// Calls one of cuSOLVER's 64-bit functions with the workspaces that it asks for. The arguments are those between its
+/// options and its workspaces, then its status, then any that follow.
+macro_rules! call_with_workspace {
+    ($job:expr, $name:literal, ($($argument:expr),*), $status:expr $(, $last:expr)?) => {{
+        let (library, solver, options) = ($job.library(), $job.handles.solver.0, $job.handles.options.0);
+        let (mut bytes, mut host_bytes) = (0usize, 0usize);
+        let (query, sizes) = (concat!($name, "_bufferSize"), (&raw mut bytes, &raw mut host_bytes));
+        call!(library, query, solver, options, $($argument,)* sizes.0, sizes.1 $(, $last)?)?;
+        let (workspace, mut host) = ($job.scratch(bytes)?, vec![0u128; host_bytes.div_ceil(16)]);
+        let (address, host_address) = (workspace.address(), host.as_mut_ptr());
+        call!(library, $name, solver, options, $($argument,)* address, bytes, host_address, host_bytes, $status $(, $last)?)?;
+        if host_bytes > 0 { $job.gpu.stream.synchronize() } else { Ok(()) }
+    }};
+}
+use call_with_workspace;
+
+/// The libraries, with handles that issue work to the compute stream.
+pub struct Cusolver {
+    library: SharedObject,
+    solver: Handle<c_void>,
+    blas: Handle<c_void>,
+    options: Handle<c_void>,
+    jacobi_options: Handle<c_void>,
+}
+
+/// One routine being issued. The sizes are those of its [`Solver`].
+struct Job<'a> {
+    handles: &'a Cusolver,
+    gpu: &'static Gpu,
+    element: ElementType,
+    batch: usize,
+    rows: c_int,
+    columns: c_int,
+}
+
+impl Cusolver {
+    pub fn load(gpu: &Gpu, path: &Path) -> Result<Self> {
+        let describe = |name: &str, status| match (name.starts_with("cublas"), status) {
+            (true, 3) | (false, 2) => (ErrorKind::OutOfMemory, "out of memory"),
+            (true, 13) | (false, 6) => (ErrorKind::DeviceFault, "a kernel failed"),
+            (true, 7 | 15) | (false, 3 | 9) => (ErrorKind::Unimplemented, "this size is not supported"),
+            _ => (ErrorKind::Internal, "the call failed"),
+        };
+        let library = SharedObject::load(path, describe)?;
+        // SAFETY: each of these functions writes one handle.
+        let create = |name: &str| Handle::<c_void>::from_call(|handle| unsafe { call!(library, name, handle) });
+        let (solver, blas) = (create("cusolverDnCreate")?, create("cublasCreate_v2")?);
+        let (options, jacobi_options) = (create("cusolverDnCreateParams")?, create("cusolverDnCreateGesvdjInfo")?);
+        // SAFETY: the handles are live, and the stream lasts as long as they do.
+        unsafe {
+            call!(library, "cusolverDnSetStream", solver.0, gpu.stream.raw())?;
+            call!(library, "cublasSetStream_v2", blas.0, gpu.stream.raw())?;
+        }
+        Ok(Self { library, solver, blas, options, jacobi_options })
+    }
+
+    /// The arrays must fit the routine's signature.
+    pub fn run(&self, gpu: &'static Gpu, solver: &Solver, operands: &[Array], results: &[Array]) -> Result<()> {
+        let &Solver { method, element, batch, rows, columns } = solver;
+        let job = Job { handles: self, gpu, element, batch, rows: rows as c_int, columns: columns as c_int };
+        // The libraries overwrite their input, so they are given the first result, or scratch, with a copy of it.
+        let input = operands[usize::from(matches!(method, Method::TriangularSolve(_)))];
+        let scratch = matches!(method, Method::Svd(_) | Method::Eig { .. }).then(|| job.scratch(input.bytes));
+        let scratch = scratch.transpose()?;
+        let matrices = Array { address: scratch.as_ref().map_or(results[0].address, Block::address), ..input };
+        copy(&gpu.stream, input.address, matrices.address, input.bytes)?;
+        match method {
+            Method::Cholesky => job.cholesky(matrices, results[1]),
+            Method::TriangularSolve(solve) => job.triangular_solve(solve, operands[0], matrices),
+            Method::Lu => job.lu(matrices, results[1]),
+            Method::Qr => job.qr(matrices, results[1]),
+            Method::HouseholderProduct { reflectors } => job.householder_product(matrices, operands[1], reflectors),
+            Method::Eigh => job.eigh(matrices, results[1], results[2]),
+            Method::Svd(vectors) => job.svd(vectors, matrices, results),
+            Method::Eig { .. } => job.eig(matrices, results),
+        }
+    }
+}
+
+impl Job<'_> {
+    fn library(&self) -> &SharedObject {
+        &self.handles.library
+    }
+
+    /// The name of a function for this element type.
+    fn typed(&self, prefix: &str, stem: &str) -> String {
+        let letter = match self.element {
+            ElementType::F32 => 'S',
+            ElementType::F64 => 'D',
+            ElementType::C64 => 'C',
+            _ => 'Z',
+        };
+        format!("{prefix}{letter}{stem}")
+    }
+
+    /// Whether a function for a whole batch, which gives each matrix few threads, beats one call for each.
+    fn is_many(&self) -> bool {
+        self.batch > 1 && self.rows.max(self.columns) as usize / self.batch <= 128
+    }
+
+    /// Calls `issue` with the addresses of each matrix's share of the arrays.
+    fn each<const N: usize>(&self, arrays: [Array; N], mut issue: impl FnMut([u64; N]) -> Result<()>) -> Result<()> {
+        (0..self.batch).try_for_each(|index| issue(arrays.map(|array| self.share(array, index))))
+    }
+
+    fn share(&self, array: Array, index: usize) -> u64 {
+        array.address + (array.bytes / self.batch * index) as u64
+    }
+
+    /// The address of each matrix, on the card.
+    fn pointers(&self, matrices: Array) -> Result<Block> {
+        let bytes: Vec<u8> = (0..self.batch).flat_map(|index| self.share(matrices, index).to_le_bytes()).collect();
+        let block = self.scratch(bytes.len())?;
+        self.gpu.transfers.upload(&self.gpu.stream, &bytes, block.address()).map(|()| block)
+    }
+
+    fn scratch(&self, bytes: usize) -> Result<Block> {
+        Block::new(self.gpu, bytes).map_err(|error| error.within("cuSOLVER's workspace"))
+    }
+
+    /// The workspace of a 32-bit function, and its number of elements, which `query` writes.
+    fn workspace(&self, query: impl FnOnce(*mut c_int) -> Result<()>) -> Result<(Block, c_int)> {
+        let mut count: c_int = 0;
+        query(&raw mut count)?;
+        Ok((self.scratch(count.max(0) as usize * self.element.bytes())?, count))
+    }
+
+    /// A number of this element type, for a pointer to the host's memory.
+    fn number(&self, real: f32) -> u128 {
+        if self.element.real() == ElementType::F32 { real.to_bits().into() } else { f64::from(real).to_bits().into() }
+    }
+}
+
+/// The `cudaDataType`.
+fn data_type(element: ElementType) -> c_int {
+    match element {
+        ElementType::F32 => 0,
+        ElementType::F64 => 1,
+        ElementType::C64 => 4,
+        _ => 5,
+    }
+}

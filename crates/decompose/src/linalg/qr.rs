@@ -1,0 +1,52 @@
+//! QR factors in LAPACK's form, where each reflector is `I - scale v v*` and R has a real diagonal.
+
+use ferrox_ir::{BinaryOp, Method};
+
+use super::library;
+use super::matrix::{COLUMNS, ROWS, repeat};
+use crate::Options;
+use crate::formula::Expr;
+
+/// R with the reflectors below it, and a row of their scales.
+pub(super) fn factor<'a>(matrix: Expr<'a>, options: &Options) -> [Expr<'a>; 2] {
+    let element = matrix.element();
+    if let Some(routine) = library::choose(Method::Qr, matrix, options) {
+        let mut results = library::call(routine, &[matrix.transposed()]);
+        return [results.matrix(element.is_complex()), results.row(element.is_complex())];
+    }
+    let rank = matrix.shape()[ROWS].min(matrix.shape()[COLUMNS]);
+    repeat(rank, [matrix, matrix.filled(element, 1, rank, 0.0)], [], |step, [matrix, scales], []| {
+        let (row, column, whole) = (matrix.indices(ROWS), matrix.indices(COLUMNS), matrix.at(COLUMNS, step));
+        let (head, tail) = (whole.at(ROWS, step), row.gt(step).select(whole, 0));
+        let tail_size = tail.magnitude().reduced(BinaryOp::Max, &[ROWS]);
+        let is_needed = head.im().map_or(tail_size.ne(0), |im| tail_size.ne(0) | im.ne(0));
+        let size = tail_size.max(head.magnitude());
+        let length = (row.ge(step).select(whole, 0) / size).lengths() * size;
+        let length = head.re().ge(0).select(-length, length);
+        let scale = is_needed.select(-(head / length) + 1, 0);
+        let reflector = row.eq(step).select(whole.like(1.0), is_needed.select(-(tail / length) / scale, 0));
+
+        let finished = row.eq(step).select(is_needed.select(length, head), row.gt(step).select(reflector, whole));
+        let reflected = row.ge(step).select(reflect(reflector, scale.conjugate(), matrix), matrix);
+        let matrix = column.gt(step).select(reflected, column.eq(step).select(finished, matrix));
+        [matrix, scales.indices(COLUMNS).eq(step).select(scale, scales)]
+    })
+}
+
+/// The first columns of the product of the reflectors.
+pub(super) fn product<'a>(reflectors: Expr<'a>, scales: Expr<'a>, options: &Options) -> Expr<'a> {
+    let ([_, rows, columns], count) = (reflectors.shape(), scales.shape()[COLUMNS]);
+    if let Some(routine) = library::choose(Method::HouseholderProduct { reflectors: count }, reflectors, options) {
+        return library::call(routine, &[reflectors.transposed(), scales]).matrix(scales.element().is_complex());
+    }
+    let identity = reflectors.identity(rows, columns);
+    repeat(count, [identity], [reflectors, scales], |done, [product], [reflectors, scales]| {
+        let (row, step) = (product.indices(ROWS), done.like((count - 1) as f64) - done);
+        let reflector = row.gt(step).select(reflectors.at(COLUMNS, step), row.eq(step).convert(product.element()));
+        [reflect(reflector, scales.at(COLUMNS, step), product)]
+    })[0]
+}
+
+fn reflect<'a>(reflector: Expr<'a>, scale: Expr<'a>, matrix: Expr<'a>) -> Expr<'a> {
+    matrix - reflector * (scale * (reflector.conjugate() * matrix).sum(ROWS))
+}

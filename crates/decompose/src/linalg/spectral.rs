@@ -1,0 +1,143 @@
+//! Eigenvalues and singular values. No iteration meets a huge, tiny or non-finite matrix: see [`Moderate`].
+
+use ferrox_ir::{BinaryOp, ElementType, Literal, Method, SingularVectors};
+
+use super::matrix::{COLUMNS, ROWS, repeat};
+use super::{jacobi, library, qr};
+use crate::Options;
+use crate::formula::Expr;
+
+/// A matrix divided by a power of two, so that its greatest number is near one; or zero, if it was not finite.
+struct Moderate<'a> {
+    matrix: Expr<'a>,
+    scale: Expr<'a>,
+    /// Where this is false, every result is NaN.
+    sound: Expr<'a>,
+}
+
+impl<'a> Moderate<'a> {
+    fn new(matrix: Expr<'a>) -> Self {
+        let greatest = matrix.magnitude().reduced(BinaryOp::Max, &[ROWS, COLUMNS]);
+        let (integer, least) = match greatest.element() {
+            ElementType::F32 => (ElementType::U32, f32::MIN_POSITIVE.into()),
+            _ => (ElementType::U64, f64::MIN_POSITIVE),
+        };
+        let infinity = Literal::scalar(greatest.element(), f64::INFINITY);
+        let exponent_bits = greatest.build(|b| b.constant(infinity)).bitcast(integer);
+        let scale = (greatest.bitcast(integer) & exponent_bits).bitcast(greatest.element()).max(least);
+        Self { matrix: greatest.is_finite().select(matrix / scale, 0), scale, sound: greatest.is_finite() }
+    }
+
+    /// The values at their true size, then the vectors.
+    fn results(&self, values: Expr<'a>, vectors: &[Expr<'a>]) -> Vec<Expr<'a>> {
+        [values * self.scale].iter().chain(vectors).map(|array| array.or_nan(self.sound)).collect()
+    }
+}
+
+pub(super) fn eigh<'a>(matrix: Expr<'a>, options: &Options) -> Vec<Expr<'a>> {
+    let (row, column) = (matrix.indices(ROWS), matrix.indices(COLUMNS));
+    let mut input = Moderate::new(row.gt(column).select(matrix, row.eq(column).select(matrix.re(), 0)));
+    let [values, vectors] = match library::choose(Method::Eigh, matrix, options) {
+        Some(routine) => {
+            let mut results = library::call(routine, &[input.matrix.transposed()]);
+            let (vectors, values) = (results.matrix(matrix.element().is_complex()), results.row(false));
+            input.sound = input.sound & results.success();
+            [values, vectors]
+        }
+        None => jacobi::eigh(row.ge(column).select(input.matrix, input.matrix.adjoint())),
+    };
+    input.results(values, &[vectors]).into_iter().rev().collect()
+}
+
+pub(super) fn svd<'a>(matrix: Expr<'a>, wanted: SingularVectors, options: &Options) -> Vec<Expr<'a>> {
+    let [_, rows, columns] = matrix.shape();
+    if rows.min(columns) == 0 {
+        let values = matrix.filled(matrix.element().real(), 1, 0, 0.0);
+        return vec![values, matrix.identity(rows, rows), matrix.identity(columns, columns)];
+    }
+    if rows < columns {
+        let mut results = svd(matrix.transposed(), wanted, options);
+        results[1..].reverse();
+        results[1..].iter_mut().for_each(|vectors| *vectors = vectors.transposed());
+        return results;
+    }
+    let (mut input, with_vectors) = (Moderate::new(matrix), wanted != SingularVectors::None);
+    let (values, vectors) = match library::choose(Method::Svd(wanted), matrix, options) {
+        Some(routine) => {
+            let mut results = library::call(routine, &[input.matrix.transposed()]);
+            let (values, complex) = (results.row(false), matrix.element().is_complex());
+            let vectors = with_vectors.then(|| [results.matrix(complex), results.matrix(complex).adjoint()]);
+            input.sound = input.sound & results.success();
+            (values, vectors)
+        }
+        None => {
+            let [values, scaled, right] = jacobi::svd(input.matrix);
+            let count = if wanted == SingularVectors::Full { rows } else { columns };
+            (values, with_vectors.then(|| [orthonormal(scaled, count, options), right.adjoint()]))
+        }
+    };
+    input.results(values, vectors.as_slice().as_flattened())
+}
+
+/// The directions of orthogonal columns of falling lengths, some perhaps zero, completed to `count` of them.
+fn orthonormal<'a>(columns: Expr<'a>, count: usize, options: &Options) -> Expr<'a> {
+    let [reflectors, scales] = qr::factor(columns, options);
+    let reflectors = reflectors.padded(COLUMNS, 0, count - columns.shape()[COLUMNS]);
+    let basis = qr::product(reflectors, scales, options);
+    let diagonal = basis.indices(ROWS).eq(basis.indices(COLUMNS)).select(reflectors.re(), 0).sum(ROWS);
+    diagonal.lt(0).select(-basis, basis)
+}
+
+pub(super) fn eig<'a>(matrix: Expr<'a>, left: bool, right: bool, options: &Options) -> Vec<Expr<'a>> {
+    let mut input = Moderate::new(matrix);
+    let mut solve = |matrix: Expr<'a>, vectors: bool| {
+        let routine = library::choose(Method::Eig { vectors }, matrix, options).expect("limits are checked first");
+        let mut results = library::call(routine, &[matrix.transposed()]);
+        let values = results.row(true);
+        let vectors = vectors.then(|| normalised(unpacked(results.matrix(matrix.element().is_complex()), values)));
+        input.sound = input.sound & results.success();
+        (values, vectors)
+    };
+    // cuSOLVER has no left eigenvectors. They are the right ones of the adjoint, in an order of its own.
+    let moderate = input.matrix;
+    let of_adjoint = left.then(|| solve(moderate.adjoint(), true));
+    let (values, vectors) = match of_adjoint {
+        Some((values, vectors)) if !right => (values.conjugate(), Vec::from_iter(vectors)),
+        _ => {
+            let (values, vectors) = solve(moderate, right);
+            let matched =
+                of_adjoint.and_then(|(others, left)| Some(left?.picked(COLUMNS, matching(values, others.conjugate()))));
+            (values, matched.into_iter().chain(vectors).collect())
+        }
+    };
+    input.results(values, &vectors)
+}
+
+/// Complex eigenvectors, from those of [`Method::Eig`].
+fn unpacked<'a>(vectors: Expr<'a>, values: Expr<'a>) -> Expr<'a> {
+    let Some(im) = values.im().filter(|_| !vectors.element().is_complex()) else { return vectors };
+    let size = vectors.shape()[COLUMNS];
+    let padded = vectors.padded(COLUMNS, 1, 1);
+    let (before, after) = (padded.part(COLUMNS, 0, size), padded.part(COLUMNS, 2, size + 2));
+    im.lt(0).select(before, vectors).with_im(im.lt(0).select(-vectors, im.gt(0).select(after, 0)))
+}
+
+/// Columns of length one whose greatest number is real, as LAPACK gives them.
+fn normalised(vectors: Expr<'_>) -> Expr<'_> {
+    let vectors = vectors / vectors.magnitude().reduced(BinaryOp::Max, &[ROWS]);
+    let is_greatest = vectors.indices(ROWS).eq(vectors.squared_abs().greatest_at(ROWS));
+    let turned = vectors * is_greatest.select(vectors, 0).sum(ROWS).conjugate();
+    is_greatest.select(turned.re(), turned) / turned.lengths()
+}
+
+/// For each of `values` in turn, the nearest of `others` that is not yet taken.
+fn matching<'a>(values: Expr<'a>, others: Expr<'a>) -> Expr<'a> {
+    let size = values.shape()[COLUMNS];
+    let state = [ElementType::I32, ElementType::Bool].map(|element| values.filled(element, 1, size, 0.0));
+    repeat(size, state, [values, others], |step, [order, taken], [values, others]| {
+        let nearness = -(others - values.at(COLUMNS, step)).squared_abs();
+        let (column, nearest) =
+            (order.indices(COLUMNS), (!taken).select(nearness, -f64::INFINITY).greatest_at(COLUMNS));
+        [column.eq(step).select(nearest, order), taken | column.eq(nearest)]
+    })[0]
+}

@@ -1,0 +1,33 @@
+"""Fourier transforms, against NumPy. The sizes lie on both sides of the choice between kernels and library."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import assert_agrees_with_xla, random
+
+CASES = [((3,), (12,)), ((), (64,)), ((2, 3), (131,)), ((2,), (9, 10)), ((), (4, 6, 7)), ((3,), (40, 1)), ((), (1, 48))]
+
+
+@pytest.mark.parametrize(("batch", "lengths"), CASES)
+@pytest.mark.parametrize("name", ["fftn", "ifftn", "rfftn", "irfftn"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_transforms(name, batch, lengths, dtype):
+    shape = batch + lengths[:-1] + (lengths[-1] // 2 + 1 if name == "irfftn" else lengths[-1],)
+    x = random(*shape, dtype=dtype)
+    # What irfftn is given is not the spectrum of a real signal, and the excess must be ignored.
+    x = x if name == "rfftn" else x + 1j * random(*shape, dtype=dtype, seed=1)
+    axes = tuple(range(-len(lengths), 0))
+    with jax.enable_x64():
+        operand = jnp.asarray(x)
+        actual = jax.jit(lambda x: getattr(jnp.fft, name)(x, lengths, axes))(operand)
+    expected = getattr(np.fft, name)(x, lengths, axes)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=20 * np.finfo(dtype).eps * np.abs(expected).max())
+    np.testing.assert_array_equal(operand, x)
+
+
+def test_gradient():
+    def loss(x):
+        return jnp.sum(jnp.fft.irfft(jnp.fft.rfft(x) ** 2) * x)
+
+    assert_agrees_with_xla(jax.grad(loss), random(3, 100))

@@ -1,0 +1,243 @@
+"""Linear algebra, against NumPy and SciPy. The sizes lie on both sides of the choice between kernels and library."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.linalg
+from jax.lax import linalg
+from support import assert_agrees_with_xla, assert_identical, random, run_python
+
+F32, F64, C64, C128 = np.float32, np.float64, np.complex64, np.complex128
+SQUARE = [((1, 1), F32), ((2, 3, 3), F32), ((4, 4), C64), ((10, 10), F64), ((2, 1, 40, 40), F32), ((35, 35), C128)]
+OBLONG = [((2, 7, 3), C64), ((3, 12), F64), ((8, 12, 9), F32), ((2, 45, 20), C64), ((18, 37), F64)]
+
+
+def cases(listed):
+    names = [f"{np.dtype(dtype).name}{list(shape)}" for shape, dtype in listed]
+    return pytest.mark.parametrize("a", [matrices(shape, dtype) for shape, dtype in listed], ids=names)
+
+
+def matrices(shape, dtype, seed=0):
+    real = random(*shape, dtype=F64, seed=seed)
+    return (real + 1j * random(*shape, seed=seed + 1) if np.issubdtype(dtype, np.complexfloating) else real).astype(
+        dtype
+    )
+
+
+@pytest.fixture(autouse=True)
+def _full_precision():
+    with jax.enable_x64(), jax.default_matmul_precision("highest"):
+        yield
+
+
+def run(function, *arguments, **options):
+    return jax.tree.map(np.asarray, jax.jit(functools.partial(function, **options))(*arguments))
+
+
+def adjoint(a):
+    return a.conj().swapaxes(-1, -2)
+
+
+def assert_close(actual, expected, roundings=200):
+    bound = roundings * np.finfo(actual.dtype).eps * np.abs(expected).max(initial=0)
+    np.testing.assert_allclose(actual, np.broadcast_to(expected, actual.shape), rtol=0, atol=bound, equal_nan=False)
+
+
+def assert_orthonormal(columns):
+    assert_close(adjoint(columns) @ columns, np.eye(columns.shape[-1]))
+
+
+def each(function, a):
+    """The results of a function of one matrix, for all of them."""
+    results = zip(*map(function, a.reshape(-1, *a.shape[-2:])), strict=True)
+    return [np.reshape(result, a.shape[:-2] + result[0].shape) for result in results]
+
+
+@cases(SQUARE)
+def test_cholesky(a):
+    a = a @ adjoint(a) + 5 * np.eye(a.shape[-1], dtype=a.dtype)
+    spoilt = np.where(np.tri(a.shape[-1], dtype=bool), a, np.nan)
+    assert_close(run(linalg.cholesky, spoilt, symmetrize_input=False), np.linalg.cholesky(a))
+
+
+@pytest.mark.parametrize("shape", [(20, 20), (2, 20, 20)])
+@pytest.mark.parametrize("left_side", [False, True])
+@pytest.mark.parametrize(("lower", "transpose", "conjugate", "unit"), [(1, 0, 0, 0), (0, 1, 0, 1), (1, 1, 1, 0)])
+def test_triangular_solve(shape, left_side, lower, transpose, conjugate, unit):
+    a = matrices(shape, C64) / 8 + 2 * np.eye(20, dtype=F32)
+    b = matrices(shape[:-2] + ((20, 3) if left_side else (3, 20)), C64)
+    flags = {"lower": lower, "transpose_a": transpose, "conjugate_a": conjugate, "unit_diagonal": unit}
+    x = run(linalg.triangular_solve, a, b, left_side=left_side, **{name: bool(on) for name, on in flags.items()})
+    a = np.where(np.eye(20) * unit, 1, np.tril(a) if lower else np.triu(a))
+    a = a.swapaxes(-1, -2) if transpose else a
+    a = a.conj() if conjugate else a
+    assert_close(a @ x if left_side else x @ a, b)
+
+
+@cases(SQUARE + OBLONG)
+def test_lu(a):
+    factors, pivots, order = run(linalg.lu, a)
+    expected, expected_pivots = each(scipy.linalg.lu_factor, a)
+    np.testing.assert_array_equal(pivots, expected_pivots)
+    assert_close(factors, expected)
+    rank = min(a.shape[-2:])
+    lower = np.tril(factors, -1)[..., :rank] + np.eye(a.shape[-2], rank, dtype=a.dtype)
+    assert_close(lower @ np.triu(factors)[..., :rank, :], np.take_along_axis(a, order[..., None], -2))
+
+
+@cases(SQUARE + OBLONG)
+def test_qr(a):
+    for ours, theirs in zip(run(linalg.qr, a), np.linalg.qr(a, "complete"), strict=True):
+        assert_close(ours, theirs)
+
+
+@cases(OBLONG[:2])
+def test_pivoted_qr(a):
+    q, r, order = run(linalg.qr, a, pivoting=True)
+    np.testing.assert_array_equal(order, each(functools.partial(scipy.linalg.qr, pivoting=True), a)[2])
+    assert_close(q @ r, np.take_along_axis(a, order[..., None, :], -1))
+
+
+def check_eigh(a, **options):
+    vectors, values = run(linalg.eigh, a, **options)
+    assert_close(values, np.linalg.eigvalsh(a))
+    assert_orthonormal(vectors)
+    assert_close((vectors * values[..., None, :]) @ adjoint(vectors), a)
+
+
+def check_svd(a, full_matrices=True):
+    u, s, vh = run(linalg.svd, a, full_matrices=full_matrices)
+    assert_close(s, np.linalg.svd(a, compute_uv=False))
+    assert_orthonormal(u)
+    assert_orthonormal(adjoint(vh))
+    assert_close((u[..., : s.shape[-1]] * s[..., None, :]) @ vh[..., : s.shape[-1], :], a)
+
+
+def check_eig(a):
+    values, left, right = run(linalg.eig, a)
+    assert_close(values.sum(-1), np.trace(a, 0, -2, -1), roundings=2000)
+    for vectors, matrix, factors in ((right, a, values), (left, adjoint(a), values.conj())):
+        assert_close(np.linalg.norm(vectors, axis=-2), 1)
+        assert_close(matrix @ vectors, vectors * factors[..., None, :], roundings=1000)
+
+
+@cases(SQUARE)
+def test_eigh(a):
+    check_eigh(a + adjoint(a))
+
+
+@pytest.mark.parametrize("lower", [False, True])
+def test_eigh_reads_one_triangle(lower):
+    a = matrices((3, 3), C64)
+    spoilt = np.where(np.tri(3, dtype=bool) if lower else np.tri(3, dtype=bool).T, a, np.nan)
+    values = run(linalg.eigh, spoilt, lower=lower, symmetrize_input=False)[1]
+    assert_close(values, np.linalg.eigvalsh(a, "L" if lower else "U"))
+
+
+@cases(SQUARE + OBLONG)
+def test_svd(a):
+    check_svd(a, full_matrices=a.dtype != F64)
+    assert_close(run(linalg.svd, a, compute_uv=False), np.linalg.svd(a, compute_uv=False))
+
+
+@cases(SQUARE)
+def test_eig(a):
+    check_eig(a)
+    values = run(jnp.linalg.eigvals, a)
+    distances = np.abs(values[..., None, :] - np.linalg.eigvals(a)[..., None])
+    assert distances.min(-1).max() < 1000 * np.finfo(a.dtype).eps
+
+
+@pytest.mark.parametrize("n", [3, 20])
+def test_awkward_matrices(n):
+    a = random(n, n)
+    awkward = np.stack([0 * a, np.eye(n), np.ones((n, n)), (a + a.T) * 1e30, (a + a.T) * 1e-30]).astype(F32)
+    for matrix in awkward:
+        check_eigh(matrix)
+        check_svd(matrix)
+        q, r = run(linalg.qr, matrix)
+        assert_orthonormal(q)
+        assert_close(q @ r, matrix)
+    assert run(jnp.linalg.det, awkward[:3]).tolist() == [0, 1, 0]
+    assert np.isfinite(run(linalg.lu, awkward)[0]).all()
+    assert np.linalg.matrix_rank(run(linalg.eig, awkward[1])[1]) == n
+
+
+@pytest.mark.parametrize("n", [3, 20])
+@pytest.mark.parametrize("function", [jnp.linalg.cholesky, jnp.linalg.eigh, jnp.linalg.svd, jnp.linalg.eig, linalg.qr])
+def test_a_bad_matrix_gives_nan_and_spares_its_neighbours(function, n):
+    a = np.stack([np.eye(n, dtype=F32) + 1] * 3)
+    a[0, 1, 0], a[2, 1, 0] = np.nan, np.inf
+    for result in jax.tree.leaves(run(function, a)):
+        assert np.isnan(result).any(axis=tuple(range(1, result.ndim))).tolist() == [True, False, True]
+
+
+def test_empty_matrices():
+    u, s, vh = run(linalg.svd, np.zeros((0, 3), F32))
+    assert (u.shape, s.shape) == ((0, 0), (0,))
+    assert_identical(vh, np.eye(3, dtype=F32))
+    assert run(linalg.lu, np.zeros((3, 0), F32))[2].tolist() == [0, 1, 2]
+    assert_identical(run(linalg.householder_product, random(3, 2), np.zeros(0, F32)), np.eye(3, 2, dtype=F32))
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((1,), F32), ((2, 6), C64), ((38,), F64)])
+@pytest.mark.parametrize("diagonal", [0, 4])
+def test_tridiagonal_solve(shape, dtype, diagonal):
+    lower, upper, b = matrices(shape, dtype), matrices(shape, dtype, 2), matrices((*shape, 2), dtype)
+    n = shape[-1]
+    middle = np.full(shape, diagonal + (n == 1), dtype)
+    a = sum(part[..., None] * np.eye(n, k=k, dtype=dtype) for k, part in enumerate((lower, middle, upper), -1))
+    assert_close(run(linalg.tridiagonal_solve, lower, middle, upper, b), np.linalg.solve(a, b), roundings=2000)
+
+
+def test_reductions_to_condensed_forms():
+    a = matrices((2, 5, 5), C128)
+    assert_agrees_with_xla(linalg.hessenberg, a, tolerance=1e-12)
+    for lower in (False, True):
+        assert_agrees_with_xla(functools.partial(linalg.tridiagonal, lower=lower), a + adjoint(a), tolerance=1e-12)
+    with pytest.raises(NotImplementedError, match="Schur"):
+        linalg.schur(a)
+
+
+@pytest.mark.parametrize("n", [3, 20])
+def test_gradients(n):
+    def loss(a):
+        gram = a @ a.T + jnp.eye(n)
+        factors = jnp.linalg.cholesky(gram), jnp.linalg.solve(gram, a), *jnp.linalg.qr(a), *jnp.linalg.eigh(gram)
+        values = jnp.linalg.slogdet(a)[1], *jnp.linalg.svd(a), jnp.linalg.eigvals(a)
+        return sum(jnp.sum(abs(array) ** 3) for array in (*factors, *values))
+
+    assert_agrees_with_xla(jax.grad(loss), random(n, n, dtype=F64), tolerance=1e-9)
+
+
+def test_routines_in_loops_and_branches():
+    a = random(20, 20) + 8 * np.eye(20, dtype=F32)
+
+    def step(x):
+        return jnp.fft.irfft(jnp.fft.rfft(jnp.linalg.solve(a + x[0, 0], x).ravel()) * 7).reshape(x.shape)
+
+    def program(x, count):
+        x = jax.lax.fori_loop(0, 5, lambda _, x: step(x), x)
+        return jax.lax.fori_loop(0, count, lambda i, x: jax.lax.cond(i % 2 == 0, step, jnp.sin, x), x)
+
+    program = jax.jit(program)
+    for seed in range(3):
+        assert_agrees_with_xla(program, random(20, 4, seed=seed) / 10, 2 + seed, tolerance=1e-4)
+
+
+def test_export():
+    a = random(4, 4)
+    assert_close(np.asarray(jax.export.export(jax.jit(jnp.linalg.inv))(a).call(a)), np.linalg.inv(a))
+
+
+def test_results_do_not_depend_on_the_number_of_threads():
+    code = """
+        import hashlib, jax.numpy as jnp, numpy as np
+        a = np.random.default_rng(0).standard_normal((4, 100, 100)).astype(np.float32)
+        print(hashlib.sha256(b"".join(x.tobytes() for x in (*jnp.linalg.svd(a), jnp.fft.fft(a)))).hexdigest())
+    """
+    one, many = (run_python(code, RAYON_NUM_THREADS=threads).stdout for threads in ("1", "5"))
+    assert one == many != ""
