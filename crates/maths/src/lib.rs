@@ -16,32 +16,7 @@
 //!
 //! # Accuracy
 //!
-//! The greatest error in ulps, rounded up, that a search of 400,000 arguments found on the simulator. The tests hold
-//! the code to this table. The f64 column is the distance from libm's result, which has an error of its own.
-//!
-//! The simulator rounds the special functions correctly. A GPU's add up to 2 ulps to `rsqrt`, `exponential`, `exp2`,
-//! `logistic` and `tanh`; elsewhere a correction step removes most of their error.
-//!
-//! | Op | f32, special functions | f32 | f64 |
-//! |---|---|---|---|
-//! | divide | 1.0 | 0.5 | 0 |
-//! | sqrt | 0.5 | 0.5 | 0 |
-//! | rsqrt | 0.5 | 1.3 | 1 |
-//! | cbrt | 0.8 | 0.8 | 1 |
-//! | exponential | 1.1 | 0.9 | 1 |
-//! | exp2 | 0.8 | 0.9 | 1 |
-//! | exponential-minus-one | 1.1 | 1.1 | 1 |
-//! | log | 0.9 | 0.9 | 1 |
-//! | log2 | 1.0 | 1.0 | 1 |
-//! | log-plus-one | 1.5 | 1.5 | 1 |
-//! | power | 0.9 | 0.9 | 1 |
-//! | logistic | 1.5 | 1.5 | 2 |
-//! | tanh | 1.5 | 1.1 | 2 |
-//! | erf | 1.0 | 1.0 | 1 |
-//! | sine | 1.5 | 1.5 | 1 |
-//! | cosine | 1.5 | 1.5 | 1 |
-//! | tan | 2.0 | 2.0 | 2 |
-//! | atan2 | 1.6 | 1.6 | 2 |
+//! `docs/compatibility.md` tabulates each function's greatest error, and the tests hold the code to that table.
 
 mod convert;
 mod encoding;

@@ -71,16 +71,16 @@ fn worst_error(op: &Op, operands: &[Literal], special_functions: bool) -> (f64, 
     (error, wide.iter().map(|operand| operand.f64_at(at)).collect())
 }
 
-/// The rows of the table in the crate's documentation.
+/// The rows of the table in the documentation.
 fn documented_bounds() -> Vec<(Op, Vec<f64>)> {
     let row = |line: &str| {
-        let mut cells = line.strip_prefix("//! | ")?.split_terminator('|').map(str::trim);
+        let mut cells = line.strip_prefix("| ")?.split_terminator('|').map(str::trim);
         let name = cells.next()?;
         let unary = UnaryOp::ALL.iter().map(|&op| Op::Unary(op));
         let op = unary.chain(BinaryOp::ALL.iter().map(|&op| Op::Binary(op))).find(|op| op.name() == name)?;
         Some((op, cells.map(|bound| bound.parse().unwrap()).collect()))
     };
-    include_str!("../../src/lib.rs").lines().filter_map(row).collect()
+    include_str!("../../../../docs/compatibility.md").lines().filter_map(row).collect()
 }
 
 #[test]
