@@ -86,6 +86,20 @@ def test_programs_take_arguments_from_host_memory():
     assert_identical(double(jax.device_put(host, on("pinned_host"))), host * 2)
 
 
+def test_programs_leave_results_in_host_memory():
+    host = random(33)
+
+    def step(state):
+        state = jax.device_put(state, jax.memory.Space.Device) * 2
+        return state.max(), state
+
+    offloading = jax.jit(step, out_shardings=(on("device"), on("pinned_host")), donate_argnums=0)
+    greatest, state = offloading(offloading(jax.device_put(host, on("pinned_host")))[1])
+    assert (greatest.sharding.memory_kind, state.sharding.memory_kind) == ("device", "pinned_host")
+    assert_identical(state, host * 4)
+    assert_identical(greatest, host.max() * 4)
+
+
 def test_arrays_move_to_and_from_the_cpu_back_end():
     host = random(5, 3)
     on_cpu = jax.device_put(jax.device_put(host), jax.devices("cpu")[0])

@@ -28,6 +28,7 @@ pub struct Compiled {
     pub inner: ferrox::Executable,
     pub parameter_layouts: Vec<Address<RowMajor>>,
     pub output_layouts: Vec<Address<RowMajor>>,
+    pub output_kinds: Vec<MemoryKind>,
     output_types: Vec<i32>,
     output_dims: Vec<usize>,
     output_ranks: Vec<usize>,
@@ -50,15 +51,18 @@ pub struct Loaded {
 impl Compiled {
     fn new(inner: ferrox::Executable, options: &[u8]) -> Result<Self> {
         let results = inner.results();
-        let kind = MemoryKind::Device.name();
+        let on_host = unstable::host_results(&inner)?;
+        let kind = |result| if on_host.binary_search(&result).is_ok() { MemoryKind::Host } else { MemoryKind::Device };
+        let output_kinds: Vec<_> = (0..results.len()).map(kind).collect();
         Ok(Self {
             parameter_layouts: RowMajor::of_each(inner.parameters())?,
             output_layouts: RowMajor::of_each(results)?,
             output_types: results.iter().map(|shape| types::number(shape.element())).collect::<Result<_>>()?,
             output_dims: results.iter().flat_map(Shape::dims).copied().collect(),
             output_ranks: results.iter().map(|shape| shape.dims().len()).collect(),
-            output_kind_names: vec![Address(kind.as_ptr()); results.len()],
-            output_kind_lengths: vec![kind.len(); results.len()],
+            output_kind_names: output_kinds.iter().map(|kind| Address(kind.name().as_ptr())).collect(),
+            output_kind_lengths: output_kinds.iter().map(|kind| kind.name().len()).collect(),
+            output_kinds,
             options: options.to_vec(),
             costs: OnceLock::new(),
             inner,

@@ -32,10 +32,9 @@ pub fn execute(
     let (arguments, options) =
         unsafe { (List { start: arguments, len: argument_count }.items()?, Options::read(options)?) };
     let (results, done) = run(loaded, arguments, options)?;
-    let memory = loaded.device.memory(MemoryKind::Device);
     // SAFETY: the caller made room for each of the program's outputs, and for an event unless that pointer is null.
     unsafe {
-        outputs.fill(results.into_iter().map(|array| Buffer::new(array, memory)))?;
+        outputs.fill(results)?;
         if !events.0.is_null() {
             events.fill([Event::of(done)])?;
         }
@@ -72,7 +71,11 @@ unsafe fn first_row<'a, T>(rows: Address<Address<T>>, len: usize) -> Result<&'a 
     if len == 0 { Ok(&[]) } else { unsafe { List { start: rows.non_null()?.read(), len }.items() } }
 }
 
-fn run(loaded: &Loaded, buffers: &[&Buffer], options: Options) -> Result<(Vec<ferrox::Buffer>, ferrox::Event)> {
+fn run(
+    loaded: &Loaded,
+    buffers: &[&Buffer],
+    options: Options,
+) -> Result<(impl Iterator<Item = Box<Buffer>> + use<>, ferrox::Event)> {
     let (executable, device) = (loaded.executable()?, &loaded.device);
     let (program, parameters) = (&executable.inner, executable.inner.parameters());
     if buffers.len() != parameters.len() {
@@ -108,7 +111,13 @@ fn run(loaded: &Loaded, buffers: &[&Buffer], options: Options) -> Result<(Vec<fe
         .inspect_err(|_| in_place().for_each(|index| *buffers[index].array.lock() = arrays.get(index).cloned()))?;
     donated.iter().for_each(|&index| *buffers[index].array.lock() = None);
 
-    Ok((results, done))
+    let place = |(array, &kind): (ferrox::Buffer, &MemoryKind)| {
+        let memory = device.memory(kind);
+        let store = memory.store()?;
+        Ok(Buffer::new(if *store == device.inner { array } else { array.copy_to(store)? }, memory))
+    };
+    let results: Vec<_> = results.into_iter().zip(&executable.output_kinds).map(place).collect::<Result<_>>()?;
+    Ok((results.into_iter(), done))
 }
 
 /// A donated buffer is gone once the program starts, so it cannot also be another argument.

@@ -19,7 +19,18 @@ pub const VERSION: [i64; 3] = [1, 25, 3];
 
 /// Reads a program from bytecode or text. `origin` is the name of its file, for messages and source locations.
 pub fn read(source: &[u8], origin: &str) -> Result<Module, ReadError> {
-    let program =
-        if source.starts_with(bytecode::MAGIC) { bytecode::parse(source, origin) } else { text::parse(source, origin) };
-    import::import(&program?, origin)
+    import::import(&parse(source, origin)?, origin)
+}
+
+/// The positions of the results that a program wants in the host's memory.
+pub fn host_results(source: &[u8], origin: &str) -> Result<Vec<usize>, ReadError> {
+    // Both forms spell the name out, so that nearly every program is spared a second parse.
+    match memchr::memmem::find(source, import::HOST_MEMORY.as_bytes()) {
+        Some(_) => import::host_results(&parse(source, origin)?, origin),
+        None => Ok(Vec::new()),
+    }
+}
+
+fn parse<'a>(source: &'a [u8], origin: &'a str) -> Result<tree::Program<'a>, ReadError> {
+    if source.starts_with(bytecode::MAGIC) { bytecode::parse(source, origin) } else { text::parse(source, origin) }
 }

@@ -62,6 +62,12 @@ pub fn execute(
     execution.map(|execution| (execution.results.into_iter().map(Buffer).collect(), Event(execution.done)))
 }
 
+/// The positions of the results that the program wants in the host's memory. They are computed on the device.
+pub fn host_results(executable: &Executable) -> Result<Vec<usize>> {
+    let read = || ferrox_stablehlo::host_results(&executable.0.source, crate::executable::ORIGIN);
+    crate::executable::with_large_stack(|| read().map_err(crate::Error::from_reader))
+}
+
 /// Whether the program marks a parameter as donated.
 pub fn is_donated(executable: &Executable, parameter: usize) -> bool {
     matches!(executable.0.loaded.program().allocations[parameter].kind, AllocationKind::Parameter { donated: true })

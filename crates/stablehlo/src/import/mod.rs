@@ -37,13 +37,10 @@ const MAX_SIZE: usize = 1 << 24;
 
 type Types = SmallVec<[TensorType; 1]>;
 
+pub const HOST_MEMORY: &str = "pinned_host";
+
 pub fn import(program: &Program<'_>, origin: &str) -> Result<Module> {
-    let (module, contents) = match &program.operations[..] {
-        [module @ Operation { dialect: "builtin", name: "module", regions, .. }] if regions.len() == 1 => {
-            (Some(module), &regions[0].operations)
-        }
-        _ => (None, &program.operations),
-    };
+    let (module, contents) = unwrap_module(program);
     let imported = || {
         module.map(check_one_device).transpose()?;
         let mut importer = Importer::new(program, origin, contents)?;
@@ -55,6 +52,23 @@ pub fn import(program: &Program<'_>, origin: &str) -> Result<Module> {
         Failure::Unplaced(error) => error.within(origin),
         Failure::Placed(error) => error,
     })
+}
+
+pub fn host_results(program: &Program<'_>, origin: &str) -> Result<Vec<usize>> {
+    let entry = Importer::new(program, origin, unwrap_module(program).1)?.entry()?;
+    let annotations = entry.attribute("res_attrs").and_then(Attribute::as_array).unwrap_or_default();
+    let kinds = annotations.iter().map(|result| result.get("mhlo.memory_kind").and_then(Attribute::as_str));
+    Ok(kinds.positions(|kind| kind == Some(HOST_MEMORY)).collect())
+}
+
+/// The module, if there is one, and the operations at the top level.
+fn unwrap_module<'p>(program: &'p Program<'p>) -> (Option<&'p Operation<'p>>, &'p [Operation<'p>]) {
+    match &program.operations[..] {
+        [module @ Operation { dialect: "builtin", name: "module", regions, .. }] if regions.len() == 1 => {
+            (Some(module), &regions[0].operations)
+        }
+        operations => (None, operations),
+    }
 }
 
 fn check_one_device(module: &Operation<'_>) -> Result<()> {
