@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax.experimental import checkify, io_callback
 from jax.experimental import pallas as pl
-from support import assert_identical, random
+from support import assert_agrees_with_xla, assert_identical, random
 
 
 def test_ordered_prints_keep_their_order(capsys):
@@ -27,6 +27,31 @@ def test_pure_callback_takes_and_returns_arrays(dtype):
     host = np.arange(-3, 3).reshape(2, 3).astype(dtype)
     turn = jax.jit(lambda x: jax.pure_callback(lambda v: np.asarray(v).T, jax.ShapeDtypeStruct((3, 2), dtype), x))
     assert_identical(turn(host), host.T)
+
+
+def sine_on_host(x, vmap_method="sequential"):
+    return jax.pure_callback(lambda v: np.sin(np.asarray(v)), x, x, vmap_method=vmap_method)
+
+
+NESTED = {
+    "scan": lambda x: jax.lax.scan(lambda total, row: (total + sine_on_host(row), sine_on_host(total)), x[0], x),
+    "cond": lambda x: [jax.lax.cond(sign * x[0, 0] > 0, sine_on_host, jnp.cos, x) for sign in (1, -1)],
+    "while": lambda x: jax.lax.while_loop(lambda v: sine_on_host(v.max()) > 0.4, sine_on_host, jnp.abs(x) / 4),
+    "vmap": lambda x: [jax.vmap(sine_on_host, (0, None))(x, method) for method in ("sequential", "expand_dims")],
+}
+
+
+@pytest.mark.parametrize("name", NESTED)
+def test_callbacks_run_inside_control_flow(name):
+    assert_agrees_with_xla(NESTED[name], random(6, 8))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_the_stateful_generator_never_repeats_itself(dtype):
+    draw = jax.jit(lambda: [jax.lax.rng_uniform(dtype(10), dtype(20), (1000,)) for _ in range(2)])
+    draws = np.array(draw() + draw())
+    assert (np.floor(draws.min()), np.floor(draws.max())) == (10, 19)
+    assert len(np.unique(draws, axis=0)) == 4
 
 
 def test_callbacks_take_and_return_empty_arrays():

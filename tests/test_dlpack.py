@@ -3,14 +3,13 @@
 import gc
 import weakref
 
+import ferrox
 import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
 from support import assert_identical, random, run_python
-
-import ferrox
 
 KIND = jax.devices()[0].device_kind
 ON_CARD = KIND not in ("cpu", "sim")

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
-from support import assert_agrees_with_xla, random
+from support import assert_agrees_with_xla, assert_identical, random
 
 INDICES = np.int32([3, 0, 3, 36, 11, 3, 40, -1])
 
@@ -22,6 +22,12 @@ def halve_until_small(row):
 
 def convolve(x):
     return lax.conv(x[:36, :48].reshape(2, 3, 12, 24), x[:4, :27].reshape(4, 3, 3, 3), (2, 1), "SAME")
+
+
+def update_a_ref(x):
+    ref = jax.new_ref(x)
+    lax.fori_loop(0, 4, lambda i, _: jax.ref.set(ref, i, ref[i + 1] * 2), None)
+    return ref[...]
 
 
 def gram(x):
@@ -49,6 +55,8 @@ PROGRAMS = {
     "switch": lambda x: [lax.switch(x[0].argmax() % 3 + i, [jnp.sin, jnp.negative, jnp.square], x) for i in (0, 1)],
     "checkpoint": jax.grad(lambda x: jax.checkpoint(lambda v: jnp.sin(v) @ v.T)(x).sum()),
     "random": lambda x: (jax.random.bits(jax.random.key(1), (9,)), x + jax.random.normal(jax.random.key(2), x.shape)),
+    "rbg keys": lambda x: jax.random.bits(jax.random.split(jax.random.key(3, impl="rbg"))[1], x.shape, np.uint16),
+    "refs": update_a_ref,
     "complex": lambda x: jnp.exp(lax.complex(x, x[::-1])) / lax.complex(x * x + 1, x),
     "fft": lambda x: jnp.fft.rfft(x[:, :48]),
     "linear algebra": lambda x: (jnp.linalg.cholesky(gram(x)), jnp.linalg.solve(gram(x), x[:6])),
@@ -66,6 +74,17 @@ def test_other_float_types(dtype):
     with jax.enable_x64(True):
         x = random(19, 24, dtype=dtype)
         assert_agrees_with_xla(lambda x: jnp.tanh(x / 4) @ x.T, x, tolerance=8 * float(jnp.finfo(dtype).eps))
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn", "int4", "uint4"])
+def test_narrow_types_round_after_every_op(name):
+    x, y = np.abs(random(2, 19, 24)).clip(0, 2).astype(jnp.dtype(name))
+    total, product = jax.jit(lambda x, y: (lax.add(lax.mul(x, y), x), lax.dot(x, y.T, preferred_element_type="f")))(
+        x, y
+    )
+    wide = [array.astype(np.float32) for array in (x, y)]
+    assert_identical(total, ((wide[0] * wide[1]).astype(x.dtype).astype(np.float32) + wide[0]).astype(x.dtype))
+    np.testing.assert_allclose(product, wide[0] @ wide[1].T, rtol=1e-6)
 
 
 def test_a_few_steps_of_training():
