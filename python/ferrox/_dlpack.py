@@ -78,7 +78,7 @@ class _Exported:
         elif copy:
             array = jax.device_put(array, may_alias=False)
         # Once the array is complete, the consumer may use it in any stream.
-        loan = _Loan(jax.block_until_ready(array), (place[0], place[1]))
+        loan = _Loan(array.block_until_ready(), (place[0], place[1]))
         # Only version 1 can say so, and CUDA libraries have no read-only arrays.
         read_only = place[0] == CPU and not copy and tuple(max_version or ()) >= (1, 0)
         tensor = Tensor(loan.address, array.dtype, array.shape, row_major(array.shape), loan, read_only)

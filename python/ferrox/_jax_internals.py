@@ -134,9 +134,9 @@ def _seed_from_host(mlir: Any, primitive: Any) -> None:
     """Programs have no hidden state, so a stateful generator gets a fresh seed from the host each time it runs."""
 
     def uniform(low: jax.Array, high: jax.Array, *, shape: tuple[int, ...]) -> jax.Array:
-        seed = jax.pure_callback(lambda: np.frombuffer(os.urandom(8), np.uint32), jax.ShapeDtypeStruct((2,), np.uint32))
+        seed = jax.pure_callback(lambda: np.frombuffer(os.urandom(8), np.uint32), np.zeros(2, np.uint32))
         key = jax.random.wrap_key_data(seed, impl="threefry2x32")
-        if jax.dtypes.issubdtype(low.dtype, np.integer):
+        if np.issubdtype(low.dtype, np.integer):
             return jax.random.randint(key, shape, low, high, low.dtype)
         return jax.random.uniform(key, shape, low.dtype, low, high)
 
