@@ -27,9 +27,8 @@ SHORTEST_JUDGED_S = 10e-6
 
 
 def measure(name: str, size: str, scratch: Path) -> None:
-    import jax
-
     import ferrox
+    import jax
 
     sys.path.insert(0, str(WORKLOADS))
     function, host_args = importlib.import_module(name).build(size)

@@ -1,7 +1,9 @@
 """Where a function's time goes."""
 
 import dataclasses
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from ferrox._scope import Kind, Scope
@@ -38,6 +40,14 @@ class Profile:
         self._report = report
         self.total: float = report["total"]
         self.rows = [ProfileRow(**row) for row in report["rows"]]
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes a JSON trace that opens in Perfetto."""
+        Path(path).write_text(self._report["trace"], encoding="utf-8")
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes one self-contained page, with the timeline, memory over time and every row."""
+        Path(path).write_text(self._report["page"], encoding="utf-8")
 
     def __repr__(self) -> str:
         return str(self._report["table"]).rstrip()

@@ -9,6 +9,8 @@ mod devices;
 mod files;
 mod inputs;
 mod inspect;
+mod profile;
+mod profile_ops;
 mod program;
 mod run;
 mod timings;
@@ -28,6 +30,8 @@ enum Command {
     Run(run::Run),
     Bench(bench::Bench),
     Inspect(inspect::Inspect),
+    Profile(profile::ProfileCommand),
+    ProfileOps(profile_ops::ProfileOps),
 }
 
 impl Command {
@@ -38,6 +42,8 @@ impl Command {
             Self::Run(command) => command.run(out),
             Self::Bench(command) => command.run(out),
             Self::Inspect(command) => command.run(out),
+            Self::Profile(command) => command.run(out),
+            Self::ProfileOps(command) => command.run(out),
         }
     }
 }

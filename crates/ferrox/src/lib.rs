@@ -15,6 +15,7 @@
 //! | --- | --- |
 //! | `FERROX_DEVICE` | `auto` (the default), `cuda`, `cpu` or `sim`: see [`Backend`] |
 //! | `FERROX_DUMP` | A folder that gets each compiled program's input, IR, thunks and PTX |
+//! | `FERROX_OP_PROFILES` | A file of op costs for the cost model, as `ferrox profile-ops` writes it |
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]

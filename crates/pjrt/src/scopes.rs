@@ -23,7 +23,7 @@ static DEVICE: Mutex<Weak<Device>> = Mutex::new(Weak::new());
 enum Scope {
     DeviceTime { time: DeviceTime, _scope: Option<TimeScope> },
     ApiTrace(OpenTrace),
-    Profile(Profiler, ferrox::Device),
+    Profile(Profiler),
     Closed(Value),
 }
 
@@ -46,7 +46,7 @@ impl Scope {
                 Ok(Self::DeviceTime { time, _scope: Some(scope) })
             }
             1 => Ok(Self::ApiTrace(OpenTrace::start(&device()?))),
-            2 => Ok(Self::Profile(Profiler::start(), device()?)),
+            2 => Ok(Self::Profile(Profiler::start())),
             _ => Err(Error::invalid(format!("there is no scope of kind {kind}"))),
         }
     }
@@ -55,10 +55,10 @@ impl Scope {
         Ok(match self {
             Self::DeviceTime { time, .. } => Self::DeviceTime { time, _scope: None },
             Self::ApiTrace(trace) => Self::Closed(trace.finish()?.iter().map(call_report).collect()),
-            Self::Profile(profiler, device) => {
+            Self::Profile(profiler) => {
                 let last =
                     profiler.finish().pop().ok_or_else(|| Error::invalid("the function ran nothing on Ferrox"))?;
-                Self::Closed(profile_report(&Profile::new(last, device.name())))
+                Self::Closed(profile_report(&Profile::new(last)))
             }
             closed => closed,
         })
@@ -95,6 +95,8 @@ fn profile_report(profile: &Profile) -> Value {
         "total": profile.seconds(),
         "rows": profile.rows_as_json(),
         "table": format!("{profile:.TABLE_ROWS$}"),
+        "trace": profile.trace(),
+        "page": profile.page(),
     })
 }
 

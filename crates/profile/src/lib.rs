@@ -1,37 +1,40 @@
-//! Profiles of executions, as tables, traces and pages.
+//! Profiles: of an execution, as a table, a trace or a page, and of a card's elementwise ops.
 
+mod memory;
+mod ops;
 mod row;
 mod table;
+mod timeline;
 
 use std::sync::Arc;
 
 use ferrox_program::Program;
+use ferrox_runtime::device_time::DeviceType;
 use ferrox_runtime::profile::Recording;
 use serde_json::Value;
 
-pub use row::Row;
+pub use ops::measure_ops;
+use row::Row;
 
 /// Where one execution's time went. Its `Display` is the table.
 pub struct Profile {
     program: Arc<Program>,
     device: String,
+    /// In bytes a second. Only a card reports one.
+    bandwidth_limit: Option<f64>,
+    /// One for each thunk that ran, the slowest first.
     rows: Vec<Row>,
 }
 
 impl Profile {
-    /// `device` names what ran the program, which on the simulator is not its target.
-    pub fn new(Recording { program, mut timings }: Recording, device: &str) -> Self {
+    pub fn new(Recording { program, device, device_type, mut timings }: Recording) -> Self {
         let mut rows = Vec::new();
         program.root.for_all(&mut |thunk| {
             rows.extend(timings.remove(&thunk.info.id).map(|timing| Row::new(&program, thunk, timing)));
         });
         rows.sort_by(|a, b| b.timing.seconds.total_cmp(&a.timing.seconds));
-        Self { program, device: device.into(), rows }
-    }
-
-    /// One for each thunk that ran, the slowest first.
-    pub fn rows(&self) -> &[Row] {
-        &self.rows
+        let bandwidth_limit = (device_type == DeviceType::Gpu).then_some(device.bandwidth);
+        Self { program, device: device.name, bandwidth_limit, rows }
     }
 
     pub fn seconds(&self) -> f64 {
@@ -39,12 +42,6 @@ impl Profile {
     }
 
     pub fn rows_as_json(&self) -> Value {
-        self.rows.iter().map(|row| row.to_json(self.bandwidth_limit())).collect()
-    }
-
-    /// Only a card reports its bandwidth.
-    fn bandwidth_limit(&self) -> Option<f64> {
-        let target = &self.program.target;
-        (target.is_gpu() && target.name == self.device).then_some(target.bandwidth)
+        self.rows.iter().map(|row| row.to_json(self.bandwidth_limit)).collect()
     }
 }

@@ -38,14 +38,14 @@ impl Profile {
     pub(crate) fn headline(&self) -> String {
         let calls: u64 = self.rows.iter().map(|row| row.timing.calls).sum();
         let calls = if calls == 1 { "1 call".into() } else { format!("{calls} calls") };
-        let limit = self.bandwidth_limit().map(|limit| format!("; memory bandwidth {:.0} GB/s", limit / 1e9));
+        let limit = self.bandwidth_limit.map(|limit| format!("; memory bandwidth {:.0} GB/s", limit / 1e9));
         let (name, device) = (&self.program.name, &self.device);
         format!("{name} on {device}: {} in {calls}{}", time(self.seconds()), limit.unwrap_or_default())
     }
 
     fn cells(&self, row: &Row) -> [String; HEADINGS.len()] {
         let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
-        let of_limit = row.bandwidth().zip(self.bandwidth_limit()).map(|(rate, limit)| rate / limit);
+        let of_limit = row.bandwidth().zip(self.bandwidth_limit).map(|(rate, limit)| rate / limit);
         let file_name = |source: String| Some(printable(Path::new(&source).file_name()?.to_str()?));
         [
             row.id.to_string(),

@@ -63,6 +63,12 @@ impl Error {
     }
 }
 
+impl From<ferrox_target::ProfileError> for Error {
+    fn from(error: ferrox_target::ProfileError) -> Self {
+        Self::invalid_argument(error.to_string())
+    }
+}
+
 /// Runs `work`, and turns a panic into an internal error.
 pub fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| {

@@ -13,6 +13,7 @@ mod foreign;
 pub mod host;
 mod loaded;
 pub mod memory;
+pub mod nsight;
 mod prepare;
 pub mod profile;
 mod queue;

@@ -15,7 +15,7 @@ use crate::memory::{Bindings, Memory, Region};
 use crate::prepare::prepare;
 use crate::profile::{Profiler, Recording};
 use crate::run::Run;
-use crate::{Buffer, Device, Error, Event, HostChannels, Result};
+use crate::{Buffer, Device, Error, Event, HostChannels, Result, nsight};
 
 /// Constants up to this size in all are gathered on the host, and go to the device in one transfer.
 const GATHERED_CONSTANT_BYTES: usize = 1 << 20;
@@ -204,6 +204,7 @@ impl Job {
 
     fn run(&self) -> Result<()> {
         let State { device, program, module, sources, .. } = &*self.loaded;
+        let _range = nsight::range(|| program.name.clone());
         let bindings = &self.bindings;
         for (source, allocation) in self.copies.iter().filter(|(source, _)| source.bytes() > 0) {
             device.stream().copy(Region::whole(&**source), Region::whole(&*bindings.0[*allocation]))?;
@@ -218,8 +219,14 @@ impl Job {
         let Some(profiler) = &self.profiler else { return run.sequence(&program.root.thunks) };
         let recorder = module.recorder(bindings)?;
         Run { recorder: Some(&*recorder), ..run }.sequence(&program.root.thunks)?;
+        let (timings, device_type) = (recorder.finish()?, device.executor().device_type());
         // The profiler may have been dropped meanwhile.
-        let _ = profiler.send(Recording { program: program.clone(), timings: recorder.finish()? });
+        let _ = profiler.send(Recording {
+            program: program.clone(),
+            device: device.target().clone(),
+            device_type,
+            timings,
+        });
         Ok(())
     }
 }

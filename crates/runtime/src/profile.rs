@@ -7,9 +7,11 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Instant;
 
 use ferrox_program::{Program, Thunk, ThunkKind};
+use ferrox_target::Target;
 use rustc_hash::FxHashMap;
 
 use crate::Result;
+use crate::device_time::DeviceType;
 use crate::memory::Bindings;
 
 /// Every call of a thunk counts towards its total, but only this many keep their place in time.
@@ -22,6 +24,8 @@ thread_local! {
 /// One execution, step by step.
 pub struct Recording {
     pub program: Arc<Program>,
+    pub device: Target,
+    pub device_type: DeviceType,
     pub timings: Timings,
 }
 

@@ -6,7 +6,7 @@ use ferrox_program::{Slice, Thunk, ThunkKind};
 use crate::executor::Module;
 use crate::memory::Bindings;
 use crate::profile::{Recorder, is_timed};
-use crate::{Device, Error, Result};
+use crate::{Device, Error, Result, nsight};
 
 /// The caller's end of a program's host channels.
 ///
@@ -54,6 +54,7 @@ impl Run<'_> {
     fn thunk(&self, thunk: &Thunk) -> Result<()> {
         let (stream, bindings) = (self.device.stream(), self.bindings);
         let name = |error: Error| error.within(format_args!("thunk {} ({})", thunk.info.id, thunk.info.annotation));
+        let _range = nsight::range(|| format!("{}: {}", thunk.info.id, thunk.info.annotation));
         match &thunk.kind {
             ThunkKind::Sequential(body) => self.sequence(&body.thunks),
             ThunkKind::Kernel(launch) => self.module.launch(launch, bindings).map_err(name),

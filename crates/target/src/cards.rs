@@ -2,7 +2,7 @@
 
 use ferrox_ir::Libraries;
 
-use crate::{Architecture, Capability, Target};
+use crate::{Architecture, Capability, OpCosts, OpProfiles, Target};
 
 /// Name, compute capability, multiprocessors, MHz, GB/s and MiB of L2 cache, as NVIDIA publishes them. They steer
 /// speed, never correctness. The first card of each capability stands for it.
@@ -39,7 +39,7 @@ impl Target {
             }
         };
         let &(_, _, processors, megahertz, gigabytes_a_second, cache_mebibytes) = card;
-        Some(Self {
+        let target = Self {
             name,
             architecture: Architecture::Gpu(Capability { major: number / 10, minor: number % 10 }),
             processors,
@@ -47,7 +47,9 @@ impl Target {
             bandwidth: f64::from(gigabytes_a_second) * 1e9,
             last_level_cache_bytes: cache_mebibytes << 20,
             libraries: Libraries::ALL,
-        })
+            op_costs: OpCosts::default(),
+        };
+        Some(target.with_op_profiles(OpProfiles::built_in()))
     }
 
     /// The shortest spellings that [`named`](Self::named) takes.

@@ -1,29 +1,103 @@
 //! What elementwise ops cost.
 
+use std::fmt;
+use std::sync::Arc;
+
 use ferrox_ir::{BinaryOp, ElementType, Op, UnaryOp};
 
-use crate::Target;
+use crate::{OpProfile, OpProfiles, OpTiming, ProfileError, Target};
+
+/// An f32 addition, for a table that has no row for it.
+const ADDITION_CLOCK_CYCLES: f64 = 8.0;
+const ADDITION_THROUGHPUT: f64 = 128.0;
+
+/// The unary ops, the binary ones, and a row that all others share.
+const ROWS: usize = UnaryOp::ALL.len() + BinaryOp::ALL.len() + 1;
+
+/// The cost of each op on each element type. The default is made of estimates alone.
+#[derive(Clone, PartialEq)]
+pub struct OpCosts(Arc<[[f32; ElementType::ALL.len()]; ROWS]>);
 
 impl Target {
-    /// An estimate of the time to apply `op` to one `element`, in units of an f32 addition.
+    /// The time to apply `op` to one `element`, in units of an f32 addition, when many are in flight.
+    #[inline]
     pub fn op_cost(&self, op: &Op, element: ElementType) -> f64 {
-        use {BinaryOp::*, UnaryOp::*};
-        let instructions = match op {
-            Op::Unary(Rsqrt | Exp2) => 4.0,
-            Op::Unary(Exp | Sqrt) => 8.0,
-            Op::Unary(Logistic | Tanh | Log | Log2 | Expm1) => 18.0,
-            Op::Unary(Log1p | Erf | Cbrt | Sin | Cos | Tan) => 28.0,
-            Op::Binary(Pow | Atan2) => 70.0,
-            Op::Binary(Div) if element.is_float() => 8.0,
-            Op::Binary(Div | Rem) => 24.0,
-            _ => 1.0,
+        self.op_costs.0[row(op)][element as usize].into()
+    }
+
+    /// The same device, with the costs in its table. The tables describe GPUs, so a CPU keeps its estimates.
+    pub fn with_op_profiles(self, profiles: &OpProfiles) -> Self {
+        if self.is_gpu() { Self { op_costs: OpCosts::new(profiles.get(&self)), ..self } } else { self }
+    }
+
+    /// The same device, with the costs from `FERROX_OP_PROFILES` if that is set, and otherwise the built-in ones.
+    pub fn with_configured_op_profiles(self) -> Result<Self, ProfileError> {
+        Ok(self.with_op_profiles(OpProfiles::from_environment()?.as_ref().unwrap_or(OpProfiles::built_in())))
+    }
+}
+
+impl OpCosts {
+    fn new(profile: &OpProfile) -> Self {
+        let addition = profile.get(&(BinaryOp::Add.name(), ElementType::F32));
+        let unit_cycles = addition.map(|row| row.clock_cycles as f64).filter(|&cycles| cycles > 0.0);
+        let unit_throughput = addition.and_then(|row| row.throughput);
+        let measured = |timing: &OpTiming| match timing.throughput {
+            Some(throughput) => unit_throughput.unwrap_or(ADDITION_THROUGHPUT) / throughput,
+            None => timing.clock_cycles as f64 / unit_cycles.unwrap_or(ADDITION_CLOCK_CYCLES),
         };
-        match element.bits() {
-            64 if instructions > 1.0 => instructions * 6.0,
-            64 => 2.0,
-            32 => instructions,
-            // A narrow result is rounded or wrapped.
-            _ => instructions + 1.0,
+        let unary = UnaryOp::ALL.iter().map(|&op| (Op::Unary(op), Some(op.name())));
+        let binary = BinaryOp::ALL.iter().map(|&op| (Op::Binary(op), Some(op.name())));
+        let mut costs = [[0.0; _]; _];
+        for (op, opcode) in unary.chain(binary).chain([(Op::Select, None)]) {
+            for &element in ElementType::ALL {
+                let timing = opcode.and_then(|opcode| profile.get(&(opcode, element)));
+                // The upper bound keeps sums of costs finite, whatever a file says.
+                let cost = timing.map_or_else(|| estimate(&op, element), measured).clamp(1.0, 1e6);
+                costs[row(&op)][element as usize] = cost as f32;
+            }
         }
+        Self(Arc::new(costs))
+    }
+}
+
+impl Default for OpCosts {
+    fn default() -> Self {
+        Self::new(&OpProfile::new())
+    }
+}
+
+impl fmt::Debug for OpCosts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("OpCosts").finish_non_exhaustive()
+    }
+}
+
+#[inline]
+fn row(op: &Op) -> usize {
+    match *op {
+        Op::Unary(op) => op as usize,
+        Op::Binary(op) => UnaryOp::ALL.len() + op as usize,
+        _ => ROWS - 1,
+    }
+}
+
+fn estimate(op: &Op, element: ElementType) -> f64 {
+    use {BinaryOp::*, UnaryOp::*};
+    let instructions = match op {
+        Op::Unary(Rsqrt | Exp2) => 4.0,
+        Op::Unary(Exp | Sqrt) => 8.0,
+        Op::Unary(Logistic | Tanh | Log | Log2 | Expm1) => 18.0,
+        Op::Unary(Log1p | Erf | Cbrt | Sin | Cos | Tan) => 28.0,
+        Op::Binary(Pow | Atan2) => 70.0,
+        Op::Binary(Div) if element.is_float() => 8.0,
+        Op::Binary(Div | Rem) => 24.0,
+        _ => 1.0,
+    };
+    match element.bits() {
+        64 if instructions > 1.0 => instructions * 6.0,
+        64 => 2.0,
+        32 => instructions,
+        // A narrow result is rounded or wrapped.
+        _ => instructions + 1.0,
     }
 }

@@ -2,11 +2,15 @@
 
 mod cards;
 mod costs;
+mod profiles;
 
 use std::fmt;
 
 use ferrox_ir::{Libraries, Library};
 use serde::{Deserialize, Serialize};
+
+pub use costs::OpCosts;
+pub use profiles::{OpProfile, OpProfiles, OpTiming, ProfileError};
 
 /// An NVIDIA compute capability.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -51,6 +55,9 @@ pub struct Target {
     pub last_level_cache_bytes: usize,
     /// Those that the executor can call. Generated kernels do the work of the others.
     pub libraries: Libraries,
+    /// Not saved with a program, since only the compiler reads them.
+    #[serde(skip)]
+    pub op_costs: OpCosts,
 }
 
 impl Target {
@@ -64,7 +71,9 @@ impl Target {
             bandwidth: 3.35e12,
             last_level_cache_bytes: 50 << 20,
             libraries: [Library::Gemm, Library::Solver, Library::Fft, Library::Convolution].into_iter().collect(),
+            op_costs: OpCosts::default(),
         }
+        .with_op_profiles(OpProfiles::built_in())
     }
 
     /// A typical processor. It is the same on every machine, so that no result depends on the number of cores.
@@ -77,6 +86,7 @@ impl Target {
             bandwidth: 3e10,
             last_level_cache_bytes: 16 << 20,
             libraries: [Library::Gemm, Library::Solver, Library::Fft].into_iter().collect(),
+            op_costs: OpCosts::default(),
         }
     }
 

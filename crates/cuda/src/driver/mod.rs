@@ -134,7 +134,7 @@ impl Card {
         }
         let memory_hz = f64::from(self.attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?) * 1e3;
         let bus_bytes = f64::from(self.attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?) / 8.0;
-        Ok(Target {
+        let target = Target {
             name,
             architecture: Architecture::Gpu(capability),
             processors: self.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
@@ -143,7 +143,9 @@ impl Card {
             bandwidth: 2.0 * memory_hz * bus_bytes,
             last_level_cache_bytes: self.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize,
             libraries,
-        })
+            op_costs: Default::default(),
+        };
+        Ok(target.with_configured_op_profiles()?)
     }
 
     pub fn memory_bytes(self) -> Result<usize> {

@@ -7,8 +7,8 @@ mod partition;
 use std::ptr;
 
 use ferrox_program::Thunk;
-use ferrox_runtime::Result;
 use ferrox_runtime::memory::Bindings;
+use ferrox_runtime::{Result, nsight};
 use rustc_hash::FxHashMap;
 
 use self::instance::BoundGraph;
@@ -84,6 +84,8 @@ impl Graphs {
     /// Launches the graphs that stand for the first of `thunks`, if there are any, and says for how many.
     pub fn replay(&mut self, code: &Code, thunks: &[Thunk], bindings: &Bindings) -> Result<usize> {
         let Some(replay) = self.replays.get_mut(&key(thunks)) else { return Ok(0) };
+        let _range =
+            nsight::range(|| format!("graph: {} to {}", thunks[0].info.id, thunks[replay.covered - 1].info.id));
         let _active = code.gpu.context.activate()?;
         if let Err(error) = replay.graphs.iter_mut().try_for_each(|(graph, _)| graph.rebind(code, bindings)) {
             tracing::warn!(%error, program = code.program.name, "a graph could not be updated, and will be rebuilt");

@@ -1,0 +1,94 @@
+"""Device time and the API trace."""
+
+import threading
+import time
+
+import ferrox
+import jax
+import jax.numpy as jnp
+import pytest
+from support import random, run_python
+
+ON_GPU = jax.devices()[0].device_kind not in ("cpu", "sim")
+SIZE = 256
+
+product = jax.jit(lambda a, b: a @ b)
+
+
+@pytest.fixture(scope="module")
+def matrix():
+    return jax.device_put(random(SIZE, SIZE) / SIZE)
+
+
+def test_device_time_nests_and_stops_with_its_block(matrix):
+    with ferrox.device_time() as outer:
+        product(matrix, matrix)
+        with ferrox.device_time() as inner:
+            assert inner.total == 0
+            product(matrix, matrix)
+    before = outer.total
+    assert 0 < inner.total < before
+    product(matrix, matrix).block_until_ready()
+    assert outer.totals == {"cpu": 0, "gpu": 0} | {"gpu" if ON_GPU else "cpu": before}
+
+
+def test_device_time_leaves_out_other_threads(matrix):
+    with ferrox.device_time() as measured:
+        thread = threading.Thread(target=lambda: product(matrix, matrix).block_until_ready())
+        thread.start()
+        thread.join()
+    assert measured.total == 0
+
+
+def test_device_time_includes_work_in_flight(matrix):
+    release = threading.Event()
+
+    @jax.jit
+    def held(x):
+        return jax.pure_callback(lambda x: release.wait(60) and x, jax.ShapeDtypeStruct(x.shape, x.dtype), x) + 1
+
+    with ferrox.device_time() as measured:
+        result = held(matrix)
+    assert not result.is_ready()
+    release.set()
+    assert measured.total > 0
+    assert result.is_ready()
+
+
+def test_device_time_leaves_out_a_sleep(matrix):
+    start = time.perf_counter()
+    with ferrox.device_time() as measured:
+        product(matrix, matrix).block_until_ready()
+        time.sleep(0.05)
+        product(matrix, matrix).block_until_ready()
+    assert 0 < measured.total < time.perf_counter() - start - 0.05
+
+
+def test_a_trace_has_shapes_and_types():
+    lhs, rhs = random(SIZE, 2 * SIZE, dtype=jnp.bfloat16), random(2 * SIZE, 3 * SIZE, dtype=jnp.bfloat16)
+    product(lhs, rhs)
+    with ferrox.api_trace() as trace:
+        product(lhs, rhs)
+        with pytest.raises(RuntimeError, match="after the `with` block"):
+            _ = trace.calls
+    product(lhs, rhs).block_until_ready()
+    shapes = [(1, *lhs.shape), (1, *rhs.shape), (1, SIZE, 3 * SIZE)]
+    arrays = [ferrox.GemmArray(shape, "bfloat16", 2 * shape[1] * shape[2]) for shape in shapes]
+    assert trace.calls == [ferrox.GemmCall("blas_lt", *arrays, transpose_lhs=False, transpose_rhs=False)]
+
+
+def test_traces_nest_and_count_every_iteration(matrix):
+    fixed = jax.jit(lambda x: jax.lax.fori_loop(0, 5, lambda _, y: y @ x, x))
+    open_ended = jax.jit(lambda x, count: jax.lax.fori_loop(0, count, lambda _, y: y @ x, x))
+    with ferrox.api_trace() as outer:
+        for _ in range(3):  # A GPU replays a graph from the second call on.
+            with ferrox.api_trace() as inner:
+                fixed(matrix)
+            assert len(inner.calls) == 5
+        open_ended(matrix, 2)
+    assert len(outer.calls) == 17
+
+
+def test_another_platform_is_an_error_that_says_what_to_set():
+    done = run_python("import ferrox; ferrox.profile(abs, 1.0)", JAX_PLATFORMS="cpu")
+    assert "set JAX_PLATFORMS=ferrox" in done.stderr
