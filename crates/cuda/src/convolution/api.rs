@@ -101,18 +101,19 @@ impl Api {
         let functions = Functions::find(Box::leak(Box::new(library))).map_err(unusable)?;
         let api = Self { functions, idle_sessions: Mutex::default() };
         // The first session loads the library's other files.
-        api.with_session(|_| Ok(())).map_err(|error| error.within(format_args!("starting {}", path.display())))?;
+        let session = api.new_session().map_err(|error| error.within(format_args!("starting {}", path.display())))?;
+        api.idle_sessions.lock().push(session);
         shutdown::install();
         Ok(api)
     }
 
-    /// The context must be active.
-    pub fn with_session<T>(&self, work: impl FnOnce(&Session) -> Result<T>) -> Result<T> {
+    /// Lends a session that issues to `stream`; the stream that it last had may be gone. The context must be active.
+    pub fn with_session<T>(&self, stream: &Stream, work: impl FnOnce(&Session) -> Result<T>) -> Result<T> {
         let idle = self.idle_sessions.lock().pop();
-        // SAFETY: the library writes one handle.
-        let create = |handle| self.check(unsafe { (self.functions.create_session)(handle) });
-        let session = idle.map_or_else(|| Handle::from_call(create).map(Session), Ok)?;
-        let outcome = work(&session);
+        let session = idle.map_or_else(|| self.new_session(), Ok)?;
+        // SAFETY: both handles are live.
+        let status = unsafe { (self.functions.set_stream)(session.0.0, stream.raw()) };
+        let outcome = self.check(status).and_then(|()| work(&session));
         self.idle_sessions.lock().push(session);
         outcome
     }
@@ -142,10 +143,14 @@ impl Api {
 
     pub fn execute(&self, stream: &Stream, plan: &Descriptor, arguments: &Descriptor) -> Result<()> {
         // SAFETY: all the handles are live, and the library checks the descriptors' kinds.
-        self.with_session(|Session(session)| unsafe {
-            self.check((self.functions.set_stream)(session.0, stream.raw()))?;
+        self.with_session(stream, |Session(session)| unsafe {
             self.check((self.functions.execute)(session.0, plan.handle.0, arguments.handle.0))
         })
+    }
+
+    fn new_session(&self) -> Result<Session> {
+        // SAFETY: the library writes one handle.
+        Handle::from_call(|handle| self.check(unsafe { (self.functions.create_session)(handle) })).map(Session)
     }
 
     fn blank(&'static self, kind: Kind) -> Result<Descriptor> {

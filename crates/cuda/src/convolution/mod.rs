@@ -76,10 +76,11 @@ impl ConvolutionLibrary {
         let _active = gpu.context.activate()?;
         let api = self.api()?;
         let _span = tracing::debug_span!("plan a convolution", %correlation).entered();
-        let plan = shutdown::guarded(|| api.with_session(|session| Plan::new(api, session, correlation)))?;
+        let mut stream = Stream::new()?;
+        let plan = shutdown::guarded(|| api.with_session(&stream, |session| Plan::new(api, session, correlation)))?;
         // The library loads a kernel when it is first issued. Capturing does that now, beside the assembly of the
         // program's own kernels; the graph never runs, so any addresses will do.
-        let _ = Graph::capture(&mut Stream::new()?, |stream| plan.issue(stream, [1 << 40, 2 << 40, 3 << 40], 4 << 40));
+        let _ = Graph::capture(&mut stream, |stream| plan.issue(stream, [1 << 40, 2 << 40, 3 << 40], 4 << 40));
         Ok(Arc::new(plan))
     }
 

@@ -1,0 +1,186 @@
+"""Convolutions and their gradients. Those here are large enough for a GPU to send them to cuDNN.
+
+The operands are small whole numbers, whose sums are exact in any order and with TF32.
+"""
+
+import functools
+import math
+import os
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import assert_identical, random
+
+NHWC = ("NHWC", "HWIO", "NHWC")
+ROUTINES = ("convolution", "convolution-input-gradient", "convolution-kernel-gradient")
+
+
+def integers(shape, dtype=np.float32):
+    return np.random.default_rng(shape).integers(-2, 3, shape).astype(dtype)
+
+
+def on_xla(function, *arguments):
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.tree.map(np.asarray, jax.jit(function)(*arguments))
+
+
+def with_gradients(convolve):
+    def function(image, kernel, weights):
+        result, pull_back = jax.vjp(convolve, image, kernel)
+        return result, *pull_back(weights)
+
+    return function
+
+
+def compile_and_list_thunks(function, *operands):
+    lowered = jax.jit(function).lower(*operands)
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, FERROX_DUMP=folder):
+        compiled = lowered.compile()
+        [thunks] = Path(folder).glob("*/thunks.txt")
+        return compiled, thunks.read_text()
+
+
+def check(convolve, image, kernel, dtype=np.float32):
+    """Compares the result and both gradients with XLA's, and counts the calls of each of the library's routines."""
+    operands = [integers(image), integers(kernel)]
+    operands.append(integers(jax.eval_shape(convolve, *operands).shape))
+    expected = on_xla(with_gradients(convolve), *operands)
+    operands = [operand.astype(dtype) for operand in operands]
+    compiled, thunks = compile_and_list_thunks(with_gradients(convolve), *operands)
+    for ours, theirs in zip(compiled(*operands), expected, strict=True):
+        # Adding zero gives every zero one sign.
+        assert_identical(np.asarray(ours) + dtype(0), theirs.astype(dtype) + dtype(0))
+    return tuple(thunks.count(f"routine {name} ") for name in ROUTINES)
+
+
+def random_convolution(seed):
+    rng = np.random.default_rng(seed)
+    rank = 1 + seed % 3
+
+    def along(*choices):
+        return [int(choice) for choice in rng.choice(choices, rank)]
+
+    def layout(letters):
+        return "".join(rng.permutation(list(letters + "DHW"[:rank])))
+
+    def arranged(sizes, letters, order):
+        return tuple(sizes[(letters + "DHW").index(letter)] for letter in order)
+
+    feature_groups, batch_groups = [(1, 1), (1, 1), (2, 1), (1, 2)][seed % 4]
+    transposed = seed % 5 < 2
+    sizes = along(*[(50, 61), (11, 14), (6, 7)][rank - 1])
+    taps = along(*[(4, 9), (2, 3, 4), (2, 3)][rank - 1])
+    options = {
+        "window_strides": along(1) if transposed and seed % 10 else along(1, 1, 2, 3),
+        "padding": list(zip(along(-1, 0, 1, 1, 4), along(0, 1, 2, 5), strict=True)),
+        "lhs_dilation": along(1, 2, 2, 3) if transposed else along(1),
+        "rhs_dilation": along(1, 1, 2),
+        "dimension_numbers": (layout("NC"), layout("OI"), layout("NC")),
+        "feature_group_count": feature_groups,
+        "batch_group_count": batch_groups,
+        "precision": rng.choice(["default", "highest"]),
+    }
+
+    def convolve(image, kernel):
+        return lax.conv_general_dilated(image, kernel, **options)
+
+    def shapes(batch):
+        image = arranged([batch * batch_groups, inputs * feature_groups, *sizes], "NC", options["dimension_numbers"][0])
+        return image, arranged([outputs, inputs, *taps], "OI", options["dimension_numbers"][1])
+
+    inputs, outputs = int(rng.choice([45, 64])), int(rng.choice([50, 64]))
+    results = jax.eval_shape(convolve, *map(integers, shapes(1))).size
+    return convolve, *shapes(1 + 2**22 // (results * inputs * math.prod(taps)))
+
+
+@functools.cache
+def has_library():
+    convolve = functools.partial(lax.conv, window_strides=(1, 1), padding="SAME")
+    return "routine" in compile_and_list_thunks(convolve, integers((8, 64, 32, 32)), integers((64, 64, 3, 3)))[1]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_layout_window_and_groups(seed):
+    dtype = [np.float32, jnp.bfloat16, np.float32, np.float16, np.float32, np.float64, np.float32][seed % 7]
+    with jax.enable_x64(dtype == np.float64):
+        assert any(check(*random_convolution(seed), dtype)) == has_library()
+
+
+@pytest.mark.parametrize(
+    ("image", "kernel", "stride", "calls"),
+    [
+        ((2, 8, 8, 64), (3, 3, 64, 64), 1, (2, 0, 1)),
+        ((2, 16, 16, 64), (3, 3, 64, 64), 2, (1, 1, 1)),
+        ((2, 32, 32, 3), (7, 7, 3, 64), 2, (1, 1, 1)),
+        ((8, 2, 2, 128), (3, 3, 128, 128), 1, (2, 0, 1)),
+        ((4, 8, 8, 128), (1, 1, 128, 128), 1, (0, 0, 0)),
+        ((4, 16, 16, 128), (1, 1, 128, 128), 2, (0, 0, 0)),
+        ((2, 8, 8, 4), (3, 3, 4, 4), 2, (0, 0, 0)),
+    ],
+)
+def test_the_layers_of_image_models(image, kernel, stride, calls):
+    def convolve(image, kernel):
+        return lax.conv_general_dilated(image, kernel, (stride, stride), "SAME", dimension_numbers=NHWC)
+
+    assert check(convolve, image, kernel) == (calls if has_library() else (0, 0, 0))
+
+
+def test_a_transposed_layer_multiplies_no_inserted_zeros():
+    calls = check(
+        lambda image, kernel: lax.conv_transpose(image, kernel, (2, 2), "SAME"), (2, 8, 8, 64), (4, 4, 64, 64)
+    )
+    assert calls == ((1, 1, 1) if has_library() else (0, 0, 0))
+
+
+def test_depthwise():
+    def convolve(image, kernel):
+        return lax.conv_general_dilated(image, kernel, (1, 1), "SAME", dimension_numbers=NHWC, feature_group_count=48)
+
+    assert check(convolve, (2, 32, 32, 48), (7, 7, 1, 48)) == (0, 0, has_library())
+
+
+def test_narrow_operands_with_a_wide_result():
+    def convolve(image, kernel):
+        return lax.conv(image, kernel, (1, 1), "SAME", preferred_element_type=np.float32)
+
+    image, kernel = 61 * integers((2, 64, 8, 8)), integers((64, 64, 3, 3))
+    ours = jax.jit(convolve)(image.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16))
+    np.testing.assert_array_equal(ours, on_xla(convolve, image, kernel))
+
+
+def test_the_highest_precision_keeps_every_bit_of_the_operands():
+    function = with_gradients(lambda image, kernel: lax.conv(image, kernel, (2, 2), "SAME", precision="highest"))
+    operands = random(2, 64, 16, 16), random(64, 64, 3, 3), random(2, 64, 8, 8)
+    for ours, theirs in zip(jax.jit(function)(*operands), on_xla(function, *operands), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5 * np.abs(theirs).max())
+
+
+def test_loops_give_the_same_bits_wherever_the_arrays_lie():
+    def train(steps, image, kernel):
+        def loss(kernel):
+            return jnp.mean(lax.conv_general_dilated(image, kernel, (1, 1), "SAME", dimension_numbers=NHWC) ** 2)
+
+        return lax.fori_loop(0, steps, lambda _, kernel: kernel - jax.grad(loss)(kernel), kernel)
+
+    operands = 3, random(2, 8, 8, 64), random(3, 3, 64, 64)
+    compiled, expected = jax.jit(train), on_xla(train, *operands)
+    placed = [jax.device_put(operands) for _ in range(3)]
+    results = [compiled(*arguments) for arguments in placed]
+    np.testing.assert_allclose(results[0], expected, rtol=0, atol=5e-3)
+    for result in results[1:]:
+        assert_identical(result, results[0])
+
+
+def test_the_windows_of_a_large_convolution_are_not_all_stored():
+    def convolve(image, kernel):
+        return lax.conv_general_dilated(image, kernel, (1, 1), "SAME", dimension_numbers=NHWC)
+
+    shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in [(1, 1024, 1024, 16), (11, 11, 16, 16)]]
+    memory = jax.jit(convolve).lower(*shapes).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 8 * memory.argument_size_in_bytes
