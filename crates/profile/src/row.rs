@@ -1,6 +1,5 @@
 //! What is known about one thunk.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use ferrox_ir::Location;
@@ -27,8 +26,7 @@ pub struct Row {
 impl Row {
     pub(crate) fn new(program: &Program, thunk: &Thunk, timing: Timing) -> Self {
         let info = &thunk.info;
-        let slice_bytes =
-            || slices(thunk).into_iter().collect::<HashSet<_>>().iter().map(|slice| slice.bytes as f64).sum();
+        let slice_bytes = || slices(thunk).iter().map(|slice| slice.bytes as f64).sum();
         let row = Self {
             id: info.id,
             kind: "library",

@@ -64,7 +64,8 @@ impl Probe {
 
     /// What the kernel's first buffer holds, as registers: each chain's operands, and at the end a zero.
     pub fn operands(&self) -> Vec<u8> {
-        let values = if self.element.is_float() { [1.7, 0.6] } else { [101.0, 7.0] };
+        // The power of these integers fits a signed byte: a negative one would be a NaN, and make a huge exponent.
+        let values = if self.element.is_float() { [1.7, 0.6] } else { [5.0, 3.0] };
         let literal = Literal::from_f64(TensorType::new(self.element, &[2][..]), values);
         let shift = if self.element == ElementType::Bf16 { 16 } else { 0 };
         let width = self.carrier().0.bits() as usize / 8;
