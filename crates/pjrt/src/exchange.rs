@@ -18,10 +18,12 @@ use crate::layouts::Layout;
 use crate::{transfer, types};
 
 type Deleter = unsafe extern "C" fn(Address<u8>, Address<()>);
+/// A deleter and its arguments.
+type Deletion = (Deleter, Address<u8>, Address<()>);
 
 /// Views that the device has finished with. Their deleters take Python's lock, which none of our threads may wait for,
 /// so they run when a caller next gives up a buffer.
-static RELEASED: Mutex<Vec<(Deleter, Address<u8>, Address<()>)>> = Mutex::new(Vec::new());
+static RELEASED: Mutex<Vec<Deletion>> = Mutex::new(Vec::new());
 static ANY_RELEASED: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
