@@ -21,6 +21,15 @@ const RESIDENT_THREADS: usize = 1536;
 /// The bounds never overlap perfectly; this share of the lesser ones is paid too.
 const EXPOSED: f64 = 0.15;
 
+#[derive(Clone, Copy, Debug)]
+pub struct Estimate {
+    pub seconds: f64,
+    /// Those that move to and from main memory.
+    pub bytes: f64,
+    /// The kernel's length, in instructions.
+    pub code: f64,
+}
+
 /// The cost of one more kernel, however small.
 pub fn launch_seconds(target: &Target) -> f64 {
     if target.is_gpu() { 1.5e-6 } else { 1e-7 }
@@ -33,12 +42,12 @@ pub fn moved_bytes(traffic: &Traffic, stride: f64) -> f64 {
 }
 
 /// Instructions with which each lane joins its totals for a row to those of the other lanes.
-pub fn combining_work(survey: &Survey, schedule: &Schedule) -> f64 {
+fn combining_work(survey: &Survey, schedule: &Schedule) -> f64 {
     let across_warps = if schedule.lanes > schedule.lanes_in_warp() { 14.0 } else { 0.0 };
     (survey.accumulator_bytes / 4) as f64 * (2.0 * (schedule.lanes_in_warp() as f64).log2() + across_warps)
 }
 
-pub fn predict(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Target) -> f64 {
+pub fn predict(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Target) -> Estimate {
     let rows = survey.rows as f64;
     let (mut memory_bytes, mut cache_bytes) = (0.0, 0.0);
     let mut account = |traffics: &mut dyn Iterator<Item = (&Traffic, f64)>| {
@@ -67,10 +76,13 @@ pub fn predict(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Tar
     let combining = combining_work(survey, schedule);
     let rows_in_turn = (schedule.rows_per_thread() * schedule.rounds) as f64;
     let instructions = rows_in_turn * (work.repeated + work.spread / lanes + combining) + 12.0;
+    let columns = (schedule.width * schedule.unroll) as f64;
+    let code = schedule.rows_per_thread() as f64 * (work.row_code + combining + columns * work.column_code);
+    let estimate = |seconds: f64| Estimate { seconds: launch_seconds(target) + seconds, bytes: memory_bytes, code };
     let busy = blocks.min(target.processors) as f64;
     if !target.is_gpu() {
         let compute = blocks as f64 * instructions / (1.5 * target.clock_hz * busy);
-        return launch_seconds(target) + compute + (memory_bytes + cache_bytes / (4.0 * busy)) / target.bandwidth;
+        return estimate(compute + (memory_bytes + cache_bytes / (4.0 * busy)) / target.bandwidth);
     }
 
     let warps_on_each = (blocks.div_ceil(target.processors) * schedule.threads().div_ceil(WARP)) as f64;
@@ -86,5 +98,5 @@ pub fn predict(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Tar
         instructions * CYCLES_PER_INSTRUCTION + waves * waits * MEMORY_LATENCY_CYCLES,
     ];
     let greatest = cycles.into_iter().fold(0.0, f64::max);
-    launch_seconds(target) + (greatest + EXPOSED * (cycles.iter().sum::<f64>() - greatest)) / target.clock_hz
+    estimate((greatest + EXPOSED * (cycles.iter().sum::<f64>() - greatest)) / target.clock_hz)
 }

@@ -6,12 +6,15 @@ use rustc_hash::FxHashSet;
 /// Reductions and rows of up to this many elements are unrolled within one thread.
 pub const UNROLLED: usize = 8;
 
+/// Neighbouring columns of a segment that share one loop, and so its loads of indices.
+pub const FOLDED_TOGETHER: usize = 4;
+
 /// Part of a graph: whatever lies between some outputs and the nearest values that are in memory.
 #[derive(Clone, Copy)]
 pub struct Group<'a> {
     pub graph: &'a Graph,
     pub outputs: &'a [Value],
-    pub is_input: &'a (dyn Fn(Value) -> bool + Sync),
+    pub is_input: &'a dyn Fn(Value) -> bool,
 }
 
 impl Group<'_> {

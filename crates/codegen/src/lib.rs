@@ -14,10 +14,12 @@ mod emit;
 mod group;
 mod index;
 mod plan;
+mod roots;
 mod schedule;
 mod survey;
 
-pub use cost::launch_seconds;
-pub use emit::{FusedKernel, Sharing, emit};
+pub use cost::{Estimate, launch_seconds};
+pub use emit::{FusedKernel, REPLICATED, Sharing, emit, emit_slices, is_updated_in_place};
 pub use group::{Group, UNROLLED, in_place_targets, is_fusible, strip_reshapes};
 pub use plan::{Plan, plan};
+pub use roots::{Seeds, roots};

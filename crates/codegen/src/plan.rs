@@ -5,20 +5,18 @@ use ferrox_target::Target;
 use itertools::Itertools;
 use num_integer::Integer;
 
-use crate::cost::{combining_work, predict};
+use crate::cost::{Estimate, predict};
 use crate::group::{Group, UNROLLED, in_place_targets, reduced_extent, strip_reshapes};
 use crate::schedule::{MOST_SHARED_BYTES, Schedule};
 use crate::survey::{Role, Survey, column_sum_shape, domain};
 
 /// Every GPU takes 4 KiB of kernel parameters.
-const MOST_BUFFERS: usize = 400;
+pub const MOST_BUFFERS: usize = 400;
 
 pub struct Plan {
-    pub seconds: f64,
+    pub estimate: Estimate,
     /// The values that the kernel reads.
     pub inputs: Vec<Value>,
-    /// An estimate of the kernel's length, in instructions.
-    pub code: f64,
     pub(crate) survey: Survey,
     pub(crate) schedule: Schedule,
 }
@@ -30,7 +28,7 @@ pub fn plan(group: Group, target: &Target) -> Option<Plan> {
         return None;
     }
     let plans = row_counts(group, &nodes).into_iter().filter_map(|rows| plan_with_rows(group, &nodes, rows, target));
-    plans.min_by(|a, b| a.seconds.total_cmp(&b.seconds)).map(|plan| Plan { inputs, ..plan })
+    plans.min_by(|a, b| a.estimate.seconds.total_cmp(&b.estimate.seconds)).map(|plan| Plan { inputs, ..plan })
 }
 
 /// The numbers of rows worth trying: those that stage the largest reductions, and those that suit the outputs.
@@ -81,11 +79,7 @@ fn plan_with_rows(group: Group, nodes: &[NodeId], rows: usize, target: &Target) 
     let recomputes = survey.passes() > 1 && survey.extents().any(|extent| schedule.trips(extent) > 1);
     let separate = if recomputes { Some(Survey::new(group, nodes, rows, &survey.staged, target)?) } else { None };
     let executed = separate.as_ref().unwrap_or(&survey);
-    let seconds = predict(graph, executed, &schedule, target);
-    let columns = (schedule.width * schedule.unroll) as f64;
-    let code = schedule.rows_per_thread() as f64
-        * (executed.work.row_code + combining_work(&survey, &schedule) + columns * executed.work.column_code);
-    let mut plan = Plan { seconds, inputs: Vec::new(), code, survey, schedule };
+    let mut plan = Plan { estimate: predict(graph, executed, &schedule, target), inputs: Vec::new(), survey, schedule };
 
     for (position, &output) in group.outputs.iter().enumerate() {
         if let Some(&target) = in_place_targets(graph, graph.producer(output)).get(graph.result_index(output)) {

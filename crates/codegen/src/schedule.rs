@@ -51,18 +51,13 @@ pub struct Schedule {
 }
 
 impl Schedule {
+    /// One thread, in a block of its own, for each row.
+    pub fn plain(rows: usize) -> Self {
+        Self { rows, jam: 1, tile: None, lanes: 1, slots: 1, rounds: 1, rows_fastest: false, width: 1, unroll: 1 }
+    }
+
     pub fn choose(graph: &Graph, survey: &Survey, target: &Target) -> Option<Self> {
-        let plain = Self {
-            rows: survey.rows,
-            jam: 1,
-            tile: None,
-            lanes: 1,
-            slots: 1,
-            rounds: 1,
-            rows_fastest: false,
-            width: 1,
-            unroll: 1,
-        };
+        let plain = Self::plain(survey.rows);
         let spread = || survey.loads.iter().chain(&survey.stores).filter(|traffic| traffic.frequency.spread);
         let moved = |stride: fn(&Traffic) -> f64| {
             spread().map(|t| moved_bytes(t, stride(t)) * t.frequency.per_row as f64).sum::<f64>()
@@ -234,7 +229,7 @@ impl Schedule {
 
 /// Each element would get a loop of its own, so there is nothing to gain by taking several.
 fn has_serial_loops(survey: &Survey) -> bool {
-    survey.work.repeated_trips + survey.work.spread_trips > 0.0
+    survey.work.has_lone_loops
 }
 
 /// The greatest power of two that divides `size` and is at most `limit`, or else 1.

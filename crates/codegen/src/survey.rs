@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::access::Start;
-use crate::group::{Group, UNROLLED, in_place_targets, reduced_extent};
+use crate::group::{FOLDED_TOGETHER, Group, UNROLLED, in_place_targets, reduced_extent};
 use crate::index::{Frequency, Index, Indices};
 
 /// Evaluations past which a group is too large for one kernel, whatever it would save.
@@ -65,6 +65,8 @@ pub struct Work {
     /// The iterations of loops that one thread runs alone, split in the same way.
     pub repeated_trips: f64,
     pub spread_trips: f64,
+    /// Whether some such loop serves one element only, and could not serve its neighbours too.
+    pub has_lone_loops: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -104,6 +106,8 @@ struct Walker<'a> {
     looped: Vec<NodeId>,
     /// The frequency of the innermost loop that is being walked.
     context: Frequency,
+    /// How many loops that one thread runs alone are around it.
+    serial_depth: usize,
 }
 
 /// How many elements a kernel computes to produce `output`.
@@ -135,8 +139,18 @@ impl Survey {
         let mut visited = FxHashMap::default();
         visited.reserve(nodes.len() * 2);
         let (columns, starts, looped) = Default::default();
-        let mut walker =
-            Walker { group, target, survey, separate, visited, columns, starts, looped, context: Frequency::ONCE };
+        let mut walker = Walker {
+            group,
+            target,
+            survey,
+            separate,
+            visited,
+            columns,
+            starts,
+            looped,
+            context: Frequency::ONCE,
+            serial_depth: 0,
+        };
         walker.survey.row = walker.variable(Variable::Row, rows, Frequency::ONCE);
         for (position, &output) in group.outputs.iter().enumerate() {
             walker.output(output, walker.survey.roles[position])?;
@@ -343,7 +357,11 @@ impl Walker<'_> {
         let stage = if !is_local {
             self.looped.push(id);
             let position = self.serial_loop(extent, extent);
-            gather(self, index, position)?
+            self.survey.work.has_lone_loops = true;
+            self.serial_depth += 1;
+            let stage = gather(self, index, position)?;
+            self.serial_depth -= 1;
+            stage
         } else if let Some(staged) = self.survey.staged.iter().find(|staged| staged.node == id) {
             staged.stage
         } else {
@@ -365,12 +383,19 @@ impl Walker<'_> {
         let (graph, count, outside) = (self.group.graph, node.results().len(), self.context);
         let (dims, length) = (&graph.ty(node.result()).dims, graph.ty(node.operands[count]).dims[0]);
         let coordinates = self.survey.indices.coordinates(index, dims);
+        // Segments differ in length, so inside another loop the longest could hold up the whole kernel.
+        if self.serial_depth > 0 {
+            return None;
+        }
+        self.survey.work.has_lone_loops |= !dims[1].is_multiple_of(FOLDED_TOGETHER);
         let stage =
             self.all(&node.operands[..count], index)?.max(self.all(&node.operands[2 * count..], coordinates[0])?);
         let position = self.serial_loop(length, length.div_ceil(dims[0]).max(2));
         let source = self.survey.indices.join(position, dims[1], coordinates[1]);
         self.count(source, self.region_cost(body));
+        self.serial_depth += 1;
         let stage = stage.max(self.all(&node.operands[count..2 * count], source)?);
+        self.serial_depth -= 1;
         self.context = outside;
         Some(stage)
     }

@@ -3,6 +3,7 @@
 mod contract;
 mod convolutions;
 mod fuse;
+mod loops;
 mod lower;
 mod products;
 mod reductions;
@@ -32,6 +33,7 @@ type Pass = fn(&Graph, &Target) -> Result<Graph, CompileError>;
 /// The graph passes. The last leaves only fusions, library calls and control flow, which become thunks.
 pub const PASSES: &[(&str, Pass)] = &[
     ("simplify", |graph, _| Ok(simplify::run(graph))),
+    ("loops", |graph, target| Ok(loops::run(graph, target))),
     ("convolutions", |graph, target| Ok(convolutions::run(graph, target))),
     ("decompose", |graph, target| {
         let options = ferrox_decompose::Options { serial: !target.is_gpu(), libraries: target.libraries };

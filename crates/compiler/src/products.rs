@@ -82,7 +82,12 @@ fn library_type(b: &Builder, lhs: &Factor, rhs: &Factor, dot: &Dot, target: &Tar
         _ if left.is_float() && left.bits() < 16 => ElementType::Bf16,
         _ => left,
     };
-    (target.libraries.contains(ferrox_ir::Library::Gemm) && is_worthwhile && fits && element.is_float() && dot.result.is_float()).then_some(element)
+    (target.libraries.contains(ferrox_ir::Library::Gemm)
+        && is_worthwhile
+        && fits
+        && element.is_float()
+        && dot.result.is_float())
+    .then_some(element)
 }
 
 fn accumulator(lhs: ElementType, rhs: ElementType, result: ElementType) -> ElementType {

@@ -7,14 +7,37 @@ use ferrox_target::Target;
 
 use crate::with_bodies;
 
+/// A reduction as the choice of a split sees it.
+struct Shape {
+    kept: usize,
+    extent: usize,
+    keeps_minor_axis: bool,
+    reduces_leading_axes: bool,
+}
+
+/// About how many elements each partial result should cover, if the reduction should be split at all.
+type Policy<'a> = &'a dyn Fn(&Shape) -> Option<usize>;
+
 pub fn run(graph: &Graph, target: &Target) -> Graph {
-    rewrite_graph(graph, |b, node, operands| match &node.op {
-        Op::Reduce { axes, body } => reduce(b, axes, body, operands, target),
-        op => b.push(with_bodies(op, |body| run(body, target)), operands),
+    split(graph, &|shape| piece_length(shape, target))
+}
+
+/// For a slice that runs on `threads`, each of which computes a result of a reduction alone.
+pub fn within_block(graph: &Graph, threads: usize) -> Graph {
+    split(graph, &|&Shape { kept, extent, .. }| {
+        let pieces = (threads / kept).min(2 * extent.isqrt());
+        (extent > 32 && pieces > 1).then(|| extent.div_ceil(pieces))
     })
 }
 
-fn reduce(b: &mut Builder, axes: &[usize], body: &Region, operands: &[Value], target: &Target) -> Values {
+fn split(graph: &Graph, policy: Policy) -> Graph {
+    rewrite_graph(graph, |b, node, operands| match &node.op {
+        Op::Reduce { axes, body } => reduce(b, axes, body, operands, policy),
+        op => b.push(with_bodies(op, |body| split(body, policy)), operands),
+    })
+}
+
+fn reduce(b: &mut Builder, axes: &[usize], body: &Region, operands: &[Value], policy: Policy) -> Values {
     let (inputs, initial) = operands.split_at(operands.len() / 2);
     let ty = b.ty(inputs[0]).clone();
     let kept_axes = other_axes(ty.rank(), &[axes]);
@@ -22,11 +45,12 @@ fn reduce(b: &mut Builder, axes: &[usize], body: &Region, operands: &[Value], ta
     let kept: usize = kept_dims.iter().product();
     let extent = ty.count() / kept;
     let keeps_minor_axis = ty.dims.iter().rposition(|&size| size > 1).is_some_and(|axis| !axes.contains(&axis));
-    let Some(wanted) = piece_length(kept, extent, keeps_minor_axis, axes, target) else {
+    let reduces_leading_axes = axes.iter().copied().eq(0..axes.len());
+    let Some(wanted) = policy(&Shape { kept, extent, keeps_minor_axis, reduces_leading_axes }) else {
         return b.push(Op::Reduce { axes: axes.into(), body: body.clone() }, operands);
     };
     // Pieces that divide the extent need no padding, and those of whole vectors are read fastest.
-    let near = (wanted / 2..=2 * wanted).filter(|length| extent.is_multiple_of(*length) && *length < extent);
+    let near = ((wanted / 2).max(2)..=2 * wanted).filter(|length| extent.is_multiple_of(*length) && *length < extent);
     let length =
         near.min_by_key(|length| (length % 8 != 0, length.abs_diff(wanted))).unwrap_or(wanted.next_multiple_of(8));
     let pieces = extent.div_ceil(length);
@@ -44,12 +68,12 @@ fn reduce(b: &mut Builder, axes: &[usize], body: &Region, operands: &[Value], ta
     let arranged: Values = inputs.iter().zip(initial).map(arrange).collect();
     let partial =
         b.push(Op::Reduce { axes: Dims::from_slice(&[axis + 1]), body: body.clone() }, &[&arranged, initial].concat());
-    let totals = reduce(b, &[axis], body, &[&partial, initial].concat(), target);
+    let totals = reduce(b, &[axis], body, &[&partial, initial].concat(), policy);
     totals.into_iter().map(|total| b.reshape(total, &kept_dims)).collect()
 }
 
-/// About how many elements each partial result should cover, if the reduction should be split at all.
-fn piece_length(kept: usize, extent: usize, keeps_minor_axis: bool, axes: &[usize], target: &Target) -> Option<usize> {
+fn piece_length(shape: &Shape, target: &Target) -> Option<usize> {
+    let &Shape { kept, extent, keeps_minor_axis, reduces_leading_axes } = shape;
     let (total, blocks) = (kept * extent, 4 * target.processors);
     match (target.is_gpu(), keeps_minor_axis) {
         // Short sums also keep rounding errors small, and the columns of a piece in the cache.
@@ -58,12 +82,13 @@ fn piece_length(kept: usize, extent: usize, keeps_minor_axis: bool, axes: &[usiz
         (true, true) => {
             let is_starved = extent >= 8 * kept && total >= 1 << 18;
             // A piece of a large matrix is a block's run of rows, which the kernel that makes them can sum as it goes.
-            let is_large = total >= 6 << 20 && extent >= 4 * blocks && axes.last() == Some(&(axes.len() - 1));
+            let is_large = total >= 6 << 20 && extent >= 4 * blocks && reduces_leading_axes;
             (extent > 2 * blocks && (is_starved || is_large)).then_some((extent / blocks).max(16))
         }
         (true, false) => {
             let longest = if kept <= 8 { 1 << 14 } else { 1 << 16 };
-            (extent > longest && kept < 2 * target.processors).then_some((total / (2 * blocks)).max(2048).min(extent / 2))
+            (extent > longest && kept < 2 * target.processors)
+                .then_some((total / (2 * blocks)).max(2048).min(extent / 2))
         }
     }
 }

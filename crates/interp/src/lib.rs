@@ -58,7 +58,7 @@ pub fn evaluate(graph: &Graph, arguments: &[Literal]) -> Result<Vec<Literal>, Ev
 pub fn evaluate_op(op: &Op, operands: &[Literal], results: &[TensorType]) -> Result<Vec<Literal>, EvalError> {
     Ok(match op {
         Op::Parameter(..) | Op::Send { .. } | Op::Recv { .. } => return Err(EvalError::External(op.name())),
-        Op::Linalg(_) | Op::Routine(_) => return Err(EvalError::External(op.name())),
+        Op::Linalg(_) | Op::Routine(_) | Op::Slices { .. } => return Err(EvalError::External(op.name())),
         Op::Constant(literal) => vec![literal.clone()],
         Op::Barrier => operands.to_vec(),
         Op::AfterAll => vec![Literal::new(results[0].clone(), Vec::new())],

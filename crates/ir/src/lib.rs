@@ -17,6 +17,7 @@ mod print;
 mod rewrite;
 mod routine;
 mod shorthand;
+mod slicing;
 mod types;
 mod verify;
 
@@ -31,5 +32,6 @@ pub use monoid::Monoid;
 pub use op::*;
 pub use rewrite::{rewrite, rewrite_graph};
 pub use routine::*;
+pub use slicing::Slicing;
 pub use types::{Dims, ElementKind, ElementType, MAX_RANK, TensorType, other_axes, row_major_strides};
 pub use verify::verify;

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::{Dims, ElementType, Literal, Region, Routine, TensorType};
+use crate::{Dims, ElementType, Literal, Region, Routine, Slicing, TensorType};
 
 macro_rules! named {
     ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident $text:literal,)* }) => {
@@ -340,6 +340,11 @@ pub enum Op {
     Case(Vec<Region>),
     /// The region, computed by one kernel.
     Fusion(Region),
+    /// The region, loops and all, for each slice of the arrays, computed by one kernel.
+    Slices {
+        slicing: Box<Slicing>,
+        body: Region,
+    },
     /// Returns its operands, and no rewrite sees through it.
     Barrier,
     AfterAll,
@@ -400,6 +405,7 @@ impl Op {
             Self::Repeat { .. } => "repeat",
             Self::Case(_) => "conditional",
             Self::Fusion(_) => "fusion",
+            Self::Slices { .. } => "slices",
             Self::Barrier => "opt-barrier",
             Self::AfterAll => "after-all",
             Self::Send { .. } => "send",
@@ -450,6 +456,7 @@ macro_rules! regions_of {
             | Op::Scatter { body, .. }
             | Op::Sort { comparator: body, .. }
             | Op::Repeat { body, .. }
+            | Op::Slices { body, .. }
             | Op::Update(body)
             | Op::FoldSegments(body)
             | Op::Fusion(body) => [body].into_iter().collect(),

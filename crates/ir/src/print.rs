@@ -113,6 +113,7 @@ fn attributes(op: &Op) -> String {
         ),
         Op::Fft { kind, lengths } => format!("{} {lengths:?}", kind.name()),
         Op::Repeat { count, .. } => format!("count={count}"),
+        Op::Slices { slicing, .. } => format!("grid={:?} threads={}", slicing.counts, slicing.threads),
         Op::Cholesky { lower } => format!("lower={lower}"),
         Op::TriangularSolve(solve) => format!("{solve:?}"),
         Op::Linalg(op) => format!("{op:?}"),

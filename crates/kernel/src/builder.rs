@@ -76,6 +76,11 @@ impl Builder {
         self.special_functions
     }
 
+    /// How many registers have been made, which is about the number of instructions.
+    pub fn register_count(&self) -> usize {
+        self.kernel.registers.len()
+    }
+
     pub fn ty(&self, reg: Reg) -> Type {
         self.kernel.registers[reg]
     }

@@ -2,12 +2,14 @@
 
 use ferrox_ir::{BinaryOp, ElementType, Graph, Monoid, Node, NodeId, Op, Value};
 use ferrox_kernel::{Binary, Comparison, Reg, Regs, Type};
-use itertools::Itertools;
+use itertools::{Itertools, iproduct};
+use num_integer::Integer;
 use smallvec::SmallVec;
 
 use super::Emitter;
+use super::memory::Place;
 use crate::access::Choice;
-use crate::group::{UNROLLED, reduced_extent};
+use crate::group::{FOLDED_TOGETHER, UNROLLED, reduced_extent};
 use crate::index::Index;
 
 /// Up to this many alternatives are all computed and one is selected, which keeps loads wide and in flight together.
@@ -20,7 +22,10 @@ impl Emitter<'_> {
         }
         let (graph, node) = (self.graph, self.graph.producer(value));
         let reg = match &node.op {
-            Op::Parameter(position, _) => return self.load(value, self.inputs[*position], index),
+            _ if self.places.contains_key(&value) => match self.places[&value].clone() {
+                Place::Memory(memory) => return self.load(value, &memory, index),
+                Place::Registers(elements) => self.pick(index, |position| [elements[position]][..].into())[0],
+            },
             Op::Constant(literal) => {
                 ferrox_maths::constant(&mut self.b, literal.ty().element, literal.bits_at(0) as u64)
             }
@@ -44,13 +49,14 @@ impl Emitter<'_> {
                 let choices = self.indices.choices(graph, node, index, &starts);
                 self.choose(&choices)
             }
-            Op::Reduce { body, .. } | Op::FoldSegments(body) => {
-                let results = match node.op {
-                    Op::Reduce { .. } => self.reduction(graph.producer_id(value), body, index),
-                    _ => self.fold(node, body, index),
-                };
+            Op::Reduce { body, .. } => {
+                let results = self.reduction(graph.producer_id(value), body, index);
                 self.elements.extend(node.results().zip(&results).map(|(result, &reg)| ((result, index), reg)));
                 results[graph.result_index(value)]
+            }
+            Op::FoldSegments(body) => {
+                self.fold(node, body, index);
+                return self.elements[&(value, index)];
             }
             op if op.is_view() => {
                 let source = self.indices.view_source(graph, node, index);
@@ -101,8 +107,9 @@ impl Emitter<'_> {
     }
 
     fn reduction(&mut self, id: NodeId, body: &Graph, index: Index) -> Regs {
-        if let Some(results) = self.staged.get(&id).map(|rows| rows[self.current_row].clone()) {
-            return self.staged_results(results, index);
+        if let Some(in_row) = self.staged.get(&id).map(|rows| rows[self.current_row].clone()) {
+            let offset = self.indices.rem(index, in_row.len() as i64);
+            return self.pick(offset, |position| in_row[position].clone());
         }
         let (graph, node) = (self.graph, self.graph.node(id));
         let extent = reduced_extent(graph, node);
@@ -130,35 +137,58 @@ impl Emitter<'_> {
         total.expect("a reduction of nothing has been simplified away")
     }
 
-    /// The results at `index`, out of those of the current row.
-    fn staged_results(&mut self, mut in_row: Vec<Regs>, index: Index) -> Regs {
-        let offset = self.indices.rem(index, in_row.len() as i64);
-        if let Some(offset) = offset.as_constant() {
-            return in_row.swap_remove(offset as usize);
-        }
-        let offset = self.register(offset);
-        let chosen = in_row.into_iter().zip(0..).reduce(|(earlier, _), (results, position)| {
-            let is_this = self.b.compare_with(Comparison::Eq, offset, position);
-            (self.select_all(is_this, &results, &earlier), position)
-        });
-        chosen.expect("a row has a result").0
+    /// The registers at `index` of a table of them.
+    fn pick(&mut self, index: Index, table: impl Fn(usize) -> Regs) -> Regs {
+        let ((least, greatest), index) = (self.indices.range(index), self.register(index));
+        (least + 1..=greatest).fold(table(least as usize), |earlier, position| {
+            let is_this = self.b.compare_with(Comparison::Eq, index, position);
+            self.select_all(is_this, &table(position as usize), &earlier)
+        })
     }
 
-    fn fold(&mut self, node: &Node, body: &Graph, index: Index) -> Regs {
+    /// Computes and remembers the elements at `index`, and at the neighbours that the thread will want next.
+    fn fold(&mut self, node: &Node, body: &Graph, index: Index) {
+        /// Rows that are loaded before any is combined, to overlap their latencies.
+        const UNROLL: usize = 4;
         let count = node.results().len();
         let (dims, length) = (&self.graph.ty(node.result()).dims, self.graph.ty(node.operands[count]).dims[0]);
-        let coordinates = self.indices.coordinates(index, dims);
-        let initial = self.all_elements(&node.operands[..count], index);
+        let wanted = (self.schedule.jam * self.schedule.width).min(FOLDED_TOGETHER);
+        let together = wanted.gcd(&dims[1]).gcd(&(self.indices.step(index) as usize)) as i64;
+        let first = index.plus(-index.constant.rem_euclid(together));
+        let coordinates = self.indices.coordinates(first, dims);
+        let initial =
+            (0..together).flat_map(|offset| self.all_elements(&node.operands[..count], first.plus(offset))).collect();
         let [start, end] = [0, 1].map(|bound| {
             let bound = self.element(node.operands[2 * count + bound], coordinates[0]);
             let bound = self.b.convert(bound, self.index_type, true);
             self.b.binary_with(Binary::MinUnsigned, bound, length as i64)
         });
-        self.carrying_loop(start, end, length, initial, |emitter, total, position| {
-            let source = emitter.indices.join(position, dims[1], coordinates[1]);
-            let elements = emitter.all_elements(&node.operands[count..2 * count], source);
-            emitter.combine(body, &total, &elements)
-        })
+
+        let unroll = if self.b.has_special_functions() && length > 2 * dims[0] { UNROLL } else { 1 };
+        let (zero, rows, last) = (self.integer(0), self.b.sub(end, start), self.b.binary_with(Binary::Sub, end, 1));
+        let trips = self.b.binary_with(Binary::Add, rows, unroll as i64 - 1);
+        let trips = self.b.binary_with(Binary::ShiftRight, trips, unroll.ilog2().into());
+        // No trip is special, so the variable's range must never be a single value.
+        let totals = self.carrying_loop(zero, trips, length + 1, initial, |emitter, totals, trip| {
+            (0..unroll as i64).fold(totals, |totals, step| {
+                let offset = emitter.indices.join(trip, unroll, Index::constant(step));
+                let offset = emitter.register(offset);
+                let row = emitter.b.add(start, offset);
+                let exists =
+                    if step == 0 { emitter.b.truth(true) } else { emitter.b.compare(Comparison::Lt, row, end) };
+                let row = if step == 0 { row } else { emitter.b.min(row, last) };
+                let row = emitter.bind(row, length);
+                let source = emitter.indices.join(row, dims[1], coordinates[1]);
+                let next = |(total, offset): (&[Reg], i64)| {
+                    let elements = emitter.all_elements(&node.operands[count..2 * count], source.plus(offset));
+                    let combined = emitter.combine(body, total, &elements);
+                    emitter.select_all(exists, &combined, total)
+                };
+                totals.chunks(count).zip(0..).flat_map(next).collect()
+            })
+        });
+        let places = iproduct!(0..together, node.results()).map(|(offset, result)| (result, first.plus(offset)));
+        self.elements.extend(places.zip(totals));
     }
 
     /// A loop over `start..end`, within `0..extent`, that passes values from each iteration to the next.

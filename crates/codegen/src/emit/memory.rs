@@ -1,11 +1,37 @@
 //! Indices as registers, and loads and stores as wide as their alignment allows.
 
+use std::rc::Rc;
+
 use ferrox_ir::{ElementType, Value};
 use ferrox_kernel::{Address, Array, Binary, Comparison, Reg, Type, Unary};
 
 use super::Emitter;
 use crate::access::{Start, Within};
 use crate::index::{Atom, Frequency, Index};
+
+/// Where a stored value is.
+#[derive(Clone)]
+pub(super) enum Place {
+    /// Every thread has all of its elements.
+    Registers(Rc<[Reg]>),
+    Memory(Memory),
+}
+
+#[derive(Clone)]
+pub(super) struct Memory {
+    pub array: Array,
+    pub base: Index,
+    /// The size and the stride of each of the value's axes.
+    pub axes: Vec<(usize, i64)>,
+    /// Whether the kernel stores to it before it has done reading, so that a load cannot move.
+    pub changes: bool,
+}
+
+impl Memory {
+    pub fn dense(array: Array, count: usize) -> Self {
+        Self { array, base: Index::constant(0), axes: vec![(count, 1)], changes: false }
+    }
+}
 
 impl Emitter<'_> {
     /// An index variable for `reg`, which holds a number in `0..extent`.
@@ -114,17 +140,24 @@ impl Emitter<'_> {
         1 << self.indices.step(index).trailing_zeros().min((16 / element.bytes()).ilog2())
     }
 
+    /// Where in its array an element of a value is.
+    pub(super) fn locate(&mut self, memory: &Memory, index: Index) -> Index {
+        let offset = self.indices.strided(index, memory.axes.iter().copied());
+        if memory.base == Index::constant(0) { offset } else { self.indices.sum([(memory.base, 1), (offset, 1)]) }
+    }
+
     /// Loads the whole vector around an element and remembers the others; pruning drops those that go unused.
-    pub(super) fn load(&mut self, input: Value, array: Array, index: Index) -> Reg {
-        let ty = self.graph.ty(input);
-        let length = self.vector_length(ty.element, index).min(1 << ty.count().trailing_zeros());
-        let first = index.plus(-index.constant.rem_euclid(length));
-        let address = self.address(array, first);
-        for (offset, stored) in self.b.load_hoisted(address, length as usize).into_iter().enumerate() {
+    pub(super) fn load(&mut self, value: Value, memory: &Memory, index: Index) -> Reg {
+        let (ty, place) = (self.graph.ty(value), self.locate(memory, index));
+        let length = self.vector_length(ty.element, place).min(1 << ty.count().trailing_zeros());
+        let before = place.constant.rem_euclid(length);
+        let (address, length) = (self.address(memory.array, place.plus(-before)), length as usize);
+        let vector = if memory.changes { self.b.load(address, length) } else { self.b.load_hoisted(address, length) };
+        for (offset, stored) in (-before..).zip(vector) {
             let reg = ferrox_maths::from_storage(&mut self.b, ty.element, stored);
-            self.elements.insert((input, first.plus(offset as i64)), reg);
+            self.elements.insert((value, index.plus(offset)), reg);
         }
-        self.elements[&(input, index)]
+        self.elements[&(value, index)]
     }
 
     /// Stores elements of the output at `position`, joining aligned neighbours.

@@ -3,8 +3,11 @@
 mod elements;
 mod memory;
 mod outputs;
+mod slices;
 mod stages;
 mod threads;
+
+use std::mem::{replace, take};
 
 use ferrox_ir::{Graph, NodeId, Op, Value};
 use ferrox_kernel::{Access, Array, Builder, Kernel, Reg, Regs, Type};
@@ -12,7 +15,10 @@ use ferrox_target::Target;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
+use self::memory::{Memory, Place};
+pub use self::slices::{REPLICATED, emit_slices, is_updated_in_place};
 use crate::access::Start;
+use crate::cost::Estimate;
 use crate::group::{Group, in_place_targets, strip_reshapes};
 use crate::index::{Index, Indices, TermsId};
 use crate::plan::{Plan, plan};
@@ -22,7 +28,7 @@ use crate::schedule::Schedule;
 pub struct FusedKernel {
     pub kernel: Kernel,
     pub blocks: u32,
-    pub seconds: f64,
+    pub estimate: Option<Estimate>,
     /// For each result, how it may share memory with the operands.
     pub sharing: Vec<Sharing>,
 }
@@ -41,8 +47,9 @@ struct Emitter<'a> {
     b: Builder,
     indices: Indices,
     index_type: Type,
-    /// The array of each operand, and of each result.
-    inputs: Vec<Array>,
+    /// Where the graph's parameters are, and whichever other values have been stored.
+    places: FxHashMap<Value, Place>,
+    /// The array of each of a fusion's results.
     outputs: Vec<Array>,
     /// The register of each index variable.
     variables: Vec<Reg>,
@@ -70,38 +77,63 @@ pub fn emit(fusion: &Graph, target: &Target) -> Option<FusedKernel> {
     let storage = |value| ferrox_maths::storage(fusion.ty(value).element);
     let inputs = fusion.parameters().iter().enumerate().map(|(position, &input)| {
         let overwritten = sharing.iter().any(|sharing| sharing.operands().contains(&position));
-        b.buffer(storage(input), if overwritten { Access::ReadWrite } else { Access::Read })
+        let array = b.buffer(storage(input), if overwritten { Access::ReadWrite } else { Access::Read });
+        (input, Place::Memory(Memory::dense(array, fusion.ty(input).count())))
     });
-    let inputs = inputs.collect();
+    let places = inputs.collect();
     let outputs = fusion.results().iter().map(|&output| b.buffer(storage(output), Access::ReadWrite)).collect();
     // Sums of indices overshoot before they are clamped, so 32 bits must hold more than the largest array.
     let is_large = fusion.nodes().any(|(_, node)| fusion.ty(node.result()).count() > (3 << 29));
-    let mut emitter = Emitter {
-        graph: fusion,
-        schedule: plan.schedule,
-        has_rows: b.truth(true),
-        b,
-        indices: Indices::new(),
-        index_type: if is_large { Type::I64 } else { Type::I32 },
-        inputs,
-        outputs,
-        variables: Vec::new(),
-        sums: FxHashMap::default(),
-        elements: FxHashMap::default(),
-        starts: FxHashMap::default(),
-        staged: FxHashMap::default(),
-        rows: Vec::new(),
-        current_row: 0,
-        lane: Index::constant(0),
-        slot: Index::constant(0),
-    };
+    let mut emitter = Emitter { places, outputs, ..Emitter::new(fusion, plan.schedule, b, is_large) };
     emitter.kernel(&plan.survey);
-    Some(FusedKernel {
-        kernel: emitter.b.finish(),
-        blocks: plan.schedule.blocks() as u32,
-        seconds: plan.seconds,
-        sharing,
-    })
+    let (kernel, blocks) = (emitter.b.finish(), plan.schedule.blocks() as u32);
+    Some(FusedKernel { kernel, blocks, estimate: Some(plan.estimate), sharing })
+}
+
+/// What the emitter knows of the values of one graph.
+struct Scope<'a> {
+    graph: &'a Graph,
+    places: FxHashMap<Value, Place>,
+    elements: FxHashMap<(Value, Index), Reg>,
+    starts: FxHashMap<Start, (Index, Reg)>,
+}
+
+impl<'a> Emitter<'a> {
+    fn new(graph: &'a Graph, schedule: Schedule, mut b: Builder, has_large_arrays: bool) -> Self {
+        Self {
+            graph,
+            schedule,
+            has_rows: b.truth(true),
+            b,
+            indices: Indices::new(),
+            index_type: if has_large_arrays { Type::I64 } else { Type::I32 },
+            places: FxHashMap::default(),
+            outputs: Vec::new(),
+            variables: Vec::new(),
+            sums: FxHashMap::default(),
+            elements: FxHashMap::default(),
+            starts: FxHashMap::default(),
+            staged: FxHashMap::default(),
+            rows: Vec::new(),
+            current_row: 0,
+            lane: Index::constant(0),
+            slot: Index::constant(0),
+        }
+    }
+
+    /// Turns to a region, and returns the scope to go back to.
+    fn enter(&mut self, region: &'a Graph, arguments: Vec<Place>) -> Scope<'a> {
+        Scope {
+            graph: replace(&mut self.graph, region),
+            places: replace(&mut self.places, region.parameters().iter().copied().zip(arguments).collect()),
+            elements: take(&mut self.elements),
+            starts: take(&mut self.starts),
+        }
+    }
+
+    fn leave(&mut self, outside: Scope<'a>) {
+        Scope { graph: self.graph, places: self.places, elements: self.elements, starts: self.starts } = outside;
+    }
 }
 
 impl Sharing {

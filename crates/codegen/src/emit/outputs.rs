@@ -1,10 +1,11 @@
 //! Computes and stores each output, as its role says. Within a role, all loads come before the stores.
 
-use ferrox_ir::{Node, Op};
-use ferrox_kernel::{Address, Comparison, Reg, Regs};
+use ferrox_ir::{Node, Op, Value};
+use ferrox_kernel::{Comparison, Reg, Regs};
 use itertools::{Itertools, iproduct};
 
 use super::Emitter;
+use super::memory::Memory;
 use super::threads::Chunk;
 use crate::access::Within;
 use crate::group::in_place_targets;
@@ -161,24 +162,29 @@ impl<'a> Emitter<'a> {
 
     /// An update is alone in its kernel, and all of its results are outputs, in order.
     pub(super) fn scatter_outputs(&mut self, survey: &Survey) {
-        if survey.roles[0] != Role::Scatter {
-            return;
+        if survey.roles[0] == Role::Scatter {
+            let node = self.graph.producer(self.graph.results()[0]);
+            let targets = self.outputs.iter().map(|&array| Memory::dense(array, self.graph.ty(node.result()).count()));
+            self.scatter(node, self.rows[0], self.has_rows, &targets.collect_vec());
         }
+    }
+
+    /// Takes the steps of one lane of an update, if it `exists`.
+    pub(super) fn scatter(&mut self, node: &Node, lane: Index, exists: Reg, targets: &[Memory]) {
         let graph = self.graph;
-        let node = graph.producer(graph.results()[0]);
         let Op::Update(body) = &node.op else { unreachable!("only an update scatters") };
         let (offsets, values) = node.operands[node.results().len()..].split_first().expect("it has offsets");
         let (steps, size) = (graph.ty(*offsets).dims[1], graph.ty(node.result()).count());
         let step = |emitter: &mut Self, nothing: Regs, step: Index| {
-            let index = emitter.indices.join(emitter.rows[0], steps, step);
+            let index = emitter.indices.join(lane, steps, step);
             let (offset, new) = (emitter.element(*offsets, index), emitter.all_elements(values, index));
             let inside = emitter.b.compare_with(Comparison::LtUnsigned, offset, size as i64);
-            let applies = emitter.b.and(emitter.has_rows, inside);
-            let places = node
-                .results()
-                .zip(&emitter.outputs)
-                .map(|(result, &array)| (graph.ty(result).element, Address { array, index: offset, offset: 0 }));
-            let places = places.collect_vec();
+            let (applies, offset) = (emitter.b.and(exists, inside), emitter.bind(offset, size));
+            let place = |(result, target): (Value, &Memory)| {
+                let place = emitter.locate(target, offset);
+                (graph.ty(result).element, emitter.address(target.array, place))
+            };
+            let places = node.results().zip(targets).map(place).collect_vec();
             emitter.b.when(applies, |b| {
                 let stored = places.iter().map(|&(element, address)| (element, b.load(address, 1)[0])).collect_vec();
                 let old = stored.into_iter().map(|(element, stored)| ferrox_maths::from_storage(b, element, stored));

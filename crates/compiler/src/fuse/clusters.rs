@@ -1,14 +1,13 @@
 //! The state of fusion: the clusters, and who stores and reads each value.
 
 use cranelift_entity::{EntitySet, PrimaryMap, SecondaryMap, entity_impl};
-use ferrox_codegen::{Group, Plan, is_fusible, plan, strip_reshapes};
+use ferrox_codegen::{Estimate, Group, Plan, Seeds, is_fusible, plan, strip_reshapes};
 use ferrox_ir::{Graph, NodeId, Op, Value};
 use ferrox_target::Target;
 use itertools::Itertools;
 use rayon::prelude::*;
 use smallvec::SmallVec;
 
-use super::seed::Seeds;
 use crate::CompileError;
 
 /// Instructions past which a kernel takes in nothing more, because assembly time grows faster than length.
@@ -32,12 +31,6 @@ pub struct Cluster {
     pub before: Vec<ClusterId>,
 }
 
-#[derive(Clone, Copy)]
-pub struct Estimate {
-    pub seconds: f64,
-    pub code: f64,
-}
-
 pub struct Clusters<'a> {
     pub graph: &'a Graph,
     pub target: &'a Target,
@@ -52,12 +45,7 @@ pub struct Clusters<'a> {
 
 impl Cluster {
     pub fn planned(roots: Vec<NodeId>, plan: Plan) -> Self {
-        Self {
-            roots,
-            kernel: Some(Estimate { seconds: plan.seconds, code: plan.code }),
-            inputs: plan.inputs,
-            ..Self::default()
-        }
+        Self { roots, kernel: Some(plan.estimate), inputs: plan.inputs, ..Self::default() }
     }
 
     pub fn seconds(&self) -> f64 {

@@ -9,7 +9,6 @@ mod extract;
 mod merge;
 mod order;
 mod recompute;
-mod seed;
 
 use ferrox_ir::{Graph, Op, rewrite_graph};
 use ferrox_target::Target;
@@ -37,7 +36,7 @@ fn fuse(graph: &Graph, target: &Target, repeats: bool) -> Result<Graph, CompileE
         return Err(error);
     }
 
-    let mut clusters = Clusters::new(&graph, target, repeats, seed::roots(&graph))?;
+    let mut clusters = Clusters::new(&graph, target, repeats, ferrox_codegen::roots(&graph))?;
     // Launches do not count yet: merging saves them too, and without computing anything twice.
     clusters.recompute(false);
     clusters.merge(Partners::Readers);

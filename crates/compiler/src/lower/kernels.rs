@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrox_codegen::Sharing;
+use ferrox_codegen::{Estimate, Sharing};
 use ferrox_ir::{Graph, Node, Op, TensorType, Value};
 use ferrox_kernel::{Kernel, Sequence, Slot, Step};
 use ferrox_program::CompiledKernel;
@@ -22,7 +22,7 @@ pub struct Generated {
     pub kernels: Vec<usize>,
     /// For each result; empty if no result may share memory with an operand.
     pub sharing: Vec<Sharing>,
-    pub seconds: Option<f64>,
+    pub estimate: Option<Estimate>,
 }
 
 pub struct Kernels {
@@ -92,7 +92,7 @@ impl Kernels {
 
 fn key(graph: &Graph, node: &Node) -> Option<Key> {
     match node.op {
-        Op::Fusion(_) => Some((node.op.clone(), Vec::new())),
+        Op::Fusion(_) | Op::Slices { .. } => Some((node.op.clone(), Vec::new())),
         Op::Sort { .. } => Some((node.op.clone(), graph.types(&node.operands))),
         _ => None,
     }
@@ -108,21 +108,24 @@ fn collect_keys(graph: &Graph, keys: &mut Vec<Key>) {
 }
 
 fn generate((op, operands): &Key, target: &Target) -> Result<Generated, CompileError> {
-    let (sequence, sharing, seconds) = match op {
+    let (sequence, sharing, estimate) = match op {
         Op::Sort { axis, comparator } => {
             (ferrox_algorithms::sort(operands, *axis, comparator, target), Vec::new(), None)
         }
-        Op::Fusion(body) => {
-            let fused = ferrox_codegen::emit(body, target)
-                .ok_or_else(|| CompileError::Internal(format!("no kernel for {body}")))?;
+        Op::Fusion(body) | Op::Slices { body, .. } => {
+            let fused = match op {
+                Op::Slices { slicing, .. } => ferrox_codegen::emit_slices(slicing, body, target).ok(),
+                _ => ferrox_codegen::emit(body, target),
+            };
+            let fused = fused.ok_or_else(|| CompileError::Internal(format!("no kernel for {body}")))?;
             let buffers = (0..body.parameters().len())
                 .map(Slot::Input)
                 .chain((0..body.results().len()).map(Slot::Output))
                 .collect();
             let step = Step { kernel: fused.kernel.into(), blocks: fused.blocks, buffers, scalars: Vec::new() };
-            (Sequence { steps: vec![step], scratch_bytes: Vec::new() }, fused.sharing, Some(fused.seconds))
+            (Sequence { steps: vec![step], scratch_bytes: Vec::new() }, fused.sharing, fused.estimate)
         }
         _ => unreachable!("{} has no key", op.name()),
     };
-    Ok(Generated { sequence, kernels: Vec::new(), sharing, seconds })
+    Ok(Generated { sequence, kernels: Vec::new(), sharing, estimate })
 }

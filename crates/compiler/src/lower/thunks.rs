@@ -4,7 +4,7 @@
 //! place, is made in that destination if it is free by then. Whatever ends up elsewhere is copied at the end.
 
 use cranelift_entity::SecondaryMap;
-use ferrox_codegen::Sharing;
+use ferrox_codegen::{Estimate, Sharing};
 use ferrox_ir::{Graph, Node, NodeId, Op, Value};
 use ferrox_kernel::Slot;
 use ferrox_program::{Gemm, Launch, SequentialThunk, Thunk, ThunkInfo, ThunkKind};
@@ -137,7 +137,7 @@ impl Region<'_, '_> {
                 Slot::Scratch(index) => scratch[index],
             });
             let buffers = buffers.map(|buffer| self.lowering.buffers.slice(buffer)).collect();
-            let info = self.info(node, step.kernel.name.trim_end_matches("_kernel"), generated.seconds);
+            let info = self.info(node, step.kernel.name.trim_end_matches("_kernel"), generated.estimate);
             self.push(
                 info,
                 ThunkKind::Kernel(Launch { kernel, blocks: step.blocks, buffers, scalars: step.scalars.clone() }),
@@ -270,13 +270,13 @@ impl Region<'_, '_> {
         }
     }
 
-    fn info(&mut self, node: &Node, annotation: &str, predicted_seconds: Option<f64>) -> ThunkInfo {
+    fn info(&mut self, node: &Node, annotation: &str, estimate: Option<Estimate>) -> ThunkInfo {
         ThunkInfo {
             id: self.next_id(),
             annotation: annotation.into(),
             location: node.location.clone(),
-            predicted_seconds,
-            predicted_bytes: None,
+            predicted_seconds: estimate.map(|estimate| estimate.seconds),
+            predicted_bytes: estimate.map(|estimate| estimate.bytes),
         }
     }
 

@@ -27,6 +27,8 @@ fn translate(b: &mut Builder, uses: &Uses, node: &Node, operands: &[Value]) -> V
     match &node.op {
         Op::While { .. } | Op::Repeat { .. } => control::simplify_loop(b, &node.op, operands, used()),
         Op::Case(branches) => control::simplify_case(b, branches, operands, &used()),
+        // Its kernel has been shown to fit as it is.
+        Op::Slices { .. } => b.push(node.op.clone(), operands),
         op => {
             let mut op = op.clone();
             op.regions_mut().into_iter().for_each(|region| *region = run(region).into());

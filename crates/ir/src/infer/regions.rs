@@ -83,6 +83,13 @@ pub(super) fn results(op: &Op, operands: &[&TensorType]) -> Rule<Types> {
             branches.iter().try_for_each(|branch| check_signature(branch, &arguments, &results))?;
             results.into()
         }
+        Op::Slices { slicing, body } => {
+            let wholes = |values: &[Value], axes: &[Vec<Option<usize>>]| -> Types {
+                values.iter().zip_eq(axes).map(|(&value, axes)| slicing.whole(body.ty(value), axes)).collect()
+            };
+            ensure!(wholes(body.parameters(), &slicing.operand_axes) == owned(operands), "the slices do not fit");
+            wholes(body.results(), &slicing.result_axes)
+        }
         Op::Fusion(body) => {
             let results = body.types(body.results());
             check_signature(body, &owned(operands), &results)?;

@@ -3,9 +3,10 @@
 use std::hash::BuildHasher;
 
 use cranelift_entity::{EntitySet, SecondaryMap};
-use ferrox_codegen::{in_place_targets, is_fusible, strip_reshapes};
 use ferrox_ir::{BinaryOp, Graph, Node, NodeId, Op, Value};
 use rustc_hash::FxBuildHasher;
+
+use crate::group::{in_place_targets, is_fusible, strip_reshapes};
 
 /// Operands in one first cluster, which bounds the length of its kernel and the number of its buffers.
 const MOST_OPERANDS: u32 = 380;

@@ -1,0 +1,106 @@
+//! Rough times of a loop in its two forms. They need only tell apart cases that usually differ tenfold.
+
+use ferrox_codegen::{REPLICATED, UNROLLED, in_place_targets, launch_seconds};
+use ferrox_ir::{Graph, Node, Op};
+use ferrox_target::Target;
+
+/// Iterations that a loop with no known count is taken to run.
+const UNKNOWN_COUNT: f64 = 16.0;
+/// Testing a condition between the nodes of a CUDA graph costs this many launches.
+const LAUNCHES_FOR_A_TEST: f64 = 3.0;
+/// Instructions that one processor of a GPU executes in a cycle, over all its threads.
+const GPU_WIDTH: f64 = 100.0;
+/// How many times cheaper a multiply-add is in a library's product.
+const LIBRARY_ADVANTAGE: f64 = 8.0;
+const CYCLES_PER_DEPENDENT_INSTRUCTION: f64 = 3.5;
+const CYCLES_PER_BARRIER: f64 = 80.0;
+/// Arrays larger than a processor's own cache reach it at this rate.
+const CACHE_BYTES: usize = 128 << 10;
+const UNCACHED_BYTES_PER_CYCLE: f64 = 24.0;
+
+/// The sum of `cost` over every node that runs, as often as it runs.
+fn total(graph: &Graph, cost: &impl Fn(&Graph, &Node) -> f64) -> f64 {
+    let of = |node: &Node| {
+        let inner = node.op.regions().into_iter().map(|region| total(region, cost));
+        match node.op {
+            Op::Repeat { count, .. } => count as f64 * inner.sum::<f64>(),
+            Op::While { .. } => UNKNOWN_COUNT * (cost(graph, node) + inner.sum::<f64>()),
+            Op::Case(_) => cost(graph, node) + inner.fold(0.0, f64::max),
+            _ => cost(graph, node),
+        }
+    };
+    graph.nodes().map(|(_, node)| of(node)).sum()
+}
+
+/// How many elements the node computes, and the instructions for each.
+fn work(graph: &Graph, node: &Node, target: &Target) -> (usize, f64) {
+    let count = |value| graph.ty(value).count();
+    match &node.op {
+        Op::Parameter(..) | Op::Constant(_) | Op::Barrier => (0, 0.0),
+        Op::Broadcast { .. } if count(node.operands[0]) > REPLICATED => (count(node.result()), 1.0),
+        op if op.is_view() || op.is_control_flow() => (0, 0.0),
+        Op::Reduce { .. } | Op::Sort { .. } => (count(node.operands[0]), 1.0),
+        Op::Dot(dot) => (
+            count(node.result()) * graph.ty(node.operands[0]).sizes_of(&dot.lhs_contracting).iter().product::<usize>(),
+            1.0 / LIBRARY_ADVANTAGE,
+        ),
+        Op::Scatter { .. } | Op::Update(_) => (count(node.operands[node.operands.len() - 1]), 6.0),
+        _ if !in_place_targets(graph, node).is_empty() => (count(node.operands[1]), 2.0),
+        op => (count(node.result()), target.op_cost(op, graph.ty(node.result()).element)),
+    }
+}
+
+fn instructions(graph: &Graph, target: &Target) -> f64 {
+    total(graph, &|graph, node| Some(work(graph, node, target)).map_or(0.0, |(count, each)| count as f64 * each))
+}
+
+fn instructions_per_second(target: &Target) -> f64 {
+    target.processors as f64 * target.clock_hz * if target.is_gpu() { GPU_WIDTH } else { 1.0 }
+}
+
+pub fn step_by_step(graph: &Graph, target: &Target) -> f64 {
+    let launches = total(graph, &|graph, node| match &node.op {
+        Op::While { .. } | Op::Case(_) => LAUNCHES_FOR_A_TEST + 1.0,
+        // Every body has a first parameter, and at least one kernel.
+        Op::Parameter(0, _) | Op::Dot(_) | Op::Scatter { .. } | Op::Sort { .. } | Op::Convolution(_) => 1.0,
+        Op::Cholesky { .. } | Op::TriangularSolve(_) | Op::Linalg(_) | Op::Fft { .. } => 4.0,
+        Op::Reduce { .. } if graph.ty(node.operands[0]).count() > UNROLLED * graph.ty(node.result()).count() => 0.5,
+        _ => 0.0,
+    });
+    // Between kernels the values go through memory, which about doubles the work.
+    launches * launch_seconds(target) + 2.0 * instructions(graph, target) / instructions_per_second(target)
+}
+
+/// Whether a slice's work is small enough for its graph to be worth decomposing.
+pub fn is_promising(slice: &Graph, slices: usize, step_by_step: f64, target: &Target) -> bool {
+    instructions(slice, target) / instructions_per_second(target) * slices.max(target.processors) as f64 <= step_by_step
+}
+
+/// The numbers of threads that a slice could have.
+pub fn thread_counts(slice: &Graph, target: &Target) -> Vec<usize> {
+    let has_more_than = |limit: usize| slice.any_node(&|graph, node| work(graph, node, target).0 > limit);
+    let blocks = [(REPLICATED, 32), (32, 64), (128, 128), (512, 256), (4096, 512)]
+        .into_iter()
+        .filter(|&(limit, _)| target.is_gpu() && has_more_than(limit));
+    blocks.map(|(_, threads)| threads).chain([1]).collect()
+}
+
+pub fn in_one_kernel(slice: &Graph, slices: usize, threads: usize, target: &Target) -> f64 {
+    let each_thread = total(slice, &|graph, node| {
+        let (count, each) = work(graph, node, target);
+        each * if count <= REPLICATED { count } else { count.div_ceil(threads) } as f64
+    });
+    if !target.is_gpu() {
+        return each_thread * slices.div_ceil(target.processors) as f64 / target.clock_hz;
+    }
+    let waits = total(slice, &|graph, node| match &node.op {
+        Op::Reduce { .. } if threads > 1 => CYCLES_PER_BARRIER,
+        Op::Broadcast { .. } if graph.ty(node.operands[0]).bytes() > CACHE_BYTES => {
+            graph.ty(node.operands[0]).bytes() as f64 / UNCACHED_BYTES_PER_CYCLE
+        }
+        _ => 0.0,
+    });
+    let on_each_processor = (slices * threads).div_ceil(target.processors) as f64;
+    let latency = (each_thread * CYCLES_PER_DEPENDENT_INSTRUCTION + waits) * (on_each_processor / 1024.0).max(1.0);
+    latency.max(on_each_processor * each_thread / GPU_WIDTH) / target.clock_hz
+}

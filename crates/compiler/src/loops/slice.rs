@@ -1,0 +1,60 @@
+//! Undoes `vmap`: the graph of one slice, in which every cut axis has size 1.
+
+use std::sync::Arc;
+
+use ferrox_ir::{Builder, Dims, Graph, Op, SliceAxis, Slicing, TensorType, Value, other_axes};
+use itertools::Itertools;
+
+use super::axes::{AxisClasses, Class, Numbering};
+use super::predicate::assuming;
+
+/// How `graph` is cut along `cut`, and what each slice computes.
+pub fn one_of(graph: &Graph, classes: &AxisClasses, cut: &[Class]) -> (Slicing, Graph) {
+    let axes = |values: &[Value]| {
+        values
+            .iter()
+            .map(|&value| cut.iter().map(|&class| classes.axis(graph, &classes.top, value, class)).collect())
+            .collect()
+    };
+    let size =
+        |&class: &Class| graph.results().iter().map(|&value| classes.size(graph, value, class)).max().unwrap_or(1);
+    let slicing = Slicing {
+        counts: cut.iter().map(size).collect(),
+        operand_axes: axes(graph.parameters()),
+        result_axes: axes(graph.results()),
+        threads: 1,
+    };
+    (slicing, shrink(graph, classes, &classes.top, cut))
+}
+
+fn shrink(graph: &Graph, classes: &AxisClasses, numbering: &Numbering, cut: &[Class]) -> Graph {
+    let cut_axes = |value: Value| cut.iter().filter_map(move |&class| classes.axis(graph, numbering, value, class));
+    let shrunk = |value: Value| {
+        let mut dims: Dims = graph.ty(value).dims.clone();
+        cut_axes(value).for_each(|axis| dims[axis] = 1);
+        TensorType { element: graph.ty(value).element, dims }
+    };
+    let (mut b, parameters) = Builder::with_parameters(graph.parameters().iter().map(|&value| shrunk(value)));
+    let results = b.inline_with(graph, &parameters, |b, node, operands| {
+        let (mut op, result) = (node.op.clone(), node.result());
+        let inner = numbering.regions.get(&graph.producer_id(result)).into_iter().flatten();
+        op.regions_mut()
+            .into_iter()
+            .zip(inner)
+            .for_each(|(region, numbering)| *region = Arc::new(shrink(region, classes, numbering, cut)));
+        match &mut op {
+            Op::Broadcast { dims, .. } | Op::Reshape(dims) | Op::DynamicSlice(dims) => *dims = shrunk(result).dims,
+            Op::Iota { ty, .. } => *ty = shrunk(result),
+            Op::Slice(axes) => cut_axes(result).for_each(|axis| axes[axis] = SliceAxis::range(0, 1)),
+            Op::Gather { indexing, sizes } => {
+                let kept = other_axes(sizes.len(), &[&indexing.collapsed_axes, &indexing.operand_batch_axes]);
+                let windows = cut_axes(node.operands[0]).filter(|axis| kept.contains(axis)).collect_vec();
+                windows.into_iter().for_each(|axis| sizes[axis] = 1);
+            }
+            Op::While { condition, body } => *body = assuming(condition, body),
+            _ => {}
+        }
+        b.push(op, operands)
+    });
+    b.finish(&results)
+}
