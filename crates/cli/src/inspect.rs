@@ -55,7 +55,7 @@ impl Inspect {
                 let graph = ferrox_compiler::graph_after(pass, &module, &self.target(saved.as_ref())?);
                 module.main = graph.context("there is no such pass")??;
             }
-            return Ok(module.to_string());
+            return Ok(format!("{module}\n"));
         }
         let program = match saved {
             Some(Saved { compiled: Some((program, _)), .. }) if self.target.is_none() => program,
@@ -77,7 +77,9 @@ impl Inspect {
         Ok(match (&self.target, saved) {
             (Some(gpu), _) => unstable::named_target(gpu)?,
             (None, None) => unstable::target(&program::device()?).clone(),
-            (None, Some(Saved { compiled: Some((program, _)), .. })) => program.target.clone(),
+            (None, Some(Saved { compiled: Some((program, _)), .. })) => {
+                program.target.clone().with_configured_op_profiles()?
+            }
             (None, Some(Saved { architecture: Architecture::Cpu, .. })) => Target::cpu(),
             (None, Some(Saved { architecture: Architecture::Gpu(capability), device, .. })) => {
                 unstable::named_target(device).or_else(|_| unstable::named_target(&capability.to_string()))?

@@ -9,6 +9,7 @@ use ferrox_target::Target;
 use crate::convolution::ConvolutionLibrary;
 use crate::driver::{self, Card, Version};
 use crate::libraries;
+use crate::routines::Routines;
 
 /// Without a driver, libraries are looked for as if it were the newest.
 const NEWEST_DRIVER: Version = Version(13, 0);
@@ -23,7 +24,7 @@ pub struct Inventory {
 
 pub struct InstalledLibrary {
     pub name: &'static str,
-    /// What it speeds up.
+    /// What it is used for.
     pub purpose: &'static str,
     pub path: Option<PathBuf>,
     /// The requirement that has pip install a version which the driver can run.
@@ -41,6 +42,7 @@ pub fn inventory() -> Inventory {
         path,
         requirement: if version.0 < 13 { for_12 } else { for_13 }.into(),
     };
+    let [solver, fft] = Routines::find(version).paths();
     let libraries = vec![
         entry(
             Library::Gemm,
@@ -54,6 +56,8 @@ pub fn inventory() -> Inventory {
             ConvolutionLibrary::find().path(),
             ["nvidia-cudnn-cu12==9.*", "nvidia-cudnn-cu13==9.*"],
         ),
+        entry(Library::Solver, "factorisations", solver, ["nvidia-cusolver-cu12", "nvidia-cusolver==12.*"]),
+        entry(Library::Fft, "Fourier transforms", fft, ["nvidia-cufft-cu12", "nvidia-cufft==12.*"]),
     ];
     Inventory { driver: driver.map(|Version(major, minor)| (major, minor)), cards, libraries }
 }
