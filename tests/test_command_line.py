@@ -58,7 +58,7 @@ def test_every_form_of_a_program_gives_the_same_result():
     with mlir.make_ir_context():
         operation = ir.Module.parse(text).operation
         forms = [operation.get_asm(enable_debug_info=True), operation.get_asm(print_generic_op_form=True)]
-    forms = [form.encode() for form in [*forms, "\ufeff" + text.replace("\n", "\r\n")]]
+    forms = [form.encode() for form in [*forms, "\ufeff" + text.replace("\n", "\r\n"), text.replace("\n", "\r")]]
     ferrox("compile", LAYER, "-o", "saved")
     expected = ferrox("run", LAYER, "x.npy", "w.npy")
     for form in [*forms, Path("saved").read_bytes()]:

@@ -48,7 +48,9 @@ impl<'a> Scanner<'a> {
         loop {
             match self.rest() {
                 [b' ' | b'\t' | b'\r' | b'\n', ..] => self.offset += 1,
-                [b'/', b'/', ..] => self.offset += self.text[self.offset..].find('\n').unwrap_or(self.rest().len()),
+                rest @ [b'/', b'/', ..] => {
+                    self.offset += rest.iter().take_while(|byte| !matches!(byte, b'\r' | b'\n')).count()
+                }
                 rest => return rest.first().copied(),
             }
         }
