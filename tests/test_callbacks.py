@@ -74,6 +74,19 @@ def test_io_callback_may_keep_its_arguments():
     assert_identical(np.stack(seen), host)
 
 
+@pytest.mark.parametrize("rounds", [1, 2, 5])
+def test_loops_that_run_only_for_their_effects_keep_their_order(rounds):
+    seen = []
+
+    def report(x):
+        for value in (x, x + 10):
+            io_callback(lambda v: seen.append(int(v)), None, value)
+
+    jax.jit(lambda xs: jax.lax.fori_loop(0, rounds, lambda *_: jax.vmap(report)(xs), None))(np.arange(3))
+    jax.effects_barrier()
+    assert seen == [0, 1, 2, 10, 11, 12] * rounds
+
+
 def test_an_exception_in_a_callback_reaches_the_result():
     def fail(_):
         raise ValueError("no luck")

@@ -84,7 +84,9 @@ pub fn roots(graph: &Graph) -> Seeds {
 
 /// Whether the node may ask for an element of an operand more than once.
 fn repeats(graph: &Graph, node: &Node, position: usize) -> bool {
-    let (operand, result) = (graph.ty(node.operands[position]).count(), graph.ty(node.result()).count());
+    // A loop or a branch that runs only for its effects has no result.
+    let Some(result) = node.results().next() else { return false };
+    let (operand, result) = (graph.ty(node.operands[position]).count(), graph.ty(result).count());
     match node.op {
         Op::FoldSegments(_) if (node.results().len()..2 * node.results().len()).contains(&position) => false,
         Op::Pad(_) if position == 0 => result > 2 * operand,

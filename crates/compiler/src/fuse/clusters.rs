@@ -93,6 +93,7 @@ impl<'a> Clusters<'a> {
                     .flatten()
                     .enumerate()
                     .for_each(|(rank, seed)| _ = clusters.add(Cluster { rank, ..seed }));
+                clusters.chain_effects();
                 return Ok(clusters);
             }
         }

@@ -22,6 +22,14 @@ impl Clusters<'_> {
         self.all[id].inputs.iter().map(|&input| self.owner(input)).chain(self.all[id].after.iter().copied())
     }
 
+    /// Keeps calls to the host in the program's order, even where no token links them.
+    pub fn chain_effects(&mut self) {
+        let effects = self.graph.nodes().filter(|(_, node)| node.op.has_effects());
+        for (earlier, later) in effects.filter_map(|(id, _)| self.owners[id]).tuple_windows().collect_vec() {
+            self.try_to_order(earlier, later);
+        }
+    }
+
     /// The clusters ranked between `first` and `last` that must precede `last`, and those that must follow `first`.
     /// `None` if a path through others joins the two.
     pub fn between(&self, first: ClusterId, last: ClusterId) -> Option<[Vec<ClusterId>; 2]> {
