@@ -78,8 +78,8 @@ def test_a_trace_has_shapes_and_types():
 
 
 def test_traces_nest_and_count_every_iteration(matrix):
-    fixed = jax.jit(lambda x: jax.lax.fori_loop(0, 5, lambda _, y: y @ x, x))
-    open_ended = jax.jit(lambda x, count: jax.lax.fori_loop(0, count, lambda _, y: y @ x, x))
+    fixed = jax.jit(lambda x: jax.lax.fori_loop(0, 5, lambda _, y: y @ y, x))
+    open_ended = jax.jit(lambda x, count: jax.lax.fori_loop(0, count, lambda _, y: y @ y, x))
     with ferrox.api_trace() as outer:
         for _ in range(3):  # A GPU replays a graph from the second call on.
             with ferrox.api_trace() as inner:

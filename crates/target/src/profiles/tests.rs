@@ -91,3 +91,15 @@ fn costs_come_from_throughput_or_else_latency_or_else_an_estimate() {
     assert_eq!(costs(&gpu), [16.0, 50.0, 18.0]);
     assert_eq!(costs(&cpu), [18.0, 28.0, 18.0]);
 }
+
+#[test]
+fn the_built_in_table_is_measured_and_serves_every_card() {
+    let profiles = OpProfiles::built_in();
+    assert!(std::ptr::eq(profiles, OpProfiles::built_in()));
+    let table = profiles.get(&card("T4", 7, 5));
+    assert!(table.values().all(|row| row.throughput.is_some()));
+    let throughput = |opcode| table[&(opcode, F32)].throughput.unwrap();
+    let cost = Target::h100().op_cost(&Op::Unary(UnaryOp::Tanh), F32);
+    assert_eq!(cost as f32, (throughput("add") / throughput("tanh")) as f32);
+    assert!(table[&("divide", F64)].clock_cycles > table[&("divide", F32)].clock_cycles);
+}
