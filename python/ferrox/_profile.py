@@ -69,7 +69,7 @@ def profile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profi
     def run() -> Profile:
         positional, named = jax.tree.map(copy, (args, kwargs))
         with Scope(Kind.PROFILE) as scope:
-            jax.block_until_ready(function(*positional, **named))
+            jax.block_until_ready(function(*positional, **named))  # type: ignore[no-untyped-call]
         return Profile(scope.report())
 
     return min((run() for _ in range(_RUNS)), key=lambda profile: profile.total)
