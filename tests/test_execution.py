@@ -95,3 +95,8 @@ def test_an_exported_program_runs():
     exported = jax.export.export(jax.jit(lambda x: x * 2))(host)
     assert exported.platforms == ("ferrox",)
     assert_identical(exported.call(host), host * 2)
+
+
+def test_no_thread_flushes_subnormal_numbers():
+    x = np.full(1 << 18, 1e-30, np.float32)
+    np.testing.assert_array_equal(jax.jit(lambda x: x * 1e-10)(x), x * np.float32(1e-10))

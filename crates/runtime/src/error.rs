@@ -3,6 +3,8 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
+use crate::float_mode::StandardMode;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -69,8 +71,9 @@ impl From<ferrox_target::ProfileError> for Error {
     }
 }
 
-/// Runs `work`, and turns a panic into an internal error.
+/// Runs `work` in the standard floating-point mode, and turns a panic into an internal error.
 pub fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let _mode = StandardMode::enter();
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| {
         let text = payload.downcast_ref::<&str>().copied().or(payload.downcast_ref::<String>().map(String::as_str));
         Err(Error::internal(format!("internal error: {}", text.unwrap_or("a panic without a message"))))

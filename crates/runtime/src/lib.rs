@@ -9,6 +9,7 @@ pub mod device_time;
 mod error;
 mod event;
 pub mod executor;
+mod float_mode;
 mod foreign;
 pub mod host;
 mod loaded;

@@ -1,0 +1,52 @@
+//! The processor's floating-point mode.
+//!
+//! A caller may have subnormal numbers flushed to zero, as jaxlib 0.10 does while it compiles. A thread that is
+//! started then would keep that mode for ever, and results would depend on which thread computed them.
+
+use std::arch::asm;
+
+/// Keeps this thread in the standard mode, and gives the caller's back when it is dropped.
+pub(crate) struct StandardMode(u64);
+
+impl StandardMode {
+    pub fn enter() -> Self {
+        let outer = control();
+        if outer & FLUSHING != 0 {
+            set_control(outer & !FLUSHING);
+        }
+        Self(outer)
+    }
+}
+
+impl Drop for StandardMode {
+    fn drop(&mut self) {
+        if self.0 & FLUSHING != 0 {
+            set_control(self.0);
+        }
+    }
+}
+
+/// The bits of MXCSR, or of FPCR, that flush operands or results.
+const FLUSHING: u64 = if cfg!(target_arch = "x86_64") { 1 << 15 | 1 << 6 } else { 1 << 24 };
+
+fn control() -> u64 {
+    let mut bits = 0u64;
+    // SAFETY: each only copies the register into `bits`.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("stmxcsr [{}]", in(reg) &raw mut bits, options(nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("mrs {}, fpcr", inout(reg) bits, options(nostack, preserves_flags));
+    }
+    bits
+}
+
+fn set_control(bits: u64) {
+    // SAFETY: the value is the mode that Rust assumes, or the one that the caller came with.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("ldmxcsr [{}]", in(reg) &raw const bits, options(nostack));
+        #[cfg(target_arch = "aarch64")]
+        asm!("msr fpcr, {}", in(reg) bits, options(nostack));
+    }
+}
