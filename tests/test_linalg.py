@@ -124,7 +124,7 @@ def check_eig(a):
         assert_close(matrix @ vectors, vectors * factors[..., None, :], roundings=1000)
 
 
-@cases(SQUARE)
+@cases([*SQUARE, ((3, 12, 12), C64), ((6, 6), F32), ((7, 7), F32)])
 def test_eigh(a):
     check_eigh(a + adjoint(a))
 
@@ -137,7 +137,7 @@ def test_eigh_reads_one_triangle(lower):
     assert_close(values, np.linalg.eigvalsh(a, "L" if lower else "U"))
 
 
-@cases(SQUARE + OBLONG)
+@cases([*SQUARE, *OBLONG, ((1030, 10), C64), ((3, 15, 10), C128), ((10, 1030), F64)])
 def test_svd(a):
     check_svd(a, full_matrices=a.dtype != F64)
     assert_close(run(linalg.svd, a, compute_uv=False), np.linalg.svd(a, compute_uv=False))

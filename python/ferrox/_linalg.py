@@ -33,6 +33,10 @@ def _widened(dtype: Any) -> Any:
     return jnp.float32 if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
 
 
+def _real_type(a: Array) -> Any:
+    return jnp.finfo(a.dtype).dtype  # type: ignore[no-untyped-call]
+
+
 def _rank(a: Array) -> int:
     rank: int = jax.core.min_dim(*a.shape[-2:])
     return rank
@@ -49,13 +53,13 @@ def _pivots_to_permutation(pivots: Array, *, permutation_size: int) -> list[Arra
 
 def _eigh(a: Array, *, lower: bool, subset_by_index: Subset, **_: Any) -> list[Array]:
     a = a if lower else a.mT.conj()
-    vectors, values = _call("eigh", [a], (a.shape, a.dtype), (a.shape[:-1], jnp.finfo(a.dtype).dtype))
+    vectors, values = _call("eigh", [a], (a.shape, a.dtype), (a.shape[:-1], _real_type(a)))
     return [array[..., slice(*subset_by_index or (None,))] for array in (vectors, values)]
 
 
 def _svd(a: Array, *, full_matrices: bool, compute_uv: bool, subset_by_index: Subset, **_: Any) -> list[Array]:
     (*batch, rows, columns), rank = a.shape, _rank(a)
-    values_type, subset = ((*batch, rank), jnp.finfo(a.dtype).dtype), slice(*subset_by_index or (None,))
+    values_type, subset = ((*batch, rank), _real_type(a)), slice(*subset_by_index or (None,))
     if not compute_uv:
         return [_call("singular_values", [a], values_type)[0][..., subset]]
     name, left, right = ("svd_full", rows, columns) if full_matrices else ("svd_thin", rank, rank)
@@ -65,7 +69,7 @@ def _svd(a: Array, *, full_matrices: bool, compute_uv: bool, subset_by_index: Su
 
 def _eig(a: Array, *, compute_left_eigenvectors: bool, compute_right_eigenvectors: bool, **_: Any) -> list[Array]:
     sides = ["left"] * compute_left_eigenvectors + ["right"] * compute_right_eigenvectors
-    dtype = jnp.complex128 if jnp.finfo(a.dtype).bits == 64 else jnp.complex64
+    dtype = jnp.complex128 if _real_type(a).itemsize == 8 else jnp.complex64
     return _call("_".join(["eig", *sides]), [a], (a.shape[:-1], dtype), *[(a.shape, dtype) for _ in sides])
 
 

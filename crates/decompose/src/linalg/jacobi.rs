@@ -4,12 +4,14 @@
 
 use ferrox_ir::{BinaryOp, ElementType};
 
-use super::matrix::{COLUMNS, ROWS, iterate, repeat};
+use super::matrix::{COLUMNS, ROWS, iterate, repeat_beyond};
 use crate::formula::Expr;
 use crate::shorthand::Shorthand;
 
 /// Convergence is quadratic, and takes about ten.
 const MOST_SWEEPS: usize = 40;
+/// A round is many ops, so writing out more of them than this mostly lengthens compilation.
+const UNROLLED_ROUNDS: usize = 3;
 
 /// The rising eigenvalues and the eigenvectors of a Hermitian matrix.
 pub(super) fn eigh(matrix: Expr<'_>) -> [Expr<'_>; 2] {
@@ -55,7 +57,7 @@ fn sweep<'a>(
         [],
         |sweeps, [matrix, _]| sweeps.lt(MOST_SWEEPS) & unfinished(matrix),
         |_, state, []| {
-            repeat(rounds, state, [], |index, state, []| {
+            repeat_beyond(UNROLLED_ROUNDS, rounds, state, [], |index, state, []| {
                 let column = state[0].indices(COLUMNS);
                 let partner = (index * 2 + rounds - column) % rounds;
                 if size == rounds {

@@ -149,7 +149,18 @@ pub(super) fn repeat<'a, const N: usize, const M: usize>(
     invariants: [Expr<'a>; M],
     step: impl for<'b> Fn(Expr<'b>, [Expr<'b>; N], [Expr<'b>; M]) -> [Expr<'b>; N],
 ) -> [Expr<'a>; N] {
-    if count > UNROLLED {
+    repeat_beyond(UNROLLED, count, carries, invariants, step)
+}
+
+/// Like [`repeat`], with a loop only for more than `unrolled` steps.
+pub(super) fn repeat_beyond<'a, const N: usize, const M: usize>(
+    unrolled: usize,
+    count: usize,
+    carries: [Expr<'a>; N],
+    invariants: [Expr<'a>; M],
+    step: impl for<'b> Fn(Expr<'b>, [Expr<'b>; N], [Expr<'b>; M]) -> [Expr<'b>; N],
+) -> [Expr<'a>; N] {
+    if count > unrolled {
         return iterate(carries, invariants, |index, _| index.lt(count), step);
     }
     let constant = |index| carries[0].build(|b| b.constant(Literal::integer(ElementType::I32, index as i128)));

@@ -29,7 +29,10 @@ macro_rules! call_with_workspace {
         call!(library, query, solver, options, $($argument,)* sizes.0, sizes.1 $(, $last)?)?;
         let (workspace, mut host) = ($job.scratch(bytes)?, vec![0u128; host_bytes.div_ceil(16)]);
         let (address, host_address) = (workspace.address(), host.as_mut_ptr());
-        call!(library, $name, solver, options, $($argument,)* address, bytes, host_address, host_bytes, $status $(, $last)?)?;
+        call!(
+            library, $name, solver, options, $($argument,)*
+            address, bytes, host_address, host_bytes, $status $(, $last)?
+        )?;
         if host_bytes > 0 { $job.gpu.stream.synchronize() } else { Ok(()) }
     }};
 }
@@ -41,7 +44,8 @@ pub struct Cusolver {
     solver: Handle<c_void>,
     blas: Handle<c_void>,
     options: Handle<c_void>,
-    jacobi_options: Handle<c_void>,
+    eigh_options: Handle<c_void>,
+    svd_options: Handle<c_void>,
 }
 
 /// One routine being issued. The sizes are those of its [`Solver`].
@@ -66,13 +70,14 @@ impl Cusolver {
         // SAFETY: each of these functions writes one handle.
         let create = |name: &str| Handle::<c_void>::from_call(|handle| unsafe { call!(library, name, handle) });
         let (solver, blas) = (create("cusolverDnCreate")?, create("cublasCreate_v2")?);
-        let (options, jacobi_options) = (create("cusolverDnCreateParams")?, create("cusolverDnCreateGesvdjInfo")?);
+        let options = create("cusolverDnCreateParams")?;
+        let (eigh_options, svd_options) = (create("cusolverDnCreateSyevjInfo")?, create("cusolverDnCreateGesvdjInfo")?);
         // SAFETY: the handles are live, and the stream lasts as long as they do.
         unsafe {
             call!(library, "cusolverDnSetStream", solver.0, gpu.stream.raw())?;
             call!(library, "cublasSetStream_v2", blas.0, gpu.stream.raw())?;
         }
-        Ok(Self { library, solver, blas, options, jacobi_options })
+        Ok(Self { library, solver, blas, options, eigh_options, svd_options })
     }
 
     /// The arrays must fit the routine's signature.

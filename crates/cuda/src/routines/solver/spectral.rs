@@ -12,11 +12,15 @@ const NO_VECTORS: c_int = 0;
 const VECTORS: c_int = 1;
 /// The most numbers for one call on a batch, which keeps its workspace small and its offsets within 32 bits.
 const BATCH_NUMBERS: usize = 1 << 24;
-/// Jacobi's method is the quicker up to this many rows.
-const JACOBI_ROWS: c_int = 1024;
+/// Jacobi's method is used up to these many rows, as in JAX's own CUDA back end.
+const EIGH_JACOBI_ROWS: c_int = 32;
+const SVD_JACOBI_ROWS: c_int = 1024;
 
 impl Job<'_> {
     pub(super) fn eigh(&self, matrices: Array, values: Array, status: Array) -> Result<()> {
+        if self.rows <= EIGH_JACOBI_ROWS {
+            return self.eigh_by_jacobi(matrices, values, status);
+        }
         let (n, ty, real) = (i64::from(self.rows), data_type(self.element), data_type(self.element.real()));
         let together = BATCH_NUMBERS / (n * n) as usize;
         if self.is_many() && together > 1 && self.library().has("cusolverDnXsyevBatched") {
@@ -41,9 +45,27 @@ impl Job<'_> {
         })
     }
 
+    fn eigh_by_jacobi(&self, matrices: Array, values: Array, status: Array) -> Result<()> {
+        let (library, solver, options) = (self.library(), self.handles.solver.0, self.handles.eigh_options.0);
+        let name = self.typed("cusolverDn", if self.element.is_complex() { "heevjBatched" } else { "syevjBatched" });
+        let (query, n) = (format!("{name}_bufferSize"), self.rows);
+        let together = BATCH_NUMBERS / (n * n) as usize;
+        (0..self.batch).step_by(together).try_for_each(|first| {
+            let [a, w, status] = [matrices, values, status].map(|array| self.share(array, first));
+            let batch = together.min(self.batch - first) as c_int;
+            // SAFETY: the types are the functions', the arrays fit these sizes, and the workspace is as asked for.
+            unsafe {
+                let (work, count) = self.workspace(|count| {
+                    call!(library, query, solver, VECTORS, LOWER, n, a, n, w, count, options, batch)
+                })?;
+                call!(library, name, solver, VECTORS, LOWER, n, a, n, w, work.address(), count, status, options, batch)
+            }
+        })
+    }
+
     pub(super) fn svd(&self, vectors: SingularVectors, matrices: Array, results: &[Array]) -> Result<()> {
         let (values, status) = (results[0], results[results.len() - 1]);
-        let by_jacobi = self.rows <= JACOBI_ROWS;
+        let by_jacobi = self.rows <= SVD_JACOBI_ROWS;
         let method = if by_jacobi { Self::svd_by_jacobi } else { Self::svd_by_bidiagonal };
         if let &[_, left, right, _] = results {
             return self.each([matrices, values, left, right, status], |addresses| method(self, vectors, addresses));
@@ -57,7 +79,7 @@ impl Job<'_> {
     }
 
     fn svd_by_jacobi(&self, vectors: SingularVectors, [a, s, u, v, status]: [u64; 5]) -> Result<()> {
-        let (library, solver, options) = (self.library(), self.handles.solver.0, self.handles.jacobi_options.0);
+        let (library, solver, options) = (self.library(), self.handles.solver.0, self.handles.svd_options.0);
         let (name, query) = (self.typed("cusolverDn", "gesvdj"), self.typed("cusolverDn", "gesvdj_bufferSize"));
         let [mode, thin] = [SingularVectors::None, SingularVectors::Full].map(|other| c_int::from(vectors != other));
         let (m, n) = (self.rows, self.columns);
