@@ -51,8 +51,9 @@ def test_device_time_includes_work_in_flight(matrix):
         result = held(matrix)
     assert not result.is_ready()
     release.set()
-    assert measured.total > 0
-    assert result.is_ready()
+    at_once = measured.total
+    result.block_until_ready()
+    assert at_once == measured.total > 0
 
 
 def test_device_time_leaves_out_a_sleep(matrix):
