@@ -84,6 +84,8 @@ class Tensor:
             raise BufferError(f"JAX has no type for DLPack's {tensor.lanes} x {tensor.bits} bits of code {tensor.code}")
         shape = tuple(tensor.shape[axis] for axis in range(tensor.ndim))
         strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else row_major(shape)
+        # CuPy divides a negative stride in bytes as if it were unsigned.
+        strides = tuple(ctypes.c_int64(stride * dtype.itemsize).value // dtype.itemsize for stride in strides)
         return Tensor(tensor.data + tensor.byte_offset, dtype, shape, strides, capsule)
 
     @property

@@ -8,12 +8,15 @@ use std::sync::{Arc, Weak};
 
 use cudarc::driver::sys::{self, CUcontext, CUctx_flags, CUctx_st, CUpointer_attribute, CUresult};
 use ferrox_runtime::{Error, Result};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use super::{Card, Handle, check, cuda, log_failure};
 use crate::shutdown;
 
 static MAP: ContextMap = ContextMap { contexts: Mutex::new(BTreeMap::new()) };
+
+/// Shared by stream captures. Synchronizing a context during one fails, and spoils the capture.
+pub(super) static CAPTURES: RwLock<()> = RwLock::new(());
 
 thread_local! {
     /// The context of this thread's innermost activation, or null outside them all.
@@ -80,7 +83,7 @@ impl Context {
 
     /// Waits for all the work in the context.
     pub fn synchronize(&self) -> Result<()> {
-        let _active = self.activate()?;
+        let (_active, _no_capture) = (self.activate()?, CAPTURES.write());
         // SAFETY: takes no pointer.
         unsafe { cuda!(cuCtxSynchronize()) }
     }

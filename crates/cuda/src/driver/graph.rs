@@ -46,6 +46,7 @@ impl Graph {
 
     /// A graph of what `issue` issues to `stream`, which does not run it.
     pub fn capture(stream: &mut Stream, issue: impl FnOnce(&Stream) -> Result<()>) -> Result<Self> {
+        let _capturing = super::context::CAPTURES.read();
         // The stricter modes would make other threads' ordinary calls fail meanwhile.
         let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the stream is live, and nothing else uses it.
