@@ -248,7 +248,7 @@ impl Walker<'_> {
             Role::Scatter => {
                 let arrays = &node.operands[node.results().len()..];
                 let steps = graph.ty(arrays[0]).dims[1];
-                let step = self.serial_loop(steps, steps);
+                let step = self.serial_loop(Variable::Other, steps, steps);
                 let index = self.survey.indices.join(row, steps, step);
                 self.all(arrays, index)?;
                 self.context = Frequency::ONCE;
@@ -356,7 +356,7 @@ impl Walker<'_> {
             && self.survey.indices.div(index, results_per_row as i64) == row;
         let stage = if !is_local {
             self.looped.push(id);
-            let position = self.serial_loop(extent, extent);
+            let position = self.serial_loop(Variable::Other, extent, extent);
             self.survey.work.has_lone_loops = true;
             self.serial_depth += 1;
             let stage = gather(self, index, position)?;
@@ -387,10 +387,17 @@ impl Walker<'_> {
         if self.serial_depth > 0 {
             return None;
         }
+        // A lane of a row would fold a segment of its own, apart from the neighbours that read the same lines.
+        if self.context.spread
+            && self.survey.probe(coordinates[0], 0, 1) != self.survey.probe(coordinates[0], 0, 0)
+            && dims[1] > 1
+        {
+            return None;
+        }
         self.survey.work.has_lone_loops |= !dims[1].is_multiple_of(FOLDED_TOGETHER);
         let stage =
             self.all(&node.operands[..count], index)?.max(self.all(&node.operands[2 * count..], coordinates[0])?);
-        let position = self.serial_loop(length, length.div_ceil(dims[0]).max(2));
+        let position = self.serial_loop(Variable::Loaded(coordinates[0]), length, length.div_ceil(dims[0]).max(2));
         let source = self.survey.indices.join(position, dims[1], coordinates[1]);
         self.count(source, self.region_cost(body));
         self.serial_depth += 1;
@@ -430,14 +437,14 @@ impl Walker<'_> {
     }
 
     /// Enters a loop that one thread runs alone, `trips` times on average.
-    fn serial_loop(&mut self, extent: usize, trips: usize) -> Index {
+    fn serial_loop(&mut self, kind: Variable, extent: usize, trips: usize) -> Index {
         self.context.per_row = self.context.per_row.saturating_mul(trips as u64);
         let work = &mut self.survey.work;
         if extent > 1 {
             *(if self.context.spread { &mut work.spread_trips } else { &mut work.repeated_trips }) +=
                 self.context.per_row as f64;
         }
-        self.variable(Variable::Other, extent, self.context)
+        self.variable(kind, extent, self.context)
     }
 
     fn variable(&mut self, kind: Variable, extent: usize, frequency: Frequency) -> Index {

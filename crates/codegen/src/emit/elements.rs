@@ -113,28 +113,26 @@ impl Emitter<'_> {
         }
         let (graph, node) = (self.graph, self.graph.node(id));
         let extent = reduced_extent(graph, node);
-        let accumulate = |emitter: &mut Self, total: Option<Regs>, position: Index| {
+        let accumulate = |emitter: &mut Self, total: Regs, position: Index| {
             let source = emitter.indices.reduction_source(graph, node, index, position);
-            Some(emitter.accumulate(node, body, total, source))
+            emitter.accumulate(node, body, total, source)
         };
-        // A monoid's initial value is its identity, which the first element makes unnecessary.
-        let initial = self.initial_values(node);
-        let mut total = (extent > UNROLLED || Monoid::of(body).is_none()).then_some(initial);
-        let mut done = 0;
-        if let Some(initial) = total.take_if(|_| extent > UNROLLED) {
+        let (total, done) = if extent > UNROLLED {
             const UNROLL: usize = 4;
-            let (start, end) = (self.integer(0), self.integer(extent / UNROLL));
-            total = Some(self.carrying_loop(start, end, extent / UNROLL, initial, |emitter, total, trip| {
+            let (start, end, initial) = (self.integer(0), self.integer(extent / UNROLL), self.initial_values(node));
+            let total = self.carrying_loop(start, end, extent / UNROLL, initial, |emitter, total, trip| {
                 let first = emitter.indices.join(trip, UNROLL, Index::constant(0));
-                let total = (0..UNROLL as i64)
-                    .fold(Some(total), |total, offset| accumulate(emitter, total, first.plus(offset)));
-                total.expect("it started with a total")
-            }));
-            done = extent - extent % UNROLL;
-        }
-        let total =
-            (done..extent).fold(total, |total, position| accumulate(self, total, Index::constant(position as i64)));
-        total.expect("a reduction of nothing has been simplified away")
+                (0..UNROLL as i64).fold(total, |total, offset| accumulate(emitter, total, first.plus(offset)))
+            });
+            (total, extent - extent % UNROLL)
+        } else if Monoid::of(body).is_some() {
+            // A monoid's initial value is its identity, which the first element makes unnecessary.
+            let source = self.indices.reduction_source(graph, node, index, Index::constant(0));
+            (self.all_elements(&node.operands[..1], source), 1)
+        } else {
+            (self.initial_values(node), 0)
+        };
+        (done..extent).fold(total, |total, position| accumulate(self, total, Index::constant(position as i64)))
     }
 
     /// The registers at `index` of a table of them.
@@ -215,9 +213,8 @@ impl Emitter<'_> {
     }
 
     /// Combines a reduction's inputs at `source` into `total`. A sum of products uses fused multiply-adds.
-    pub(super) fn accumulate(&mut self, reduction: &Node, body: &Graph, total: Option<Regs>, source: Index) -> Regs {
+    pub(super) fn accumulate(&mut self, reduction: &Node, body: &Graph, total: Regs, source: Index) -> Regs {
         let inputs = &reduction.operands[..reduction.results().len()];
-        let Some(total) = total else { return self.all_elements(inputs, source) };
         let product = self.graph.producer(inputs[0]);
         if product.op == Op::Binary(BinaryOp::Mul)
             && let Some(Monoid { op: BinaryOp::Add, element: ElementType::F32 | ElementType::F64 }) = Monoid::of(body)

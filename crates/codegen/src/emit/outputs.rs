@@ -139,7 +139,7 @@ impl<'a> Emitter<'a> {
             for &column in chunks.iter().flat_map(|chunk| &chunk.columns) {
                 let source = self.indices.join(self.rows[0], columns, column);
                 let total = earlier.by_ref().take(node.results().len()).collect();
-                later.extend(self.accumulate(node, body, Some(total), source));
+                later.extend(self.accumulate(node, body, total, source));
             }
         }
         later

@@ -65,7 +65,7 @@ impl<'a> Emitter<'a> {
                 let mut values = total.values.clone();
                 for &column in &chunk.columns {
                     let source = emitter.indices.reduction_source(graph, total.node, total.index, column);
-                    values = emitter.accumulate(total.node, total.body, Some(values), source);
+                    values = emitter.accumulate(total.node, total.body, values, source);
                 }
                 total.values = emitter.select_all(chunk.exists, &values, &total.values);
             }

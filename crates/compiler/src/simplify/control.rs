@@ -10,6 +10,9 @@ use rustc_hash::FxHashMap;
 
 use super::{emit_all, inline, translate};
 
+/// Peeling an iteration gives the body a second set of kernels, so it is done to short bodies only.
+const MOST_PEELED_NODES: usize = 200;
+
 /// Where a value of a region that is being rebuilt now lives.
 #[derive(Clone, Copy)]
 enum Place {
@@ -38,7 +41,17 @@ pub fn simplify_loop(b: &mut Builder, op: &Op, operands: &[Value], used: Vec<boo
         Some(1) => return inline(b, body, operands),
         _ => {}
     }
-    let needed = needed_carries(condition, body, used);
+    let (needed, reductions) = needed_carries(condition, body, used);
+    if let Some(count @ 4..) = count.filter(|_| body.nodes().len() <= MOST_PEELED_NODES) {
+        // A carry that the body never reads matters only in the last iteration. The others can skip its reductions.
+        let uses = body.use_counts();
+        let read =
+            needed.iter().zip(body.parameters()).map(|(&needed, &carry)| needed && uses[carry] > 0).collect_vec();
+        if needed_carries(None, body, read.clone()).1 < reductions {
+            let earlier = simplify_loop(b, &Op::Repeat { count: count - 1, body: body.clone() }, operands, read);
+            return inline(b, body, &[&earlier, &operands[earlier.len()..]].concat());
+        }
+    }
     let carried = (0..needed.len()).filter(|&i| needed[i] && body.results()[i] != body.parameters()[i]).collect_vec();
 
     let initial: Values = carried.iter().map(|&carry| operands[carry]).collect();
@@ -85,8 +98,8 @@ pub fn simplify_case(b: &mut Builder, branches: &[Region], operands: &[Value], u
     used.iter().map(|&used| if used { finals.next().expect("it was wanted") } else { index }).collect()
 }
 
-/// The carries that a used result, the condition or an effect depends on.
-fn needed_carries(condition: Option<&Region>, body: &Graph, mut needed: Vec<bool>) -> Vec<bool> {
+/// The carries that a used result, the condition or an effect depends on, and how many reductions compute them.
+fn needed_carries(condition: Option<&Region>, body: &Graph, mut needed: Vec<bool>) -> (Vec<bool>, usize) {
     if let Some(condition) = condition {
         let uses = condition.use_counts();
         needed.iter_mut().zip(condition.parameters()).for_each(|(needed, &parameter)| *needed |= uses[parameter] > 0);
@@ -105,7 +118,7 @@ fn needed_carries(condition: Option<&Region>, body: &Graph, mut needed: Vec<bool
             node => pending.extend(&node.operands),
         }
     }
-    needed
+    (needed, seen.iter().filter(|&id| matches!(body.node(id).op, Op::Reduce { .. } | Op::Dot(_))).count())
 }
 
 /// Recognises a counter that goes from one constant up to another by a constant step.
