@@ -15,7 +15,7 @@ demo: install
 # In release mode, the Rust tests reuse what was built for the package.
 test: install $(VENV)/test-tools
 	cargo test --release --workspace
-	for device in $(DEVICES); do FERROX_DEVICE=$$device $(VENV)/bin/python -m pytest || exit; done
+	for device in $(DEVICES); do FERROX_DEVICE=$$device $(VENV)/bin/python -m pytest -n auto --maxprocesses 8 || exit; done
 
 install: $(VENV)/installed
 
