@@ -8,8 +8,8 @@ import contextlib
 import functools
 import importlib
 import importlib.metadata
-import types
 import os
+import types
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
