@@ -88,6 +88,11 @@ def with_a_shared_output(x):
     return lax.scan(lambda state, _: ((state[0] + 1, state[1] * 0.9), (state[0], state[1])), (0, x[0, 0]), length=90)
 
 
+def with_a_table(x):
+    table = random(40, 12)
+    return lax.scan(lambda y, row: (jnp.tanh(table @ (y + row))[:12], y), x[0], x)
+
+
 LOOPS = [
     collatz,
     saved_steps,
@@ -100,6 +105,7 @@ LOOPS = [
     swapping,
     sampling,
     with_a_shared_output,
+    with_a_table,
 ]
 
 

@@ -6,7 +6,7 @@ use super::broadcast;
 
 /// Folding reads and writes at most this many elements for a node. The device does larger ones faster than the
 /// interpreter, and the user is waiting.
-const MOST_FOLDED: usize = 256;
+pub const MOST_FOLDED: usize = 256;
 
 /// Leaves empty arrays only as constants, and as operands of control flow, so that no kernel meets one.
 pub fn without_empty_arrays(b: &mut Builder, op: &Op, operands: &[Value], results: &[Value]) -> Option<Values> {

@@ -8,6 +8,7 @@ use ferrox_ir::{BinaryOp, Builder, Direction, Graph, Node, Op, Region, TensorTyp
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
+use super::constants::MOST_FOLDED;
 use super::{emit_all, inline, translate};
 
 /// Peeling an iteration gives the body a second set of kernels, so it is done to short bodies only.
@@ -226,7 +227,9 @@ impl<'a> Regions<'a> {
         };
         let node = self.outside.producer(value).clone();
         let is_free = match &node.op {
-            Op::Constant(_) | Op::Iota { .. } | Op::Broadcast { .. } | Op::Windows(_) => true,
+            // A table that cannot be folded is read from memory, like any other array.
+            Op::Constant(literal) => literal.ty().count() <= MOST_FOLDED,
+            Op::Iota { .. } | Op::Broadcast { .. } | Op::Windows(_) => true,
             // A product reads either order; any other rearrangement is best stored once.
             Op::Transpose(permutation) => permutation.len() == 2,
             Op::Reshape(_) => matches!(
