@@ -11,9 +11,10 @@ def initialize() -> None:
     if PLATFORM not in platforms:
         return
 
-    from ferrox import _jax_internals, _libraries
+    from ferrox import _jax_internals, _libraries, _process
 
     if "cpu" not in platforms:
         # JAX hands a callback its arguments as arrays on its own CPU back end.
         jax.config.update("jax_platforms", ",".join([*platforms, "cpu"]))  # type: ignore[no-untyped-call]
+    _process.protect(_libraries.plugin())
     _jax_internals.register(_libraries.plugin(), {"library_directories": _libraries.nvidia_search_path()})

@@ -10,8 +10,8 @@ use ferrox_runtime::{Result, catch_panic};
 use parking_lot::Mutex;
 
 use crate::driver::stream::Event;
-use crate::executor::{Gpu, spawn};
-use crate::shutdown;
+use crate::executor::Gpu;
+use crate::{background, shutdown};
 
 /// The thread stays awake this long after a callback: waking it would cost a run of small calls more than they take.
 const LINGER: Duration = Duration::from_micros(500);
@@ -32,7 +32,7 @@ pub struct EventFence {
 impl Completions {
     pub fn start() -> Result<Self> {
         let (requests, receiver) = mpsc::channel();
-        spawn("ferrox-done", move || serve(&receiver))?;
+        background::start_thread("ferrox-done", move || serve(&receiver))?;
         Ok(Self { requests, spare_events: Mutex::default() })
     }
 }

@@ -1,14 +1,13 @@
 //! A card, with everything that its programs share.
 
 use std::sync::{Arc, OnceLock};
-use std::thread;
 
 use ferrox_ir::Library;
 use ferrox_program::{Cubin, Program};
+use ferrox_runtime::Result;
 use ferrox_runtime::device_time::DeviceType;
 use ferrox_runtime::executor::{self, Executor, Module, Requests};
 use ferrox_runtime::memory::{Charge, Memory};
-use ferrox_runtime::{Error, Result};
 use ferrox_target::Target;
 
 use crate::builtins::Builtins;
@@ -22,7 +21,7 @@ use crate::memory::{Allocator, Buffer};
 use crate::module::GpuModule;
 use crate::routines::Routines;
 use crate::transfer::Transfers;
-use crate::{Context, libraries, shutdown};
+use crate::{Context, background, libraries, shutdown};
 
 /// It is never dropped, so memory and events refer to it without counting.
 pub struct Gpu {
@@ -124,7 +123,7 @@ impl Executor for &'static Gpu {
     }
 }
 
+/// Prepares something on a thread of its own.
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
-    let thread = thread::Builder::new().name(name.into()).spawn(work);
-    thread.map(drop).map_err(|error| Error::unavailable(format!("cannot start a thread: {error}")))
+    background::start_thread(name, background::counted(work))
 }

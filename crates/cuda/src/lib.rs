@@ -2,6 +2,7 @@
 //!
 //! The driver and cuBLASLt are loaded at run time, so this builds, and fails with a clear error, without them.
 
+mod background;
 mod builtins;
 mod clock;
 mod completion;
@@ -26,6 +27,7 @@ use std::collections::BTreeMap;
 use ferrox_runtime::{Device, Result, catch_panic};
 use parking_lot::Mutex;
 
+pub use background::finish_preparation;
 pub use driver::context::{Activation, Context, ContextMap};
 pub use driver::device_count;
 pub use inventory::{InstalledLibrary, Inventory, inventory, library_name};

@@ -62,13 +62,7 @@ impl GpuModule {
         let plans = requests.gemms.iter().map(|&gemm| (gemm, OnceLock::new())).collect();
         let code = Code { gpu, program: program.clone(), convolutions, kernels, plans, loaded: OnceLock::new() };
         let graphs = env::var_os("FERROX_GRAPHS").is_none_or(|setting| setting != "0").then(Mutex::default);
-        Ok(Self {
-            graphs,
-            timed: Mutex::default(),
-            code,
-            branches: requests.branches,
-            calls_routines,
-        })
+        Ok(Self { graphs, timed: Mutex::default(), code, branches: requests.branches, calls_routines })
     }
 }
 

@@ -8,6 +8,7 @@ use ferrox::unstable::HostChannels;
 use crate::abi::{Address, List, Out, Unused};
 use crate::error::{self, Error, Result};
 use crate::event::Event;
+use crate::exit::Pass;
 
 /// Bytes that pass to a new owner, who calls the deleter.
 #[repr(C)]
@@ -65,6 +66,7 @@ fn find<F>(callbacks: &[Callback<F>], channel: i64) -> std::result::Result<&Call
 
 impl HostChannels for Callbacks {
     fn send(&self, channel: i64, bytes: Vec<u8>) -> std::result::Result<(), String> {
+        let _pass = Pass::for_host_callback()?;
         let (sender, total) = (find(&self.senders, channel)?, bytes.len());
         let make_error: MakeError = error::from_callback;
         // SAFETY: promised to `new`. The callback takes the chunk over.
@@ -73,6 +75,7 @@ impl HostChannels for Callbacks {
     }
 
     fn receive(&self, channel: i64, total: usize) -> std::result::Result<Vec<u8>, String> {
+        let _pass = Pass::for_host_callback()?;
         let receiver = find(&self.receivers, channel)?;
         let (chunks, arrivals) = mpsc::channel();
         // SAFETY: promised to `new`. The callback takes the stream over, and may fill it later from another thread.

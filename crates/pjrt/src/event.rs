@@ -2,6 +2,7 @@
 
 use crate::abi::{Address, Out};
 use crate::error::{Error, Result};
+use crate::exit::{self, Pass};
 
 pub enum Event {
     OnDevice(ferrox::Event),
@@ -44,8 +45,12 @@ pub fn on_ready(event: &Event, callback: Option<OnReady>, argument: Address<()>)
     // SAFETY: the caller gave this function to be called once, from any thread, with this argument.
     let call = move |outcome: Result<()>| unsafe { callback(outcome.err().map(Box::new), argument) };
     match event {
-        Event::OnDevice(event) => event.on_ready(move |outcome| call(outcome.map_err(Error::from))),
-        Event::Settled(outcome) => call(outcome.clone()),
+        Event::OnDevice(event) if !exit::is_last_thread() => event.on_ready(move |outcome| {
+            if let Some(_pass) = Pass::for_event() {
+                call(outcome.map_err(Error::from));
+            }
+        }),
+        _ => call(wait(event)),
     }
     Ok(())
 }

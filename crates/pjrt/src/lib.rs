@@ -11,6 +11,7 @@ mod event;
 mod exchange;
 mod executable;
 mod execute;
+mod exit;
 mod layouts;
 mod named_value;
 mod options;
@@ -27,4 +28,10 @@ use std::ffi::c_void;
 #[unsafe(no_mangle)]
 pub extern "C" fn GetPjrtApi() -> *const c_void {
     (&raw const table::API).cast()
+}
+
+/// Waits until no thread is preparing a program, so that the caller may change the environment.
+#[unsafe(no_mangle)]
+extern "C" fn ferrox_finish_preparation() {
+    ferrox::unstable::finish_preparation();
 }

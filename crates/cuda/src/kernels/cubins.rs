@@ -10,6 +10,7 @@ use rayon::prelude::*;
 
 use super::batch::{self, Batch, Source};
 use super::{Kernel, KernelCache};
+use crate::background;
 use crate::executor::Gpu;
 
 impl KernelCache {
@@ -48,7 +49,7 @@ impl KernelCache {
             generations.insert(Arc::new(Kernel { batch: batch.clone(), index, alone: Default::default() }));
         }
         if !new.is_empty() {
-            self.assemblers.spawn_fifo(move || drop(batch.functions()));
+            self.assemblers.spawn_fifo(background::counted(move || drop(batch.functions())));
         }
     }
 }

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use self::batch::{Batch, Source};
+use crate::background;
 use crate::driver::code::Function;
 use crate::executor::Gpu;
 
@@ -68,7 +69,7 @@ impl KernelCache {
             for index in 0..batch.sources().len() {
                 generations.insert(Arc::new(Kernel { batch: batch.clone(), index, alone: OnceLock::new() }));
             }
-            self.assemblers.spawn_fifo(move || drop(batch.functions()));
+            self.assemblers.spawn_fifo(background::counted(move || drop(batch.functions())));
         }
         let kernels = texts.iter().map(|&ptx| generations.young[ptx].clone()).collect();
         if generations.young_bytes > GENERATION_BYTES {

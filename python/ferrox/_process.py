@@ -1,0 +1,49 @@
+"""Keeps Ferrox's threads safe from two things that a Python process does: changing its environment, and exiting."""
+
+import atexit
+import ctypes
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+
+def protect(plugin: Path) -> None:
+    library = ctypes.CDLL(str(plugin))
+
+    # The C library cannot change the environment while another thread reads it. `os.environ` calls these two.
+    finish_preparation = _in_this_process(library.ferrox_finish_preparation)
+    for name in ("putenv", "unsetenv"):
+        setattr(os, name, _preceded_by(finish_preparation, getattr(os, name)))
+
+    # Other exit handlers may still use JAX. Python drops a handler's arguments once all of them have run, just before
+    # it shuts other threads out.
+    atexit.register(id, _WhenDropped(_in_this_process(library.ferrox_stop_callbacks)))
+
+
+class _WhenDropped:
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def __del__(self) -> None:
+        self._action()
+
+
+def _in_this_process(wait: Callable[[], object]) -> Callable[[], None]:
+    """A forked child has none of the threads to wait for."""
+    owner = os.getpid()
+
+    def guarded() -> None:
+        if os.getpid() == owner:
+            wait()
+
+    return guarded
+
+
+def _preceded_by(first: Callable[[], None], function: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(function)
+    def both(*arguments: object) -> None:
+        first()
+        function(*arguments)
+
+    return both
