@@ -1,10 +1,13 @@
 //! Finding NVIDIA's libraries without loading them.
 
+use std::error::Error as _;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use ferrox_runtime::{Error, Result};
+use libloading::Library;
 use parking_lot::Mutex;
 
 use crate::driver::Version;
@@ -32,6 +35,19 @@ pub fn find(names: &[String]) -> Option<PathBuf> {
     in_directories(&listed, names)
         .or_else(|| in_loader_cache(&fs::read("/etc/ld.so.cache").ok()?, names))
         .or_else(|| in_directories(&USUAL_DIRECTORIES, names))
+}
+
+/// Loads one of NVIDIA's libraries for the rest of the process's life.
+pub fn open(path: &Path) -> Result<&'static Library> {
+    // SAFETY: the initialisers of NVIDIA's libraries may run on any thread.
+    let library = unsafe { Library::new(path) }.map_err(|error| unusable(path, &error))?;
+    Ok(Box::leak(Box::new(library)))
+}
+
+/// The error for a library that does not load, or lacks a function.
+pub fn unusable(path: &Path, error: &libloading::Error) -> Error {
+    let cause = error.source().map_or_else(|| error.to_string(), ToString::to_string);
+    Error::unavailable(format!("cannot load {}: {cause}", path.display()))
 }
 
 /// An empty entry would stand for the working directory, from which no code should be loaded by accident.

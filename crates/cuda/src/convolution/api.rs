@@ -1,6 +1,5 @@
 //! cuDNN's graph interface, loaded from a chosen file. Everything in it is a descriptor with numbered attributes.
 
-use std::error::Error as _;
 use std::ffi::{CStr, c_char, c_void};
 use std::path::Path;
 use std::{ptr, slice};
@@ -12,7 +11,7 @@ use parking_lot::Mutex;
 
 use crate::driver::Handle;
 use crate::driver::stream::Stream;
-use crate::shutdown;
+use crate::{libraries, shutdown};
 
 type Raw = *mut c_void;
 
@@ -92,13 +91,7 @@ pub struct Descriptor {
 
 impl Api {
     pub fn load(path: &Path) -> Result<Self> {
-        let unusable = |error: libloading::Error| {
-            let cause = error.source().map_or_else(|| error.to_string(), ToString::to_string);
-            Error::unavailable(format!("cannot load {}: {cause}", path.display()))
-        };
-        // SAFETY: cuDNN's initialisers may run on any thread.
-        let library = unsafe { Library::new(path) }.map_err(unusable)?;
-        let functions = Functions::find(Box::leak(Box::new(library))).map_err(unusable)?;
+        let functions = Functions::find(libraries::open(path)?).map_err(|error| libraries::unusable(path, &error))?;
         let api = Self { functions, idle_sessions: Mutex::default() };
         // The first session loads the library's other files.
         let session = api.new_session().map_err(|error| error.within(format_args!("starting {}", path.display())))?;

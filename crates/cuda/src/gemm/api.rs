@@ -1,6 +1,5 @@
 //! cuBLASLt's functions, loaded from a chosen file: `cudarc` would search for one by its own rules.
 
-use std::error::Error as _;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::Path;
 
@@ -10,7 +9,7 @@ use ferrox_runtime::{Error, ErrorKind, Result};
 use libloading::Library;
 
 use crate::driver::Handle;
-use crate::shutdown;
+use crate::{libraries, shutdown};
 
 macro_rules! functions {
     ($($field:ident = $symbol:ident($($parameter:ty),*) -> $result:ty;)*) => {
@@ -67,14 +66,9 @@ pub struct Api {
 
 impl Api {
     pub fn load(path: &Path) -> Result<Self> {
-        let unusable = |error: libloading::Error| {
-            let cause = error.source().map_or_else(|| error.to_string(), ToString::to_string);
-            Error::unavailable(format!("cannot load {}: {cause}", path.display()))
-        };
-        // SAFETY: cuBLASLt's initialisers may run on any thread.
-        let library = unsafe { Library::new(path) }.map_err(unusable)?;
+        let library = libraries::open(path)?;
         shutdown::install();
-        let functions = Functions::find(Box::leak(Box::new(library))).map_err(unusable)?;
+        let functions = Functions::find(library).map_err(|error| libraries::unusable(path, &error))?;
         // SAFETY: the library writes one handle.
         let handle = Handle::from_call(|handle| functions.check(unsafe { (functions.create)(handle) }))?;
         Ok(Self { functions, handle })

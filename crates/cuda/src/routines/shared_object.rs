@@ -1,12 +1,11 @@
 //! A library whose functions are called by name, since most come in one for each element type.
 
-use std::error::Error as _;
 use std::path::Path;
 
 use ferrox_runtime::{Error, ErrorKind, Result};
 use libloading::Library;
 
-use crate::shutdown;
+use crate::{libraries, shutdown};
 
 /// Calls a function that returns a status. Its C type is taken from the arguments, so each must have exactly the type
 /// of its parameter, except that a device address is a `u64`, which is passed as a pointer is.
@@ -29,13 +28,9 @@ pub struct SharedObject {
 
 impl SharedObject {
     pub fn load(path: &Path, describe: fn(&str, i32) -> (ErrorKind, &'static str)) -> Result<Self> {
-        // SAFETY: the initialisers of NVIDIA's libraries may run on any thread.
-        let library = unsafe { Library::new(path) }.map_err(|error| {
-            let cause = error.source().map_or_else(|| error.to_string(), ToString::to_string);
-            Error::unavailable(format!("cannot load {}: {cause}", path.display()))
-        })?;
+        let library = libraries::open(path)?;
         shutdown::install();
-        Ok(Self { library: Box::leak(Box::new(library)), describe })
+        Ok(Self { library, describe })
     }
 
     pub fn has(&self, name: &str) -> bool {
