@@ -51,7 +51,10 @@ fn work(graph: &Graph, node: &Node, target: &Target) -> (usize, f64) {
 }
 
 fn instructions(graph: &Graph, target: &Target) -> f64 {
-    total(graph, &|graph, node| Some(work(graph, node, target)).map_or(0.0, |(count, each)| count as f64 * each))
+    total(graph, &|graph, node| {
+        let (count, each) = work(graph, node, target);
+        count as f64 * each
+    })
 }
 
 fn instructions_per_second(target: &Target) -> f64 {

@@ -6,7 +6,7 @@ mod kernels;
 mod moves;
 mod thunks;
 
-use ferrox_ir::{Donation, Graph, Module};
+use ferrox_ir::{Donation, Graph, Module, TensorType};
 use ferrox_program::{Allocation, AllocationKind, Output, Program};
 use ferrox_target::Target;
 use itertools::Itertools;
@@ -22,14 +22,12 @@ pub fn run(module: &Module, graph: &Graph, target: &Target) -> Result<Program, C
     let (parameters, results) = (module.main.types(module.main.parameters()), module.main.types(module.main.results()));
     let donors = donors(module, graph, &kernels);
 
-    let mut allocations = parameters
-        .iter()
-        .map(|ty| Allocation { bytes: ty.bytes(), kind: AllocationKind::Parameter { donated: false } })
-        .collect_vec();
-    for (position, donation) in module.donations.iter().enumerate() {
-        allocations[position].kind = AllocationKind::Parameter { donated: *donation != Donation::Kept };
-    }
-    let output = |(ty, donor): (ferrox_ir::TensorType, Option<usize>)| {
+    let parameter = |(ty, donation): (&TensorType, &Donation)| Allocation {
+        bytes: ty.bytes(),
+        kind: AllocationKind::Parameter { donated: *donation != Donation::Kept },
+    };
+    let mut allocations = parameters.iter().zip_eq(&module.donations).map(parameter).collect_vec();
+    let output = |(ty, donor): (TensorType, Option<usize>)| {
         let allocation = donor.unwrap_or_else(|| {
             allocations.push(Allocation { bytes: ty.bytes(), kind: AllocationKind::Result });
             allocations.len() - 1
