@@ -7,6 +7,7 @@ mod loops;
 mod lower;
 mod products;
 mod reductions;
+mod scans;
 mod simplify;
 mod unroll;
 
@@ -34,6 +35,7 @@ type Pass = fn(&Graph, &Target) -> Result<Graph, CompileError>;
 pub const PASSES: &[(&str, Pass)] = &[
     ("simplify", |graph, _| Ok(simplify::run(graph))),
     ("loops", |graph, target| Ok(loops::run(graph, target))),
+    ("scans", |graph, _| Ok(scans::run(graph))),
     ("convolutions", |graph, target| Ok(convolutions::run(graph, target))),
     ("decompose", |graph, target| {
         let options = ferrox_decompose::Options { serial: !target.is_gpu(), libraries: target.libraries };
@@ -43,6 +45,7 @@ pub const PASSES: &[(&str, Pass)] = &[
     ("products", |graph, target| Ok(simplify::run(&products::run(graph, target)))),
     ("contract", |graph, _| Ok(contract::run(graph))),
     ("split-reductions", |graph, target| Ok(reductions::run(graph, target))),
+    ("loop-starts", |graph, _| Ok(scans::starts::run(graph))),
     ("fuse", fuse::run),
     ("unroll", |graph, _| Ok(unroll::run(graph))),
 ];

@@ -61,7 +61,7 @@ pub fn evaluate_op(op: &Op, operands: &[Literal], results: &[TensorType]) -> Res
         Op::Linalg(_) | Op::Routine(_) | Op::Slices { .. } => return Err(EvalError::External(op.name())),
         Op::Constant(literal) => vec![literal.clone()],
         Op::Barrier => operands.to_vec(),
-        Op::AfterAll => vec![Literal::new(results[0].clone(), Vec::new())],
+        Op::AfterAll | Op::Undefined(_) => vec![Literal::new(results[0].clone(), vec![0; results[0].bytes()])],
         Op::Fusion(body) => evaluate(body, operands)?,
         Op::Case(branches) => {
             let index = usize::try_from(operands[0].integer_at(0)).unwrap_or(usize::MAX);

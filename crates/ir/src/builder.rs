@@ -62,7 +62,7 @@ impl Builder {
         let types = infer(&self.graph, &op, operands)?;
         if op.has_effects() {
             self.graph.has_effects = true;
-        } else if op != Op::Barrier {
+        } else if !matches!(op, Op::Barrier | Op::Undefined(_)) {
             self.interned.insert(key, self.graph.nodes.next_key());
         }
         Ok(self.append(op, operands, types).results().collect())

@@ -220,6 +220,8 @@ impl Linalg {
 pub enum Op {
     Parameter(usize, TensorType),
     Constant(Literal),
+    /// Memory of its own for an array that is written before it is read.
+    Undefined(TensorType),
     Iota {
         ty: TensorType,
         axis: usize,
@@ -364,6 +366,7 @@ impl Op {
         match self {
             Self::Parameter(..) => "parameter",
             Self::Constant(_) => "constant",
+            Self::Undefined(_) => "undefined",
             Self::Iota { .. } => "iota",
             Self::Unary(op) => op.name(),
             Self::Binary(op) => op.name(),

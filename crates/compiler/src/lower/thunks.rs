@@ -170,7 +170,7 @@ impl Region<'_, '_> {
                 .zip(results)
                 .map(|(ty, destination)| ThunkKind::HostRecv { channel, ty: ty.clone(), destination })
                 .collect(),
-            Op::AfterAll => Vec::new(),
+            Op::AfterAll | Op::Undefined(_) => Vec::new(),
             _ => return None,
         })
     }

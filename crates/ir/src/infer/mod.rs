@@ -56,6 +56,7 @@ fn results(op: &Op, operands: &[&TensorType]) -> Rule<Types> {
     Ok(match op {
         Op::Parameter(..) => return Err("a parameter cannot be added as an op".into()),
         Op::Constant(literal) => exactly::<0>(operands).map(|_| smallvec![literal.ty().clone()])?,
+        Op::Undefined(ty) => exactly::<0>(operands).map(|_| smallvec![ty.clone()])?,
         Op::Iota { ty, axis } => {
             exactly::<0>(operands)?;
             check_axes(&[&[*axis]], ty.rank())?;

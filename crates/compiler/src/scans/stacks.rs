@@ -1,0 +1,198 @@
+//! Computes a value of a loop's body for all steps at once, outside the loop: its *stack*, with the steps along a new
+//! first axis.
+
+use ferrox_codegen::strip_reshapes;
+use ferrox_ir::{BinaryOp, Builder, Dims, Dot, ElementType, Graph, Monoid, Node, Op, SliceAxis, Value, Values};
+use rustc_hash::FxHashMap;
+
+use super::form::{Scan, is_summable};
+
+pub struct Stacks<'a> {
+    scan: &'a Scan<'a>,
+    stacks: FxHashMap<Value, Value>,
+    invariants: FxHashMap<Value, Value>,
+}
+
+/// Whether [`Stacks::of`] can make the node's stack from those of its operands.
+pub fn is_batchable(scan: &Scan, node: &Node) -> bool {
+    match &node.op {
+        Op::Dot(_) => scan.weights(node).is_some(),
+        Op::Reduce { body, .. } => Monoid::of(body).is_some() && scan.invariant.contains(node.operands[1]),
+        Op::Gather { .. } => scan.invariant.contains(node.operands[0]),
+        Op::Broadcast { .. } | Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::Concatenate(_) => true,
+        op => op.is_elementwise(),
+    }
+}
+
+/// Whether the node's sum over the steps is the node of its operands' sums.
+pub fn commutes_with_sums(body: &Graph, node: &Node) -> bool {
+    match node.op {
+        Op::Convert(to) => is_summable(to) && is_summable(body.ty(node.operands[0]).element),
+        Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::Concatenate(_) => true,
+        Op::Binary(BinaryOp::Add | BinaryOp::Sub) => true,
+        _ => false,
+    }
+}
+
+pub fn is_plain_sum(body: &Graph, node: &Node) -> bool {
+    let Op::Reduce { body: combiner, .. } = &node.op else { return false };
+    Monoid::of(combiner)
+        .is_some_and(|monoid| monoid.op == BinaryOp::Add && body.splat(node.operands[1]) == Some(&monoid.identity()))
+}
+
+pub fn reshaped(b: &mut Builder, value: Value, dims: &[usize]) -> Value {
+    b.reshape(strip_reshapes(b, value), dims)
+}
+
+fn shifted(axes: &[usize]) -> Dims {
+    axes.iter().map(|axis| axis + 1).collect()
+}
+
+fn with_steps(axes: &[usize]) -> Dims {
+    std::iter::once(0).chain(shifted(axes)).collect()
+}
+
+impl<'a> Stacks<'a> {
+    pub fn new(scan: &'a Scan<'a>) -> Self {
+        Self { scan, stacks: FxHashMap::default(), invariants: FxHashMap::default() }
+    }
+
+    pub fn know(&mut self, b: &mut Builder, value: Value, stack: Value) {
+        self.stacks.insert(value, reshaped(b, stack, &self.scan.stacked_dims(value)));
+    }
+
+    pub fn of(&mut self, b: &mut Builder, value: Value) -> Value {
+        if let Some(&stack) = self.stacks.get(&value) {
+            return stack;
+        }
+        let (scan, node) = (self.scan, self.scan.body.producer(value));
+        let dims = scan.stacked_dims(value);
+        let stack = match &node.op {
+            _ if let Some(&array) = scan.inputs.get(&value) => reshaped(b, array, &dims),
+            _ if scan.invariant.contains(value) => {
+                let each = self.invariant(b, value);
+                b.broadcast(each, &dims, &(1..dims.len()).collect::<Dims>())
+            }
+            &Op::Parameter(carry, _) => self.delayed(b, carry, &dims),
+            Op::Dot(dot) => self.product(b, node, dot),
+            Op::Reshape(_) => {
+                let operand = self.of(b, node.operands[0]);
+                reshaped(b, operand, &dims)
+            }
+            Op::Reduce { axes, body } => {
+                let operands = [self.of(b, node.operands[0]), self.invariant(b, node.operands[1])];
+                b.op(Op::Reduce { axes: shifted(axes), body: body.clone() }, &operands)
+            }
+            Op::Gather { indexing, sizes } => {
+                let mut indexing = indexing.clone();
+                indexing.window_axes = shifted(&indexing.window_axes);
+                indexing.index_batch_axes = shifted(&indexing.index_batch_axes);
+                indexing.index_vector_axis += 1;
+                let operands = [self.invariant(b, node.operands[0]), self.of(b, node.operands[1])];
+                b.op(Op::Gather { indexing, sizes: sizes.clone() }, &operands)
+            }
+            op => {
+                let op = match op {
+                    Op::Broadcast { axes, .. } => Op::Broadcast { dims, axes: with_steps(axes) },
+                    Op::Transpose(order) => Op::Transpose(with_steps(order)),
+                    Op::Slice(axes) => Op::Slice([&[SliceAxis::range(0, scan.count)], &axes[..]].concat()),
+                    Op::Concatenate(axis) => Op::Concatenate(axis + 1),
+                    elementwise => elementwise.clone(),
+                };
+                let operands: Values = node.operands.iter().map(|&operand| self.of(b, operand)).collect();
+                b.op(op, &operands)
+            }
+        };
+        self.stacks.insert(value, stack);
+        stack
+    }
+
+    /// `initial` plus every step's `terms`, added in f32 at least and rounded once.
+    pub fn total(&mut self, b: &mut Builder, initial: Value, terms: &[Value]) -> Value {
+        let element = b.element(initial);
+        let wide = if element == ElementType::F64 { element } else { ElementType::F32 };
+        let mut total = b.convert(initial, wide);
+        for &term in terms {
+            let sum = self.sum(b, term, wide);
+            total = b.add(total, sum);
+        }
+        b.convert(total, element)
+    }
+
+    fn sum(&mut self, b: &mut Builder, term: Value, wide: ElementType) -> Value {
+        let (body, node) = (self.scan.body, self.scan.body.producer(term));
+        match &node.op {
+            op if commutes_with_sums(body, node) => {
+                let sums: Values = node.operands.iter().map(|&operand| self.sum(b, operand, wide)).collect();
+                if matches!(op, Op::Convert(_)) { sums[0] } else { b.op(op.clone(), &sums) }
+            }
+            Op::Dot(dot) if self.scan.weights(node).is_none() => {
+                let dot = Dot {
+                    lhs_batch: shifted(&dot.lhs_batch),
+                    rhs_batch: shifted(&dot.rhs_batch),
+                    lhs_contracting: with_steps(&dot.lhs_contracting),
+                    rhs_contracting: with_steps(&dot.rhs_contracting),
+                    precision: dot.precision,
+                    result: if dot.result == ElementType::F64 { dot.result } else { ElementType::F32 },
+                };
+                let operands = [self.of(b, node.operands[0]), self.of(b, node.operands[1])];
+                let product = b.op(Op::Dot(Box::new(dot)), &operands);
+                b.convert(product, wide)
+            }
+            op => {
+                let (source, axes) = match op {
+                    Op::Reduce { axes, .. } if is_plain_sum(body, node) => (node.operands[0], &axes[..]),
+                    _ => (term, &[][..]),
+                };
+                let stack = self.of(b, source);
+                let stack = b.convert(stack, wide);
+                b.reduce(BinaryOp::Add, stack, &with_steps(axes))
+            }
+        }
+    }
+
+    /// A carry is its initial value in the first step, and then what the step before made.
+    fn delayed(&mut self, b: &mut Builder, carry: usize, dims: &[usize]) -> Value {
+        let Scan { count, body, operands, is_reversed, .. } = *self.scan;
+        let made = self.of(b, body.results()[carry]);
+        let initial = b.reshape(operands[carry], &[&[1], &dims[1..]].concat());
+        let pieces = match is_reversed {
+            true => [b.slice_axis(made, 0, 1, count), initial],
+            false => [initial, b.slice_axis(made, 0, 0, count - 1)],
+        };
+        b.concatenate(&pieces, 0)
+    }
+
+    /// The steps become more rows of the operand that varies.
+    fn product(&mut self, b: &mut Builder, node: &Node, dot: &Dot) -> Value {
+        let weights = self.scan.weights(node).expect("it is batchable");
+        let sides = [(&dot.lhs_batch, &dot.lhs_contracting), (&dot.rhs_batch, &dot.rhs_contracting)];
+        let (varying, fixed) = (sides[1 - weights], sides[weights]);
+        let operands = [self.of(b, node.operands[1 - weights]), self.invariant(b, node.operands[weights])];
+        let batched = Dot {
+            lhs_batch: shifted(varying.0),
+            lhs_contracting: shifted(varying.1),
+            rhs_batch: fixed.0.clone(),
+            rhs_contracting: fixed.1.clone(),
+            ..*dot
+        };
+        let product = b.op(Op::Dot(Box::new(batched)), &operands);
+        let steps = varying.0.len();
+        let end_of_rows = b.ty(operands[0]).rank() - varying.1.len();
+        let (rows, columns) = (steps + 1..end_of_rows, end_of_rows..b.ty(product).rank());
+        let (first, second) = if weights == 1 { (rows, columns) } else { (columns, rows) };
+        b.transpose(product, &std::iter::once(steps).chain(0..steps).chain(first).chain(second).collect::<Dims>())
+    }
+
+    fn invariant(&mut self, b: &mut Builder, value: Value) -> Value {
+        let node = self.scan.body.producer(value);
+        if let Op::Parameter(position, _) = node.op {
+            return self.scan.operands[position];
+        }
+        if !self.invariants.contains_key(&value) {
+            let operands: Values = node.operands.iter().map(|&operand| self.invariant(b, operand)).collect();
+            self.invariants.extend(node.results().zip(b.push(node.op.clone(), &operands)));
+        }
+        self.invariants[&value]
+    }
+}

@@ -1,0 +1,109 @@
+"""Scans too large for one kernel, whose products move out of the loop, compared with JAX's own CPU back end."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import assert_agrees_with_xla, random
+
+STEPS, BATCH, FEATURES, HIDDEN = 5, 3, 8, 16
+
+
+def scan(step, state, xs, reverse):
+    """No kernel holds a sort, so with one in its body even a small loop runs a kernel for each step."""
+
+    def sorting(carry, x):
+        state, y = step(carry[0], x)
+        return (state, jnp.sort(-carry[1])), y
+
+    (state, order), ys = lax.scan(sorting, (state, jnp.arange(4)), xs, reverse=reverse)
+    return state, ys, order
+
+
+def lstm(w, xs, reverse):
+    def cell(carry, x):
+        i, f, g, o = jnp.split(jnp.concatenate([x, carry[0]], -1) @ w + w[0], 4, -1)
+        c = jax.nn.sigmoid(f) * carry[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
+        h = jax.nn.sigmoid(o) * jnp.tanh(c)
+        return (h, c), h
+
+    return scan(cell, (xs[0].repeat(2, -1),) * 2, xs, reverse)
+
+
+def gru_with_a_head(w, xs, reverse):
+    inputs, hidden = jnp.split(w[:FEATURES], 4, -1), jnp.split(w[FEATURES:], 4, -1)
+
+    def cell(h, x):
+        r, z = (jax.nn.sigmoid(x @ inputs[k] + h @ hidden[k]) for k in range(2))
+        h = (1 - z) * jnp.tanh(x @ inputs[2] + r * (h @ hidden[2])) + z * h
+        return h, (jax.nn.log_softmax(jnp.tanh(h @ hidden[3]) @ inputs[3].T), h, h)
+
+    return scan(cell, jnp.zeros((BATCH, HIDDEN), xs.dtype), xs, reverse)
+
+
+def vectors_of_tokens(w, xs, reverse):
+    def cell(h, token):
+        joined = jnp.concatenate([h[:4], w[token, :FEATURES], h[4:]])
+        return jnp.tanh(w.T[:HIDDEN] @ joined), (h, w[:, :HIDDEN] @ h)
+
+    return scan(cell, w[0, :HIDDEN], (jnp.abs(xs[:, 0, 0]) * 8).astype(int), reverse)
+
+
+def an_ensemble(w, xs, reverse):
+    return jax.vmap(functools.partial(lstm, reverse=reverse), (0, None))(jnp.stack([w, -w]), xs)
+
+
+def two_layers(w, xs, reverse):
+    return lstm(w, lstm(w, xs, reverse)[1][..., :FEATURES], not reverse)
+
+
+def indexed(w, xs, reverse):
+    def step(i, state):
+        h, ys, total, order = state
+        at = STEPS - 1 - i if reverse else i
+        h = jnp.tanh(xs[at] @ w[:FEATURES, :HIDDEN] + h + xs[STEPS - 1 - i].sum())
+        return h, ys.at[at].set(h @ w[:HIDDEN]), total + h.T @ xs[at], jnp.sort(-order)
+
+    start = jnp.zeros((BATCH, HIDDEN)), jnp.ones((STEPS, BATCH, 4 * HIDDEN)), w[:HIDDEN, :FEATURES], jnp.arange(4)
+    return lax.fori_loop(0, STEPS, step, start)
+
+
+def with_gradient(network, reverse):
+    def loss(w, xs):
+        results = network(w, xs, reverse)
+        return sum(jnp.sin(leaf.astype(float)).sum() for leaf in jax.tree.leaves(results)), results
+
+    return jax.grad(loss, (0, 1), has_aux=True)
+
+
+ARGUMENTS = 0.3 * random(FEATURES + HIDDEN, 4 * HIDDEN), random(STEPS, BATCH, FEATURES)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("network", [lstm, gru_with_a_head, vectors_of_tokens, an_ensemble, two_layers, indexed])
+def test_results_and_gradients(network, reverse):
+    assert_agrees_with_xla(with_gradient(network, reverse), *ARGUMENTS, tolerance=1e-4)
+
+
+def test_bf16_is_no_less_accurate_than_with_xla():
+    gradient = jax.jit(lambda *arguments: with_gradient(lstm, False)(*arguments)[0][0])
+    narrow = [argument.astype(jnp.bfloat16) for argument in (ARGUMENTS[0], random(40, BATCH, FEATURES))]
+    ours = gradient(*narrow)
+    with jax.default_device(jax.devices("cpu")[0]):
+        theirs, exact = gradient(*narrow), gradient(*[argument.astype(np.float32) for argument in narrow])
+    errors = [np.linalg.norm(np.asarray(result, np.float32) - np.asarray(exact)) for result in (ours, theirs)]
+    assert errors[0] <= errors[1]
+
+
+@pytest.mark.parametrize("steps", [STEPS - 1, STEPS])
+def test_rows_that_no_step_writes_keep_their_value(steps):
+    def fill(x):
+        def step(i, state):
+            return lax.dynamic_update_index_in_dim(state[0], state[1], i, 0), jnp.sort(-state[1])
+
+        return lax.fori_loop(0, steps, step, (jnp.full((STEPS, 100), 7.0), x))
+
+    assert_agrees_with_xla(fill, random(100))
