@@ -13,10 +13,10 @@ const BANDWIDTH_REACHED: f64 = 0.88;
 /// What a multiprocessor can draw from the caches in a cycle, and from main memory.
 const CACHE_BYTES_PER_CYCLE: f64 = 80.0;
 const MEMORY_BYTES_PER_CYCLE: f64 = 40.0;
-const WARP_INSTRUCTIONS_PER_CYCLE: f64 = 3.4;
+pub const WARP_INSTRUCTIONS_PER_CYCLE: f64 = 3.4;
 /// For a warp that has a scheduler to itself.
-const CYCLES_PER_INSTRUCTION: f64 = 2.5;
-const MEMORY_LATENCY_CYCLES: f64 = 450.0;
+pub const CYCLES_PER_INSTRUCTION: f64 = 2.5;
+pub const MEMORY_LATENCY_CYCLES: f64 = 450.0;
 const RESIDENT_THREADS: usize = 1536;
 /// The bounds never overlap perfectly; this share of the lesser ones is paid too.
 const EXPOSED: f64 = 0.15;
@@ -92,11 +92,21 @@ pub fn predict(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Tar
     let serial_trips = (work.repeated_trips + work.spread_trips / lanes) / 4.0;
     let waits = schedule.rounds as f64 * (trips + serial_trips + 0.4 * f64::from(survey.stages()));
     let cycles = [
-        memory_bytes / (target.bandwidth * BANDWIDTH_REACHED / target.clock_hz).min(busy * MEMORY_BYTES_PER_CYCLE),
+        memory_cycles(memory_bytes, busy, target),
         cache_bytes / (busy * CACHE_BYTES_PER_CYCLE),
         warps_on_each * instructions / WARP_INSTRUCTIONS_PER_CYCLE,
         instructions * CYCLES_PER_INSTRUCTION + waves * waits * MEMORY_LATENCY_CYCLES,
     ];
-    let greatest = cycles.into_iter().fold(0.0, f64::max);
-    estimate((greatest + EXPOSED * (cycles.iter().sum::<f64>() - greatest)) / target.clock_hz)
+    estimate(overlapped(&cycles) / target.clock_hz)
+}
+
+/// To move `bytes` to or from main memory, with `busy` multiprocessors.
+pub fn memory_cycles(bytes: f64, busy: f64, target: &Target) -> f64 {
+    bytes / (target.bandwidth * BANDWIDTH_REACHED / target.clock_hz).min(busy * MEMORY_BYTES_PER_CYCLE)
+}
+
+/// The cycles of a kernel that has these lower bounds.
+pub fn overlapped(bounds: &[f64]) -> f64 {
+    let greatest = bounds.iter().copied().fold(0.0, f64::max);
+    greatest + EXPOSED * (bounds.iter().sum::<f64>() - greatest)
 }

@@ -41,7 +41,7 @@ pub fn is_fusible(op: &Op) -> bool {
         Op::Constant(literal) => literal.ty().rank() == 0,
         Op::Iota { .. } | Op::Pad(_) | Op::Concatenate(_) | Op::Gather { .. } => true,
         Op::DynamicSlice(_) | Op::DynamicUpdateSlice | Op::Update(_) => true,
-        Op::Reduce { .. } | Op::FoldSegments(_) => true,
+        Op::Reduce { .. } | Op::FoldSegments(_) | Op::Dot(_) => true,
         _ => op.is_elementwise() || op.is_view(),
     }
 }

@@ -8,7 +8,8 @@ use num_integer::Integer;
 use crate::cost::{Estimate, predict};
 use crate::group::{Group, UNROLLED, in_place_targets, reduced_extent, strip_reshapes};
 use crate::schedule::{MOST_SHARED_BYTES, Schedule};
-use crate::survey::{Role, Survey, column_sum_shape, domain};
+use crate::survey::{Domain, Products, Role, Survey, column_sum_shape, domain};
+use crate::tiling::Tiling;
 
 /// Every GPU takes 4 KiB of kernel parameters.
 pub const MOST_BUFFERS: usize = 400;
@@ -19,6 +20,8 @@ pub struct Plan {
     pub inputs: Vec<Value>,
     pub(crate) survey: Survey,
     pub(crate) schedule: Schedule,
+    /// For a group with products, what stands in the place of the schedule.
+    pub(crate) tiles: Option<(Products, Tiling)>,
 }
 
 /// `None` if no one kernel can compute the group.
@@ -27,7 +30,19 @@ pub fn plan(group: Group, target: &Target) -> Option<Plan> {
     if inputs.len() + group.outputs.len() > MOST_BUFFERS {
         return None;
     }
-    let plans = row_counts(group, &nodes).into_iter().filter_map(|rows| plan_with_rows(group, &nodes, rows, target));
+    let has_products = nodes.iter().any(|&id| matches!(group.graph.node(id).op, Op::Dot(_)));
+    let plans = match has_products {
+        true => Domain::candidates(group, &nodes)
+            .into_iter()
+            .find_map(|domain| plan_with_tiles(group, domain, target))
+            .into_iter()
+            .collect_vec(),
+        false => row_counts(group, &nodes)
+            .into_iter()
+            .filter_map(|rows| plan_with_rows(group, &nodes, rows, target))
+            .collect(),
+    };
+    let plans = plans.into_iter().filter_map(|mut plan| plan.updates_in_place(group).then_some(plan));
     plans.min_by(|a, b| a.estimate.seconds.total_cmp(&b.estimate.seconds)).map(|plan| Plan { inputs, ..plan })
 }
 
@@ -79,23 +94,39 @@ fn plan_with_rows(group: Group, nodes: &[NodeId], rows: usize, target: &Target) 
     let recomputes = survey.passes() > 1 && survey.extents().any(|extent| schedule.trips(extent) > 1);
     let separate = if recomputes { Some(Survey::new(group, nodes, rows, &survey.staged, target)?) } else { None };
     let executed = separate.as_ref().unwrap_or(&survey);
-    let mut plan = Plan { estimate: predict(graph, executed, &schedule, target), inputs: Vec::new(), survey, schedule };
+    let estimate = predict(graph, executed, &schedule, target);
+    Some(Plan { estimate, inputs: Vec::new(), survey, schedule, tiles: None })
+}
 
-    for (position, &output) in group.outputs.iter().enumerate() {
-        if let Some(&target) = in_place_targets(graph, graph.producer(output)).get(graph.result_index(output)) {
-            let target = strip_reshapes(graph, target);
-            if !(group.is_input)(target) || !plan.may_overwrite(position, target) {
-                return None;
-            }
-        }
-    }
-    Some(plan)
+fn plan_with_tiles(group: Group, domain: Domain, target: &Target) -> Option<Plan> {
+    let (survey, products) = Survey::of_products(group, domain, target)?;
+    let (tiling, estimate) = Tiling::choose(group.graph, &survey, &products, target)?;
+    let schedule = Schedule::plain(domain.count());
+    Some(Plan { estimate, inputs: Vec::new(), survey, schedule, tiles: Some((products, tiling)) })
 }
 
 impl Plan {
+    /// The kernel's blocks, and the threads in each.
+    pub(crate) fn launch(&self) -> (usize, usize) {
+        match &self.tiles {
+            Some((products, tiling)) => (tiling.blocks(products), tiling.threads()),
+            None => (self.schedule.blocks(), self.schedule.threads()),
+        }
+    }
+
+    /// Whether each output that is an update may be made in the memory of its target.
+    fn updates_in_place(&mut self, group: Group) -> bool {
+        let graph = group.graph;
+        group.outputs.iter().enumerate().all(|(position, &output)| {
+            let target = in_place_targets(graph, graph.producer(output)).get(graph.result_index(output));
+            let target = target.map(|&target| strip_reshapes(graph, target));
+            target.is_none_or(|target| (group.is_input)(target) && self.may_overwrite(position, target))
+        })
+    }
+
     /// Whether the kernel reads all that it needs of `input` before it stores the same places of an output.
     pub(crate) fn may_overwrite(&mut self, output: usize, input: Value) -> bool {
-        let Self { survey, schedule, .. } = self;
+        let Self { survey, schedule, tiles, .. } = self;
         let store = survey.stores[output];
         let mut reads = survey.loads.iter().filter(|load| load.value == input).map(|load| load.index).peekable();
         match survey.roles[output] {
@@ -109,6 +140,10 @@ impl Plan {
                 })
             }
             Role::Wide(extent, _) => schedule.reads_once(extent) && reads.all(|read| read == store.index),
+            Role::Tiled => {
+                tiles.as_ref().is_some_and(|(products, tiling)| tiling.is_exact(products))
+                    && reads.all(|read| read == store.index)
+            }
             _ => false,
         }
     }

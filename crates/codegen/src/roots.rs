@@ -52,7 +52,7 @@ pub fn roots(graph: &Graph) -> Seeds {
         let is_in_place = !in_place_targets(graph, node).is_empty();
         let is_root = match (&node.op, demands[id]) {
             _ if !is_fusible(&node.op) || is_in_place || node.results().any(|result| pinned.contains(result)) => true,
-            (Op::Reduce { .. } | Op::FoldSegments(_), _) => true,
+            (Op::Reduce { .. } | Op::FoldSegments(_) | Op::Dot(_), _) => true,
             (Op::Reshape(_), _) => false,
             _ if trivial.contains(id) => false,
             (_, Demand::Once { root, .. }) => sizes[root] + node.operands.len() as u32 > MOST_OPERANDS,
@@ -89,6 +89,7 @@ fn repeats(graph: &Graph, node: &Node, position: usize) -> bool {
     let (operand, result) = (graph.ty(node.operands[position]).count(), graph.ty(result).count());
     match node.op {
         Op::FoldSegments(_) if (node.results().len()..2 * node.results().len()).contains(&position) => false,
+        Op::Dot(_) => true,
         Op::Pad(_) if position == 0 => result > 2 * operand,
         _ => result > operand,
     }

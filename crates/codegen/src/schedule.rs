@@ -13,7 +13,7 @@ pub const MOST_SHARED_BYTES: usize = 40 << 10;
 const MOST_THREADS: usize = 1024;
 const VECTOR_BYTES: usize = 16;
 /// Resident threads on each multiprocessor at which memory latency is hidden.
-const BUSY_THREADS: usize = 1024;
+pub const BUSY_THREADS: usize = 1024;
 /// Instructions up to which code is unrolled. Assembly time, which the user waits for, grows with them.
 const CODE_BUDGET: f64 = 900.0;
 /// A row that stays in registers is read once, which is worth more code.

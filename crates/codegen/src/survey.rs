@@ -2,11 +2,14 @@
 //!
 //! The survey follows the same accesses as the emitter, but once, with a variable for the row and for each column.
 
+mod products;
+
 use ferrox_ir::{Graph, Node, NodeId, Op, Value};
 use ferrox_target::Target;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+pub use self::products::{Domain, Effort, Matrix, Products, Sweep};
 use crate::access::Start;
 use crate::group::{FOLDED_TOGETHER, Group, UNROLLED, in_place_targets, reduced_extent};
 use crate::index::{Frequency, Index, Indices};
@@ -28,6 +31,8 @@ pub enum Role {
     ColumnSums { rows: usize, columns: usize },
     /// An [`Op::Update`], with a row for each of its lanes.
     Scatter,
+    /// Laid over the tiles of the kernel's products.
+    Tiled,
 }
 
 /// A reduction that a row's lanes compute together.
@@ -104,6 +109,8 @@ struct Walker<'a> {
     columns: FxHashMap<(usize, u32), Index>,
     starts: FxHashMap<Start, Index>,
     looped: Vec<NodeId>,
+    /// Elements of products, whose operands are walked apart.
+    products: Vec<(Value, Index)>,
     /// The frequency of the innermost loop that is being walked.
     context: Frequency,
     /// How many loops that one thread runs alone are around it.
@@ -124,33 +131,8 @@ impl Survey {
     /// `None` if the group cannot be cut so.
     pub fn new(group: Group, nodes: &[NodeId], rows: usize, separate: &[Staged], target: &Target) -> Option<Self> {
         let roles = group.outputs.iter().map(|&output| role(group.graph, nodes, output, rows, target));
-        let survey = Survey {
-            rows,
-            row: Index::constant(0),
-            roles: roles.collect::<Option<_>>()?,
-            staged: Vec::new(),
-            accumulator_bytes: 0,
-            work: Work::default(),
-            loads: Vec::new(),
-            stores: Vec::new(),
-            indices: Indices::new(),
-            variables: Vec::new(),
-        };
-        let mut visited = FxHashMap::default();
-        visited.reserve(nodes.len() * 2);
-        let (columns, starts, looped) = Default::default();
-        let mut walker = Walker {
-            group,
-            target,
-            survey,
-            separate,
-            visited,
-            columns,
-            starts,
-            looped,
-            context: Frequency::ONCE,
-            serial_depth: 0,
-        };
+        let mut walker = Walker::new(group, rows, roles.collect::<Option<_>>()?, separate, target);
+        walker.visited.reserve(nodes.len() * 2);
         walker.survey.row = walker.variable(Variable::Row, rows, Frequency::ONCE);
         for (position, &output) in group.outputs.iter().enumerate() {
             walker.output(output, walker.survey.roles[position])?;
@@ -219,7 +201,25 @@ fn role(graph: &Graph, nodes: &[NodeId], output: Value, rows: usize, target: &Ta
     }
 }
 
-impl Walker<'_> {
+impl<'a> Walker<'a> {
+    fn new(group: Group<'a>, rows: usize, roles: Vec<Role>, separate: &'a [Staged], target: &'a Target) -> Self {
+        let survey = Survey {
+            rows,
+            row: Index::constant(0),
+            roles,
+            staged: Vec::new(),
+            accumulator_bytes: 0,
+            work: Work::default(),
+            loads: Vec::new(),
+            stores: Vec::new(),
+            indices: Indices::new(),
+            variables: Vec::new(),
+        };
+        let (visited, columns, starts, looped, products) = Default::default();
+        let context = Frequency::ONCE;
+        Self { group, target, survey, separate, visited, columns, starts, looped, products, context, serial_depth: 0 }
+    }
+
     fn output(&mut self, output: Value, role: Role) -> Option<()> {
         let (graph, row) = (self.group.graph, self.survey.row);
         let node = graph.producer(output);
@@ -256,7 +256,15 @@ impl Walker<'_> {
                 self.survey.stores.push(store);
                 return self.survey.staged.is_empty().then_some(());
             }
+            Role::Tiled => return None,
         };
+        self.elements(output, first, count)
+    }
+
+    /// Accounts for `count` neighbouring elements of an output's domain, and for storing them.
+    fn elements(&mut self, output: Value, first: Index, count: usize) -> Option<()> {
+        let graph = self.group.graph;
+        let node = graph.producer(output);
         for offset in 0..count as i64 {
             let mut index = first.plus(offset);
             if in_place_targets(graph, node).is_empty() {
@@ -323,6 +331,10 @@ impl Walker<'_> {
             }
             Op::Reduce { body, .. } => self.reduction(graph.producer_id(value), body, index),
             Op::FoldSegments(body) => self.fold(node, body, index),
+            Op::Dot(_) => {
+                self.products.push((value, index));
+                Some(0)
+            }
             op if op.is_view() => {
                 let source = self.survey.indices.view_source(graph, node, index);
                 self.walk(node.operands[0], source)

@@ -1,7 +1,12 @@
-//! Sends each large product to the GEMM library, in the layout that moves the least data, and writes the others as
-//! reductions, which fuse with their neighbours.
+//! Chooses how each product is computed.
+//!
+//! A large one goes to the GEMM library, in the layout that moves the least data. A small or skinny one stays a dot of
+//! batched matrices, for a generated kernel on the tensor cores, and the least become reductions. Those two kinds fuse
+//! with their neighbours.
 
-use ferrox_ir::{BinaryOp, Builder, Dims, Dot, ElementType, Graph, Op, Value, other_axes, rewrite_graph};
+use ferrox_ir::{
+    BinaryOp, Builder, Dims, Dot, ElementType, Graph, Library, Literal, Op, Precision, Value, other_axes, rewrite_graph,
+};
 use ferrox_target::Target;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
@@ -17,7 +22,26 @@ struct Factor {
     free: Dims,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    Library,
+    Generated,
+}
+
 pub fn run(graph: &Graph, target: &Target) -> Graph {
+    // A program of one product has nothing to fuse, and the library needs no assembly for a new shape.
+    let is_work = |op: &Op| !matches!(op, Op::Parameter(..)) && !op.is_view();
+    let work = graph.nodes().map(|(_, node)| &node.op).filter(|op| is_work(op)).exactly_one();
+    let prefers_library = matches!(work, Ok(Op::Dot(_)));
+    rewrite(graph, &|shape| form(shape, prefers_library, target), target)
+}
+
+/// For a kernel that runs a whole loop, and so can hold neither a library call nor tiles.
+pub fn as_reductions(graph: &Graph, target: &Target) -> Graph {
+    rewrite(graph, &|_| None, target)
+}
+
+fn rewrite(graph: &Graph, choose: &dyn Fn(&Shape) -> Option<Form>, target: &Target) -> Graph {
     let uses = graph.use_counts();
     let transposes = graph.nodes().filter_map(|(_, node)| match &node.op {
         Op::Transpose(permutation) if uses[node.operands[0]] == 1 => Some((node.operands[0], *permutation.last()?)),
@@ -25,11 +49,20 @@ pub fn run(graph: &Graph, target: &Target) -> Graph {
     });
     let wanted_minor_axes: FxHashMap<Value, usize> = transposes.collect();
     rewrite_graph(graph, |b, node, operands| {
-        let Op::Dot(dot) = &node.op else { return b.push(with_bodies(&node.op, |body| run(body, target)), operands) };
+        let Op::Dot(dot) = &node.op else {
+            return b.push(with_bodies(&node.op, |body| rewrite(body, choose, target)), operands);
+        };
         let lhs = Factor::new(b, operands[0], &dot.lhs_batch, &dot.lhs_contracting);
         let rhs = Factor::new(b, operands[1], &dot.rhs_batch, &dot.rhs_contracting);
-        let result = match library_type(b, &lhs, &rhs, dot, target) {
-            Some(element) => gemm(b, [lhs, rhs], dot, element, wanted_minor_axes.get(&node.result()).copied()),
+        let shape = Shape::new(b, &lhs, &rhs, dot);
+        let result = match choose(&shape) {
+            Some(form) => {
+                let wanted_minor_axis = wanted_minor_axes.get(&node.result()).copied();
+                as_matrices(b, [lhs, rhs], shape.element, wanted_minor_axis, |b, matrices, transposed| match form {
+                    Form::Library => library(b, matrices, transposed, dot),
+                    Form::Generated => generated(b, matrices, transposed, shape.pieces(target)),
+                })
+            }
             None => reduction(b, [lhs, rhs], dot),
         };
         [b.convert(result, dot.result)][..].into()
@@ -64,30 +97,83 @@ impl Factor {
     }
 }
 
-/// The type in which the library should take the operands, if it should.
-fn library_type(b: &Builder, lhs: &Factor, rhs: &Factor, dot: &Dot, target: &Target) -> Option<ElementType> {
-    let [batch, m, n, k] =
-        [lhs.count(b, &lhs.batch), lhs.count(b, &lhs.free), rhs.count(b, &rhs.free), lhs.count(b, &lhs.contracting)];
+/// A product as the choice of its form sees it.
+struct Shape {
+    batch: usize,
+    m: usize,
+    n: usize,
+    k: usize,
+    /// The type in which tensor cores or a library would take the operands.
+    element: ElementType,
+    result: ElementType,
+    precision: Precision,
+}
+
+impl Shape {
+    fn new(b: &Builder, lhs: &Factor, rhs: &Factor, dot: &Dot) -> Self {
+        let [batch, m, n, k] = [
+            lhs.count(b, &lhs.batch),
+            lhs.count(b, &lhs.free),
+            rhs.count(b, &rhs.free),
+            lhs.count(b, &lhs.contracting),
+        ];
+        let (left, right) = (b.element(lhs.value), b.element(rhs.value));
+        let element = match left {
+            _ if left != right || dot.result == ElementType::F64 => accumulator(left, right, dot.result),
+            _ if left.is_float() && left.bits() < 16 => ElementType::Bf16,
+            _ => left,
+        };
+        Self { batch, m, n, k, element, result: dot.result, precision: dot.precision }
+    }
+
+    /// How many pieces the depth should be cut into, so that a product with few results fills the device.
+    fn pieces(&self, target: &Target) -> usize {
+        /// Up to here a block's own warps share out the depth in less time than a second kernel takes.
+        const DEEPEST_BYTES: usize = 6 << 10;
+        const SHALLOWEST_BYTES: usize = 1 << 10;
+        let tiles = self.batch * self.m.min(self.n).div_ceil(32) * self.m.max(self.n).div_ceil(64);
+        let bytes = self.k * self.element.bytes();
+        let wanted = (2 * target.processors / tiles).min(bytes / SHALLOWEST_BYTES);
+        if let Ok(v) = std::env::var(format!("X_S{}_{}", self.k, self.m.max(self.n))) {
+            return v.parse().unwrap();
+        }
+        if bytes <= DEEPEST_BYTES || wanted < 3 {
+            return 1;
+        }
+        let fitting = (wanted.div_ceil(2)..=wanted).rev().find(|&pieces| self.k.is_multiple_of(32 * pieces));
+        fitting.unwrap_or(wanted)
+    }
+}
+
+/// `None` for a reduction.
+fn form(shape: &Shape, prefers_library: bool, target: &Target) -> Option<Form> {
+    /// Multiply-adds, times the bytes of an element, in the time that the library spends on starting and ending.
+    const MOST_GENERATED: usize = 1 << 30;
+    /// With so few lines on one side, a product only streams the other through the tensor cores.
+    const SKINNY: usize = 32;
+    let &Shape { batch, m, n, k, element, .. } = shape;
     let each = m.saturating_mul(n).saturating_mul(k);
-    // On a GPU a generated kernel streams a matrix against a vector as fast as the library, and ends small products
-    // within the time of a launch. On a CPU the library's vector code wins much sooner.
-    let is_worthwhile = match target.is_gpu() {
-        true => m.min(n) > 2 && k > 8 && each >= 1 << 12 && each.saturating_mul(batch) > 1 << 21,
-        false => m.max(n) > 1 && k > 1 && each >= 1 << 12,
+    if !element.is_float() || !shape.result.is_float() || each < 1 << 12 {
+        return None;
+    }
+    let has_library = target.libraries.contains(Library::Gemm) && batch.max(m).max(n).max(k) <= i32::MAX as usize;
+    if !target.is_gpu() {
+        return (has_library && m.max(n) > 1 && k > 1).then_some(Form::Library);
+    }
+    // A reduction streams a matrix against a vector as fast as anything, and ends small products within the time of a
+    // launch. It also keeps all the bits of an f32, which tensor cores do not.
+    let (all, is_narrow) = (each.saturating_mul(batch), element.bytes() == 2);
+    let suits_library = m.min(n) > 2 && k > 8 && all > 1 << 21;
+    let suits_tensor_cores = match element {
+        _ if !target.has_tensor_cores() => false,
+        ElementType::F32 => suits_library && shape.precision == Precision::Default,
+        _ => is_narrow && k > 8 && all >= 1 << 16,
     };
-    let (left, right) = (b.element(lhs.value), b.element(rhs.value));
-    let fits = [batch, m, n, k].iter().all(|&size| size <= i32::MAX as usize);
-    let element = match left {
-        _ if left != right || dot.result == ElementType::F64 => accumulator(left, right, dot.result),
-        _ if left.is_float() && left.bits() < 16 => ElementType::Bf16,
-        _ => left,
-    };
-    (target.libraries.contains(ferrox_ir::Library::Gemm)
-        && is_worthwhile
-        && fits
-        && element.is_float()
-        && dot.result.is_float())
-    .then_some(element)
+    let is_small = m.min(n) <= SKINNY || all.saturating_mul(element.bytes()) <= MOST_GENERATED;
+    match suits_library && has_library {
+        true if prefers_library || !suits_tensor_cores || !is_small => Some(Form::Library),
+        _ => suits_tensor_cores.then_some(Form::Generated),
+    }
 }
 
 fn accumulator(lhs: ElementType, rhs: ElementType, result: ElementType) -> ElementType {
@@ -98,19 +184,20 @@ fn accumulator(lhs: ElementType, rhs: ElementType, result: ElementType) -> Eleme
     }
 }
 
-fn gemm(
+/// Arranges the factors as batches of matrices, perhaps transposed, for `multiply`, and its result as the dot's.
+fn as_matrices(
     b: &mut Builder,
     mut factors: [Factor; 2],
-    dot: &Dot,
     element: ElementType,
     wanted_minor_axis: Option<usize>,
+    multiply: impl FnOnce(&mut Builder, [Value; 2], [bool; 2]) -> Value,
 ) -> Value {
     // The larger operand keeps the order of its axes, and the other follows.
     let larger = usize::from(b.ty(factors[1].value).count() > b.ty(factors[0].value).count());
     let stored_order = |axes: &[usize]| (0..axes.len()).sorted_by_key(|&position| axes[position]).collect::<Dims>();
     let (batch_order, contracting_order) =
         (stored_order(&factors[larger].batch), stored_order(&factors[larger].contracting));
-    let free_starts = [dot.lhs_batch.len(), dot.lhs_batch.len() + factors[0].free.len()];
+    let free_starts = [batch_order.len(), batch_order.len() + factors[0].free.len()];
     let mut result_axes =
         [0, 1].map(|side| stored_order(&factors[side].free).iter().map(|p| p + free_starts[side]).collect::<Dims>());
     if wanted_minor_axis.is_some_and(|axis| result_axes[0].contains(&axis)) {
@@ -137,17 +224,53 @@ fn gemm(
         let arranged = b.transpose(converted, &groups.iter().flatten().copied().collect::<Dims>());
         b.reshape(arranged, &sizes)
     });
-    let result = if dot.result == element { element } else { accumulator(element, element, element) };
-    let op = Op::Gemm {
-        transpose_lhs: !contracts_minor[0],
-        transpose_rhs: contracts_minor[1],
-        precision: dot.precision,
-        result,
-    };
-    let product = b.op(op, &matrices);
+    let product = multiply(b, matrices, [!contracts_minor[0], contracts_minor[1]]);
     let product = b.reshape(product, &dims);
     let axes = batch_order.iter().chain(result_axes.iter().flatten()).copied().collect::<Dims>();
     b.transpose(product, &stored_order(&axes))
+}
+
+fn library(b: &mut Builder, matrices: [Value; 2], [transpose_lhs, transpose_rhs]: [bool; 2], dot: &Dot) -> Value {
+    let element = b.element(matrices[0]);
+    let result = if dot.result == element { element } else { accumulator(element, element, element) };
+    b.op(Op::Gemm { transpose_lhs, transpose_rhs, precision: dot.precision, result }, &matrices)
+}
+
+/// A dot of `[batch, m, k]` by `[batch, k, n]` into f32, with the depth in `pieces` that are then summed.
+fn generated(b: &mut Builder, matrices: [Value; 2], transposed: [bool; 2], pieces: usize) -> Value {
+    let batch = b.ty(matrices[0]).dims[0];
+    let [lhs, rhs] = [0, 1].map(|side| {
+        let depth_axis = if transposed[side] { 1 + side } else { 2 - side };
+        let (dims, mut matrix) = (b.dims(matrices[side]), matrices[side]);
+        let (depth, lines) = (dims[depth_axis], dims[3 - depth_axis]);
+        let length = if pieces == 1 { depth } else { depth.div_ceil(pieces).next_multiple_of(8) };
+        if pieces * length > depth {
+            let zero = b.constant(Literal::scalar(b.element(matrix), 0.0));
+            matrix = b.pad_axis(matrix, zero, depth_axis, 0, pieces * length - depth);
+        }
+        let (split, order) = match (depth_axis, side) {
+            (1, 0) => ([batch, pieces, length, lines], [0, 1, 3, 2]),
+            (1, _) => ([batch, pieces, length, lines], [0, 1, 2, 3]),
+            (_, 0) => ([batch, lines, pieces, length], [0, 2, 1, 3]),
+            _ => ([batch, lines, pieces, length], [0, 2, 3, 1]),
+        };
+        let matrix = b.reshape(matrix, &split);
+        let matrix = b.transpose(matrix, &order);
+        b.reshape(matrix, &[batch * pieces, split[order[2]], split[order[3]]])
+    });
+    let axis = |axis| Dims::from_slice(&[axis]);
+    let dot = Dot {
+        lhs_batch: axis(0),
+        rhs_batch: axis(0),
+        lhs_contracting: axis(2),
+        rhs_contracting: axis(1),
+        precision: Precision::Default,
+        result: ElementType::F32,
+    };
+    let product = b.op(Op::Dot(Box::new(dot)), &[lhs, rhs]);
+    let dims = b.dims(product);
+    let partial = b.reshape(product, &[batch, pieces, dims[1], dims[2]]);
+    b.reduce(BinaryOp::Add, partial, &[1])
 }
 
 /// Multiplies broadcasts and sums. The summed axes come last if the larger operand has them so, and otherwise first.

@@ -38,6 +38,7 @@ impl Lowering<'_> {
             Expr::Unary(op, _) => self.unary(op, ty, operands[0])?,
             Expr::Binary(op, ..) => self.binary(op, ty, operands[0], operands[1])?,
             Expr::Compare(comparison, a, _) => self.compare(comparison, types[a], operands[0], operands[1]),
+            Expr::Fragment(..) => return Err(gpu_only("a fragment")),
             Expr::Fma(..) => self.b.ins().fma(operands[0], operands[1], operands[2]),
             Expr::Select(..) => self.select(ty, operands[0], operands[1], operands[2]),
             Expr::Convert { value, signed } => self.convert(types[value], ty, signed, operands[0]),

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 
 use crate::prune::prune;
 use crate::{Access, Address, Array, Binary, Buffer, Comparison, Expr, Kernel, Reg, Regs, SharedArray};
-use crate::{Statement, Storage, Type, Unary};
+use crate::{Mma, MmaInput, Statement, Storage, Type, Unary};
 
 /// A register that may be assigned. Reading it takes a snapshot, so that every [`Reg`] a client holds is a value.
 #[derive(Clone, Copy, Debug)]
@@ -51,6 +51,7 @@ impl Builder {
             kernel: Kernel {
                 name: name.into(),
                 threads,
+                is_brief: true,
                 buffers,
                 scalars: 0,
                 shared,
@@ -234,6 +235,17 @@ impl Builder {
     pub fn shuffle_xor(&mut self, value: Reg, mask: u32) -> Reg {
         let result = self.register(self.ty(value), self.depth());
         self.emit(Statement::Shuffle { result, value, mask });
+        result
+    }
+
+    /// `values` are as many as a fragment of that input holds.
+    pub fn fragment(&mut self, input: MmaInput, values: &[Reg]) -> Reg {
+        self.compute(Type::I32, Expr::Fragment(input, values[0], values[input.per_fragment() - 1]))
+    }
+
+    pub fn mma(&mut self, input: MmaInput, lhs: [Reg; 4], rhs: [Reg; 2], addend: [Reg; 4]) -> [Reg; 4] {
+        let result = addend.map(|_| self.register(Type::F32, self.depth()));
+        self.emit(Statement::Mma(Mma { input, result, lhs, rhs, addend }));
         result
     }
 

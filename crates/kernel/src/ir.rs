@@ -136,6 +136,30 @@ pub enum Expr {
     },
     /// Between an integer and a float of one width.
     Bitcast(Reg),
+    /// The I32 in which an [`Mma`] takes two values: F32s that are rounded to the nearest, for TF32 the first
+    /// alone, or for F16 two results of `EncodeF16`.
+    Fragment(MmaInput, Reg, Reg),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum MmaInput {
+    Tf32,
+    Bf16,
+    F16,
+}
+
+/// `result = lhs * rhs + addend` for 16 rows and 8 columns, by all 32 threads of a warp, from sm_80 on.
+///
+/// Thread `4g + t` has columns `2t` and `2t + 1` of row `g` of the sums, and then those of row `g + 8`. It has two
+/// [fragments](Expr::Fragment) of column `g` in `rhs`, and in `lhs` those that they multiply, of rows `g` and `g + 8`
+/// in turn. The sums are F32, added in an order of the device's own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Mma {
+    pub input: MmaInput,
+    pub result: [Reg; 4],
+    pub lhs: [Reg; 4],
+    pub rhs: [Reg; 2],
+    pub addend: [Reg; 4],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -169,6 +193,7 @@ pub enum Statement {
         value: Reg,
         mask: u32,
     },
+    Mma(Mma),
     /// Waits for all of the block's threads, and orders their accesses to shared and global memory.
     Barrier,
     If {
@@ -186,6 +211,8 @@ pub enum Statement {
 pub enum Access {
     /// Nothing writes the memory during the launch.
     Read,
+    /// Nor does any launch of the same loop, or outside loops of the program, so it may be read before they end.
+    Settled,
     /// The launch may also write the memory, here or through another buffer at the same address.
     ReadWrite,
 }
@@ -211,6 +238,8 @@ pub struct Kernel {
     pub name: String,
     /// Threads in a block. Always 1 in a kernel for the CPU, which has no shuffles.
     pub threads: u32,
+    /// Whether it ends so soon that the next kernel should be started as soon as this one is under way.
+    pub is_brief: bool,
     pub buffers: Vec<Buffer>,
     /// How many I64 arguments follow the buffers.
     pub scalars: u32,
@@ -279,12 +308,25 @@ impl Storage {
     }
 }
 
+impl MmaInput {
+    /// How many values one fragment holds.
+    pub fn per_fragment(self) -> usize {
+        if self == Self::Tf32 { 1 } else { 2 }
+    }
+}
+
+impl Mma {
+    pub fn operands(&self) -> impl Iterator<Item = Reg> {
+        self.lhs.into_iter().chain(self.rhs).chain(self.addend)
+    }
+}
+
 impl Expr {
     pub fn operands(&self) -> Regs {
         match *self {
             Self::Constant(_) | Self::Thread | Self::Block | Self::Scalar(_) => smallvec![],
             Self::Copy(a) | Self::Unary(_, a) | Self::Convert { value: a, .. } | Self::Bitcast(a) => smallvec![a],
-            Self::Binary(_, a, b) | Self::Compare(_, a, b) => smallvec![a, b],
+            Self::Binary(_, a, b) | Self::Compare(_, a, b) | Self::Fragment(_, a, b) => smallvec![a, b],
             Self::Fma(a, b, c) | Self::Select(a, b, c) => smallvec![a, b, c],
         }
     }

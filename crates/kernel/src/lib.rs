@@ -4,12 +4,14 @@
 //! and the simulator all consume it, and give the same bits except for the ops named `Approx` and NaN payloads.
 
 mod builder;
+mod early;
 mod ir;
 mod print;
 mod prune;
 mod sequence;
 
 pub use builder::{Builder, Variable};
+pub use early::EarlyLoad;
 pub use ir::*;
 pub use sequence::{Sequence, Slot, Step};
 

@@ -45,6 +45,13 @@ impl Kernel {
                 Statement::Load(results, address) => write!(f, "{} = {address}", results.iter().format(", "))?,
                 Statement::Store(address, values) => write!(f, "{address} <- {}", values.iter().format(", "))?,
                 Statement::Shuffle { result, value, mask } => write!(f, "{result} = Shuffle {value} xor {mask}")?,
+                Statement::Mma(mma) => write!(
+                    f,
+                    "{} = Mma {:?} {}",
+                    mma.result.iter().format(", "),
+                    mma.input,
+                    mma.operands().format(", ")
+                )?,
                 Statement::Barrier => write!(f, "barrier")?,
                 Statement::BreakIf(condition) => write!(f, "break if {condition}")?,
                 Statement::Loop(body) => write!(f, "loop ").and_then(|()| nested(f, body))?,
@@ -72,6 +79,7 @@ fn expr_text(expr: &Expr, ty: Type) -> String {
         (Expr::Unary(op, _), _) => format!("{op:?}"),
         (Expr::Binary(op, ..), _) => format!("{op:?}"),
         (Expr::Compare(comparison, ..), _) => format!("{comparison:?}"),
+        (Expr::Fragment(input, ..), _) => format!("Fragment {input:?}"),
         (Expr::Fma(..), _) => "Fma".into(),
         (Expr::Select(..), _) => "Select".into(),
         (Expr::Convert { signed, .. }, _) => if signed { "Convert" } else { "ConvertUnsigned" }.into(),

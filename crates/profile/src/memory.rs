@@ -95,7 +95,9 @@ impl Walk<'_> {
     /// Whether a thunk writes the slice at `index` among its own.
     fn writes(&self, thunk: &Thunk, index: usize) -> bool {
         match &thunk.kind {
-            ThunkKind::Kernel(launch) => self.program.kernels[launch.kernel].ir.buffers[index].access != Access::Read,
+            ThunkKind::Kernel(launch) => {
+                self.program.kernels[launch.kernel].ir.buffers[index].access == Access::ReadWrite
+            }
             ThunkKind::Gemm { .. } => index == 2,
             ThunkKind::Routine { operands, .. } => index >= operands.len(),
             ThunkKind::Copy { .. } => index == 1,

@@ -33,6 +33,7 @@ impl Writer<'_> {
                 let [condition, a, b] = [condition, a, b].map(|reg| self.operand(reg));
                 self.select(ty, d, condition, a, b);
             }
+            Expr::Fragment(input, low, high) => self.fragment(d, input, low, high),
             Expr::Convert { value, signed } => self.convert(ty, d, value, signed),
         }
     }

@@ -11,7 +11,9 @@ macro_rules! put {
 
 mod expr;
 mod memory;
+mod mma;
 mod operand;
+mod overlap;
 mod uses;
 mod writer;
 

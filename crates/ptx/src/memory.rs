@@ -29,6 +29,13 @@ impl fmt::Display for Vector<'_> {
     }
 }
 
+/// Elements that have been loaded, and are still in their words.
+pub struct Packed<'a> {
+    storage: Storage,
+    results: &'a [Reg],
+    words: Vec<Operand>,
+}
+
 impl Writer<'_> {
     pub fn locate_arrays(&mut self) {
         for index in 0..self.kernel.buffers.len() as u32 {
@@ -44,26 +51,39 @@ impl Writer<'_> {
         }
     }
 
-    pub fn load(&mut self, results: &[Reg], address: Address) {
+    /// Loads, and returns the elements if they have yet to be unpacked.
+    pub fn load_packed<'r>(&mut self, results: &'r [Reg], address: Address) -> Option<Packed<'r>> {
         let (storage, place) = (self.kernel.storage(address.array), self.place_of(address));
         let space = match address.array {
-            Array::Global(index) if self.kernel.buffers[index as usize].access == Access::Read => "global.nc",
+            // The assembler moves non-coherent loads across the wait for the previous kernel.
+            Array::Global(index)
+                if self.kernel.buffers[index as usize].access != Access::ReadWrite && !self.is_hopper =>
+            {
+                "global.nc"
+            }
             Array::Global(_) => "global",
             Array::Shared(_) => "shared",
         };
-        let (shape, results) = (shape(storage, results.len()), results.iter().map(|&r| self.operand(r)).collect_vec());
-        if !is_packed(storage, results.len()) {
-            return put!(self, "ld.{space}.{shape} {}, {place}", Vector(&results));
-        }
-        let groups = results.chunks(4 / storage.bytes());
-        let words = groups.clone().map(|_| self.temporary(Class::B32)).collect_vec();
-        put!(self, "ld.{space}.{shape} {}, {place}", Vector(&words));
-        for (group, word) in groups.zip(words) {
-            group.iter().enumerate().for_each(|(position, &d)| self.unpack(storage, d, word, position));
+        let is_packed = is_packed(storage, results.len());
+        let words = match is_packed {
+            true => results.chunks(4 / storage.bytes()).map(|_| self.temporary(Class::B32)).collect_vec(),
+            false => results.iter().map(|&result| self.operand(result)).collect_vec(),
+        };
+        put!(self, "ld.{space}.{} {}, {place}", shape(storage, results.len()), Vector(&words));
+        is_packed.then_some(Packed { storage, results, words })
+    }
+
+    pub fn unpack(&mut self, Packed { storage, results, words }: Packed) {
+        for (group, word) in results.chunks(4 / storage.bytes()).zip(words) {
+            group.iter().enumerate().for_each(|(position, &result)| self.extract(storage, result, word, position));
         }
     }
 
-    fn unpack(&mut self, storage: Storage, d: Operand, word: Operand, position: usize) {
+    fn extract(&mut self, storage: Storage, result: Reg, word: Operand, position: usize) {
+        let d = self.operand(result);
+        if storage.bytes() == 2 {
+            self.halves.insert(result, (word, position));
+        }
         // Each digit of a selector picks a byte: 0 to 3 from the word, 4 a zero, and 8 + n the sign of byte n.
         let selector = match storage {
             Storage::Bf16 if position == 0 => return put!(self, "shl.b32 {d}, {word}, 16"),

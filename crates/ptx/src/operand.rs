@@ -5,7 +5,7 @@ use std::fmt;
 use ferrox_kernel::Type;
 
 /// Registers are declared by width alone; each instruction says how it reads them.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Class {
     Pred,
     B16,
@@ -33,7 +33,7 @@ impl Class {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Operand {
     Register(Class, u32),
     /// Never a predicate, which few instructions take as an immediate.

@@ -36,7 +36,11 @@ impl Uses {
                 Statement::Shuffle { value, .. } => self.observe(&[*value]),
                 Statement::If { then, otherwise, .. } => [then, otherwise].into_iter().for_each(|arm| self.scan(arm)),
                 Statement::Loop(body) => self.scan(body),
-                Statement::Let(..) | Statement::Load(..) | Statement::Barrier | Statement::BreakIf(_) => {}
+                Statement::Let(..)
+                | Statement::Load(..)
+                | Statement::Mma(_)
+                | Statement::Barrier
+                | Statement::BreakIf(_) => {}
             }
         }
     }

@@ -13,12 +13,16 @@ pub(crate) struct Writer<'a> {
     pub uses: Uses,
     /// Ampere and later have bfloat16 conversions, and a `min` and a `max` in which NaN wins.
     pub is_ampere: bool,
+    /// Hopper and later can start a kernel before the one that it follows has ended.
+    pub is_hopper: bool,
     /// Where each array starts.
     pub bases: HashMap<Array, Operand>,
     /// The addresses of elements, for as long as the instructions that computed them are sure to have run.
     pub addresses: HashMap<(Array, Reg), Operand>,
     /// The results of `RoundToBf16`, each with its operand.
     pub unrounded: HashMap<Reg, Operand>,
+    /// For each 16-bit value that was loaded in a word, that word and which half of it.
+    pub halves: HashMap<Reg, (Operand, usize)>,
     operands: Vec<Option<Operand>>,
     register_counts: [u32; 4],
     labels: u32,
@@ -26,7 +30,7 @@ pub(crate) struct Writer<'a> {
 }
 
 #[derive(Clone, Copy)]
-struct Label(u32);
+pub(crate) struct Label(u32);
 
 impl fmt::Display for Label {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -40,6 +44,8 @@ impl<'a> Writer<'a> {
             kernel,
             uses: Uses::of(kernel),
             is_ampere: sm >= 80,
+            is_hopper: sm >= 90,
+            halves: HashMap::new(),
             bases: HashMap::new(),
             addresses: HashMap::new(),
             unrounded: HashMap::new(),
@@ -53,7 +59,11 @@ impl<'a> Writer<'a> {
     /// The entry's declarations, and its instructions.
     pub fn finish(mut self) -> (String, String) {
         self.locate_arrays();
-        self.statements(&self.kernel.body, None);
+        if self.is_hopper {
+            self.overlapping_body();
+        } else {
+            self.statements(&self.kernel.body, None);
+        }
         put!(self, "ret");
         let body = std::mem::take(&mut self.text);
         for (class, count) in Class::ALL.into_iter().zip(self.register_counts).filter(|&(_, count)| count > 0) {
@@ -89,7 +99,7 @@ impl<'a> Writer<'a> {
     }
 
     /// `exit` is the end of the loop whose body this is.
-    fn statements(&mut self, statements: &[Statement], exit: Option<Label>) {
+    pub fn statements<'s>(&mut self, statements: impl IntoIterator<Item = &'s Statement>, exit: Option<Label>) {
         for statement in statements {
             match *statement {
                 Statement::Let(reg, Expr::Constant(bits))
@@ -99,7 +109,10 @@ impl<'a> Writer<'a> {
                 }
                 Statement::Let(result, expr) => self.expr(result, expr),
                 Statement::Assign(variable, value) => self.expr(variable, Expr::Copy(value)),
-                Statement::Load(ref results, address) => self.load(results, address),
+                Statement::Load(ref results, address) => {
+                    self.load_packed(results, address).into_iter().for_each(|packed| self.unpack(packed))
+                }
+                Statement::Mma(ref mma) => self.mma(mma),
                 Statement::Store(address, ref values) => self.store(address, values),
                 Statement::Shuffle { result, value, mask } => self.shuffle(result, value, mask),
                 Statement::Barrier => put!(self, "bar.sync 0"),

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use ferrox_kernel::{Access, Address, Array, Binary, Builder, Comparison, Kernel, Reg, Storage, Type, Unary};
+use ferrox_kernel::{Access, Address, Array, Binary, Builder, Comparison, Kernel, MmaInput, Reg, Storage, Type, Unary};
 use ferrox_ptx::emit;
 use itertools::iproduct;
 
@@ -183,6 +183,33 @@ fn every_access() -> Kernel {
         }
     }
     b.finish()
+}
+
+/// Multiplies settled weights by values that are loaded first, and by values that are computed.
+fn product(input: MmaInput, storage: Storage) -> Kernel {
+    let mut b = Builder::new("product", 32, true);
+    let arrays = [Access::Read, Access::Settled].map(|access| b.buffer(storage, access));
+    let (output, thread, zero) = (b.buffer(Storage::F32, Access::ReadWrite), b.thread(), b.float(Type::F32, 0.0));
+    let index = b.binary_with(Binary::Mul, thread, 4);
+    let [x, w] = arrays.map(|array| b.load(at(array, index, 0), 4));
+    let (square, nought) = (b.mul(x[0], x[0]), b.constant(storage.register(), 0));
+    let lhs = [[x[0], x[1]], [x[3], x[2]], [square, x[1]], [nought, nought]].map(|pair| b.fragment(input, &pair));
+    let rhs = [[w[0], w[1]], [w[2], w[3]]].map(|pair| b.fragment(input, &pair));
+    let sums = b.mma(input, lhs, rhs, [zero; 4]);
+    b.store(at(output, index, 0), &sums);
+    b.finish()
+}
+
+#[test]
+fn settled_weights_load_before_the_wait_and_stay_packed() {
+    insta::assert_snapshot!(emit(&product(MmaInput::Bf16, Storage::Bf16), 9, 0));
+}
+
+#[test]
+#[ignore = "needs ptxas"]
+fn every_product_assembles() {
+    let inputs = [(MmaInput::Tf32, Storage::F32), (MmaInput::Bf16, Storage::Bf16), (MmaInput::F16, Storage::U16)];
+    iproduct!(inputs, [8, 9, 12]).for_each(|((input, storage), major)| assemble(&product(input, storage), major, 0));
 }
 
 fn assemble(kernel: &Kernel, major: u32, minor: u32) {

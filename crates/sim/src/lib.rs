@@ -10,6 +10,7 @@ mod fault;
 mod gemm;
 mod machine;
 mod memory;
+mod mma;
 mod races;
 mod registers;
 

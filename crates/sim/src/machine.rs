@@ -1,12 +1,13 @@
 //! Control flow: runs each statement for all of a block's active threads before the next.
 
 use std::borrow::Cow;
+use std::fmt;
 
 use ferrox_kernel::{Expr, Kernel, Reg, Statement};
 
 use crate::memory::{Memory, Region};
 use crate::registers::Registers;
-use crate::{Cause, Fault};
+use crate::{Cause, Fault, mma};
 
 const WARP: usize = 32;
 const MAX_THREADS: u32 = 1024;
@@ -68,6 +69,11 @@ impl Machine<'_> {
             Statement::Load(results, address) => self.memory.load(&self.registers, results, *address, active),
             Statement::Store(address, values) => self.memory.store(&self.registers, values, *address, active),
             Statement::Shuffle { result, value, mask } => self.shuffle(*result, *value, *mask as usize, active),
+            Statement::Mma(product) => {
+                check_whole_warps(active, format_args!("multiplies into {}", product.result[0]))?;
+                active.iter().step_by(WARP).for_each(|&first| mma::multiply(&self.registers, product, first));
+                Ok(())
+            }
             Statement::Barrier => self.barrier(active),
             Statement::If { condition, then, otherwise } => {
                 let (taken, others) = (self.those(*condition, true, active), self.those(*condition, false, active));
@@ -118,14 +124,17 @@ impl Machine<'_> {
         if mask >= WARP {
             return Err(Fault::new(Cause::Malformed, format!("a shuffle with mask {mask}")));
         }
-        if let Some(warp) = active.chunk_by(|a, b| a / WARP == b / WARP).find(|warp| warp.len() < WARP) {
-            let message = format_args!("shuffles {value} without thread {}", first_absent(warp[0] / WARP * WARP, warp));
-            return Err(Fault::in_thread(Cause::Divergence, warp[0], message));
-        }
+        check_whole_warps(active, format_args!("shuffles {value}"))?;
         let (result, value) = (self.registers.lanes(result), self.registers.lanes(value));
         active.iter().for_each(|&thread| result[thread].set(value[thread ^ mask].get()));
         Ok(())
     }
+}
+
+fn check_whole_warps(active: &[usize], deed: fmt::Arguments<'_>) -> Result<(), Fault> {
+    let Some(warp) = active.chunk_by(|a, b| a / WARP == b / WARP).find(|warp| warp.len() < WARP) else { return Ok(()) };
+    let message = format_args!("{deed} without thread {}", first_absent(warp[0] / WARP * WARP, warp));
+    Err(Fault::in_thread(Cause::Divergence, warp[0], message))
 }
 
 fn first_absent(start: usize, threads: &[usize]) -> usize {

@@ -131,7 +131,9 @@ impl<'a> Memory<'a> {
         let access = self.prepare(registers, "stores", values.len(), at)?;
         let addresses = access.region.addresses();
         let read_only: Vec<_> = (self.buffers.iter().map(Region::addresses).enumerate())
-            .filter(|(index, other)| self.kernel.buffers[*index].access == Access::Read && overlap(other, &addresses))
+            .filter(|(index, other)| {
+                self.kernel.buffers[*index].access != Access::ReadWrite && overlap(other, &addresses)
+            })
             .collect();
         for &thread in active {
             let range = access.locate(thread)?;

@@ -90,6 +90,16 @@ impl Target {
         }
     }
 
+    /// Whether a kernel can start before the one that it follows has ended.
+    pub fn overlaps_kernels(&self) -> bool {
+        matches!(self.architecture, Architecture::Gpu(capability) if capability.major >= 9)
+    }
+
+    /// Whether generated kernels can use tensor cores, for TF32 and both 16-bit types.
+    pub fn has_tensor_cores(&self) -> bool {
+        matches!(self.architecture, Architecture::Gpu(capability) if capability.major >= 8)
+    }
+
     pub fn is_gpu(&self) -> bool {
         self.architecture != Architecture::Cpu
     }

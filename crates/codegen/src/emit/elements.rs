@@ -58,6 +58,7 @@ impl Emitter<'_> {
                 self.fold(node, body, index);
                 return self.elements[&(value, index)];
             }
+            Op::Dot(_) => self.product_element(value, index),
             op if op.is_view() => {
                 let source = self.indices.view_source(graph, node, index);
                 self.element(node.operands[0], source)
@@ -187,6 +188,20 @@ impl Emitter<'_> {
         });
         let places = iproduct!(0..together, node.results()).map(|(offset, result)| (result, first.plus(offset)));
         self.elements.extend(places.zip(totals));
+    }
+
+    /// Calls `body` for each of `trips` trips: directly if there is one, and otherwise in a loop.
+    pub(super) fn repeat(
+        &mut self,
+        trips: usize,
+        initial: Regs,
+        body: impl FnOnce(&mut Self, Regs, Index) -> Regs,
+    ) -> Regs {
+        if trips == 1 {
+            return body(self, initial, Index::constant(0));
+        }
+        let (start, end) = (self.integer(0), self.integer(trips));
+        self.carrying_loop(start, end, trips, initial, body)
     }
 
     /// A loop over `start..end`, within `0..extent`, that passes values from each iteration to the next.

@@ -161,8 +161,11 @@ impl Emitter<'_> {
     }
 
     /// Stores elements of the output at `position`, joining aligned neighbours.
-    pub(super) fn store(&mut self, position: usize, mut elements: Vec<(Index, Reg)>) {
-        let element = self.graph.ty(self.graph.results()[position]).element;
+    pub(super) fn store(&mut self, position: usize, elements: Vec<(Index, Reg)>) {
+        self.store_to(self.outputs[position], self.graph.ty(self.graph.results()[position]).element, elements);
+    }
+
+    pub(super) fn store_to(&mut self, array: Array, element: ElementType, mut elements: Vec<(Index, Reg)>) {
         elements.sort_unstable();
         let mut rest = &elements[..];
         while let [(first, _), ..] = *rest {
@@ -171,7 +174,7 @@ impl Emitter<'_> {
             let (vector, after) = rest.split_at(1 << aligned.min(run.ilog2()));
             let values: Vec<_> =
                 vector.iter().map(|&(_, reg)| ferrox_maths::to_storage(&mut self.b, element, reg)).collect();
-            let address = self.address(self.outputs[position], first);
+            let address = self.address(array, first);
             self.b.store(address, &values);
             rest = after;
         }

@@ -6,6 +6,7 @@ mod outputs;
 mod slices;
 mod stages;
 mod threads;
+mod tiles;
 
 use std::mem::{replace, take};
 
@@ -22,7 +23,10 @@ use crate::cost::Estimate;
 use crate::group::{Group, in_place_targets, strip_reshapes};
 use crate::index::{Index, Indices, TermsId};
 use crate::plan::{Plan, plan};
-use crate::schedule::Schedule;
+use crate::schedule::{BUSY_THREADS, Schedule};
+
+/// After a longer kernel, the next loses more by crowding its blocks into what room is left than it gains by its start.
+const BRIEF_SECONDS: f64 = 9e-6;
 
 /// The kernel of a fusion. Its buffers are the fusion's operands and then its results.
 pub struct FusedKernel {
@@ -58,6 +62,8 @@ struct Emitter<'a> {
     starts: FxHashMap<Start, (Index, Reg)>,
     /// The results of staged reductions: for each of the thread's rows, each element in the row, each result.
     staged: FxHashMap<NodeId, Vec<Vec<Regs>>>,
+    /// The elements of products that the element being computed may use.
+    at_hand: Vec<(Value, Index, Reg)>,
     /// The thread's rows, and which of them the element being computed belongs to.
     rows: Vec<Index>,
     current_row: usize,
@@ -73,7 +79,8 @@ pub fn emit(fusion: &Graph, target: &Target) -> Option<FusedKernel> {
     let mut plan = plan(Group { graph: fusion, outputs: fusion.results(), is_input: &is_input }, target)?;
     let sharing = (0..fusion.results().len()).map(|output| sharing(fusion, &mut plan, output)).collect_vec();
 
-    let mut b = Builder::new(kernel_name(fusion), plan.schedule.threads() as u32, target.is_gpu());
+    let (blocks, threads) = plan.launch();
+    let mut b = Builder::new(kernel_name(fusion), threads as u32, target.is_gpu());
     let storage = |value| ferrox_maths::storage(fusion.ty(value).element);
     let inputs = fusion.parameters().iter().enumerate().map(|(position, &input)| {
         let overwritten = sharing.iter().any(|sharing| sharing.operands().contains(&position));
@@ -85,9 +92,18 @@ pub fn emit(fusion: &Graph, target: &Target) -> Option<FusedKernel> {
     // Sums of indices overshoot before they are clamped, so 32 bits must hold more than the largest array.
     let is_large = fusion.nodes().any(|(_, node)| fusion.ty(node.result()).count() > (3 << 29));
     let mut emitter = Emitter { places, outputs, ..Emitter::new(fusion, plan.schedule, b, is_large) };
-    emitter.kernel(&plan.survey);
-    let (kernel, blocks) = (emitter.b.finish(), plan.schedule.blocks() as u32);
-    Some(FusedKernel { kernel, blocks, estimate: Some(plan.estimate), sharing })
+    match &plan.tiles {
+        Some((products, tiling)) => emitter.tile_kernel(&plan.survey, products, tiling),
+        None => emitter.kernel(&plan.survey),
+    }
+    let mut kernel = Kernel {
+        is_brief: plan.estimate.seconds < std::env::var("X_BRIEF").map_or(BRIEF_SECONDS, |v| v.parse().unwrap()),
+        ..emitter.b.finish()
+    };
+    if target.is_gpu() && blocks * threads <= target.processors * BUSY_THREADS {
+        kernel.advance_loads();
+    }
+    Some(FusedKernel { kernel, blocks: blocks as u32, estimate: Some(plan.estimate), sharing })
 }
 
 /// What the emitter knows of the values of one graph.
@@ -114,6 +130,7 @@ impl<'a> Emitter<'a> {
             elements: FxHashMap::default(),
             starts: FxHashMap::default(),
             staged: FxHashMap::default(),
+            at_hand: Vec::new(),
             rows: Vec::new(),
             current_row: 0,
             lane: Index::constant(0),
@@ -164,6 +181,7 @@ fn sharing(fusion: &Graph, plan: &mut Plan, position: usize) -> Sharing {
 fn kernel_name(fusion: &Graph) -> String {
     let interest = |op: &Op| match op {
         Op::Parameter(..) | Op::Constant(_) | Op::Reshape(_) | Op::Broadcast { .. } => 0,
+        Op::Dot(_) => 5,
         Op::Unary(_) => 3,
         Op::Binary(_) | Op::Fma => 2,
         _ if op.is_elementwise() => 1,

@@ -14,9 +14,9 @@ use crate::survey::{Role, Survey, domain};
 
 /// Elements that are computed and not yet stored.
 pub(super) struct Stores {
-    condition: Reg,
+    pub condition: Reg,
     /// The position of each output, with its elements.
-    outputs: Vec<(usize, Vec<(Index, Reg)>)>,
+    pub outputs: Vec<(usize, Vec<(Index, Reg)>)>,
 }
 
 impl<'a> Emitter<'a> {
@@ -98,7 +98,7 @@ impl<'a> Emitter<'a> {
     }
 
     /// Where the element at `index` of an output's domain is stored, and its value.
-    fn output_element(&mut self, position: usize, index: Index) -> (Index, Reg) {
+    pub(super) fn output_element(&mut self, position: usize, index: Index) -> (Index, Reg) {
         let output = self.graph.results()[position];
         let node = self.graph.producer(output);
         match in_place_targets(self.graph, node) {
@@ -196,11 +196,6 @@ impl<'a> Emitter<'a> {
             });
             nothing
         };
-        if steps == 1 {
-            step(self, Regs::new(), Index::constant(0));
-        } else {
-            let (start, end) = (self.integer(0), self.integer(steps));
-            self.carrying_loop(start, end, steps, Regs::new(), step);
-        }
+        self.repeat(steps, Regs::new(), step);
     }
 }

@@ -107,16 +107,10 @@ impl Emitter<'_> {
         carried: Regs,
         body: impl FnOnce(&mut Self, Regs, &[Chunk]) -> Regs,
     ) -> Regs {
-        let trips = self.schedule.trips(extent);
-        let iteration = |emitter: &mut Self, carried, trip| {
+        self.repeat(self.schedule.trips(extent), carried, |emitter, carried, trip| {
             let chunks = emitter.chunks(extent, trip);
             body(emitter, carried, &chunks)
-        };
-        if trips == 1 {
-            return iteration(self, carried, Index::constant(0));
-        }
-        let (start, end) = (self.integer(0), self.integer(trips));
-        self.carrying_loop(start, end, trips, carried, iteration)
+        })
     }
 
     pub(super) fn chunks(&mut self, extent: usize, trip: Index) -> Vec<Chunk> {

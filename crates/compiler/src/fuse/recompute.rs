@@ -24,7 +24,11 @@ impl Clusters<'_> {
         // A long reduction is better shared by merging: inside a reader, it could no longer be stored for another.
         let is_long = matches!(node.op, Op::Reduce { .. })
             && graph.ty(node.operands[0]).count() > UNROLLED * graph.ty(value).count();
-        if (is_long && !counts_launches)
+        // What follows a product is computed once behind it, but by many blocks in front of the next.
+        let follows_product =
+            self.all[owner].inputs.iter().any(|&input| matches!(graph.producer(input).op, Op::Dot(_)));
+        if ((is_long || follows_product) && !counts_launches)
+            || matches!(node.op, Op::Dot(_))
             || node.results().len() > 1
             || self.pinned.contains(value)
             || !in_place_targets(graph, node).is_empty()

@@ -99,8 +99,7 @@ fn isolated(outer: &Builder, op: &Op, operands: &[Value]) -> (Graph, Values) {
 
 /// The graph in core ops alone, with no library to call.
 fn core_form(graph: &Graph, target: &Target) -> Option<Graph> {
-    let target = Target { libraries: Libraries::default(), ..target.clone() };
-    let options = ferrox_decompose::Options { serial: true, libraries: target.libraries };
+    let options = ferrox_decompose::Options { serial: true, libraries: Libraries::default() };
     let core = simplify::run(&ferrox_decompose::decompose(&simplify::run(graph), &options).ok()?);
-    Some(simplify::run(&products::run(&core, &target)))
+    Some(simplify::run(&products::as_reductions(&core, target)))
 }

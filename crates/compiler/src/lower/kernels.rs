@@ -5,8 +5,7 @@ use std::sync::Arc;
 use ferrox_codegen::{Estimate, Sharing};
 use ferrox_ir::{Graph, Node, Op, TensorType, Value};
 use ferrox_kernel::{Kernel, Sequence, Slot, Step};
-use ferrox_program::CompiledKernel;
-use ferrox_target::{Architecture, Target};
+use ferrox_target::Target;
 use itertools::Itertools;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
@@ -18,7 +17,7 @@ type Key = (Op, Vec<TensorType>);
 
 pub struct Generated {
     pub sequence: Sequence,
-    /// For each step, the index of its kernel in the program.
+    /// For each step, the index of its kernel among the distinct ones.
     pub kernels: Vec<usize>,
     /// For each result; empty if no result may share memory with an operand.
     pub sharing: Vec<Sharing>,
@@ -26,7 +25,7 @@ pub struct Generated {
 }
 
 pub struct Kernels {
-    pub compiled: Vec<Arc<CompiledKernel>>,
+    pub distinct: Vec<Arc<Kernel>>,
     generated: FxHashMap<Key, Generated>,
 }
 
@@ -46,17 +45,7 @@ impl Kernels {
                 })
             }));
         }
-        let compile = |kernel: Arc<Kernel>| {
-            let ptx = match target.architecture {
-                Architecture::Gpu(capability) => Some(ferrox_ptx::emit(&kernel, capability.major, capability.minor)),
-                Architecture::Cpu => None,
-            };
-            Arc::new(CompiledKernel { ir: Kernel::clone(&kernel), ptx })
-        };
-        Ok(Self {
-            compiled: distinct.into_par_iter().map(compile).collect(),
-            generated: keys.into_iter().zip(generated).collect(),
-        })
+        Ok(Self { distinct, generated: keys.into_iter().zip(generated).collect() })
     }
 
     pub fn of(&self, graph: &Graph, node: &Node) -> Option<&Generated> {

@@ -5,6 +5,7 @@ mod buffers;
 mod kernels;
 mod moves;
 mod thunks;
+mod variants;
 
 use ferrox_ir::{Donation, Graph, Module, TensorType};
 use ferrox_program::{Allocation, AllocationKind, Output, Program};
@@ -14,6 +15,7 @@ use itertools::Itertools;
 use self::buffers::Buffers;
 use self::kernels::Kernels;
 use self::thunks::Lowering;
+use self::variants::Variants;
 use crate::CompileError;
 
 /// `graph` is the module's own after all passes, so its parameters and results have the same bytes.
@@ -40,7 +42,9 @@ pub fn run(module: &Module, graph: &Graph, target: &Target) -> Result<Program, C
     let whole =
         allocations.iter().enumerate().map(|(index, allocation)| buffers.whole(index, allocation.bytes)).collect_vec();
     let destinations = results.iter().map(|result| whole[result.allocation]).collect_vec();
-    let mut lowering = Lowering { kernels: &kernels, buffers, thunks: 0 };
+    let settled = whole.iter().zip(&module.donations).filter(|(_, donation)| **donation == Donation::Kept);
+    let (settled, variants) = (settled.map(|(&buffer, _)| buffer).collect(), Variants::new(&kernels.distinct, target));
+    let mut lowering = Lowering { kernels: &kernels, variants, buffers, settled, loops: 0, thunks: 0 };
     let mut root = lowering.region(graph, &whole[..parameters.len()], &destinations)?;
     lowering.buffers.place(&mut allocations, &mut root);
     Ok(Program {
@@ -49,7 +53,7 @@ pub fn run(module: &Module, graph: &Graph, target: &Target) -> Result<Program, C
         parameters,
         results,
         allocations,
-        kernels: kernels.compiled,
+        kernels: lowering.variants.compile(),
         root,
     })
 }

@@ -14,11 +14,17 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::buffers::{BufferId, Buffers};
 use super::kernels::{Generated, Kernels};
 use super::moves;
+use super::variants::{Argument, Variants};
 use crate::CompileError;
 
 pub struct Lowering<'a> {
     pub kernels: &'a Kernels,
+    pub variants: Variants<'a>,
     pub buffers: Buffers,
+    /// What nothing writes in the innermost loop or, outside loops, in the program.
+    pub settled: FxHashSet<BufferId>,
+    /// How many loops are around the region that is being lowered.
+    pub loops: usize,
     /// How many have been numbered.
     pub thunks: usize,
 }
@@ -136,7 +142,12 @@ impl Region<'_, '_> {
                 Slot::Output(index) => results[index],
                 Slot::Scratch(index) => scratch[index],
             });
-            let buffers = buffers.map(|buffer| self.lowering.buffers.slice(buffer)).collect();
+            let lowering = &mut *self.lowering;
+            let argument =
+                |id| Argument { bytes: lowering.buffers.bytes(id), is_settled: lowering.settled.contains(&id) };
+            let kernel =
+                lowering.variants.index(kernel, &buffers.clone().map(argument).collect_vec(), lowering.loops > 0);
+            let buffers = buffers.map(|buffer| lowering.buffers.slice(buffer)).collect();
             let info = self.info(node, step.kernel.name.trim_end_matches("_kernel"), generated.estimate);
             self.push(
                 info,
@@ -198,6 +209,10 @@ impl Region<'_, '_> {
         };
         let lowering = &mut *self.lowering;
         keep_alive(&mut lowering.buffers);
+        let is_loop = !matches!(node.op, Op::Case(_));
+        let invariants = arguments.iter().skip(results.len()).filter(|&&id| is_loop && lowering.settled.insert(id));
+        let invariants = invariants.collect_vec();
+        lowering.loops += usize::from(is_loop);
         let kind = match &node.op {
             Op::Repeat { count, body } => {
                 ThunkKind::Repeat { count: *count, body: lowering.region(body, &arguments, &results)? }
@@ -216,6 +231,8 @@ impl Region<'_, '_> {
                     .try_collect()?,
             },
         };
+        lowering.loops -= usize::from(is_loop);
+        invariants.into_iter().for_each(|id| _ = lowering.settled.remove(id));
         keep_alive(&mut lowering.buffers);
         self.push(info, kind);
         Ok(results)

@@ -182,7 +182,9 @@ impl<'a> Regions<'a> {
                     }
                     None => {
                         self.builders[region].locate(node.location.clone());
-                        let operands: Values = operands.iter().map(|&place| self.inside(region, place)).collect();
+                        let any_view = matches!(node.op, Op::Dot(_));
+                        let operands: Values =
+                            operands.iter().map(|&place| self.inside(region, place, any_view)).collect();
                         translate(&mut self.builders[region], &uses, node, &operands)
                             .into_iter()
                             .map(Place::Inside)
@@ -194,7 +196,7 @@ impl<'a> Regions<'a> {
         }
         wanted
             .iter()
-            .map(|&result| self.inside(region, places[graph.results()[result].index()].expect("it is live")))
+            .map(|&result| self.inside(region, places[graph.results()[result].index()].expect("it is live"), false))
             .collect()
     }
 
@@ -220,13 +222,15 @@ impl<'a> Regions<'a> {
         if node.op.is_view() { self.stored(node.operands[0]) } else { value }
     }
 
-    fn inside(&mut self, region: usize, place: Place) -> Value {
+    /// The value in a region. With `any_view`, its reader can take it through whatever views show it.
+    fn inside(&mut self, region: usize, place: Place, any_view: bool) -> Value {
         let value = match place {
             Place::Inside(value) => return value,
             Place::Outside(value) => value,
         };
         let node = self.outside.producer(value).clone();
         let is_free = match &node.op {
+            Op::Transpose(_) | Op::Reshape(_) if any_view => true,
             // A table that cannot be folded is read from memory, like any other array.
             Op::Constant(literal) => literal.ty().count() <= MOST_FOLDED,
             Op::Iota { .. } | Op::Broadcast { .. } | Op::Windows(_) => true,
@@ -240,7 +244,7 @@ impl<'a> Regions<'a> {
         };
         if is_free {
             let operands: Values =
-                node.operands.iter().map(|&operand| self.inside(region, Place::Outside(operand))).collect();
+                node.operands.iter().map(|&operand| self.inside(region, Place::Outside(operand), any_view)).collect();
             return emit_all(&mut self.builders[region], node.op, &operands)[0];
         }
         let position = *self.positions.entry(value).or_insert_with(|| {

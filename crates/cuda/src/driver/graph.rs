@@ -16,12 +16,17 @@ use super::{Handle, Version, cuda, log_failure};
 /// The first driver with both WHILE and SWITCH nodes. No older one may be asked for a condition.
 pub const CONDITIONAL_NODES: Version = Version(12, 8);
 
+/// The first driver whose edges can let a kernel start before the one that it follows has ended.
+pub const OVERLAPPING_KERNELS: Version = Version(12, 3);
+
 pub struct Graph(Handle<CUgraph_st>);
 
 /// The end of a graph, or of a conditional node's body, where nodes are added. It must not outlive the graph.
 pub struct Chain {
     graph: CUgraph,
     last: Option<CUgraphNode>,
+    /// Whether the last node is a kernel that the next may overlap.
+    is_open: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -58,7 +63,7 @@ impl Graph {
     }
 
     pub fn chain(&mut self) -> Chain {
-        Chain { graph: self.0.0, last: None }
+        Chain::new(self.0.0)
     }
 
     pub fn instantiate(self) -> Result<Instance> {
@@ -76,6 +81,33 @@ impl Drop for Graph {
 }
 
 impl Chain {
+    fn new(graph: CUgraph) -> Self {
+        Self { graph, last: None, is_open: false }
+    }
+
+    /// Adds a kernel that may start early, because it waits for the one before it with `griddepcontrol.wait`.
+    pub fn overlapping_kernel(&mut self, grid: Grid, arguments: &[u64]) -> Result<Node> {
+        let previous = self.last.take_if(|_| self.is_open);
+        let node = self.kernel(grid, arguments)?;
+        if let Some(previous) = previous {
+            let edge = sys::CUgraphEdgeData {
+                from_port: sys::CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC as u8,
+                to_port: 0,
+                type_: sys::CUgraphDependencyType::CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC as u8,
+                reserved: [0; 5],
+            };
+            // SAFETY: both nodes are in this graph, and each list has one entry.
+            unsafe { cuda!(cuGraphAddDependencies_v2(self.graph, &previous, &node.0.0, &edge, 1)) }?;
+        }
+        self.is_open = true;
+        Ok(node)
+    }
+
+    /// Makes the next node wait, before it starts, for all earlier ones to end.
+    pub fn fence(&mut self) {
+        self.is_open = false;
+    }
+
     pub fn kernel(&mut self, grid: Grid, arguments: &[u64]) -> Result<Node> {
         grid.with_parameters(arguments, |parameters| {
             // SAFETY: `append` passes valid pointers, and the driver copies the arguments.
@@ -140,7 +172,7 @@ impl Chain {
         })?;
         // SAFETY: the driver has pointed this at `bodies` graphs, which the node owns.
         let graphs = unsafe { slice::from_raw_parts(parameters.__bindgen_anon_1.conditional.phGraph_out, bodies) };
-        Ok(graphs.iter().map(|&graph| Self { graph, last: None }).collect())
+        Ok(graphs.iter().map(|&graph| Self::new(graph)).collect())
     }
 
     /// Calls `add` with a place for the new node, the graph, and the list and number of the nodes that it follows.
@@ -150,7 +182,7 @@ impl Chain {
     ) -> Result<Node> {
         let (after, count) = self.last.as_ref().map_or((ptr::null(), 0), |last| (ptr::from_ref(last), 1));
         let node = Handle::from_call(|node| add(node, self.graph, after, count))?;
-        self.last = Some(node.0);
+        (self.last, self.is_open) = (Some(node.0), false);
         Ok(Node(node))
     }
 }

@@ -11,7 +11,7 @@ use super::partition::{Round, rounds};
 use crate::builtins::Control;
 use crate::clock::Clock;
 use crate::driver::code::Grid;
-use crate::driver::graph::{Chain, Graph};
+use crate::driver::graph::{Chain, Graph, OVERLAPPING_KERNELS};
 use crate::memory::Block;
 use crate::module::Code;
 
@@ -39,6 +39,8 @@ struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     fn unrolled(&mut self, chain: &mut Chain, thunks: &[Thunk], copies: u64) -> Result<()> {
+        // A loop's kernels read its invariants early, so those must have been written.
+        chain.fence();
         (0..copies).try_for_each(|_| self.sequence(chain, thunks))
     }
 
@@ -56,7 +58,11 @@ impl<'a> Builder<'a> {
             ThunkKind::Sequential(body) => self.sequence(chain, &body.thunks),
             ThunkKind::Kernel(launch) => {
                 let scalars = launch.scalars.iter().map(|&scalar| Value(scalar as u64));
-                self.kernel(chain, self.code.grid(launch)?, launch.buffers.iter().copied().map(Slice).chain(scalars))
+                let arguments = launch.buffers.iter().copied().map(Slice).chain(scalars).collect();
+                let overlaps = self.code.program.target.overlaps_kernels()
+                    && self.code.gpu.driver >= OVERLAPPING_KERNELS
+                    && std::env::var_os("X_NOPDL").is_none();
+                self.nodes.add_kernel(chain, self.code.grid(launch)?, arguments, self.bindings, overlaps)
             }
             ThunkKind::Gemm { gemm, lhs, rhs, result } => {
                 self.nodes.add_call(chain, self.code, (Call::Gemm(*gemm), [*lhs, *rhs, *result]), self.bindings)
@@ -75,6 +81,7 @@ impl<'a> Builder<'a> {
                     builder.sequence(chain, &test.thunks)?;
                     builder.kernel(chain, grid, [Value(condition.0), Slice(*predicate)])
                 };
+                chain.fence();
                 decide(self, chain)?;
                 let mut inside = chain.repeat_while(context, condition)?;
                 self.sequence(&mut inside, &body.thunks)?;
@@ -114,7 +121,7 @@ impl<'a> Builder<'a> {
     }
 
     fn kernel(&mut self, chain: &mut Chain, grid: Grid, arguments: impl IntoIterator<Item = Argument>) -> Result<()> {
-        self.nodes.add_kernel(chain, grid, arguments.into_iter().collect(), self.bindings)
+        self.nodes.add_kernel(chain, grid, arguments.into_iter().collect(), self.bindings, false)
     }
 
     fn control(&self) -> Result<&'a Control> {

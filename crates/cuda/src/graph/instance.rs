@@ -73,8 +73,10 @@ impl Nodes {
         grid: Grid,
         arguments: Vec<Argument>,
         bindings: &Bindings,
+        overlaps: bool,
     ) -> Result<()> {
-        let node = chain.kernel(grid, &resolve(&arguments, bindings))?;
+        let add = if overlaps { Chain::overlapping_kernel } else { Chain::kernel };
+        let node = add(chain, grid, &resolve(&arguments, bindings))?;
         for argument in &arguments {
             if let Argument::Slice(slice) = argument {
                 self.next_uses(slice);

@@ -1,0 +1,306 @@
+//! How the results of products are given to blocks and warps, and the time that each choice would take.
+//!
+//! Operands go from memory straight to the registers of the threads that feed them to the tensor cores, and a block's
+//! warps share them through the cache. That has the least latency and takes any computation in front of it, but does
+//! not reach the library's rate on large products.
+
+use ferrox_ir::Graph;
+use ferrox_target::Target;
+use itertools::{Itertools, iproduct};
+use num_integer::Integer;
+
+use crate::cost::{self, Estimate, launch_seconds};
+use crate::schedule::{MOST_SHARED_BYTES, WARP};
+use crate::survey::{Effort, Products, Survey, Sweep, Traffic};
+
+/// The threads of a warp lie in this many quads. A quad shares lines, and divides the depth.
+pub const QUADS: usize = 8;
+pub const QUAD: usize = WARP / QUADS;
+const MOST_WARPS: usize = 16;
+/// Instructions up to which the loop along the depth is unrolled.
+const CODE_BUDGET: f64 = 700.0;
+/// A multiprocessor's cycles for one product of a warp.
+const MMA_CYCLES: f64 = 1.7;
+/// What one multiprocessor can draw from the last-level cache in a cycle, and what each can when all do.
+const SHARED_CACHE_BYTES_PER_CYCLE: [f64; 2] = [50.0, 22.0];
+
+#[derive(Clone, Copy, Debug)]
+pub struct Tiling {
+    /// The side whose lines the tensor cores take 16 at a time; they take the other's 8 at a time.
+    pub tall_side: usize,
+    /// For each side, the neighbouring lines that a thread loads.
+    pub per_thread: [usize; 2],
+    /// For each side, the warps of a block that lie along it.
+    pub warps: [usize; 2],
+    /// Warps that share out the depth of one tile.
+    pub slices: usize,
+    /// Steps along the depth in one iteration.
+    pub unroll: usize,
+}
+
+/// What one warp does in one step along the depth.
+#[derive(Clone, Copy, Default)]
+struct Step {
+    instructions: f64,
+    products: f64,
+    /// Cycles of the first-level cache.
+    lookups: f64,
+    registers: f64,
+    /// Those that hold what is the same in every step.
+    kept_registers: f64,
+}
+
+impl Products {
+    /// The neighbouring positions along the depth that a thread takes in one step: a full vector.
+    pub fn run(&self) -> usize {
+        16 / self.element_bytes
+    }
+
+    pub fn steps(&self, depth: usize) -> usize {
+        depth.div_ceil(QUAD * self.run())
+    }
+
+    fn matrices(&self) -> usize {
+        self.sweeps.iter().map(|sweep| sweep.matrices.len()).sum()
+    }
+}
+
+impl Tiling {
+    pub fn choose(graph: &Graph, survey: &Survey, products: &Products, target: &Target) -> Option<(Self, Estimate)> {
+        let values = survey.loads.iter().into_grouping_map_by(|load| load.value);
+        let touched = values.fold(0.0, |bytes, _, load| bytes + products.distinct(load) * load.element_bytes as f64);
+        let read = touched.into_iter().sorted_by_key(|&(value, _)| value);
+        let written = survey.stores.iter().map(|store| (products.domain.count() * store.element_bytes, store.value));
+        let bytes = read.map(|(value, bytes)| bytes.min(graph.ty(value).bytes() as f64)).sum::<f64>()
+            + written.map(|(bytes, value)| bytes.min(graph.ty(value).bytes()) as f64).sum::<f64>();
+
+        let inner_sides = products.sweeps.iter().filter_map(|sweep| Some(sweep.inner.as_ref()?.0)).collect_vec();
+        let most_steps = products.sweeps.iter().map(|sweep| products.steps(sweep.depth)).max()?;
+        let mut best: Option<(Self, Estimate)> = None;
+        let key =
+            format!("X_{}_{}", products.sweeps.iter().map(|s| s.depth).max()?, products.domain.lines.iter().max()?);
+        if let Ok(v) = std::env::var(&key) {
+            let v: Vec<usize> = v.split('/').map(|x| x.parse().unwrap()).collect();
+            let t = Self { tall_side: v[0], per_thread: [v[1], v[2]], warps: [v[3], v[4]], slices: v[5], unroll: v[6] };
+            let steps = products.sweeps.iter().map(|sweep| t.step(products, sweep)).collect_vec();
+            if inner_sides.iter().any(|&side| side != t.tall_side) {
+                return None;
+            }
+            return t
+                .predict(products, &steps, bytes, target)
+                .map(|e| (t, Estimate { seconds: e.seconds.min(if v.len() > 7 { 3e-6 } else { 1.0 }), ..e }));
+        }
+        for (tall_side, tall, short) in iproduct!(0..2, [2, 4, 8], [1, 2, 4, 8]) {
+            let per_thread = if tall_side == 0 { [tall, short] } else { [short, tall] };
+            let plain = Self { tall_side, per_thread, warps: [1, 1], slices: 1, unroll: 1 };
+            if inner_sides.iter().any(|&side| side != tall_side) || plain.is_wasteful(products) {
+                continue;
+            }
+            let steps = products.sweeps.iter().map(|sweep| plain.step(products, sweep)).collect_vec();
+            for (rows, columns, slices) in iproduct!([1, 2, 4], [1, 2, 4], [1, 2, 3, 4, 6, 8, 12, 16]) {
+                let tiling = Self { warps: [rows, columns], slices, ..plain };
+                if slices <= most_steps && tiling.threads() <= MOST_WARPS * WARP && !tiling.is_wasteful(products) {
+                    let offer = tiling
+                        .unrolled(products, &steps)
+                        .and_then(|tiling| Some((tiling, tiling.predict(products, &steps, bytes, target)?)));
+                    best = best.into_iter().chain(offer).min_by(|a, b| a.1.seconds.total_cmp(&b.1.seconds));
+                }
+            }
+        }
+        if std::env::var_os("X_SHOW").is_some() {
+            eprintln!("{key} m{} {:?}", products.matrices(), best.map(|b| (b.0, b.1.seconds)));
+        }
+        best
+    }
+
+    pub fn threads(&self) -> usize {
+        self.warps[0] * self.warps[1] * self.slices * WARP
+    }
+
+    /// The lines of each side that a block computes.
+    pub fn tile(&self) -> [usize; 2] {
+        [0, 1].map(|side| QUADS * self.per_thread[side] * self.warps[side])
+    }
+
+    /// How many tiles lie along each side.
+    pub fn grid(&self, products: &Products) -> [usize; 2] {
+        [0, 1].map(|side| products.domain.lines[side].div_ceil(self.tile()[side]))
+    }
+
+    pub fn blocks(&self, products: &Products) -> usize {
+        products.domain.batches * self.grid(products).iter().product::<usize>()
+    }
+
+    /// The side along which the outputs are contiguous.
+    pub fn minor_side(products: &Products) -> usize {
+        usize::from(products.domain.strides[2] == 1)
+    }
+
+    /// The neighbouring elements of each output that a thread computes together.
+    pub fn output_width(&self, products: &Products) -> usize {
+        let [rows, columns] = self.tile();
+        let affordable = (CODE_BUDGET / products.epilogue.instructions) as usize;
+        let most = (rows * columns / self.threads()).min(affordable).clamp(1, 4);
+        products.domain.lines[Self::minor_side(products)].gcd(&(1 << most.ilog2()))
+    }
+
+    pub fn output_trips(&self, products: &Products) -> usize {
+        self.tile().iter().product::<usize>().div_ceil(self.threads() * self.output_width(products))
+    }
+
+    /// Whether no thread only repeats an element of the outputs that another stores.
+    pub fn is_exact(&self, products: &Products) -> bool {
+        let count = self.blocks(products) * self.output_trips(products) * self.threads() * self.output_width(products);
+        count == products.domain.count()
+    }
+
+    /// The distance between the lines of a tile in shared memory, which keeps neighbouring quads in different banks.
+    pub fn pitch(&self, products: &Products) -> usize {
+        self.tile()[Self::minor_side(products)] + 4
+    }
+
+    /// The sums of one matrix that all slices leave in shared memory.
+    pub fn shared_length(&self, products: &Products) -> usize {
+        self.slices * self.tile()[1 - Self::minor_side(products)] * self.pitch(products)
+    }
+
+    /// The iterations along `depth`, and the steps in each.
+    pub fn trips(&self, products: &Products, depth: usize) -> [usize; 2] {
+        let steps = products.steps(depth).div_ceil(self.slices);
+        let trips = steps.div_ceil(self.unroll);
+        [trips, steps.div_ceil(trips)]
+    }
+
+    /// Whether half the tile would do as well.
+    fn is_wasteful(&self, products: &Products) -> bool {
+        let least = |side| if side == self.tall_side { 2 * QUADS } else { QUADS };
+        (0..2).any(|side| self.tile()[side] > least(side) && self.tile()[side] >= 2 * products.domain.lines[side])
+    }
+
+    fn sum_registers(&self, products: &Products) -> f64 {
+        (2 * self.per_thread[0] * self.per_thread[1] * products.matrices()) as f64
+    }
+
+    /// Unrolls as far as registers and the length of the code allow. `None` if there are too few for even one step.
+    fn unrolled(self, products: &Products, steps: &[Step]) -> Option<Self> {
+        let spare = (65536 / self.threads()).min(240) as f64 - 24.0 - self.sum_registers(products);
+        let most = |step: &Step| {
+            ((spare - step.kept_registers) / step.registers).min((CODE_BUDGET / step.instructions).max(1.0))
+        };
+        let unroll = steps.iter().map(|step| most(step) as usize).min()?.min(8);
+        (unroll > 0).then_some(Self { unroll, ..self })
+    }
+
+    fn step(&self, products: &Products, sweep: &Sweep) -> Step {
+        let run = products.run();
+        let count = (self.per_thread[0] * self.per_thread[1] * sweep.matrices.len()) as f64;
+        let mut step = Step { instructions: count + 6.0, products: count, ..Step::default() };
+        for (effort, lines) in sweep.operands.iter().zip(self.per_thread) {
+            step.add_operand(effort, lines, run, 1.0);
+        }
+        if let Some((side, inner)) = &sweep.inner {
+            let (lines, steps) = (self.per_thread[*side], products.steps(inner.depth) as f64);
+            let count = (lines * run / 2 * inner.matrices.len()) as f64;
+            step.add_operand(&inner.operands[1], run / 2, run, steps);
+            step.instructions += count * steps;
+            step.products += count * steps;
+            step.registers += 2.0 * count;
+            step.kept_registers = (4 * lines * inner.operands[0].loads.len()) as f64 * steps;
+        }
+        step
+    }
+
+    fn predict(&self, products: &Products, steps: &[Step], bytes: f64, target: &Target) -> Option<Estimate> {
+        let (blocks, shared_bytes) = (self.blocks(products), 4 * products.matrices() * self.shared_length(products));
+        if shared_bytes > MOST_SHARED_BYTES || blocks > i32::MAX as usize {
+            return None;
+        }
+        let (tile, width, output_trips) = (self.tile(), self.output_width(products), self.output_trips(products));
+        let gathering = (products.matrices() * self.slices) as f64 * (1.0 + 1.0 / width as f64);
+        let epilogue = width as f64 * (products.epilogue.instructions + gathering) + 15.0;
+        let setup = 40.0 + self.sum_registers(products) / 2.0;
+        let (mut code, mut registers) = (setup + epilogue, 0.0_f64);
+        let mut warp = Step { instructions: setup + epilogue * output_trips as f64, ..Step::default() };
+        let mut waits = if products.epilogue.loads.is_empty() || output_trips == 1 { 0.3 } else { output_trips as f64 };
+        let streamed = products.epilogue.loads.iter().filter(|load| load.row_stride > 0.0 && load.column_stride > 0.0);
+        let mut drawn = (tile[0] * tile[1] * (4 + streamed.map(|load| load.element_bytes).sum::<usize>())) as f64;
+        for (sweep, step) in products.sweeps.iter().zip(steps) {
+            let [trips, unroll] = self.trips(products, sweep.depth).map(|count| count as f64);
+            warp.instructions += trips * unroll * step.instructions;
+            warp.products += trips * unroll * step.products;
+            warp.lookups += trips * unroll * step.lookups;
+            (code, waits) = (code + unroll * step.instructions, waits + trips);
+            registers = registers.max(unroll * step.registers + step.kept_registers);
+            for (effort, lines) in sweep.operands.iter().zip(tile) {
+                drawn += effort.bytes(lines, sweep.depth);
+            }
+            if let Some((side, inner)) = &sweep.inner {
+                drawn += inner.operands[0].bytes(tile[*side], inner.depth)
+                    + inner.operands[1].bytes(sweep.depth, inner.depth);
+            }
+        }
+
+        let registers = (registers + 24.0 + self.sum_registers(products)) as usize;
+        let resident =
+            (65536 / (registers * self.threads())).min(2048 / self.threads()).min((200 << 10) / shared_bytes);
+        let (on_each, busy) = (blocks.div_ceil(target.processors), blocks.min(target.processors) as f64);
+        let warps = (on_each * self.threads() / WARP) as f64;
+        let [alone, together] = SHARED_CACHE_BYTES_PER_CYCLE;
+        let own = (warp.instructions * cost::CYCLES_PER_INSTRUCTION).max(4.0 * MMA_CYCLES * warp.products);
+        let cycles = [
+            cost::memory_cycles(bytes, busy, target),
+            (on_each as f64 * drawn / alone).max(blocks as f64 * drawn / (together * target.processors as f64)),
+            warps * warp.lookups,
+            warps * (warp.instructions / cost::WARP_INSTRUCTIONS_PER_CYCLE).max(warp.products * MMA_CYCLES),
+            on_each.div_ceil(resident.clamp(1, 32)) as f64 * (own + waits * cost::MEMORY_LATENCY_CYCLES),
+        ];
+        Some(Estimate { seconds: launch_seconds(target) + cost::overlapped(&cycles) / target.clock_hz, bytes, code })
+    }
+}
+
+impl Step {
+    /// For `times` patches of an operand, each of `lines` lines by `run` positions along the depth.
+    fn add_operand(&mut self, effort: &Effort, lines: usize, run: usize, times: f64) {
+        let elements = lines * run;
+        // The survey counts a load for each element, but here vectors share them.
+        let arithmetic = (effort.instructions - 2.0 * effort.loads.len() as f64).max(0.0);
+        self.instructions += times * (elements as f64 * arithmetic + (4 * lines * effort.loads.len().max(1)) as f64);
+        for load in effort.loads.iter().filter(|load| load.column_stride > 0.0) {
+            let bytes = load.element_bytes;
+            let vector = |most: usize, stride: f64| most.min(16 / bytes).gcd(&(stride as usize));
+            let (count, lookups) = match (load.row_stride, load.column_stride) {
+                (0.0, _) => (run.div_ceil(16 / bytes), 1),
+                (across, 1.0) => (elements / vector(run, across), QUADS),
+                (1.0, along) => (elements / vector(lines, along), QUAD * (QUADS * lines * bytes).div_ceil(128)),
+                _ => (elements, WARP),
+            };
+            self.instructions += times * count as f64;
+            self.lookups += times * (count * lookups) as f64;
+            self.registers +=
+                times * (if load.row_stride == 0.0 { run } else { elements } * bytes / 4).max(count) as f64;
+        }
+    }
+}
+
+impl Effort {
+    /// What a block draws from the last-level cache for `lines` lines of an operand.
+    fn bytes(&self, lines: usize, depth: usize) -> f64 {
+        let of = |load: &Traffic| match (load.row_stride, load.column_stride) {
+            (_, 0.0) => lines * load.element_bytes,
+            (0.0, _) => depth * load.element_bytes,
+            (_, 1.0) => lines * depth * load.element_bytes,
+            (1.0, _) => depth * (lines * load.element_bytes).next_multiple_of(32),
+            _ => lines * depth * 32,
+        };
+        self.loads.iter().map(of).sum::<usize>() as f64
+    }
+}
+
+impl Products {
+    /// About how many different elements a load reads in the whole kernel.
+    fn distinct(&self, load: &Traffic) -> f64 {
+        let longest = self.sweeps.iter().map(|sweep| sweep.depth).chain(self.domain.lines).max().unwrap_or(1);
+        let lines = if load.row_stride > 0.0 { longest.min(self.domain.lines[0].max(self.domain.lines[1])) } else { 1 };
+        (self.domain.batches * lines) as f64 * load.frequency.per_row as f64
+    }
+}

@@ -1,0 +1,77 @@
+"""Generated products. The inputs are small whole numbers, so every type gives the exact result."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16]
+
+
+def whole(*shape, dtype):
+    return np.random.default_rng(shape).integers(-2, 3, shape).astype(dtype)
+
+
+def dot(subscripts, a, b):
+    return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
+
+
+def wide(*arrays):
+    return [np.asarray(array, np.float64) for array in arrays]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("subscripts", "lhs", "rhs"),
+    [
+        ("mk,kn->mn", (32, 256), (256, 288)),
+        ("km,nk->mn", (203, 37), (283, 203)),
+        ("mk,nk->nm", (130, 132), (126, 132)),
+        ("km,kn->mn", (9001, 12), (9001, 20)),
+        ("mk,nk->mn", (7, 8192), (40, 8192)),
+        ("mbk,kbn->mbn", (18, 60, 90), (90, 60, 22)),
+        ("k,kn->n", (200,), (200, 404)),
+    ],
+)
+def test_layouts_and_sizes_that_fit_no_tile(dtype, subscripts, lhs, rhs):
+    a, b = whole(*lhs, dtype=dtype), whole(*rhs, dtype=dtype)
+    result = jax.jit(lambda a, b: dot(subscripts, a + 1, b) * 2)(a, b)
+    a, b = wide(a, b)
+    np.testing.assert_array_equal(result, np.einsum(subscripts, a + 1, b) * 2)
+
+
+def test_what_lies_past_the_depth_is_not_multiplied_in():
+    a, b = whole(70, 205, dtype=np.float32), np.abs(whole(205, 150, dtype=np.float32)) + 1
+    a[3, -1] = np.inf
+    np.testing.assert_array_equal(jax.jit(lambda a, b: a @ b + 1)(a, b), a @ b + 1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_gates_of_two_products_in_one_kernel(dtype):
+    def cell(x, h, wx, wh, dot):
+        gates = dot("mk,kn->mn", x, wx) + dot("mk,kn->mn", h, wh)
+        return gates[:, :100] * gates[:, 100:200] - gates[:, 200:], gates[:, 100:200]
+
+    arrays = [whole(*shape, dtype=dtype) for shape in [(40, 176), (40, 200), (176, 300), (200, 300)]]
+    results = jax.jit(lambda *arrays: cell(*arrays, dot))(*arrays)
+    np.testing.assert_array_equal(results, cell(*wide(*arrays), np.einsum))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("chains", "rows", "features"), [(32, 4096, 32), (21, 3333, 35)])
+@pytest.mark.parametrize(("first", "second"), [("cf,rf->cr", "cr,rf->cf"), ("cf,rf->rc", "rc,rf->fc")])
+def test_a_product_of_a_product(dtype, chains, rows, features, first, second):
+    q, x = whole(chains, features, dtype=dtype), whole(rows, features, dtype=dtype)
+    result = jax.jit(lambda q, x: dot(second, jnp.clip(dot(first, q, x), -1, 3).astype(dtype), x))(q, x)
+    q, x = wide(q, x)
+    np.testing.assert_array_equal(result, np.einsum(second, np.clip(np.einsum(first, q, x), -1, 3), x))
+
+
+def test_a_scan_slices_its_inputs_and_updates_its_outputs():
+    def step(h, x, w, xp):
+        return xp.clip(xp.concatenate([x, h], 1) @ w, -2, 2)
+
+    xs, w = whole(5, 64, 56, dtype=np.float32), whole(216, 160, dtype=np.float32)
+    h = whole(64, 160, dtype=np.float32)
+    _, states = jax.jit(lambda h, xs, w: jax.lax.scan(lambda h, x: (step(h, x, w, jnp),) * 2, h, xs))(h, xs, w)
+    np.testing.assert_array_equal(states, [h := step(h, x, w, np) for x in xs])
