@@ -93,6 +93,28 @@ def with_a_table(x):
     return lax.scan(lambda y, row: (jnp.tanh(table @ (y + row))[:12], y), x[0], x)
 
 
+def rotating(x):
+    return lax.scan(lambda z, row: ((0.6 + 0.7j) * z + row, z * z[::-1].conj()), x[0] + 1j * x[1], x)
+
+
+def escaping(x):
+    c = 0.4 * (x[0, 0] + 1j * x[0, 1])
+    return lax.while_loop(lambda s: (abs(s[1]) < 2) & (s[0] < 6), lambda s: (s[0] + 1, s[1] * s[1] + c), (0, c))
+
+
+def sorting(x):
+    def step(best, row):
+        scores, indices = lax.top_k(jnp.round(jnp.concatenate([0.5 * best, row])), 3)
+        return scores, (indices, jnp.argsort(jnp.where(row > 1, jnp.nan, jnp.round(row)).reshape(4, 3), axis=0))
+
+    return lax.scan(step, x[0, :3], x)
+
+
+def solving(x):
+    matrix = 0.2 * x[:3, :3] + jnp.eye(3)[::-1] * 2
+    return lax.fori_loop(0, 5, lambda _, v: jnp.linalg.solve(matrix + jnp.diag(0.1 * jnp.sin(v)), v + 1), x[0, :3])
+
+
 LOOPS = [
     collatz,
     saved_steps,
@@ -106,6 +128,10 @@ LOOPS = [
     sampling,
     with_a_shared_output,
     with_a_table,
+    rotating,
+    escaping,
+    sorting,
+    solving,
 ]
 
 
@@ -122,3 +148,24 @@ def test_batched(loop):
 @pytest.mark.parametrize("loop", [collatz, saved_steps, swapping, with_a_shared_output])
 def test_batched_twice(loop):
     assert_agrees_with_xla(jax.vmap(jax.vmap(loop)), random(3, 70, 2, 12), tolerance=1e-4)
+
+
+def test_values_take_turns_in_shared_memory():
+    def step(v, _):
+        for shift in range(1, 14):
+            v = jnp.sin(v + jnp.roll(v, shift)) - v.mean()
+        return 0.1 * v, v[0]
+
+    assert_agrees_with_xla(lambda v: lax.scan(step, v, length=4), 0.1 * random(1024), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("steps", [0, 1, 3, 8, 9])
+def test_a_loop_too_large_for_a_kernel_stops_at_the_right_step(steps):
+    def step(state):
+        i, old, now = state
+        return i + 1, now, 0.5 * (old + now[::-1]) + now.max()
+
+    def run(x, steps):
+        return lax.while_loop(lambda state: state[0] < steps, step, (0, x, -x))
+
+    assert_agrees_with_xla(run, random(20_000), steps)

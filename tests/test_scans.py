@@ -13,13 +13,13 @@ STEPS, BATCH, FEATURES, HIDDEN = 5, 3, 8, 16
 
 
 def scan(step, state, xs, reverse):
-    """No kernel holds a sort, so with one in its body even a small loop runs a kernel for each step."""
+    """No kernel holds a long sort, so with one in its body even a small loop runs a kernel for each step."""
 
     def sorting(carry, x):
         state, y = step(carry[0], x)
         return (state, jnp.sort(-carry[1])), y
 
-    (state, order), ys = lax.scan(sorting, (state, jnp.arange(4)), xs, reverse=reverse)
+    (state, order), ys = lax.scan(sorting, (state, jnp.arange(600)), xs, reverse=reverse)
     return state, ys, order
 
 
@@ -67,7 +67,7 @@ def indexed(w, xs, reverse):
         h = jnp.tanh(xs[at] @ w[:FEATURES, :HIDDEN] + h + xs[STEPS - 1 - i].sum())
         return h, ys.at[at].set(h @ w[:HIDDEN]), total + h.T @ xs[at], jnp.sort(-order)
 
-    start = jnp.zeros((BATCH, HIDDEN)), jnp.ones((STEPS, BATCH, 4 * HIDDEN)), w[:HIDDEN, :FEATURES], jnp.arange(4)
+    start = jnp.zeros((BATCH, HIDDEN)), jnp.ones((STEPS, BATCH, 4 * HIDDEN)), w[:HIDDEN, :FEATURES], jnp.arange(600)
     return lax.fori_loop(0, STEPS, step, start)
 
 
@@ -107,3 +107,12 @@ def test_rows_that_no_step_writes_keep_their_value(steps):
         return lax.fori_loop(0, steps, step, (jnp.full((STEPS, 100), 7.0), x))
 
     assert_agrees_with_xla(fill, random(100))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_over_layers(reverse):
+    def loss(w, x):
+        x = scan(lambda x, w: (jnp.tanh(x @ w), None), x[128:] @ w[1], w, reverse)
+        return x[0].sum(), x
+
+    assert_agrees_with_xla(jax.grad(loss, has_aux=True), 0.1 * random(3, 128, 128), random(264, 128), tolerance=1e-4)

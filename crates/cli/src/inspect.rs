@@ -69,7 +69,10 @@ impl Inspect {
         match (self.ptx, self.memory) {
             (true, _) => ptx(&program),
             (_, true) => Ok(memory_plan(&program)),
-            _ => Ok(thunk_tree(&program)),
+            _ => {
+                let module = unstable::read(&source, &self.program.name())?;
+                Ok(thunk_tree(&program) + &ferrox_compiler::describe_loops(&module, &program.target)?)
+            }
         }
     }
 

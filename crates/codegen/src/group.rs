@@ -58,6 +58,32 @@ pub fn in_place_targets<'a>(graph: &Graph, node: &'a Node) -> &'a [Value] {
     }
 }
 
+/// `value`, and in turn each value whose memory the last takes over. For an op that is not a mere renaming, `updated`
+/// gives the operand that one of its results takes over, both by position.
+pub fn update_chain(
+    graph: &Graph,
+    value: Value,
+    updated: impl Fn(&Node, usize) -> Option<usize>,
+) -> impl Iterator<Item = Value> {
+    std::iter::successors(Some(value), move |&value| {
+        let (node, position) = (graph.producer(value), graph.result_index(value));
+        let is_renaming = matches!(node.op, Op::Reshape(_) | Op::Barrier);
+        Some(node.operands[if is_renaming { position } else { updated(node, position)? }])
+    })
+}
+
+/// The parameter in which that chain ends, if it does.
+pub fn updated_parameter(
+    graph: &Graph,
+    value: Value,
+    updated: impl Fn(&Node, usize) -> Option<usize>,
+) -> Option<usize> {
+    match graph.producer(update_chain(graph, value, updated).last()?).op {
+        Op::Parameter(position, _) => Some(position),
+        _ => None,
+    }
+}
+
 /// The value whose memory `value` shares.
 pub fn strip_reshapes(graph: &Graph, mut value: Value) -> Value {
     while let Node { op: Op::Reshape(_), operands, .. } = graph.producer(value) {

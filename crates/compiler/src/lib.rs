@@ -35,7 +35,7 @@ type Pass = fn(&Graph, &Target) -> Result<Graph, CompileError>;
 pub const PASSES: &[(&str, Pass)] = &[
     ("simplify", |graph, _| Ok(simplify::run(graph))),
     ("loops", |graph, target| Ok(loops::run(graph, target))),
-    ("scans", |graph, _| Ok(scans::run(graph))),
+    ("scans", |graph, target| Ok(loops::shorten(graph, target))),
     ("convolutions", |graph, target| Ok(convolutions::run(graph, target))),
     ("decompose", |graph, target| {
         let options = ferrox_decompose::Options { serial: !target.is_gpu(), libraries: target.libraries };
@@ -45,6 +45,8 @@ pub const PASSES: &[(&str, Pass)] = &[
     ("products", |graph, target| Ok(simplify::run(&products::run(graph, target)))),
     ("contract", |graph, _| Ok(contract::run(graph))),
     ("split-reductions", |graph, target| Ok(reductions::run(graph, target))),
+    ("rotate", |graph, target| Ok(loops::rotate::run(graph, target))),
+    ("parts", |graph, _| Ok(scans::parts::run(graph))),
     ("loop-starts", |graph, _| Ok(scans::starts::run(graph))),
     ("fuse", fuse::run),
     ("unroll", |graph, _| Ok(unroll::run(graph))),
@@ -62,6 +64,15 @@ pub fn compile(module: &Module, target: &Target) -> Result<Program, CompileError
 pub fn graph_after(pass: &str, module: &Module, target: &Target) -> Option<Result<Graph, CompileError>> {
     let last = PASSES.iter().position(|(name, _)| *name == pass)?;
     Some(guarded(|| run_passes(&module.main, target, &PASSES[..=last])))
+}
+
+/// A line for each loop of `module`: the form that it takes, and why that is not a faster one.
+pub fn describe_loops(module: &Module, target: &Target) -> Result<String, CompileError> {
+    guarded(|| {
+        let mut text = String::new();
+        loops::forms::describe(&simplify::run(&module.main), target, 0, &mut text);
+        Ok(text)
+    })
 }
 
 fn run_passes(graph: &Graph, target: &Target, passes: &[(&str, Pass)]) -> Result<Graph, CompileError> {

@@ -3,6 +3,8 @@
 //! A carry that is swapped with another, or read by other threads while its next value is made, cannot be updated in
 //! place. With two iterations in the body, the first writes to spare memory and the second writes back, so nothing
 //! is copied. The kernels are already fused, so both halves share them.
+//!
+//! A loop that gives a library another part of an array in each iteration is written out in full.
 
 use ferrox_ir::{Builder, Graph, Op, Value, Values, rewrite_graph};
 
@@ -13,7 +15,10 @@ const MOST_NODES: usize = 64;
 
 pub fn run(graph: &Graph) -> Graph {
     rewrite_graph(graph, |b, node, operands| match with_bodies(&node.op, run) {
-        Op::Repeat { count, body } if count >= 4 && is_short(&body) => {
+        Op::Repeat { count, body } if body.nodes().any(|(_, node)| has_step(&node.op)) => {
+            written_out(b, count, &body, operands)
+        }
+        Op::Repeat { count, body } if (count == 2 || count >= 4) && length(&body) <= MOST_NODES => {
             let (mut twice, state) = Builder::with_parameters(body.types(body.parameters()));
             let halfway = step(&mut twice, &body, &state);
             let results = twice.inline(&body, &halfway);
@@ -24,9 +29,28 @@ pub fn run(graph: &Graph) -> Graph {
     })
 }
 
-fn is_short(body: &Graph) -> bool {
-    body.nodes().len() - body.parameters().len() <= MOST_NODES
-        && body.nodes().all(|(_, node)| !node.op.is_control_flow())
+fn length(graph: &Graph) -> usize {
+    let inner = graph.nodes().filter(|(_, node)| node.op.is_control_flow()).flat_map(|(_, node)| node.op.regions());
+    graph.nodes().len() - graph.parameters().len() + inner.map(|region| length(region)).sum::<usize>()
+}
+
+fn has_step(op: &Op) -> bool {
+    matches!(op, Op::Part(part) if part.step != 0)
+}
+
+fn written_out(b: &mut Builder, count: u64, body: &Graph, operands: &[Value]) -> Values {
+    let mut state = Values::from_slice(operands);
+    for iteration in 0..count as isize {
+        let carries = b.inline_with(body, &state, |b, node, operands| {
+            let mut op = node.op.clone();
+            if let Op::Part(part) = &mut op {
+                part.offset = part.offset.wrapping_add_signed(std::mem::take(&mut part.step) * iteration);
+            }
+            b.push(op, operands)
+        });
+        state[..carries.len()].copy_from_slice(&carries);
+    }
+    state[..body.results().len()].into()
 }
 
 /// The carries and invariants after one iteration.

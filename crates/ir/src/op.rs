@@ -137,6 +137,15 @@ pub struct Dot {
     pub result: ElementType,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Part {
+    pub dims: Dims,
+    /// In bytes.
+    pub offset: usize,
+    /// What each iteration of the loop around it adds to the offset.
+    pub step: isize,
+}
+
 /// The dimension numbers that gather and scatter share, under gather's names.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Indexing {
@@ -310,6 +319,8 @@ pub enum Op {
         precision: Precision,
         result: ElementType,
     },
+    /// Neighbouring elements of an array, which a library reads where they lie.
+    Part(Box<Part>),
     Convolution(Box<Convolution>),
     Fft {
         kind: FftKind,
@@ -397,6 +408,7 @@ impl Op {
             Self::TopK(_) => "topk",
             Self::Dot(_) => "dot",
             Self::Gemm { .. } => "gemm",
+            Self::Part(_) => "part",
             Self::Convolution(_) => "convolution",
             Self::Fft { .. } => "fft",
             Self::Cholesky { .. } => "cholesky",

@@ -87,6 +87,7 @@ fn attributes(op: &Op) -> String {
         Op::Windows(axes) | Op::ReduceWindow { window: axes, .. } | Op::SelectAndScatter { window: axes, .. } => {
             window(axes)
         }
+        Op::Part(part) => format!("offset={} step={}", part.offset, part.step),
         Op::Gather { indexing, sizes } => format!("{indexing:?} sizes={sizes:?}"),
         Op::Scatter { indexing, unique, .. } => format!("{indexing:?} unique={unique}"),
         Op::Dot(dot) => format!(

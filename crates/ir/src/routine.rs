@@ -108,6 +108,11 @@ impl Routine {
         }
     }
 
+    /// Whether it may wait for the device or compute on the host, so that a graph cannot hold it.
+    pub fn needs_host(&self) -> bool {
+        matches!(self, Self::Solver(_) | Self::Fft(_))
+    }
+
     pub fn library(&self) -> Library {
         match self {
             Self::Solver(_) => Library::Solver,

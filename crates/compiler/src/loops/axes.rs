@@ -4,7 +4,7 @@
 //! along one of its axes, or an array has two of them.
 
 use cranelift_entity::SecondaryMap;
-use ferrox_ir::{Graph, Indexing, Node, NodeId, Op, PadAxis, SliceAxis, Value, WindowAxis, other_axes};
+use ferrox_ir::{Graph, Indexing, Linalg, Node, NodeId, Op, PadAxis, SliceAxis, Value, WindowAxis, other_axes};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
@@ -183,6 +183,10 @@ impl AxisClasses {
             Op::Reverse(axes) => self.align(&all, |axis| !axes.contains(&axis)),
             Op::Pad(axes) => self.align(&all, |axis| axes[axis] == PadAxis::default()),
             Op::Concatenate(along) | Op::Sort { axis: along, .. } => self.align(&all, |axis| axis != *along),
+            Op::Fft { lengths, .. } => self.align(&all, |axis| axis + lengths.len() < operand.dims.len()),
+            Op::TopK(_) | Op::Linalg(Linalg::Permutation { .. } | Linalg::TridiagonalSolve) => {
+                self.align(&all, |axis| axis + 1 < operand.dims.len())
+            }
             Op::ReduceWindow { window, .. } => self.align(&all, |axis| window[axis] == WindowAxis::sliding(1)),
             Op::DynamicSlice(_) => self.align(&all, same_size),
             Op::DynamicUpdateSlice => self.align(&all, |axis| operands[1].dims[axis] == operand.dims[axis]),

@@ -1,8 +1,11 @@
 //! Rough times of a loop in its two forms. They need only tell apart cases that usually differ tenfold.
 
+use std::iter::successors;
+
 use ferrox_codegen::{REPLICATED, UNROLLED, in_place_targets, launch_seconds};
-use ferrox_ir::{Graph, Node, Op};
+use ferrox_ir::{Graph, Node, Op, Value};
 use ferrox_target::Target;
+use itertools::Itertools;
 
 /// Iterations that a loop with no known count is taken to run.
 const UNKNOWN_COUNT: f64 = 16.0;
@@ -44,6 +47,7 @@ fn work(graph: &Graph, node: &Node, target: &Target) -> (usize, f64) {
             count(node.result()) * graph.ty(node.operands[0]).sizes_of(&dot.lhs_contracting).iter().product::<usize>(),
             1.0 / LIBRARY_ADVANTAGE,
         ),
+        Op::Gemm { .. } => (count(node.operands[0]) * graph.ty(node.result()).dims[2], 1.0 / LIBRARY_ADVANTAGE),
         Op::Scatter { .. } | Op::Update(_) => (count(node.operands[node.operands.len() - 1]), 6.0),
         _ if !in_place_targets(graph, node).is_empty() => (count(node.operands[1]), 2.0),
         op => (count(node.result()), target.op_cost(op, graph.ty(node.result()).element)),
@@ -66,12 +70,22 @@ pub fn step_by_step(graph: &Graph, target: &Target) -> f64 {
         Op::While { .. } | Op::Case(_) => LAUNCHES_FOR_A_TEST + 1.0,
         // Every body has a first parameter, and at least one kernel.
         Op::Parameter(0, _) | Op::Dot(_) | Op::Scatter { .. } | Op::Sort { .. } | Op::Convolution(_) => 1.0,
+        Op::Gemm { .. } | Op::TopK(_) => 1.0,
         Op::Cholesky { .. } | Op::TriangularSolve(_) | Op::Linalg(_) | Op::Fft { .. } => 4.0,
         Op::Reduce { .. } if graph.ty(node.operands[0]).count() > UNROLLED * graph.ty(node.result()).count() => 0.5,
         _ => 0.0,
     });
     // Between kernels the values go through memory, which about doubles the work.
     launches * launch_seconds(target) + 2.0 * instructions(graph, target) / instructions_per_second(target)
+}
+
+/// How many iterations of a loop of unknown length to run between tests: more spare tests, and are wasted at the end.
+pub fn iterations_for_a_test(body: &Graph, target: &Target) -> u64 {
+    let bytes: f64 = body.parameters().iter().chain(body.results()).map(|&value| body.ty(value).bytes() as f64).sum();
+    let iteration = step_by_step(body, target) + bytes / target.bandwidth;
+    let test = if target.is_gpu() { LAUNCHES_FOR_A_TEST * launch_seconds(target) } else { 0.0 };
+    let seconds = |&count: &u64| (UNKNOWN_COUNT + (count - 1) as f64 / 2.0) * (iteration + test / count as f64);
+    [1, 2, 4, 8].into_iter().min_by(|a, b| seconds(a).total_cmp(&seconds(b))).expect("there are counts")
 }
 
 /// Whether a slice's work is small enough for its graph to be worth decomposing.
@@ -88,6 +102,20 @@ pub fn thread_counts(slice: &Graph, target: &Target) -> Vec<usize> {
     blocks.map(|(_, threads)| threads).chain([1]).collect()
 }
 
+/// How much of its parameters a region reads, apart from windows that it looks up.
+fn streamed_bytes(graph: &Graph) -> usize {
+    let readers = graph.nodes().map(|(_, node)| node).filter(|node| {
+        node.op.is_elementwise() || matches!(node.op, Op::Reduce { .. } | Op::Pad(_) | Op::Concatenate(_))
+    });
+    let read = readers.flat_map(|node| &node.operands).filter_map(|&operand| {
+        let is_view = |value: &Value| graph.producer(*value).op.is_view();
+        let views = successors(Some(operand), |value| is_view(value).then(|| graph.producer(*value).operands[0]));
+        let narrowest = views.clone().min_by_key(|&value| graph.ty(value).bytes());
+        narrowest.filter(|_| views.last().is_some_and(|source| matches!(graph.producer(source).op, Op::Parameter(..))))
+    });
+    read.unique().map(|value| graph.ty(value).bytes()).sum()
+}
+
 pub fn in_one_kernel(slice: &Graph, slices: usize, threads: usize, target: &Target) -> f64 {
     let each_thread = total(slice, &|graph, node| {
         let (count, each) = work(graph, node, target);
@@ -98,9 +126,10 @@ pub fn in_one_kernel(slice: &Graph, slices: usize, threads: usize, target: &Targ
     }
     let waits = total(slice, &|graph, node| match &node.op {
         Op::Reduce { .. } if threads > 1 => CYCLES_PER_BARRIER,
-        Op::Broadcast { .. } if graph.ty(node.operands[0]).bytes() > CACHE_BYTES => {
-            graph.ty(node.operands[0]).bytes() as f64 / UNCACHED_BYTES_PER_CYCLE
-        }
+        Op::Parameter(0, _) => match streamed_bytes(graph) {
+            ..=CACHE_BYTES => 0.0,
+            bytes => bytes as f64 / UNCACHED_BYTES_PER_CYCLE,
+        },
         _ => 0.0,
     });
     let on_each_processor = (slices * threads).div_ceil(target.processors) as f64;

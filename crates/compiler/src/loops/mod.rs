@@ -5,74 +5,134 @@
 
 mod axes;
 mod estimate;
+pub mod forms;
 mod predicate;
+pub mod rotate;
 mod slice;
+mod sorts;
 
 use std::sync::Arc;
 
-use ferrox_ir::{Builder, Graph, Libraries, Op, Slicing, Value, Values, rewrite_graph};
+use ferrox_ir::{BinaryOp, Builder, Graph, Libraries, Op, Slicing, UnaryOp, Value, Values, rewrite_graph};
 use ferrox_target::Target;
-use itertools::Itertools;
 
 use self::axes::{AxisClasses, Class};
-use crate::{contract, products, reductions, simplify, with_bodies};
+use crate::{contract, products, reductions, scans, simplify, with_bodies};
 
 /// No body longer than this fits the length of a kernel, so it is not worth looking at.
 const MOST_NODES: usize = 8000;
 
+/// A loop's operand, or the real or imaginary part of one. A kernel takes and gives the parts apart.
+type Input = (Value, Option<UnaryOp>);
+
+/// One way to run a loop as a kernel.
+struct Offer {
+    seconds: f64,
+    slicing: Slicing,
+    body: Graph,
+}
+
+/// The time of a lone loop if it does not become a kernel.
+type Rival = fn(&Graph, &Target) -> f64;
+
 pub fn run(graph: &Graph, target: &Target) -> Graph {
+    with_kernels(graph, shortened_seconds, target)
+}
+
+fn with_kernels(graph: &Graph, rival: Rival, target: &Target) -> Graph {
     rewrite_graph(graph, |b, node, operands| {
         let is_loop = matches!(node.op, Op::While { .. } | Op::Repeat { .. });
-        let kernel = is_loop.then(|| as_kernel(b, &node.op, operands, target));
-        if let Some(Err(reason)) = &kernel {
-            let place = node.location.as_ref().map(ToString::to_string).unwrap_or_default();
-            tracing::debug!("the loop at {place} runs a kernel for each step, because {reason}");
-        }
-        kernel.and_then(Result::ok).unwrap_or_else(|| b.push(with_bodies(&node.op, |body| run(body, target)), operands))
+        let Some(Ok((kernel, inputs))) = is_loop.then(|| as_kernel(b, &node.op, operands, rival, target)) else {
+            return b.push(with_bodies(&node.op, |body| with_kernels(body, rival, target)), operands);
+        };
+        let inputs: Values =
+            inputs.into_iter().map(|(value, part)| part.map_or(value, |part| b.unary(part, value))).collect();
+        let mut parts = b.push(kernel, &inputs).into_iter();
+        let mut part = || parts.next().expect("the kernel gives every part");
+        let result = |result| match graph.ty(result).element.is_complex() {
+            true => b.binary(BinaryOp::Complex, part(), part()),
+            false => part(),
+        };
+        node.results().map(result).collect()
     })
 }
 
-/// The loop's results, or why it cannot be one kernel, or should not.
-fn as_kernel(b: &mut Builder, op: &Op, operands: &[Value], target: &Target) -> Result<Values, &'static str> {
+/// Takes out of the loops that are left what their recurrences do not need. Some then fit a kernel after all.
+pub fn shorten(graph: &Graph, target: &Target) -> Graph {
+    match scans::run(graph) {
+        Some(shortened) => with_kernels(&simplify::run(&shortened), estimate::step_by_step, target),
+        None => graph.clone(),
+    }
+}
+
+/// The loop as one kernel, and its inputs; or why it cannot be one, or should not.
+fn as_kernel(
+    outer: &Graph,
+    op: &Op,
+    operands: &[Value],
+    rival: Rival,
+    target: &Target,
+) -> Result<(Op, Vec<Input>), &'static str> {
     if op.has_effects() {
         return Err("it calls the host");
     }
-    if operands.iter().any(|&operand| b.element(operand).is_complex() || b.ty(operand).bytes() == 0) {
-        return Err("it carries complex numbers, tokens or empty arrays");
+    if operands.iter().any(|&operand| outer.ty(operand).bytes() == 0) {
+        return Err("it carries tokens or empty arrays");
     }
     if node_count(op) > MOST_NODES {
         return Err("its body is too long");
     }
-    let (whole, inputs) = isolated(b, op, operands);
-    let classes = AxisClasses::of(&whole);
-    let independent = classes.independent(&whole);
-    let cuts: &[&[Class]] = if independent.is_empty() { &[&[]] } else { &[&independent, &[]] };
-    let step_by_step = estimate::step_by_step(&whole, target);
-
-    let mut reason = "its body is too large for a block";
-    let mut offers = Vec::new();
-    for &cut in cuts {
-        let (slicing, body) = slice::one_of(&whole, &classes, cut);
-        if !estimate::is_promising(&body, slicing.slices(), step_by_step, target) {
-            continue;
-        }
-        let Some(body) = core_form(&body, target) else { continue };
-        let seconds = |threads| (estimate::in_one_kernel(&body, slicing.slices(), threads, target), threads);
-        for (seconds, threads) in estimate::thread_counts(&body, target).into_iter().map(seconds) {
-            reason = "a kernel for each step uses the device better";
-            offers.extend(
-                (seconds < step_by_step).then(|| (seconds, Slicing { threads, ..slicing.clone() }, body.clone())),
-            );
-        }
-    }
-    for (_, slicing, body) in offers.into_iter().sorted_by(|a, b| a.0.total_cmp(&b.0)) {
+    let (whole, inputs) = isolated(outer, op, operands);
+    let (offers, mut reason) = offers(&whole, rival(&whole, target), target);
+    for Offer { slicing, body, .. } in offers {
         let body = contract::run(&reductions::within_block(&body, slicing.threads));
         match ferrox_codegen::emit_slices(&slicing, &body, target) {
-            Ok(_) => return Ok(b.push(Op::Slices { slicing: Box::new(slicing), body: Arc::new(body) }, &inputs)),
+            Ok(_) => return Ok((Op::Slices { slicing: Box::new(slicing), body: Arc::new(body) }, inputs)),
             Err(obstacle) => reason = obstacle,
         }
     }
     Err(reason)
+}
+
+/// The kernels for a lone loop that would take less than `rival` seconds, fastest first, and why there may be none.
+fn offers(whole: &Graph, rival: f64, target: &Target) -> (Vec<Offer>, &'static str) {
+    let classes = AxisClasses::of(whole);
+    let independent = classes.independent(whole);
+    let (cuts, reason): (&[&[Class]], _) = match independent.is_empty() {
+        true => (&[&[]], "it has no independent slices, and one block would be slower"),
+        false => (&[&independent, &[]], "a kernel for each step uses the device better"),
+    };
+    let mut offers = Vec::new();
+    for &cut in cuts {
+        let (slicing, body) = slice::one_of(whole, &classes, cut);
+        if !estimate::is_promising(&body, slicing.slices(), rival, target) {
+            continue;
+        }
+        let Some(body) = core_form(&body, target) else { continue };
+        for threads in estimate::thread_counts(&body, target) {
+            let seconds = estimate::in_one_kernel(&body, slicing.slices(), threads, target);
+            let offer = || Offer { seconds, slicing: Slicing { threads, ..slicing.clone() }, body: body.clone() };
+            offers.extend((seconds < rival).then(offer));
+        }
+    }
+    offers.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+    (offers, reason)
+}
+
+/// The time of a lone loop if it is not taken as it is, but left for [`shorten`].
+fn shortened_seconds(whole: &Graph, target: &Target) -> f64 {
+    let has_products = whole.any_node(&|_, node| matches!(node.op, Op::Dot(_)));
+    let Some(shortened) = has_products.then(|| scans::run(whole)).flatten() else {
+        return estimate::step_by_step(whole, target);
+    };
+    let shortened = simplify::run(&shortened);
+    let loops = shortened.nodes().filter(|(_, node)| matches!(node.op, Op::Repeat { .. }));
+    let savings = loops.filter_map(|(_, node)| {
+        let (rest, _) = isolated(&shortened, &node.op, &node.operands);
+        let step_by_step = estimate::step_by_step(&rest, target);
+        Some(step_by_step - offers(&rest, step_by_step, target).0.first()?.seconds)
+    });
+    estimate::step_by_step(&shortened, target) - savings.sum::<f64>()
 }
 
 fn node_count(op: &Op) -> usize {
@@ -80,26 +140,38 @@ fn node_count(op: &Op) -> usize {
 }
 
 /// A graph of the loop alone, and its arguments. It makes constant carries itself, unless it only updates them.
-fn isolated(outer: &Builder, op: &Op, operands: &[Value]) -> (Graph, Values) {
-    let (mut b, mut inputs) = (Builder::new(), Values::new());
+fn isolated(outer: &Graph, op: &Op, operands: &[Value]) -> (Graph, Vec<Input>) {
+    const PARTS: [UnaryOp; 2] = [UnaryOp::Real, UnaryOp::Imag];
+    let (mut b, mut inputs) = (Builder::new(), Vec::new());
     let body = *op.regions().last().expect("a loop has a body");
-    let operand = |(position, &value): (usize, &Value)| match outer.splat(value) {
-        Some(scalar) if !ferrox_codegen::is_updated_in_place(body, position, position) => {
-            b.filled(scalar.clone(), &outer.ty(value).dims)
+    let operand = |(position, &value): (usize, &Value)| match (outer.splat(value), outer.ty(value)) {
+        (Some(scalar), ty) if !ferrox_codegen::is_updated_in_place(body, position, position) => {
+            b.filled(scalar.clone(), &ty.dims)
         }
-        _ => {
-            inputs.push(value);
-            b.parameter(outer.ty(value).clone())
+        (_, ty) if ty.element.is_complex() => {
+            inputs.extend(PARTS.map(|part| (value, Some(part))));
+            let [real, imaginary] = PARTS.map(|_| b.parameter(ty.with_element(ty.element.real())));
+            b.binary(BinaryOp::Complex, real, imaginary)
+        }
+        (_, ty) => {
+            inputs.push((value, None));
+            b.parameter(ty.clone())
         }
     };
     let operands: Values = operands.iter().enumerate().map(operand).collect();
-    let results = b.push(op.clone(), &operands);
+    let mut results = Vec::new();
+    for result in b.push(op.clone(), &operands) {
+        match b.element(result).is_complex() {
+            true => results.extend(PARTS.map(|part| b.unary(part, result))),
+            false => results.push(result),
+        }
+    }
     (b.finish(&results), inputs)
 }
 
 /// The graph in core ops alone, with no library to call.
 fn core_form(graph: &Graph, target: &Target) -> Option<Graph> {
     let options = ferrox_decompose::Options { serial: true, libraries: Libraries::default() };
-    let core = simplify::run(&ferrox_decompose::decompose(&simplify::run(graph), &options).ok()?);
-    Some(simplify::run(&products::as_reductions(&core, target)))
+    let core = ferrox_decompose::decompose(&simplify::run(graph), &options).ok()?;
+    Some(simplify::run(&products::as_reductions(&simplify::run(&sorts::by_counting(&core)), target)))
 }

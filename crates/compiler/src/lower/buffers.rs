@@ -79,11 +79,12 @@ impl Buffers {
         allocations.push(Allocation { bytes: self.constant_bytes, kind: AllocationKind::Constants(self.constants) });
         allocations.push(Allocation { bytes: arena_bytes, kind: AllocationKind::Arena });
         root.for_each_slice_mut(&mut |slice| {
-            (slice.allocation, slice.offset) = match self.all[BufferId::new(slice.allocation)].1 {
+            let (allocation, start) = match self.all[BufferId::new(slice.allocation)].1 {
                 Home::Whole { allocation } => (allocation, 0),
                 Home::Constant { offset } => (constants, offset),
                 Home::Temporary { .. } => (arena, offsets[slice.allocation]),
             };
+            (slice.allocation, slice.offset) = (allocation, start + slice.offset);
         });
     }
 }

@@ -52,29 +52,26 @@ impl Kernels {
         self.generated.get(&key(graph, node)?)
     }
 
-    /// The operand whose memory `value` is meant to take over, without being copied.
-    pub fn updated_operand(&self, graph: &Graph, value: Value) -> Option<Value> {
-        let (node, position) = (graph.producer(value), graph.result_index(value));
-        let operand = match &node.op {
-            Op::Reshape(_) | Op::Barrier | Op::While { .. } | Op::Repeat { .. } => position,
-            Op::Case(branches) => {
-                1 + branches.iter().find_map(|branch| self.updated_parameter(branch, branch.results()[position]))?
-            }
-            _ => match self.of(graph, node)?.sharing.get(position)? {
-                Sharing::InPlace(operand) => *operand,
-                Sharing::Optional(_) => return None,
-            },
-        };
-        Some(node.operands[operand])
+    /// `value`, and in turn each value whose memory the last is meant to take over, without being copied.
+    pub fn update_chain(&self, graph: &Graph, value: Value) -> impl Iterator<Item = Value> {
+        ferrox_codegen::update_chain(graph, value, |node, position| self.updated(graph, node, position))
     }
 
     /// The parameter that `value` is, or is a chain of updates of.
-    pub fn updated_parameter(&self, graph: &Graph, mut value: Value) -> Option<usize> {
-        loop {
-            if let Op::Parameter(position, _) = graph.producer(value).op {
-                return Some(position);
-            }
-            value = self.updated_operand(graph, value)?;
+    pub fn updated_parameter(&self, graph: &Graph, value: Value) -> Option<usize> {
+        ferrox_codegen::updated_parameter(graph, value, |node, position| self.updated(graph, node, position))
+    }
+
+    fn updated(&self, graph: &Graph, node: &Node, position: usize) -> Option<usize> {
+        match &node.op {
+            Op::While { .. } | Op::Repeat { .. } => Some(position),
+            Op::Case(branches) => Some(
+                1 + branches.iter().find_map(|branch| self.updated_parameter(branch, branch.results()[position]))?,
+            ),
+            _ => match self.of(graph, node)?.sharing.get(position)? {
+                Sharing::InPlace(operand) => Some(*operand),
+                Sharing::Optional(_) => None,
+            },
         }
     }
 }

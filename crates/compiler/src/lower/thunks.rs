@@ -55,10 +55,11 @@ impl Lowering<'_> {
     ) -> Result<SequentialThunk, CompileError> {
         let mut wishes = SecondaryMap::new();
         for (&result, &destination) in graph.results().iter().zip(destinations) {
-            let mut chain = Some(result);
-            while let Some(value) = chain.filter(|&value| Option::is_none(&wishes[value])) {
+            for value in self.kernels.update_chain(graph, result) {
+                if Option::is_some(&wishes[value]) {
+                    break;
+                }
                 wishes[value] = Some(destination);
-                chain = self.kernels.updated_operand(graph, value);
             }
         }
         let (homes, pending, temporaries, read, claimed, thunks) = Default::default();
@@ -95,7 +96,7 @@ impl Region<'_, '_> {
         self.claimed.clear();
         let results = match (&node.op, self.lowering.kernels.of(self.graph, node)) {
             (_, Some(generated)) => self.kernels(node, generated, &operands),
-            (Op::Reshape(_) | Op::Barrier, _) => operands.clone(),
+            (Op::Reshape(_) | Op::Barrier | Op::Part(_), _) => operands.clone(),
             (Op::Constant(literal), _) => vec![self.lowering.buffers.constant(literal)],
             (op, _) if op.is_control_flow() => self.control_flow(node, &operands)?,
             _ => {
@@ -160,7 +161,13 @@ impl Region<'_, '_> {
     fn library_call(&mut self, node: &Node, operands: &[BufferId], results: &[BufferId]) -> Option<Vec<ThunkKind>> {
         let (graph, buffers) = (self.graph, &mut self.lowering.buffers);
         // All of them are alive from the first of the thunks to the last.
-        let [operands, results] = [operands, results].map(|ids| ids.iter().map(|&id| buffers.slice(id)).collect_vec());
+        let [mut operands, results] =
+            [operands, results].map(|ids| ids.iter().map(|&id| buffers.slice(id)).collect_vec());
+        for (slice, &operand) in operands.iter_mut().zip(&node.operands) {
+            if let Op::Part(part) = &graph.producer(operand).op {
+                (slice.offset, slice.bytes) = (part.offset, graph.ty(operand).bytes());
+            }
+        }
         Some(match node.op {
             Op::Gemm { transpose_lhs, transpose_rhs, precision, result } => {
                 let (lhs, product) = (graph.ty(node.operands[0]), &graph.ty(node.result()).dims);
@@ -192,8 +199,12 @@ impl Region<'_, '_> {
         for (position, result) in node.results().enumerate() {
             results.push(if matches!(node.op, Op::Case(_)) {
                 // Branches may update an argument in place, if nothing else needs it.
-                let updated =
-                    self.lowering.kernels.updated_operand(self.graph, result).and_then(|operand| self.homes[operand]);
+                let updated = self
+                    .lowering
+                    .kernels
+                    .update_chain(self.graph, result)
+                    .nth(1)
+                    .and_then(|operand| self.homes[operand]);
                 updated.filter(|&buffer| self.claim(buffer)).unwrap_or_else(|| self.fresh(result, &[]))
             } else {
                 arguments[position] = self.take_over(result, operands[position]);
@@ -202,7 +213,13 @@ impl Region<'_, '_> {
         }
 
         let info = self.info(node, node.op.name(), None);
-        let predicate = self.lowering.buffers.temporary(usize::from(matches!(node.op, Op::While { .. })));
+        let predicate = match &node.op {
+            Op::While { condition, .. } => match condition.producer(condition.results()[0]).op {
+                Op::Parameter(carry, _) => arguments[carry],
+                _ => self.lowering.buffers.temporary(1),
+            },
+            _ => self.lowering.buffers.temporary(0),
+        };
         // Everything that the regions share with the outside stays alive from before them until after them.
         let keep_alive = |buffers: &mut Buffers| {
             arguments.iter().chain(&results).chain([&predicate]).for_each(|&id| _ = buffers.slice(id))

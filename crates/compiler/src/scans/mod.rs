@@ -4,6 +4,7 @@
 //! Those that do not feed the next step, or do not depend on the last, become one product over all the steps.
 
 mod form;
+pub mod parts;
 mod plan;
 mod split;
 mod stacks;
@@ -23,22 +24,36 @@ const FEWEST_STEPS: u64 = 4;
 /// The ops that may be repeated to spare storing one array.
 const MOST_RECOMPUTED: usize = 6;
 
-pub fn run(graph: &Graph) -> Graph {
+/// `None` if no loop changes.
+pub fn run(graph: &Graph) -> Option<Graph> {
     let is_loop = |op: &Op| matches!(op, Op::Repeat { .. });
     let others = graph.nodes().filter(|(_, node)| !is_loop(&node.op)).flat_map(|(_, node)| &node.operands);
     let wanted_whole: FxHashSet<Value> = others.chain(graph.results()).copied().collect();
-    rewrite_graph(graph, |b, node, operands| match with_bodies(&node.op, run) {
-        Op::Repeat { count, body } if count >= FEWEST_STEPS && !body.has_effects() => {
-            let body = recomputing_inputs(b, &body, operands);
-            let body = Scan::of(b, count, &body, operands).map(|scan| split::products(&scan)).unwrap_or(body);
-            let is_residual = node.results().map(|result| !wanted_whole.contains(&result)).collect_vec();
-            match Scan::of(b, count, &body, operands) {
-                Some(scan) => rebuild(b, &scan, &Plan::new(&scan, &is_residual)),
-                None => b.push(Op::Repeat { count, body: body.into() }, operands),
+    let mut has_changed = false;
+    let graph = rewrite_graph(graph, |b, node, operands| {
+        let op =
+            with_bodies(&node.op, |body| run(body).inspect(|_| has_changed = true).unwrap_or_else(|| body.clone()));
+        let shortened = match &op {
+            Op::Repeat { count, body } if *count >= FEWEST_STEPS && !body.has_effects() => {
+                let is_residual = node.results().map(|result| !wanted_whole.contains(&result)).collect_vec();
+                shortened(b, *count, body, operands, &is_residual)
             }
-        }
-        op => b.push(op, operands),
-    })
+            _ => None,
+        };
+        has_changed |= shortened.is_some();
+        shortened.unwrap_or_else(|| b.push(op, operands))
+    });
+    has_changed.then_some(graph)
+}
+
+fn shortened(b: &mut Builder, count: u64, body: &Graph, operands: &[Value], is_residual: &[bool]) -> Option<Values> {
+    let new = recomputing_inputs(b, body, operands);
+    let new = split::products(&Scan::of(b, count, &new, operands)?);
+    let scan = Scan::of(b, count, &new, operands)?;
+    let plan = Plan::new(&scan, is_residual);
+    // Any rewriting puts the parameters first.
+    let is_new = || new != rewrite_graph(body, |b, node, operands| b.push(node.op.clone(), operands));
+    (!plan.hoisted.is_empty() || !plan.moved.is_empty() || is_new()).then(|| rebuild(b, &scan, &plan))
 }
 
 /// The body, computing for itself its slices of arrays that are cheap functions of others that it is given.

@@ -9,7 +9,7 @@ use itertools::Itertools;
 
 use super::MOST_RECOMPUTED;
 use super::form::{Role, Scan};
-use super::stacks::{commutes_with_sums, is_batchable, is_plain_sum};
+use super::stacks::{is_batchable, is_plain_sum, summed_operands};
 
 /// With more rows and more multiply-adds than these, a step's product already uses the device well.
 const MOST_ROWS: usize = 256;
@@ -246,7 +246,9 @@ impl Planner<'_> {
         needs.visited.push(term);
         match &node.op {
             _ if needs.visited.len() > MOST_DEFERRED || scan.invariant.contains(term) => false,
-            _ if commutes_with_sums(scan.body, node) => node.operands.iter().all(|&part| self.summed(part, needs)),
+            _ if let Some(parts) = summed_operands(scan.body, node) => {
+                parts.iter().all(|&part| self.summed(part, needs))
+            }
             Op::Dot(dot) if scan.weights(node).is_none() => {
                 needs.products.push(term);
                 node.operands.iter().for_each(|&operand| self.available(operand, needs));

@@ -1,4 +1,6 @@
-use crate::{after, compile, kinds};
+use ferrox_target::Target;
+
+use crate::{after, compile, kinds, module};
 
 /// Halves elements while any is above 1. Under `vmap`, `next` leaves alone those that are done.
 fn halving(next: &str) -> String {
@@ -59,4 +61,18 @@ fn a_loop_of_small_products_runs_in_one_block_and_a_loop_of_large_ones_does_not(
     assert_eq!(kinds(&program), ["kernel"]);
     assert!(program.kernels[0].ir.threads >= 32);
     assert_eq!(kinds(&compile(&powers(512))), ["copy", "repeat", "gemm", "gemm"]);
+}
+
+#[test]
+fn a_short_body_takes_in_its_condition_and_runs_several_times_for_each_test() {
+    let text = compile(&halving("%halved")).to_string();
+    let (_, inside) = text.split_once("while").unwrap();
+    assert!(inside.contains("No thunks.\n  --") && inside.contains("repeat") && !inside.contains("copy"), "{text}");
+}
+
+#[test]
+fn each_loop_is_described_with_the_reason_for_a_slower_form() {
+    let described = |text: &str| ferrox_compiler::describe_loops(&module(text), &Target::h100()).unwrap();
+    assert!(described(&halving("%frozen")).ends_with(": one kernel, with 100000 slices of 1 thread\n"));
+    assert!(described(&powers(512)).contains(": a graph; not one kernel, because it has no independent slices"));
 }

@@ -3,7 +3,6 @@
 //! A loop of known length is unrolled if it is short. A long one becomes a graph of several iterations that the host
 //! launches again and again, or, under a conditional node, where the host has no say, the body of a WHILE node.
 
-use ferrox_ir::Routine;
 use ferrox_program::{Thunk, ThunkKind};
 
 /// Enough nodes to hide the few microseconds between launches or iterations, and few enough to build in a millisecond.
@@ -111,10 +110,9 @@ fn branches(thunk: &Thunk) -> bool {
     contains(thunk, |kind| matches!(kind, ThunkKind::While { .. } | ThunkKind::Conditional { .. }))
 }
 
-/// A routine may wait for the card, or compute on the host, so none is captured but a convolution.
 fn uses_host(thunk: &Thunk) -> bool {
     contains(thunk, |kind| match kind {
-        ThunkKind::Routine { routine, .. } => !matches!(routine, Routine::Convolution(_)),
+        ThunkKind::Routine { routine, .. } => routine.needs_host(),
         _ => matches!(kind, ThunkKind::HostSend { .. } | ThunkKind::HostRecv { .. }),
     })
 }

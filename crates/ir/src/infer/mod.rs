@@ -62,6 +62,12 @@ fn results(op: &Op, operands: &[&TensorType]) -> Rule<Types> {
             check_axes(&[&[*axis]], ty.rank())?;
             smallvec![ty.clone()]
         }
+        Op::Part(part) => {
+            let [whole] = exactly::<1>(operands)?;
+            let ty = TensorType::new(whole.element, &part.dims);
+            ensure!(part.offset + ty.bytes() <= whole.bytes(), "the part ends after the array");
+            smallvec![ty]
+        }
         Op::Barrier => operands.iter().copied().cloned().collect(),
         Op::AfterAll => {
             ensure!(operands.iter().all(|ty| **ty == token), "it takes only tokens");

@@ -35,11 +35,13 @@ impl<'a> Slices<'a> {
                 self.store(&mut region, id, node)?
             };
             self.e.places.extend(node.results().zip(places));
+            self.release_after(&mut region, id, node);
             if self.e.b.register_count() > MOST_CODE {
                 return Err("its kernel would be too long");
             }
         }
         self.deliver(graph.results(), destinations)?;
+        self.release_all(region);
         self.e.leave(outside);
         Ok(())
     }

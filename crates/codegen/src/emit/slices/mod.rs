@@ -17,7 +17,7 @@ use rustc_hash::FxHashSet;
 use super::memory::{Memory, Place};
 use super::{Emitter, FusedKernel, Sharing, kernel_name};
 use crate::access::Within;
-use crate::group::{in_place_targets, strip_reshapes};
+use crate::group::{in_place_targets, updated_parameter};
 use crate::index::Index;
 use crate::plan::MOST_BUFFERS;
 use crate::schedule::Schedule;
@@ -36,6 +36,8 @@ struct Slices<'a> {
     e: Emitter<'a>,
     threads: usize,
     shared_bytes: usize,
+    /// The shared arrays that hold nothing that is needed.
+    spare: Vec<values::Spare>,
     /// The arrays that have been written and read since the last barrier.
     written: FxHashSet<Array>,
     read: FxHashSet<Array>,
@@ -83,7 +85,11 @@ pub fn emit_slices(slicing: &Slicing, body: &Graph, target: &Target) -> Result<F
         let axes = body.ty(value).dims.iter().zip(strides).map(|(&size, stride)| (size, stride as i64)).collect();
         Memory { array, base, axes, changes: access == Access::ReadWrite }
     };
-    let updated = (0..body.results().len()).map(|result| updated_parameter(body, result)).collect_vec();
+    let uses = body.use_counts();
+    let updated = body.results().iter().enumerate().map(|(position, &result)| {
+        only_updated(body, position).filter(|&parameter| uses[body.parameters()[parameter]] == 1 && uses[result] == 1)
+    });
+    let updated = updated.collect_vec();
     let access = |parameter| if updated.contains(&Some(parameter)) { Access::ReadWrite } else { Access::Read };
     let inputs = body
         .parameters()
@@ -108,8 +114,8 @@ pub fn emit_slices(slicing: &Slicing, body: &Graph, target: &Target) -> Result<F
             inputs[parameter] = output.clone();
         }
     }
-    let mut slices =
-        Slices { e, threads, shared_bytes: 0, written: FxHashSet::default(), read: FxHashSet::default(), common };
+    let (spare, written, read) = Default::default();
+    let mut slices = Slices { e, threads, shared_bytes: 0, spare, written, read, common };
     let destinations = outputs.into_iter().map(control::Destination::Memory).collect_vec();
     slices.region(body, inputs.into_iter().map(Place::Memory).collect(), &destinations)?;
     slices.e.b.end_if(exists);
@@ -120,40 +126,25 @@ pub fn emit_slices(slicing: &Slicing, body: &Graph, target: &Target) -> Result<F
     Ok(FusedKernel { kernel: slices.e.b.finish(), blocks, estimate: None, sharing })
 }
 
-fn updated_parameter(graph: &Graph, result: usize) -> Option<usize> {
-    let uses = graph.use_counts();
-    let is_only_use =
-        |&parameter: &usize| uses[graph.parameters()[parameter]] == 1 && uses[graph.results()[result]] == 1;
-    (0..graph.parameters().len()).find(|&parameter| is_updated_in_place(graph, parameter, result)).filter(is_only_use)
-}
-
 /// Whether a result of `graph` is one of its parameters, large and changed by nothing but updates in place.
 pub fn is_updated_in_place(graph: &Graph, parameter: usize, result: usize) -> bool {
-    let Some(mut value) = graph.results().get(result).copied().filter(|&value| graph.ty(value).count() > IN_REGISTERS)
-    else {
-        return false;
-    };
-    loop {
-        value = strip_reshapes(graph, value);
-        let (node, position) = (graph.producer(value), graph.result_index(value));
-        let source = match &node.op {
-            Op::Parameter(index, _) => return *index == parameter,
-            Op::Barrier => Some(position),
-            Op::While { body, .. } | Op::Repeat { body, .. } => {
-                is_updated_in_place(body, position, position).then_some(position)
-            }
-            Op::Case(_) => updated_by_case(&node.op, position),
-            _ => (!in_place_targets(graph, node).is_empty()).then_some(position),
-        };
-        let Some(source) = source else { return false };
-        value = node.operands[source];
-    }
+    only_updated(graph, result) == Some(parameter)
+}
+
+/// The parameter of which that is so.
+fn only_updated(graph: &Graph, result: usize) -> Option<usize> {
+    let value = *graph.results().get(result).filter(|&&value| graph.ty(value).count() > IN_REGISTERS)?;
+    updated_parameter(graph, value, |node, position| match &node.op {
+        Op::While { body, .. } | Op::Repeat { body, .. } => {
+            is_updated_in_place(body, position, position).then_some(position)
+        }
+        Op::Case(_) => updated_by_case(&node.op, position),
+        _ => (!in_place_targets(graph, node).is_empty()).then_some(position),
+    })
 }
 
 /// The operand that every branch updates in place to make one result.
 fn updated_by_case(case: &Op, result: usize) -> Option<usize> {
-    let branches = case.regions();
-    let parameter = (0..branches[0].parameters().len())
-        .find(|&p| branches.iter().all(|branch| is_updated_in_place(branch, p, result)));
-    parameter.map(|parameter| parameter + 1)
+    let parameter = case.regions().into_iter().map(|branch| only_updated(branch, result)).all_equal_value().ok()??;
+    Some(parameter + 1)
 }

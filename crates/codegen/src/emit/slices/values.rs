@@ -20,7 +20,12 @@ pub(super) struct Region {
     last_readers: SecondaryMap<Value, Option<NodeId>>,
     /// The arrays that the region may overwrite.
     owned: FxHashSet<Array>,
+    /// The shared arrays that it has taken, each with the last value that was left there.
+    taken: Vec<(Spare, Value)>,
 }
+
+/// A shared array, with the type and the number of the elements that it holds for each slice.
+pub(super) type Spare = (Array, (ElementType, usize));
 
 impl Region {
     pub fn new(graph: &Graph, owned: FxHashSet<Array>) -> Self {
@@ -54,7 +59,7 @@ impl Region {
                     if is_read.insert(operand) { reader } else { latest([reader, last_readers[operand]]) };
             }
         }
-        Self { stored, last_readers, owned }
+        Self { stored, last_readers, owned, taken: Vec::new() }
     }
 
     pub fn is_stored(&self, id: NodeId) -> bool {
@@ -86,7 +91,7 @@ impl Slices<'_> {
                     .for_each(|memory| _ = region.owned.remove(&memory.array));
                 return Ok(places);
             }
-            op if !is_fusible(op) => return Err("it holds a sort, a large constant or a library call"),
+            op if !is_fusible(op) => return Err("it holds a long sort, a large constant or a library call"),
             _ if !targets.is_empty() => return self.update(region, id, node, targets),
             _ => _ = self.before_reading(&results)?,
         }
@@ -178,13 +183,37 @@ impl Slices<'_> {
     /// Shared memory for a value, in which the slices of a block take turns.
     pub(super) fn fresh(&mut self, region: &mut Region, like: Value) -> Result<Memory, Obstacle> {
         let (ty, slots) = (self.e.graph.ty(like), self.e.schedule.slots);
-        self.shared_bytes += ty.bytes().saturating_mul(slots).min(2 * MOST_SHARED_BYTES).next_multiple_of(16);
-        if self.shared_bytes > MOST_SHARED_BYTES {
-            return Err("its values do not fit in shared memory");
-        }
-        let array = self.e.b.shared(ferrox_maths::storage(ty.element), (ty.count() * slots) as u32);
+        let shape = (ty.element, ty.count());
+        // Using an array again may cost a barrier, so it waits until memory is scarce.
+        let array = match self.spare.iter().position(|spare| spare.1 == shape) {
+            Some(position) if self.shared_bytes > MOST_SHARED_BYTES / 3 => self.spare.remove(position).0,
+            _ => {
+                self.shared_bytes += ty.bytes().saturating_mul(slots).min(2 * MOST_SHARED_BYTES).next_multiple_of(16);
+                if self.shared_bytes > MOST_SHARED_BYTES {
+                    return Err("its values do not fit in shared memory");
+                }
+                self.e.b.shared(ferrox_maths::storage(ty.element), (ty.count() * slots) as u32)
+            }
+        };
         region.owned.insert(array);
+        region.taken.push(((array, shape), like));
         Ok(Memory { array, base: self.e.slot, axes: vec![(ty.count(), slots as i64)], changes: true })
+    }
+
+    /// Frees the shared arrays of the values that `node` was the last to need, unless its results lie there now.
+    pub(super) fn release_after(&mut self, region: &mut Region, id: NodeId, node: &Node) {
+        for result in node.results() {
+            let array = self.memory_of(result).map(|memory| memory.array);
+            region.taken.iter_mut().filter(|(spare, _)| Some(spare.0) == array).for_each(|taken| taken.1 = result);
+        }
+        let is_spent = |(spare, value): &mut (Spare, Value)| {
+            region.last_readers[*value] == Some(id) && region.owned.remove(&spare.0)
+        };
+        self.spare.extend(region.taken.extract_if(.., is_spent).map(|(spare, _)| spare));
+    }
+
+    pub(super) fn release_all(&mut self, region: Region) {
+        self.spare.extend(region.taken.into_iter().map(|(spare, _)| spare));
     }
 
     /// The element of `count` that this thread takes at a turn, and whether there is one.
