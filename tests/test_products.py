@@ -75,3 +75,19 @@ def test_a_scan_slices_its_inputs_and_updates_its_outputs():
     h = whole(64, 160, dtype=np.float32)
     _, states = jax.jit(lambda h, xs, w: jax.lax.scan(lambda h, x: (step(h, x, w, jnp),) * 2, h, xs))(h, xs, w)
     np.testing.assert_array_equal(states, [h := step(h, x, w, np) for x in xs])
+
+
+@pytest.mark.parametrize("weights_first", [False, True])
+def test_a_decoder_joins_its_projections_and_reads_out_after_the_loop(weights_first):
+    def step(h, weights, out, xp):
+        q, k, v = [(w.T @ h.T).T if weights_first else h @ w for w in weights]
+        h = xp.clip(q + xp.concatenate([k, v], 1), -2, 2)
+        logits = h @ out
+        return h, (xp.take_along_axis(logits * 2, xp.argmax(logits, 1)[:, None], 1), logits[:, :3])
+
+    h, out = whole(4, 384, dtype=np.float32), whole(384, 500, dtype=np.float32)
+    weights = [whole(384, width, dtype=np.float32) for width in (384, 256, 128)]
+    _, actual = jax.jit(lambda h, *ws: jax.lax.scan(lambda h, _: step(h, *ws, jnp), h, length=8))(h, weights, out)
+    for ours in zip(*actual):
+        h, expected = step(h, weights, out, np)
+        np.testing.assert_array_equal(np.hstack(ours), np.hstack(expected))

@@ -28,6 +28,7 @@ pub struct Estimate {
     pub bytes: f64,
     /// The kernel's length, in instructions.
     pub code: f64,
+    pub has_products: bool,
 }
 
 /// The cost of one more kernel, however small.
@@ -78,7 +79,12 @@ pub fn predict(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Tar
     let instructions = rows_in_turn * (work.repeated + work.spread / lanes + combining) + 12.0;
     let columns = (schedule.width * schedule.unroll) as f64;
     let code = schedule.rows_per_thread() as f64 * (work.row_code + combining + columns * work.column_code);
-    let estimate = |seconds: f64| Estimate { seconds: launch_seconds(target) + seconds, bytes: memory_bytes, code };
+    let estimate = |seconds: f64| Estimate {
+        seconds: launch_seconds(target) + seconds,
+        bytes: memory_bytes,
+        code,
+        has_products: false,
+    };
     let busy = blocks.min(target.processors) as f64;
     if !target.is_gpu() {
         let compute = blocks as f64 * instructions / (1.5 * target.clock_hz * busy);

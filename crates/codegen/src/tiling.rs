@@ -21,8 +21,14 @@ const MOST_WARPS: usize = 16;
 const CODE_BUDGET: f64 = 700.0;
 /// A multiprocessor's cycles for one product of a warp.
 const MMA_CYCLES: f64 = 1.7;
-/// What one multiprocessor can draw from the last-level cache in a cycle, and what each can when all do.
-const SHARED_CACHE_BYTES_PER_CYCLE: [f64; 2] = [50.0, 22.0];
+/// What each multiprocessor can draw from the last-level cache in a cycle when all do.
+const SHARED_CACHE_BYTES_PER_CYCLE: f64 = 22.0;
+/// A multiprocessor's cycles for one request to that cache, which is for what 128 bytes' worth of lanes read of a line.
+const REQUEST_CYCLES: f64 = 2.3;
+/// To clamp the addresses of a step that may lie past the depth, and to clear its fragments.
+const MASKING_INSTRUCTIONS: f64 = 20.0;
+const LINE_BYTES: usize = 128;
+const SECTOR_BYTES: usize = 32;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Tiling {
@@ -77,19 +83,6 @@ impl Tiling {
         let inner_sides = products.sweeps.iter().filter_map(|sweep| Some(sweep.inner.as_ref()?.0)).collect_vec();
         let most_steps = products.sweeps.iter().map(|sweep| products.steps(sweep.depth)).max()?;
         let mut best: Option<(Self, Estimate)> = None;
-        let key =
-            format!("X_{}_{}", products.sweeps.iter().map(|s| s.depth).max()?, products.domain.lines.iter().max()?);
-        if let Ok(v) = std::env::var(&key) {
-            let v: Vec<usize> = v.split('/').map(|x| x.parse().unwrap()).collect();
-            let t = Self { tall_side: v[0], per_thread: [v[1], v[2]], warps: [v[3], v[4]], slices: v[5], unroll: v[6] };
-            let steps = products.sweeps.iter().map(|sweep| t.step(products, sweep)).collect_vec();
-            if inner_sides.iter().any(|&side| side != t.tall_side) {
-                return None;
-            }
-            return t
-                .predict(products, &steps, bytes, target)
-                .map(|e| (t, Estimate { seconds: e.seconds.min(if v.len() > 7 { 3e-6 } else { 1.0 }), ..e }));
-        }
         for (tall_side, tall, short) in iproduct!(0..2, [2, 4, 8], [1, 2, 4, 8]) {
             let per_thread = if tall_side == 0 { [tall, short] } else { [short, tall] };
             let plain = Self { tall_side, per_thread, warps: [1, 1], slices: 1, unroll: 1 };
@@ -97,18 +90,18 @@ impl Tiling {
                 continue;
             }
             let steps = products.sweeps.iter().map(|sweep| plain.step(products, sweep)).collect_vec();
-            for (rows, columns, slices) in iproduct!([1, 2, 4], [1, 2, 4], [1, 2, 3, 4, 6, 8, 12, 16]) {
+            for (rows, columns, slices) in iproduct!([1, 2, 4], [1, 2, 4], 1..=most_steps.min(MOST_WARPS)) {
                 let tiling = Self { warps: [rows, columns], slices, ..plain };
-                if slices <= most_steps && tiling.threads() <= MOST_WARPS * WARP && !tiling.is_wasteful(products) {
+                if tiling.threads() <= MOST_WARPS * WARP
+                    && !tiling.is_wasteful(products)
+                    && !tiling.splits_sectors(products)
+                {
                     let offer = tiling
                         .unrolled(products, &steps)
                         .and_then(|tiling| Some((tiling, tiling.predict(products, &steps, bytes, target)?)));
                     best = best.into_iter().chain(offer).min_by(|a, b| a.1.seconds.total_cmp(&b.1.seconds));
                 }
             }
-        }
-        if std::env::var_os("X_SHOW").is_some() {
-            eprintln!("{key} m{} {:?}", products.matrices(), best.map(|b| (b.0, b.1.seconds)));
         }
         best
     }
@@ -136,16 +129,25 @@ impl Tiling {
         usize::from(products.domain.strides[2] == 1)
     }
 
+    /// The lines of a tile, along the other side, whose sums are kept: a vector fills only one of them.
+    pub fn kept_lines(&self, products: &Products) -> usize {
+        let side = 1 - Self::minor_side(products);
+        self.tile()[side].min(products.domain.lines[side])
+    }
+
+    fn kept_count(&self, products: &Products) -> usize {
+        self.kept_lines(products) * self.tile()[Self::minor_side(products)]
+    }
+
     /// The neighbouring elements of each output that a thread computes together.
     pub fn output_width(&self, products: &Products) -> usize {
-        let [rows, columns] = self.tile();
         let affordable = (CODE_BUDGET / products.epilogue.instructions) as usize;
-        let most = (rows * columns / self.threads()).min(affordable).clamp(1, 4);
+        let most = (self.kept_count(products) / self.threads()).min(affordable).clamp(1, 4);
         products.domain.lines[Self::minor_side(products)].gcd(&(1 << most.ilog2()))
     }
 
     pub fn output_trips(&self, products: &Products) -> usize {
-        self.tile().iter().product::<usize>().div_ceil(self.threads() * self.output_width(products))
+        self.kept_count(products).div_ceil(self.threads() * self.output_width(products))
     }
 
     /// Whether no thread only repeats an element of the outputs that another stores.
@@ -161,7 +163,7 @@ impl Tiling {
 
     /// The sums of one matrix that all slices leave in shared memory.
     pub fn shared_length(&self, products: &Products) -> usize {
-        self.slices * self.tile()[1 - Self::minor_side(products)] * self.pitch(products)
+        self.slices * self.kept_lines(products) * self.pitch(products)
     }
 
     /// The iterations along `depth`, and the steps in each.
@@ -171,10 +173,32 @@ impl Tiling {
         [trips, steps.div_ceil(trips)]
     }
 
+    /// Whether neighbouring threads load neighbouring lines of a side, and then exchange them.
+    ///
+    /// The tensor cores want neighbouring threads along the depth, and so each would read a sector of another row.
+    pub fn regroups(&self, sweep: &Sweep, side: usize) -> bool {
+        let has_inner = sweep.inner.as_ref().is_some_and(|(inner_side, _)| *inner_side == side);
+        let streamed =
+            || sweep.operands[side].loads.iter().filter(|load| load.row_stride > 0.0 && load.column_stride > 0.0);
+        let is_wide = |load: &Traffic| load.row_stride == 1.0 && self.per_thread[side] * load.element_bytes >= 8;
+        !has_inner && streamed().next().is_some() && streamed().all(is_wide)
+    }
+
     /// Whether half the tile would do as well.
     fn is_wasteful(&self, products: &Products) -> bool {
         let least = |side| if side == self.tall_side { 2 * QUADS } else { QUADS };
         (0..2).any(|side| self.tile()[side] > least(side) && self.tile()[side] >= 2 * products.domain.lines[side])
+    }
+
+    /// Whether a block would use only part of the sectors that it reads of some operand.
+    fn splits_sectors(&self, products: &Products) -> bool {
+        iproduct!(&products.sweeps, 0..2).any(|(sweep, side)| {
+            let lines = self.tile()[side];
+            let splits = |load: &Traffic| {
+                load.row_stride == 1.0 && load.column_stride > 1.0 && lines * load.element_bytes.max(2) < SECTOR_BYTES
+            };
+            lines < products.domain.lines[side] && sweep.operands[side].loads.iter().any(splits)
+        })
     }
 
     fn sum_registers(&self, products: &Products) -> f64 {
@@ -195,13 +219,13 @@ impl Tiling {
         let run = products.run();
         let count = (self.per_thread[0] * self.per_thread[1] * sweep.matrices.len()) as f64;
         let mut step = Step { instructions: count + 6.0, products: count, ..Step::default() };
-        for (effort, lines) in sweep.operands.iter().zip(self.per_thread) {
-            step.add_operand(effort, lines, run, 1.0);
+        for (side, (effort, lines)) in sweep.operands.iter().zip(self.per_thread).enumerate() {
+            step.add_operand(effort, [lines, run], self.regroups(sweep, side), 1.0);
         }
         if let Some((side, inner)) = &sweep.inner {
             let (lines, steps) = (self.per_thread[*side], products.steps(inner.depth) as f64);
             let count = (lines * run / 2 * inner.matrices.len()) as f64;
-            step.add_operand(&inner.operands[1], run / 2, run, steps);
+            step.add_operand(&inner.operands[1], [run / 2, run], false, steps);
             step.instructions += count * steps;
             step.products += count * steps;
             step.registers += 2.0 * count;
@@ -223,45 +247,61 @@ impl Tiling {
         let mut warp = Step { instructions: setup + epilogue * output_trips as f64, ..Step::default() };
         let mut waits = if products.epilogue.loads.is_empty() || output_trips == 1 { 0.3 } else { output_trips as f64 };
         let streamed = products.epilogue.loads.iter().filter(|load| load.row_stride > 0.0 && load.column_stride > 0.0);
-        let mut drawn = (tile[0] * tile[1] * (4 + streamed.map(|load| load.element_bytes).sum::<usize>())) as f64;
+        let in_epilogue = self.kept_count(products) * (4 + streamed.map(|load| load.element_bytes).sum::<usize>());
+        let mut drawn = vec![(in_epilogue, (4 * tile[Self::minor_side(products)]).min(LINE_BYTES))];
         for (sweep, step) in products.sweeps.iter().zip(steps) {
             let [trips, unroll] = self.trips(products, sweep.depth).map(|count| count as f64);
             warp.instructions += trips * unroll * step.instructions;
             warp.products += trips * unroll * step.products;
             warp.lookups += trips * unroll * step.lookups;
+            if trips as usize * unroll as usize * self.slices * QUAD * products.run() > sweep.depth {
+                warp.instructions += trips * unroll * MASKING_INSTRUCTIONS;
+            }
             (code, waits) = (code + unroll * step.instructions, waits + trips);
             registers = registers.max(unroll * step.registers + step.kept_registers);
-            for (effort, lines) in sweep.operands.iter().zip(tile) {
-                drawn += effort.bytes(lines, sweep.depth);
+            for (side, effort) in sweep.operands.iter().enumerate() {
+                let together = if self.regroups(sweep, side) { QUADS * self.per_thread[side] } else { 1 };
+                let draws = effort.draws([tile[side].min(products.domain.lines[side]), sweep.depth], together);
+                // The larger operand is usually weights, which a kernel without a loop asks for before it is due.
+                let is_early = trips == 1.0 && products.domain.lines[side] > 2 * products.domain.lines[1 - side];
+                drawn.extend(draws.map(|(bytes, each)| (bytes, if is_early { 3 * each } else { each })));
             }
             if let Some((side, inner)) = &sweep.inner {
-                drawn += inner.operands[0].bytes(tile[*side], inner.depth)
-                    + inner.operands[1].bytes(sweep.depth, inner.depth);
+                drawn.extend(inner.operands[0].draws([tile[*side], inner.depth], 1));
+                drawn.extend(inner.operands[1].draws([sweep.depth, inner.depth], 1));
             }
         }
+        let requests = drawn.iter().map(|&(bytes, each)| bytes.div_ceil(each)).sum::<usize>() as f64;
+        let drawn = drawn.iter().map(|(bytes, _)| bytes).sum::<usize>() as f64;
 
         let registers = (registers + 24.0 + self.sum_registers(products)) as usize;
         let resident =
             (65536 / (registers * self.threads())).min(2048 / self.threads()).min((200 << 10) / shared_bytes);
         let (on_each, busy) = (blocks.div_ceil(target.processors), blocks.min(target.processors) as f64);
         let warps = (on_each * self.threads() / WARP) as f64;
-        let [alone, together] = SHARED_CACHE_BYTES_PER_CYCLE;
         let own = (warp.instructions * cost::CYCLES_PER_INSTRUCTION).max(4.0 * MMA_CYCLES * warp.products);
         let cycles = [
             cost::memory_cycles(bytes, busy, target),
-            (on_each as f64 * drawn / alone).max(blocks as f64 * drawn / (together * target.processors as f64)),
+            (on_each as f64 * requests * REQUEST_CYCLES)
+                .max(blocks as f64 * drawn / (SHARED_CACHE_BYTES_PER_CYCLE * target.processors as f64)),
             warps * warp.lookups,
             warps * (warp.instructions / cost::WARP_INSTRUCTIONS_PER_CYCLE).max(warp.products * MMA_CYCLES),
             on_each.div_ceil(resident.clamp(1, 32)) as f64 * (own + waits * cost::MEMORY_LATENCY_CYCLES),
         ];
-        Some(Estimate { seconds: launch_seconds(target) + cost::overlapped(&cycles) / target.clock_hz, bytes, code })
+        Some(Estimate {
+            seconds: launch_seconds(target) + cost::overlapped(&cycles) / target.clock_hz,
+            bytes,
+            code,
+            has_products: true,
+        })
     }
 }
 
 impl Step {
     /// For `times` patches of an operand, each of `lines` lines by `run` positions along the depth.
-    fn add_operand(&mut self, effort: &Effort, lines: usize, run: usize, times: f64) {
-        let elements = lines * run;
+    fn add_operand(&mut self, effort: &Effort, [lines, run]: [usize; 2], regroups: bool, times: f64) {
+        let (elements, shuffles) = (lines * run, if regroups { 4.0 * times * lines as f64 } else { 0.0 });
+        (self.instructions, self.lookups) = (self.instructions + shuffles, self.lookups + shuffles);
         // The survey counts a load for each element, but here vectors share them.
         let arithmetic = (effort.instructions - 2.0 * effort.loads.len() as f64).max(0.0);
         self.instructions += times * (elements as f64 * arithmetic + (4 * lines * effort.loads.len().max(1)) as f64);
@@ -271,7 +311,13 @@ impl Step {
             let (count, lookups) = match (load.row_stride, load.column_stride) {
                 (0.0, _) => (run.div_ceil(16 / bytes), 1),
                 (across, 1.0) => (elements / vector(run, across), QUADS),
-                (1.0, along) => (elements / vector(lines, along), QUAD * (QUADS * lines * bytes).div_ceil(128)),
+                (1.0, along) => {
+                    let passes = (WARP * lines * bytes).div_ceil(LINE_BYTES).min(QUAD);
+                    (
+                        elements / vector(lines, along),
+                        QUAD * if regroups { (QUADS * lines * bytes).div_ceil(LINE_BYTES) } else { passes },
+                    )
+                }
                 _ => (elements, WARP),
             };
             self.instructions += times * count as f64;
@@ -283,16 +329,21 @@ impl Step {
 }
 
 impl Effort {
-    /// What a block draws from the last-level cache for `lines` lines of an operand.
-    fn bytes(&self, lines: usize, depth: usize) -> f64 {
-        let of = |load: &Traffic| match (load.row_stride, load.column_stride) {
-            (_, 0.0) => lines * load.element_bytes,
-            (0.0, _) => depth * load.element_bytes,
-            (_, 1.0) => lines * depth * load.element_bytes,
-            (1.0, _) => depth * (lines * load.element_bytes).next_multiple_of(32),
-            _ => lines * depth * 32,
-        };
-        self.loads.iter().map(of).sum::<usize>() as f64
+    /// The bytes that each load draws from the last-level cache for `lines` lines of an operand, and how many of them
+    /// one request brings. Neighbouring threads load `together` neighbouring lines.
+    fn draws(&self, [lines, depth]: [usize; 2], together: usize) -> impl Iterator<Item = (usize, usize)> {
+        self.loads.iter().map(move |&Traffic { row_stride, column_stride, element_bytes: bytes, .. }| {
+            match (row_stride, column_stride) {
+                (_, 0.0) => (lines * bytes, SECTOR_BYTES),
+                (0.0, _) => (depth * bytes, 2 * SECTOR_BYTES),
+                (_, 1.0) => (lines * depth * bytes, 2 * SECTOR_BYTES),
+                (1.0, _) => (
+                    depth * (lines * bytes).next_multiple_of(SECTOR_BYTES),
+                    (together * bytes).clamp(SECTOR_BYTES, LINE_BYTES),
+                ),
+                _ => (lines * depth * SECTOR_BYTES, SECTOR_BYTES),
+            }
+        })
     }
 }
 

@@ -8,6 +8,7 @@ mod lower;
 mod products;
 mod reductions;
 mod scans;
+mod siblings;
 mod simplify;
 mod unroll;
 
@@ -41,6 +42,7 @@ pub const PASSES: &[(&str, Pass)] = &[
         let options = ferrox_decompose::Options { serial: !target.is_gpu(), libraries: target.libraries };
         ferrox_decompose::decompose(graph, &options).map_err(|error| CompileError::Unsupported(error.0))
     }),
+    ("siblings", |graph, target| Ok(if target.is_gpu() { siblings::run(graph) } else { graph.clone() })),
     ("simplify-core", |graph, _| Ok(simplify::run(graph))),
     ("products", |graph, target| Ok(simplify::run(&products::run(graph, target)))),
     ("contract", |graph, _| Ok(contract::run(graph))),

@@ -134,9 +134,6 @@ impl Shape {
         let tiles = self.batch * self.m.min(self.n).div_ceil(32) * self.m.max(self.n).div_ceil(64);
         let bytes = self.k * self.element.bytes();
         let wanted = (2 * target.processors / tiles).min(bytes / SHALLOWEST_BYTES);
-        if let Ok(v) = std::env::var(format!("X_S{}_{}", self.k, self.m.max(self.n))) {
-            return v.parse().unwrap();
-        }
         if bytes <= DEEPEST_BYTES || wanted < 3 {
             return 1;
         }
@@ -149,8 +146,6 @@ impl Shape {
 fn form(shape: &Shape, prefers_library: bool, target: &Target) -> Option<Form> {
     /// Multiply-adds, times the bytes of an element, in the time that the library spends on starting and ending.
     const MOST_GENERATED: usize = 1 << 30;
-    /// With so few lines on one side, a product only streams the other through the tensor cores.
-    const SKINNY: usize = 32;
     let &Shape { batch, m, n, k, element, .. } = shape;
     let each = m.saturating_mul(n).saturating_mul(k);
     if !element.is_float() || !shape.result.is_float() || each < 1 << 12 {
@@ -169,7 +164,9 @@ fn form(shape: &Shape, prefers_library: bool, target: &Target) -> Option<Form> {
         ElementType::F32 => suits_library && shape.precision == Precision::Default,
         _ => is_narrow && k > 8 && all >= 1 << 16,
     };
-    let is_small = m.min(n) <= SKINNY || all.saturating_mul(element.bytes()) <= MOST_GENERATED;
+    // With few lines on one side, a product only streams the other. With more, the short side must stay in the cache.
+    let is_skinny = m.min(n) <= 16 || (m.min(n) <= 32 && k.min(m.max(n)) <= 512);
+    let is_small = is_skinny || all.saturating_mul(element.bytes()) <= MOST_GENERATED;
     match suits_library && has_library {
         true if prefers_library || !suits_tensor_cores || !is_small => Some(Form::Library),
         _ => suits_tensor_cores.then_some(Form::Generated),

@@ -127,7 +127,7 @@ impl Lowering<'_> {
                 }
                 Statement::Load(results, address) => self.load(results, *address),
                 Statement::Store(address, values) => self.store(*address, values),
-                Statement::Shuffle { .. } => return Err(gpu_only("a shuffle")),
+                Statement::Shuffle { .. } | Statement::ShuffleFrom { .. } => return Err(gpu_only("a shuffle")),
                 Statement::Mma(_) => return Err(gpu_only("a tensor-core product")),
                 Statement::Barrier => {}
                 Statement::If { condition, then, otherwise } => {

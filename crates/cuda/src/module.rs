@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ferrox_ir::Routine;
-use ferrox_program::{Cubin, Gemm, Launch, Program, Slice, Thunk};
+use ferrox_program::{Cubin, Gemm, Launch, Program, Slice, Thunk, ThunkKind};
 use ferrox_runtime::Result;
 use ferrox_runtime::executor::{Module, Requests};
 use ferrox_runtime::memory::Bindings;
@@ -141,10 +141,36 @@ impl Code {
         Ok(slot.get_or_init(|| plan))
     }
 
+    /// Loads in flight take room in the first-level cache. Left to itself the driver gives that room to shared memory,
+    /// for blocks that a small launch does not have, and a stream of weights then runs at half the speed.
+    fn keep_caches(&self) -> Result<()> {
+        const SHARED_PERCENT: i32 = 25;
+        const MOST_SHARED_BYTES: usize = 32 << 10;
+
+        let mut blocks = vec![0; self.kernels.len()];
+        self.program.root.for_all(&mut |thunk| {
+            if let ThunkKind::Kernel(launch) = &thunk.kind {
+                blocks[launch.kernel] = launch.blocks.max(blocks[launch.kernel]);
+            }
+        });
+        let _active = self.gpu.context.activate()?;
+        for ((kernel, compiled), blocks) in self.kernels.iter().zip(&self.program.kernels).zip(blocks) {
+            // The driver keeps 1 KiB for each block.
+            let each =
+                compiled.ir.shared.iter().map(|array| array.length as usize * array.storage.bytes()).sum::<usize>()
+                    + 1024;
+            if (blocks as usize).div_ceil(self.gpu.target.processors) * each <= MOST_SHARED_BYTES {
+                kernel.function()?.prefer_shared_memory(SHARED_PERCENT)?;
+            }
+        }
+        Ok(())
+    }
+
     fn wait(&self) -> Result<()> {
         if self.loaded.get().is_none() {
             let _span = tracing::debug_span!("wait for code").entered();
             self.kernels.iter().try_for_each(|kernel| kernel.function().map(drop))?;
+            self.keep_caches()?;
             self.plans.keys().try_for_each(|gemm| self.plan(gemm).map(drop))?;
             self.convolutions.workspace()?;
             self.loaded.get_or_init(|| ());

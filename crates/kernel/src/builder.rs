@@ -52,6 +52,7 @@ impl Builder {
                 name: name.into(),
                 threads,
                 is_brief: true,
+
                 buffers,
                 scalars: 0,
                 shared,
@@ -235,6 +236,12 @@ impl Builder {
     pub fn shuffle_xor(&mut self, value: Reg, mask: u32) -> Reg {
         let result = self.register(self.ty(value), self.depth());
         self.emit(Statement::Shuffle { result, value, mask });
+        result
+    }
+
+    pub fn shuffle_from(&mut self, value: Reg, lane: Reg) -> Reg {
+        let result = self.register(self.ty(value), self.depth());
+        self.emit(Statement::ShuffleFrom { result, value, lane });
         result
     }
 

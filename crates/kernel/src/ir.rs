@@ -194,6 +194,12 @@ pub enum Statement {
         mask: u32,
     },
     Mma(Mma),
+    /// Like `Shuffle`, for a 32-bit `value` and from the thread whose place in the warp is `lane`.
+    ShuffleFrom {
+        result: Reg,
+        value: Reg,
+        lane: Reg,
+    },
     /// Waits for all of the block's threads, and orders their accesses to shared and global memory.
     Barrier,
     If {
@@ -211,7 +217,7 @@ pub enum Statement {
 pub enum Access {
     /// Nothing writes the memory during the launch.
     Read,
-    /// Nor does any launch of the same loop, or outside loops of the program, so it may be read before they end.
+    /// Nor does the launch before it, so it may be read before that one ends. All earlier ones have ended by then.
     Settled,
     /// The launch may also write the memory, here or through another buffer at the same address.
     ReadWrite,

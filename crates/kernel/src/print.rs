@@ -52,6 +52,7 @@ impl Kernel {
                     mma.input,
                     mma.operands().format(", ")
                 )?,
+                Statement::ShuffleFrom { result, value, lane } => write!(f, "{result} = Shuffle {value} from {lane}")?,
                 Statement::Barrier => write!(f, "barrier")?,
                 Statement::BreakIf(condition) => write!(f, "break if {condition}")?,
                 Statement::Loop(body) => write!(f, "loop ").and_then(|()| nested(f, body))?,

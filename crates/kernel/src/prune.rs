@@ -43,6 +43,8 @@ fn is_needed(statement: &mut Statement, used: &mut EntitySet<Reg>) -> bool {
         Statement::Store(address, values) => used.extend(values.iter().copied().chain([address.index])),
         Statement::Mma(mma) if !mma.result.iter().any(|&reg| used.contains(reg)) => return false,
         Statement::Mma(mma) => used.extend(mma.operands()),
+        Statement::ShuffleFrom { result, .. } if !used.contains(*result) => return false,
+        Statement::ShuffleFrom { value, lane, .. } => used.extend([*value, *lane]),
         Statement::Barrier => {}
         Statement::If { condition, then, otherwise } => {
             prune_block(then, used);

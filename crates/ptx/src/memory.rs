@@ -52,9 +52,11 @@ impl Writer<'_> {
     }
 
     /// Loads, and returns the elements if they have yet to be unpacked.
-    pub fn load_packed<'r>(&mut self, results: &'r [Reg], address: Address) -> Option<Packed<'r>> {
+    pub fn load_packed<'r>(&mut self, results: &'r [Reg], address: Address, is_early: bool) -> Option<Packed<'r>> {
         let (storage, place) = (self.kernel.storage(address.array), self.place_of(address));
         let space = match address.array {
+            // Until the wait, the multiprocessor's own cache may hold what an earlier kernel has since replaced.
+            _ if is_early => "global.cg",
             // The assembler moves non-coherent loads across the wait for the previous kernel.
             Array::Global(index)
                 if self.kernel.buffers[index as usize].access != Access::ReadWrite && !self.is_hopper =>

@@ -20,10 +20,10 @@ impl Writer<'_> {
         let (first, rest) = late.split_at(if self.kernel.is_brief { independent_loads(&early, &late) } else { 0 });
         let mut packed = Vec::new();
         let signal = self.kernel.is_brief.then_some("launch_dependents");
-        for (statements, control) in [(&early[..], Some("wait")), (first, signal)] {
+        for (statements, is_early, control) in [(&early[..], true, Some("wait")), (first, false, signal)] {
             for &statement in statements {
                 match statement {
-                    Statement::Load(results, address) => packed.extend(self.load_packed(results, *address)),
+                    Statement::Load(results, address) => packed.extend(self.load_packed(results, *address, is_early)),
                     _ => self.statements([statement], None),
                 }
             }

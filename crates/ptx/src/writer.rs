@@ -110,9 +110,13 @@ impl<'a> Writer<'a> {
                 Statement::Let(result, expr) => self.expr(result, expr),
                 Statement::Assign(variable, value) => self.expr(variable, Expr::Copy(value)),
                 Statement::Load(ref results, address) => {
-                    self.load_packed(results, address).into_iter().for_each(|packed| self.unpack(packed))
+                    self.load_packed(results, address, false).into_iter().for_each(|packed| self.unpack(packed))
                 }
                 Statement::Mma(ref mma) => self.mma(mma),
+                Statement::ShuffleFrom { result, value, lane } => {
+                    let [d, a, lane] = [result, value, lane].map(|reg| self.operand(reg).bits());
+                    put!(self, "shfl.sync.idx.b32 {d}, {a}, {lane}, 31, -1");
+                }
                 Statement::Store(address, ref values) => self.store(address, values),
                 Statement::Shuffle { result, value, mask } => self.shuffle(result, value, mask),
                 Statement::Barrier => put!(self, "bar.sync 0"),

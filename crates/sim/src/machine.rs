@@ -74,6 +74,13 @@ impl Machine<'_> {
                 active.iter().step_by(WARP).for_each(|&first| mma::multiply(&self.registers, product, first));
                 Ok(())
             }
+            Statement::ShuffleFrom { result, value, lane } => {
+                check_whole_warps(active, format_args!("shuffles {value}"))?;
+                let [result, value, lane] = [result, value, lane].map(|reg| self.registers.lanes(*reg));
+                let source = |thread: usize| thread / WARP * WARP + lane[thread].get() as usize % WARP;
+                active.iter().for_each(|&thread| result[thread].set(value[source(thread)].get()));
+                Ok(())
+            }
             Statement::Barrier => self.barrier(active),
             Statement::If { condition, then, otherwise } => {
                 let (taken, others) = (self.those(*condition, true, active), self.those(*condition, false, active));

@@ -96,10 +96,7 @@ pub fn emit(fusion: &Graph, target: &Target) -> Option<FusedKernel> {
         Some((products, tiling)) => emitter.tile_kernel(&plan.survey, products, tiling),
         None => emitter.kernel(&plan.survey),
     }
-    let mut kernel = Kernel {
-        is_brief: plan.estimate.seconds < std::env::var("X_BRIEF").map_or(BRIEF_SECONDS, |v| v.parse().unwrap()),
-        ..emitter.b.finish()
-    };
+    let mut kernel = Kernel { is_brief: plan.estimate.seconds < BRIEF_SECONDS, ..emitter.b.finish() };
     if target.is_gpu() && blocks * threads <= target.processors * BUSY_THREADS {
         kernel.advance_loads();
     }

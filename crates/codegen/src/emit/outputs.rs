@@ -21,14 +21,20 @@ pub(super) struct Stores {
 
 impl<'a> Emitter<'a> {
     pub(super) fn flush(&mut self, Stores { condition, outputs }: Stores) {
-        let is_conditional = self.b.constant_bits(condition) != Some(1) && !outputs.is_empty();
-        if is_conditional {
-            self.b.begin_if();
+        if !outputs.is_empty() {
+            self.when(condition, |emitter| {
+                outputs.into_iter().for_each(|(position, elements)| emitter.store(position, elements))
+            });
         }
-        outputs.into_iter().for_each(|(position, elements)| self.store(position, elements));
-        if is_conditional {
-            self.b.end_if(condition);
+    }
+
+    pub(super) fn when(&mut self, condition: Reg, then: impl FnOnce(&mut Self)) {
+        if self.b.constant_bits(condition) == Some(1) {
+            return then(self);
         }
+        self.b.begin_if();
+        then(self);
+        self.b.end_if(condition);
     }
 
     /// Returns the stores that must wait for the end of the kernel.

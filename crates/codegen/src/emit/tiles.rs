@@ -19,13 +19,15 @@ use crate::tiling::{QUAD, QUADS, Tiling};
 type Clamped = (Index, Reg);
 
 /// A thread's part in the products of its warp.
-#[derive(Clone)]
 struct Share<'s> {
     sweep: &'s Sweep,
     batch: Index,
     tall_side: usize,
-    /// For each side, the lines whose operands the thread loads.
+    /// For each side, the lines whose operands the thread loads, and which run of each step's depth.
     lines: [Vec<Clamped>; 2],
+    runs: [Index; 2],
+    /// For a side that is loaded in another order, the lane that has the thread's fragments.
+    sources: [Option<Reg>; 2],
     /// The thread's quad in its warp, and its place in that.
     quad: Index,
     place: Index,
@@ -65,28 +67,31 @@ impl Emitter<'_> {
             let count = tiling.per_thread[side] as i64;
             emitter.indices.sum([(warp[side], QUADS as i64 * count), (of_warp, spacing as i64 * count)])
         };
-        let lines = [0, 1].map(|side| {
-            let first = first_line(self, side, (quad, 1));
-            let first = self.indices.sum([(corner[side], 1), (first, 1)]);
-            self.neighbours(first, tiling.per_thread[side], domain.lines[side])
-        });
+        let lane = self.indices.rem(thread, WARP as i64);
+        let [regrouped_run, regrouped_quad] = self.unravel(lane, [QUAD, QUADS]);
+        let source = self.indices.join(place, QUADS, quad);
+        let source = self.register(source);
+        let source = self.b.convert(source, Type::I32, true);
         let first_sum =
             [0, 1].map(|side| first_line(self, side, if side == tiling.tall_side { (quad, 1) } else { (place, 2) }));
 
         let mut shared = Vec::new();
         for sweep in &products.sweeps {
-            let share = Share { sweep, batch, tall_side: tiling.tall_side, lines: lines.clone(), quad, place };
+            let sources = [0, 1].map(|side| tiling.regroups(sweep, side).then_some(source));
+            let runs = sources.map(|source| source.map_or(place, |_| regrouped_run));
+            let lines = [0, 1].map(|side| {
+                let first = first_line(self, side, (sources[side].map_or(quad, |_| regrouped_quad), 1));
+                let first = self.indices.sum([(corner[side], 1), (first, 1)]);
+                self.neighbours(first, tiling.per_thread[side], domain.lines[side])
+            });
+            let share = Share { sweep, batch, tall_side: tiling.tall_side, lines, runs, sources, quad, place };
             let sums = self.sweep(&share, products, tiling.trips(products, sweep.depth), (slice, tiling.slices));
             for (number, &matrix) in sweep.matrices.iter().enumerate() {
                 let array = self.b.shared(Storage::F32, tiling.shared_length(products) as u32);
-                let [height, width] = share.sum_shape();
-                let elements = iproduct!(0..height, 0..width).map(|(tall, short)| {
-                    let offsets = if tiling.tall_side == 0 { [tall, short] } else { [short, tall] };
-                    let lines = [0, 1].map(|side| first_sum[side].plus(offsets[side] as i64));
-                    (self.place_in_tile(products, tiling, slice, lines), sums[share.sum_at(number, tall, short)])
-                });
-                let elements = elements.collect();
-                self.store_to(array, ElementType::F32, elements);
+                let sum =
+                    |lines: [usize; 2]| sums[share.sum_at(number, lines[share.tall_side], lines[1 - share.tall_side])];
+                let counts = [0, 1].map(|side| share.sum_shape()[side ^ share.tall_side]);
+                self.share_sums((products, tiling), (array, slice), (first_sum, counts), sum);
                 shared.push((matrix, array));
             }
         }
@@ -132,19 +137,22 @@ impl Emitter<'_> {
     /// Adds the products over the `QUAD` runs of the depth from `start`.
     fn step(&mut self, share: &Share, products: &Products, start: Index, mut sums: Regs) -> Regs {
         let (sweep, run, tall) = (share.sweep, products.run(), share.tall_side);
-        let first = self.indices.sum([(start, 1), (share.place, run as i64)]);
-        let depths = self.neighbours(first, run, sweep.depth);
+        let depths = share.runs.map(|number| {
+            let first = self.indices.sum([(start, 1), (number, run as i64)]);
+            self.neighbours(first, run, sweep.depth)
+        });
         let inner = sweep.inner.as_ref().map(|(_, inner)| {
             let first = self.indices.sum([(start, 1), (share.quad, run as i64 / 2)]);
             let lines = [share.lines[tall].clone(), self.neighbours(first, run / 2, sweep.depth)];
-            let inner = Share { sweep: inner, tall_side: 0, lines, ..*share };
+            let inner =
+                Share { sweep: inner, tall_side: 0, lines, runs: [share.place; 2], sources: [None; 2], ..*share };
             let sums = self.sweep(&inner, products, [1, products.steps(inner.sweep.depth)], (Index::constant(0), 1));
             (inner, sums)
         });
         for (number, matrix) in sweep.matrices.iter().enumerate() {
             let input = self.input_of(matrix);
-            let lhs = self.fragments(share, matrix, tall, &depths, inner.as_ref());
-            let rhs = self.fragments(share, matrix, 1 - tall, &depths, None);
+            let lhs = self.fragments(share, matrix, tall, &depths[tall], inner.as_ref());
+            let rhs = self.fragments(share, matrix, 1 - tall, &depths[1 - tall], None);
             for (word, row, column) in iproduct!([0, 2], (0..lhs.len()).step_by(2), 0..rhs.len()) {
                 let places = [0, 1, 2, 3].map(|at| share.sum_at(number, row + at / 2, at % 2 * rhs.len() + column));
                 let factors = [0, 1, 2, 3].map(|at| lhs[row + at % 2][word + at / 2]);
@@ -184,11 +192,33 @@ impl Emitter<'_> {
                 let (exists, last) = (parts[0].1, parts[parts.len() - 1]);
                 let high = if last.1 == exists { last.0 } else { self.b.select(last.1, last.0, zero) };
                 let word = self.b.fragment(input, &[parts[0].0, high]);
-                self.b.select(exists, word, zeros)
+                let word = self.b.select(exists, word, zeros);
+                share.sources[side].map_or(word, |lane| self.b.shuffle_from(word, lane))
             };
             elements.chunks(input.per_fragment()).map(fragment).collect()
         };
         share.lines[side].iter().enumerate().map(line).collect()
+    }
+
+    /// Stores the thread's sums of one matrix, which are `counts` lines of each side from `first`, in its slice's tile.
+    fn share_sums(
+        &mut self,
+        (products, tiling): (&Products, &Tiling),
+        (array, slice): (Array, Index),
+        (first, counts): ([Index; 2], [usize; 2]),
+        sum: impl Fn([usize; 2]) -> Reg,
+    ) {
+        let (minor, size) = (Tiling::minor_side(products), tiling.kept_lines(products));
+        for major in 0..counts[1 - minor].min(size) {
+            let exists = self.holds(Within { index: first[1 - minor].plus(major as i64), size });
+            let element = |offset| {
+                let offsets = if minor == 1 { [major, offset] } else { [offset, major] };
+                let lines = [0, 1].map(|side| first[side].plus(offsets[side] as i64));
+                (self.place_in_tile(products, tiling, slice, lines), sum(offsets))
+            };
+            let elements = (0..counts[minor]).map(element).collect();
+            self.when(exists, |emitter| emitter.store_to(array, ElementType::F32, elements));
+        }
     }
 
     /// The run of each output that is the tile's `number`th.
@@ -201,9 +231,10 @@ impl Emitter<'_> {
         number: Index,
     ) -> Stores {
         let (domain, tile, width) = (products.domain, tiling.tile(), tiling.output_width(products));
-        let (minor, size) = (Tiling::minor_side(products), tile[0] * tile[1] / width);
+        let (minor, size) =
+            (Tiling::minor_side(products), tiling.kept_lines(products) * tile[Tiling::minor_side(products)] / width);
         let (mut exists, number) = (self.holds(Within { index: number, size }), self.indices.confine(number, size));
-        let [major, run] = self.unravel(number, [tile[1 - minor], tile[minor] / width]);
+        let [major, run] = self.unravel(number, [tiling.kept_lines(products), tile[minor] / width]);
         let mut in_tile = [major; 2];
         in_tile[minor] = self.indices.join(run, width, Index::constant(0));
         let lines = [0, 1].map(|side| {
@@ -244,7 +275,7 @@ impl Emitter<'_> {
 
     fn place_in_tile(&mut self, products: &Products, tiling: &Tiling, slice: Index, lines: [Index; 2]) -> Index {
         let minor = Tiling::minor_side(products);
-        let line = self.indices.join(slice, tiling.tile()[1 - minor], lines[1 - minor]);
+        let line = self.indices.join(slice, tiling.kept_lines(products), lines[1 - minor]);
         self.indices.join(line, tiling.pitch(products), lines[minor])
     }
 

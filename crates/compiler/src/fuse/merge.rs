@@ -148,7 +148,10 @@ impl Clusters<'_> {
         let count = |value| self.graph.ty(value).count();
         let is_shared = |&value: &Value| self.owner(value) == first || self.readers[value].contains(&first);
         let shared = self.all[last].inputs.iter().copied().filter(is_shared).map(count).max().unwrap_or(0);
-        [first, last].into_iter().any(|id| touched(id).all(|value| count(value) <= 16 * shared))
+        // However large a product's operands are, its results are best used where they are made.
+        let follows_product = self.all[first].kernel.is_some_and(|kernel| kernel.has_products)
+            && self.all[last].inputs.iter().any(|&input| self.owner(input) == first);
+        follows_product || [first, last].into_iter().any(|id| touched(id).all(|value| count(value) <= 16 * shared))
     }
 
     /// Does nothing if another merge has since put a cluster on a path between the two.

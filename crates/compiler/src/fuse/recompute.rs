@@ -24,10 +24,14 @@ impl Clusters<'_> {
         // A long reduction is better shared by merging: inside a reader, it could no longer be stored for another.
         let is_long = matches!(node.op, Op::Reduce { .. })
             && graph.ty(node.operands[0]).count() > UNROLLED * graph.ty(value).count();
-        // What follows a product is computed once behind it, but by many blocks in front of the next.
-        let follows_product =
-            self.all[owner].inputs.iter().any(|&input| matches!(graph.producer(input).op, Op::Dot(_)));
-        if ((is_long || follows_product) && !counts_launches)
+        // What follows a product or a reduction is computed once behind it, but by many blocks in front of a product.
+        let follows =
+            |test: fn(&Op) -> bool| self.all[owner].inputs.iter().any(|&input| test(&graph.producer(input).op));
+        let feeds_product =
+            self.readers[value].iter().any(|&id| self.all[id].kernel.is_some_and(|kernel| kernel.has_products));
+        let should_merge =
+            follows(|op| matches!(op, Op::Dot(_))) || feeds_product && follows(|op| matches!(op, Op::Reduce { .. }));
+        if ((is_long || should_merge) && !counts_launches)
             || matches!(node.op, Op::Dot(_))
             || node.results().len() > 1
             || self.pinned.contains(value)
@@ -52,6 +56,7 @@ impl Clusters<'_> {
             changes.push((reader, Some(grown)));
         }
         // Where little is at stake, a second copy of the code only lengthens compilation.
-        (changes.len() <= 2 || gain > 0.5 * launch_seconds(self.target)).then_some(changes)
+        ((changes.len() <= 2 && (others.is_empty() || !feeds_product)) || gain > 0.5 * launch_seconds(self.target))
+            .then_some(changes)
     }
 }

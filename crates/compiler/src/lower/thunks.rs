@@ -6,7 +6,7 @@
 use cranelift_entity::SecondaryMap;
 use ferrox_codegen::{Estimate, Sharing};
 use ferrox_ir::{Graph, Node, NodeId, Op, Value};
-use ferrox_kernel::Slot;
+use ferrox_kernel::{Access, Slot};
 use ferrox_program::{Gemm, Launch, SequentialThunk, Thunk, ThunkInfo, ThunkKind};
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -42,6 +42,8 @@ struct Region<'a, 'b> {
     /// What the current node reads, with how many of its operands each is, and what it has been given to write.
     read: FxHashMap<BufferId, u32>,
     claimed: FxHashSet<BufferId>,
+    /// What the last thunk may write, if it is a kernel.
+    just_written: Option<Vec<BufferId>>,
     thunks: Vec<Thunk>,
 }
 
@@ -75,6 +77,7 @@ impl Lowering<'_> {
             temporaries,
             read,
             claimed,
+            just_written: None,
             thunks,
         };
         graph.parameters().iter().zip(arguments).for_each(|(&parameter, &buffer)| region.settle(parameter, buffer));
@@ -143,9 +146,16 @@ impl Region<'_, '_> {
                 Slot::Output(index) => results[index],
                 Slot::Scratch(index) => scratch[index],
             });
-            let lowering = &mut *self.lowering;
-            let argument =
-                |id| Argument { bytes: lowering.buffers.bytes(id), is_settled: lowering.settled.contains(&id) };
+            let written =
+                buffers.clone().zip(&step.kernel.buffers).filter(|(_, buffer)| buffer.access == Access::ReadWrite);
+            let (written, lowering) = (written.map(|(id, _)| id).collect_vec(), &mut *self.lowering);
+            // Outside loops, reading older results early would make variants of kernels that are otherwise equal.
+            let is_older =
+                |id| lowering.loops > 0 && self.just_written.as_ref().is_some_and(|recent| !recent.contains(&id));
+            let argument = |id| Argument {
+                bytes: lowering.buffers.bytes(id),
+                is_settled: lowering.settled.contains(&id) || (is_older(id) && !written.contains(&id)),
+            };
             let kernel =
                 lowering.variants.index(kernel, &buffers.clone().map(argument).collect_vec(), lowering.loops > 0);
             let buffers = buffers.map(|buffer| lowering.buffers.slice(buffer)).collect();
@@ -154,6 +164,7 @@ impl Region<'_, '_> {
                 info,
                 ThunkKind::Kernel(Launch { kernel, blocks: step.blocks, buffers, scalars: step.scalars.clone() }),
             );
+            self.just_written = Some(written);
         }
         results
     }
@@ -321,6 +332,7 @@ impl Region<'_, '_> {
 
     fn push(&mut self, info: ThunkInfo, kind: ThunkKind) {
         self.thunks.push(Thunk { info, kind });
+        self.just_written = None;
         self.lowering.buffers.advance();
     }
 }

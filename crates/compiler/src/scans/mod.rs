@@ -49,8 +49,14 @@ pub fn run(graph: &Graph) -> Option<Graph> {
 fn shortened(b: &mut Builder, count: u64, body: &Graph, operands: &[Value], is_residual: &[bool]) -> Option<Values> {
     let new = recomputing_inputs(b, body, operands);
     let new = split::products(&Scan::of(b, count, &new, operands)?);
-    let scan = Scan::of(b, count, &new, operands)?;
-    let plan = Plan::new(&scan, is_residual);
+    let mut scan = Scan::of(b, count, &new, operands)?;
+    let mut plan = Plan::new(&scan, is_residual);
+    // A product that one output would take out of the loop stays, if another needs it there.
+    let repeated = plan.products_in_loop(&scan);
+    if repeated.iter().any(|&product| plan.late.contains(product)) {
+        scan.recurrent.extend(repeated);
+        plan = Plan::new(&scan, is_residual);
+    }
     // Any rewriting puts the parameters first.
     let is_new = || new != rewrite_graph(body, |b, node, operands| b.push(node.op.clone(), operands));
     (!plan.hoisted.is_empty() || !plan.moved.is_empty() || is_new()).then(|| rebuild(b, &scan, &plan))

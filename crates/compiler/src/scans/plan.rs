@@ -21,6 +21,8 @@ const MOST_DEFERRED: usize = 256;
 pub struct Plan {
     /// The products that precede the loop.
     pub hoisted: Vec<Value>,
+    /// Those that follow it.
+    pub late: EntitySet<Value>,
     /// The carries that are computed after it.
     pub moved: Vec<usize>,
     /// The values that it stacks, each with its carry.
@@ -34,8 +36,6 @@ struct Planner<'a> {
     plan: Plan,
     /// What can be computed for all steps before the first.
     early: EntitySet<Value>,
-    /// The products that follow the loop.
-    late: EntitySet<Value>,
     /// Stored values that others are computed from.
     sources: EntitySet<Value>,
     spare_bytes: usize,
@@ -110,8 +110,7 @@ impl Plan {
                 _ => {}
             }
         }
-        let (late, sources) = Default::default();
-        let mut planner = Planner { scan, plan, early, late, sources, spare_bytes };
+        let mut planner = Planner { scan, plan, early, sources: EntitySet::new(), spare_bytes };
         for (value, carry, is_duplicate) in outputs.into_iter().sorted().rev() {
             if is_duplicate {
                 planner.plan.moved.push(carry);
@@ -133,6 +132,19 @@ impl Plan {
             }
         }
         planner.plan
+    }
+
+    pub fn products_in_loop(&self, scan: &Scan) -> Vec<Value> {
+        let kept = scan.body.results().iter().enumerate().filter(|(carry, _)| !self.moved.contains(carry));
+        let (mut needed, mut products) = (EntitySet::new(), Vec::new());
+        needed.extend(kept.map(|(_, &result)| result).chain(self.added.iter().copied()));
+        for (_, node) in scan.body.nodes().rev() {
+            if node.results().any(|result| needed.contains(result) && !self.hoisted.contains(&result)) {
+                needed.extend(node.operands.iter().copied());
+                products.extend(matches!(node.op, Op::Dot(_)).then(|| node.result()));
+            }
+        }
+        products
     }
 }
 
@@ -166,15 +178,13 @@ impl Planner<'_> {
 
     fn accept(&mut self, carry: usize, needs: Needs) -> bool {
         let scan = self.scan;
-        let stacked_products = needs
-            .products
-            .iter()
-            .copied()
-            .filter(|&product| !self.late.contains(product) && scan.weights(scan.body.producer(product)).is_some());
+        let stacked_products = needs.products.iter().copied().filter(|&product| {
+            !self.plan.late.contains(product) && scan.weights(scan.body.producer(product)).is_some()
+        });
         let bytes = stacked_products.chain(needs.added.iter().copied()).map(|value| scan.stacked_bytes(value));
         let Some(left) = self.spare_bytes.checked_sub(bytes.fold(0, usize::saturating_add)) else { return false };
         self.spare_bytes = left;
-        self.late.extend(needs.products);
+        self.plan.late.extend(needs.products);
         self.sources.extend(needs.sources);
         for value in needs.added {
             self.plan.stored.insert(value, scan.roles.len() + self.plan.added.len());

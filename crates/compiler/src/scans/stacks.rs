@@ -18,8 +18,8 @@ pub struct Stacks<'a> {
 pub fn is_batchable(scan: &Scan, node: &Node) -> bool {
     match &node.op {
         Op::Dot(_) => scan.weights(node).is_some(),
-        Op::Reduce { body, .. } => Monoid::of(body).is_some() && scan.invariant.contains(node.operands[1]),
-        Op::Gather { .. } => scan.invariant.contains(node.operands[0]),
+        Op::Reduce { .. } => node.operands[node.results().len()..].iter().all(|&value| scan.invariant.contains(value)),
+        Op::Gather { .. } => true,
         Op::Broadcast { .. } | Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::Concatenate(_) => true,
         op => op.is_elementwise(),
     }
@@ -82,16 +82,28 @@ impl<'a> Stacks<'a> {
                 reshaped(b, operand, &dims)
             }
             Op::Reduce { axes, body } => {
-                let operands = [self.of(b, node.operands[0]), self.invariant(b, node.operands[1])];
-                b.op(Op::Reduce { axes: shifted(axes), body: body.clone() }, &operands)
+                let (inputs, initial) = node.operands.split_at(node.results().len());
+                let mut operands: Values = inputs.iter().map(|&input| self.of(b, input)).collect();
+                operands.extend(initial.iter().map(|&value| self.invariant(b, value)));
+                b.push(Op::Reduce { axes: shifted(axes), body: body.clone() }, &operands)[scan.body.result_index(value)]
             }
             Op::Gather { indexing, sizes } => {
                 let mut indexing = indexing.clone();
                 indexing.window_axes = shifted(&indexing.window_axes);
                 indexing.index_batch_axes = shifted(&indexing.index_batch_axes);
                 indexing.index_vector_axis += 1;
-                let operands = [self.invariant(b, node.operands[0]), self.of(b, node.operands[1])];
-                b.op(Op::Gather { indexing, sizes: sizes.clone() }, &operands)
+                let (mut sizes, indices) = (sizes.clone(), self.of(b, node.operands[1]));
+                let source = if scan.invariant.contains(node.operands[0]) {
+                    self.invariant(b, node.operands[0])
+                } else {
+                    sizes.insert(0, 1);
+                    indexing.index_batch_axes.insert(0, 0);
+                    indexing.operand_batch_axes = with_steps(&indexing.operand_batch_axes);
+                    indexing.collapsed_axes = shifted(&indexing.collapsed_axes);
+                    indexing.indexed_axes = shifted(&indexing.indexed_axes);
+                    self.of(b, node.operands[0])
+                };
+                b.op(Op::Gather { indexing, sizes }, &[source, indices])
             }
             op => {
                 let op = match op {

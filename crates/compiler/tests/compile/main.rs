@@ -4,6 +4,7 @@ mod fusion;
 mod loops;
 mod memory;
 mod op_costs;
+mod products;
 mod scans;
 mod simplify;
 

@@ -80,6 +80,15 @@ impl Drop for Image {
     }
 }
 
+impl Function {
+    /// Asks for this share, in percent, of a multiprocessor's on-chip memory to be shared memory and not cache.
+    pub fn prefer_shared_memory(self, percent: i32) -> Result<()> {
+        let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+        // SAFETY: the function is live.
+        unsafe { cuda!(cuFuncSetAttribute(self.0.0, attribute, percent)) }
+    }
+}
+
 impl Grid {
     /// `arguments` must be all that the kernel takes.
     pub fn launch(self, stream: &Stream, arguments: &[u64]) -> Result<()> {
