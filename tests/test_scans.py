@@ -39,7 +39,8 @@ def gru_with_a_head(w, xs, reverse):
     def cell(h, x):
         r, z = (jax.nn.sigmoid(x @ inputs[k] + h @ hidden[k]) for k in range(2))
         h = (1 - z) * jnp.tanh(x @ inputs[2] + r * (h @ hidden[2])) + z * h
-        return h, (jax.nn.log_softmax(jnp.tanh(h @ hidden[3]) @ inputs[3].T), h, h)
+        scores = jax.nn.log_softmax(jnp.tanh(h @ hidden[3]) @ inputs[3].T)
+        return h, (scores, jnp.take_along_axis(scores, scores.argmax(-1, keepdims=True), -1), h, h)
 
     return scan(cell, jnp.zeros((BATCH, HIDDEN), xs.dtype), xs, reverse)
 
@@ -47,7 +48,7 @@ def gru_with_a_head(w, xs, reverse):
 def vectors_of_tokens(w, xs, reverse):
     def cell(h, token):
         joined = jnp.concatenate([h[:4], w[token, :FEATURES], h[4:]])
-        return jnp.tanh(w.T[:HIDDEN] @ joined), (h, w[:, :HIDDEN] @ h)
+        return jnp.tanh(w.T[:HIDDEN] @ joined), (h, w[:, :HIDDEN] @ h, jnp.cumsum(w[:, :HIDDEN] @ h))
 
     return scan(cell, w[0, :HIDDEN], (jnp.abs(xs[:, 0, 0]) * 8).astype(int), reverse)
 
