@@ -151,3 +151,46 @@ fn merges_of_over_32_tiles_are_cut_twice() {
     check_with_nans(1, 110_000, 0.0, &Target::h100());
     check_with_nans(1, 110_000, 0.1, &Target::h100());
 }
+
+/// Sorts random bits by `key` of the first operand, which must go by radix in so many launches.
+fn check_radix(
+    elements: &[ElementType],
+    dims: [usize; 2],
+    direction: Direction,
+    key: impl Fn(&mut Builder, Value) -> Value,
+    launches: usize,
+) {
+    let rng = &mut SmallRng::seed_from_u64(dims[1] as u64);
+    let random = |&element: &ElementType| {
+        let values: Vec<u128> = (0..dims[1] / 3).map(|_| rng.random()).collect();
+        let ty = TensorType::new(element, &dims);
+        Literal::from_bits(ty.clone(), (0..ty.count()).map(|_| values[rng.random_range(0..values.len())]))
+    };
+    let operands: Vec<_> = elements.iter().map(random).collect();
+    let comparator = comparator(elements, |b, sides| {
+        let keys = [key(b, sides[0]), key(b, sides[1])];
+        b.op(Op::Compare { direction, total_order: b.element(keys[0]).is_float() }, &keys)
+    });
+    let types = types_of(&operands);
+    let sequence = ferrox_algorithms::sort(&types, 1, &comparator, &Target::h100());
+    assert_eq!((&*sequence.steps[0].kernel.name, sequence.steps.len()), ("sort_count", launches), "{elements:?}");
+    let expected = ferrox_interp::evaluate_op(&Op::Sort { axis: 1, comparator: comparator.into() }, &operands, &types);
+    assert!(run(&sequence, &operands) == expected.unwrap(), "{elements:?} {dims:?} {direction:?}");
+}
+
+#[test]
+fn long_rows_with_a_plain_key_are_sorted_by_radix() {
+    let itself = |_: &mut Builder, value| value;
+    check_radix(&[Bf16, I32], [2, 9001], Direction::Lt, itself, 4);
+    check_radix(&[F16, F64, Bool], [1, 8192], Direction::Gt, itself, 4);
+    check_radix(&[ElementType::I8], [3, 5000], Direction::Gt, itself, 2);
+    check_radix(&[Bool, U8], [1, 4100], Direction::Lt, itself, 2);
+    check_radix(&[F32], [1, 20_000], Direction::Lt, itself, 8);
+}
+
+#[test]
+fn a_radix_sort_leaves_out_the_bits_that_a_mask_clears() {
+    let masked = |b: &mut Builder, value| b.binary_with(ferrox_ir::BinaryOp::And, value, f64::from((1 << 17) - 1));
+    check_radix(&[I32, I32], [1, 20_000], Direction::Lt, masked, 4);
+    check_radix(&[I64], [1, 70_000], Direction::Gt, masked, 6);
+}

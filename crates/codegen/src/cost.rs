@@ -31,6 +31,15 @@ pub struct Estimate {
     pub has_products: bool,
 }
 
+impl Estimate {
+    /// For `count` of the kernel in one launch.
+    pub fn times(self, count: usize, target: &Target) -> Self {
+        let bytes = self.bytes * count as f64;
+        let streaming = launch_seconds(target) + bytes / (target.bandwidth * BANDWIDTH_REACHED);
+        Self { seconds: streaming.max(self.seconds), bytes, ..self }
+    }
+}
+
 /// The cost of one more kernel, however small.
 pub fn launch_seconds(target: &Target) -> f64 {
     if target.is_gpu() { 1.5e-6 } else { 1e-7 }
@@ -74,6 +83,9 @@ pub fn predict(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Tar
     }
 
     let (work, lanes, blocks) = (&survey.work, schedule.lanes as f64, schedule.blocks());
+    // Lanes past the end of a short row repeat the work of others, which matters if that has loops.
+    let shortest = survey.extents().min().filter(|_| work.spread_trips > 0.0);
+    let lanes = shortest.map_or(lanes, |extent| lanes.min((extent / schedule.width) as f64));
     let combining = combining_work(survey, schedule);
     let rows_in_turn = (schedule.rows_per_thread() * schedule.rounds) as f64;
     let instructions = rows_in_turn * (work.repeated + work.spread / lanes + combining) + 12.0;

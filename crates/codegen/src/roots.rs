@@ -12,6 +12,8 @@ use crate::group::{in_place_targets, is_fusible, strip_reshapes};
 const MOST_OPERANDS: u32 = 380;
 /// Ops in an expression that every kernel recomputes without asking.
 const MOST_TRIVIAL_OPS: u32 = 12;
+/// Ops, counted as a tree, in an expression that each fold computes for itself.
+const MOST_FOLDED_OPS: u32 = 96;
 
 pub struct Seeds {
     pub roots: EntitySet<NodeId>,
@@ -31,6 +33,8 @@ enum Demand {
         root: NodeId,
         path: u64,
     },
+    /// Only by folds of segments, which ask for rows in an order of their own.
+    Folded,
     Repeated,
 }
 
@@ -45,6 +49,7 @@ pub fn roots(graph: &Graph) -> Seeds {
         targets.extend(in_place.iter().map(|&target| graph.producer_id(strip_reshapes(graph, target))));
     }
     let trivial = trivial_nodes(graph, &targets);
+    let tree_sizes = tree_sizes(graph, &pinned);
 
     let (mut roots, mut demands, mut sizes) =
         (EntitySet::new(), SecondaryMap::<NodeId, Demand>::new(), SecondaryMap::<NodeId, u32>::new());
@@ -55,6 +60,7 @@ pub fn roots(graph: &Graph) -> Seeds {
             (Op::Reduce { .. } | Op::FoldSegments(_) | Op::Dot(_), _) => true,
             (Op::Reshape(_), _) => false,
             _ if trivial.contains(id) => false,
+            (_, Demand::Folded) if tree_sizes[node.result()] <= MOST_FOLDED_OPS => false,
             (_, Demand::Once { root, .. }) => sizes[root] + node.operands.len() as u32 > MOST_OPERANDS,
             (op, _) => !op.is_view(),
         };
@@ -64,6 +70,8 @@ pub fn roots(graph: &Graph) -> Seeds {
         let demand = if is_root { Demand::Once { root: id, path: 0 } } else { demands[id] };
         for (position, &operand) in node.operands.iter().enumerate() {
             let asked = match demand {
+                _ if folds_wide_rows(graph, node, position) => Demand::Folded,
+                Demand::Folded if !repeats(graph, node, position) => Demand::Folded,
                 // What an in-place update reads may be its own target, which only the cost model's plan can tell.
                 Demand::Once { root, path } if !is_in_place && !repeats(graph, node, position) => {
                     sizes[root] += 1;
@@ -80,6 +88,24 @@ pub fn roots(graph: &Graph) -> Seeds {
         }
     }
     Seeds { roots, pinned, trivial }
+}
+
+/// Whether the operand is a fold's input whose rows fill sectors of memory, so that any order reads it as fast.
+fn folds_wide_rows(graph: &Graph, node: &Node, position: usize) -> bool {
+    let input = graph.ty(node.operands[position]);
+    matches!(node.op, Op::FoldSegments(_)) && position / node.results().len() == 1 && input.dims.get(1) >= Some(&8)
+}
+
+/// The ops of each value's expression, as far as arrays that are stored or smaller than it, with repeats.
+fn tree_sizes(graph: &Graph, pinned: &EntitySet<Value>) -> SecondaryMap<Value, u32> {
+    let mut sizes = SecondaryMap::new();
+    for (_, node) in graph.nodes().filter(|(_, node)| is_fusible(&node.op) && node.op.regions().is_empty()) {
+        let inline =
+            |&(position, &operand): &(usize, &Value)| !repeats(graph, node, position) && !pinned.contains(operand);
+        let operands = node.operands.iter().enumerate().filter(inline).map(|(_, &operand)| sizes[operand]);
+        sizes[node.result()] = operands.fold(1, u32::saturating_add);
+    }
+    sizes
 }
 
 /// Whether the node may ask for an element of an operand more than once.

@@ -136,7 +136,9 @@ impl Schedule {
                     Some(Tile { stride, extent, height: power_of_two_in(extent, 4.min(affordable / self.jam)) });
             }
         }
-        self.slots = block_threads(self.groups(), target);
+        // A block keeps its place on a multiprocessor until its slowest warp ends.
+        let most = if survey.work.has_uneven_loops { 2 * WARP } else { MOST_THREADS };
+        self.slots = block_threads(self.groups(), target).min(most);
         self
     }
 
@@ -219,7 +221,9 @@ impl Schedule {
     }
 
     fn unrolled(mut self, survey: &Survey, extent: usize, most: usize) -> Self {
-        let affordable = (CODE_BUDGET / 2.0 / (survey.work.column_code * (self.width * self.jam) as f64)) as usize;
+        // With several passes, each loop has only a part of the code.
+        let budget = if survey.passes() > 1 { CODE_BUDGET } else { CODE_BUDGET / 2.0 };
+        let affordable = (budget / (survey.work.column_code * (self.width * self.jam) as f64)) as usize;
         let most = if has_serial_loops(survey) { 1 } else { most.min(affordable.max(1)) };
         let chunks = (extent / self.width).div_ceil(self.lanes);
         self.unroll = chunks.div_ceil(chunks.div_ceil(most));

@@ -4,7 +4,7 @@
 
 mod products;
 
-use ferrox_ir::{Graph, Node, NodeId, Op, Value};
+use ferrox_ir::{BinaryOp, Graph, Node, NodeId, Op, Value};
 use ferrox_target::Target;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -72,6 +72,8 @@ pub struct Work {
     pub spread_trips: f64,
     /// Whether some such loop serves one element only, and could not serve its neighbours too.
     pub has_lone_loops: bool,
+    /// Whether some rows may take many times as long as others.
+    pub has_uneven_loops: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -339,6 +341,12 @@ impl<'a> Walker<'a> {
                 let source = self.survey.indices.view_source(graph, node, index);
                 self.walk(node.operands[0], source)
             }
+            Op::Binary(BinaryOp::Div)
+                if graph.splat(node.operands[1]).is_some() && graph.ty(value).element.is_float() =>
+            {
+                self.count(index, 2.0);
+                self.all(&node.operands, index)
+            }
             op => {
                 self.count(index, self.target.op_cost(op, graph.ty(value).element));
                 self.all(&node.operands, index)
@@ -401,11 +409,12 @@ impl<'a> Walker<'a> {
         }
         // A lane of a row would fold a segment of its own, apart from the neighbours that read the same lines.
         if self.context.spread
-            && self.survey.probe(coordinates[0], 0, 1) != self.survey.probe(coordinates[0], 0, 0)
+            && self.survey.probe(coordinates[0], 0, i64::MAX) != self.survey.probe(coordinates[0], 0, 0)
             && dims[1] > 1
         {
             return None;
         }
+        self.survey.work.has_uneven_loops |= length > 2 * dims[0];
         self.survey.work.has_lone_loops |= !dims[1].is_multiple_of(FOLDED_TOGETHER);
         let stage =
             self.all(&node.operands[..count], index)?.max(self.all(&node.operands[2 * count..], coordinates[0])?);

@@ -1,8 +1,8 @@
-//! Turns a product that is only added or subtracted into a fused multiply-add.
+//! Turns a product that is only added or subtracted into a fused multiply-add, and `1 / (1 + exp(-x))` into a logistic.
 //!
 //! Doing this on the graph, and never in a back end, gives an element the same bits in whichever kernel computes it.
 
-use ferrox_ir::{BinaryOp, ElementType, Graph, Op, UnaryOp, rewrite_graph};
+use ferrox_ir::{BinaryOp, ElementType, Graph, Node, Op, UnaryOp, Value, rewrite_graph};
 
 use crate::with_bodies;
 
@@ -26,6 +26,27 @@ pub fn run(graph: &Graph) -> Graph {
             }
             return b.push(Op::Fma, &terms);
         }
+        if let Some(chain) = logistic_chain(graph, node)
+            && chain.iter().all(|&value| uses[value] == 1)
+        {
+            let sum = &b.producer(operands[1]).operands;
+            let power = sum[usize::from(b.splat(sum[0]).is_some())];
+            let argument = b.producer(b.producer(power).operands[0]).operands[0];
+            return b.push(Op::Unary(UnaryOp::Logistic), &[argument]);
+        }
         b.push(with_bodies(&node.op, run), operands)
     })
+}
+
+/// The sum and the exponential of `1 / (1 + exp(-x))`, which is how JAX writes its logistic.
+fn logistic_chain(graph: &Graph, node: &Node) -> Option<[Value; 2]> {
+    let (Op::Binary(BinaryOp::Div), &[numerator, sum]) = (&node.op, &node.operands[..]) else { return None };
+    let is_float = matches!(graph.ty(sum).element, ElementType::F32 | ElementType::Bf16);
+    let is_one = |value| is_float && graph.splat(value).is_some_and(|scalar| scalar.f64_at(0) == 1.0);
+    let operands_of =
+        |value, op: Op| Some(graph.producer(value)).filter(|node| node.op == op).map(|node| &node.operands);
+    let terms = operands_of(sum, Op::Binary(BinaryOp::Add)).filter(|_| is_one(numerator))?;
+    let power = terms[1 - terms.iter().position(|&term| is_one(term))?];
+    operands_of(operands_of(power, Op::Unary(UnaryOp::Exp))?[0], Op::Unary(UnaryOp::Neg))?;
+    Some([sum, power])
 }

@@ -1,12 +1,15 @@
 //! The passes from graph IR to a thunk program. [`PASSES`] lists them in order.
 
+mod batches;
 mod contract;
 mod convolutions;
+mod folds;
 mod fuse;
 mod loops;
 mod lower;
 mod products;
 mod reductions;
+mod regroup;
 mod scans;
 mod siblings;
 mod simplify;
@@ -45,12 +48,14 @@ pub const PASSES: &[(&str, Pass)] = &[
     ("siblings", |graph, target| Ok(if target.is_gpu() { siblings::run(graph) } else { graph.clone() })),
     ("simplify-core", |graph, _| Ok(simplify::run(graph))),
     ("products", |graph, target| Ok(simplify::run(&products::run(graph, target)))),
+    ("folds", |graph, _| Ok(folds::run(graph))),
     ("contract", |graph, _| Ok(contract::run(graph))),
     ("split-reductions", |graph, target| Ok(reductions::run(graph, target))),
     ("rotate", |graph, target| Ok(loops::rotate::run(graph, target))),
     ("parts", |graph, _| Ok(scans::parts::run(graph))),
     ("loop-starts", |graph, _| Ok(scans::starts::run(graph))),
     ("fuse", fuse::run),
+    ("batch", |graph, target| Ok(batches::run(graph, target))),
     ("unroll", |graph, _| Ok(unroll::run(graph))),
 ];
 

@@ -127,6 +127,9 @@ impl Lowering<'_> {
                 }
                 Statement::Load(results, address) => self.load(results, *address),
                 Statement::Store(address, values) => self.store(*address, values),
+                Statement::Tally(_) => return Err(gpu_only("a tally")),
+                Statement::Prefetch(_) => {}
+                Statement::Ballot { .. } => return Err(gpu_only("a ballot")),
                 Statement::Shuffle { .. } | Statement::ShuffleFrom { .. } => return Err(gpu_only("a shuffle")),
                 Statement::Mma(_) => return Err(gpu_only("a tensor-core product")),
                 Statement::Barrier => {}

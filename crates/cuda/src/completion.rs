@@ -1,6 +1,7 @@
 //! Fences, and the thread that calls back when they are passed.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -27,6 +28,9 @@ pub struct EventFence {
     gpu: &'static Gpu,
     /// Taken only on drop.
     event: Option<Event>,
+    /// Each of an execution's results asks for itself, and there may be hundreds, so the driver is asked only once.
+    is_passed: AtomicBool,
+    is_awaited: AtomicBool,
 }
 
 impl Completions {
@@ -71,27 +75,37 @@ impl EventFence {
         let spare = gpu.completions.spare_events.lock().pop();
         let event = spare.map_or_else(Event::new, Ok)?;
         gpu.stream.record(&event)?;
-        Ok(Self { gpu, event: Some(event) })
+        Ok(Self { gpu, event: Some(event), is_passed: false.into(), is_awaited: false.into() })
     }
 }
 
 impl Fence for EventFence {
     fn poll(&self) -> Option<Result<()>> {
-        match self.gpu.context.activate() {
-            Ok(_active) => self.event.as_ref().and_then(Event::poll),
-            Err(error) => Some(Err(error)),
+        if self.is_passed.load(Ordering::Acquire) {
+            return Some(Ok(()));
         }
+        let outcome = match self.gpu.context.activate() {
+            Ok(_active) => self.event.as_ref().and_then(Event::poll)?,
+            Err(error) => Err(error),
+        };
+        Some(outcome.inspect(|()| self.is_passed.store(true, Ordering::Release)))
     }
 
     fn wait(&self) -> Result<()> {
-        let _active = self.gpu.context.activate()?;
-        self.event.iter().try_for_each(Event::wait)
+        if !self.is_passed.load(Ordering::Acquire) {
+            let _active = self.gpu.context.activate()?;
+            self.event.iter().try_for_each(Event::wait)?;
+            self.is_passed.store(true, Ordering::Release);
+        }
+        Ok(())
     }
 
     fn on_done(self: Arc<Self>, callback: Callback) {
-        if let Some(outcome) = self.poll() {
+        let is_known_pending = self.is_awaited.load(Ordering::Relaxed) && !self.is_passed.load(Ordering::Acquire);
+        if !is_known_pending && let Some(outcome) = self.poll() {
             return callback(outcome);
         }
+        self.is_awaited.store(true, Ordering::Relaxed);
         if let Err(mpsc::SendError((fence, callback))) = self.gpu.completions.requests.send((self, callback)) {
             callback(fence.wait());
         }

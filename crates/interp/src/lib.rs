@@ -63,6 +63,11 @@ pub fn evaluate_op(op: &Op, operands: &[Literal], results: &[TensorType]) -> Res
         Op::Barrier => operands.to_vec(),
         Op::AfterAll | Op::Undefined(_) => vec![Literal::new(results[0].clone(), vec![0; results[0].bytes()])],
         Op::Fusion(body) => evaluate(body, operands)?,
+        Op::Batch { count, body } => {
+            let each = body.parameters().len();
+            let results = (0..*count).map(|index| evaluate(body, &operands[index * each..][..each]));
+            results.collect::<Result<Vec<_>, _>>()?.concat()
+        }
         Op::Case(branches) => {
             let index = usize::try_from(operands[0].integer_at(0)).unwrap_or(usize::MAX);
             evaluate(&branches[index.min(branches.len() - 1)], &operands[1..])?

@@ -353,6 +353,11 @@ pub enum Op {
     Case(Vec<Region>),
     /// The region, computed by one kernel.
     Fusion(Region),
+    /// A [`Op::Fusion`] of each of `count` equal runs of operands, all computed by one launch.
+    Batch {
+        count: usize,
+        body: Region,
+    },
     /// The region, loops and all, for each slice of the arrays, computed by one kernel.
     Slices {
         slicing: Box<Slicing>,
@@ -420,6 +425,7 @@ impl Op {
             Self::Repeat { .. } => "repeat",
             Self::Case(_) => "conditional",
             Self::Fusion(_) => "fusion",
+            Self::Batch { .. } => "batch",
             Self::Slices { .. } => "slices",
             Self::Barrier => "opt-barrier",
             Self::AfterAll => "after-all",
@@ -471,6 +477,7 @@ macro_rules! regions_of {
             | Op::Scatter { body, .. }
             | Op::Sort { comparator: body, .. }
             | Op::Repeat { body, .. }
+            | Op::Batch { body, .. }
             | Op::Slices { body, .. }
             | Op::Update(body)
             | Op::FoldSegments(body)

@@ -52,7 +52,9 @@ fn write_node(f: &mut Formatter<'_>, graph: &Graph, node: &Node, indent: usize) 
         write!(f, " {part}")?;
     }
     for region in node.op.regions() {
-        match Monoid::of(region).filter(|_| !node.op.is_control_flow() && !matches!(node.op, Op::Fusion(_))) {
+        match Monoid::of(region)
+            .filter(|_| !node.op.is_control_flow() && !matches!(node.op, Op::Fusion(_) | Op::Batch { .. }))
+        {
             Some(monoid) => write!(f, " by {}", monoid.op.name())?,
             None => f.write_str(" ").and_then(|()| write_graph(f, region, indent))?,
         }

@@ -54,6 +54,7 @@ impl Builder {
                 is_brief: true,
 
                 buffers,
+                segments: None,
                 scalars: 0,
                 shared,
                 registers: PrimaryMap::new(),
@@ -231,6 +232,20 @@ impl Builder {
         let ty = self.kernel.storage(address.array).register();
         assert!(values.iter().all(|&value| self.ty(value) == ty), "the values of a store");
         self.emit(Statement::Store(address, values.into()));
+    }
+
+    pub fn tally(&mut self, address: Address) {
+        self.emit(Statement::Tally(address));
+    }
+
+    pub fn prefetch(&mut self, address: Address) {
+        self.emit(Statement::Prefetch(address));
+    }
+
+    pub fn ballot(&mut self, condition: Reg) -> Reg {
+        let result = self.register(Type::I32, self.depth());
+        self.emit(Statement::Ballot { result, condition });
+        result
     }
 
     pub fn shuffle_xor(&mut self, value: Reg, mask: u32) -> Reg {

@@ -186,6 +186,15 @@ pub enum Statement {
     Load(Regs, Address),
     /// Writes neighbouring elements, under the rules of `Load`.
     Store(Address, Regs),
+    /// Adds one to an I32 in shared memory. Any number of threads may do so between two barriers.
+    Tally(Address),
+    /// Asks for the cache to be filled around a global element, which will soon be loaded.
+    Prefetch(Address),
+    /// Gives the I32 `result` a bit for the predicate of each thread of the warp, all of which must take part.
+    Ballot {
+        result: Reg,
+        condition: Reg,
+    },
     /// Gives `result` the `value`, of any type, of the thread whose index is this one's xor `mask` (below 32).
     /// All 32 threads of the warp must take part.
     Shuffle {
@@ -237,6 +246,14 @@ pub struct SharedArray {
     pub length: u32,
 }
 
+/// Several launches in one. Each segment has an equal share of the buffers, which the body numbers from zero, and a
+/// run of `blocks` blocks, which [`Expr::Block`] numbers from zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Segments {
+    pub count: u32,
+    pub blocks: u32,
+}
+
 /// The program of each thread of each block. Blocks run in any order; the launch says how many there are.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Kernel {
@@ -247,6 +264,8 @@ pub struct Kernel {
     /// Whether it ends so soon that the next kernel should be started as soon as this one is under way.
     pub is_brief: bool,
     pub buffers: Vec<Buffer>,
+    /// Only on a GPU, and without scalars.
+    pub segments: Option<Segments>,
     /// How many I64 arguments follow the buffers.
     pub scalars: u32,
     pub shared: Vec<SharedArray>,
@@ -271,6 +290,11 @@ mod registers {
 }
 
 impl Kernel {
+    /// How many buffers the body can name.
+    pub fn buffers_in_segment(&self) -> usize {
+        self.buffers.len() / self.segments.map_or(1, |segments| segments.count as usize)
+    }
+
     pub fn storage(&self, array: Array) -> Storage {
         match array {
             Array::Global(index) => self.buffers[index as usize].storage,

@@ -44,6 +44,9 @@ impl Kernel {
                 Statement::Assign(variable, value) => write!(f, "{variable} <- {value}")?,
                 Statement::Load(results, address) => write!(f, "{} = {address}", results.iter().format(", "))?,
                 Statement::Store(address, values) => write!(f, "{address} <- {}", values.iter().format(", "))?,
+                Statement::Tally(address) => write!(f, "tally {address}")?,
+                Statement::Prefetch(address) => write!(f, "prefetch {address}")?,
+                Statement::Ballot { result, condition } => write!(f, "{result} = Ballot {condition}")?,
                 Statement::Shuffle { result, value, mask } => write!(f, "{result} = Shuffle {value} xor {mask}")?,
                 Statement::Mma(mma) => write!(
                     f,

@@ -18,6 +18,8 @@ fn prune_block(block: &mut Vec<Statement>, used: &mut EntitySet<Reg>) {
 fn is_needed(statement: &mut Statement, used: &mut EntitySet<Reg>) -> bool {
     match statement {
         Statement::Let(result, _) | Statement::Shuffle { result, .. } if !used.contains(*result) => return false,
+        Statement::Ballot { condition, .. } => used.extend([*condition]),
+        Statement::Tally(address) | Statement::Prefetch(address) => used.extend([address.index]),
         Statement::Let(_, expr) => used.extend(expr.operands()),
         Statement::Shuffle { value, .. } | Statement::Assign(_, value) | Statement::BreakIf(value) => {
             used.extend([*value])

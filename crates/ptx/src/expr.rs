@@ -13,7 +13,12 @@ impl Writer<'_> {
             Expr::Constant(bits) if ty == Type::Pred => put!(self, "setp.ne.b32 {d}, {bits}, 0"),
             Expr::Constant(bits) => put!(self, "mov.{class} {d}, {}", Operand::Immediate(ty, bits).bits()),
             Expr::Thread => put!(self, "mov.u32 {d}, %tid.x"),
-            Expr::Block => put!(self, "mov.u32 {d}, %ctaid.x"),
+            Expr::Block => {
+                put!(self, "mov.u32 {d}, %ctaid.x");
+                if let Some(segments) = self.kernel.segments {
+                    put!(self, "rem.u32 {d}, {d}, {}", segments.blocks);
+                }
+            }
             Expr::Scalar(index) => put!(self, "ld.param.u64 {d}, [$arg{}]", self.kernel.buffers.len() + index as usize),
             Expr::Copy(a) | Expr::Bitcast(a) => {
                 let a = self.operand(a).bits();

@@ -9,6 +9,7 @@ macro_rules! put {
     };
 }
 
+mod bf16;
 mod expr;
 mod memory;
 mod mma;
@@ -38,13 +39,16 @@ const TARGETS: [(u32, &str); 11] = [
 ];
 
 /// A module for compute capability `major.minor`, which is at least 7.5. Its one entry has the kernel's name, and
-/// takes the buffers and then the scalars, 64 bits each.
+/// takes the buffers and then the scalars, 64 bits each. A kernel with segments takes them as one array.
 ///
 /// An unknown capability gets the code of the newest one before it, which the driver compiles forwards.
 pub fn emit(kernel: &Kernel, major: u32, minor: u32) -> String {
     let (sm, version) = TARGETS.into_iter().rfind(|&(sm, _)| sm <= major * 10 + minor).unwrap_or(TARGETS[0]);
-    let parameters = (0..kernel.buffers.len() + kernel.scalars as usize)
-        .format_with(", ", |index, write| write(&format_args!(".param .u64 $arg{index}")));
+    let arguments = kernel.buffers.len() + kernel.scalars as usize;
+    let parameters = match kernel.segments {
+        Some(_) => format!(".param .u64 $table[{arguments}]"),
+        None => (0..arguments).map(|index| format!(".param .u64 $arg{index}")).join(", "),
+    };
     let (declarations, body) = Writer::new(kernel, sm).finish();
     let Kernel { name, threads, .. } = kernel;
     format!(

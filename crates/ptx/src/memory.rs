@@ -38,9 +38,21 @@ pub struct Packed<'a> {
 
 impl Writer<'_> {
     pub fn locate_arrays(&mut self) {
-        for index in 0..self.kernel.buffers.len() as u32 {
+        let buffers = self.kernel.buffers_in_segment() as u32;
+        let table = self.kernel.segments.map(|segments| {
+            let (segment, table) = (self.temporary(Class::B32), self.temporary(Class::B64));
+            put!(self, "mov.u32 {segment}, %ctaid.x");
+            put!(self, "div.u32 {segment}, {segment}, {}", segments.blocks);
+            put!(self, "mov.u64 {table}, $table");
+            put!(self, "mad.wide.u32 {table}, {segment}, {}, {table}", 8 * buffers);
+            table
+        });
+        for index in 0..buffers {
             let base = self.temporary(Class::B64);
-            put!(self, "ld.param.u64 {base}, [$arg{index}]");
+            match table {
+                Some(table) => put!(self, "ld.param.u64 {base}, {}", Place(table, 8 * index as i32)),
+                None => put!(self, "ld.param.u64 {base}, [$arg{index}]"),
+            }
             put!(self, "cvta.to.global.u64 {base}, {base}");
             self.bases.insert(Array::Global(index), base);
         }
@@ -83,6 +95,7 @@ impl Writer<'_> {
 
     fn extract(&mut self, storage: Storage, result: Reg, word: Operand, position: usize) {
         let d = self.operand(result);
+        self.bf16s.exact.extend((storage == Storage::Bf16).then_some(result));
         if storage.bytes() == 2 {
             self.halves.insert(result, (word, position));
         }
@@ -107,6 +120,16 @@ impl Writer<'_> {
             values.iter().map(|&value| self.operand(value)).collect_vec()
         };
         put!(self, "st.{space}.{} {place}, {}", shape(storage, values.len()), Vector(&operands));
+    }
+
+    pub fn tally(&mut self, address: Address) {
+        let place = self.place_of(address);
+        put!(self, "red.shared.add.u32 {place}, 1");
+    }
+
+    pub fn prefetch(&mut self, address: Address) {
+        let place = self.place_of(address);
+        put!(self, "prefetch.global.L2 {place}");
     }
 
     /// A word whose low bytes hold `values`.

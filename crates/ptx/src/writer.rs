@@ -5,6 +5,7 @@ use std::fmt::{self, Write};
 
 use ferrox_kernel::{Array, Expr, Kernel, Reg, Statement, Type};
 
+use crate::bf16::Bf16s;
 use crate::operand::{Class, Operand};
 use crate::uses::Uses;
 
@@ -23,6 +24,7 @@ pub(crate) struct Writer<'a> {
     pub unrounded: HashMap<Reg, Operand>,
     /// For each 16-bit value that was loaded in a word, that word and which half of it.
     pub halves: HashMap<Reg, (Operand, usize)>,
+    pub bf16s: Bf16s,
     operands: Vec<Option<Operand>>,
     register_counts: [u32; 4],
     labels: u32,
@@ -49,6 +51,7 @@ impl<'a> Writer<'a> {
             bases: HashMap::new(),
             addresses: HashMap::new(),
             unrounded: HashMap::new(),
+            bf16s: Bf16s::default(),
             operands: vec![None; kernel.registers.len()],
             register_counts: [0; 4],
             labels: 0,
@@ -102,6 +105,7 @@ impl<'a> Writer<'a> {
     pub fn statements<'s>(&mut self, statements: impl IntoIterator<Item = &'s Statement>, exit: Option<Label>) {
         for statement in statements {
             match *statement {
+                Statement::Let(result, expr) if self.native_bf16(result, expr) => {}
                 Statement::Let(reg, Expr::Constant(bits))
                     if self.ty(reg) != Type::Pred && !self.uses.is_assigned(reg) =>
                 {
@@ -118,6 +122,12 @@ impl<'a> Writer<'a> {
                     put!(self, "shfl.sync.idx.b32 {d}, {a}, {lane}, 31, -1");
                 }
                 Statement::Store(address, ref values) => self.store(address, values),
+                Statement::Tally(address) => self.tally(address),
+                Statement::Prefetch(address) => self.prefetch(address),
+                Statement::Ballot { result, condition } => {
+                    let [d, a] = [result, condition].map(|reg| self.operand(reg));
+                    put!(self, "vote.sync.ballot.b32 {d}, {a}, -1");
+                }
                 Statement::Shuffle { result, value, mask } => self.shuffle(result, value, mask),
                 Statement::Barrier => put!(self, "bar.sync 0"),
                 Statement::If { condition, ref then, ref otherwise } => self.branch(condition, then, otherwise),

@@ -28,7 +28,7 @@ fn bf16_travels_packed_and_is_rounded_in_pairs() {
         let product = b.mul(x, three);
         b.unary(Unary::RoundToBf16, product)
     });
-    insta::assert_snapshot!(emit(&kernel, 9, 0));
+    insta::assert_snapshot!(emit(&kernel, 8, 0));
 }
 
 #[test]
@@ -237,4 +237,17 @@ fn every_target_accepts_its_version() {
     {
         assemble(&empty, major, minor);
     }
+}
+
+#[test]
+fn hopper_rounds_bf16_arithmetic_in_one_instruction_only_if_both_operands_are_bf16() {
+    let scaled = |factor| {
+        map(Storage::Bf16, Storage::Bf16, 1, move |b, x| {
+            let factor = b.float(Type::F32, factor);
+            let product = b.mul(x, factor);
+            b.unary(Unary::RoundToBf16, product)
+        })
+    };
+    let is_native = |factor, major| emit(&scaled(factor), major, 0).contains("mul.rn.bf16x2");
+    assert_eq!([is_native(1.5, 9), is_native(1.001, 9), is_native(1.5, 8)], [true, false, false]);
 }

@@ -20,8 +20,9 @@ pub(crate) fn run(kernel: &Kernel, blocks: u32, buffers: &[Region<'_>], scalars:
     let mut machine =
         Machine { kernel, scalars, block: 0, registers: Registers::new(kernel), memory: Memory::new(kernel, buffers) };
     for block in 0..blocks {
-        machine.block = block;
-        machine.memory.begin_block();
+        let in_segment = kernel.segments.map_or(blocks, |segments| segments.blocks);
+        machine.block = block % in_segment;
+        machine.memory.begin_block((block / in_segment) as usize);
         machine.run(&kernel.body, &everyone).map_err(|f| f.within(format_args!("kernel {name}, block {block}")))?;
     }
     Ok(())
@@ -68,6 +69,9 @@ impl Machine<'_> {
             }
             Statement::Load(results, address) => self.memory.load(&self.registers, results, *address, active),
             Statement::Store(address, values) => self.memory.store(&self.registers, values, *address, active),
+            Statement::Tally(address) => self.memory.tally(&self.registers, *address, active),
+            Statement::Prefetch(address) => self.memory.prefetch(&self.registers, *address, active),
+            Statement::Ballot { result, condition } => self.ballot(*result, *condition, active),
             Statement::Shuffle { result, value, mask } => self.shuffle(*result, *value, *mask as usize, active),
             Statement::Mma(product) => {
                 check_whole_warps(active, format_args!("multiplies into {}", product.result[0]))?;
@@ -124,6 +128,16 @@ impl Machine<'_> {
             return Err(Fault::in_thread(Cause::Divergence, active[0], message));
         }
         self.memory.barrier();
+        Ok(())
+    }
+
+    fn ballot(&self, result: Reg, condition: Reg, active: &[usize]) -> Result<(), Fault> {
+        check_whole_warps(active, format_args!("votes on {condition}"))?;
+        let (result, condition) = (self.registers.lanes(result), self.registers.lanes(condition));
+        for warp in active.chunks(WARP) {
+            let votes = warp.iter().map(|&thread| condition[thread].get() << (thread % WARP)).sum();
+            warp.iter().for_each(|&thread| result[thread].set(votes));
+        }
         Ok(())
     }
 

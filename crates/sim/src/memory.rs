@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use ferrox_kernel::{Access, Address, Array, Kernel, Reg, Storage, Type};
 
-use crate::races::{Clock, History};
+use crate::races::{Clock, History, TALLYING};
 use crate::registers::Registers;
 use crate::{Cause, Fault};
 
@@ -53,6 +53,8 @@ impl Shadow {
 pub(crate) struct Memory<'a> {
     kernel: &'a Kernel,
     buffers: &'a [Region<'a>],
+    /// The first buffer of the running block's segment.
+    first_buffer: usize,
     global_shadows: Vec<Shadow>,
     shared: Vec<(Vec<Cell<u8>>, Shadow)>,
     clock: Clock,
@@ -80,13 +82,15 @@ impl<'a> Memory<'a> {
         Self {
             kernel,
             buffers,
+            first_buffer: 0,
             global_shadows: writable.into_iter().map(|(addresses, grain)| Shadow::new(addresses, grain)).collect(),
             shared: shared.collect(),
             clock: Clock::default(),
         }
     }
 
-    pub fn begin_block(&mut self) {
+    pub fn begin_block(&mut self, segment: usize) {
+        self.first_buffer = segment * self.kernel.buffers_in_segment();
         self.clock.begin_block();
         self.shared.iter_mut().for_each(|(_, shadow)| shadow.pages.fill(OnceCell::new()));
     }
@@ -163,6 +167,30 @@ impl<'a> Memory<'a> {
         Ok(())
     }
 
+    pub fn tally(&self, registers: &Registers, at: Address, active: &[usize]) -> Result<(), Fault> {
+        let access = self.prepare(registers, "tallies", 1, at)?;
+        let (Array::Shared(_), Storage::I32, Some(shadow)) = (at.array, access.storage, access.shadow) else {
+            return Err(Fault::new(Cause::Malformed, format!("tallies {at}, which is not an I32 in shared memory")));
+        };
+        for &thread in active {
+            let cells = &access.region.bytes[access.locate(thread)?];
+            for history in shadow.histories(cells.as_ptr().addr(), cells.len()) {
+                if !history.is_written() {
+                    return Err(access.fault(Cause::Uninitialised, thread, "which is uninitialised"));
+                }
+                history.write(self.clock, TALLYING).map_err(|rival| access.fault(Cause::Race, thread, rival))?;
+            }
+            let count = u32::from_le_bytes(std::array::from_fn(|byte| cells[byte].get())).wrapping_add(1);
+            cells.iter().zip(count.to_le_bytes()).for_each(|(cell, byte)| cell.set(byte));
+        }
+        Ok(())
+    }
+
+    pub fn prefetch(&self, registers: &Registers, at: Address, active: &[usize]) -> Result<(), Fault> {
+        let access = self.prepare(registers, "prefetches", 1, at)?;
+        active.iter().try_for_each(|&thread| access.locate(thread).map(drop))
+    }
+
     fn prepare<'s>(
         &'s self,
         registers: &'s Registers,
@@ -177,7 +205,7 @@ impl<'a> Memory<'a> {
         }
         let (region, shadow) = match address.array {
             Array::Global(index) => {
-                let region = self.buffers[index as usize];
+                let region = self.buffers[self.first_buffer + index as usize];
                 let start = region.addresses().start;
                 let is_writable = self.kernel.buffers[index as usize].access == Access::ReadWrite;
                 (region, self.global_shadows.iter().find(|shadow| is_writable && shadow.addresses.contains(&start)))

@@ -6,6 +6,8 @@ use std::fmt;
 const THREAD_BITS: u32 = 11;
 /// Stands for a thread where several have read an element.
 const SEVERAL: u64 = (1 << THREAD_BITS) - 1;
+/// Stands for every thread that tallies, since those do not race with one another.
+pub(crate) const TALLYING: usize = SEVERAL as usize - 1;
 
 /// Counts phases: the stretches of a launch, block after block, between one barrier and the next.
 #[derive(Clone, Copy, Default)]
@@ -77,6 +79,7 @@ impl fmt::Display for Rival {
         match self.thread {
             None => write!(f, "which another block {}", self.verb),
             Some(SEVERAL) => write!(f, "which other threads {} with no barrier since", self.verb),
+            Some(thread) if thread == TALLYING as u64 => write!(f, "which was tallied with no barrier since"),
             Some(thread) => write!(f, "which thread {thread} {} with no barrier since", self.verb),
         }
     }

@@ -13,9 +13,9 @@ pub struct Problem<'a> {
     pub stride: usize,
     /// Holds any offset, with room for the sums that overshoot a row's end.
     pub index: Type,
-    elements: Vec<ElementType>,
+    pub elements: Vec<ElementType>,
     /// The operands that the comparator reads. Their values are always held as they are stored.
-    keys: Vec<usize>,
+    pub keys: Vec<usize>,
     comparator: &'a Graph,
     is_gpu: bool,
 }

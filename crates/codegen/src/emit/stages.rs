@@ -112,7 +112,8 @@ impl<'a> Emitter<'a> {
     fn combine_warps(&mut self, total: &mut Total, arrays: &[Array]) {
         let in_warp = self.schedule.lanes_in_warp();
         let warps = self.schedule.lanes / in_warp;
-        let readers = if warps <= 4 { 1 } else { in_warp };
+        // The assembler joins loads of neighbours, so a few are quicker than shuffles.
+        let readers = if warps <= if self.schedule.slots == 1 { 8 } else { 4 } { 1 } else { in_warp };
         let first = self.indices.rem(self.lane, readers as i64);
         self.current_row = total.row;
         let initial = self.initial_values(total.node);

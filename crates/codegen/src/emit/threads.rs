@@ -1,9 +1,11 @@
 //! The outline of a kernel: which rows and columns each thread takes, and in what order things happen.
 
 use ferrox_kernel::{Binary, Comparison, Reg, Regs};
+use itertools::Itertools;
 use num_integer::Integer;
 
 use super::Emitter;
+use super::memory::{Memory, Place};
 use crate::access::Within;
 use crate::index::Index;
 use crate::survey::Survey;
@@ -32,6 +34,8 @@ impl Emitter<'_> {
             let end = self.b.binary_with(Binary::Add, first, schedule.rounds as i64);
             let end = self.b.binary_with(Binary::Min, end, schedule.groups() as i64);
             self.carrying_loop(first, end, schedule.groups(), sums, |emitter, sums, group| {
+                // Column sums take so many registers that few warps are left to hide the wait for memory.
+                emitter.prefetch_row(survey, group.plus(1));
                 emitter.round(survey, group, sums)
             })
         } else if schedule.groups().is_multiple_of(schedule.slots) {
@@ -43,6 +47,34 @@ impl Emitter<'_> {
         };
         self.store_column_sums(survey, block, sums);
         short.into_iter().for_each(|stores| self.flush(stores));
+    }
+
+    /// Brings a row of each input that is laid out in rows into the cache.
+    fn prefetch_row(&mut self, survey: &Survey, row: Index) {
+        /// The rows that all blocks have in hand must fit in the cache together.
+        const MOST_BYTES: usize = 128 << 10;
+        if self.schedule.lanes == 1 || self.schedule.rows_fastest {
+            return;
+        }
+        let (graph, row) = (self.graph, self.indices.confine(row, survey.rows));
+        for load in survey.loads.iter().filter(|load| load.column_stride == 1.0).unique_by(|load| load.value) {
+            let extent = load.frequency.per_row as usize;
+            if let Place::Memory(Memory { array, .. }) = self.places[&load.value]
+                && survey.extents().contains(&extent)
+                && extent * load.element_bytes <= MOST_BYTES
+                && load.row_stride == extent as f64
+                && graph.ty(load.value).count() == survey.rows * extent
+            {
+                self.over_columns(extent, Regs::new(), |emitter, nothing, chunks| {
+                    for chunk in chunks {
+                        let index = emitter.indices.join(row, extent, chunk.columns[0]);
+                        let address = emitter.address(array, index);
+                        emitter.b.prefetch(address);
+                    }
+                    nothing
+                });
+            }
+        }
     }
 
     fn round_with_spare_threads(&mut self, survey: &Survey, group: Reg) {
@@ -64,6 +96,10 @@ impl Emitter<'_> {
     /// All the work of one group of rows. Returns the updated column sums.
     fn round(&mut self, survey: &Survey, group: Index, sums: Regs) -> Regs {
         self.rows = self.rows_of(group);
+        // The first pass over a long row has little to compute, and would wait for memory on each trip.
+        if survey.passes() > 1 && survey.extents().any(|extent| self.schedule.trips(extent) > 1) {
+            self.prefetch_row(survey, self.rows[0]);
+        }
         for stage in 1..=survey.stages() {
             self.stage(survey, stage);
         }

@@ -6,6 +6,7 @@ use ferrox_ir::{Graph, NodeId, Op, Value};
 use ferrox_target::Target;
 use itertools::Itertools;
 use rayon::prelude::*;
+use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
 use crate::CompileError;
@@ -40,6 +41,8 @@ pub struct Clusters<'a> {
     pub owners: SecondaryMap<NodeId, Option<ClusterId>>,
     pub readers: SecondaryMap<Value, SmallVec<[ClusterId; 4]>>,
     pub pinned: EntitySet<Value>,
+    /// The pairs that have had their offer.
+    pub tried: FxHashSet<(ClusterId, ClusterId)>,
     trivial: EntitySet<NodeId>,
 }
 
@@ -66,8 +69,8 @@ impl<'a> Clusters<'a> {
         repeats: bool,
         Seeds { mut roots, pinned, trivial }: Seeds,
     ) -> Result<Self, CompileError> {
-        let (all, owners, readers) = Default::default();
-        let mut clusters = Self { graph, target, repeats, all, owners, readers, pinned, trivial };
+        let (all, owners, readers, tried) = Default::default();
+        let mut clusters = Self { graph, target, repeats, all, owners, readers, pinned, tried, trivial };
         loop {
             let ids = graph.nodes().map(|(id, _)| id).filter(|&id| roots.contains(id)).collect_vec();
             let seeds: Vec<_> = ids.par_iter().with_min_len(16).map(|&id| clusters.seed(id, &roots)).collect();

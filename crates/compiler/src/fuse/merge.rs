@@ -8,7 +8,7 @@ use ferrox_codegen::launch_seconds;
 use ferrox_ir::Value;
 use itertools::Itertools;
 use rayon::prelude::*;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::clusters::{Cluster, ClusterId, Clusters, MOST_CODE};
 
@@ -18,6 +18,8 @@ const MOST_UNRELATED_CODE: f64 = 400.0;
 const MOST_CODE_FOR_A_LAUNCH: f64 = 800.0;
 /// A share of the shorter kernel's time. A smaller gain is within the model's error.
 const LEAST_GAIN: f64 = 0.1;
+/// The time of a long kernel, in launches.
+const LONG: f64 = 20.0;
 
 /// How many of the next kernels, in order, each is paired with when there are many to choose from.
 const NEAREST: usize = 3;
@@ -25,6 +27,9 @@ const NEAREST: usize = 3;
 /// Which pairs are tried. Each kind includes those before it.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum Partners {
+    /// A kernel and one that reads its output, if either is long. Short kernels that merged with one another first
+    /// could come to lie between two long ones, and keep those apart.
+    LongReaders,
     /// A kernel and one that reads its output.
     Readers,
     /// Kernels that read the same value.
@@ -64,9 +69,8 @@ impl Eq for Offer {}
 
 impl Clusters<'_> {
     pub fn merge(&mut self, partners: Partners) {
-        let mut tried = FxHashSet::default();
         loop {
-            let fresh = self.pairs(partners).into_iter().filter(|&pair| tried.insert(pair)).collect_vec();
+            let fresh = self.pairs(partners).into_iter().filter(|&pair| self.tried.insert(pair)).collect_vec();
             let offers: Vec<_> = fresh.par_iter().with_min_len(8).filter_map(|&pair| self.offer(pair)).collect();
             if offers.is_empty() {
                 return;
@@ -97,6 +101,9 @@ impl Clusters<'_> {
         let mut pairs = Vec::new();
         for id in self.kernels() {
             pairs.extend(self.successors(id).filter(is_kernel).map(|reader| (id, reader)));
+        }
+        if partners == Partners::LongReaders {
+            pairs.retain(|&(a, b)| !self.is_tiny(a, LONG) || !self.is_tiny(b, LONG));
         }
         let mut pair_up = |ids: &mut dyn Iterator<Item = ClusterId>| {
             let ids = ids.sorted_by_key(|&id| self.all[id].rank).collect_vec();

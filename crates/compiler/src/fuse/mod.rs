@@ -39,9 +39,11 @@ fn fuse(graph: &Graph, target: &Target, repeats: bool) -> Result<Graph, CompileE
     let mut clusters = Clusters::new(&graph, target, repeats, ferrox_codegen::roots(&graph))?;
     // Launches do not count yet: merging saves them too, and without computing anything twice.
     clusters.recompute(false);
+    clusters.merge(Partners::LongReaders);
     clusters.merge(Partners::Readers);
     clusters.merge(Partners::Siblings);
     clusters.recompute(true);
+    clusters.tried.clear();
     clusters.merge(Partners::Neighbours);
     Ok(clusters.into_graph())
 }

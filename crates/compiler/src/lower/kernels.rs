@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ferrox_codegen::{Estimate, Sharing};
 use ferrox_ir::{Graph, Node, Op, TensorType, Value};
-use ferrox_kernel::{Kernel, Sequence, Slot, Step};
+use ferrox_kernel::{Kernel, Segments, Sequence, Slot, Step};
 use ferrox_target::Target;
 use itertools::Itertools;
 use rayon::prelude::*;
@@ -78,7 +78,7 @@ impl Kernels {
 
 fn key(graph: &Graph, node: &Node) -> Option<Key> {
     match node.op {
-        Op::Fusion(_) | Op::Slices { .. } => Some((node.op.clone(), Vec::new())),
+        Op::Fusion(_) | Op::Batch { .. } | Op::Slices { .. } => Some((node.op.clone(), Vec::new())),
         Op::Sort { .. } => Some((node.op.clone(), graph.types(&node.operands))),
         _ => None,
     }
@@ -111,7 +111,34 @@ fn generate((op, operands): &Key, target: &Target) -> Result<Generated, CompileE
             let step = Step { kernel: fused.kernel.into(), blocks: fused.blocks, buffers, scalars: Vec::new() };
             (Sequence { steps: vec![step], scratch_bytes: Vec::new() }, fused.sharing, fused.estimate)
         }
+        Op::Batch { count, body } => {
+            return Ok(batch(generate(&(Op::Fusion(body.clone()), Vec::new()), target)?, *count, target));
+        }
         _ => unreachable!("{} has no key", op.name()),
     };
     Ok(Generated { sequence, kernels: Vec::new(), sharing, estimate })
+}
+
+/// One launch for `count` of a fusion, whose operands and results follow one another.
+fn batch(mut single: Generated, count: usize, target: &Target) -> Generated {
+    let Step { kernel, blocks, buffers, .. } = &mut single.sequence.steps[0];
+    let (results, operands) = (single.sharing.len(), buffers.len() - single.sharing.len());
+    let kernel = Arc::make_mut(kernel);
+    kernel.buffers = kernel.buffers.repeat(count);
+    kernel.segments = Some(Segments { count: count as u32, blocks: *blocks });
+    *blocks *= count as u32;
+    let slots = |index: usize| {
+        let inputs = (index * operands..(index + 1) * operands).map(Slot::Input);
+        inputs.chain((index * results..(index + 1) * results).map(Slot::Output))
+    };
+    *buffers = (0..count).flat_map(slots).collect();
+    let sharing = (0..count).cartesian_product(&single.sharing).map(|(index, sharing)| match sharing {
+        Sharing::Optional(shared) => {
+            Sharing::Optional(shared.iter().map(|operand| index * operands + operand).collect())
+        }
+        Sharing::InPlace(operand) => Sharing::InPlace(index * operands + operand),
+    });
+    let estimate = single.estimate.map(|estimate| estimate.times(count, target));
+    kernel.is_brief &= estimate.zip(single.estimate).is_some_and(|(all, one)| all.seconds < 2.0 * one.seconds);
+    Generated { sharing: sharing.collect(), estimate, ..single }
 }

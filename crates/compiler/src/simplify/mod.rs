@@ -6,6 +6,7 @@ mod arithmetic;
 mod constants;
 mod control;
 mod movement;
+mod one_hot;
 
 use cranelift_entity::SecondaryMap;
 use ferrox_ir::{Builder, Graph, Node, Op, Value, Values, rewrite_graph};
@@ -48,6 +49,7 @@ fn emit_all(b: &mut Builder, op: Op, operands: &[Value]) -> Values {
     constants::without_empty_arrays(b, &op, operands, &results)
         .or_else(|| constants::fold(b, &op, operands, &results))
         .or_else(|| arithmetic::reduction(b, &op, operands, &results))
+        .or_else(|| one_hot::sum(b, &op, operands, results[0]).map(single))
         .or_else(|| arithmetic::elementwise(b, &op, operands, results[0]).map(single))
         .or_else(|| arithmetic::gemm(b, &op, operands).map(single))
         .or_else(|| movement::simplify(b, &op, operands, results[0]).map(single))

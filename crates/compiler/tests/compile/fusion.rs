@@ -76,3 +76,48 @@ fn large_products_go_to_the_library_untransposed_and_equal_layers_share_a_kernel
 fn a_matrix_vector_product_takes_its_activation_along() {
     assert_eq!(kinds(&compile(&layers(1))), ["kernel", "kernel"]);
 }
+
+#[test]
+fn equal_leaves_are_updated_by_one_launch() {
+    let ty = "<1024x1024xf32>";
+    let each = |text: &dyn Fn(usize) -> String, separator| (0..6).map(text).collect::<Vec<_>>().join(separator);
+    let types = each(&|_| ty.into(), ", ");
+    let program = compile(&format!(
+        "({}) -> ({types}) {{ {} return {} : {types} }}",
+        each(&|i| format!("%w{i}: {ty} {{tf.aliasing_output = {i} : i32}}"), ", "),
+        each(&|i| format!("%new{i} = s.tanh %w{i} : {ty}"), "\n"),
+        each(&|i| format!("%new{i}"), ", "),
+    ));
+    assert_eq!((kinds(&program), arena_bytes(&program)), (vec!["kernel"], 0));
+}
+
+#[test]
+fn scatters_by_one_index_share_a_sort_and_a_loop_and_store_no_message() {
+    let scatter = |messages: &str| {
+        format!(
+            r#""s.scatter"(%table, %to, {messages})<{{scatter_dimension_numbers = #s.scatter<update_window_dims = [1],
+                inserted_window_dims = [0], scatter_dims_to_operand_dims = [0], index_vector_dim = 1>}}> ({{
+            ^bb0(%old: <f32>, %new: <f32>):
+                %sum = s.add %old, %new : <f32>
+                s.return %sum : <f32>
+            }}) : (<5000x128xf32>, <200000x1xi32>, <200000x128xf32>) -> <5000x128xf32>"#
+        )
+    };
+    let text = format!(
+        r#"(%table: <5000x128xf32>, %from: <200000x1xi32>, %to: <200000x1xi32>) -> (<5000x128xf32>, <5000x128xf32>) {{
+        %rows = "s.gather"(%table, %from)<{{dimension_numbers = #s.gather<offset_dims = [1], collapsed_slice_dims = [0],
+            start_index_map = [0], index_vector_dim = 1>, slice_sizes = array<i64: 1, 128>}}>
+            : (<5000x128xf32>, <200000x1xi32>) -> <200000x128xf32>
+        %x = s.tanh %rows : <200000x128xf32>
+        %y = s.multiply %x, %rows : <200000x128xf32>
+        %a = {}
+        %b = {}
+        return %a, %b : <5000x128xf32>, <5000x128xf32> }}"#,
+        scatter("%x"),
+        scatter("%y")
+    );
+    let graph = crate::after("folds", &text);
+    // The folds are of the pieces of long runs, of those pieces' totals, and of the rest.
+    assert_eq!(["= sort", "= fold-segments"].map(|op| graph.matches(op).count()), [1, 3]);
+    assert!(arena_bytes(&compile(&text)) < 200_000 * 128 * 4 / 8);
+}

@@ -89,3 +89,19 @@ fn a_product_that_is_used_twice_is_not_contracted() {
     }
     ");
 }
+
+#[test]
+fn a_sum_with_one_term_is_that_term() {
+    let text = "(%label: <4xi32>, %x: <f32>) -> <4xf32> {
+        %zero = s.constant dense<0.0> : <f32>
+        %labels = s.broadcast_in_dim %label, dims = [0] : (<4xi32>) -> <4x90xi32>
+        %classes = s.iota dim = 1 : <4x90xi32>
+        %hit = s.compare EQ, %labels, %classes : (<4x90xi32>, <4x90xi32>) -> <4x90xi1>
+        %wide = s.broadcast_in_dim %x, dims = [] : (<f32>) -> <4x90xf32>
+        %nothing = s.constant dense<0.0> : <4x90xf32>
+        %hot = s.select %hit, %wide, %nothing : <4x90xi1>, <4x90xf32>
+        %sum = s.reduce(%hot init: %zero) applies s.add across dimensions = [1] : (<4x90xf32>, <f32>) -> <4xf32>
+        return %sum : <4xf32> }";
+    let graph = after("simplify", text);
+    assert!(graph.contains("f32[4] = select") && !graph.contains("4,90"), "{graph}");
+}

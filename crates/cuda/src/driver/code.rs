@@ -105,6 +105,7 @@ impl Grid {
         arguments: &[u64],
         call: impl FnOnce(&sys::CUDA_KERNEL_NODE_PARAMS) -> T,
     ) -> T {
+        // A kernel whose only parameter is an array of all its arguments reads them through the first pointer.
         let mut pointers: SmallVec<[*mut c_void; 16]> =
             arguments.iter().map(|argument| ptr::from_ref(argument).cast_mut().cast()).collect();
         call(&sys::CUDA_KERNEL_NODE_PARAMS {

@@ -10,13 +10,15 @@ use crate::reduce::accumulating;
 use crate::shorthand::{Shorthand, inverse_permutation, scalar_region};
 
 /// A long run of one key is folded in pieces of this many rows, side by side.
-const PIECE: usize = 128;
+const PIECE: usize = 64;
 /// Folding this many rows in order costs less than the two kernels that pieces add.
 const SHORT_RUN: usize = 4 * PIECE;
+/// What a radix sort takes in one pass.
+const DIGIT_BITS: u32 = 9;
 
 pub(super) fn expand(b: &mut Builder, scatter: &Scatter, rows: &Rows, dense: bool) -> Values {
     let (length, width) = (rows.shape[0] * rows.shape[1], rows.shape[2]);
-    let (keys, order) = sorted(b, rows.keys, length);
+    let (keys, order) = sorted(b, rows.keys, length, rows.count);
     let mut inputs = Values::new();
     for &values in &rows.values {
         let matrix = b.reshape(values, &[length, width]);
@@ -60,10 +62,17 @@ pub(super) fn expand(b: &mut Builder, scatter: &Scatter, rows: &Rows, dense: boo
 }
 
 /// The keys in order, and where each came from.
-fn sorted(b: &mut Builder, keys: Value, length: usize) -> (Value, Value) {
+fn sorted(b: &mut Builder, keys: Value, length: usize, greatest: usize) -> (Value, Value) {
     let operands = [b.reshape(keys, &[length]), b.iota(ElementType::I32, &[length], 0)];
     let elements = [b.element(keys), b.element(keys), ElementType::I32, ElementType::I32];
-    let comparator = scalar_region(&elements, |b, pairs| smallvec![b.compare(Direction::Lt, pairs[0], pairs[1])]);
+    // The mask changes no key, and tells a radix sort which bits it can leave out. Whole digits let the sorts
+    // for tables of different sizes share their kernels.
+    let bits = (usize::BITS - greatest.leading_zeros()).next_multiple_of(DIGIT_BITS).min(elements[0].bits() - 1);
+    let mask = Literal::integer(elements[0], (1 << bits) - 1);
+    let comparator = scalar_region(&elements, |b, pairs| {
+        let mask = b.constant(mask);
+        smallvec![formula(b, [pairs[0], pairs[1], mask], |[lhs, rhs, mask]| (lhs & mask).lt(rhs & mask))]
+    });
     let results = b.push(Op::Sort { axis: 0, comparator }, &operands);
     (results[0], results[1])
 }

@@ -95,6 +95,11 @@ pub(super) fn results(op: &Op, operands: &[&TensorType]) -> Rule<Types> {
             check_signature(body, &owned(operands), &results)?;
             results.into()
         }
+        Op::Batch { count, body } => {
+            let repeated = |values: &[Value]| -> Types { body.types(&values.repeat(*count)).into() };
+            ensure!(repeated(body.parameters()) == owned(operands), "the operands do not fit {count} of its region");
+            repeated(body.results())
+        }
         _ => unreachable!("{} has no regions", op.name()),
     })
 }

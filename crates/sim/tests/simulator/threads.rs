@@ -87,3 +87,32 @@ fn special_functions_round_correctly_and_flush_subnormals() {
         assert_eq!(values.unwrap()[0] as u32, expected.to_bits(), "{op:?} of {x}");
     }
 }
+
+#[test]
+fn a_ballot_has_a_bit_for_each_thread_of_the_warp() {
+    let votes = run(1, |b, array, thread| {
+        let is_early = b.compare_with(Comparison::Lt, thread, 35);
+        let votes = b.ballot(is_early);
+        b.store(at(array, thread, 0), &[votes]);
+    });
+    assert_eq!(votes.unwrap(), [[-1; 32], [0b111; 32]].concat());
+}
+
+#[test]
+fn tallies_race_with_a_load_but_not_with_one_another() {
+    let count = |waits: bool| {
+        run(1, |b, array, thread| {
+            let (counts, zero) = (b.shared(Storage::I32, THREADS as u32), b.int(Type::I32, 0));
+            b.store(at(counts, thread, 0), &[zero]);
+            b.barrier();
+            b.tally(at(counts, zero, 0));
+            if waits {
+                b.barrier();
+            }
+            let total = b.load(at(counts, zero, 0), 1);
+            b.store(at(array, thread, 0), &total);
+        })
+    };
+    assert_eq!(count(true).unwrap(), [THREADS as i32; THREADS]);
+    assert!(count(false).unwrap_err().to_string().contains("tallied"));
+}
