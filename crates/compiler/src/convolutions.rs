@@ -15,6 +15,7 @@ use crate::with_bodies;
 const LEAST_WORK: f64 = (1 << 22) as f64;
 /// Tensor cores read the features of one place in pieces of this size.
 const FEATURE_BYTES: usize = 16;
+const MOST_DEPTHWISE_TAPS: usize = 25;
 
 const INPUT: usize = 0;
 const KERNEL: usize = 1;
@@ -67,8 +68,16 @@ fn call(b: &mut Builder, spec: &Convolution, operands: &[Value], result_dims: &[
         window,
     };
     // The library's ready-made engines take a depthwise filter many times longer than its memory traffic does.
-    let is_depthwise = correlation.inputs.max(correlation.outputs) == 1 && sought != Sought::Kernel;
-    if is_depthwise && spec.batch_groups == 1 || !is_within_library_limits(&correlation) {
+    // Of its gradient, they are good only in f32 and at the common small sizes.
+    let is_generated = match sought {
+        Sought::Kernel => {
+            let taps: usize = correlation.window.iter().map(|axis| axis.size).product();
+            let is_features_last = spec.batch_groups > 1 && spec.input_layout[0] == spec.window.len() + 1;
+            is_features_last && (element != ElementType::F32 || taps > MOST_DEPTHWISE_TAPS)
+        }
+        _ => spec.batch_groups == 1,
+    };
+    if correlation.inputs.max(correlation.outputs) == 1 && is_generated || !is_within_library_limits(&correlation) {
         return None;
     }
     let arguments = cast.into_iter().filter(|&array| array != OUTPUT).map(|array| {

@@ -1,5 +1,6 @@
 //! The passes from graph IR to a thunk program. [`PASSES`] lists them in order.
 
+mod alignment;
 mod batches;
 mod contract;
 mod convolutions;
@@ -48,6 +49,7 @@ pub const PASSES: &[(&str, Pass)] = &[
     ("siblings", |graph, target| Ok(if target.is_gpu() { siblings::run(graph) } else { graph.clone() })),
     ("simplify-core", |graph, _| Ok(simplify::run(graph))),
     ("products", |graph, target| Ok(simplify::run(&products::run(graph, target)))),
+    ("align", |graph, target| Ok(alignment::run(graph, target))),
     ("folds", |graph, _| Ok(folds::run(graph))),
     ("contract", |graph, _| Ok(contract::run(graph))),
     ("split-reductions", |graph, target| Ok(reductions::run(graph, target))),

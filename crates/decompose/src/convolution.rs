@@ -58,6 +58,7 @@ fn by_phases(b: &mut Builder, spec: &Convolution, operands: [Value; 2], limits: 
         let (spec, input) = without_padding(b, spec, input, &dims);
         return match is_depthwise(b, &spec, operands) {
             true => depthwise(b, &spec, [input, kernel]),
+            false if is_depthwise_gradient(b, &spec, operands) => depthwise_gradient(b, &spec, [input, kernel]),
             false => in_pieces(b, &spec, [input, kernel], limits),
         };
     };
@@ -111,16 +112,28 @@ fn without_padding(b: &mut Builder, spec: &Convolution, input: Value, result: &[
 }
 
 fn is_depthwise(b: &Builder, spec: &Convolution, operands: [Value; 2]) -> bool {
-    let is_float = operands.iter().all(|&operand| b.element(operand).is_float()) && spec.result.is_float();
     let features = b.ty(operands[1]).sizes_of(&spec.kernel_layout[..2]);
-    is_float && spec.feature_groups > 1 && features[..] == [spec.feature_groups, 1]
+    is_float(b, spec, operands) && spec.feature_groups > 1 && features[..] == [spec.feature_groups, 1]
+}
+
+fn is_depthwise_gradient(b: &Builder, spec: &Convolution, [input, kernel]: [Value; 2]) -> bool {
+    let channels = [b.ty(input).dims[spec.input_layout[0]], b.ty(kernel).dims[spec.kernel_layout[0]]];
+    is_float(b, spec, [input, kernel]) && spec.batch_groups > 1 && channels == [spec.batch_groups; 2]
+}
+
+fn is_float(b: &Builder, spec: &Convolution, operands: [Value; 2]) -> bool {
+    operands.iter().all(|&operand| b.element(operand).is_float()) && spec.result.is_float()
+}
+
+/// The operands, in the type in which their products are summed.
+fn widened(b: &mut Builder, spec: &Convolution, operands: [Value; 2]) -> [Value; 2] {
+    let is_f64 = chain!(operands.map(|operand| b.element(operand)), [spec.result]).contains(&ElementType::F64);
+    operands.map(|operand| b.convert(operand, if is_f64 { ElementType::F64 } else { ElementType::F32 }))
 }
 
 /// Each feature has a filter of its own. As a weighted sum over windows, this keeps the input's layout and fuses.
 fn depthwise(b: &mut Builder, spec: &Convolution, operands: [Value; 2]) -> Value {
-    let is_f64 = chain!(operands.map(|operand| b.element(operand)), [spec.result]).contains(&ElementType::F64);
-    let [input, kernel] =
-        operands.map(|operand| b.convert(operand, if is_f64 { ElementType::F64 } else { ElementType::F32 }));
+    let [input, kernel] = widened(b, spec, operands);
     let rank = spec.input_layout.len();
     let (mut window, mut kernel_axes) = (vec![WindowAxis::sliding(1); rank], vec![0; rank]);
     spec.input_layout[2..].iter().zip(&spec.window).for_each(|(&place, &axis)| window[place] = axis);
@@ -133,6 +146,29 @@ fn depthwise(b: &mut Builder, spec: &Convolution, operands: [Value; 2]) -> Value
     let result = b.convert(sums, spec.result);
     let order = spec.output_layout.iter().zip(&spec.input_layout).sorted().map(|(_, &place)| place);
     b.transpose(result, &order.collect_vec())
+}
+
+/// The gradient of those filters, in which the batch and the features have changed places, as have the positions and
+/// the taps. With the summed axes first, it is the sum of a matrix's columns.
+fn depthwise_gradient(b: &mut Builder, spec: &Convolution, operands: [Value; 2]) -> Value {
+    let [input, kernel] = widened(b, spec, operands);
+    let (dims, rank) = (b.dims(input), spec.input_layout.len());
+    let (mut window, mut kernel_axes) = (vec![WindowAxis::sliding(1); rank], vec![0; rank]);
+    window[spec.input_layout[0]] = WindowAxis::sliding(spec.batch_groups);
+    for (&place, axis) in spec.input_layout[2..].iter().zip(&spec.window) {
+        let positions = WindowAxis::sliding(axis.positions(dims[place]));
+        window[place] = WindowAxis { stride: axis.dilation, dilation: axis.stride, ..positions };
+    }
+    let view = b.op(Op::Windows(window), &[input]);
+    let places = chain!([rank + spec.input_layout[0]], spec.input_layout[1..].iter().copied());
+    spec.kernel_layout.iter().zip(places).for_each(|(&axis, place)| kernel_axes[axis] = place);
+    let weights = b.broadcast(kernel, &b.dims(view), &kernel_axes);
+    let terms = b.mul(view, weights);
+    let sums = b.reduce(BinaryOp::Add, terms, &(0..rank).collect_vec());
+    let result = b.convert(sums, spec.result);
+    let mut places = spec.input_layout.clone();
+    places.swap(0, 1);
+    b.transpose(result, &spec.output_layout.iter().zip(places).sorted().map(|(_, place)| place).collect_vec())
 }
 
 /// Along one of the input's axes, the elements that one index selects: a position, or a tap.

@@ -121,3 +121,21 @@ fn scatters_by_one_index_share_a_sort_and_a_loop_and_store_no_message() {
     assert_eq!(["= sort", "= fold-segments"].map(|op| graph.matches(op).count()), [1, 3]);
     assert!(arena_bytes(&compile(&text)) < 200_000 * 128 * 4 / 8);
 }
+
+#[test]
+fn only_a_product_with_much_work_for_its_size_is_padded_to_whole_vectors() {
+    let product = |k: usize| {
+        let [x, w, y] =
+            [[8192, k], [50257, k], [8192, 50257]].map(|[rows, columns]| format!("<{rows}x{columns}xbf16>"));
+        crate::after(
+            "align",
+            &format!(
+                "(%x: {x}, %w: {w}) -> {y} {{
+                %y = s.dot_general %x, %w, contracting_dims = [1] x [1] : ({x}, {w}) -> {y}
+                return %y : {y} }}"
+            ),
+        )
+    };
+    assert!(product(768).contains("bf16[1,8192,50264] = gemm"));
+    assert!(product(64).contains("bf16[1,8192,50257] = gemm"));
+}
