@@ -17,6 +17,8 @@ import pytest
 from jax import lax
 from support import assert_identical, random
 
+pytestmark = pytest.mark.kernels
+
 NHWC = ("NHWC", "HWIO", "NHWC")
 ROUTINES = ("convolution", "convolution-input-gradient", "convolution-kernel-gradient")
 

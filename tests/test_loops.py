@@ -6,6 +6,8 @@ import pytest
 from jax import lax
 from support import assert_agrees_with_xla, random
 
+pytestmark = pytest.mark.kernels
+
 
 def collatz(x):
     def step(state):

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+pytestmark = pytest.mark.kernels
+
 DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16]
 
 
@@ -67,6 +69,13 @@ def test_a_product_of_a_product(dtype, chains, rows, features, first, second):
     np.testing.assert_array_equal(result, np.einsum(second, np.clip(np.einsum(first, q, x), -1, 3), x))
 
 
+@pytest.mark.parametrize("other", [lambda p: p.transpose(0, 2, 1), lambda p: p[:1]], ids=["transposed", "first"])
+def test_a_product_meets_itself_in_another_order(other):
+    a, b = whole(2, 17, 400, dtype=jnp.bfloat16), whole(2, 400, 17, dtype=jnp.bfloat16)
+    result = jax.jit(lambda a, b: (p := dot("bmk,bkn->bmn", a, b)) - other(p))(a, b)
+    np.testing.assert_array_equal(result, (p := np.matmul(*wide(a, b))) - other(p))
+
+
 def test_a_scan_slices_its_inputs_and_updates_its_outputs():
     def step(h, x, w, xp):
         return xp.clip(xp.concatenate([x, h], 1) @ w, -2, 2)
@@ -88,6 +97,6 @@ def test_a_decoder_joins_its_projections_and_reads_out_after_the_loop(weights_fi
     h, out = whole(4, 384, dtype=np.float32), whole(384, 500, dtype=np.float32)
     weights = [whole(384, width, dtype=np.float32) for width in (384, 256, 128)]
     _, actual = jax.jit(lambda h, *ws: jax.lax.scan(lambda h, _: step(h, *ws, jnp), h, length=8))(h, weights, out)
-    for ours in zip(*actual):
+    for ours in zip(*actual, strict=True):
         h, expected = step(h, weights, out, np)
         np.testing.assert_array_equal(np.hstack(ours), np.hstack(expected))

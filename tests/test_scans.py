@@ -9,6 +9,8 @@ import pytest
 from jax import lax
 from support import assert_agrees_with_xla, random
 
+pytestmark = pytest.mark.kernels
+
 STEPS, BATCH, FEATURES, HIDDEN = 5, 3, 8, 16
 
 

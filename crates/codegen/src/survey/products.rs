@@ -159,6 +159,9 @@ impl Walker<'_> {
         let met = std::mem::take(&mut self.products);
         let matrices: Vec<_> =
             met.into_iter().map(|(product, index)| self.matrix(product, index, batch, lines)).collect::<Option<_>>()?;
+        // The emitter tells the matrices of one product apart by their starts alone.
+        let walks = matrices.iter().map(|matrix| (matrix.product, matrix.batch_stride, matrix.transposed));
+        walks.unique().map(|(product, ..)| product).all_unique().then_some(())?;
         let depths = matrices.iter().map(|matrix| matrix.depth).unique().collect_vec();
         let sweep = |depth| {
             let matrices = matrices.iter().copied().filter(|matrix| matrix.depth == depth).collect_vec();
