@@ -79,8 +79,11 @@ def test_a_trace_has_shapes_and_types():
 
 
 def test_traces_nest_and_count_every_iteration(matrix):
-    fixed = jax.jit(lambda x: jax.lax.fori_loop(0, 5, lambda _, y: y @ y, x))
-    open_ended = jax.jit(lambda x, count: jax.lax.fori_loop(0, count, lambda _, y: y @ y, x))
+    def square(_, y):
+        return jnp.matmul(y, y, precision="highest")
+
+    fixed = jax.jit(lambda x: jax.lax.fori_loop(0, 5, square, x))
+    open_ended = jax.jit(lambda x, count: jax.lax.fori_loop(0, count, square, x))
     with ferrox.api_trace() as outer:
         for _ in range(3):  # A GPU replays a graph from the second call on.
             with ferrox.api_trace() as inner:

@@ -19,7 +19,7 @@ MARKUP = "</script><img src=x onerror=alert(1)><!--"
 
 def layer(x, w):
     with jax.named_scope(MARKUP):
-        return jnp.tanh(x @ w)
+        return jnp.tanh(jnp.matmul(x, w, precision="highest"))
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def test_a_loop_is_counted_in_full_and_drawn_in_part(static, tmp_path):
     def run(x, steps):
         return jax.lax.fori_loop(0, steps, lambda _, x: jnp.sin(jnp.sort(x)), x)
 
-    profile = ferrox.profile(jax.jit(run, static_argnums=static), random(64), 211)
+    profile = ferrox.profile(jax.jit(run, static_argnums=static), random(600), 211)
     assert all(row.mean == pytest.approx(row.total / row.calls) for row in profile.rows)
     assert sum(row.calls for row in profile.rows if "sine" in row.name) == 211
     profile.save_trace(tmp_path / "trace.json")

@@ -20,7 +20,7 @@ def test_threads_compile_run_and_measure_at_once():
     together = threading.Barrier(THREADS)
 
     def work(index):
-        host, own = np.arange(50, dtype=np.int32) + index, jax.jit(lambda x: x * (index + 2))
+        host, own = np.arange(600, dtype=np.int32) + index, jax.jit(lambda x: x * (index + 2))
         together.wait(60)
         with ferrox.device_time() as measured:
             for count in range(10):

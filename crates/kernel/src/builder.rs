@@ -51,6 +51,7 @@ impl Builder {
             kernel: Kernel {
                 name: name.into(),
                 threads,
+                starts_early: true,
                 is_brief: true,
 
                 buffers,

@@ -261,6 +261,9 @@ pub struct Kernel {
     pub name: String,
     /// Threads in a block. Always 1 in a kernel for the CPU, which has no shuffles.
     pub threads: u32,
+    /// Whether it may start before the previous kernel has ended. That costs it the loads that presume unchanging memory,
+    /// which the assembler schedules more freely.
+    pub starts_early: bool,
     /// Whether it ends so soon that the next kernel should be started as soon as this one is under way.
     pub is_brief: bool,
     pub buffers: Vec<Buffer>,

@@ -71,7 +71,7 @@ impl Writer<'_> {
             _ if is_early => "global.cg",
             // The assembler moves non-coherent loads across the wait for the previous kernel.
             Array::Global(index)
-                if self.kernel.buffers[index as usize].access != Access::ReadWrite && !self.is_hopper =>
+                if self.kernel.buffers[index as usize].access != Access::ReadWrite && !self.starts_early() =>
             {
                 "global.nc"
             }

@@ -14,6 +14,10 @@ use crate::writer::Writer;
 const MOST_EARLY_BYTES: usize = 320;
 
 impl Writer<'_> {
+    pub fn starts_early(&self) -> bool {
+        self.is_hopper && self.kernel.starts_early
+    }
+
     pub fn overlapping_body(&mut self) {
         let (early, late) = split(self.kernel);
         // The assembler moves no load past either instruction, so those before it are all in flight together.

@@ -62,7 +62,7 @@ impl<'a> Writer<'a> {
     /// The entry's declarations, and its instructions.
     pub fn finish(mut self) -> (String, String) {
         self.locate_arrays();
-        if self.is_hopper {
+        if self.starts_early() {
             self.overlapping_body();
         } else {
             self.statements(&self.kernel.body, None);

@@ -25,6 +25,8 @@ use crate::index::{Index, Indices, TermsId};
 use crate::plan::{Plan, plan};
 use crate::schedule::{BUSY_THREADS, Schedule};
 
+/// A longer kernel would not notice the half microsecond that an early start saves.
+const EARLY_START_SECONDS: f64 = 40e-6;
 /// After a longer kernel, the next loses more by crowding its blocks into what room is left than it gains by its start.
 const BRIEF_SECONDS: f64 = 9e-6;
 
@@ -96,7 +98,8 @@ pub fn emit(fusion: &Graph, target: &Target) -> Option<FusedKernel> {
         Some((products, tiling)) => emitter.tile_kernel(&plan.survey, products, tiling),
         None => emitter.kernel(&plan.survey),
     }
-    let mut kernel = Kernel { is_brief: plan.estimate.seconds < BRIEF_SECONDS, ..emitter.b.finish() };
+    let [starts_early, is_brief] = [EARLY_START_SECONDS, BRIEF_SECONDS].map(|most| plan.estimate.seconds < most);
+    let mut kernel = Kernel { starts_early, is_brief, ..emitter.b.finish() };
     if target.is_gpu() && blocks * threads <= target.processors * BUSY_THREADS {
         kernel.advance_loads();
     }

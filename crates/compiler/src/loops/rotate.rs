@@ -40,11 +40,11 @@ fn region(types: &[TensorType], build: impl FnOnce(&mut Builder, &[Value]) -> Va
     b.finish(&results)
 }
 
-/// Whether the region ends, at its usual cost, on any state, and leaves the old state there to be kept.
+/// Whether the region ends, at its usual cost, on any state, and leaves the old state there to be kept. A library
+/// call or a sort costs more than a test, so running one idle would not pay.
 fn may_run_idle(region: &Graph) -> bool {
     region.nodes().all(|(_, node)| {
-        let is_plain = is_fusible(&node.op)
-            || matches!(node.op, Op::Parameter(..) | Op::Constant(_) | Op::Gemm { .. } | Op::Sort { .. });
+        let is_plain = is_fusible(&node.op) || matches!(node.op, Op::Parameter(..) | Op::Constant(_));
         let has_elements = node.results().all(|result| region.ty(result).bytes() > 0);
         is_plain && has_elements && in_place_targets(region, node).is_empty()
     })

@@ -35,7 +35,8 @@ impl<'a> Variants<'a> {
         // Outside a loop, only a kernel's weights are worth the assembly of one more variant.
         let least = if repeats { LEAST_EARLY_BYTES } else { largest.max(LEAST_EARLY_BYTES) };
         // Segments share their code, so what holds for the buffers of one would have to hold for all.
-        let overlaps = self.target.overlaps_kernels() && self.kernels[kernel].segments.is_none();
+        let Kernel { starts_early, segments, .. } = *self.kernels[kernel];
+        let overlaps = self.target.overlaps_kernels() && starts_early && segments.is_none();
         let early = arguments.iter().positions(|argument| overlaps && argument.is_settled && argument.bytes >= least);
         let next = self.indices.len();
         *self.indices.entry((kernel, early.collect())).or_insert(next)

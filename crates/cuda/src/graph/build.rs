@@ -59,8 +59,9 @@ impl<'a> Builder<'a> {
             ThunkKind::Kernel(launch) => {
                 let scalars = launch.scalars.iter().map(|&scalar| Value(scalar as u64));
                 let arguments = launch.buffers.iter().copied().map(Slice).chain(scalars).collect();
-                let overlaps =
-                    self.code.program.target.overlaps_kernels() && self.code.gpu.driver >= OVERLAPPING_KERNELS;
+                let overlaps = self.code.program.target.overlaps_kernels()
+                    && self.code.program.kernels[launch.kernel].ir.starts_early
+                    && self.code.gpu.driver >= OVERLAPPING_KERNELS;
                 self.nodes.add_kernel(chain, self.code.grid(launch)?, arguments, self.bindings, overlaps)
             }
             ThunkKind::Gemm { gemm, lhs, rhs, result } => {

@@ -9,7 +9,7 @@ mod control;
 mod values;
 
 use ferrox_ir::{Graph, Op, Slicing, Value, row_major_strides};
-use ferrox_kernel::{Access, Array, Binary, Builder, Comparison, Reg};
+use ferrox_kernel::{Access, Array, Binary, Builder, Comparison, Kernel, Reg};
 use ferrox_target::Target;
 use itertools::Itertools;
 use rustc_hash::FxHashSet;
@@ -123,7 +123,8 @@ pub fn emit_slices(slicing: &Slicing, body: &Graph, target: &Target) -> Result<F
         .into_iter()
         .map(|parameter| parameter.map_or(Sharing::Optional(Vec::new()), Sharing::InPlace))
         .collect();
-    Ok(FusedKernel { kernel: slices.e.b.finish(), blocks, estimate: None, sharing })
+    let kernel = Kernel { starts_early: false, is_brief: false, ..slices.e.b.finish() };
+    Ok(FusedKernel { kernel, blocks, estimate: None, sharing })
 }
 
 /// Whether a result of `graph` is one of its parameters, large and changed by nothing but updates in place.
