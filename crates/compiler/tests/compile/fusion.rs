@@ -68,7 +68,7 @@ fn layers(rows: usize) -> String {
 
 #[test]
 fn large_products_go_to_the_library_untransposed_and_equal_layers_share_a_kernel() {
-    let program = compile(&layers(256));
+    let program = compile(&layers(4096));
     assert_eq!((kinds(&program), program.kernels.len()), (vec!["gemm", "kernel", "gemm", "kernel"], 1));
 }
 

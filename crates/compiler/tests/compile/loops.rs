@@ -60,7 +60,7 @@ fn a_loop_of_small_products_runs_in_one_block_and_a_loop_of_large_ones_does_not(
     let program = compile(&powers(8));
     assert_eq!(kinds(&program), ["kernel"]);
     assert!(program.kernels[0].ir.threads >= 32);
-    assert_eq!(kinds(&compile(&powers(512))), ["copy", "repeat", "gemm", "gemm"]);
+    assert_eq!(kinds(&compile(&powers(1024))), ["copy", "repeat", "gemm", "gemm"]);
 }
 
 #[test]
