@@ -84,10 +84,7 @@ fn plan_with_rows(group: Group, nodes: &[NodeId], rows: usize, target: &Target) 
     let schedule = Schedule::choose(graph, &survey, target)?;
     let scatters_alone =
         !survey.roles.contains(&Role::Scatter) || group.outputs.iter().map(|&v| graph.producer_id(v)).all_equal();
-    let warps_per_row = schedule.lanes / schedule.lanes_in_warp();
-    let shared_bytes =
-        if warps_per_row > 1 { survey.accumulator_bytes * schedule.jam * schedule.slots * warps_per_row } else { 0 };
-    if !scatters_alone || shared_bytes > MOST_SHARED_BYTES || schedule.blocks() > i32::MAX as usize {
+    if !scatters_alone || !can_launch(&survey, &schedule) {
         return None;
     }
 
@@ -96,6 +93,13 @@ fn plan_with_rows(group: Group, nodes: &[NodeId], rows: usize, target: &Target) 
     let executed = separate.as_ref().unwrap_or(&survey);
     let estimate = predict(graph, executed, &schedule, target);
     Some(Plan { estimate, inputs: Vec::new(), survey, schedule, tiles: None })
+}
+
+fn can_launch(survey: &Survey, schedule: &Schedule) -> bool {
+    let warps_per_row = schedule.lanes / schedule.lanes_in_warp();
+    let shared_bytes =
+        if warps_per_row > 1 { survey.accumulator_bytes * schedule.jam * schedule.slots * warps_per_row } else { 0 };
+    shared_bytes <= MOST_SHARED_BYTES && schedule.blocks() <= i32::MAX as usize
 }
 
 fn plan_with_tiles(group: Group, domain: Domain, target: &Target) -> Option<Plan> {
@@ -112,6 +116,20 @@ impl Plan {
             Some((products, tiling)) => (tiling.blocks(products), tiling.threads()),
             None => (self.schedule.blocks(), self.schedule.threads()),
         }
+    }
+
+    /// Changes to a [general](Schedule::general) schedule, if one takes no more than `seconds`.
+    pub(crate) fn generalise(&mut self, group: Group, seconds: f64, target: &Target) {
+        let (own, schedules) = (self.schedule, Schedule::general(&self.survey).collect_vec());
+        for schedule in schedules {
+            let estimate = predict(group.graph, &self.survey, &schedule, target);
+            self.schedule = schedule;
+            if estimate.seconds <= seconds && can_launch(&self.survey, &schedule) && self.updates_in_place(group) {
+                self.estimate = estimate;
+                return;
+            }
+        }
+        self.schedule = own;
     }
 
     /// Whether each output that is an update may be made in the memory of its target.

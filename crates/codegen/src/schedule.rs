@@ -48,12 +48,25 @@ pub struct Schedule {
     pub width: usize,
     /// Chunks that a lane takes in one iteration. Where one iteration covers the row, there is no loop.
     pub unroll: usize,
+    /// Whether the code keeps every loop and bounds check that some other size would need.
+    pub is_general: bool,
 }
 
 impl Schedule {
     /// One thread, in a block of its own, for each row.
     pub fn plain(rows: usize) -> Self {
-        Self { rows, jam: 1, tile: None, lanes: 1, slots: 1, rounds: 1, rows_fastest: false, width: 1, unroll: 1 }
+        let (tile, rows_fastest, is_general) = (None, false, false);
+        Self { rows, jam: 1, tile, lanes: 1, slots: 1, rounds: 1, rows_fastest, width: 1, unroll: 1, is_general }
+    }
+
+    /// Schedules for a GPU whose code is the same for all sizes but for its constants, the most widely useful first.
+    pub fn general(survey: &Survey) -> impl Iterator<Item = Self> {
+        let blocks: &[[usize; 2]] = match survey.extents().next() {
+            _ if survey.roles.iter().any(|role| matches!(role, Role::Short | Role::ColumnSums { .. })) => &[],
+            None => &[[1, 4 * WARP]],
+            Some(_) => &[[4 * WARP, 1], [WARP, 4], [MOST_THREADS, 1]],
+        };
+        blocks.iter().map(|&[lanes, slots]| Self { lanes, slots, is_general: true, ..Self::plain(survey.rows) })
     }
 
     pub fn choose(graph: &Graph, survey: &Survey, target: &Target) -> Option<Self> {
@@ -98,12 +111,19 @@ impl Schedule {
 
     /// Iterations of the loop over `extent` columns.
     pub fn trips(&self, extent: usize) -> usize {
-        (extent / self.width).div_ceil(self.lanes * self.unroll)
+        // A general loop always has a second iteration, and a last one that runs past the row's end.
+        let chunks = if self.is_general { extent.max(self.lanes) + 1 } else { extent / self.width };
+        chunks.div_ceil(self.lanes * self.unroll)
     }
 
     /// Whether one barrier can part all of the kernel's loads from the stores of its narrow and short outputs.
     pub fn is_single_phase(&self) -> bool {
-        self.blocks() == 1 && self.rounds == 1
+        self.blocks() == 1 && self.rounds == 1 && !self.is_general
+    }
+
+    /// Whether the last block may have threads past the last row.
+    pub fn has_spare_threads(&self) -> bool {
+        !self.groups().is_multiple_of(self.slots) || (self.is_general && self.slots > 1)
     }
 
     /// Whether threads past the last row skip the work. Otherwise they repeat the last row, to keep up with barriers.
@@ -113,9 +133,11 @@ impl Schedule {
 
     /// Whether each element of rows of `extent` columns is read by only one thread.
     pub fn reads_once(&self, extent: usize) -> bool {
-        let no_spare_rows = self.skips_spare_threads() || self.groups().is_multiple_of(self.slots);
+        let no_spare_rows = self.skips_spare_threads() || !self.has_spare_threads();
         let (chunks, per_trip) = (extent / self.width, self.lanes * self.unroll);
-        no_spare_rows && chunks.is_multiple_of(if chunks <= per_trip { self.lanes } else { per_trip })
+        !self.is_general
+            && no_spare_rows
+            && chunks.is_multiple_of(if chunks <= per_trip { self.lanes } else { per_trip })
     }
 
     /// The lanes of a row that one warp holds, and so the number of warps that hold a row.

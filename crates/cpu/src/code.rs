@@ -1,10 +1,13 @@
 //! A program's kernels as machine code: compiling, running and freeing it.
 
+use std::collections::HashMap;
 use std::fmt::Display;
+use std::sync::Arc;
 
-use cranelift_codegen::Context;
+use cranelift_codegen::ir::Function;
 use cranelift_codegen::isa::{self, OwnedTargetIsa};
 use cranelift_codegen::settings::{self, Configurable};
+use cranelift_codegen::{CompiledCode, Context};
 use cranelift_jit::{JITBuilder, JITModule};
 use cranelift_module::{FuncId, Module, ModuleError, ModuleReloc, default_libcall_names};
 use ferrox_kernel::Kernel;
@@ -17,10 +20,22 @@ use crate::lower::lower;
 /// Enough for a thread that finishes early to find more to do.
 const TASKS_PER_THREAD: u32 = 8;
 
+/// How many compiled kernels are kept for later programs.
+const REMEMBERED_KERNELS: usize = 512;
+
 type Entry = unsafe extern "C" fn(buffers: *const usize, scalars: *const i64, first_block: u32, end_block: u32);
 
 /// An instruction set, with the settings that kernels are compiled under.
-pub(crate) struct Isa(OwnedTargetIsa);
+pub(crate) struct Isa {
+    target: OwnedTargetIsa,
+    /// Kernels that take their sizes as arguments, and so recur in other programs.
+    remembered: Mutex<HashMap<Kernel, Arc<Compiled>>>,
+}
+
+struct Compiled {
+    function: Function,
+    code: CompiledCode,
+}
 
 impl Isa {
     pub fn new(processor: isa::Builder) -> Result<Self> {
@@ -34,13 +49,31 @@ impl Isa {
             ("probestack_strategy", "inline"),
         ];
         choices.into_iter().try_for_each(|(name, value)| flags.set(name, value)).map_err(internal)?;
-        processor.finish(settings::Flags::new(flags)).map(Self).map_err(internal)
+        Ok(Self {
+            target: processor.finish(settings::Flags::new(flags)).map_err(internal)?,
+            remembered: Mutex::default(),
+        })
     }
 
-    fn compile(&self, kernel: &Kernel) -> Result<Context> {
-        let mut context = Context::for_function(lower(kernel, &*self.0)?);
-        context.compile(&*self.0, &mut Default::default()).map_err(|error| internal(format!("{:?}", error.inner)))?;
-        Ok(context)
+    fn compile(&self, kernel: &Kernel) -> Result<Arc<Compiled>> {
+        let may_recur = kernel.scalars > 0;
+        if may_recur && let Some(compiled) = self.remembered.lock().get(kernel) {
+            return Ok(compiled.clone());
+        }
+        let _span = tracing::debug_span!("generate machine code").entered();
+        let (target, mut controls) = (&*self.target, Default::default());
+        let mut context = Context::for_function(lower(kernel, target)?);
+        context.compile(target, &mut controls).map_err(|error| internal(format!("{:?}", error.inner)))?;
+        let code = context.take_compiled_code().expect("the function has been compiled");
+        let compiled = Arc::new(Compiled { function: context.func, code });
+        if may_recur {
+            let mut remembered = self.remembered.lock();
+            if remembered.len() >= REMEMBERED_KERNELS {
+                remembered.clear();
+            }
+            remembered.insert(kernel.clone(), compiled.clone());
+        }
+        Ok(compiled)
     }
 }
 
@@ -52,14 +85,14 @@ pub(crate) struct Code {
 
 impl Code {
     pub fn compile(isa: &Isa, kernels: &[&Kernel]) -> Result<Self> {
-        let compiled: Vec<Context> = (kernels.par_iter())
+        let compiled: Vec<Arc<Compiled>> = (kernels.par_iter())
             .map(|kernel| isa.compile(kernel).map_err(|error| error.within(format_args!("kernel {}", kernel.name))))
             .collect::<Result<_>>()?;
-        let mut builder = JITBuilder::with_isa(isa.0.clone(), default_libcall_names());
+        let mut builder = JITBuilder::with_isa(isa.target.clone(), default_libcall_names());
         builder.symbols(library());
         let mut code = Self { entries: Vec::new(), module: Mutex::new(None) };
         let module = code.module.get_mut().insert(JITModule::new(builder));
-        let ids: Vec<_> = compiled.iter().map(|context| define(module, context)).collect::<Result<_>>()?;
+        let ids: Vec<_> = compiled.iter().map(|compiled| define(module, compiled)).collect::<Result<_>>()?;
         module.finalize_definitions().map_err(module_error)?;
         // SAFETY: `lower` gives each function the signature of `Entry`, in the platform's calling convention.
         let entry = |id| unsafe { std::mem::transmute::<*const u8, Entry>(module.get_finalized_function(id)) };
@@ -92,11 +125,10 @@ impl Drop for Code {
     }
 }
 
-fn define(module: &mut JITModule, context: &Context) -> Result<FuncId> {
-    let id = module.declare_anonymous_function(&context.func.signature).map_err(module_error)?;
-    let buffer = &context.compiled_code().expect("the function has been compiled").buffer;
-    let relocations: Vec<_> =
-        buffer.relocs().iter().map(|r| ModuleReloc::from_mach_reloc(r, &context.func, id)).collect();
+fn define(module: &mut JITModule, Compiled { function, code }: &Compiled) -> Result<FuncId> {
+    let id = module.declare_anonymous_function(&function.signature).map_err(module_error)?;
+    let buffer = &code.buffer;
+    let relocations: Vec<_> = buffer.relocs().iter().map(|r| ModuleReloc::from_mach_reloc(r, function, id)).collect();
     module.define_function_bytes(id, buffer.alignment.into(), buffer.data(), &relocations).map_err(module_error)?;
     Ok(id)
 }

@@ -6,6 +6,7 @@
 mod builder;
 mod early;
 mod ir;
+mod lift;
 mod print;
 mod prune;
 mod sequence;

@@ -76,9 +76,15 @@ struct Emitter<'a> {
 }
 
 /// `None` if the fusion has no plan; the fuser only makes fusions that do.
-pub fn emit(fusion: &Graph, target: &Target) -> Option<FusedKernel> {
+///
+/// A brief kernel may take up to `spare_seconds` longer, in order to differ only in constants from that of other sizes.
+pub fn emit(fusion: &Graph, target: &Target, spare_seconds: f64) -> Option<FusedKernel> {
     let is_input = |value| matches!(fusion.producer(value).op, Op::Parameter(..));
-    let mut plan = plan(Group { graph: fusion, outputs: fusion.results(), is_input: &is_input }, target)?;
+    let group = Group { graph: fusion, outputs: fusion.results(), is_input: &is_input };
+    let mut plan = plan(group, target)?;
+    if spare_seconds > 0.0 && target.is_gpu() && plan.tiles.is_none() {
+        plan.generalise(group, (plan.estimate.seconds + spare_seconds).min(BRIEF_SECONDS), target);
+    }
     let sharing = (0..fusion.results().len()).map(|output| sharing(fusion, &mut plan, output)).collect_vec();
 
     let (blocks, threads) = plan.launch();

@@ -21,7 +21,8 @@ impl Emitter<'_> {
     pub(super) fn kernel(&mut self, survey: &Survey) {
         let schedule = self.schedule;
         let (thread, block) = (self.b.thread(), self.b.block());
-        let (thread, block) = (self.bind(thread, schedule.threads()), self.bind(block, schedule.blocks()));
+        let blocks = schedule.blocks().max(if schedule.is_general && schedule.slots > 1 { 2 } else { 1 });
+        let (thread, block) = (self.bind(thread, schedule.threads()), self.bind(block, blocks));
         let minor = if schedule.rows_fastest { schedule.slots } else { schedule.lanes } as i64;
         let (slow, fast) = (self.indices.div(thread, minor), self.indices.rem(thread, minor));
         (self.slot, self.lane) = if schedule.rows_fastest { (fast, slow) } else { (slow, fast) };
@@ -38,7 +39,7 @@ impl Emitter<'_> {
                 emitter.prefetch_row(survey, group.plus(1));
                 emitter.round(survey, group, sums)
             })
-        } else if schedule.groups().is_multiple_of(schedule.slots) {
+        } else if !schedule.has_spare_threads() {
             let group = self.bind(first, schedule.groups());
             self.round(survey, group, sums)
         } else {
@@ -53,7 +54,7 @@ impl Emitter<'_> {
     fn prefetch_row(&mut self, survey: &Survey, row: Index) {
         /// The rows that all blocks have in hand must fit in the cache together.
         const MOST_BYTES: usize = 128 << 10;
-        if self.schedule.lanes == 1 || self.schedule.rows_fastest {
+        if self.schedule.lanes == 1 || self.schedule.rows_fastest || self.schedule.is_general {
             return;
         }
         let (graph, row) = (self.graph, self.indices.confine(row, survey.rows));

@@ -10,6 +10,7 @@ use itertools::Itertools;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
+use super::sizes;
 use crate::CompileError;
 
 /// An op and the types of its operands, which together decide its kernels.
@@ -26,15 +27,21 @@ pub struct Generated {
 
 pub struct Kernels {
     pub distinct: Vec<Arc<Kernel>>,
+    /// Whether they take their sizes as arguments, so that programs of other shapes share them.
+    pub take_sizes: bool,
     generated: FxHashMap<Key, Generated>,
 }
 
 impl Kernels {
     pub fn generate(graph: &Graph, target: &Target) -> Result<Self, CompileError> {
+        let _span = tracing::debug_span!("generate kernels").entered();
         let mut keys = Vec::new();
         collect_keys(graph, &mut keys);
         let keys = keys.into_iter().unique().collect_vec();
-        let mut generated = keys.par_iter().map(|key| generate(key, target)).collect::<Result<Vec<_>, _>>()?;
+        let spare_seconds = sizes::spare_seconds(graph);
+        let generated = keys.par_iter().map(|key| generate(key, target, spare_seconds.unwrap_or(0.0)));
+        let mut generated = generated.collect::<Result<Vec<_>, _>>()?;
+        let take_sizes = spare_seconds.is_some() && sizes::lift(graph, &mut generated, target);
 
         let (mut distinct, mut indices) = (Vec::new(), FxHashMap::<Arc<Kernel>, usize>::default());
         for Generated { sequence, kernels, .. } in &mut generated {
@@ -45,7 +52,7 @@ impl Kernels {
                 })
             }));
         }
-        Ok(Self { distinct, generated: keys.into_iter().zip(generated).collect() })
+        Ok(Self { distinct, take_sizes, generated: keys.into_iter().zip(generated).collect() })
     }
 
     pub fn of(&self, graph: &Graph, node: &Node) -> Option<&Generated> {
@@ -93,7 +100,7 @@ fn collect_keys(graph: &Graph, keys: &mut Vec<Key>) {
     }
 }
 
-fn generate((op, operands): &Key, target: &Target) -> Result<Generated, CompileError> {
+fn generate((op, operands): &Key, target: &Target, spare_seconds: f64) -> Result<Generated, CompileError> {
     let (sequence, sharing, estimate) = match op {
         Op::Sort { axis, comparator } => {
             (ferrox_algorithms::sort(operands, *axis, comparator, target), Vec::new(), None)
@@ -101,7 +108,7 @@ fn generate((op, operands): &Key, target: &Target) -> Result<Generated, CompileE
         Op::Fusion(body) | Op::Slices { body, .. } => {
             let fused = match op {
                 Op::Slices { slicing, .. } => ferrox_codegen::emit_slices(slicing, body, target).ok(),
-                _ => ferrox_codegen::emit(body, target),
+                _ => ferrox_codegen::emit(body, target, spare_seconds),
             };
             let fused = fused.ok_or_else(|| CompileError::Internal(format!("no kernel for {body}")))?;
             let buffers = (0..body.parameters().len())
@@ -112,7 +119,7 @@ fn generate((op, operands): &Key, target: &Target) -> Result<Generated, CompileE
             (Sequence { steps: vec![step], scratch_bytes: Vec::new() }, fused.sharing, fused.estimate)
         }
         Op::Batch { count, body } => {
-            return Ok(batch(generate(&(Op::Fusion(body.clone()), Vec::new()), target)?, *count, target));
+            return Ok(batch(generate(&(Op::Fusion(body.clone()), Vec::new()), target, 0.0)?, *count, target));
         }
         _ => unreachable!("{} has no key", op.name()),
     };

@@ -4,6 +4,7 @@ mod arena;
 mod buffers;
 mod kernels;
 mod moves;
+mod sizes;
 mod thunks;
 mod variants;
 
@@ -43,6 +44,8 @@ pub fn run(module: &Module, graph: &Graph, target: &Target) -> Result<Program, C
         allocations.iter().enumerate().map(|(index, allocation)| buffers.whole(index, allocation.bytes)).collect_vec();
     let destinations = results.iter().map(|result| whole[result.allocation]).collect_vec();
     let settled = whole.iter().zip(&module.donations).filter(|(_, donation)| **donation == Donation::Kept);
+    // Which buffers are worth reading early depends on their sizes.
+    let settled = settled.filter(|_| !kernels.take_sizes);
     let (settled, variants) = (settled.map(|(&buffer, _)| buffer).collect(), Variants::new(&kernels.distinct, target));
     let mut lowering = Lowering { kernels: &kernels, variants, buffers, settled, loops: 0, thunks: 0 };
     let mut root = lowering.region(graph, &whole[..parameters.len()], &destinations)?;

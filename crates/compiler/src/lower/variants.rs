@@ -43,6 +43,7 @@ impl<'a> Variants<'a> {
     }
 
     pub fn compile(self) -> Vec<Arc<CompiledKernel>> {
+        let _span = tracing::debug_span!("emit PTX").entered();
         let variants = self.indices.into_iter().sorted_by_key(|&(_, index)| index).collect_vec();
         let compile = |((kernel, early), _): ((usize, Vec<usize>), usize)| {
             let mut ir = Kernel::clone(&self.kernels[kernel]);

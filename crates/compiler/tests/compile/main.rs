@@ -7,6 +7,7 @@ mod op_costs;
 mod products;
 mod scans;
 mod simplify;
+mod sizes;
 
 use ferrox_ir::Module;
 use ferrox_program::{Program, ThunkKind};
