@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use itertools::Itertools;
 use parking_lot::Mutex;
 use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
@@ -19,6 +20,8 @@ pub struct Timings {
 
 struct Span {
     name: String,
+    /// Whether it is a step within a stage, or beside it. There may be many of one name, on several threads.
+    is_detail: bool,
     start: Instant,
     length: Duration,
 }
@@ -33,23 +36,46 @@ impl Timings {
 
     pub fn print(&self, out: &mut dyn Write) -> io::Result<()> {
         let spans = self.spans.lock();
-        let mut rows = spans.iter().map(|span| (&*span.name, span.length)).chain([("total", self.start.elapsed())]);
-        rows.try_for_each(|(name, length)| writeln!(out, "{name:<24} {:>9.2} ms", length.as_secs_f64() * 1e3))
+        let named = spans.iter().into_group_map_by(|span| &span.name);
+        for Span { name, is_detail, .. } in spans.iter().unique_by(|span| &span.name) {
+            let (all, indent) = (&named[name], if *is_detail { "  " } else { "" });
+            let times = if all.len() > 1 { format!(" in {} parts", all.len()) } else { String::new() };
+            writeln!(out, "{}{times}", row(&format!("{indent}{name}"), covered(all)))?;
+        }
+        writeln!(out, "{}", row("total", self.start.elapsed()))
     }
+}
+
+fn row(name: &str, length: Duration) -> String {
+    format!("{name:<24} {:>9.2} ms", length.as_secs_f64() * 1e3)
+}
+
+/// For how long any of `spans`, which are in the order of their starts, was open.
+fn covered(spans: &[&Span]) -> Duration {
+    let (mut total, mut reached) = (Duration::ZERO, spans[0].start);
+    for span in spans {
+        let end = span.start + span.length;
+        total += end.saturating_duration_since(reached.max(span.start));
+        reached = reached.max(end);
+    }
+    total
 }
 
 impl Subscriber for Timings {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_span() && *metadata.level() <= Level::INFO
+        metadata.is_span() && *metadata.level() <= Level::DEBUG
     }
 
     fn new_span(&self, attributes: &Attributes<'_>) -> Id {
         let mut name = attributes.metadata().name().to_owned();
-        attributes.record(&mut |_: &Field, value: &dyn std::fmt::Debug| {
-            name = format!("{name} {}", format!("{value:?}").trim_matches('"'));
+        let is_detail = *attributes.metadata().level() > Level::INFO;
+        attributes.record(&mut |field: &Field, value: &dyn std::fmt::Debug| {
+            if field.name() == "name" {
+                name = format!("{name} {}", format!("{value:?}").trim_matches('"'));
+            }
         });
         let mut spans = self.spans.lock();
-        spans.push(Span { name, start: Instant::now(), length: Duration::ZERO });
+        spans.push(Span { name, is_detail, start: Instant::now(), length: Duration::ZERO });
         Id::from_u64(spans.len() as u64)
     }
 

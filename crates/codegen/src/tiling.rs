@@ -90,13 +90,11 @@ impl Tiling {
                 continue;
             }
             let steps = products.sweeps.iter().map(|sweep| plain.step(products, sweep)).collect_vec();
-            for (rows, columns, slices) in iproduct!([1, 2, 4], [1, 2, 4], 1..=most_steps.min(MOST_WARPS)) {
-                let tiling = Self { warps: [rows, columns], slices, ..plain };
-                if tiling.threads() <= MOST_WARPS * WARP
-                    && !tiling.is_wasteful(products)
-                    && !tiling.splits_sectors(products)
-                {
-                    let offer = tiling
+            let wholes =
+                iproduct!([1, 2, 4], [1, 2, 4]).map(|(rows, columns)| Self { warps: [rows, columns], ..plain });
+            for whole in wholes.filter(|whole| !whole.is_wasteful(products) && !whole.splits_sectors(products)) {
+                for slices in 1..=most_steps.min(MOST_WARPS * WARP / whole.threads()) {
+                    let offer = Self { slices, ..whole }
                         .unrolled(products, &steps)
                         .and_then(|tiling| Some((tiling, tiling.predict(products, &steps, bytes, target)?)));
                     best = best.into_iter().chain(offer).min_by(|a, b| a.1.seconds.total_cmp(&b.1.seconds));

@@ -56,6 +56,7 @@ impl Graph {
         self.nodes.iter()
     }
 
+    #[inline]
     pub fn node(&self, id: NodeId) -> &Node {
         &self.nodes[id]
     }
@@ -72,6 +73,7 @@ impl Graph {
         &self.results
     }
 
+    #[inline]
     pub fn ty(&self, value: Value) -> &TensorType {
         &self.values[value].0
     }
@@ -80,10 +82,12 @@ impl Graph {
         values.iter().map(|&value| self.ty(value).clone()).collect()
     }
 
+    #[inline]
     pub fn producer_id(&self, value: Value) -> NodeId {
         self.values[value].1
     }
 
+    #[inline]
     pub fn producer(&self, value: Value) -> &Node {
         &self.nodes[self.producer_id(value)]
     }

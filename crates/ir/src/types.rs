@@ -163,6 +163,7 @@ impl TensorType {
         self.dims.len()
     }
 
+    #[inline]
     pub fn count(&self) -> usize {
         self.dims.iter().product()
     }

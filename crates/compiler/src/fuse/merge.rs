@@ -69,6 +69,7 @@ impl Eq for Offer {}
 
 impl Clusters<'_> {
     pub fn merge(&mut self, partners: Partners) {
+        let _span = tracing::debug_span!("merge").entered();
         loop {
             let fresh = self.pairs(partners).into_iter().filter(|&pair| self.tried.insert(pair)).collect_vec();
             let offers: Vec<_> = fresh.par_iter().with_min_len(8).filter_map(|&pair| self.offer(pair)).collect();

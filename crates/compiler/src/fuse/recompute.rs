@@ -2,18 +2,31 @@
 
 use ferrox_codegen::{UNROLLED, in_place_targets, launch_seconds};
 use ferrox_ir::{NodeId, Op};
+use itertools::Itertools;
+use rayon::prelude::*;
 
 use super::clusters::{Cluster, ClusterId, Clusters, MOST_CODE};
 
 impl Clusters<'_> {
     /// Takes the roots in order, so that each decision knows what its value is computed from.
     pub fn recompute(&mut self, counts_launches: bool) {
-        for (root, _) in self.graph.nodes() {
-            for (id, replacement) in self.without(root, counts_launches).unwrap_or_default() {
+        let _span = tracing::debug_span!("recompute").entered();
+        let roots = self.graph.nodes().map(|(id, _)| id).filter(|&id| self.owners[id].is_some()).collect_vec();
+        // Most decisions are out of reach of the earlier ones, so all are first made in parallel.
+        let decide = |&root: &NodeId| (root, self.involved(root), self.without(root, counts_launches));
+        let forecasts: Vec<_> = roots.par_iter().with_min_len(16).map(decide).collect();
+        for (root, involved, forecast) in forecasts {
+            let changes = if involved == self.involved(root) { forecast } else { self.without(root, counts_launches) };
+            for (id, replacement) in changes.unwrap_or_default() {
                 let rank = self.remove(id).rank;
                 replacement.map(|cluster| self.add(Cluster { rank, ..cluster }));
             }
         }
+    }
+
+    /// The clusters that the decision about a root depends on: its own, and those that read it.
+    fn involved(&self, root: NodeId) -> Vec<ClusterId> {
+        self.owners[root].iter().chain(&self.readers[self.graph.node(root).result()]).copied().collect()
     }
 
     /// The clusters that would replace the root's own and its readers, if they would be faster.
