@@ -100,7 +100,10 @@ def measure_fresh(platform: str, name: str, cli: argparse.Namespace) -> Record:
             "JAX_ENABLE_COMPILATION_CACHE": "false",
             "CUDA_CACHE_DISABLE": "1",
             "XDG_CACHE_HOME": scratch,
+            "FERROX_CACHE": "1",
         }
+        if cli.no_autotuning:
+            env["XLA_FLAGS"] = f"{env.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0".strip()
         out = Path(scratch, "record.json")
         command = [sys.executable, __file__, "--platform", platform, "--only", name, "--size", cli.size]
         command += ["--workloads", str(cli.workloads), "--options", cli.options, "--worker", str(out)]
@@ -158,15 +161,19 @@ def main() -> int:
     parser.add_argument("--timeout", type=float, default=180, help="seconds for one measurement")
     parser.add_argument("--check-only", action="store_true", help="one call: judge results, not times")
     parser.add_argument("--save", type=Path, help="write the figures of --platform here")
+    parser.add_argument("--save-against", type=Path, help="write the figures of --against here")
+    parser.add_argument("--no-autotuning", action="store_true", help="turn XLA's autotuning off")
     parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
     cli = parser.parse_args()
+    if cli.no_autotuning and cli.against == "stored":
+        parser.error("the stored figures are with autotuning")
     if cli.worker:
         record = measure(cli.workloads, cli.only, cli.size, json.loads(cli.options), cli.check_only)
         cli.worker.write_text(json.dumps(record))
         return 0
 
     names = cli.only.split(",") if cli.only else sorted(p.stem for p in cli.workloads.glob("[!_]*.py"))
-    records, speedups = {}, []
+    records, others, speedups = {}, {}, []
     for name in names:
         records[name] = measure_fresh(cli.platform, name, cli)
         if cli.against == "stored":
@@ -175,8 +182,10 @@ def main() -> int:
             theirs = cli.against and measure_fresh(cli.against, name, cli)
         if speedup := report(name, records[name], theirs):
             speedups.append(speedup)
-        if cli.save:
-            cli.save.write_text(json.dumps(records, separators=(",", ":")))
+        others[name] = theirs or {}
+        for path, figures in ((cli.save, records), (cli.save_against, others)):
+            if path:
+                path.write_text(json.dumps(figures, separators=(",", ":")))
 
     summary = f"{len(speedups)} passed, {len(names) - len(speedups)} failed"
     if cli.against and speedups:

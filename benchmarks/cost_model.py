@@ -42,7 +42,7 @@ def measure(name: str, size: str, scratch: Path) -> None:
 
 def measure_fresh(name: str, cli: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     command = [sys.executable, __file__, "--only", name, "--size", cli.size, "--worker", str(scratch)]
-    env = os.environ | {"JAX_PLATFORMS": "ferrox"}
+    env = os.environ | {"JAX_PLATFORMS": "ferrox", "FERROX_CACHE": "0"}
     try:
         done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=cli.timeout)
     except subprocess.TimeoutExpired:
