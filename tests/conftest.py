@@ -3,3 +3,4 @@
 import os
 
 os.environ["JAX_PLATFORMS"] = "ferrox"
+os.environ["FERROX_CACHE"] = "0"

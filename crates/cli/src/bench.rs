@@ -31,6 +31,7 @@ pub struct Bench {
 
 impl Bench {
     pub fn run(self, out: &mut dyn Write) -> Result<()> {
+        ferrox_cache::turn_off();
         let (bytes, device) = (files::read(&self.program.path)?, program::device()?);
         let start = Instant::now();
         let executable = self.program.open_on(&device, &bytes)?;

@@ -22,7 +22,7 @@ pub struct Compile {
     /// Compile for this GPU, such as sm_90 or H100, which need not be present [default: this machine's device]
     #[arg(long, value_name = "GPU")]
     target: Option<String>,
-    /// Print the time that each stage took
+    /// Print the time that each stage took, without the cache
     #[arg(long)]
     timings: bool,
 }
@@ -33,6 +33,9 @@ impl Compile {
         let is_input = fs::canonicalize(&self.output)
             .is_ok_and(|output| fs::canonicalize(&self.program.path).is_ok_and(|input| input == output));
         ensure!(saved.is_some() || !is_input, "the output would replace the source, {}", self.program.name());
+        if self.timings {
+            ferrox_cache::turn_off();
+        }
         let timings = self.timings.then(Timings::start).transpose()?;
         let (bytes, device) = match &self.target {
             Some(gpu) => {

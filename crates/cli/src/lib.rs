@@ -4,6 +4,7 @@
 
 mod arrays;
 mod bench;
+mod cache;
 mod compile;
 mod devices;
 mod files;
@@ -32,6 +33,7 @@ enum Command {
     Inspect(inspect::Inspect),
     Profile(profile::ProfileCommand),
     ProfileOps(profile_ops::ProfileOps),
+    Cache(cache::Cache),
 }
 
 impl Command {
@@ -44,6 +46,7 @@ impl Command {
             Self::Inspect(command) => command.run(out),
             Self::Profile(command) => command.run(out),
             Self::ProfileOps(command) => command.run(out),
+            Self::Cache(command) => command.run(out),
         }
     }
 }

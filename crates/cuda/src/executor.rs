@@ -54,12 +54,12 @@ impl Gpu {
         let _active = context.activate()?;
         let gpu: &'static Self = Box::leak(Box::new(Self {
             driver,
-            target,
             stream: Stream::new()?,
             allocator: Allocator::new(context.card())?,
             transfers: Transfers::default(),
             completions: Completions::start()?,
-            kernels: KernelCache::new()?,
+            kernels: KernelCache::new(&target.name, driver)?,
+            target,
             gemms: GemmLibrary::new(gemm_library)?,
             convolutions,
             routines,

@@ -67,8 +67,9 @@ impl Client {
         }
     }
 
-    /// Opens `backend`, whatever the environment says.
+    /// Opens `backend`, whatever `FERROX_DEVICE` says.
     pub fn with_backend(backend: Backend) -> Result<Self> {
+        ferrox_cache::open().map_err(Error::invalid)?;
         Ok(Self { devices: vec![Device { inner: guarded(|| backend.open(0))?, backend }] })
     }
 

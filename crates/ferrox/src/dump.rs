@@ -18,8 +18,8 @@ impl Dump {
     /// The folder is named by process and count, never by the program's own text.
     pub fn from_environment() -> Result<Option<Self>> {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
-        let Some(root) = env::var_os("FERROX_DUMP").filter(|root| !root.is_empty()) else { return Ok(None) };
-        let folder = Path::new(&root).join(format!("{}-{:04}", process::id(), COUNT.fetch_add(1, Ordering::Relaxed)));
+        let Some(root) = root() else { return Ok(None) };
+        let folder = root.join(format!("{}-{:04}", process::id(), COUNT.fetch_add(1, Ordering::Relaxed)));
         fs::create_dir_all(&folder).map_err(|error| failure(&folder, &error))?;
         Ok(Some(Self { folder }))
     }
@@ -49,6 +49,11 @@ impl Dump {
         let path = self.folder.join(name);
         fs::write(&path, contents).map_err(|error| failure(&path, &error))
     }
+}
+
+/// The folder that `FERROX_DUMP` names.
+pub(crate) fn root() -> Option<PathBuf> {
+    env::var_os("FERROX_DUMP").filter(|root| !root.is_empty()).map(PathBuf::from)
 }
 
 fn failure(path: &Path, error: &io::Error) -> Error {

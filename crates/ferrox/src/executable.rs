@@ -8,6 +8,7 @@ use ferrox_program::Program;
 use ferrox_runtime::LoadedProgram;
 use ferrox_target::Target;
 
+use crate::cache::find_or_build;
 use crate::dump::Dump;
 use crate::error::{catch_panic, guarded};
 use crate::saved::stablehlo_of;
@@ -34,15 +35,15 @@ impl Executable {
     pub(crate) fn compile(device: &Device, program: &[u8], origin: &str) -> Result<Self> {
         with_large_stack(|| {
             let source = stablehlo_of(program)?;
-            Self::new(device, build(&source, origin, device.inner.target())?, source.into())
+            Self::new(device, find_or_build(&source, origin, device.inner.target())?, source.into())
         })
     }
 
-    pub(crate) fn new(device: &Device, program: Program, source: Box<[u8]>) -> Result<Self> {
+    pub(crate) fn new(device: &Device, program: Arc<Program>, source: Box<[u8]>) -> Result<Self> {
         Ok(Self(Arc::new(Compiled {
             parameters: program.parameters.iter().cloned().map(Shape).collect(),
             results: program.results.iter().map(|result| Shape(result.ty.clone())).collect(),
-            loaded: guarded(|| device.inner.load(Arc::new(program)))?,
+            loaded: tracing::info_span!("load").in_scope(|| guarded(|| device.inner.load(program)))?,
             source,
         })))
     }

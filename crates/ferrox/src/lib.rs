@@ -14,6 +14,8 @@
 //! | Variable | Meaning |
 //! | --- | --- |
 //! | `FERROX_DEVICE` | `auto` (the default), `cuda`, `cpu` or `sim`: see [`Backend`] |
+//! | `FERROX_CACHE` | The folder that keeps compiled code between processes, or `0` for none. The default is `ferrox` in `$XDG_CACHE_HOME` or `~/.cache` |
+//! | `FERROX_CACHE_MIB` | The most that it may hold; by default 1024 |
 //! | `FERROX_DUMP` | A folder that gets each compiled program's input, IR, thunks and PTX |
 //! | `FERROX_OP_PROFILES` | A file of op costs for the cost model, as `ferrox profile-ops` writes it |
 
@@ -22,6 +24,7 @@
 
 mod api_trace;
 mod buffer;
+mod cache;
 mod client;
 mod device;
 mod device_time;

@@ -61,7 +61,7 @@ fn load(device: &Device, bytes: &[u8], accepts: impl Fn(&Target) -> bool + Sync)
         };
         require_libraries(&program, present)?;
         device.inner.adopt(&program, &cubins);
-        Executable::new(device, program, saved.source.into())
+        Executable::new(device, program.into(), saved.source.into())
     })
 }
 

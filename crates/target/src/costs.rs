@@ -37,6 +37,11 @@ impl Target {
 }
 
 impl OpCosts {
+    /// The whole table, row by row.
+    pub fn all(&self) -> &[f32] {
+        self.0.as_flattened()
+    }
+
     fn new(profile: &OpProfile) -> Self {
         let addition = profile.get(&(BinaryOp::Add.name(), ElementType::F32));
         let unit_cycles = addition.map(|row| row.clock_cycles as f64).filter(|&cycles| cycles > 0.0);

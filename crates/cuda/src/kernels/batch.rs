@@ -23,7 +23,7 @@ pub struct Source {
 pub struct Batch {
     gpu: &'static Gpu,
     sources: Vec<Source>,
-    /// From a saved program.
+    /// From a saved program, or the cache on disk.
     given: Option<Arc<[u8]>>,
     loaded: OnceLock<Result<Loaded>>,
 }
@@ -50,7 +50,10 @@ pub fn share_out(mut sources: Vec<Source>, threads: usize) -> Vec<Vec<Source>> {
 pub fn assemble(gpu: &Gpu, sources: &[Source]) -> Result<Arc<[u8]>> {
     let _span = tracing::debug_span!("assemble", kernels = sources.len()).entered();
     let _active = gpu.context.activate()?;
-    Ok(code::assemble(&merge(sources)?)?.into())
+    let cubin: Arc<[u8]> = code::assemble(&merge(sources)?)?.into();
+    let (assembler, sources, saved) = (gpu.kernels.assembler, sources.to_vec(), cubin.clone());
+    ferrox_cache::write_later(move |store| assembler.save(store, &sources, &saved));
+    Ok(cubin)
 }
 
 impl Batch {
@@ -95,6 +98,7 @@ impl Batch {
     }
 
     fn load(&self, cubin: Arc<[u8]>) -> Result<Loaded> {
+        let _span = tracing::debug_span!("load a cubin").entered();
         let _active = self.gpu.context.activate()?;
         let image = Image::load(&cubin)?;
         let functions = entry_names(&self.sources).map(|name| image.function(&name)).collect::<Result<_>>()?;

@@ -10,7 +10,6 @@ use rayon::prelude::*;
 
 use super::batch::{self, Batch, Source};
 use super::{Kernel, KernelCache};
-use crate::background;
 use crate::executor::Gpu;
 
 impl KernelCache {
@@ -42,14 +41,6 @@ impl KernelCache {
             Some(Source { name: kernel.ir.name.clone(), ptx: kernel.ptx.as_deref()?.into() })
         };
         let Some(sources) = cubin.kernels.iter().map(source).collect() else { return };
-        let batch = Arc::new(Batch::assembled(gpu, sources, cubin.image.clone()));
-        let mut generations = self.generations.lock();
-        let new = batch.sources().iter().positions(|source| !generations.renew(&source.ptx)).collect_vec();
-        for &index in &new {
-            generations.insert(Arc::new(Kernel { batch: batch.clone(), index, alone: Default::default() }));
-        }
-        if !new.is_empty() {
-            self.assemblers.spawn_fifo(background::counted(move || drop(batch.functions())));
-        }
+        self.start(&mut self.generations.lock(), Batch::assembled(gpu, sources, cubin.image.clone()));
     }
 }

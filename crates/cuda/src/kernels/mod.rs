@@ -1,7 +1,8 @@
-//! Programs' kernels: assembled in parallel, and kept by their text.
+//! Programs' kernels: assembled in parallel, and kept by their text, in memory and on disk.
 
 mod batch;
 mod cubins;
+mod disk;
 
 use std::collections::{HashMap, HashSet};
 use std::mem;
@@ -9,11 +10,14 @@ use std::sync::{Arc, OnceLock};
 
 use ferrox_program::CompiledKernel;
 use ferrox_runtime::{Error, Result};
+use itertools::Itertools;
 use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use self::batch::{Batch, Source};
+use self::disk::Assembler;
 use crate::background;
+use crate::driver::Version;
 use crate::driver::code::Function;
 use crate::executor::Gpu;
 
@@ -25,6 +29,7 @@ const STACK_BYTES: usize = 16 << 20;
 pub struct KernelCache {
     /// Not the global pool, so that the compiler never waits behind assembly.
     assemblers: ThreadPool,
+    assembler: Assembler,
     generations: Mutex<Generations>,
 }
 
@@ -44,11 +49,11 @@ pub struct Kernel {
 }
 
 impl KernelCache {
-    pub fn new() -> Result<Self> {
+    pub fn new(card: &str, driver: Version) -> Result<Self> {
         let builder = ThreadPoolBuilder::new().thread_name(|_| "ferrox-assemble".into()).stack_size(STACK_BYTES);
         let assemblers =
             builder.build().map_err(|error| Error::unavailable(format!("cannot start threads: {error}")))?;
-        Ok(Self { assemblers, generations: Mutex::default() })
+        Ok(Self { assemblers, assembler: Assembler::new(card, driver), generations: Mutex::default() })
     }
 
     /// Returns at once, and assembles in the background those that are new.
@@ -63,13 +68,22 @@ impl KernelCache {
         let mut generations = self.generations.lock();
         let mut seen = HashSet::new();
         let new = kernels.iter().zip(&texts).filter(|(_, ptx)| !generations.renew(ptx) && seen.insert(**ptx));
-        let new = new.map(|(kernel, &ptx)| Source { name: kernel.ir.name.clone(), ptx: ptx.into() }).collect();
-        for sources in batch::share_out(new, self.assemblers.current_num_threads()) {
-            let batch = Arc::new(Batch::new(gpu, sources));
-            for index in 0..batch.sources().len() {
-                generations.insert(Arc::new(Kernel { batch: batch.clone(), index, alone: OnceLock::new() }));
+        let mut new = new.collect_vec();
+        if let Some(store) = ferrox_cache::current() {
+            let _span = tracing::debug_span!("search for cubins").entered();
+            for (_, ptx) in &new {
+                if !generations.renew(ptx)
+                    && let Some((sources, cubin)) = self.assembler.find(store, ptx)
+                {
+                    self.start(&mut generations, Batch::assembled(gpu, sources, cubin.into()));
+                }
             }
-            self.assemblers.spawn_fifo(background::counted(move || drop(batch.functions())));
+            new.retain(|(_, ptx)| !generations.renew(ptx));
+        }
+        let new =
+            new.into_iter().map(|(kernel, &ptx)| Source { name: kernel.ir.name.clone(), ptx: ptx.into() }).collect();
+        for sources in batch::share_out(new, self.assemblers.current_num_threads()) {
+            self.start(&mut generations, Batch::new(gpu, sources));
         }
         let kernels = texts.iter().map(|&ptx| generations.young[ptx].clone()).collect();
         if generations.young_bytes > GENERATION_BYTES {
@@ -78,6 +92,18 @@ impl KernelCache {
             self.assemblers.spawn(move || drop(old));
         }
         Ok(kernels)
+    }
+
+    /// Caches those of the batch's kernels that are new and, if there are any, loads it in the background.
+    fn start(&self, generations: &mut Generations, batch: Batch) {
+        let batch = Arc::new(batch);
+        let new = batch.sources().iter().positions(|source| !generations.renew(&source.ptx)).collect_vec();
+        for &index in &new {
+            generations.insert(Arc::new(Kernel { batch: batch.clone(), index, alone: OnceLock::new() }));
+        }
+        if !new.is_empty() {
+            self.assemblers.spawn_fifo(background::counted(move || drop(batch.functions())));
+        }
     }
 }
 
