@@ -132,6 +132,7 @@ impl Lowering<'_> {
                 Statement::Ballot { .. } => return Err(gpu_only("a ballot")),
                 Statement::Shuffle { .. } | Statement::ShuffleFrom { .. } => return Err(gpu_only("a shuffle")),
                 Statement::Mma(_) => return Err(gpu_only("a tensor-core product")),
+                Statement::Tile(_) => return Err(gpu_only("a statement on tiles")),
                 Statement::Barrier => {}
                 Statement::If { condition, then, otherwise } => {
                     let [taken, skipped, join] = [(); 3].map(|()| self.b.create_block());

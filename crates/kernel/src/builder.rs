@@ -1,5 +1,7 @@
 //! Builds kernels. Each pure expression is computed once, outside every loop that it does not depend on.
 
+mod tiles;
+
 use cranelift_entity::{PrimaryMap, SecondaryMap};
 use rustc_hash::FxHashMap;
 
@@ -58,6 +60,7 @@ impl Builder {
                 segments: None,
                 scalars: 0,
                 shared,
+                resident_blocks: None,
                 registers: PrimaryMap::new(),
                 body,
             },

@@ -4,6 +4,8 @@ use cranelift_entity::{PrimaryMap, entity_impl};
 use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
+use crate::TileStatement;
+
 /// A register. One that [`Statement::Assign`] writes may change; any other is written once, before its uses.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Reg(u32);
@@ -220,6 +222,8 @@ pub enum Statement {
     Loop(Vec<Statement>),
     /// Leaves the innermost loop, of whose body it is a direct part.
     BreakIf(Reg),
+    /// Only in a kernel that has [`Kernel::resident_blocks`].
+    Tile(TileStatement),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -272,6 +276,9 @@ pub struct Kernel {
     /// How many I64 arguments follow the buffers.
     pub scalars: u32,
     pub shared: Vec<SharedArray>,
+    /// In a kernel that works on tiles, how many blocks must fit in a multiprocessor. Such a kernel is given its shared
+    /// memory at launch, so it may take as much as the card has.
+    pub resident_blocks: Option<u32>,
     #[serde(with = "registers")]
     pub registers: PrimaryMap<Reg, Type>,
     pub body: Vec<Statement>,
@@ -298,11 +305,22 @@ impl Kernel {
         self.buffers.len() / self.segments.map_or(1, |segments| segments.count as usize)
     }
 
+    /// The shared memory to give at launch, in which each array starts at a multiple of 1,024 bytes.
+    pub fn dynamic_shared_bytes(&self) -> usize {
+        self.resident_blocks.map_or(0, |_| self.shared.iter().map(SharedArray::dynamic_bytes).sum())
+    }
+
     pub fn storage(&self, array: Array) -> Storage {
         match array {
             Array::Global(index) => self.buffers[index as usize].storage,
             Array::Shared(index) => self.shared[index as usize].storage,
         }
+    }
+}
+
+impl SharedArray {
+    pub fn dynamic_bytes(&self) -> usize {
+        (self.length as usize * self.storage.bytes()).next_multiple_of(1024)
     }
 }
 

@@ -10,11 +10,13 @@ mod lift;
 mod print;
 mod prune;
 mod sequence;
+mod tiles;
 
 pub use builder::{Builder, Variable};
 pub use early::EarlyLoad;
 pub use ir::*;
 pub use sequence::{Sequence, Slot, Step};
+pub use tiles::*;
 
 /// The text that defines the IR. A saved kernel is valid only while this stays the same.
-pub const DEFINITION: &str = include_str!("ir.rs");
+pub const DEFINITION: &str = concat!(include_str!("ir.rs"), include_str!("tiles.rs"));

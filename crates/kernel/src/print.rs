@@ -56,6 +56,7 @@ impl Kernel {
                     mma.operands().format(", ")
                 )?,
                 Statement::ShuffleFrom { result, value, lane } => write!(f, "{result} = Shuffle {value} from {lane}")?,
+                Statement::Tile(statement) => write!(f, "{statement:?}")?,
                 Statement::Barrier => write!(f, "barrier")?,
                 Statement::BreakIf(condition) => write!(f, "break if {condition}")?,
                 Statement::Loop(body) => write!(f, "loop ").and_then(|()| nested(f, body))?,

@@ -48,6 +48,7 @@ fn is_needed(statement: &mut Statement, used: &mut EntitySet<Reg>) -> bool {
         Statement::ShuffleFrom { result, .. } if !used.contains(*result) => return false,
         Statement::ShuffleFrom { value, lane, .. } => used.extend([*value, *lane]),
         Statement::Barrier => {}
+        Statement::Tile(statement) => used.extend(statement.operands()),
         Statement::If { condition, then, otherwise } => {
             prune_block(then, used);
             prune_block(otherwise, used);

@@ -80,6 +80,9 @@ impl Writer<'_> {
                 let half = self.temporary(Class::B16);
                 put!(self, "cvt.rn.f16.f32 {half}, {a}");
                 put!(self, "cvt.u32.u16 {d}, {half}");
+                if !self.uses.is_assigned(operand) && !self.uses.is_assigned(result) {
+                    self.unrounded.insert(result, a);
+                }
             }
             Unary::DecodeF16 => {
                 let half = self.temporary(Class::B16);

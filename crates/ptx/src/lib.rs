@@ -15,6 +15,7 @@ mod memory;
 mod mma;
 mod operand;
 mod overlap;
+mod tiles;
 mod uses;
 mod writer;
 
@@ -51,8 +52,16 @@ pub fn emit(kernel: &Kernel, major: u32, minor: u32) -> String {
     };
     let (declarations, body) = Writer::new(kernel, sm).finish();
     let Kernel { name, threads, .. } = kernel;
+    let (version, features) = match (kernel.resident_blocks, sm) {
+        (Some(_), ..90) => ("7.8", ""),
+        (Some(_), 90) => ("8.0", "a"),
+        _ => (version, ""),
+    };
+    let (dynamic, residents) = kernel.resident_blocks.map_or_else(Default::default, |blocks| {
+        (".extern .shared .align 1024 .b8 $dynamic[];\n", format!(".minnctapersm {blocks}\n"))
+    });
     format!(
-        ".version {version}\n.target sm_{sm}\n.address_size 64\n\n\
-         .visible .entry {name}({parameters})\n.reqntid {threads}\n{{\n{declarations}\n{body}}}\n"
+        ".version {version}\n.target sm_{sm}{features}\n.address_size 64\n{dynamic}\n\
+         .visible .entry {name}({parameters})\n.reqntid {threads}\n{residents}{{\n{declarations}\n{body}}}\n"
     )
 }

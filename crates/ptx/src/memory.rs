@@ -9,7 +9,7 @@ use crate::operand::{Class, Operand};
 use crate::writer::Writer;
 
 /// A register and a distance in bytes.
-struct Place(Operand, i32);
+pub(crate) struct Place(pub Operand, pub i32);
 
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -56,9 +56,14 @@ impl Writer<'_> {
             put!(self, "cvta.to.global.u64 {base}, {base}");
             self.bases.insert(Array::Global(index), base);
         }
-        for index in 0..self.kernel.shared.len() as u32 {
+        let mut dynamic_bytes = 0;
+        for (index, array) in (0..).zip(&self.kernel.shared) {
             let base = self.temporary(Class::B32);
-            put!(self, "mov.u32 {base}, $shared{index}");
+            match self.kernel.resident_blocks {
+                Some(_) => put!(self, "mov.u32 {base}, $dynamic+{dynamic_bytes}"),
+                None => put!(self, "mov.u32 {base}, $shared{index}"),
+            }
+            dynamic_bytes += array.dynamic_bytes();
             self.bases.insert(Array::Shared(index), base);
         }
     }
@@ -153,7 +158,7 @@ impl Writer<'_> {
         word
     }
 
-    fn place_of(&mut self, address: Address) -> Place {
+    pub fn place_of(&mut self, address: Address) -> Place {
         let Address { array, index, offset } = address;
         let (start, elements) = match self.operand(index) {
             Operand::Immediate(_, index) => (self.bases[&array], (index as i64).wrapping_add(offset.into())),

@@ -1,6 +1,6 @@
 //! What must be known about a register's uses before its definition is written.
 
-use ferrox_kernel::{Binary, Expr, Kernel, Reg, Statement, Unary};
+use ferrox_kernel::{Binary, Expr, Kernel, Reg, Statement, TileStatement, Unary};
 
 pub(crate) struct Uses {
     assigned: Vec<bool>,
@@ -36,6 +36,10 @@ impl Uses {
                 Statement::Tally(_) | Statement::Prefetch(_) | Statement::Ballot { .. } => {}
                 Statement::Shuffle { value, .. } | Statement::ShuffleFrom { value, .. } => self.observe(&[*value]),
                 Statement::If { then, otherwise, .. } => [then, otherwise].into_iter().for_each(|arm| self.scan(arm)),
+                Statement::Tile(TileStatement::Multiply(product)) => {
+                    product.sums.iter().for_each(|sum| self.assigned[sum.as_u32() as usize] = true);
+                }
+                Statement::Tile(_) => {}
                 Statement::Loop(body) => self.scan(body),
                 Statement::Let(..)
                 | Statement::Load(..)

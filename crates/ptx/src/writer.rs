@@ -16,11 +16,15 @@ pub(crate) struct Writer<'a> {
     pub is_ampere: bool,
     /// Hopper and later can start a kernel before the one that it follows has ended.
     pub is_hopper: bool,
+    /// Only Hopper itself has `wgmma`.
+    pub has_warpgroup_products: bool,
+    /// The index of the thread's warpgroup, in a kernel that has those products.
+    pub warpgroup: Option<Operand>,
     /// Where each array starts.
     pub bases: HashMap<Array, Operand>,
     /// The addresses of elements, for as long as the instructions that computed them are sure to have run.
     pub addresses: HashMap<(Array, Reg), Operand>,
-    /// The results of `RoundToBf16`, each with its operand.
+    /// The results of `RoundToBf16` and `EncodeF16`, each with its operand.
     pub unrounded: HashMap<Reg, Operand>,
     /// For each 16-bit value that was loaded in a word, that word and which half of it.
     pub halves: HashMap<Reg, (Operand, usize)>,
@@ -48,6 +52,8 @@ impl<'a> Writer<'a> {
             is_ampere: sm >= 80,
             is_hopper: sm >= 90,
             halves: HashMap::new(),
+            has_warpgroup_products: sm == 90,
+            warpgroup: None,
             bases: HashMap::new(),
             addresses: HashMap::new(),
             unrounded: HashMap::new(),
@@ -62,6 +68,7 @@ impl<'a> Writer<'a> {
     /// The entry's declarations, and its instructions.
     pub fn finish(mut self) -> (String, String) {
         self.locate_arrays();
+        self.locate_warpgroup();
         if self.starts_early() {
             self.overlapping_body();
         } else {
@@ -72,7 +79,7 @@ impl<'a> Writer<'a> {
         for (class, count) in Class::ALL.into_iter().zip(self.register_counts).filter(|&(_, count)| count > 0) {
             put!(self, ".reg .{} {}<{count}>", class.name(), class.prefix());
         }
-        for (index, array) in self.kernel.shared.iter().enumerate() {
+        for (index, array) in self.kernel.shared.iter().enumerate().filter(|_| self.kernel.resident_blocks.is_none()) {
             put!(
                 self,
                 ".shared .align 16 .b8 $shared{index}[{}]",
@@ -129,6 +136,7 @@ impl<'a> Writer<'a> {
                     put!(self, "vote.sync.ballot.b32 {d}, {a}, -1");
                 }
                 Statement::Shuffle { result, value, mask } => self.shuffle(result, value, mask),
+                Statement::Tile(ref statement) => self.tile_statement(statement),
                 Statement::Barrier => put!(self, "bar.sync 0"),
                 Statement::If { condition, ref then, ref otherwise } => self.branch(condition, then, otherwise),
                 Statement::Loop(ref body) => self.repeat(body),

@@ -3,7 +3,9 @@
 use std::path::Path;
 use std::process::Command;
 
-use ferrox_kernel::{Access, Address, Array, Binary, Builder, Comparison, Kernel, MmaInput, Reg, Storage, Type, Unary};
+use ferrox_kernel::{
+    Access, Address, Array, Binary, Builder, Comparison, Kernel, MmaInput, Reg, Storage, Tile, Type, Unary,
+};
 use ferrox_ptx::emit;
 use itertools::iproduct;
 
@@ -212,12 +214,45 @@ fn every_product_assembles() {
     iproduct!(inputs, [8, 9, 12]).for_each(|((input, storage), major)| assemble(&product(input, storage), major, 0));
 }
 
+/// Both kinds of product, on a tile that is copied in.
+fn tile_products(format: MmaInput) -> Kernel {
+    let mut b = Builder::new(format!("tiles_{format:?}"), 128, true);
+    b.use_tiles(2);
+    let (global, shared) = (b.buffer(Storage::I32, Access::Read), b.shared(Storage::I32, 64 << 8));
+    let (out, thread, zero) = (b.buffer(Storage::F32, Access::ReadWrite), b.thread(), b.int(Type::I32, 0));
+    let (index, valid) = (b.binary_with(Binary::Mul, thread, 4), b.compare_with(Comparison::Lt, thread, 100));
+    b.start_copy(at(shared, index, 0), at(global, index, 0), 4, valid);
+    b.group_copies();
+    b.await_copies(0);
+    b.barrier();
+    let tile = Tile { start: at(shared, zero, 0), height: 64 };
+    let sums = b.start_product(format, 2, [tile; 2], 16);
+    b.await_products(0);
+    b.start_accumulation(format, &sums, vec![thread; 4], tile, format != MmaInput::Tf32);
+    b.await_products(0);
+    let values: Vec<_> = sums[..4].iter().map(|&sum| b.get(sum)).collect();
+    b.store(at(out, index, 0), &values);
+    b.finish()
+}
+
+#[test]
+#[ignore = "needs ptxas"]
+fn tile_products_assemble() {
+    let formats = [MmaInput::Tf32, MmaInput::Bf16, MmaInput::F16];
+    iproduct!(formats, [8, 9, 10, 12]).for_each(|(format, major)| assemble(&tile_products(format), major, 0));
+}
+
 fn assemble(kernel: &Kernel, major: u32, minor: u32) {
     let ptxas = std::env::var_os("PTXAS").expect("PTXAS names the assembler");
     let source = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{}_{major}{minor}.ptx", kernel.name));
     std::fs::write(&source, emit(kernel, major, minor)).unwrap();
     let mut command = Command::new(ptxas);
-    command.arg(format!("-arch=sm_{major}{minor}")).arg(&source).arg("-o").arg(source.with_extension("cubin"));
+    let features = if major == 9 { "a" } else { "" };
+    command
+        .arg(format!("-arch=sm_{major}{minor}{features}"))
+        .arg(&source)
+        .arg("-o")
+        .arg(source.with_extension("cubin"));
     let output = command.output().expect("the assembler starts");
     assert!(output.status.success() && output.stderr.is_empty(), "{}", String::from_utf8_lossy(&output.stderr));
 }

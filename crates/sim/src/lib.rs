@@ -13,6 +13,7 @@ mod memory;
 mod mma;
 mod races;
 mod registers;
+mod tiles;
 
 use std::cell::Cell;
 

@@ -3,27 +3,30 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use ferrox_kernel::{Expr, Kernel, Reg, Statement};
+use ferrox_kernel::{Expr, Kernel, Reg, Statement, TileStatement};
 
 use crate::memory::{Memory, Region};
 use crate::registers::Registers;
+use crate::tiles::Unfinished;
 use crate::{Cause, Fault, mma};
 
 const WARP: usize = 32;
 const MAX_THREADS: u32 = 1024;
 const MAX_SHARED_BYTES: usize = 48 << 10;
+const MAX_DYNAMIC_SHARED_BYTES: usize = 227 << 10;
 
 pub(crate) fn run(kernel: &Kernel, blocks: u32, buffers: &[Region<'_>], scalars: &[i64]) -> Result<(), Fault> {
     let name = &kernel.name;
     check_launch(kernel, buffers.len(), scalars.len()).map_err(|fault| fault.within(format_args!("kernel {name}")))?;
     let everyone: Vec<usize> = (0..kernel.threads as usize).collect();
-    let mut machine =
-        Machine { kernel, scalars, block: 0, registers: Registers::new(kernel), memory: Memory::new(kernel, buffers) };
+    let (registers, memory) = (Registers::new(kernel), Memory::new(kernel, buffers));
+    let mut machine = Machine { kernel, scalars, block: 0, registers, memory, unfinished: Unfinished::default() };
     for block in 0..blocks {
         let in_segment = kernel.segments.map_or(blocks, |segments| segments.blocks);
         machine.block = block % in_segment;
         machine.memory.begin_block((block / in_segment) as usize);
-        machine.run(&kernel.body, &everyone).map_err(|f| f.within(format_args!("kernel {name}, block {block}")))?;
+        let outcome = machine.run(&kernel.body, &everyone).and_then(|()| machine.unfinished.end_block());
+        outcome.map_err(|f| f.within(format_args!("kernel {name}, block {block}")))?;
     }
     Ok(())
 }
@@ -36,7 +39,9 @@ fn check_launch(kernel: &Kernel, buffers: usize, scalars: usize) -> Result<(), F
         format!("given {buffers} buffers and {scalars} scalars for {} and {}", expected.0, expected.1)
     } else if !(1..=MAX_THREADS).contains(&kernel.threads) {
         format!("{} threads in a block", kernel.threads)
-    } else if shared_bytes > MAX_SHARED_BYTES {
+    } else if kernel.dynamic_shared_bytes() > MAX_DYNAMIC_SHARED_BYTES
+        || (kernel.resident_blocks.is_none() && shared_bytes > MAX_SHARED_BYTES)
+    {
         format!("{shared_bytes} bytes of shared memory")
     } else {
         return Ok(());
@@ -50,6 +55,7 @@ struct Machine<'a> {
     block: u32,
     registers: Registers<'a>,
     memory: Memory<'a>,
+    unfinished: Unfinished,
 }
 
 impl Machine<'_> {
@@ -85,6 +91,7 @@ impl Machine<'_> {
                 active.iter().for_each(|&thread| result[thread].set(value[source(thread)].get()));
                 Ok(())
             }
+            Statement::Tile(statement) => self.tile(statement, active),
             Statement::Barrier => self.barrier(active),
             Statement::If { condition, then, otherwise } => {
                 let (taken, others) = (self.those(*condition, true, active), self.those(*condition, false, active));
@@ -139,6 +146,18 @@ impl Machine<'_> {
             warp.iter().for_each(|&thread| result[thread].set(votes));
         }
         Ok(())
+    }
+
+    fn tile(&mut self, statement: &TileStatement, active: &[usize]) -> Result<(), Fault> {
+        if self.kernel.resident_blocks.is_none() {
+            return Err(Fault::new(Cause::Malformed, "a statement on tiles in a kernel that is not made for them"));
+        }
+        let is_private = matches!(statement, TileStatement::Copy { .. });
+        if !is_private && active.len() < self.kernel.threads as usize {
+            let message = format_args!("works on tiles without thread {}", first_absent(0, active));
+            return Err(Fault::in_thread(Cause::Divergence, active[0], message));
+        }
+        self.unfinished.step(statement, &self.registers, &self.memory, active)
     }
 
     fn shuffle(&self, result: Reg, value: Reg, mask: usize, active: &[usize]) -> Result<(), Fault> {

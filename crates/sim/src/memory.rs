@@ -1,5 +1,7 @@
 //! Loads and stores, and every check on them.
 
+pub(crate) mod tiles;
+
 use std::cell::{Cell, OnceCell};
 use std::fmt;
 use std::ops::Range;

@@ -16,7 +16,7 @@ pub(crate) fn fragment(input: MmaInput, low: u32, high: u32) -> u32 {
     }
 }
 
-fn values(input: MmaInput, word: u32) -> [f32; 2] {
+pub(crate) fn values(input: MmaInput, word: u32) -> [f32; 2] {
     let halves = [word as u16, (word >> 16) as u16];
     match input {
         MmaInput::Tf32 => [f32::from_bits(word & !0x1fff), 0.0],

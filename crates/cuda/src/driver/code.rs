@@ -18,7 +18,10 @@ pub struct Image(Handle<CUmod_st>);
 
 /// A kernel, valid while its image lives.
 #[derive(Clone, Copy)]
-pub struct Function(Handle<CUfunc_st>);
+pub struct Function {
+    handle: Handle<CUfunc_st>,
+    shared_bytes: u32,
+}
 
 /// A launch, less its arguments.
 #[derive(Clone, Copy)]
@@ -69,7 +72,21 @@ impl Image {
     pub fn function(&self, name: &str) -> Result<Function> {
         let name = c_string(name)?;
         // SAFETY: the module is live, and the driver writes one handle.
-        Handle::from_call(|handle| unsafe { cuda!(cuModuleGetFunction(handle, self.0.0, name.as_ptr())) }).map(Function)
+        let handle =
+            Handle::from_call(|handle| unsafe { cuda!(cuModuleGetFunction(handle, self.0.0, name.as_ptr())) })?;
+        Ok(Function { handle, shared_bytes: 0 })
+    }
+}
+
+impl Function {
+    /// The kernel, whose launches are each given this much shared memory.
+    pub fn with_shared_bytes(self, shared_bytes: u32) -> Result<Self> {
+        if shared_bytes > 0 {
+            let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            // SAFETY: the function is live.
+            unsafe { cuda!(cuFuncSetAttribute(self.handle.0, attribute, shared_bytes as i32)) }?;
+        }
+        Ok(Self { shared_bytes, ..self })
     }
 }
 
@@ -85,18 +102,32 @@ impl Function {
     pub fn prefer_shared_memory(self, percent: i32) -> Result<()> {
         let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
         // SAFETY: the function is live.
-        unsafe { cuda!(cuFuncSetAttribute(self.0.0, attribute, percent)) }
+        unsafe { cuda!(cuFuncSetAttribute(self.handle.0, attribute, percent)) }
     }
 }
 
 impl Grid {
     /// `arguments` must be all that the kernel takes.
     pub fn launch(self, stream: &Stream, arguments: &[u64]) -> Result<()> {
-        let Self { function: Function(Handle(function)), blocks, threads } = self;
+        let Self { function: Function { handle: Handle(function), shared_bytes }, blocks, threads } = self;
         self.with_parameters(arguments, |parameters| {
             let (arguments, extra) = (parameters.kernelParams, parameters.extra);
             // SAFETY: the handles are live, and the driver copies the arguments.
-            unsafe { cuda!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream.raw(), arguments, extra)) }
+            unsafe {
+                cuda!(cuLaunchKernel(
+                    function,
+                    blocks,
+                    1,
+                    1,
+                    threads,
+                    1,
+                    1,
+                    shared_bytes,
+                    stream.raw(),
+                    arguments,
+                    extra
+                ))
+            }
         })
     }
 
@@ -109,14 +140,14 @@ impl Grid {
         let mut pointers: SmallVec<[*mut c_void; 16]> =
             arguments.iter().map(|argument| ptr::from_ref(argument).cast_mut().cast()).collect();
         call(&sys::CUDA_KERNEL_NODE_PARAMS {
-            func: self.function.0.0,
+            func: self.function.handle.0,
             gridDimX: self.blocks,
             gridDimY: 1,
             gridDimZ: 1,
             blockDimX: self.threads,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: 0,
+            sharedMemBytes: self.function.shared_bytes,
             kernelParams: pointers.as_mut_ptr(),
             extra: ptr::null_mut(),
             kern: ptr::null_mut(),

@@ -6,6 +6,7 @@ use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
+use ferrox_program::CompiledKernel;
 use ferrox_runtime::{Error, Result, catch_panic};
 
 use crate::driver::code::{self, Function, Image};
@@ -18,6 +19,14 @@ const ENTRY: &str = ".visible .entry ";
 pub struct Source {
     pub name: String,
     pub ptx: Arc<str>,
+    /// What each launch is given. A kernel that takes any has a header of another kind.
+    pub shared_bytes: u32,
+}
+
+impl Source {
+    pub fn new(kernel: &CompiledKernel, ptx: &str) -> Self {
+        Self { name: kernel.ir.name.clone(), ptx: ptx.into(), shared_bytes: kernel.ir.dynamic_shared_bytes() as u32 }
+    }
 }
 
 pub struct Batch {
@@ -34,8 +43,14 @@ struct Loaded {
     cubin: Arc<[u8]>,
 }
 
+/// At most `threads` batches for each kind of header.
+pub fn share_out(sources: Vec<Source>, threads: usize) -> Vec<Vec<Source>> {
+    let (tiled, plain) = sources.into_iter().partition(|source| source.shared_bytes > 0);
+    [tiled, plain].into_iter().flat_map(|sources| balance(sources, threads)).collect()
+}
+
 /// At most `threads` batches, of about equal length.
-pub fn share_out(mut sources: Vec<Source>, threads: usize) -> Vec<Vec<Source>> {
+fn balance(mut sources: Vec<Source>, threads: usize) -> Vec<Vec<Source>> {
     let mut batches = vec![(0, Vec::new()); threads.min(sources.len())];
     sources.sort_by_key(|source| Reverse(source.ptx.len()));
     for source in sources {
@@ -101,7 +116,9 @@ impl Batch {
         let _span = tracing::debug_span!("load a cubin").entered();
         let _active = self.gpu.context.activate()?;
         let image = Image::load(&cubin)?;
-        let functions = entry_names(&self.sources).map(|name| image.function(&name)).collect::<Result<_>>()?;
+        let function =
+            |(name, source): (String, &Source)| image.function(&name)?.with_shared_bytes(source.shared_bytes);
+        let functions = entry_names(&self.sources).zip(&self.sources).map(function).collect::<Result<_>>()?;
         Ok(Loaded { functions, image, cubin })
     }
 }
@@ -129,7 +146,7 @@ fn merge(sources: &[Source]) -> Result<String> {
         return Ok(ptx.to_string());
     }
     let (mut module, mut common_header) = (String::new(), None);
-    for (Source { name, ptx }, entry_name) in sources.iter().zip(entry_names(sources)) {
+    for (Source { name, ptx, .. }, entry_name) in sources.iter().zip(entry_names(sources)) {
         let parts =
             ptx.split_once(ENTRY).and_then(|(header, entry)| Some((header, entry.strip_prefix(name.as_str())?)));
         let parts = parts.filter(|(header, _)| common_header.get_or_insert(*header) == header);
@@ -144,7 +161,7 @@ mod tests {
     use super::*;
 
     fn source(header: &str, name: &str, body: &str) -> Source {
-        Source { name: name.into(), ptx: format!("{header}\n{ENTRY}{name}() {{{body}}}").into() }
+        Source { name: name.into(), ptx: format!("{header}\n{ENTRY}{name}() {{{body}}}").into(), shared_bytes: 0 }
     }
 
     #[test]

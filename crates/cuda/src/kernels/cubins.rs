@@ -38,7 +38,7 @@ impl KernelCache {
     pub fn adopt(&self, gpu: &'static Gpu, kernels: &[Arc<CompiledKernel>], cubin: &Cubin) {
         let source = |&position: &usize| {
             let kernel = kernels.get(position)?;
-            Some(Source { name: kernel.ir.name.clone(), ptx: kernel.ptx.as_deref()?.into() })
+            Some(Source::new(kernel, kernel.ptx.as_deref()?))
         };
         let Some(sources) = cubin.kernels.iter().map(source).collect() else { return };
         self.start(&mut self.generations.lock(), Batch::assembled(gpu, sources, cubin.image.clone()));

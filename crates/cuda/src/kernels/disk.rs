@@ -5,6 +5,7 @@
 use std::{fs, io};
 
 use ferrox_cache::{Key, Store};
+use itertools::{Itertools, izip};
 use prost::Message;
 
 use super::batch::Source;
@@ -27,6 +28,8 @@ struct Entry {
     texts: Vec<String>,
     #[prost(bytes = "vec", tag = 4)]
     cubin: Vec<u8>,
+    #[prost(uint32, repeated, tag = 5)]
+    shared_bytes: Vec<u32>,
 }
 
 impl Assembler {
@@ -45,15 +48,22 @@ impl Assembler {
         }
         // Another batch with the same first kernel may have taken the place of the one that was meant.
         entry.texts.iter().find(|text| *text == ptx)?;
-        let sources = entry.names.into_iter().zip(entry.texts).map(|(name, ptx)| Source { name, ptx: ptx.into() });
+        let sources = izip!(entry.names, entry.texts, entry.shared_bytes).map(|(name, ptx, shared_bytes)| Source {
+            name,
+            ptx: ptx.into(),
+            shared_bytes,
+        });
         Some((sources.collect(), entry.cubin))
     }
 
     pub fn save(self, store: &Store, sources: &[Source], cubin: &[u8]) -> io::Result<()> {
         let Some((first, others)) = sources.split_first() else { return Ok(()) };
-        let (names, texts) = sources.iter().map(|source| (source.name.clone(), source.ptx.to_string())).unzip();
+        let (names, texts, shared_bytes) = sources
+            .iter()
+            .map(|source| (source.name.clone(), source.ptx.to_string(), source.shared_bytes))
+            .multiunzip();
         let key = self.key(&first.ptx);
-        store.put(key, &Entry { elsewhere: None, names, texts, cubin: cubin.into() }.encode_to_vec())?;
+        store.put(key, &Entry { elsewhere: None, names, texts, cubin: cubin.into(), shared_bytes }.encode_to_vec())?;
         let reference = Entry { elsewhere: Some(key.to_bytes().into()), ..Entry::default() }.encode_to_vec();
         others.iter().try_for_each(|source| store.put(self.key(&source.ptx), &reference))
     }
@@ -71,7 +81,7 @@ mod tests {
     fn each_kernel_finds_its_batch_on_the_same_card_and_driver() {
         let folder = tempfile::tempdir().unwrap();
         let (store, ours) = (Store::new(folder.path().into(), 1 << 20), Assembler::new("H100", Version(13, 0)));
-        let sources = |texts: [&str; 2]| texts.map(|ptx| Source { name: "f".into(), ptx: ptx.into() });
+        let sources = |texts: [&str; 2]| texts.map(|ptx| Source { name: "f".into(), ptx: ptx.into(), shared_bytes: 0 });
         let cubin = |assembler: Assembler, ptx| assembler.find(&store, ptx).map(|(_, cubin)| cubin[0]);
 
         ours.save(&store, &sources(["a", "b"]), &[1]).unwrap();

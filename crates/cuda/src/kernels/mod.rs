@@ -80,8 +80,7 @@ impl KernelCache {
             }
             new.retain(|(_, ptx)| !generations.renew(ptx));
         }
-        let new =
-            new.into_iter().map(|(kernel, &ptx)| Source { name: kernel.ir.name.clone(), ptx: ptx.into() }).collect();
+        let new = new.into_iter().map(|(kernel, &ptx)| Source::new(kernel, ptx)).collect();
         for sources in batch::share_out(new, self.assemblers.current_num_threads()) {
             self.start(&mut generations, Batch::new(gpu, sources));
         }

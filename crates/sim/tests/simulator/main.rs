@@ -3,6 +3,7 @@
 mod device;
 mod faults;
 mod threads;
+mod tiles;
 
 use ferrox_kernel::{Access, Address, Array, Builder, Reg, Storage};
 use ferrox_sim::Fault;
