@@ -1,6 +1,7 @@
 //! The passes from graph IR to a thunk program. [`PASSES`] lists them in order.
 
 mod alignment;
+mod attention;
 mod batches;
 mod contract;
 mod convolutions;
@@ -46,6 +47,7 @@ pub const PASSES: &[(&str, Pass)] = &[
         let options = ferrox_decompose::Options { serial: !target.is_gpu(), libraries: target.libraries };
         ferrox_decompose::decompose(graph, &options).map_err(|error| CompileError::Unsupported(error.0))
     }),
+    ("attention", |graph, target| Ok(attention::run(graph, target))),
     ("siblings", |graph, target| Ok(if target.is_gpu() { siblings::run(graph) } else { graph.clone() })),
     ("simplify-core", |graph, _| Ok(simplify::run(graph))),
     ("products", |graph, target| Ok(simplify::run(&products::run(graph, target)))),

@@ -58,7 +58,9 @@ pub fn evaluate(graph: &Graph, arguments: &[Literal]) -> Result<Vec<Literal>, Ev
 pub fn evaluate_op(op: &Op, operands: &[Literal], results: &[TensorType]) -> Result<Vec<Literal>, EvalError> {
     Ok(match op {
         Op::Parameter(..) | Op::Send { .. } | Op::Recv { .. } => return Err(EvalError::External(op.name())),
-        Op::Linalg(_) | Op::Routine(_) | Op::Part(_) | Op::Slices { .. } => return Err(EvalError::External(op.name())),
+        Op::Attention(_) | Op::Linalg(_) | Op::Routine(_) | Op::Part(_) | Op::Slices { .. } => {
+            return Err(EvalError::External(op.name()));
+        }
         Op::Constant(literal) => vec![literal.clone()],
         Op::Barrier => operands.to_vec(),
         Op::AfterAll | Op::Undefined(_) => vec![Literal::new(results[0].clone(), vec![0; results[0].bytes()])],

@@ -4,6 +4,7 @@
 //! types and interns nodes, so an ill-typed or duplicate node never arises. Regions capture nothing: what a loop
 //! or a branch reads from outside is one of its operands.
 
+mod attention;
 mod builder;
 mod correlation;
 mod float;
@@ -21,6 +22,7 @@ mod slicing;
 mod types;
 mod verify;
 
+pub use attention::{Attention, AttentionInput, AttentionOutput, Matrix, Role, Scale};
 pub use builder::Builder;
 pub use correlation::{Correlation, Sought};
 pub use float::{FloatFormat, NonFinite};

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::{Dims, ElementType, Literal, Region, Routine, Slicing, TensorType};
+use crate::{Attention, Dims, ElementType, Literal, Region, Routine, Slicing, TensorType};
 
 macro_rules! named {
     ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident $text:literal,)* }) => {
@@ -321,6 +321,7 @@ pub enum Op {
     },
     /// Neighbouring elements of an array, which a library reads where they lie.
     Part(Box<Part>),
+    Attention(Box<Attention>),
     Convolution(Box<Convolution>),
     Fft {
         kind: FftKind,
@@ -414,6 +415,7 @@ impl Op {
             Self::Dot(_) => "dot",
             Self::Gemm { .. } => "gemm",
             Self::Part(_) => "part",
+            Self::Attention(_) => "attention",
             Self::Convolution(_) => "convolution",
             Self::Fft { .. } => "fft",
             Self::Cholesky { .. } => "cholesky",
@@ -461,11 +463,17 @@ impl Op {
     }
 
     pub fn regions(&self) -> SmallVec<[&Region; 2]> {
-        regions_of!(self)
+        match self {
+            Self::Attention(op) => [&op.logits, &op.weights, &op.gradient].into_iter().collect(),
+            op => regions_of!(op),
+        }
     }
 
     pub fn regions_mut(&mut self) -> SmallVec<[&mut Region; 2]> {
-        regions_of!(self)
+        match self {
+            Self::Attention(op) => [&mut op.logits, &mut op.weights, &mut op.gradient].into_iter().collect(),
+            op => regions_of!(op),
+        }
     }
 }
 

@@ -114,6 +114,7 @@ fn attributes(op: &Op) -> String {
             conv.batch_groups,
             conv.precision.name()
         ),
+        Op::Attention(op) => op.to_string(),
         Op::Fft { kind, lengths } => format!("{} {lengths:?}", kind.name()),
         Op::Repeat { count, .. } => format!("count={count}"),
         Op::Slices { slicing, .. } => format!("grid={:?} threads={}", slicing.counts, slicing.threads),

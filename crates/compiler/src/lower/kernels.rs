@@ -85,7 +85,7 @@ impl Kernels {
 
 fn key(graph: &Graph, node: &Node) -> Option<Key> {
     match node.op {
-        Op::Fusion(_) | Op::Batch { .. } | Op::Slices { .. } => Some((node.op.clone(), Vec::new())),
+        Op::Attention(_) | Op::Fusion(_) | Op::Batch { .. } | Op::Slices { .. } => Some((node.op.clone(), Vec::new())),
         Op::Sort { .. } => Some((node.op.clone(), graph.types(&node.operands))),
         _ => None,
     }
@@ -104,6 +104,10 @@ fn generate((op, operands): &Key, target: &Target, spare_seconds: f64) -> Result
     let (sequence, sharing, estimate) = match op {
         Op::Sort { axis, comparator } => {
             (ferrox_algorithms::sort(operands, *axis, comparator, target), Vec::new(), None)
+        }
+        Op::Attention(op) => {
+            let sequence = ferrox_algorithms::attention(op, target);
+            (sequence.ok_or_else(|| CompileError::Internal(format!("no kernel for attention {op}")))?, Vec::new(), None)
         }
         Op::Fusion(body) | Op::Slices { body, .. } => {
             let fused = match op {

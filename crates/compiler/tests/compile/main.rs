@@ -1,5 +1,6 @@
 //! The compiler's decisions, from StableHLO text and without a device.
 
+mod attention;
 mod fusion;
 mod loops;
 mod memory;

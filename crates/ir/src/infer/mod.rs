@@ -81,6 +81,10 @@ fn results(op: &Op, operands: &[&TensorType]) -> Rule<Types> {
             ensure!(operands == [&token], "it takes one token");
             types.iter().cloned().chain([token]).collect()
         }
+        Op::Attention(op) => {
+            ensure!(operands.len() == op.inputs.len(), "it takes {} operands", op.inputs.len());
+            op.result_types().collect()
+        }
         Op::Linalg(op) => linalg::results(*op, operands)?,
         Op::Routine(routine) => linalg::routine(routine, operands)?,
         Op::TopK(_)

@@ -1,0 +1,97 @@
+//! Which matrices a kernel holds, and how large their tiles are.
+
+use ferrox_ir::{Attention, ElementType, Role};
+use ferrox_kernel::{PANEL_WORDS, WARPGROUP, WARPGROUP_ROWS};
+use ferrox_target::{Architecture, Target};
+
+use super::scores::reads_score;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Tiling {
+    pub warpgroups: usize,
+    pub columns: usize,
+    /// How many blocks share a multiprocessor.
+    pub residents: usize,
+}
+
+/// How many tiles of columns shared memory holds. A third was measured to gain nothing.
+pub const STAGES: usize = 2;
+/// Warpgroups, columns and residents, best first by measurement on Hopper. Small blocks that drift apart keep the
+/// tensor cores busier than large ones in step, and their kernels assemble sooner.
+const PREFERENCES: [[usize; 3]; 9] =
+    [[1, 64, 4], [2, 64, 2], [1, 64, 3], [1, 64, 2], [2, 64, 1], [1, 32, 2], [2, 32, 1], [1, 64, 1], [1, 32, 1]];
+/// The driver keeps this much shared memory for each block.
+const RESERVED_BYTES: usize = 1024;
+const REGISTERS: usize = 64 << 10;
+/// Addresses, counters and the values in flight.
+const SPARE_REGISTERS: usize = 24;
+
+impl Tiling {
+    pub fn choose(op: &Attention, target: &Target) -> Option<Self> {
+        let Architecture::Gpu(capability) = target.architecture else { return None };
+        let shared_bytes: usize = match (capability.major, capability.minor) {
+            (..8, _) => return None,
+            (8, 0 | 7) => 164 << 10,
+            (9..=11, _) => 228 << 10,
+            _ => 100 << 10,
+        };
+        let fits = |tiling: &Self| {
+            tiling.registers(op) <= (REGISTERS / tiling.threads() / tiling.residents).min(256)
+                && (4 * tiling.shared_words(op) + RESERVED_BYTES) * tiling.residents <= shared_bytes
+        };
+        PREFERENCES
+            .into_iter()
+            .map(|[warpgroups, columns, residents]| Self { warpgroups, columns, residents })
+            .find(fits)
+    }
+
+    pub fn rows(self) -> usize {
+        self.warpgroups * WARPGROUP_ROWS
+    }
+
+    pub fn threads(self) -> usize {
+        self.warpgroups * WARPGROUP
+    }
+
+    /// The height and the words of a tile of `length` rows or columns, padded to what the block copies at once.
+    pub fn tile_shape(self, op: &Attention, role: Role, length: usize) -> [usize; 2] {
+        match role {
+            Role::Matrix(matrix) => {
+                [length, (op.features(matrix) * op.element.bytes() / 4).next_multiple_of(PANEL_WORDS)]
+            }
+            Role::Transposed(matrix) => [op.features(matrix).next_multiple_of(self.threads() / 8), length],
+            _ => [1, length],
+        }
+    }
+
+    fn shared_words(self, op: &Attention) -> usize {
+        let words = |role, length| self.tile_shape(op, role, length).iter().product::<usize>();
+        let held = op.factors().into_iter().map(|[matrix, _]| words(Role::Matrix(matrix), self.rows()));
+        let streamed = streamed(op).into_iter().map(|role| (STAGES * words(role, self.columns)).next_multiple_of(256));
+        held.chain(streamed).sum()
+    }
+
+    /// An estimate, for each thread.
+    fn registers(self, op: &Attention) -> usize {
+        let sums: usize = op.outputs.iter().map(|output| op.features(output.summed()).next_multiple_of(16) / 2).sum();
+        let (scores, masks) = (self.columns / 2, op.terms().filter(|&term| term == ElementType::Bool).count());
+        let earlier_weights = if op.is_forward() { scores * op.element.bytes() / 4 } else { 0 };
+        let keeps_scores = reads_score(&op.weights) || reads_score(&op.gradient);
+        let tiles = op.factors().len() + usize::from(op.terms().count() > masks) + usize::from(keeps_scores);
+        sums + tiles * scores + earlier_weights + masks * self.columns / 16 + SPARE_REGISTERS
+    }
+}
+
+/// What is copied for each tile of columns.
+pub fn streamed(op: &Attention) -> Vec<Role> {
+    let mut roles: Vec<_> = op.factors().into_iter().map(|[_, matrix]| Role::Matrix(matrix)).collect();
+    for role in op.outputs.iter().map(|output| op.summed_role(output.summed())) {
+        if !roles.contains(&role) {
+            roles.push(role);
+        }
+    }
+    if op.rows_are_keys() {
+        roles.extend(op.statistics());
+    }
+    roles
+}

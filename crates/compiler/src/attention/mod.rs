@@ -1,0 +1,71 @@
+//! Finds attention and its gradients, and replaces the products that make them with [`Op::Attention`].
+//!
+//! Nothing is matched by its spelling. From each product that might be the scores, [`trace`] follows every user, with
+//! [named axes](axes), and works out what each value means: a [function of one score](scalars), or a
+//! [polynomial](polynomial) in the softmax and its sums. The [site](site) is fused if all of those end in products
+//! whose polynomials are those of attention. Any other user, which would need the scores, leaves the program as it is.
+
+mod axes;
+mod emit;
+mod masks;
+mod polynomial;
+mod scalars;
+mod site;
+mod trace;
+
+use cranelift_entity::SecondaryMap;
+use ferrox_ir::{Graph, NodeId, Op, UnaryOp, Value, rewrite_graph};
+use ferrox_target::Target;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use self::emit::Emitter;
+use self::site::Site;
+use crate::with_bodies;
+
+/// With fewer scores than this, the ordinary kernels take as long as their launches, and compile sooner.
+const FEWEST_SCORES: usize = 1 << 16;
+
+/// The nodes that use each value, where `None` stands for the graph's results.
+type Users = SecondaryMap<Value, SmallVec<[Option<NodeId>; 2]>>;
+
+pub fn run(graph: &Graph, target: &Target) -> Graph {
+    if !target.is_gpu() || !graph.any_node(&|_, node| node.op == Op::Unary(UnaryOp::Exp)) {
+        return graph.clone();
+    }
+    let mut emitters: Vec<_> = sites(graph, target).into_iter().map(Emitter::new).collect();
+    let mut exits = FxHashMap::default();
+    for (index, emitter) in emitters.iter().enumerate() {
+        exits.extend(emitter.exits().enumerate().map(|(exit, value)| (value, (index, exit))));
+    }
+    let mut translated = FxHashMap::default();
+    rewrite_graph(graph, |b, node, operands| {
+        let results = match exits.get(&node.result()) {
+            Some(&(index, exit)) => {
+                let parameters = b.parameters().to_vec();
+                let translate = |value| match graph.producer(value).op {
+                    Op::Parameter(position, _) => parameters[position],
+                    _ => translated[&value],
+                };
+                [emitters[index].exit(b, exit, &translate)][..].into()
+            }
+            None => b.push(with_bodies(&node.op, |body| run(body, target)), operands),
+        };
+        translated.extend(node.results().zip(results.iter().copied()));
+        results
+    })
+}
+
+fn sites(graph: &Graph, target: &Target) -> Vec<Site> {
+    let mut users = Users::new();
+    for (id, node) in graph.nodes() {
+        node.operands.iter().for_each(|&operand| users[operand].push(Some(id)));
+    }
+    graph.results().iter().for_each(|&result| users[result].push(None));
+    let products = graph
+        .nodes()
+        .filter(|(_, node)| matches!(node.op, Op::Dot(_)) && graph.ty(node.result()).count() >= FEWEST_SCORES);
+    products
+        .filter_map(|(_, node)| Site::new(graph, &users, trace::follow(graph, &users, node.result())?, target))
+        .collect()
+}

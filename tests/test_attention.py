@@ -1,0 +1,226 @@
+"""Attention, however it is written, becomes fused kernels that agree with XLA's unfused f32."""
+
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.serialize_executable import serialize
+from support import assert_identical, random
+
+BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
+TOLERANCES = {BF16: 2.5e-2, F16: 4e-3, F32: 2e-3}
+
+pytestmark = pytest.mark.skipif(jax.devices()[0].device_kind == "cpu", reason="the CPU keeps attention unfused")
+
+
+def attention(logits=lambda s: s, softmax=jax.nn.softmax):
+    def attend(q, k, v, *terms):
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k).astype(F32) / math.sqrt(q.shape[-1])
+        return jnp.einsum("bhqk,bkhd->bqhd", softmax(logits(scores, *terms)).astype(v.dtype), v)
+
+    return attend
+
+
+def distances(scores):
+    return jnp.arange(scores.shape[-2])[:, None] - jnp.arange(scores.shape[-1])
+
+
+def causal(scores):
+    return jnp.where(distances(scores) >= 0, scores, -1e30)
+
+
+def plain_softmax(x):
+    powers = jnp.exp(x - x.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def with_gradients(attend, wanted=(0, 1, 2)):
+    def run(cotangent, *arguments):
+        result, pullback = jax.vjp(lambda *matrices: attend(*matrices, *arguments[3:]), *arguments[:3])
+        gradients = pullback(cotangent)
+        return result, [gradients[position] for position in wanted]
+
+    return run
+
+
+def arrays(dtype=BF16, batch=1, queries=192, keys=None, heads=2, key_heads=None, features=32, values=None):
+    """A cotangent, queries, keys and values."""
+    keys, key_heads, values = keys or queries, key_heads or heads, values or features
+    shapes = [
+        (queries, heads, values),
+        (queries, heads, features),
+        (keys, key_heads, features),
+        (keys, key_heads, values),
+    ]
+    return [random(batch, *shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
+
+
+def check(function, *arguments, kernels=3):
+    compiled = jax.jit(function).lower(*arguments).compile()
+    assert len(set(re.findall(rb"\.entry (attention\w*)", serialize(compiled)[0]))) == kernels
+    actual = compiled(*arguments)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.jit(function)(*[x.astype(F32) if x.dtype in (BF16, F16) else x for x in arguments])
+    for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        theirs = np.asarray(theirs)
+        limit = TOLERANCES[arguments[0].dtype.type] * np.abs(np.nan_to_num(theirs)).max()
+        np.testing.assert_allclose(np.asarray(ours).astype(F32), theirs, rtol=0, atol=limit)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"queries": 384, "heads": 1, "features": 128},
+        {"queries": 300, "heads": 1, "features": 64, "dtype": F16},
+        {"queries": 270, "heads": 1, "features": 40, "values": 72, "dtype": F32},
+        {"queries": 50, "keys": 333, "batch": 2, "features": 80, "values": 24},
+        {"queries": 290, "keys": 77, "heads": 3, "features": 8},
+        {"queries": 256, "heads": 1, "features": 256},
+        {"queries": 256, "heads": 1, "features": 128, "dtype": F32},
+    ],
+    ids=str,
+)
+def test_sizes_and_types(sizes):
+    check(with_gradients(attention(causal)), *arrays(**sizes))
+
+
+LOGITS = {
+    "no mask": lambda s: s,
+    "window": lambda s: jnp.where(abs(distances(s)) > 40, -jnp.inf, s),
+    "added mask": lambda s: s + (1 - (distances(s) >= 0).astype(F32)) * -1e9,
+    "mild mask": lambda s: jnp.where(distances(s) >= 0, s, -2.0),
+    "soft cap": lambda s: causal(3 * jnp.tanh(s / 3)),
+    "linear bias": lambda s: causal(s - 0.05 * distances(s)),
+    "negative scale": lambda s: causal(-s),
+    "keys that no query sees": lambda s: jnp.where(jnp.arange(320) < 100, s, -1e30),
+    "queries that see no key": lambda s: jnp.where(distances(s) >= 70, s, jnp.finfo(F32).min),
+}
+
+
+@pytest.mark.parametrize("logits", LOGITS)
+def test_logits(logits):
+    check(with_gradients(attention(LOGITS[logits])), *arrays(queries=320, heads=1))
+
+
+def test_rows_of_minus_infinity_are_nan():
+    check(attention(lambda s: jnp.where(distances(s) >= 3, s, -jnp.inf)), *arrays(queries=320)[1:], kernels=1)
+
+
+def test_masks_and_biases_that_are_arguments():
+    mask, bias = np.tril(random(2, 1, 271, 271) > -1), random(271, 271)
+    check(
+        with_gradients(attention(lambda s, m, b: jnp.where(m, s + b, -1e9))), *arrays(batch=2, queries=271), mask, bias
+    )
+
+
+def test_a_bias_that_masks_every_key_that_the_mask_leaves():
+    padding = np.where(np.arange(320) < 90, -1e30, 0).astype(F32)
+    check(with_gradients(attention(lambda s, bias: causal(s + bias))), *arrays(queries=320), padding)
+
+
+def test_the_maximum_need_not_be_held_constant():
+    check(with_gradients(attention(causal, plain_softmax)), *arrays())
+
+
+def test_a_softmax_that_is_told_where_gives_zeros_for_empty_rows():
+    check(with_gradients(attention(softmax=lambda x: jax.nn.softmax(x, where=distances(x) >= 5))), *arrays())
+
+
+def test_logits_that_are_not_finite_at_zero():
+    cotangent, *matrices = arrays(F32, queries=190)
+    check(with_gradients(attention(jnp.sqrt)), cotangent, abs(matrices[0]), abs(matrices[1]), matrices[2])
+
+
+def test_peaks_that_keep_rising():
+    check(with_gradients(attention(lambda s: s + jnp.arange(320) / 20)), *arrays(F16, queries=320, heads=1))
+
+
+def test_the_other_derivative_of_softmax():
+    with jax.softmax_custom_jvp(True):
+        check(with_gradients(attention(causal)), *arrays())
+
+
+def test_rematerialised():
+    check(with_gradients(jax.checkpoint(attention(causal))), *arrays())
+
+
+@pytest.mark.parametrize("wanted", [0, 1, 2])
+def test_one_gradient(wanted):
+    check(with_gradients(attention(causal), [wanted]), *arrays(), kernels=2)
+
+
+def test_dropout():
+    def attend(q, k, v, keep):
+        return attention(causal, lambda x: jnp.where(keep, jax.nn.softmax(x) / 0.8, 0))(q, k, v)
+
+    check(with_gradients(attend), *arrays(), random(1, 2, 192, 192) > -0.8)
+
+
+def test_axes_in_any_order():
+    def attend(q, k, v):
+        q, k, v = q[0].transpose(1, 2, 0), k[0].transpose(2, 0, 1), v[0].transpose(2, 1, 0)
+        weights = jax.nn.softmax(jnp.einsum("dkh,hdq->khq", k * 0.2, q), axis=0)
+        return jnp.einsum("khq,dhk->qhd", weights, v)[None]
+
+    check(with_gradients(attend), *arrays())
+
+
+def test_slices_of_one_projection():
+    check(
+        lambda x: attention(causal)(*(part.reshape(1, 192, 2, 32) for part in jnp.split(x, 3, -1))),
+        random(1, 192, 192, dtype=BF16),
+        kernels=1,
+    )
+
+
+@pytest.mark.parametrize("key_heads", [1, 2, 4])
+def test_jax(key_heads):
+    def attend(q, k, v, lengths):
+        options = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths, "local_window_size": (100, 0)}
+        return jax.nn.dot_product_attention(q, k, v, is_causal=True, **options)
+
+    check(
+        with_gradients(attend), *arrays(batch=2, queries=96, heads=4, key_heads=key_heads), np.array([96, 50], np.int32)
+    )
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32])
+@pytest.mark.parametrize("module", ["flax.linen", "flax.nnx"])
+def test_flax(module, dtype):
+    flax = pytest.importorskip(module)
+
+    def attend(q, k, v):
+        mask, key = flax.make_causal_mask(q[..., 0, 0]), jax.random.key(0)
+        return flax.dot_product_attention(q, k, v, mask=mask, dropout_rate=0.25 * (dtype == F32), dropout_rng=key)
+
+    check(with_gradients(attend), *arrays(dtype))
+
+
+def test_equinox():
+    layer = pytest.importorskip("equinox").nn.MultiheadAttention(2, 64, key=jax.random.key(0))
+    layer = jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf, layer)
+    attend = jax.vmap(lambda q, k, v: layer(q, k, v, mask=jnp.tri(192, dtype=bool)))
+    check(with_gradients(attend), *[x.reshape(1, 192, 64) for x in arrays(F32)])
+
+
+def test_layers_in_a_loop():
+    def attend(q, k, v):
+        layer = jax.checkpoint(lambda x, _: (attention(causal)(x, k, v), None))
+        return jax.lax.scan(layer, q, length=2)[0]
+
+    check(with_gradients(attend), *arrays(queries=288, heads=1))
+
+
+def test_what_needs_the_scores_is_left_alone():
+    def gradient_of_bias(q, k, v, bias):
+        return jax.grad(lambda bias: attention(jnp.add)(q, k, v, bias).astype(F32).var())(bias)
+
+    check(gradient_of_bias, *arrays()[1:], random(192, 192), kernels=0)
+
+
+def test_the_same_bits_every_time():
+    run, arguments = jax.jit(with_gradients(attention(causal))), arrays(queries=320, heads=1)
+    jax.tree.map(assert_identical, run(*arguments), run(*arguments))
