@@ -117,8 +117,8 @@ fn scatters_by_one_index_share_a_sort_and_a_loop_and_store_no_message() {
         scatter("%y")
     );
     let graph = crate::after("folds", &text);
-    // The folds are of the pieces of long runs, of those pieces' totals, and of the rest.
-    assert_eq!(["= sort", "= fold-segments"].map(|op| graph.matches(op).count()), [1, 3]);
+    // Runs are cut twice. Each time the pieces and the rest are folded, and then the last pieces' totals.
+    assert_eq!(["= sort", "= fold-segments"].map(|op| graph.matches(op).count()), [1, 5]);
     assert!(arena_bytes(&compile(&text)) < 200_000 * 128 * 4 / 8);
 }
 
