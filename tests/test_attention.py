@@ -13,7 +13,10 @@ from support import assert_identical, random
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 TOLERANCES = {BF16: 2.5e-2, F16: 4e-3, F32: 2e-3}
 
-pytestmark = pytest.mark.skipif(jax.devices()[0].device_kind == "cpu", reason="the CPU keeps attention unfused")
+pytestmark = [
+    pytest.mark.kernels,
+    pytest.mark.skipif(jax.devices()[0].device_kind == "cpu", reason="the CPU keeps attention unfused"),
+]
 
 
 def attention(logits=lambda s: s, softmax=jax.nn.softmax):

@@ -17,15 +17,18 @@ import numpy as np
 import pytest
 from command import ferrox
 
-pytestmark = pytest.mark.skipif(os.environ.get("FERROX_DEVICE") == "sim", reason="does not depend on the device")
+pytestmark = [
+    pytest.mark.kernels,
+    pytest.mark.skipif(os.environ.get("FERROX_DEVICE") == "sim", reason="does not depend on the device"),
+]
 
 WORKLOADS = Path(__file__).parents[1] / "benchmarks" / "workloads"
 
 # The most launches (in the program's text, so a loop's count once), distinct kernels, and MiB of planned memory.
 BUDGETS = {
-    "attention": (16, 4, 2588),
+    "attention": (11, 11, 276),
     "gnn_scatter": (135, 49, 1216),
-    "gpt2_train": (492, 71, 12197),
+    "gpt2_train": (428, 75, 7354),
     "hmc": (49, 24, 24),
     "kalman": (4, 4, 1),
     "llama_decode": (323, 30, 1063),

@@ -7,6 +7,8 @@ import optax
 import pytest
 from support import assert_agrees_with_xla, random
 
+pytestmark = pytest.mark.kernels
+
 
 @pytest.mark.parametrize("width", [3, 16])
 def test_messages_along_skewed_edges(width):

@@ -47,9 +47,9 @@ pub const PASSES: &[(&str, Pass)] = &[
         let options = ferrox_decompose::Options { serial: !target.is_gpu(), libraries: target.libraries };
         ferrox_decompose::decompose(graph, &options).map_err(|error| CompileError::Unsupported(error.0))
     }),
-    ("attention", |graph, target| Ok(attention::run(graph, target))),
     ("siblings", |graph, target| Ok(if target.is_gpu() { siblings::run(graph) } else { graph.clone() })),
     ("simplify-core", |graph, _| Ok(simplify::run(graph))),
+    ("attention", |graph, target| Ok(attention::run(graph, target))),
     ("products", |graph, target| Ok(simplify::run(&products::run(graph, target)))),
     ("align", |graph, target| Ok(alignment::run(graph, target))),
     ("folds", |graph, _| Ok(folds::run(graph))),
