@@ -39,6 +39,13 @@ def assert_agrees_with_xla(function, *arguments, tolerance=1e-5):
 
 def run_python(code, **variables):
     """Runs `code` in a new process. A variable that is None is unset."""
-    environment = {name: value for name, value in (os.environ | variables).items() if value is not None}
+    environment = {name: str(value) for name, value in (os.environ | variables).items() if value is not None}
     command = [sys.executable, "-c", textwrap.dedent(code)]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=False)
+
+
+def output_of(code, **variables):
+    """What `code` prints in a new process, which must end without an error or a warning."""
+    done = run_python(code, **variables)
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    return done.stdout

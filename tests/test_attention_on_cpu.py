@@ -59,6 +59,19 @@ def test_dropout_a_bias_and_empty_rows():
     check(with_gradients(attend), *arrays(F32, queries=1025, features=8), *terms)
 
 
+def test_a_branch_with_only_effects_may_precede_the_last_product():
+    calls = []
+
+    def attend(q, k, v):
+        weights = jax.nn.softmax(q @ k.T)
+        jax.lax.cond(q[0, 0] < 99, lambda: jax.debug.callback(lambda: calls.append(1)), lambda: None)
+        return weights @ v
+
+    check(attend, *(random(1500, 8, seed=seed) for seed in range(3)), loops=1)
+    jax.effects_barrier()
+    assert calls
+
+
 def test_heads_that_share_their_keys():
     def attend(q, k, v, lengths):
         return jax.nn.dot_product_attention(q, k, v, is_causal=True, key_value_seq_lengths=lengths)

@@ -7,6 +7,7 @@ import importlib
 import math
 import os
 import re
+import runpy
 import sys
 import tempfile
 from pathlib import Path
@@ -52,7 +53,8 @@ def stablehlo(name):
     with mock.patch.object(sys, "path", [str(WORKLOADS), *sys.path]):
         shapes_only = {"normal": zeros, "adam_state": lambda optimizer, params: jax.eval_shape(optimizer.init, params)}
         with mock.patch.multiple(importlib.import_module("_common"), **shapes_only):
-            function, arguments = importlib.import_module(name).build("full")
+            # An import would keep the stand-ins for other tests.
+            function, arguments = runpy.run_path(WORKLOADS / f"{name}.py")["build"]("full")
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), arguments)
     return jax.jit(function).lower(*shapes).as_text()
 

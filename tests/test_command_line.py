@@ -4,6 +4,7 @@ import json
 import os
 import re
 import struct
+import zipfile
 from pathlib import Path
 
 import jax
@@ -107,6 +108,13 @@ def test_named_arrays_are_picked_or_their_order_is_reported():
     assert 'in.npz has no array "v"; it has x,w' in failure("run", LAYER, "in.npz:x,v")
 
 
+def test_an_archive_may_hold_other_things_than_the_arrays_picked():
+    np.savez("in.npz", title="first run", x=X, w=W, settings={"rate": 0.1}, day=np.datetime64("2026-01-01"))
+    assert ferrox("run", LAYER, "in.npz:x,w") == ferrox("run", LAYER, "x.npy", "w.npy")
+    assert "cannot read in.npz: its array \"title\": its dtype, '<U9'," in failure("run", LAYER, "in.npz")
+    assert 'its array "day": it holds records or times' in failure("run", LAYER, "in.npz:x,day")
+
+
 def test_random_inputs_follow_their_seed():
     program = write_identity("2x3xf32", "8xi32", "4xcomplex<f32>", "16xi1", "8xi2")
     assert ferrox("run", program) == ferrox("run", program, "--seed", 0) != ferrox("run", program, "--seed", 1)
@@ -136,6 +144,28 @@ def test_wrong_inputs_are_described():
         ([LAYER], "not a .npy, .npz or safetensors file"),
     ]:
         assert message in failure("run", LAYER, *inputs)
+
+
+def test_a_header_cannot_make_the_command_work_hard():
+    def npy(text, data=b""):
+        return b"\x93NUMPY\2\0" + struct.pack("<I", len(text)) + text.encode() + data
+
+    def of_shape(shape, data):
+        return npy(f"{{'descr': '<f4', 'fortran_order': False, 'shape': {shape}}}", data)
+
+    Path("long.npy").write_bytes(npy(" " * 20_000))
+    Path("deep.npy").write_bytes(npy("(" * 9_000))
+    # Its checksum is wrong, which only inflating the whole array would show.
+    with zipfile.ZipFile("large.npz", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("large.npy", of_shape((2**20,), bytes(2**22)))
+        archive.getinfo("large.npy").CRC ^= 1
+        archive.writestr("x.npy", of_shape(X.shape, X.tobytes()))
+    program = write_identity("2x3xf32")
+    assert "its header has 20000 bytes, and the limit is 10000" in failure("run", program, "long.npy")
+    assert "it holds records" in failure("run", program, "deep.npy")
+    assert "large.npz:large is f32[1048576]" in failure("run", program, "large.npz:large")
+    assert ferrox("run", program, "large.npz:x") == ferrox("run", program, "x.npy")
+    assert "cannot read large.npz:large" in failure("run", write_identity("1048576xf32"), "large.npz:large")
 
 
 def test_a_failure_leaves_the_files_as_they_were():

@@ -101,6 +101,15 @@ def test_pivoted_qr(a):
     assert_close(q @ r, np.take_along_axis(a, order[..., None, :], -1))
 
 
+def test_strict_promotion_does_not_reach_the_lowerings():
+    def factors(a):
+        perturbed = linalg.tridiagonal_solve(*a[:3], a, perturb_singular=True)
+        return linalg.qr(a, pivoting=True), linalg.hessenberg(a), linalg.tridiagonal(a), perturbed
+
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        assert_agrees_with_xla(factors, matrices((4, 4), C128), tolerance=1e-12)
+
+
 def check_eigh(a, **options):
     vectors, values = run(linalg.eigh, a, **options)
     assert_close(values, np.linalg.eigvalsh(a))
@@ -185,12 +194,41 @@ def test_empty_matrices():
 
 @pytest.mark.parametrize(("shape", "dtype"), [((1,), F32), ((2, 6), C64), ((38,), F64)])
 @pytest.mark.parametrize("diagonal", [0, 4])
-def test_tridiagonal_solve(shape, dtype, diagonal):
+@pytest.mark.parametrize("perturb", [False, True])
+def test_tridiagonal_solve(shape, dtype, diagonal, perturb):
     lower, upper, b = matrices(shape, dtype), matrices(shape, dtype, 2), matrices((*shape, 2), dtype)
     n = shape[-1]
     middle = np.full(shape, diagonal + (n == 1), dtype)
     a = sum(part[..., None] * np.eye(n, k=k, dtype=dtype) for k, part in enumerate((lower, middle, upper), -1))
-    assert_close(run(linalg.tridiagonal_solve, lower, middle, upper, b), np.linalg.solve(a, b), roundings=2000)
+    solve = functools.partial(linalg.tridiagonal_solve, perturb_singular=perturb)
+    assert_close(run(solve, lower, middle, upper, b), np.linalg.solve(a, b), roundings=2000)
+
+
+@pytest.mark.parametrize("dtype", [F32, C64])
+def test_only_pivots_that_would_overflow_are_perturbed(dtype):
+    middle = np.array([[1, -1e-10], [1, 0], [0, 0], [1, np.nan]], dtype)
+    zeros, sides = np.zeros_like(middle), np.ones((4, 2, 1), dtype)
+    x = run(functools.partial(linalg.tridiagonal_solve, perturb_singular=True), zeros, middle, zeros, sides)
+    np.testing.assert_allclose(x[:3, :, 0], [[1, -1e10], [1, 2.0**23], [2.0**126, 2.0**126]], rtol=1e-6)
+    assert np.isnan(x[3, 1, 0])
+
+
+def test_eigenvectors_of_a_tridiagonal_matrix():
+    middle, beside = np.full(9, 2, F32), np.full(8, -1, F32)
+    solve = functools.partial(jax.scipy.linalg.eigh_tridiagonal, key=jax.random.key(0))
+    values, vectors = run(solve, middle, beside)
+    expected = scipy.linalg.eigh_tridiagonal(middle, beside)
+    assert_close(values, expected[0])
+    assert_close(abs(vectors), abs(expected[1]))
+
+
+@pytest.mark.parametrize("n", [5, 40])
+def test_the_diagonal_of_a_hermitian_matrix_is_taken_to_be_real(n):
+    def factors(a):
+        values = linalg.eigh(a, symmetrize_input=False)[1]
+        return linalg.cholesky(a, symmetrize_input=False), values, linalg.tridiagonal(a)[1:]
+
+    assert_agrees_with_xla(factors, matrices((2, n, n), C128) + 3 * n * np.eye(n), tolerance=1e-9)
 
 
 def test_reductions_to_condensed_forms():

@@ -1,5 +1,7 @@
 """Programs on which array compilers are known to go wrong or slow. NumPy gives each answer."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +20,18 @@ def test_an_update_that_overlaps_its_source_reads_old_values():
 
     history = np.arange(120, dtype=np.int32).reshape(12, 10)
     assert_identical(jax.jit(push)(history), 3 * np.concatenate([history[:2], history[:-2]])[None])
+
+
+@pytest.mark.parametrize("unique", [False, True])
+def test_an_array_may_be_scattered_into_itself(unique):
+    def shuffle(x, order):
+        return [array.at[order].set(array, unique_indices=unique) for array in (x, jnp.arange(20), order)]
+
+    x, order = np.arange(60, dtype=np.float32).reshape(20, 3), np.arange(20, dtype=np.int32) * 7 % 20
+    inverse = np.argsort(order).astype(np.int32)
+    results = jax.jit(shuffle, donate_argnums=0)(jnp.array(x), order)
+    for actual, expected in zip(results, [x[inverse], inverse, order[inverse]], strict=True):
+        assert_identical(actual, expected)
 
 
 @pytest.mark.parametrize("slot", [np.uint8(150), np.int16(20_000)])
@@ -133,3 +147,25 @@ def test_the_initial_values_of_a_reduction_count_once(shape, axis):
     total, greatest = lax.reduce((x, x), (1000, 5), lambda a, b: (a[0] + b[0], lax.max(a[1], b[1])), [axis])
     np.testing.assert_array_equal(total, x.sum(axis) + 1000)
     np.testing.assert_array_equal(greatest, x.max(axis, initial=5))
+
+
+@pytest.mark.parametrize("repeats", [1, 3])
+def test_a_long_chain_of_shuffles_compiles(repeats):
+    def shuffle(_, deck):
+        for piles in [6, 10, 14] * 20:
+            deck = deck.reshape(piles, -1).T
+        return deck.ravel()
+
+    deck = np.arange(210, dtype=np.int32)
+    expected = functools.reduce(lambda deck, _: shuffle(_, deck), range(repeats), deck)
+    assert_identical(jax.jit(lambda deck: lax.fori_loop(0, repeats, shuffle, deck))(deck), expected)
+
+
+def test_a_long_chain_of_lookups_by_two_indices_compiles():
+    def warp(image, rows, columns):
+        for _ in range(40):
+            image = image[rows, columns]
+        return image
+
+    arrays = np.random.default_rng(0).integers(0, 9, (3, 9, 9), np.int32)
+    assert_identical(jax.jit(warp)(*arrays), warp(*arrays))

@@ -1,9 +1,9 @@
-"""What a process may do while Ferrox's threads are at work: exit, and change its environment."""
+"""What a process may do while Ferrox's threads are at work: exit, fork, and change its environment."""
 
 import os
 
 import pytest
-from support import run_python
+from support import output_of
 
 pytestmark = pytest.mark.skipif(os.environ.get("FERROX_DEVICE") == "sim", reason="does not depend on the device")
 
@@ -21,8 +21,7 @@ SLOW_EXIT = """
 
 
 def assert_prints(code, expected):
-    done = run_python(code)
-    assert (done.returncode, done.stderr, done.stdout) == (0, "", expected)
+    assert output_of(code) == expected
 
 
 def test_exits_with_copies_in_flight():
@@ -90,3 +89,47 @@ def test_the_environment_can_change_while_libraries_load():
     print(compiled(image, kernel).max())
     """
     assert_prints(code, "576.0\n")
+
+
+FORK = """
+    import multiprocessing, os, signal, sys, warnings
+    import jax, numpy as np
+    warnings.simplefilter("ignore")
+
+    def in_child(action):
+        sys.stdout.flush()
+        if os.fork() == 0:
+            signal.alarm(60)
+            action()
+            sys.exit()
+        assert (status := os.wait()[1]) == 0, status
+"""
+
+
+def test_a_forked_child_is_refused_and_exits_cleanly():
+    code = """
+    import ferrox, pytest
+    spin = jax.jit(lambda x: jax.lax.fori_loop(0, 2000, lambda _, v: jax.numpy.tanh(v @ v), x))
+    x = jax.device_put(np.full((128, 128), 0.01, np.float32))
+    expected, lowered = np.asarray(spin(x)), spin.lower(x[:8, :8])
+
+    def use():
+        compiling = [lambda: x * 3, lambda: jax.numpy.linalg.inv(x), lowered.compile]
+        for action in [lambda: spin(x), *compiling, lambda: jax.device_put(np.ones(3)), ferrox.release_memory]:
+            with pytest.raises(Exception, match='forked after Ferrox had started.*"spawn"'):
+                jax.block_until_ready(action())
+        try:
+            assert (np.asarray(pending) == expected).all()
+        except Exception as error:
+            assert "forked after" in str(error)
+
+    pending = spin(x)
+    in_child(use)
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        print(pool.map(abs, [-1, -2]), (np.asarray(pending) == expected).all())
+    """
+    assert_prints(FORK + code, "[1, 2] True\n")
+
+
+def test_a_child_that_is_forked_before_the_first_use_works():
+    assert_prints(FORK + "    in_child(lambda: print(jax.numpy.arange(4).sum()))", "6\n")

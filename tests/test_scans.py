@@ -101,6 +101,31 @@ def test_bf16_is_no_less_accurate_than_with_xla():
     assert errors[0] <= errors[1]
 
 
+@pytest.mark.parametrize("difference", [lambda a, b: a - b, lambda a, b: a + -b, lambda a, b: -(b - a)])
+def test_large_inputs_cancel_before_they_are_summed(difference):
+    def total(a, b):
+        return scan(lambda total, x: (total + difference(*x), None), jnp.zeros(100), (a, b), False)
+
+    a = np.random.default_rng(0).integers(1e6, 2e6, (500, 100)).astype(np.float32)
+    np.testing.assert_array_equal(jax.jit(total)(a, a - 1)[0], 500)
+
+
+@pytest.mark.parametrize(
+    ("step", "expected"),
+    [
+        (lambda total, a, b: total + (a.sum() - b.sum()), 500 * 4),
+        (lambda total, a, b: total + (a @ (a - b) - b @ (a - b)), 500 * 4),
+        (lambda total, a, b: total + a[0] + -b[0], 500),
+    ],
+)
+def test_large_terms_cancel_within_their_step(step, expected):
+    def total(a, b):
+        return scan(lambda total, x: (step(total, *x), None), np.float32(0), (a, b), False)
+
+    a = np.random.default_rng(0).integers(1e6, 2e6, (500, 4)).astype(np.float32)
+    assert jax.jit(total)(a, a - 1)[0] == expected
+
+
 @pytest.mark.parametrize("steps", [STEPS - 1, STEPS])
 def test_rows_that_no_step_writes_keep_their_value(steps):
     def fill(x):

@@ -107,6 +107,12 @@ def test_a_broadcast_gives_the_source_to_its_group():
     np.testing.assert_array_equal(result, x[[2, 3, 2, 3]])
 
 
+def test_devices_share_out_a_long_sum_that_does_not_divide():
+    x = random(4, 20_003)
+    result = on_each_device(lambda x: lax.psum(x, "a"), mesh_of((4,)), x)
+    np.testing.assert_array_equal(result, np.tile(x[0] + x[1] + x[2] + x[3], (4, 1)))
+
+
 def test_the_greatest_of_a_nan_is_a_nan():
     result = on_each_device(lambda x: lax.pmax(x, "a"), mesh_of((4,)), np.array([1, np.nan, 3, 2], np.float32))
     assert np.isnan(result).all()
@@ -293,3 +299,45 @@ def test_training_under_pmap_matches_one_device(training):
     results = jax.device_get(step(weights, state, tokens.reshape(4, 2, -1)))
     for device in range(4):
         assert_close(jax.tree.map(lambda array, device=device: array[device], results), expected, 1e-4)
+
+
+@pytest.mark.parametrize(("op", "expected"), [(lax.add, 5 + 36), (lax.mul, 5 * 40320)])
+def test_the_initial_value_of_a_cut_reduction_counts_once(op, expected):
+    x = put(np.arange(1, 9, dtype=np.int32), mesh_of(), P(("a", "b")))
+    assert jax.jit(lambda x, initial: lax.reduce(x, initial, op, [0]))(x, np.int32(5)) == expected
+
+
+def test_the_initial_values_of_a_cut_reduction_of_several_arrays_count_once():
+    def reduce(x):
+        return lax.reduce((x, x), (np.int32(5), np.int32(3)), lambda a, b: (a[0] + b[0], a[1] * b[1]), [0])
+
+    x = put(np.arange(1, 9, dtype=np.int32), mesh_of(), P(("a", "b")))
+    np.testing.assert_array_equal(jax.device_get(jax.jit(reduce)(x)), [5 + 36, 3 * 40320])
+
+
+def test_a_program_may_have_no_results():
+    seen, mesh = [], mesh_of()
+    note = jax.shard_map(
+        lambda x: jax.debug.callback(seen.append, x[0]), mesh=mesh, in_specs=P(("a", "b")), out_specs=None
+    )
+    assert jax.jit(note)(put(np.arange(4), mesh, P(("a", "b")))) is None
+    jax.effects_barrier()
+    assert sorted(map(int, seen)) == [0, 1, 2, 3]
+    assert jax.jit(lambda x: None, in_shardings=NamedSharding(mesh, P("a")), keep_unused=True)(np.ones(4)) is None
+
+
+@pytest.mark.parametrize("source", [P(), P("a", "b"), P(None, "b")])
+@pytest.mark.parametrize("target", [P(), P("a", "b"), P("b")])
+def test_an_array_moves_to_a_mesh_of_another_order(source, target):
+    x, mesh = random(8, 6), mesh_of(order=(3, 0, 2, 1))
+    moved = put(put(x, mesh_of(), source), mesh, target)
+    assert moved.sharding == NamedSharding(mesh, target)
+    for shard in moved.addressable_shards:
+        np.testing.assert_array_equal(shard.data, x[shard.index])
+    np.testing.assert_array_equal(moved + moved, x + x)
+
+
+def test_groups_of_different_sizes_are_refused():
+    total = jax.pmap(lambda x: lax.psum(x, "i", axis_index_groups=[[0], [1, 2, 3]]), "i", devices=jax.devices()[:4])
+    with pytest.raises(jax.errors.JaxRuntimeError, match="groups must be of one size"):
+        total(np.arange(4))

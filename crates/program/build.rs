@@ -17,7 +17,7 @@ fn hash(folder: &Path, hasher: &mut crc32fast::Hasher) -> io::Result<()> {
     for path in paths {
         if path.is_dir() {
             hash(&path, hasher)?;
-        } else if path.extension().is_some_and(|extension| extension == "rs") {
+        } else if path.is_file() && path.extension().is_some_and(|extension| extension == "rs") {
             hasher.update(&fs::read(path)?);
         }
     }

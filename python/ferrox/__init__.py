@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ferrox._api_trace import ApiTrace, GemmArray, GemmCall, api_trace
     from ferrox._device_time import DeviceTime, device_time
     from ferrox._dlpack import from_dlpack, to_dlpack
+    from ferrox._memory import release_memory
     from ferrox._profile import Profile, ProfileRow, profile
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "device_time",
     "from_dlpack",
     "profile",
+    "release_memory",
     "to_dlpack",
 ]
 
@@ -30,6 +32,7 @@ _MODULES = {
     "_api_trace": ("ApiTrace", "GemmArray", "GemmCall", "api_trace"),
     "_device_time": ("DeviceTime", "device_time"),
     "_dlpack": ("from_dlpack", "to_dlpack"),
+    "_memory": ("release_memory",),
     "_profile": ("Profile", "ProfileRow", "profile"),
 }
 

@@ -14,7 +14,7 @@ import types
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -39,7 +39,14 @@ def register(library: Path, options: dict[str, str]) -> None:
     with _feature("Registering the platform"):
         _private("xla_bridge").register_plugin(PLATFORM, library_path=str(library), options=options)
 
-    features = (_enable_donation, _enable_callbacks, _enable_borrowed_rules, _enable_persistent_cache, _enable_export)
+    features = (
+        _enable_donation,
+        _enable_callbacks,
+        _enable_borrowed_rules,
+        _enable_persistent_cache,
+        _enable_export,
+        _enable_reordering,
+    )
     for enable in features:
         try:
             enable()
@@ -75,8 +82,32 @@ def abandon_other_processes() -> None:
     """Leaks the parts of `jax.distributed`, since shutting them down, or dropping them, waits for every process."""
     state = _private("distributed").global_state
     for name in ("preemption_sync_manager", "client", "service"):
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(getattr(state, name)))
+        _leak(getattr(state, name))
         setattr(state, name, None)
+
+
+@_feature("Forking")
+def abandon_threads() -> None:
+    """Keeps a forked child from waiting for JAX's threads, which it did not inherit."""
+    backends, mlir = _private("xla_bridge")._backends, _private("interpreters.mlir")
+    if PLATFORM not in backends:
+        return
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise RuntimeError(
+            "this process was forked after Ferrox had started, and cannot compile: "
+            'fork before the first use, or use multiprocessing\'s "spawn" start method'
+        )
+
+    # These would hang before they reached Ferrox.
+    mlir.lower_jaxpr_to_module = _private("compiler").compile_or_get_cached = refuse
+    # These would crash as they joined their threads.
+    for owner in (*backends.values(), mlir.global_thread_pool):
+        _leak(owner)
+
+
+def _leak(value: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 @_feature("Buffer donation")
@@ -95,6 +126,21 @@ def _enable_persistent_cache() -> None:
         return original(types.SimpleNamespace(platform="gpu") if backend.platform == PLATFORM else backend)
 
     cache.is_cache_used = is_cache_used
+
+
+@_feature("Moving an array to a mesh that orders its devices differently")
+def _enable_reordering() -> None:
+    """JAX would compile a program with both orders. The host's memory serves, as for any copy between devices."""
+    dispatch = _private("dispatch")
+    original = dispatch._different_device_order_reshard
+
+    @functools.wraps(original)
+    def reshard(array: Any, sharding: Any, copy: Any) -> Any:
+        if not array.is_fully_addressable or next(iter(array.devices())).platform != PLATFORM:
+            return original(array, sharding, copy)
+        return _private("interpreters.pxla").shard_args([sharding], [None], [copy], [array])[0]
+
+    dispatch._different_device_order_reshard = reshard
 
 
 class _SeenAsTpu:
@@ -144,6 +190,16 @@ def _interpret_pallas(mlir: Any, primitive: Any) -> None:
     mlir.register_lowering(primitive, rule, platform=PLATFORM)
 
 
+def _rule_that_traces(mlir: Any, function: Callable[..., Any], *, multiple_results: bool) -> Any:
+    """A program may forbid implicit promotion in its own code, which must not reach Ferrox's."""
+
+    def with_usual_promotion(*operands: jax.Array, **parameters: Any) -> Any:
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return function(*operands, **parameters)
+
+    return mlir.lower_fun(with_usual_promotion, multiple_results=multiple_results)
+
+
 def _seed_from_host(mlir: Any, primitive: Any) -> None:
     """Programs have no hidden state, so a stateful generator gets a fresh seed from the host each time it runs."""
 
@@ -154,12 +210,12 @@ def _seed_from_host(mlir: Any, primitive: Any) -> None:
             return jax.random.randint(key, shape, low, high, low.dtype)
         return jax.random.uniform(key, shape, low.dtype, low, high)
 
-    rule = mlir.lower_fun(uniform, multiple_results=False)
+    rule = _rule_that_traces(mlir, uniform, multiple_results=False)
     mlir.register_lowering(primitive, rule, platform=PLATFORM, cacheable=False)
 
 
 def _lower_linear_algebra(mlir: Any, primitive: Any) -> None:
-    rule = mlir.lower_fun(_linalg.LOWERINGS[primitive.name], multiple_results=True)
+    rule = _rule_that_traces(mlir, _linalg.LOWERINGS[primitive.name], multiple_results=True)
     mlir.register_lowering(primitive, _feature(f"jax.lax.linalg.{primitive.name}")(rule), platform=PLATFORM)
 
 

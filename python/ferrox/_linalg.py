@@ -75,8 +75,38 @@ def _eig(a: Array, *, compute_left_eigenvectors: bool, compute_right_eigenvector
 
 def _tridiagonal_solve(*operands: Array, perturb_singular: bool = False) -> list[Array]:
     if perturb_singular:
-        raise NotImplementedError("Ferrox does not support tridiagonal_solve with perturb_singular=True.")
+        return _each_matrix(_perturbed_solve, operands[-1], *operands[:-1])
     return _call("tridiagonal_solve", operands, (operands[-1].shape, operands[-1].dtype))
+
+
+def _perturbed_solve(sides: Array, lower: Array, middle: Array, upper: Array) -> list[Array]:
+    """Elimination with partial pivoting, in which a pivot that would cause an overflow gives way to a small one."""
+    if sides.shape[0] == 0:
+        return [sides]
+    # An equation holds the factors of three unknowns in a row, and then its right-hand sides.
+    equations = jnp.column_stack([lower, middle, upper.at[-1].set(0), sides])
+
+    def without_first_unknown(equation: Array) -> Array:
+        return jnp.concatenate([equation[1:3], jnp.zeros_like(equation[:1]), equation[3:]])
+
+    def eliminate(waiting: Array, below: Array) -> tuple[Array, Array]:
+        exchange = abs(below[0]) > abs(waiting[0])
+        pivot, other = jnp.where(exchange, below, waiting), jnp.where(exchange, waiting, below)
+        return without_first_unknown(other - jnp.where(pivot[0] == 0, 0, other[0] / pivot[0]) * pivot), pivot
+
+    last, others = jax.lax.scan(eliminate, without_first_unknown(equations[0]), equations[1:])
+    triangle = jnp.vstack([others, last])
+    limits = jnp.finfo(sides.dtype)  # type: ignore[no-untyped-call]
+    small = jnp.maximum(limits.eps * jnp.max(abs(triangle[:, :3])), limits.tiny)
+
+    def substitute(known: tuple[Array, Array], equation: Array) -> tuple[tuple[Array, Array], Array]:
+        rest = equation[3:] - equation[1] * known[0] - equation[2] * known[1]
+        exact = rest / equation[0]
+        unknown = jnp.where(jnp.isfinite(exact), exact, rest / jnp.maximum(small, limits.tiny * abs(rest)))
+        return (unknown, known[0]), unknown
+
+    zeros = jnp.zeros_like(sides[0])
+    return [jax.lax.scan(substitute, (zeros, zeros), triangle, reverse=True)[1]]
 
 
 def _lengths(columns: Array) -> Array:
@@ -135,7 +165,8 @@ def _tridiagonal(a: Array, *, lower: bool) -> list[Array]:
     if not lower:
         packed, *vectors = _tridiagonal(a[..., ::-1, ::-1], lower=True)
         return [packed[..., ::-1, ::-1], *(vector[..., ::-1] for vector in vectors)]
-    packed, scales = _hessenberg(jnp.tril(a) + jnp.tril(a, -1).mT.conj())
+    below, is_diagonal = jnp.tril(a, -1), jnp.broadcast_to(jnp.eye(a.shape[-1], dtype=bool), a.shape)
+    packed, scales = _hessenberg(jnp.where(is_diagonal, a.real.astype(a.dtype), below + below.mT.conj()))
     diagonals = (jnp.diagonal(packed, offset, -2, -1).real for offset in (0, -1))
     return [jnp.tril(packed) + jnp.triu(a, 1), *diagonals, scales]
 

@@ -1,4 +1,4 @@
-"""Keeps Ferrox's threads safe from two things that a Python process does: changing its environment, and exiting."""
+"""Keeps Ferrox's threads safe from what a Python process does: changing its environment, forking and exiting."""
 
 import atexit
 import ctypes
@@ -17,6 +17,8 @@ def protect(plugin: Path) -> None:
     finish_preparation = _in_this_process(library.ferrox_finish_preparation)
     for name in ("putenv", "unsetenv"):
         setattr(os, name, _preceded_by(finish_preparation, getattr(os, name)))
+
+    os.register_at_fork(after_in_child=_jax_internals.abandon_threads)
 
     # Other exit handlers may still use JAX. Python drops a handler's arguments once all of them have run, just before
     # it shuts other threads out.

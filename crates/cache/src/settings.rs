@@ -11,8 +11,9 @@ const DEFAULT_MIB: u64 = 1024;
 pub fn store(variable: impl Fn(&str) -> Option<OsString>) -> Result<Option<Store>, String> {
     let setting = |name| variable(name).filter(|value| !value.is_empty());
     let absolute = |name| setting(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    let folder = match setting("FERROX_CACHE").filter(|value| value != "1") {
-        Some(value) if value == "0" => None,
+    let is_any = |value: &OsString, words: [&str; 3]| words.iter().any(|word| value.eq_ignore_ascii_case(word));
+    let folder = match setting("FERROX_CACHE").filter(|value| !is_any(value, ["1", "on", "true"])) {
+        Some(value) if is_any(&value, ["0", "off", "false"]) => None,
         // The process may yet change its working directory.
         Some(folder) => path::absolute(folder).ok(),
         None => {
@@ -44,6 +45,7 @@ mod tests {
         assert_eq!(with(&[home, caches, ("FERROX_CACHE", "1")]), at("/x/ferrox", 1024));
         assert_eq!(with(&[caches, ("FERROX_CACHE", "/f"), ("FERROX_CACHE_MIB", "5")]), at("/f", 5));
         assert_eq!(with(&[caches, ("FERROX_CACHE", "0")]), Ok(None));
+        assert_eq!(with(&[caches, ("FERROX_CACHE", "Off")]), Ok(None));
         assert!(with(&[("FERROX_CACHE_MIB", "5G")]).unwrap_err().contains("must be a whole number"));
     }
 }

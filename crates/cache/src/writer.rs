@@ -1,5 +1,7 @@
 //! The thread that writes entries, which the process waits for as it exits.
 
+#![expect(unsafe_code, reason = "calls the C library")]
+
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};

@@ -4,14 +4,14 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use ferrox::{Buffer, Device, ElementType, Executable, Shape};
 use ferrox_ir::{ElementKind, Literal, TensorType};
 use itertools::Itertools;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-use crate::arrays::{self, Array};
+use crate::arrays::{self, Array, Entry};
 use crate::{files, note};
 
 #[derive(clap::Args)]
@@ -27,7 +27,10 @@ pub struct Inputs {
 impl Inputs {
     /// An argument for each of the program's parameters.
     pub fn upload(&self, device: &Device, executable: &Executable) -> Result<Vec<Buffer>> {
-        let given: Vec<_> = self.inputs.iter().map(|input| read(input)).flatten_ok().try_collect()?;
+        let inputs = self.inputs.iter().map(|input| split(input)).collect_vec();
+        let contents: Vec<_> = inputs.iter().map(|(path, _)| files::read(path)).try_collect()?;
+        let given = inputs.into_iter().zip(&contents).map(|((path, names), contents)| pick(path, names, contents));
+        let given: Vec<_> = given.flatten_ok().try_collect()?;
         let wanted = executable.parameters().iter().filter(|shape| shape.element() != ElementType::Token).collect_vec();
         if given.len() > wanted.len() || given.len() < wanted.len() && !self.inputs.is_empty() && self.seed.is_none() {
             let advice = if given.len() < wanted.len() { "; --seed N fills the rest with random values" } else { "" };
@@ -49,30 +52,32 @@ impl Inputs {
             };
             let fits = array.element.stands_for(shape.element()) && array.dims == shape.dims();
             ensure!(fits, "parameter {index} is {shape}, but {label} is {array}");
-            Ok(device.upload_bytes(shape, &array.bytes)?)
+            Ok(device.upload_bytes(shape, &array.bytes().with_context(|| format!("cannot read {label}"))?)?)
         };
         executable.parameters().iter().enumerate().map(upload).collect()
     }
 }
 
-/// The arrays that `input` names, each with what to call it in a message.
-fn read(input: &OsStr) -> Result<Vec<(String, Array)>> {
-    let (path, names) = split(input);
+/// The arrays of a file, or those that `names` lists, each with what to call it in a message.
+fn pick<'f>(path: &Path, names: Option<String>, contents: &'f [u8]) -> Result<Vec<(String, Array<'f>)>> {
     let file = path.display();
-    let mut arrays = arrays::decode(&files::read(path)?).with_context(|| format!("cannot read {file}"))?;
+    let mut arrays = arrays::list(contents).with_context(|| format!("cannot read {file}"))?;
     let listed = arrays.iter().map(|(name, _)| name).join(",");
     let is_alone = arrays.len() == 1;
     if let Some(names) = names {
-        let pick = |name: &str| {
+        let find = |name: &str| {
             let found = arrays.iter().find(|(known, _)| known == name).cloned();
             found.with_context(|| format!("{file} has no array {name:?}; it has {listed}"))
         };
-        arrays = names.split(',').map(pick).try_collect()?;
+        arrays = names.split(',').map(find).try_collect()?;
     } else if !is_alone && arrays.iter().any(|(name, _)| arrays::number(name).is_none()) {
         note(format_args!("taking the arrays in the order {file}:{listed}"));
     }
-    let label = |name| if is_alone { file.to_string() } else { format!("{file}:{name}") };
-    Ok(arrays.into_iter().map(|(name, array)| (label(name), array)).collect())
+    let labelled = |(name, array): Entry<'f>| match array {
+        Ok(array) => Ok((if is_alone { file.to_string() } else { format!("{file}:{name}") }, array)),
+        Err(cause) => Err(anyhow!("cannot read {file}: {cause}")),
+    };
+    arrays.into_iter().map(labelled).collect()
 }
 
 /// Both a path and a name may hold colons, so the path is the longest part that exists.

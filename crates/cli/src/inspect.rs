@@ -118,8 +118,11 @@ fn shares(program: &Program) -> String {
 
 fn ptx(program: &Program) -> Result<String> {
     ensure!(program.target.is_gpu(), "a program for the CPU has no PTX; name a GPU, as in --target sm_90");
-    let modules = program.kernels.iter().enumerate().filter_map(|(index, kernel)| Some((index, kernel.ptx.as_ref()?)));
-    Ok(modules.map(|(index, ptx)| format!("// kernel {index}\n{ptx}")).join("\n"))
+    let modules = program.kernels.iter().enumerate().filter_map(|(index, kernel)| {
+        let (threads, bytes, ptx) = (kernel.ir.threads, kernel.ir.shared_bytes(), kernel.ptx.as_ref()?);
+        Some(format!("// kernel {index}\n// {threads} threads, {bytes} bytes of shared memory\n{ptx}"))
+    });
+    Ok(modules.format("\n").to_string())
 }
 
 fn memory_plan(program: &Program) -> String {

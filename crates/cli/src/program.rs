@@ -49,5 +49,5 @@ impl ProgramFile {
 
 /// Opens the first device of those that `FERROX_DEVICE` names.
 pub fn device() -> Result<Device> {
-    Ok(unstable::first_device(None)?)
+    Ok(unstable::first_device()?)
 }

@@ -1,13 +1,15 @@
 //! The predicted time of a kernel: the greatest of its memory, cache, issue and latency bounds.
 
 use ferrox_ir::Graph;
+use ferrox_kernel::WARP;
 use ferrox_target::Target;
 use itertools::Itertools;
 
-use crate::schedule::{Schedule, WARP, cpu};
+use crate::schedule::{Schedule, cpu};
 use crate::survey::{Role, Survey, Traffic};
 
-const SECTOR_BYTES: f64 = 32.0;
+/// The least that the caches move.
+pub const SECTOR_BYTES: usize = 32;
 /// The share of the nominal bandwidth that a streaming kernel reaches.
 const BANDWIDTH_REACHED: f64 = 0.88;
 /// What a multiprocessor can draw from the caches in a cycle, and from main memory.
@@ -48,7 +50,7 @@ pub fn launch_seconds(target: &Target) -> f64 {
 /// Bytes that one access draws from the cache when neighbouring threads are `stride` elements apart.
 pub fn moved_bytes(traffic: &Traffic, stride: f64) -> f64 {
     let bytes = traffic.element_bytes as f64;
-    (bytes * stride).clamp(bytes / 8.0, SECTOR_BYTES)
+    (bytes * stride).clamp(bytes / 8.0, SECTOR_BYTES as f64)
 }
 
 /// Instructions with which each lane joins its totals for a row to those of the other lanes.

@@ -78,10 +78,7 @@ pub fn updated_parameter(
     value: Value,
     updated: impl Fn(&Node, usize) -> Option<usize>,
 ) -> Option<usize> {
-    match graph.producer(update_chain(graph, value, updated).last()?).op {
-        Op::Parameter(position, _) => Some(position),
-        _ => None,
-    }
+    graph.parameter_position(update_chain(graph, value, updated).last()?)
 }
 
 /// The value whose memory `value` shares.

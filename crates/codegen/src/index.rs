@@ -52,6 +52,11 @@ struct Facts {
     least: i64,
     greatest: i64,
     frequency: Frequency,
+    length: u32,
+}
+
+impl Facts {
+    const ZERO: Self = Self { least: 0, greatest: 0, frequency: Frequency::ONCE, length: 0 };
 }
 
 pub struct Indices {
@@ -79,7 +84,7 @@ impl Index {
 impl Indices {
     pub fn new() -> Self {
         let mut sums = PrimaryMap::new();
-        sums.push((Terms::new(), Facts { least: 0, greatest: 0, frequency: Frequency::ONCE }));
+        sums.push((Terms::new(), Facts::ZERO));
         Self {
             atoms: PrimaryMap::new(),
             sums,
@@ -92,7 +97,14 @@ impl Indices {
     /// The next variable, in `0..extent`.
     pub fn variable(&mut self, extent: usize, frequency: Frequency) -> Index {
         self.variables += 1;
-        self.atom(Atom::Variable(self.variables - 1), Facts { least: 0, greatest: extent as i64 - 1, frequency })
+        let facts = Facts { least: 0, greatest: extent as i64 - 1, frequency, length: 1 };
+        self.atom(Atom::Variable(self.variables - 1), facts)
+    }
+
+    /// The next variable, for a number in `0..extent` that is loaded from `source`.
+    pub fn loaded(&mut self, source: Index, extent: usize) -> Index {
+        self.variables += 1;
+        self.derived(Atom::Variable(self.variables - 1), source, 0, extent as i64 - 1)
     }
 
     pub fn terms(&self, index: Index) -> impl Iterator<Item = (Atom, i64)> {
@@ -112,6 +124,11 @@ impl Indices {
 
     pub fn frequency(&self, index: Index) -> Frequency {
         self.sums[index.terms].1.frequency
+    }
+
+    /// How many atoms the index has when it is written out, with the sources of those that are loaded.
+    pub fn length(&self, index: Index) -> u32 {
+        self.sums[index.terms].1.length
     }
 
     /// The greatest number known to divide all but the constant; 0 for a constant.
@@ -305,7 +322,8 @@ impl Indices {
     }
 
     fn derived(&mut self, atom: Atom, operand: Index, least: i64, greatest: i64) -> Index {
-        self.atom(atom, Facts { least, greatest, frequency: self.frequency(operand) })
+        let (frequency, length) = (self.frequency(operand), self.length(operand).saturating_add(1));
+        self.atom(atom, Facts { least, greatest, frequency, length })
     }
 
     fn atom(&mut self, atom: Atom, facts: Facts) -> Index {
@@ -321,13 +339,14 @@ impl Indices {
             return Index::constant(0);
         }
         let id = *self.sum_ids.entry(terms).or_insert_with_key(|terms| {
-            let mut sum = Facts { least: 0, greatest: 0, frequency: Frequency::ONCE };
+            let mut sum = Facts::ZERO;
             for &(atom, coefficient) in terms {
                 let facts = self.atoms[atom].1;
                 let (first, second) = (facts.least * coefficient, facts.greatest * coefficient);
                 sum.least += first.min(second);
                 sum.greatest += first.max(second);
                 sum.frequency = sum.frequency.max(facts.frequency);
+                sum.length = sum.length.saturating_add(facts.length);
             }
             self.sums.push((terms.clone(), sum))
         });

@@ -19,11 +19,18 @@ pub struct Plan {
     /// The values that the kernel reads.
     pub inputs: Vec<Value>,
     pub(crate) survey: Survey,
-    pub(crate) schedule: Schedule,
-    /// Values whose row one pass computes and later ones load.
-    pub(crate) kept: Vec<Value>,
-    /// For a group with products, what stands in the place of the schedule.
-    pub(crate) tiles: Option<(Products, Tiling)>,
+    pub(crate) layout: Layout,
+}
+
+/// How the work is given to blocks and threads.
+pub(crate) enum Layout {
+    Rows {
+        schedule: Schedule,
+        /// Values whose row one pass computes and later ones load.
+        kept: Vec<Value>,
+    },
+    /// For a group with products.
+    Tiles(Products, Tiling),
 }
 
 /// `None` if no one kernel can compute the group.
@@ -99,7 +106,7 @@ fn plan_with_rows(group: Group, nodes: &[NodeId], rows: usize, target: &Target) 
     let executed = separate.as_ref().filter(|_| !keeps).unwrap_or(&survey);
     let estimate = predict(graph, executed, &schedule, target);
     let kept = if keeps { survey.repeated_rows.clone() } else { Vec::new() };
-    Some(Plan { estimate, inputs: Vec::new(), survey, schedule, kept, tiles: None })
+    Some(Plan { estimate, inputs: Vec::new(), survey, layout: Layout::Rows { schedule, kept } })
 }
 
 fn can_launch(survey: &Survey, schedule: &Schedule) -> bool {
@@ -112,31 +119,32 @@ fn can_launch(survey: &Survey, schedule: &Schedule) -> bool {
 fn plan_with_tiles(group: Group, domain: Domain, target: &Target) -> Option<Plan> {
     let (survey, products) = Survey::of_products(group, domain, target)?;
     let (tiling, estimate) = Tiling::choose(group.graph, &survey, &products, target)?;
-    let schedule = Schedule::plain(domain.count());
-    Some(Plan { estimate, inputs: Vec::new(), survey, schedule, kept: Vec::new(), tiles: Some((products, tiling)) })
+    Some(Plan { estimate, inputs: Vec::new(), survey, layout: Layout::Tiles(products, tiling) })
 }
 
 impl Plan {
     /// The kernel's blocks, and the threads in each.
     pub(crate) fn launch(&self) -> (usize, usize) {
-        match &self.tiles {
-            Some((products, tiling)) => (tiling.blocks(products), tiling.threads()),
-            None => (self.schedule.blocks(), self.schedule.threads()),
+        match &self.layout {
+            Layout::Tiles(products, tiling) => (tiling.blocks(products), tiling.threads()),
+            Layout::Rows { schedule, .. } => (schedule.blocks(), schedule.threads()),
         }
     }
 
     /// Changes to a [general](Schedule::general) schedule, if one takes no more than `seconds`.
     pub(crate) fn generalise(&mut self, group: Group, seconds: f64, target: &Target) {
-        let (own, schedules) = (self.schedule, Schedule::general(&self.survey).collect_vec());
-        for schedule in schedules {
+        if matches!(self.layout, Layout::Tiles(..)) {
+            return;
+        }
+        for schedule in Schedule::general(&self.survey, target).collect_vec() {
             let estimate = predict(group.graph, &self.survey, &schedule, target);
-            self.schedule = schedule;
+            let own = std::mem::replace(&mut self.layout, Layout::Rows { schedule, kept: Vec::new() });
             if estimate.seconds <= seconds && can_launch(&self.survey, &schedule) && self.updates_in_place(group) {
                 self.estimate = estimate;
                 return;
             }
+            self.layout = own;
         }
-        self.schedule = own;
     }
 
     /// Whether each output that is an update may be made in the memory of its target.
@@ -151,23 +159,24 @@ impl Plan {
 
     /// Whether the kernel reads all that it needs of `input` before it stores the same places of an output.
     pub(crate) fn may_overwrite(&mut self, output: usize, input: Value) -> bool {
-        let Self { survey, schedule, tiles, .. } = self;
+        let Self { survey, layout, .. } = self;
         let store = survey.stores[output];
         let mut reads = survey.loads.iter().filter(|load| load.value == input).map(|load| load.index).peekable();
-        match survey.roles[output] {
+        match (survey.roles[output], layout) {
             _ if reads.peek().is_none() => true,
-            Role::Narrow(_) | Role::Short if schedule.is_single_phase() => true,
-            Role::Narrow(count) if schedule.lanes == 1 => {
+            (Role::Narrow(_) | Role::Short, Layout::Rows { schedule, .. }) if schedule.is_single_phase() => true,
+            (Role::Narrow(count), Layout::Rows { schedule, .. }) if schedule.lanes == 1 => {
                 let is_dense = store.index == survey.indices.sum([(survey.row, count as i64)]);
                 let own = if is_dense { count as i64 } else { 1 };
                 reads.all(|read| {
                     read.terms == store.index.terms && (0..own).contains(&(read.constant - store.index.constant))
                 })
             }
-            Role::Wide(extent, _) => schedule.reads_once(extent) && reads.all(|read| read == store.index),
-            Role::Tiled => {
-                tiles.as_ref().is_some_and(|(products, tiling)| tiling.is_exact(products))
-                    && reads.all(|read| read == store.index)
+            (Role::Wide(extent, _), Layout::Rows { schedule, .. }) => {
+                schedule.reads_once(extent) && reads.all(|read| read == store.index)
+            }
+            (Role::Tiled, Layout::Tiles(products, tiling)) => {
+                tiling.is_exact(products) && reads.all(|read| read == store.index)
             }
             _ => false,
         }

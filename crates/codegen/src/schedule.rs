@@ -3,23 +3,23 @@
 pub mod cpu;
 
 use ferrox_ir::{Graph, row_major_strides};
+use ferrox_kernel::{VECTOR_BYTES, WARP};
 use ferrox_target::Target;
 use num_integer::Integer;
 
 use crate::cost::moved_bytes;
 use crate::survey::{Role, Survey, Traffic};
 
-pub const WARP: usize = 32;
 /// Less than the 48 KiB of every GPU, to leave room for aligning each array.
 pub const MOST_SHARED_BYTES: usize = 40 << 10;
 const MOST_THREADS: usize = 1024;
-const VECTOR_BYTES: usize = 16;
 /// Resident threads on each multiprocessor at which memory latency is hidden.
 pub const BUSY_THREADS: usize = 1024;
 /// Instructions up to which code is unrolled. Assembly time, which the user waits for, grows with them.
 const CODE_BUDGET: f64 = 900.0;
 /// A row that stays in registers is read once, which is worth more code.
 const RESIDENT_CODE_BUDGET: f64 = 2600.0;
+
 /// A thread takes `height` runs of rows, `stride` apart, so that it reads whole vectors of a transposed array.
 #[derive(Clone, Copy, Debug)]
 pub struct Tile {
@@ -57,35 +57,35 @@ pub struct Schedule {
 
 impl Schedule {
     /// One thread, in a block of its own, for each row.
-    pub fn plain(rows: usize) -> Self {
-        let (tile, rows_fastest, is_general, in_lockstep) = Default::default();
+    pub fn plain(rows: usize, target: &Target) -> Self {
         Self {
             rows,
             jam: 1,
-            tile,
+            tile: None,
             lanes: 1,
             slots: 1,
             rounds: 1,
-            rows_fastest,
+            rows_fastest: false,
             width: 1,
             unroll: 1,
-            is_general,
-            in_lockstep,
+            is_general: false,
+            in_lockstep: !target.is_gpu(),
         }
     }
 
     /// Schedules for a GPU whose code is the same for all sizes but for its constants, the most widely useful first.
-    pub fn general(survey: &Survey) -> impl Iterator<Item = Self> {
+    pub fn general(survey: &Survey, target: &Target) -> impl Iterator<Item = Self> {
+        let plain = Self::plain(survey.rows, target);
         let blocks: &[[usize; 2]] = match survey.extents().next() {
             _ if survey.roles.iter().any(|role| matches!(role, Role::Short | Role::ColumnSums { .. })) => &[],
             None => &[[1, 4 * WARP]],
             Some(_) => &[[4 * WARP, 1], [WARP, 4], [MOST_THREADS, 1]],
         };
-        blocks.iter().map(|&[lanes, slots]| Self { lanes, slots, is_general: true, ..Self::plain(survey.rows) })
+        blocks.iter().map(move |&[lanes, slots]| Self { lanes, slots, is_general: true, ..plain })
     }
 
     pub fn choose(graph: &Graph, survey: &Survey, target: &Target) -> Option<Self> {
-        let plain = Self::plain(survey.rows);
+        let plain = Self::plain(survey.rows, target);
         let spread = || survey.loads.iter().chain(&survey.stores).filter(|traffic| traffic.frequency.spread);
         let moved = |stride: fn(&Traffic) -> f64| {
             spread().map(|t| moved_bytes(t, stride(t)) * t.frequency.per_row as f64).sum::<f64>()
@@ -98,7 +98,7 @@ impl Schedule {
 
         Some(match (survey.extents().max(), sums.next()) {
             (_, rounds) if !target.is_gpu() => {
-                let schedule = Self { in_lockstep: true, ..plain }.for_cpu(graph, survey, rounds);
+                let schedule = plain.for_cpu(graph, survey, rounds);
                 sums.all(|other| Some(other) == rounds).then_some(schedule)?
             }
             (None, _) => plain.without_columns(graph, survey, target),

@@ -3,11 +3,10 @@
 //! The library's fastest kernels need that. The padding and the slicing usually fuse with their neighbours.
 
 use ferrox_ir::{Builder, ElementType, Graph, Literal, Op, PadAxis, Precision, Value, rewrite_graph};
+use ferrox_kernel::VECTOR_BYTES;
 use ferrox_target::Target;
+use smallvec::smallvec;
 
-use crate::with_bodies;
-
-const VECTOR_BYTES: usize = 16;
 /// A smaller product would not win back the launches of its copies.
 const LEAST_MULTIPLICATIONS: f64 = 2e9;
 
@@ -16,8 +15,8 @@ pub fn run(graph: &Graph, target: &Target) -> Graph {
         return graph.clone();
     }
     rewrite_graph(graph, |b, node, operands| match aligned(b, &node.op, operands) {
-        Some(product) => [product][..].into(),
-        None => b.push(with_bodies(&node.op, |body| run(body, target)), operands),
+        Some(product) => smallvec![product],
+        None => b.push(node.op.with_bodies(|body| run(body, target)), operands),
     })
 }
 

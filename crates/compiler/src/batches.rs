@@ -3,15 +3,14 @@
 //! A fusion that makes little but the program's results is put off until something needs it, and by then it may have
 //! been joined by others. The body is still assembled once, and finds its buffers in a table.
 
-use cranelift_entity::{EntitySet, SecondaryMap};
+use cranelift_entity::SecondaryMap;
 use ferrox_codegen::{MOST_BUFFERS, strip_reshapes};
-use ferrox_ir::{Graph, Node, NodeId, Op, Value, rewrite_graph};
+use ferrox_ir::{Graph, NodeId, Op, Value, regroup};
 use ferrox_target::Target;
 use itertools::Itertools;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::regroup::regroup;
-use crate::with_bodies;
+use crate::readers::{Readers, may_replace};
 
 /// What waiting keeps in memory is at most the size of the parameters and results, over this.
 const MEMORY_RATIO: usize = 32;
@@ -45,8 +44,7 @@ pub fn run(graph: &Graph, target: &Target) -> Graph {
     if !target.is_gpu() {
         return graph.clone();
     }
-    let graph =
-        rewrite_graph(graph, |b, node, operands| b.push(with_bodies(&node.op, |body| run(body, target)), operands));
+    let graph = graph.with_bodies(|body| run(body, target));
     let order = order(&graph);
     if order.iter().all(|members| members.len() == 1) {
         return graph;
@@ -60,27 +58,16 @@ pub fn run(graph: &Graph, target: &Target) -> Graph {
 fn order(graph: &Graph) -> Vec<Vec<NodeId>> {
     let lasting = || graph.parameters().iter().chain(graph.results()).map(|&value| strip_reshapes(graph, value));
     let budget = lasting().map(|value| graph.ty(value).bytes() / MEMORY_RATIO).sum::<usize>();
-    let lasting: EntitySet<Value> = lasting().fold(EntitySet::new(), |mut set, value| {
-        set.insert(value);
-        set
-    });
-    let temporary_bytes = |value| if lasting.contains(value) { 0 } else { graph.ty(value).bytes() };
-    let mut readers = SecondaryMap::<Value, Vec<NodeId>>::new();
-    for (id, node) in graph.nodes() {
-        reads(graph, node).for_each(|value| readers[value].push(id));
-    }
+    let lasting: FxHashSet<Value> = lasting().collect();
+    let temporary_bytes = |value| if lasting.contains(&value) { 0 } else { graph.ty(value).bytes() };
+    let readers = Readers::new(graph, graph.nodes().map(|(id, _)| id));
 
     let (mut queue, mut open) = (Queue::default(), FxHashMap::default());
     let mut group_of = SecondaryMap::<NodeId, usize>::new();
     for (id, node) in graph.nodes() {
-        let spent = reads(graph, node).filter(|&value| readers[value].last() == Some(&id)).collect_vec();
-        // A value's last reader stays the last, so that it can still overwrite the value or free it.
-        let matters = |&&value: &&Value| {
-            graph.ty(value).bytes() > NEGLIGIBLE_BYTES
-                || node.results().any(|result| graph.ty(result) == graph.ty(value))
-        };
-        let earlier =
-            spent.iter().filter(matters).flat_map(|&value| &readers[value]).copied().filter(|&other| other != id);
+        let spent = readers.spent_by(id).collect_vec();
+        let matters = |&&value: &&Value| graph.ty(value).bytes() > NEGLIGIBLE_BYTES || may_replace(graph, node, value);
+        let earlier = spent.iter().filter(matters).flat_map(|&value| readers.of(value)).filter(|&other| other != id);
         let needs = node.operands.iter().map(|&operand| graph.producer_id(operand)).chain(earlier);
         let needs = needs.map(|other| group_of[other]).filter(|&group| !queue.groups[group].has_run).collect_vec();
 
@@ -113,12 +100,6 @@ fn order(graph: &Graph) -> Vec<Vec<NodeId>> {
     }
     queue.run_all();
     queue.order
-}
-
-/// The stored values that a node reads.
-fn reads(graph: &Graph, node: &Node) -> impl Iterator<Item = Value> {
-    let operands = if matches!(node.op, Op::Reshape(_)) { &[] } else { &node.operands[..] };
-    operands.iter().map(|&operand| strip_reshapes(graph, operand)).unique()
 }
 
 impl Queue {

@@ -4,8 +4,6 @@
 
 use ferrox_ir::{BinaryOp, ElementType, Graph, Node, Op, UnaryOp, Value, rewrite_graph};
 
-use crate::with_bodies;
-
 pub fn run(graph: &Graph) -> Graph {
     let uses = graph.use_counts();
     rewrite_graph(graph, |b, node, operands| {
@@ -34,7 +32,7 @@ pub fn run(graph: &Graph) -> Graph {
             let argument = b.producer(b.producer(power).operands[0]).operands[0];
             return b.push(Op::Unary(UnaryOp::Logistic), &[argument]);
         }
-        b.push(with_bodies(&node.op, run), operands)
+        b.push(node.op.with_bodies(run), operands)
     })
 }
 
@@ -43,10 +41,8 @@ fn logistic_chain(graph: &Graph, node: &Node) -> Option<[Value; 2]> {
     let (Op::Binary(BinaryOp::Div), &[numerator, sum]) = (&node.op, &node.operands[..]) else { return None };
     let is_float = matches!(graph.ty(sum).element, ElementType::F32 | ElementType::Bf16);
     let is_one = |value| is_float && graph.splat(value).is_some_and(|scalar| scalar.f64_at(0) == 1.0);
-    let operands_of =
-        |value, op: Op| Some(graph.producer(value)).filter(|node| node.op == op).map(|node| &node.operands);
-    let terms = operands_of(sum, Op::Binary(BinaryOp::Add)).filter(|_| is_one(numerator))?;
+    let terms = graph.operands_of(sum, &Op::Binary(BinaryOp::Add)).filter(|_| is_one(numerator))?;
     let power = terms[1 - terms.iter().position(|&term| is_one(term))?];
-    operands_of(operands_of(power, Op::Unary(UnaryOp::Exp))?[0], Op::Unary(UnaryOp::Neg))?;
+    graph.operands_of(graph.operands_of(power, &Op::Unary(UnaryOp::Exp))?[0], &Op::Unary(UnaryOp::Neg))?;
     Some([sum, power])
 }

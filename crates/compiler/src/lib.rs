@@ -11,8 +11,8 @@ mod loops;
 mod lower;
 mod overlap;
 mod products;
+mod readers;
 mod reductions;
-mod regroup;
 mod scans;
 mod siblings;
 mod simplify;
@@ -31,6 +31,9 @@ pub enum CompileError {
     /// A valid program that Ferrox cannot compile. The text names the op, its types and its source line.
     #[error("{0}")]
     Unsupported(String),
+    /// An array that is larger than any device.
+    #[error("out of memory: {bytes} bytes were requested for {subject}, and no device has that many")]
+    TooLarge { bytes: usize, subject: String },
     /// A bug in Ferrox.
     #[error("internal compiler error: {0}")]
     Internal(String),
@@ -113,13 +116,4 @@ fn guarded<T: Send>(work: impl FnOnce() -> Result<T, CompileError> + Send) -> Re
         let text = panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref::<&str>().copied());
         Err(CompileError::Internal(text.unwrap_or("a pass panicked").into()))
     })
-}
-
-/// `op`, with `pass` applied to the regions that it runs as programs of their own.
-fn with_bodies(op: &ferrox_ir::Op, mut pass: impl FnMut(&Graph) -> Graph) -> ferrox_ir::Op {
-    let mut op = op.clone();
-    if op.is_control_flow() {
-        op.regions_mut().into_iter().for_each(|region| *region = pass(region).into());
-    }
-    op
 }

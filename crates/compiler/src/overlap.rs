@@ -1,37 +1,22 @@
 //! Starts each collective early and reads it late, so that a GPU computes while the data travels.
 
 use cranelift_entity::{EntitySet, SecondaryMap};
-use ferrox_codegen::strip_reshapes;
-use ferrox_ir::{Exchange, Graph, Node, NodeId, Op, Routine, Value, rewrite_graph};
+use ferrox_ir::{Exchange, Graph, NodeId, Op, regroup};
 use ferrox_target::Target;
 use itertools::Itertools;
 
-use crate::regroup::regroup;
-use crate::with_bodies;
+use crate::readers::{Readers, may_replace, reads};
 
 /// How many kernels may overtake those that wait for a collective. What each makes stays in memory for longer.
 const MOST_OVERTAKERS: usize = 16;
 
 pub fn run(graph: &Graph, target: &Target) -> Graph {
-    if !target.is_gpu() || !has_collectives(graph) {
+    if !target.is_gpu() || !graph.any_node(&|_, node| node.op.collective().is_some()) {
         return graph.clone();
     }
-    let graph =
-        rewrite_graph(graph, |b, node, operands| b.push(with_bodies(&node.op, |body| run(body, target)), operands));
+    let graph = graph.with_bodies(|body| run(body, target));
     let order = read_late(&graph, &start_early(&graph)).into_iter().map(|id| vec![id]).collect_vec();
     regroup(&graph, &order, |_, _| unreachable!("each group has one member"))
-}
-
-pub fn exchange_of(op: &Op) -> Option<&Exchange> {
-    match op {
-        Op::Routine(routine) if let Routine::Collective(collective) = &**routine => Some(&collective.exchange),
-        _ => None,
-    }
-}
-
-fn has_collectives(graph: &Graph) -> bool {
-    let holds_one = |op: &Op| op.is_control_flow() && op.regions().into_iter().any(|body| has_collectives(body));
-    graph.nodes().any(|(_, node)| exchange_of(&node.op).is_some() || holds_one(&node.op))
 }
 
 /// Each collective follows its last operand. A gather stays, or all of a sharded model would be whole from the start.
@@ -39,7 +24,7 @@ fn start_early(graph: &Graph) -> Vec<NodeId> {
     let mut anchors = SecondaryMap::<NodeId, Option<NodeId>>::new();
     for (id, node) in graph.nodes() {
         let moves = matches!(node.op, Op::Reshape(_))
-            || exchange_of(&node.op).is_some_and(|exchange| *exchange != Exchange::AllGather);
+            || node.op.collective().is_some_and(|collective| collective.exchange != Exchange::AllGather);
         let latest = node.operands.iter().filter_map(|&operand| anchors[graph.producer_id(operand)]).max();
         anchors[id] = latest.filter(|_| moves).or(Some(id));
     }
@@ -48,23 +33,17 @@ fn start_early(graph: &Graph) -> Vec<NodeId> {
 
 /// What needs a collective is put off until the next has started, which also fetches a layer's weights a layer ahead.
 fn read_late(graph: &Graph, order: &[NodeId]) -> Vec<NodeId> {
-    let mut readers = SecondaryMap::<Value, Vec<NodeId>>::new();
-    for &id in order {
-        reads(graph, graph.node(id)).for_each(|value| readers[value].push(id));
-    }
+    let readers = Readers::new(graph, order.iter().copied());
     let (mut placed, mut waiting, mut overtakers) = (Vec::new(), Vec::new(), 0);
     // The collective that is under way, and what waits for it.
     let mut unfinished = EntitySet::new();
     for &id in order {
         let node = graph.node(id);
-        // A value's last reader stays the last, so that it can still overwrite the value.
-        let spent = reads(graph, node).filter(|&value| {
-            readers[value].last() == Some(&id) && node.results().any(|result| graph.ty(result) == graph.ty(value))
-        });
+        let spent = readers.spent_by(id).filter(|&value| may_replace(graph, node, value));
         let producers = node.operands.iter().map(|&operand| graph.producer_id(operand));
-        let waits = producers.chain(spent.flat_map(|value| &readers[value]).copied()).any(|id| unfinished.contains(id));
+        let waits = producers.chain(spent.flat_map(|value| readers.of(value))).any(|id| unfinished.contains(id));
 
-        let is_collective = exchange_of(&node.op).is_some();
+        let is_collective = node.op.collective().is_some();
         if is_collective || node.op.is_control_flow() || node.op.has_effects() || overtakers == MOST_OVERTAKERS {
             waiting.insert(if is_collective && !waits { 0 } else { waiting.len() }, id);
             placed.append(&mut waiting);
@@ -81,10 +60,4 @@ fn read_late(graph: &Graph, order: &[NodeId]) -> Vec<NodeId> {
     }
     placed.append(&mut waiting);
     placed
-}
-
-/// The stored values that a node reads.
-fn reads(graph: &Graph, node: &Node) -> impl Iterator<Item = Value> {
-    let operands = if matches!(node.op, Op::Reshape(_)) { &[] } else { &node.operands[..] };
-    operands.iter().map(|&operand| strip_reshapes(graph, operand))
 }

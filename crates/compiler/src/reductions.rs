@@ -5,7 +5,8 @@
 use ferrox_ir::{BinaryOp, Builder, Dims, Graph, Op, Region, Value, Values, other_axes, rewrite_graph};
 use ferrox_target::Target;
 
-use crate::with_bodies;
+/// Bounds the search for a piece's length, which would otherwise take as long as the reduction.
+const FARTHEST_DIVISOR: usize = 1 << 20;
 
 /// A reduction as the choice of a split sees it.
 struct Shape {
@@ -35,7 +36,7 @@ pub fn within_block(graph: &Graph, threads: usize) -> Graph {
 fn split(graph: &Graph, policy: Policy) -> Graph {
     rewrite_graph(graph, |b, node, operands| match &node.op {
         Op::Reduce { axes, body } => reduce(b, axes, body, operands, policy),
-        op => b.push(with_bodies(op, |body| split(body, policy)), operands),
+        op => b.push(op.with_bodies(|body| split(body, policy)), operands),
     })
 }
 
@@ -55,7 +56,9 @@ fn reduce(b: &mut Builder, axes: &[usize], body: &Region, operands: &[Value], po
         return b.push(Op::Reduce { axes: axes.into(), body: body.clone() }, operands);
     };
     // Pieces that divide the extent need no padding, and those of whole vectors are read fastest.
-    let near = ((wanted / 2).max(2)..=2 * wanted).filter(|length| extent.is_multiple_of(*length) && *length < extent);
+    let [below, above] = [wanted.div_ceil(2), wanted].map(|distance| distance.min(FARTHEST_DIVISOR));
+    let near =
+        ((wanted - below).max(2)..=wanted + above).filter(|length| extent.is_multiple_of(*length) && *length < extent);
     let length =
         near.min_by_key(|length| (length % 8 != 0, length.abs_diff(wanted))).unwrap_or(wanted.next_multiple_of(8));
     let pieces = extent.div_ceil(length);

@@ -5,8 +5,7 @@
 use ferrox_ir::{Dot, Graph, Node, Op, Value, Values, rewrite_graph};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
-
-use crate::with_bodies;
+use smallvec::smallvec;
 
 /// A shorter loop would not repay the copy of the weights.
 const FEWEST_STEPS: u64 = 8;
@@ -24,7 +23,7 @@ struct Weighted<'a> {
 
 pub fn run(graph: &Graph) -> Graph {
     rewrite_graph(graph, |b, node, operands| {
-        let mut op = with_bodies(&node.op, run);
+        let mut op = node.op.with_bodies(run);
         if let Op::Repeat { count: FEWEST_STEPS.., body } | Op::While { body, .. } = &mut op {
             *body = joined(body).into();
         }
@@ -51,26 +50,21 @@ fn joined(body: &Graph) -> Graph {
             return b.push(node.op.clone(), operands);
         };
         let (side, free_axis) = (group[0].side, group[0].free_axis());
-        let inside = |w: &Weighted| b.parameters()[parameter_position(body, w.matrix()).expect("it is invariant")];
+        let inside = |w: &Weighted| b.parameters()[body.parameter_position(w.matrix()).expect("it is invariant")];
         let (matrices, mut operands): (Values, Values) = (group.iter().map(inside).collect(), operands.into());
         operands[side] = b.concatenate(&matrices, free_axis);
         let product = b.op(node.op.clone(), &operands);
         let width = |w: &Weighted| body.ty(w.matrix()).dims[free_axis];
         let start = group.iter().take_while(|w| w.product.result() != node.result()).map(width).sum();
         let axis = if side == 0 { 0 } else { b.ty(product).rank() - 1 };
-        [b.slice_axis(product, axis, start, start + body.ty(node.result()).dims[axis])][..].into()
+        smallvec![b.slice_axis(product, axis, start, start + body.ty(node.result()).dims[axis])]
     })
-}
-
-fn parameter_position(body: &Graph, value: Value) -> Option<usize> {
-    if let Op::Parameter(position, _) = body.producer(value).op { Some(position) } else { None }
 }
 
 impl<'a> Weighted<'a> {
     fn of(body: &Graph, product: &'a Node) -> Option<Self> {
         let Op::Dot(dot) = &product.op else { return None };
-        let is_invariant =
-            |&value: &Value| parameter_position(body, value).is_some_and(|at| at >= body.results().len());
+        let is_invariant = |&value: &Value| body.parameter_position(value).is_some_and(|at| at >= body.results().len());
         let weighted = Self { product, dot, side: product.operands.iter().position(is_invariant)? };
         let ty = body.ty(weighted.matrix());
         let is_plain = ty.rank() == 2 && dot.lhs_batch.is_empty() && dot.lhs_contracting.len() == 1;

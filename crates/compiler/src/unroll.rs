@@ -8,13 +8,11 @@
 
 use ferrox_ir::{Builder, Graph, Op, Value, Values, rewrite_graph};
 
-use crate::with_bodies;
-
 /// In a longer body a copy is lost among the kernels, and doubling would only lengthen the building of its graph.
 const MOST_NODES: usize = 64;
 
 pub fn run(graph: &Graph) -> Graph {
-    rewrite_graph(graph, |b, node, operands| match with_bodies(&node.op, run) {
+    rewrite_graph(graph, |b, node, operands| match node.op.with_bodies(run) {
         Op::Repeat { count, body } if body.nodes().any(|(_, node)| has_step(&node.op)) => {
             written_out(b, count, &body, operands)
         }

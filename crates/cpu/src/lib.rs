@@ -2,6 +2,8 @@
 //!
 //! A block of a kernel for the CPU is some microseconds of work for one core, and rayon shares the blocks out.
 
+#![expect(unsafe_code, reason = "runs generated code, and multiplies raw slices with vector instructions")]
+
 mod matmul;
 #[cfg(test)]
 mod tests;

@@ -38,7 +38,7 @@ impl Builtins {
     /// A copy as a kernel, which a graph runs and updates faster than a copy node. Its arguments are the source, the
     /// destination and `bytes`.
     pub fn copy(&self, bytes: usize) -> Grid {
-        let blocks = bytes.div_ceil(16 * COPY_THREADS) as u32;
+        let blocks = bytes.div_ceil(16 * COPY_THREADS).max(1) as u32;
         Grid { function: self.copy, blocks, threads: COPY_THREADS as u32 }
     }
 }

@@ -1,6 +1,6 @@
 //! A card, with everything that its programs share.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use ferrox_ir::Library;
 use ferrox_program::{Cubin, Program};
@@ -8,8 +8,9 @@ use ferrox_runtime::Result;
 use ferrox_runtime::communicator::{Communicator, Group};
 use ferrox_runtime::device_time::DeviceType;
 use ferrox_runtime::executor::{self, Executor, Module, Requests};
-use ferrox_runtime::memory::{Charge, Memory};
+use ferrox_runtime::memory::{Account, Charge, Memory};
 use ferrox_target::Target;
+use once_cell::sync::OnceCell;
 
 use crate::builtins::Builtins;
 use crate::collectives::{Lane, Link};
@@ -19,7 +20,7 @@ use crate::driver::stream::Stream;
 use crate::driver::{self, Card, Version};
 use crate::gemm::GemmLibrary;
 use crate::kernels::KernelCache;
-use crate::memory::{Allocator, Buffer};
+use crate::memory::{Allocator, Block};
 use crate::module::GpuModule;
 use crate::routines::Routines;
 use crate::transfer::Transfers;
@@ -38,8 +39,8 @@ pub struct Gpu {
     pub gemms: GemmLibrary,
     pub convolutions: ConvolutionLibrary,
     pub routines: Routines,
-    pub lane: OnceLock<Result<Lane>>,
-    builtins: OnceLock<Result<Builtins>>,
+    pub lane: OnceCell<Lane>,
+    builtins: OnceCell<Builtins>,
     /// Last, so that it outlives the rest if starting fails.
     pub context: Arc<Context>,
 }
@@ -58,7 +59,7 @@ impl Gpu {
         let gpu: &'static Self = Box::leak(Box::new(Self {
             driver,
             stream: Stream::new()?,
-            allocator: Allocator::new(context.card())?,
+            allocator: Allocator::new(context.card(), &target.name)?,
             transfers: Transfers::default(),
             completions: Completions::start()?,
             kernels: KernelCache::new(&target.name, driver)?,
@@ -66,8 +67,8 @@ impl Gpu {
             gemms: GemmLibrary::new(gemm_library)?,
             convolutions,
             routines,
-            lane: OnceLock::new(),
-            builtins: OnceLock::new(),
+            lane: OnceCell::new(),
+            builtins: OnceCell::new(),
             context: context.clone(),
         }));
         shutdown::install();
@@ -79,12 +80,12 @@ impl Gpu {
     }
 
     pub fn builtins(&self) -> Result<&Builtins> {
-        self.builtins.get_or_init(|| Builtins::load(self)).as_ref().map_err(Clone::clone)
+        self.builtins.get_or_try_init(|| Builtins::load(self))
     }
 
     /// `None` until there has been a collective with another card.
     pub fn used_lane(&self) -> Option<&Lane> {
-        self.lane.get()?.as_ref().ok()
+        self.lane.get()
     }
 
     fn warm_memory(&self) -> Result<()> {
@@ -107,12 +108,12 @@ impl Executor for &'static Gpu {
         DeviceType::Gpu
     }
 
-    fn capacity(&self) -> Option<usize> {
-        Some(self.allocator.capacity())
+    fn account(&self) -> &Arc<Account> {
+        &self.allocator.account
     }
 
     fn allocate(&self, charge: Charge) -> Result<Arc<dyn Memory>> {
-        Ok(Arc::new(Buffer::new(self, charge)?))
+        Ok(Arc::new(Block::charged(self, charge)?))
     }
 
     fn release_memory(&self) -> Result<()> {

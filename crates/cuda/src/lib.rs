@@ -17,6 +17,7 @@ mod kernels;
 mod libraries;
 mod memory;
 mod module;
+mod plans;
 mod recorder;
 mod routines;
 mod shutdown;

@@ -1,5 +1,7 @@
 //! Finding NVIDIA's libraries without loading them.
 
+#![expect(unsafe_code, reason = "loads libraries")]
+
 use std::error::Error as _;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -11,6 +13,7 @@ use libloading::Library;
 use parking_lot::Mutex;
 
 use crate::driver::Version;
+use crate::shutdown;
 
 const USUAL_DIRECTORIES: [&str; 3] = ["/usr/local/cuda/lib64", "/usr/lib64", "/usr/lib"];
 
@@ -41,8 +44,29 @@ pub fn find(names: &[String]) -> Option<PathBuf> {
 pub fn open(path: &Path) -> Result<&'static Library> {
     // SAFETY: the initialisers of NVIDIA's libraries may run on any thread.
     let library = unsafe { Library::new(path) }.map_err(|error| unusable(path, &error))?;
+    shutdown::install();
     Ok(Box::leak(Box::new(library)))
 }
+
+/// Declares `Functions`, a library's functions as `field = symbol(parameters) -> result;`. The types must be those in
+/// the library's header, except that a device address is a `u64`, which is passed as a pointer is.
+macro_rules! functions {
+    ($($field:ident = $symbol:ident($($parameter:ty),*) -> $result:ty;)*) => {
+        pub struct Functions {
+            $(pub $field: unsafe extern "C" fn($($parameter),*) -> $result,)*
+        }
+
+        impl Functions {
+            fn load(path: &std::path::Path) -> ferrox_runtime::Result<Self> {
+                let library = $crate::libraries::open(path)?;
+                let unusable = |error| $crate::libraries::unusable(path, &error);
+                // SAFETY: each field has its function's type, and the library is never unloaded.
+                unsafe { Ok(Self { $($field: *library.get(stringify!($symbol)).map_err(unusable)?,)* }) }
+            }
+        }
+    };
+}
+pub(crate) use functions;
 
 /// The error for a library that does not load, or lacks a function.
 pub fn unusable(path: &Path, error: &libloading::Error) -> Error {

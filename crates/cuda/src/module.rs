@@ -11,7 +11,6 @@ use ferrox_runtime::executor::{Joins, Module, Requests};
 use ferrox_runtime::memory::Bindings;
 use ferrox_runtime::profile::Recorder;
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 
 use crate::convolution::Convolutions;
 use crate::driver::code::{Arguments, Grid};
@@ -19,6 +18,7 @@ use crate::executor::{Gpu, spawn};
 use crate::gemm::Plan;
 use crate::graph::Graphs;
 use crate::kernels::Kernel;
+use crate::plans::HeldPlans;
 use crate::recorder::{GpuRecorder, TimedGraphs};
 
 /// Issuing takes longer than this only where it fills the driver's queue, or waits for the card.
@@ -41,7 +41,7 @@ pub struct Code {
     pub convolutions: Convolutions,
     pub joins: Joins,
     kernels: Vec<Arc<Kernel>>,
-    plans: FxHashMap<Gemm, OnceLock<Arc<Plan>>>,
+    plans: HeldPlans<Gemm, Plan>,
     loaded: OnceLock<()>,
 }
 
@@ -60,7 +60,7 @@ impl GpuModule {
         if calls_routines {
             spawn("ferrox-plan", move || routines.iter().for_each(|routine| gpu.routines.warm(gpu, routine)))?;
         }
-        let plans = requests.gemms.iter().map(|&gemm| (gemm, OnceLock::new())).collect();
+        let plans = HeldPlans::new(requests.gemms.iter().copied());
         let (program, joins) = (program.clone(), requests.joins.clone());
         let code = Code { gpu, program, convolutions, joins, kernels, plans, loaded: OnceLock::new() };
         let graphs = env::var_os("FERROX_GRAPHS").is_none_or(|setting| setting != "0").then(Mutex::default);
@@ -135,12 +135,7 @@ impl Code {
     }
 
     pub fn plan(&self, gemm: &Gemm) -> Result<&Plan> {
-        let slot = &self.plans[gemm];
-        if let Some(plan) = slot.get() {
-            return Ok(plan);
-        }
-        let plan = self.gpu.gemms.plan(self.gpu, gemm)?;
-        Ok(slot.get_or_init(|| plan))
+        self.plans.get(gemm, || self.gpu.gemms.plan(self.gpu, gemm))
     }
 
     /// Loads in flight take room in the first-level cache. Left to itself the driver gives that room to shared memory,
@@ -158,9 +153,7 @@ impl Code {
         let _active = self.gpu.context.activate()?;
         for ((kernel, compiled), blocks) in self.kernels.iter().zip(&self.program.kernels).zip(blocks) {
             // The driver keeps 1 KiB for each block.
-            let each =
-                compiled.ir.shared.iter().map(|array| array.length as usize * array.storage.bytes()).sum::<usize>()
-                    + 1024;
+            let each = compiled.ir.shared_bytes() + 1024;
             if (blocks as usize).div_ceil(self.gpu.target.processors) * each <= MOST_SHARED_BYTES {
                 kernel.function()?.prefer_shared_memory(SHARED_PERCENT)?;
             }

@@ -1,18 +1,18 @@
 //! Keeps the process's exit from tearing NVIDIA's libraries down under a thread that is inside them.
 
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::SeqCst};
+#![expect(unsafe_code, reason = "calls the C library")]
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 use std::{process, thread};
 
-use ferrox_runtime::{Error, Result, catch_panic};
+use ferrox_runtime::{Error, Result, catch_panic, fork};
 
 /// A step that takes longer is waiting for the card, and the process should end regardless.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 static EXITING: AtomicBool = AtomicBool::new(false);
 static STEPS: AtomicUsize = AtomicUsize::new(0);
-/// A forked child inherits the count of steps, but not their threads.
-static PROCESS: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
     /// The main thread's destructors run before any library's exit handler, whenever that was registered.
@@ -34,7 +34,6 @@ impl Drop for Hook {
 
 /// Has exit wait for the steps in progress. Exit handlers run last first, so call it again after loading a library.
 pub fn install() {
-    PROCESS.store(process::id(), SeqCst);
     hook_main_thread();
     // SAFETY: the handler is a plain function that does not unwind.
     unsafe { libc::atexit(wait_for_steps) };
@@ -47,8 +46,9 @@ extern "C" fn hook_main_thread() {
     }
 }
 
-/// Runs a step inside the driver or a library, unless the process is exiting.
+/// Runs a step inside the driver or a library, unless the process is exiting or is a forked child.
 pub fn guarded<T>(step: impl FnOnce() -> Result<T>) -> Result<T> {
+    fork::refuse_child()?;
     STEPS.fetch_add(1, SeqCst);
     let outcome = if is_exiting() { Err(Error::unavailable("the process is exiting")) } else { catch_panic(step) };
     STEPS.fetch_sub(1, SeqCst);
@@ -60,7 +60,8 @@ pub fn is_exiting() -> bool {
 }
 
 extern "C" fn wait_for_steps() {
-    if EXITING.swap(true, SeqCst) || PROCESS.load(SeqCst) != process::id() {
+    // A forked child inherits the count of steps, but not their threads.
+    if EXITING.swap(true, SeqCst) || fork::is_child() {
         return;
     }
     let start = Instant::now();

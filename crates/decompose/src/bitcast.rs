@@ -1,8 +1,7 @@
 //! Bitcasts between widths, by shifts. The narrow elements are the pieces of a wide one, least significant first.
 
+use ferrox_ir::formula::formula;
 use ferrox_ir::{BinaryOp, Builder, ElementKind, ElementType, Value};
-
-use crate::formula::formula;
 
 /// The type of the same width that holds plain bits.
 pub(crate) fn unsigned(element: ElementType) -> ElementType {

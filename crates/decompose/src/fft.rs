@@ -5,10 +5,11 @@
 
 use std::f64::consts::FRAC_PI_2;
 
+use ferrox_ir::formula::formula;
 use ferrox_ir::{BinaryOp, Builder, ElementType, Fft, FftKind, Library, Literal, Op, Routine, TensorType, Value};
 use itertools::iproduct;
+use smallvec::smallvec;
 
-use crate::formula::formula;
 use crate::shorthand::{Shorthand, product};
 use crate::{Options, routine};
 
@@ -39,12 +40,22 @@ pub(crate) fn expand(b: &mut Builder, kind: FftKind, lengths: &[usize], operand:
     if kind == FftKind::RealInverse { x } else { routine::joined(b, x) }
 }
 
+/// What is left of a length for Bluestein's algorithm, whose table of that size is computed while the user waits.
+pub(crate) fn chirp_length(mut length: usize) -> usize {
+    for radix in 2..=MAX_PRIME {
+        while length > 0 && length.is_multiple_of(radix) {
+            length /= radix;
+        }
+    }
+    length
+}
+
 /// Half a spectrum, without the part that no real signal has: NumPy and the CPU's routine ignore it, and cuFFT does not.
 fn hermitian(b: &mut Builder, x: Value, lengths: &[usize]) -> Value {
     let (dims, last) = (b.dims(x), b.ty(x).rank() - 1);
     let opposite = (last + 1 - lengths.len()..last).filter(|&axis| dims[axis] > 1).fold(x, |x, axis| {
         let (first, rest) = (b.slice_axis(x, axis, 0, 1), b.slice_axis(x, axis, 1, dims[axis]));
-        let rest = b.op(Op::Reverse([axis][..].into()), &[rest]);
+        let rest = b.op(Op::Reverse(smallvec![axis]), &[rest]);
         b.concatenate(&[first, rest], axis)
     });
     let (opposite, frequency) = (b.conjugate(opposite), b.iota(ElementType::index_for(2 * dims[last]), &dims, last));
@@ -71,7 +82,7 @@ fn generate(b: &mut Builder, kind: FftKind, lengths: &[usize], operand: Value) -
         if length > 2 {
             // The missing half of a real signal's spectrum mirrors the given one.
             let mirrored = b.slice_axis(x, last, 1, length.div_ceil(2));
-            let mirrored = b.op(Op::Reverse([last][..].into()), &[mirrored]);
+            let mirrored = b.op(Op::Reverse(smallvec![last]), &[mirrored]);
             let mirrored = b.conjugate(mirrored);
             x = b.concatenate(&[x, mirrored], last);
         }
@@ -140,7 +151,7 @@ impl Dft {
 
         let ahead = b.conjugate(chirp);
         let behind = b.slice_axis(ahead, 0, 1, n);
-        let behind = b.op(Op::Reverse([0][..].into()), &[behind]);
+        let behind = b.op(Op::Reverse(smallvec![0]), &[behind]);
         let ahead = b.pad_axis(ahead, zero, 0, 0, size - (2 * n - 1));
         let filter = b.concatenate(&[ahead, behind], 0);
         let filter = forward.along(b, filter, 0);

@@ -7,7 +7,6 @@ mod bitcast;
 mod complex;
 mod convolution;
 mod fft;
-mod formula;
 mod limits;
 mod linalg;
 mod random;
@@ -44,6 +43,8 @@ pub struct Unsupported(pub String);
 pub fn decompose(graph: &Graph, options: &Options) -> Result<Graph, Unsupported> {
     limits::check(graph, options)?;
     let expanded = expand_graph(graph, options);
+    // Expansions make products and views of their own.
+    limits::check(&expanded, options)?;
     Ok(if expanded.any_node(&touches_complex) { complex::split(&expanded) } else { expanded })
 }
 

@@ -1,14 +1,16 @@
-//! The few ops that cannot be expanded. They are found beforehand, so that no expansion can fail.
+//! The few ops that cannot be expanded or computed. They are found beforehand, so that no later pass can fail on them.
 
 use ferrox_ir::{Graph, Library, Linalg, MAX_RANK, Node, Op, TensorType, WindowAxis};
 use itertools::Itertools;
 
 use crate::shorthand::product;
 use crate::window::cumulative_axis;
-use crate::{Options, Unsupported, is_core, types_around};
+use crate::{Options, Unsupported, fft, is_core, types_around};
 
 /// No memory holds as many elements, and it leaves room below the IR's own limit for padding.
 const MAX_ELEMENTS: f64 = (1u64 << 52) as f64;
+/// A product may become a reduction over an array of all its terms.
+const MAX_TERMS: f64 = (1u64 << 54) as f64;
 
 pub(crate) fn check(graph: &Graph, options: &Options) -> Result<(), Unsupported> {
     for (_, node) in graph.nodes() {
@@ -23,12 +25,21 @@ pub(crate) fn check(graph: &Graph, options: &Options) -> Result<(), Unsupported>
 }
 
 fn obstacle(graph: &Graph, node: &Node, options: &Options) -> Option<&'static str> {
-    if is_core(graph, node) {
-        return None;
-    }
     let any = |test: fn(&TensorType) -> bool| types_around(graph, node).any(test);
     let operand = || graph.ty(node.operands[0]);
     let windowed = match &node.op {
+        Op::Dot(dot) => {
+            let depth = product(&operand().sizes_of(&dot.lhs_contracting));
+            if depth as f64 * graph.ty(node.result()).count() as f64 > MAX_TERMS {
+                return Some("it has more than the limit of 2^54 multiply-adds");
+            }
+            0.0
+        }
+        Op::Cholesky { .. } | Op::TriangularSolve(_) | Op::Linalg(_)
+            if any(|ty| ty.dims.iter().any(|&size| size > i32::MAX as usize)) =>
+        {
+            return Some("its indices do not fit s32");
+        }
         Op::Bitcast(_) if any(|ty| ty.element.bits() == 6) => return Some("a 6-bit float cannot be cut into pieces"),
         Op::TopK(_) if operand().dims.last() > Some(&(i32::MAX as usize)) => return Some("its indices do not fit s32"),
         Op::Linalg(Linalg::Eig { .. }) if !options.libraries.contains(Library::Solver) => {
@@ -40,7 +51,15 @@ fn obstacle(graph: &Graph, node: &Node, options: &Options) -> Option<&'static st
         {
             return Some("its indices do not fit s32");
         }
-        Op::Fft { lengths, .. } if lengths.iter().any(|&n| n > 1 << 32) => return Some("it is too long"),
+        Op::Fft { lengths, .. } if lengths.iter().any(|&n| n > 1 << 32) => {
+            return Some("it is longer than the limit of 2^32");
+        }
+        Op::Fft { lengths, .. }
+            if (lengths.len() > 3 || !options.libraries.contains(Library::Fft))
+                && lengths.iter().any(|&n| fft::chirp_length(n) > 1 << 24) =>
+        {
+            return Some("without cuFFT, a length's factors above 127 may not exceed the limit of 2^24");
+        }
         Op::ReduceWindow { window, .. } if cumulative_axis(window, &operand().dims).is_some() => 0.0,
         Op::ReduceWindow { window, .. } | Op::SelectAndScatter { window, .. } => view_bound(window, &operand().dims),
         Op::Convolution(spec) => {
@@ -49,10 +68,11 @@ fn obstacle(graph: &Graph, node: &Node, options: &Options) -> Option<&'static st
         }
         _ => 0.0,
     };
-    if any(|ty| 2 * ty.rank() > MAX_RANK) {
-        Some("it has too many axes")
+    if any(|ty| 2 * ty.rank() > MAX_RANK) && !is_core(graph, node) {
+        Some("it has more than the limit of 64 axes")
     } else {
-        (windowed > MAX_ELEMENTS || any(|ty| ty.count() as f64 > MAX_ELEMENTS)).then_some("it spans too many elements")
+        (windowed > MAX_ELEMENTS || any(|ty| ty.count() as f64 > MAX_ELEMENTS))
+            .then_some("it spans more than the limit of 2^52 elements")
     }
 }
 

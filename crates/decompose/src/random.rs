@@ -3,12 +3,12 @@
 use std::cmp::Reverse;
 
 use ferrox_ir::ElementType::{U32, U64};
+use ferrox_ir::formula::{Expr, formula, formulas};
 use ferrox_ir::{BinaryOp, Builder, Dims, Literal, RngAlgorithm, TensorType, Value, Values, other_axes};
 use itertools::Itertools;
 use smallvec::smallvec;
 
 use crate::bitcast::unsigned;
-use crate::formula::{Expr, formula, formulas};
 use crate::shorthand::{Shorthand, product};
 
 /// The state is a key and then a counter. Types narrower than 32 bits take the low bits of a word each.

@@ -1,10 +1,10 @@
 //! Reductions: the precision in which they accumulate, and reducers to which order or repetition matters.
 
-use ferrox_ir::{BinaryOp, Builder, Direction, ElementType, Graph, Literal, Monoid, Op, Region, Value, Values};
+use ferrox_ir::formula::formulas;
+use ferrox_ir::{BinaryOp, Builder, Direction, ElementType, Graph, Monoid, Op, Region, Value, Values};
 use itertools::Itertools;
 
-use crate::formula::formulas;
-use crate::shorthand::{Shorthand, scalar_region};
+use crate::shorthand::scalar_region;
 
 /// Narrow floats are summed and multiplied in f32: in their own type, a long sum stops growing.
 pub(crate) fn wider_monoid(body: &Graph) -> Option<Monoid> {
@@ -88,30 +88,12 @@ fn same_function(first: &Graph, second: &Graph) -> bool {
     first.results().iter().zip(second.results()).all(|(&x, &y)| same((first, x), (second, y)))
 }
 
-/// Nothing says that the initial values are an identity of `body`, so a flag makes one: a side whose flag is false is
-/// ignored. The initial values are then combined with the total.
+/// Nothing says that the initial values are an identity of `body`, so they are combined only with the total.
 fn with_initial_values_once(b: &mut Builder, axes: &[usize], body: &Region, operands: &[Value]) -> Values {
-    let (inputs, initial) = operands.split_at(operands.len() / 2);
-    let count = inputs.len();
-    if b.ty(inputs[0]).count() == 0 {
+    if b.ty(operands[0]).count() == 0 {
         return reduce(b, axes, body, operands);
     }
-    let side = inputs.iter().map(|&input| b.element(input)).chain([ElementType::Bool]).collect_vec();
-    let flagged = scalar_region(&side.repeat(2), |b, sides| {
-        let (left, right) = sides.split_at(count + 1);
-        let combined = b.inline(body, &[&left[..count], &right[..count]].concat());
-        let mut results: Values = (0..count)
-            .map(|at| {
-                let with_left = b.select(right[count], combined[at], left[at]);
-                b.select(left[count], with_left, right[at])
-            })
-            .collect();
-        results.push(b.or(left[count], right[count]));
-        results
-    });
-    let present = b.filled(Literal::integer(ElementType::Bool, 1), &b.dims(inputs[0]));
-    let absent = b.zero(ElementType::Bool);
-    let totals = reduce(b, axes, &flagged, &[inputs, &[present], initial, &[absent]].concat());
+    let (totals, initial) = (b.reduce_without_initial_values(axes, body, operands), &operands[operands.len() / 2..]);
     let starts = initial.iter().map(|&start| b.broadcast(start, &b.dims(totals[0]), &[])).collect_vec();
-    b.map(body, &[&starts, &totals[..count]].concat())
+    b.map(body, &[&starts[..], &totals[..]].concat())
 }

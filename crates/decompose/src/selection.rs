@@ -2,11 +2,11 @@
 //!
 //! The greatest `k` elements lie in the `k` chunks whose maxima are greatest, and earliest among equals.
 
+use ferrox_ir::formula::formula;
 use ferrox_ir::{BinaryOp, Builder, Direction, ElementKind, ElementType, Literal, Op, Value, Values};
 use itertools::Itertools;
 use smallvec::smallvec;
 
-use crate::formula::formula;
 use crate::shorthand::{Shorthand, product, scalar_region};
 
 /// Fewer elements are sorted in less time than the kernels that select take to compile.

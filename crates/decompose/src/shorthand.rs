@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use ferrox_ir::{BinaryOp, Builder, Dims, Direction, Dot, ElementType, Literal, Op, PadAxis, Precision, Region};
+use easy_ext::ext;
+use ferrox_ir::{BinaryOp, Builder, Direction, Dot, ElementType, Literal, Op, PadAxis, Precision, Region};
 use ferrox_ir::{SliceAxis, TensorType, UnaryOp, Value, Values, WindowAxis};
 use itertools::Itertools;
+use smallvec::smallvec;
 
 /// A region that computes `body` of scalars of `elements`.
 pub(crate) fn scalar_region(elements: &[ElementType], body: impl FnOnce(&mut Builder, &[Value]) -> Values) -> Region {
@@ -17,41 +19,9 @@ pub(crate) fn product(sizes: &[usize]) -> usize {
     sizes.iter().product()
 }
 
-pub(crate) fn inverse_permutation(permutation: &[usize]) -> Dims {
-    (0..permutation.len()).sorted_by_key(|&axis| permutation[axis]).collect()
-}
-
-pub(crate) trait Shorthand {
+#[ext(Shorthand)]
+pub(crate) impl Builder {
     /// An array of `dims` that holds each element's own offset.
-    fn offsets(&mut self, element: ElementType, dims: &[usize]) -> Value;
-    fn zero(&mut self, element: ElementType) -> Value;
-    /// Replaces `axis` by axes of `sizes`.
-    fn split_axis(&mut self, operand: Value, axis: usize, sizes: &[usize]) -> Value;
-    /// Every `stride`-th element along `axis`.
-    fn every(&mut self, operand: Value, axis: usize, stride: usize) -> Value;
-    /// `size` elements along `axis` from the s32 scalar `start`.
-    fn slice_from(&mut self, operand: Value, axis: usize, start: Value, size: usize) -> Value;
-    /// Overwrites the elements along `axis` from the s32 scalar `start`.
-    fn update_from(&mut self, operand: Value, update: Value, axis: usize, start: Value) -> Value;
-    /// Every position of a padded window: the axes of positions, then the axes of the window.
-    fn windows(&mut self, operand: Value, filler: Value, window: &[WindowAxis]) -> Value;
-    /// A product at full precision over one axis of each operand, whose first `batch` axes are batch axes.
-    fn contract(&mut self, lhs: (Value, usize), rhs: (Value, usize), batch: usize) -> Value;
-    fn real(&mut self, operand: Value) -> Value;
-    fn conjugate(&mut self, operand: Value) -> Value;
-    /// `operand op real`, applied to each part if `operand` is complex.
-    fn scale(&mut self, op: BinaryOp, operand: Value, real: Value) -> Value;
-    /// Replaces `carry` by `step(position, carry, invariants)` for each s32 `position` in `(0..end).step_by(stride)`.
-    fn counted_loop<const N: usize>(
-        &mut self,
-        end_and_stride: (usize, usize),
-        carry: Value,
-        invariants: [Value; N],
-        step: impl Fn(&mut Builder, Value, Value, [Value; N]) -> Value,
-    ) -> Value;
-}
-
-impl Shorthand for Builder {
     fn offsets(&mut self, element: ElementType, dims: &[usize]) -> Value {
         let flat = self.iota(element, &[product(dims)], 0);
         self.reshape(flat, dims)
@@ -61,17 +31,20 @@ impl Shorthand for Builder {
         self.constant(Literal::integer(element, 0))
     }
 
+    /// Replaces `axis` by axes of `sizes`.
     fn split_axis(&mut self, operand: Value, axis: usize, sizes: &[usize]) -> Value {
         let dims = self.dims(operand);
         self.reshape(operand, &[&dims[..axis], sizes, &dims[axis + 1..]].concat())
     }
 
+    /// Every `stride`-th element along `axis`.
     fn every(&mut self, operand: Value, axis: usize, stride: usize) -> Value {
         let mut slice = self.dims(operand).iter().map(|&size| SliceAxis::range(0, size)).collect_vec();
         slice[axis].stride = stride;
         self.op(Op::Slice(slice), &[operand])
     }
 
+    /// `size` elements along `axis` from the s32 scalar `start`.
     fn slice_from(&mut self, operand: Value, axis: usize, start: Value, size: usize) -> Value {
         if let Some(start) = self.splat(start).map(|start| start.integer_at(0) as usize) {
             return self.slice_axis(operand, axis, start, start + size);
@@ -82,12 +55,14 @@ impl Shorthand for Builder {
         self.op(Op::DynamicSlice(sizes), &operands)
     }
 
+    /// Overwrites the elements along `axis` from the s32 scalar `start`.
     fn update_from(&mut self, operand: Value, update: Value, axis: usize, start: Value) -> Value {
         let mut operands = vec![self.zero(ElementType::I32); 2 + self.ty(operand).rank()];
         (operands[0], operands[1], operands[2 + axis]) = (operand, update, start);
         self.op(Op::DynamicUpdateSlice, &operands)
     }
 
+    /// Every position of a padded window: the axes of positions, then the axes of the window.
     fn windows(&mut self, mut operand: Value, filler: Value, window: &[WindowAxis]) -> Value {
         if window.iter().any(|axis| axis.padding != PadAxis::default()) {
             operand = self.op(Op::Pad(window.iter().map(|axis| axis.padding).collect()), &[operand, filler]);
@@ -96,12 +71,13 @@ impl Shorthand for Builder {
         self.op(Op::Windows(unpadded.collect()), &[operand])
     }
 
+    /// A product at full precision over one axis of each operand, whose first `batch` axes are batch axes.
     fn contract(&mut self, (lhs, lhs_axis): (Value, usize), (rhs, rhs_axis): (Value, usize), batch: usize) -> Value {
         let dot = Dot {
             lhs_batch: (0..batch).collect(),
             rhs_batch: (0..batch).collect(),
-            lhs_contracting: [lhs_axis][..].into(),
-            rhs_contracting: [rhs_axis][..].into(),
+            lhs_contracting: smallvec![lhs_axis],
+            rhs_contracting: smallvec![rhs_axis],
             precision: Precision::Highest,
             result: self.element(rhs),
         };
@@ -121,15 +97,7 @@ impl Shorthand for Builder {
         self.binary(BinaryOp::Complex, re, im)
     }
 
-    fn scale(&mut self, op: BinaryOp, operand: Value, real: Value) -> Value {
-        if !self.element(operand).is_complex() {
-            return self.binary(op, operand, real);
-        }
-        let parts = [UnaryOp::Real, UnaryOp::Imag].map(|part| self.unary(part, operand));
-        let [re, im] = parts.map(|part| self.binary(op, part, real));
-        self.binary(BinaryOp::Complex, re, im)
-    }
-
+    /// Replaces `carry` by `step(position, carry, invariants)` for each s32 `position` in `(0..end).step_by(stride)`.
     fn counted_loop<const N: usize>(
         &mut self,
         (end, stride): (usize, usize),

@@ -1,11 +1,11 @@
 //! Reductions over sliding windows, cumulative reductions, and select-and-scatter.
 
+use ferrox_ir::formula::{formula, formulas};
 use ferrox_ir::{Builder, ElementType, Literal, PadAxis, Region, Value, Values, WindowAxis};
 use itertools::Itertools;
 use smallvec::smallvec;
 
 use crate::Options;
-use crate::formula::{formula, formulas};
 use crate::reduce::{accumulating, reduce};
 use crate::shorthand::{Shorthand, product, scalar_region};
 

@@ -3,11 +3,9 @@
 use std::path::Path;
 use std::{env, fmt, thread};
 
-use crate::error::guarded;
-use crate::{Device, Error, Result};
-
-/// Each logical device has threads of its own, and a channel to every other.
-const MOST_LOGICAL_DEVICES: usize = 64;
+use crate::error::{guarded, refuse_forked_child};
+use crate::settings::{logical_devices, memory_limit};
+use crate::{Device, Error, ErrorKind, Result};
 
 /// What runs a device's programs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -69,9 +67,13 @@ impl Client {
     }
 
     fn open_configured(count: Option<usize>, cards: &[usize]) -> Result<Self> {
+        refuse_forked_child()?;
         let setting = env::var_os("FERROX_DEVICE").unwrap_or_default();
         match &*setting.to_string_lossy() {
             "" | "auto" if has_gpu() => Self::open(Backend::Cuda, count, cards).map_err(|error| {
+                if error.kind() == ErrorKind::InvalidArgument {
+                    return error;
+                }
                 let advice = "set FERROX_DEVICE=cpu to run without it";
                 Error::new(error.kind(), format!("this machine's NVIDIA GPU cannot be used: {error}; {advice}"))
             }),
@@ -84,12 +86,16 @@ impl Client {
 
     fn open(backend: Backend, count: Option<usize>, cards: &[usize]) -> Result<Self> {
         ferrox_cache::open().map_err(Error::invalid)?;
+        let limit = memory_limit()?;
         let devices = guarded(|| match (backend, count) {
             (Backend::Cuda, None) => open_cards(cards),
             _ => {
                 (0..count.unwrap_or(1)).map(|index| backend.open(cards.first().copied().unwrap_or(0), index)).collect()
             }
         })?;
+        for account in devices.iter().map(ferrox_runtime::Device::account) {
+            account.set_limit(limit.bytes_of(account.capacity()));
+        }
         Ok(Self { devices: devices.into_iter().map(|inner| Device { inner, backend }).collect() })
     }
 
@@ -104,23 +110,14 @@ pub fn client_on_cards(cards: &[usize]) -> Result<Client> {
     Client::open_configured(logical_devices()?, cards)
 }
 
-/// Opens no device but the first of `backend`, or else of the one that `FERROX_DEVICE` names.
-pub fn first_device(backend: Option<Backend>) -> Result<Device> {
-    let client =
-        backend.map_or_else(|| Client::open_configured(Some(1), &[]), |backend| Client::open(backend, Some(1), &[]))?;
-    Ok(client.devices[0].clone())
+/// Opens no device but the first of the back end that `FERROX_DEVICE` names.
+pub fn first_device() -> Result<Device> {
+    Ok(Client::open_configured(Some(1), &[])?.devices[0].clone())
 }
 
-fn logical_devices() -> Result<Option<usize>> {
-    let Some(setting) = env::var_os("FERROX_DEVICE_COUNT").filter(|setting| !setting.is_empty()) else {
-        return Ok(None);
-    };
-    match setting.to_string_lossy().parse() {
-        Ok(count @ 1..=MOST_LOGICAL_DEVICES) => Ok(Some(count)),
-        _ => Err(Error::invalid(format!(
-            "FERROX_DEVICE_COUNT is {setting:?}, but must be a number from 1 to {MOST_LOGICAL_DEVICES}"
-        ))),
-    }
+/// A CPU device that holds a GPU's arrays in the host's memory, and so is not subject to the GPU's limit.
+pub fn host_device() -> Result<Device> {
+    Ok(Device { inner: guarded(|| Backend::Cpu.open(0, 0))?, backend: Backend::Cpu })
 }
 
 /// Starts the `chosen` cards, or else all, side by side. Of all, any but the first is left out if it cannot be used, as

@@ -25,7 +25,7 @@ pub struct MemoryStats {
     pub bytes_in_use: usize,
     /// The most that has been in use.
     pub peak_bytes_in_use: usize,
-    /// The device's whole memory, where that is known.
+    /// The most that may be in use: `FERROX_MEMORY_LIMIT`, or else the device's whole memory.
     pub bytes_limit: Option<usize>,
 }
 
@@ -47,7 +47,12 @@ impl Device {
     pub fn memory_stats(&self) -> MemoryStats {
         let ferrox_runtime::MemoryStats { bytes_in_use, peak_bytes_in_use, bytes_limit, .. } =
             self.inner.memory_stats();
-        MemoryStats { bytes_in_use, peak_bytes_in_use, bytes_limit }
+        MemoryStats { bytes_in_use, peak_bytes_in_use, bytes_limit: Some(bytes_limit) }
+    }
+
+    /// Waits for the work that has been started, and gives the memory that no array holds back to the system.
+    pub fn release_memory(&self) -> Result<()> {
+        guarded(|| self.inner.release_memory())
     }
 
     /// Compiles a StableHLO program, given as text or as portable bytecode. A saved program stands for its source.

@@ -62,6 +62,7 @@ impl Error {
     pub(crate) fn from_compiler(error: CompileError) -> Self {
         let kind = match error {
             CompileError::Unsupported(_) => ErrorKind::Unsupported,
+            CompileError::TooLarge { .. } => ErrorKind::OutOfMemory,
             CompileError::Internal(_) => ErrorKind::Internal,
         };
         Self::new(kind, error.to_string())
@@ -88,5 +89,12 @@ pub fn catch_panic<T, E: From<Error>>(work: impl FnOnce() -> std::result::Result
 
 /// Calls the runtime.
 pub(crate) fn guarded<T>(work: impl FnOnce() -> runtime::Result<T>) -> Result<T> {
+    refuse_forked_child()?;
     runtime::catch_panic(work).map_err(Error::from_runtime)
+}
+
+/// Comes before any work that starts threads, or waits for them.
+pub(crate) fn refuse_forked_child() -> Result<()> {
+    runtime::fork::watch();
+    runtime::fork::refuse_child().map_err(Error::from_runtime)
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::error::guarded;
+use crate::error::catch_panic;
 use crate::{Error, Result};
 
 /// Work on a device that is over, or will be.
@@ -17,7 +17,7 @@ impl Event {
 
     /// Waits for the work, and gives its outcome.
     pub fn wait(&self) -> Result<()> {
-        guarded(|| self.0.wait())
+        catch_panic(|| self.0.wait().map_err(Error::from_runtime))
     }
 
     /// Calls `callback` with the outcome, on this thread or one of the device's. It must not wait for the device.

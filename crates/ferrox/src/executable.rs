@@ -10,7 +10,7 @@ use ferrox_target::Target;
 
 use crate::cache::find_or_build;
 use crate::dump::Dump;
-use crate::error::{catch_panic, guarded};
+use crate::error::{catch_panic, guarded, refuse_forked_child};
 use crate::saved::stablehlo_of;
 use crate::{Buffer, Device, Error, ErrorKind, Result, Shape};
 
@@ -100,6 +100,7 @@ pub fn read(source: &[u8], origin: &str) -> Result<Module> {
 
 /// Runs `work` on a thread of its own, because the caller's stack may be small.
 pub fn with_large_stack<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    refuse_forked_child()?;
     catch_panic(|| {
         thread::scope(|scope| {
             let builder = thread::Builder::new().name("ferrox-compile".into()).stack_size(COMPILER_STACK_BYTES);

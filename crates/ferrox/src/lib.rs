@@ -9,17 +9,7 @@
 #![doc = include_str!("../examples/axpy.rs")]
 //! ```
 //!
-//! # Environment
-//!
-//! | Variable | Meaning |
-//! | --- | --- |
-//! | `FERROX_DEVICE` | `auto` (the default), `cuda`, `cpu` or `sim`: see [`Backend`] |
-//! | `FERROX_DEVICE_COUNT` | How many logical devices share the first card or the host. By default each card is one |
-//! | `FERROX_COLLECTIVE_TIMEOUT` | How many seconds a card waits for others, or a process for others; by default 300 |
-//! | `FERROX_CACHE` | The folder that keeps compiled code between processes, or `0` for none. The default is `ferrox` in `$XDG_CACHE_HOME` or `~/.cache` |
-//! | `FERROX_CACHE_MIB` | The most that it may hold; by default 1024 |
-//! | `FERROX_DUMP` | A folder that gets each compiled program's input, IR, thunks and PTX |
-//! | `FERROX_OP_PROFILES` | A file of op costs for the cost model, as `ferrox profile-ops` writes it |
+//! Variables of the environment, such as `FERROX_DEVICE` and `FERROX_MEMORY_LIMIT`, are listed in `docs/settings.md`.
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
@@ -35,6 +25,7 @@ mod error;
 mod event;
 mod executable;
 mod saved;
+mod settings;
 mod shape;
 #[doc(hidden)]
 pub mod unstable;

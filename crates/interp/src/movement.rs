@@ -1,6 +1,6 @@
 //! The ops that move elements without computing any, and iota.
 
-use ferrox_ir::{Dims, Indexing, Literal, Op, TensorType, other_axes};
+use ferrox_ir::{Dims, Indexing, Literal, Op, TensorType, inverse_permutation, other_axes};
 use itertools::Itertools;
 
 use crate::array::{for_each_index, offset, tabulate, try_offset, unpadded};
@@ -15,7 +15,7 @@ pub(crate) fn evaluate(op: &Op, operands: &[Literal], result: &TensorType) -> Li
         Op::Reshape(_) => operand.reinterpreted(result.clone()),
         Op::Broadcast { axes, .. } => view(operand, result, |i, axis| if dims[axis] == 1 { 0 } else { i[axes[axis]] }),
         Op::Transpose(permutation) => {
-            let inverse = (0..dims.len()).sorted_by_key(|&axis| permutation[axis]).collect_vec();
+            let inverse = inverse_permutation(permutation);
             view(operand, result, |i, axis| i[inverse[axis]])
         }
         Op::Slice(slice) => view(operand, result, |i, axis| slice[axis].start + i[axis] * slice[axis].stride),

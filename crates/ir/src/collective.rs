@@ -90,6 +90,12 @@ pub fn are_groups(groups: &[Vec<usize>]) -> bool {
     count > 0 && groups.iter().map(Vec::len).all_equal() && groups.iter().flatten().copied().sorted().eq(0..count)
 }
 
+impl From<Collective> for Op {
+    fn from(collective: Collective) -> Self {
+        Self::Routine(Box::new(Routine::Collective(collective)))
+    }
+}
+
 impl fmt::Display for Collective {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let pieces = self.pieces.iter().map(|(element, count)| format!("{element}[{count}]"));
@@ -131,7 +137,7 @@ impl Builder {
         let collective =
             Collective { exchange: exchange.clone(), groups: groups.into(), pieces: vec![(ty.element, count)] };
         let flat = self.reshape(operand, &[size, count][usize::from(!takes_all)..]);
-        let result = self.op(Op::Routine(Box::new(Routine::Collective(collective))), &[flat]);
+        let result = self.op(collective.into(), &[flat]);
         self.reshape(result, &dims)
     }
 }

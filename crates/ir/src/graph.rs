@@ -34,8 +34,9 @@ impl Node {
         (self.first_result..self.first_result + self.result_count).map(Value)
     }
 
-    /// The first result, which for most ops is the only one.
+    /// The first result, which for most ops is the only one. A loop or a branch that runs only for its effects has none.
     pub fn result(&self) -> Value {
+        debug_assert!(self.result_count > 0, "this {} has no result", self.op.name());
         Value(self.first_result)
     }
 }
@@ -95,6 +96,17 @@ impl Graph {
     /// Which of its producer's results `value` is.
     pub fn result_index(&self, value: Value) -> usize {
         value.index() - self.producer(value).result().index()
+    }
+
+    /// Which of the graph's parameters `value` is, if it is one.
+    pub fn parameter_position(&self, value: Value) -> Option<usize> {
+        if let Op::Parameter(position, _) = self.producer(value).op { Some(position) } else { None }
+    }
+
+    /// The operands of `value`'s producer, if that is `op`.
+    pub fn operands_of(&self, value: Value, op: &Op) -> Option<&[Value]> {
+        let node = self.producer(value);
+        (node.op == *op).then_some(&node.operands)
     }
 
     pub fn has_effects(&self) -> bool {

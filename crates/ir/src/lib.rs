@@ -5,10 +5,13 @@
 //! or a branch reads from outside is one of its operands.
 
 mod attention;
+mod attributes;
+mod axes;
 mod builder;
 mod collective;
 mod correlation;
 mod float;
+pub mod formula;
 mod graph;
 mod infer;
 mod literal;
@@ -16,6 +19,7 @@ mod location;
 mod monoid;
 mod op;
 mod print;
+mod regroup;
 mod rewrite;
 mod routine;
 mod sharding;
@@ -25,6 +29,8 @@ mod types;
 mod verify;
 
 pub use attention::{Attention, AttentionInput, AttentionOutput, Matrix, Role, Scale};
+pub use attributes::*;
+pub use axes::{inverse_permutation, other_axes, row_major_strides};
 pub use builder::Builder;
 pub use collective::{Collective, Exchange, are_groups};
 pub use correlation::{Correlation, Sought};
@@ -34,10 +40,11 @@ pub use infer::TypeError;
 pub use literal::Literal;
 pub use location::Location;
 pub use monoid::Monoid;
-pub use op::*;
+pub use op::Op;
+pub use regroup::regroup;
 pub use rewrite::{rewrite, rewrite_graph};
 pub use routine::*;
 pub use sharding::{Manual, MeshAxis, Partitioning, Sharding, Tiling};
 pub use slicing::Slicing;
-pub use types::{Dims, ElementKind, ElementType, MAX_RANK, TensorType, other_axes, row_major_strides};
+pub use types::{Dims, ElementKind, ElementType, MAX_ELEMENTS, MAX_RANK, TensorType};
 pub use verify::verify;

@@ -4,7 +4,7 @@ use std::fmt::{self, Formatter};
 
 use itertools::Itertools;
 
-use crate::{Graph, Module, Monoid, Node, NodeId, Op, PadAxis, Routine, WindowAxis};
+use crate::{Graph, Module, Monoid, Node, NodeId, Op, PadAxis, WindowAxis};
 
 impl fmt::Display for Module {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -121,7 +121,7 @@ fn attributes(op: &Op) -> String {
         Op::Cholesky { lower } => format!("lower={lower}"),
         Op::TriangularSolve(solve) => format!("{solve:?}"),
         Op::Linalg(op) => format!("{op:?}"),
-        Op::Routine(routine) if let Routine::Collective(collective) = &**routine => format!("{:?}", collective.groups),
+        _ if let Some(collective) = op.collective() => format!("{:?}", collective.groups),
         Op::Routine(routine) => format!("{routine:?}"),
         Op::RngBits { algorithm, .. } => algorithm.name().into(),
         Op::Send { channel } | Op::Recv { channel, .. } => format!("channel={channel}"),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use cranelift_entity::EntityRef;
+use smallvec::smallvec;
 
 use crate::{Builder, Graph, Node, Op, Value, Values};
 
@@ -40,10 +41,28 @@ impl Builder {
     pub fn map(&mut self, region: &Graph, arguments: &[Value]) -> Values {
         let dims = self.dims(arguments[0]);
         self.inline_with(region, arguments, |builder, node, operands| match &node.op {
-            Op::Constant(literal) => [builder.filled(literal.clone(), &dims)].into_iter().collect(),
+            Op::Constant(literal) => smallvec![builder.filled(literal.clone(), &dims)],
             Op::Broadcast { .. } | Op::Reshape(_) => operands.into(),
             op => builder.push(op.clone(), operands),
         })
+    }
+}
+
+impl Op {
+    /// The op, with `pass` applied to the regions that it runs as programs of their own.
+    pub fn with_bodies(&self, mut pass: impl FnMut(&Graph) -> Graph) -> Self {
+        let mut op = self.clone();
+        if op.is_control_flow() {
+            op.regions_mut().into_iter().for_each(|region| *region = pass(region).into());
+        }
+        op
+    }
+}
+
+impl Graph {
+    /// The graph, with `pass` applied to the bodies of its loops and branches.
+    pub fn with_bodies(&self, mut pass: impl FnMut(&Graph) -> Graph) -> Self {
+        rewrite_graph(self, |builder, node, operands| builder.push(node.op.with_bodies(&mut pass), operands))
     }
 }
 

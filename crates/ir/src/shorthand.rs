@@ -1,7 +1,9 @@
 //! Short ways for passes to build common nodes. Like [`Builder::push`], they panic on ill-typed operands.
 
+use smallvec::smallvec;
+
 use crate::{BinaryOp, Builder, Dims, Direction, ElementType, Literal, Monoid, Op, PadAxis, SliceAxis};
-use crate::{Indexing, TensorType, UnaryOp, Value};
+use crate::{Graph, Indexing, TensorType, UnaryOp, Value, Values};
 
 macro_rules! binary {
     ($($method:ident $op:ident),*) => {$(
@@ -92,6 +94,16 @@ impl Builder {
         self.op(Op::Broadcast { dims: dims.into(), axes: axes.into() }, &[operand])
     }
 
+    /// `operand op real`, applied to each part if `operand` is complex.
+    pub fn scale(&mut self, op: BinaryOp, operand: Value, real: Value) -> Value {
+        if !self.element(operand).is_complex() {
+            return self.binary(op, operand, real);
+        }
+        let parts = [UnaryOp::Real, UnaryOp::Imag].map(|part| self.unary(part, operand));
+        let [re, im] = parts.map(|part| self.binary(op, part, real));
+        self.binary(BinaryOp::Complex, re, im)
+    }
+
     #[track_caller]
     pub fn reshape(&mut self, operand: Value, dims: &[usize]) -> Value {
         if self.ty(operand).dims[..] == *dims { operand } else { self.op(Op::Reshape(dims.into()), &[operand]) }
@@ -129,8 +141,8 @@ impl Builder {
         sizes[0] = 1;
         let indexing = Indexing {
             window_axes: (index_rank..index_rank + sizes.len() - 1).collect(),
-            collapsed_axes: [0][..].into(),
-            indexed_axes: [0][..].into(),
+            collapsed_axes: smallvec![0],
+            indexed_axes: smallvec![0],
             index_vector_axis: index_rank,
             ..Indexing::default()
         };
@@ -143,5 +155,29 @@ impl Builder {
         let monoid = Monoid::new(op, self.element(operand)).expect("the op has an identity");
         let identity = self.constant(monoid.identity());
         self.op(Op::Reduce { axes: axes.into(), body: monoid.region() }, &[operand, identity])
+    }
+
+    /// Takes the operands of an [`Op::Reduce`], and reduces only the inputs, which must not be empty. `body` may have
+    /// no identity, so a flag makes one: a side whose flag is false is ignored.
+    #[track_caller]
+    pub fn reduce_without_initial_values(&mut self, axes: &[usize], body: &Graph, operands: &[Value]) -> Values {
+        let count = operands.len() / 2;
+        let (inputs, initial) = operands.split_at(count);
+        let side: Vec<_> = inputs.iter().map(|&input| self.element(input)).chain([ElementType::Bool]).collect();
+        let (mut b, sides) = Builder::with_parameters(side.repeat(2).into_iter().map(TensorType::scalar));
+        let (left, right) = sides.split_at(count + 1);
+        let combined = b.inline(body, &[&left[..count], &right[..count]].concat());
+        let mut results: Values = (0..count)
+            .map(|at| {
+                let with_left = b.select(right[count], combined[at], left[at]);
+                b.select(left[count], with_left, right[at])
+            })
+            .collect();
+        results.push(b.or(left[count], right[count]));
+        let flagged = Op::Reduce { axes: axes.into(), body: b.finish(&results).into() };
+
+        let present = self.filled(Literal::integer(ElementType::Bool, 1), &self.dims(inputs[0]));
+        let absent = self.constant(Literal::integer(ElementType::Bool, 0));
+        self.push(flagged, &[inputs, &[present], initial, &[absent]].concat())[..count].into()
     }
 }

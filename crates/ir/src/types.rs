@@ -11,6 +11,8 @@ pub type Dims = SmallVec<[usize; 4]>;
 
 /// Twice NumPy's limit, because a window over an array doubles its rank.
 pub const MAX_RANK: usize = 128;
+/// Of an array, and along any padded axis. Bytes and sums of a few offsets then fit an i64.
+pub const MAX_ELEMENTS: usize = 1 << 56;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ElementKind {
@@ -183,8 +185,17 @@ impl TensorType {
 
     /// Whether rank and size are so bounded that no arithmetic on offsets can overflow.
     pub fn is_within_limits(&self) -> bool {
-        let count = self.dims.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
-        self.rank() <= MAX_RANK && count.is_some_and(|count| count <= 1 << 56)
+        self.excess().is_none()
+    }
+
+    /// Says which limit the type breaks, if any. An empty axis counts as one element, since it hides no stride.
+    pub fn excess(&self) -> Option<String> {
+        if self.rank() > MAX_RANK {
+            return Some(format!("an array has {} axes, and the limit is {MAX_RANK}", self.rank()));
+        }
+        let count = self.dims.iter().fold(1usize, |count, &size| count.saturating_mul(size.max(1)));
+        (count > MAX_ELEMENTS)
+            .then(|| format!("{self} spans more than the limit of 2^{} elements", MAX_ELEMENTS.ilog2()))
     }
 }
 
@@ -192,18 +203,4 @@ impl fmt::Display for TensorType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}[{}]", self.element, self.dims.iter().format(","))
     }
-}
-
-/// The distance, in elements, between neighbours along each axis.
-pub fn row_major_strides(dims: &[usize]) -> Dims {
-    let mut strides: Dims = smallvec::smallvec![1; dims.len()];
-    for axis in (1..dims.len()).rev() {
-        strides[axis - 1] = strides[axis] * dims[axis];
-    }
-    strides
-}
-
-/// The axes below `rank` that none of `taken` lists, in order.
-pub fn other_axes(rank: usize, taken: &[&[usize]]) -> Dims {
-    (0..rank).filter(|axis| !taken.iter().any(|list| list.contains(axis))).collect()
 }

@@ -4,7 +4,7 @@ use cranelift_entity::{PrimaryMap, entity_impl};
 use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
-use crate::TileStatement;
+use crate::{TileStatement, nesting};
 
 /// A register. One that [`Statement::Assign`] writes may change; any other is written once, before its uses.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -215,11 +215,13 @@ pub enum Statement {
     Barrier,
     If {
         condition: Reg,
+        #[serde(deserialize_with = "nesting::block")]
         then: Vec<Statement>,
+        #[serde(deserialize_with = "nesting::block")]
         otherwise: Vec<Statement>,
     },
     /// Repeats until a `BreakIf`. The generator has already unrolled it as far as it should be.
-    Loop(Vec<Statement>),
+    Loop(#[serde(deserialize_with = "nesting::block")] Vec<Statement>),
     /// Leaves the innermost loop, of whose body it is a direct part.
     BreakIf(Reg),
     /// Only in a kernel that has [`Kernel::resident_blocks`].
@@ -303,6 +305,12 @@ impl Kernel {
     /// How many buffers the body can name.
     pub fn buffers_in_segment(&self) -> usize {
         self.buffers.len() / self.segments.map_or(1, |segments| segments.count as usize)
+    }
+
+    /// All the shared memory that a block takes, with the padding between its arrays.
+    pub fn shared_bytes(&self) -> usize {
+        let padded = |array: &SharedArray| (array.length as usize * array.storage.bytes()).next_multiple_of(16);
+        if self.resident_blocks.is_some() { self.dynamic_shared_bytes() } else { self.shared.iter().map(padded).sum() }
     }
 
     /// The shared memory to give at launch, in which each array starts at a multiple of 1,024 bytes.

@@ -7,6 +7,7 @@ mod builder;
 mod early;
 mod ir;
 mod lift;
+mod nesting;
 mod print;
 mod prune;
 mod sequence;
@@ -17,6 +18,11 @@ pub use early::EarlyLoad;
 pub use ir::*;
 pub use sequence::{Sequence, Slot, Step};
 pub use tiles::*;
+
+/// The threads that a shuffle, a ballot or a product on the tensor cores joins.
+pub const WARP: usize = 32;
+/// The widest load or store, and the alignment of every array.
+pub const VECTOR_BYTES: usize = 16;
 
 /// The text that defines the IR. A saved kernel is valid only while this stays the same.
 pub const DEFINITION: &str = concat!(include_str!("ir.rs"), include_str!("tiles.rs"));

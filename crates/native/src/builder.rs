@@ -3,6 +3,7 @@
 use cranelift_entity::{PrimaryMap, SecondaryMap};
 use ferrox_kernel::{Comparison, Type};
 use rustc_hash::FxHashMap;
+use smallvec::smallvec;
 
 use crate::ir::{Block, BlockData, Exit, Function, Node, Op, Value, Values, Words, signed};
 use crate::prune::prune;
@@ -96,7 +97,7 @@ impl Builder {
         let Function { nodes, patterns, .. } = &mut self.function;
         *self.patterns.entry(words).or_insert_with(|| {
             patterns.push(words);
-            nodes.push(Node { op: Op::Pattern(patterns.len() - 1), ty, is_vector: true, operands: [][..].into() })
+            nodes.push(Node { op: Op::Pattern(patterns.len() - 1), ty, is_vector: true, operands: smallvec![] })
         })
     }
 
@@ -281,7 +282,7 @@ impl Builder {
     }
 
     fn parameter(&mut self, ty: Type, is_vector: bool) -> Value {
-        let value = self.function.nodes.push(Node { op: Op::Parameter, ty, is_vector, operands: [][..].into() });
+        let value = self.function.nodes.push(Node { op: Op::Parameter, ty, is_vector, operands: smallvec![] });
         let block = self.scope().block;
         self.depths[value] = self.scopes.len() - 1;
         self.function.blocks[block].parameters.push(value);

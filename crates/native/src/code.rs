@@ -1,5 +1,7 @@
 //! A program's kernels in executable memory.
 
+#![expect(unsafe_code, reason = "runs generated code")]
+
 use std::cell::RefCell;
 
 use cranelift_jit::{JITBuilder, JITModule};

@@ -1,6 +1,8 @@
 //! Hand-built kernels must give the same bits in the simulator, which shares no code with this crate, and in native
 //! code for each kind of vector that this processor has.
 
+#![expect(unsafe_code, reason = "runs generated code")]
+
 use ferrox_kernel::{Access, Address, Array, Binary, Builder, Comparison, Kernel, Reg, Storage, Type, Unary};
 use itertools::{Itertools, iproduct};
 use rand::rngs::SmallRng;

@@ -26,8 +26,10 @@ pub struct Triangle {
 pub fn cholesky(matrix: &mut Matrix) -> bool {
     fn of<T: Scalar>(matrix: &mut Matrix) -> bool {
         let mut memory = MemBuffer::new(cholesky_in_place_scratch::<T>(matrix.rows, Par::Seq, Default::default()));
-        let stack = MemStack::new(&mut memory);
-        cholesky_in_place(matrix.view_mut::<T>(), Default::default(), Par::Seq, stack, Default::default()).is_ok()
+        let (stack, mut matrix) = (MemStack::new(&mut memory), matrix.view_mut::<T>());
+        // LAPACK takes the diagonal to be real, but faer reads all of it.
+        (0..matrix.nrows()).for_each(|at| matrix[(at, at)] = scalar(matrix[(at, at)].re()));
+        cholesky_in_place(matrix, Default::default(), Par::Seq, stack, Default::default()).is_ok()
     }
     dispatch!(matrix, of(matrix))
 }

@@ -71,9 +71,12 @@ impl<'a> Assignment<'a> {
         self.cuts.concat()
     }
 
-    /// The axes along which devices hold partial results for the rule's last array.
+    /// The axes along which devices hold partial results.
     pub fn partial_axes(&self) -> Vec<MeshAxis> {
-        let shown = self.rule.arrays.len().checked_sub(1).map_or(Vec::new(), |last| self.tiling(last).0.concat());
+        if self.rule.combiner.is_none() {
+            return Vec::new();
+        }
+        let shown = self.tiling(self.rule.arrays.len() - 1).0.concat();
         self.axes().into_iter().filter(|axis| !shown.contains(axis)).collect()
     }
 }

@@ -5,7 +5,7 @@ use ferrox_ir::{
     other_axes,
 };
 
-use crate::reshard::start_of_part;
+use crate::reshard::{counted_once, start_of_part};
 
 /// A device gives what lies in its part, and for the rest a number that adding leaves no trace of.
 pub fn gather(
@@ -37,10 +37,7 @@ pub fn scatter(b: &mut Builder, op: &Op, operands: &[Value], tiling: &Tiling, pa
         operands[middle] = indices;
     }
     if let Some(monoid) = Monoid::of(body).filter(|_| !partial.is_empty()) {
-        let rank = start_of_part(b, partial, 1, ElementType::U32);
-        let is_first = b.compare_with(Direction::Eq, rank, 0.0);
-        let (is_first, nothing) = (b.broadcast(is_first, &dims, &[]), b.filled(monoid.identity(), &dims));
-        operands[0] = b.select(is_first, operands[0], nothing);
+        operands[0] = counted_once(b, operands[0], monoid, partial);
     }
     b.push(op.clone(), &operands)
 }

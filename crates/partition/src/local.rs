@@ -4,16 +4,17 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use cranelift_entity::SecondaryMap;
-use ferrox_ir::{BinaryOp, Builder, ElementType, Exchange, Graph, Literal, MeshAxis, Monoid, Node, NodeId, Op};
+use ferrox_ir::{BinaryOp, Builder, ElementType, Exchange, Graph, Literal, Manual, MeshAxis, Monoid, Node, NodeId, Op};
 use ferrox_ir::{SliceAxis, TensorType, Tiling, Value, Values};
 use itertools::{Itertools, izip};
+use smallvec::smallvec;
 
 use crate::assignment::Assignment;
 use crate::indexing;
 use crate::mesh::Mesh;
 use crate::propagate::{Scope, Tilings};
-use crate::reshard::{Route, start_of_part};
-use crate::rule::{Factors, Rule};
+use crate::reshard::{Route, counted_once, start_of_part};
+use crate::rule::{Combiner, Factors, Rule};
 
 pub struct Partitioner<'a> {
     pub mesh: &'a Mesh,
@@ -45,10 +46,12 @@ impl Partitioner<'_> {
         let mut translation = Translation { partitioner: self, b, graph, scope, parts: SecondaryMap::new() };
         for (id, node) in graph.nodes() {
             translation.b.locate(node.location.clone());
-            let parts = match node.op {
-                Op::Parameter(position, _) => [arguments[position]][..].into(),
+            let parts = match &node.op {
+                Op::Parameter(position, _) => smallvec![arguments[*position]],
                 Op::Broadcast { .. } | Op::Iota { .. } => continue,
-                _ => translation.node(id, node),
+                Op::Manual { manual, body } => translation.manual(id, node, manual, body),
+                op if op.is_control_flow() => translation.control_flow(id, node),
+                _ => translation.by_rule(id, node),
             };
             node.results().zip(parts).for_each(|(value, part)| translation.parts[value] = Some(part));
         }
@@ -103,33 +106,34 @@ impl<'p> Translation<'_, 'p> {
         values.iter().zip(tilings).map(|(&value, tiling)| self.part(value, tiling)).collect()
     }
 
-    fn node(&mut self, id: NodeId, node: &Node) -> Values {
-        let (results, tilings, partial) = match &node.op {
-            Op::Manual { manual, body } => {
-                let (scope, mesh) = (&self.scope.regions[&id][0], self.partitioner.mesh);
-                let inside = self.partitioner.tilings_of(body, scope);
-                let [operands, results] = [(&manual.operands, &inside[0]), (&manual.results, &inside[1])].map(|side| {
-                    let outside = |(sharding, inside): (_, &Tiling)| {
-                        let cuts = mesh.refined(&manual.cuts(sharding)).0.into_iter().zip(&inside.0);
-                        Tiling(cuts.map(|(manual, free)| [&manual[..], free].concat()).collect())
-                    };
-                    side.0.iter().zip(side.1).map(outside).collect_vec()
-                });
-                let arguments = self.parts_of(&node.operands, &operands);
-                (self.partitioner.inline(self.b, body, scope, &arguments, &inside[1]), results, Vec::new())
-            }
-            op if op.is_control_flow() => return self.control_flow(id, node),
-            _ => self.by_rule(id, node),
-        };
-        let combining = match &node.op {
-            Op::Reduce { body, .. } | Op::Scatter { body, .. } => Monoid::of(body).map(|monoid| monoid.op),
-            _ => None,
-        };
-        let settle = |(value, part, tiling): (Value, Value, Tiling)| {
-            let route = Route::new(&tiling, &partial, self.tiling(value));
-            route.follow(self.b, self.partitioner.mesh, part, combining.unwrap_or(BinaryOp::Add))
+    /// Takes results from `tilings` to those that propagation gave them, and completes them along `partial`.
+    fn settle(
+        &mut self,
+        node: &Node,
+        results: Values,
+        tilings: &[Tiling],
+        partial: &[MeshAxis],
+        op: BinaryOp,
+    ) -> Values {
+        let settle = |(value, part, tiling)| {
+            Route::new(tiling, partial, self.tiling(value)).follow(self.b, self.partitioner.mesh, part, op)
         };
         izip!(node.results(), results, tilings).map(settle).collect()
+    }
+
+    fn manual(&mut self, id: NodeId, node: &Node, manual: &Manual, body: &Graph) -> Values {
+        let (scope, mesh) = (&self.scope.regions[&id][0], self.partitioner.mesh);
+        let inside = self.partitioner.tilings_of(body, scope);
+        let [operands, results] = [(&manual.operands, &inside[0]), (&manual.results, &inside[1])].map(|side| {
+            let outside = |(sharding, inside): (_, &Tiling)| {
+                let cuts = mesh.refined(&manual.cuts(sharding)).0.into_iter().zip(&inside.0);
+                Tiling(cuts.map(|(manual, free)| [&manual[..], free].concat()).collect())
+            };
+            side.0.iter().zip(side.1).map(outside).collect_vec()
+        });
+        let arguments = self.parts_of(&node.operands, &operands);
+        let parts = self.partitioner.inline(self.b, body, scope, &arguments, &inside[1]);
+        self.settle(node, parts, &results, &[], BinaryOp::Add)
     }
 
     fn control_flow(&mut self, id: NodeId, node: &Node) -> Values {
@@ -146,11 +150,10 @@ impl<'p> Translation<'_, 'p> {
         self.b.push(op, &operands)
     }
 
-    /// The results, their tilings, and the axes along which they are still partial.
-    fn by_rule(&mut self, id: NodeId, node: &Node) -> (Values, Vec<Tiling>, Vec<MeshAxis>) {
-        let (rule, count) = (Rule::of(self.graph, node), node.operands.len());
-        let assignment = self.cheapest(&rule, node);
-        let mut tilings = (0..rule.arrays.len()).map(|array| assignment.tiling(array)).collect_vec();
+    fn by_rule(&mut self, id: NodeId, node: &Node) -> Values {
+        let (rule, count) = (&self.scope.rules[&id], node.operands.len());
+        let assignment = self.cheapest(rule, node);
+        let tilings = (0..rule.arrays.len()).map(|array| assignment.tiling(array)).collect_vec();
         let lacks_rule = |(&operand, factors): (&Value, &Vec<_>)| {
             let whole = Tiling::replicated(factors.len());
             let mut axes = self.tiling(operand).0.iter().zip(factors);
@@ -160,7 +163,7 @@ impl<'p> Translation<'_, 'p> {
         if node.operands.iter().zip(&rule.arrays).any(lacks_rule) {
             self.partitioner.gathered.push(self.graph.describe(id));
         }
-        let (operands, mut partial) = (self.parts_of(&node.operands, &tilings), partial_axes(node, &assignment));
+        let (operands, mut partial) = (self.parts_of(&node.operands, &tilings), assignment.partial_axes());
         let part = |b: &Builder| b.dims(operands[0]);
         let b = &mut *self.b;
         let results = match &node.op {
@@ -175,20 +178,31 @@ impl<'p> Translation<'_, 'p> {
                 &operands,
             ),
             Op::Gather { indexing, sizes } => {
-                [indexing::gather(b, indexing, sizes, [operands[0], operands[1]], &tilings[0])][..].into()
+                smallvec![indexing::gather(b, indexing, sizes, [operands[0], operands[1]], &tilings[0])]
             }
             Op::Scatter { .. } => indexing::scatter(b, &node.op, &operands, &tilings[0], &partial),
-            Op::Reduce { body, .. } if Monoid::of(body).is_none() && !partial.is_empty() => {
+            Op::Reduce { body, .. }
+                if !partial.is_empty()
+                    && let Some(monoid) = Monoid::of(body) =>
+            {
+                let initial = counted_once(b, operands[1], monoid, &partial);
+                b.push(node.op.clone(), &[operands[0], initial])
+            }
+            Op::Reduce { axes, body } if !partial.is_empty() => {
                 let groups = self.partitioner.mesh.groups(&std::mem::take(&mut partial));
-                let own = b.push(node.op.clone(), &operands);
+                let own = match only_chooses(body) {
+                    true => b.push(node.op.clone(), &operands),
+                    false => b.reduce_without_initial_values(axes, body, &operands),
+                };
                 let all = own.into_iter().map(|result| b.exchange(&Exchange::AllGather, &groups, result));
                 let operands: Values = all.chain(operands[count / 2..].iter().copied()).collect();
-                b.push(Op::Reduce { axes: [0][..].into(), body: body.clone() }, &operands)
+                b.push(Op::Reduce { axes: smallvec![0], body: body.clone() }, &operands)
             }
             Op::Send { .. } | Op::Recv { .. } => self.on_first_device(node, &operands),
             op => b.push(op.clone(), &operands),
         };
-        (results, tilings.split_off(count), partial)
+        let op = if let Some(Combiner::Monoid(op)) = rule.combiner { op } else { BinaryOp::Add };
+        self.settle(node, results, &tilings[count..], &partial, op)
     }
 
     /// Tries following each of the op's arrays first.
@@ -198,7 +212,7 @@ impl<'p> Translation<'_, 'p> {
         let following =
             |first: Option<_>| Assignment::following(rule, first.into_iter().chain(arrays.clone())).consistent();
         let cost = |assignment: &Assignment| {
-            let partial = partial_axes(node, assignment);
+            let partial = assignment.partial_axes();
             let traffic = values.iter().enumerate().map(|(position, &value)| match assignment.tiling(position) {
                 tiling if position < node.operands.len() => self.traffic(value, &tiling),
                 tiling => {
@@ -246,10 +260,13 @@ impl<'p> Translation<'_, 'p> {
     }
 }
 
-fn partial_axes(node: &Node, assignment: &Assignment) -> Vec<MeshAxis> {
-    let sums =
-        matches!(node.op, Op::Reduce { .. } | Op::Dot(_) | Op::Convolution(_) | Op::Gather { .. } | Op::Scatter { .. });
-    if sums { assignment.partial_axes() } else { Vec::new() }
+/// Whether each of a reducer's results is one of its two candidates, as in an argmax. Its initial values may then
+/// count any number of times.
+fn only_chooses(body: &Graph) -> bool {
+    let (left, right) = body.parameters().split_at(body.results().len());
+    izip!(body.results(), left, right).all(|(&result, &x, &y)| {
+        body.operands_of(result, &Op::Select).is_some_and(|choice| choice[1..] == [x, y] || choice[1..] == [y, x])
+    })
 }
 
 /// The tiling of a broadcast's operand from which its result's follows.

@@ -1,6 +1,7 @@
 //! Gives every array a tiling, by spreading those that the program states along the rules, forwards and backwards.
 
 use std::collections::BTreeSet;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use cranelift_entity::{PrimaryMap, SecondaryMap, entity_impl};
@@ -34,7 +35,7 @@ enum Priority {
 }
 
 struct Link {
-    rule: Rule,
+    rule: Rc<Rule>,
     arrays: Vec<ArrayId>,
     /// Positions in `arrays`, from the one whose tiling counts most.
     precedence: Vec<usize>,
@@ -46,6 +47,8 @@ pub struct Scope {
     arrays: SecondaryMap<Value, Option<ArrayId>>,
     /// How the results are handed over.
     pub results: Vec<ArrayId>,
+    /// Of the nodes that have no regions to look into.
+    pub rules: FxHashMap<NodeId, Rc<Rule>>,
     pub regions: FxHashMap<NodeId, Vec<Scope>>,
     pub manual: Arc<[MeshAxis]>,
 }
@@ -114,7 +117,7 @@ impl<'a> Tilings<'a> {
         self.array(tiling, sharding.is_open.clone(), manual)
     }
 
-    fn link(&mut self, rule: Rule, arrays: Vec<ArrayId>, precedence: Vec<usize>, priority: Priority) {
+    fn link(&mut self, rule: Rc<Rule>, arrays: Vec<ArrayId>, precedence: Vec<usize>, priority: Priority) {
         if !rule.sizes.is_empty() {
             arrays.iter().for_each(|&array| self.arrays[array].links.push(self.links.len()));
             self.links.push(Link { rule, arrays, precedence, priority });
@@ -122,7 +125,7 @@ impl<'a> Tilings<'a> {
     }
 
     fn tie(&mut self, dims: &[usize], from: ArrayId, to: ArrayId) {
-        self.link(Rule::identity(dims), vec![from, to], vec![1, 0], Priority::SameElements);
+        self.link(Rule::identity(dims).into(), vec![from, to], vec![1, 0], Priority::SameElements);
     }
 
     fn scope(
@@ -132,8 +135,13 @@ impl<'a> Tilings<'a> {
         results: Vec<ArrayId>,
         manual: &Arc<[MeshAxis]>,
     ) -> Scope {
-        let mut scope =
-            Scope { arrays: SecondaryMap::new(), results, regions: FxHashMap::default(), manual: manual.clone() };
+        let mut scope = Scope {
+            arrays: SecondaryMap::new(),
+            results,
+            rules: FxHashMap::default(),
+            regions: FxHashMap::default(),
+            manual: manual.clone(),
+        };
         for (id, node) in graph.nodes() {
             let operands = node.operands.iter().map(|&operand| self.operand(graph, &scope, operand)).collect_vec();
             let result = |result| match &node.op {
@@ -169,7 +177,9 @@ impl<'a> Tilings<'a> {
                         // Its result follows the batch of indices, sooner than the table.
                         precedence.swap(1, 2);
                     }
-                    self.link(Rule::of(graph, node), arrays, precedence, priority);
+                    let rule = Rc::new(Rule::of(graph, node));
+                    scope.rules.insert(id, rule.clone());
+                    self.link(rule, arrays, precedence, priority);
                 }
             }
         }
@@ -197,7 +207,7 @@ impl<'a> Tilings<'a> {
         results: &[ArrayId],
         manual: &Arc<[MeshAxis]>,
     ) -> Vec<Scope> {
-        let is_loop = !matches!(node.op, Op::Case(_));
+        let is_loop = node.op.is_loop();
         let mut parameters = operands[usize::from(!is_loop)..].to_vec();
         if is_loop {
             for ((parameter, &carry), &value) in parameters.iter_mut().zip(results).zip(&node.operands) {
@@ -225,7 +235,7 @@ impl<'a> Tilings<'a> {
                     rule.add(size, [(1, axis), (2, axis)]);
                 }
                 let arrays = vec![self.fixed(cuts, outer), self.stated(sharding, dims, &inner), whole];
-                self.link(rule, arrays.clone(), vec![0, 1, 2], Priority::SameElements);
+                self.link(rule.into(), arrays.clone(), vec![0, 1, 2], Priority::SameElements);
                 arrays[1]
             };
             sides[side].0.iter().zip(sides[side].1).zip(outside[side]).map(inside).collect_vec()

@@ -1,6 +1,6 @@
 //! Moves an array from one tiling to another, and completes partial results.
 
-use ferrox_ir::{BinaryOp, Builder, ElementType, Exchange, MeshAxis, Op, Tiling, Value};
+use ferrox_ir::{BinaryOp, Builder, Direction, ElementType, Exchange, MeshAxis, Monoid, Op, Tiling, Value};
 use itertools::{Itertools, iproduct};
 
 use crate::mesh::Mesh;
@@ -117,6 +117,17 @@ fn next_step(now: &[Vec<MeshAxis>], partial: &[MeshAxis], to: &[Vec<MeshAxis>]) 
                 .find(|&axis| !surplus(axis).is_empty())
                 .map(|axis| Step::Gather(axis, surplus(axis).to_vec()))
         })
+}
+
+/// `value` on the first device along `partial`, and the identity on the others.
+pub fn counted_once(b: &mut Builder, value: Value, monoid: Monoid, partial: &[MeshAxis]) -> Value {
+    if b.splat(value) == Some(&monoid.identity()) {
+        return value;
+    }
+    let (dims, rank) = (b.dims(value), start_of_part(b, partial, 1, ElementType::U32));
+    let is_first = b.compare_with(Direction::Eq, rank, 0.0);
+    let (is_first, nothing) = (b.broadcast(is_first, &dims, &[]), b.filled(monoid.identity(), &dims));
+    b.select(is_first, value, nothing)
 }
 
 /// Where this device's part starts, if `axes` make parts of `size`.

@@ -15,17 +15,27 @@ pub type Factors = SmallVec<[usize; 1]>;
 /// An array of the op, and one of its axes.
 type Place = (usize, usize);
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Rule {
     /// Of the factors.
     pub sizes: Vec<usize>,
     /// For each operand and then each result, for each axis.
     pub arrays: Vec<Vec<Factors>>,
+    /// For an op that folds over the factors that its results lack. Where one is cut, the results are partial.
+    pub combiner: Option<Combiner>,
+}
+
+/// What makes a whole result of partial ones.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Combiner {
+    Monoid(BinaryOp),
+    /// The body of a reduction, which no collective can apply.
+    Reducer,
 }
 
 impl Rule {
     pub fn new(ranks: impl IntoIterator<Item = usize>) -> Self {
-        Self { sizes: Vec::new(), arrays: ranks.into_iter().map(|rank| vec![Factors::new(); rank]).collect() }
+        Self { arrays: ranks.into_iter().map(|rank| vec![Factors::new(); rank]).collect(), ..Self::default() }
     }
 
     /// For two arrays that are the same.
@@ -42,7 +52,6 @@ impl Rule {
         }
     }
 
-    /// Where a factor that no result has is cut, each device computes a partial result.
     pub fn of(graph: &Graph, node: &Node) -> Self {
         let dims = node.operands.iter().copied().chain(node.results()).map(|value| &graph.ty(value).dims[..]);
         let mut maker = Maker { dims: dims.collect(), result: node.operands.len(), rule: Self::default() };
@@ -50,7 +59,19 @@ impl Rule {
         if maker.dims.iter().all(|dims| !dims.contains(&0)) {
             maker.add_factors(graph, node);
         }
-        maker.rule
+        Self { combiner: Combiner::of(&node.op), ..maker.rule }
+    }
+}
+
+impl Combiner {
+    fn of(op: &Op) -> Option<Self> {
+        let monoid = |body| Monoid::of(body).map(|monoid| Self::Monoid(monoid.op));
+        match op {
+            Op::Dot(_) | Op::Convolution(_) | Op::Gather { .. } => Some(Self::Monoid(BinaryOp::Add)),
+            Op::Reduce { body, .. } => monoid(body).or(Some(Self::Reducer)),
+            Op::Scatter { body, .. } => monoid(body),
+            _ => None,
+        }
     }
 }
 

@@ -138,6 +138,9 @@ pub trait Field: Sized {
     /// The field's C type.
     type Raw;
 
+    /// What stands for the field in a struct that ends before it, if that is allowed.
+    const IF_ABSENT: Option<Self> = None;
+
     /// # Safety
     /// `raw` must point to a field that obeys the C API's contract for as long as the result is used.
     unsafe fn read(raw: NonNull<Self::Raw>) -> Result<Self>;
@@ -203,6 +206,18 @@ impl<T> Field for Out<'_, T> {
     }
 }
 
+/// A last field, which older callers lack.
+impl<T> Field for Option<Out<'_, T>> {
+    type Raw = T;
+
+    const IF_ABSENT: Option<Self> = Some(None);
+
+    unsafe fn read(raw: NonNull<T>) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Out::read(raw) }.map(Some)
+    }
+}
+
 fn null_field() -> Error {
     Error::invalid("a required pointer in the arguments of a PJRT call is null")
 }
@@ -225,13 +240,14 @@ impl Fields<'_> {
         Ok(Self { start: header.cast(), offset: size_of::<Header>(), size, lifetime: PhantomData })
     }
 
-    /// A newer caller's struct may be longer than expected; an older one's must hold every field asked for.
+    /// A newer caller's struct may be longer than expected; an older one's must hold all but optional fields.
     #[inline]
     pub fn take<F: Field>(&mut self) -> Result<F> {
         let offset = self.offset.next_multiple_of(align_of::<F::Raw>());
         self.offset = offset + size_of::<F::Raw>();
         if self.offset > self.size {
-            return Err(Error::invalid(format!("the {}-byte arguments of a PJRT call lack a field", self.size)));
+            let lack = || Error::invalid(format!("the {}-byte arguments of a PJRT call lack a field", self.size));
+            return F::IF_ABSENT.ok_or_else(lack);
         }
         // SAFETY: the field lies inside the struct, and `new`'s caller promised its type.
         unsafe { F::read(self.start.add(offset).cast()) }

@@ -9,7 +9,7 @@ use crate::abi::{Address, List, Out, Unused};
 use crate::device::{Device, Memory};
 use crate::error::{Error, Result};
 use crate::event::Event;
-use crate::{exchange, types};
+use crate::{exchange, table, types};
 
 pub struct Buffer {
     pub shape: Shape,
@@ -63,7 +63,7 @@ pub fn memory(buffer: &Buffer, memory: Out<Address<Memory>>) -> Result<()> {
 }
 
 pub fn destroy(buffer: Option<Box<Buffer>>) -> Result<()> {
-    drop(buffer);
+    table::destroy(buffer)?;
     exchange::run_deleters();
     Ok(())
 }

@@ -12,7 +12,7 @@ use crate::abi::{Address, List, Out, Text, Unused};
 use crate::device::{Device, Memory};
 use crate::error::{Code, Error, Result};
 use crate::named_value::NamedValue;
-use crate::scopes;
+use crate::open_devices;
 use crate::store::{Callback, Put, Store, TryGet};
 
 /// That of the newest client of several processes.
@@ -145,7 +145,7 @@ pub fn create(
     };
     let devices: Vec<_> = (0..).zip(&all).map(device).collect();
     let addressable: Vec<_> = devices.iter().filter(|device| device.inner().is_ok()).cloned().collect();
-    scopes::set_device(&addressable[0]);
+    open_devices::set(&addressable);
     let memories = addressable.iter().flat_map(|device| &device.memories);
     client.set(Box::new(Client {
         memory_addresses: memories.map(|memory| Address::of(&**memory)).collect(),

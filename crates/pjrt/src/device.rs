@@ -105,8 +105,13 @@ impl Memory {
     }
 
     pub fn store(&self) -> Result<&ferrox::Device> {
-        let open_host = || Ok(unstable::first_device(Some(Backend::Cpu))?);
+        let open_host = || Ok(unstable::host_device()?);
         self.store.get_or_init(open_host).as_ref().map_err(Clone::clone)
+    }
+
+    /// Gives idle memory back to the system.
+    pub fn release(&self) -> Result<()> {
+        self.store.get().into_iter().flatten().try_for_each(|store| Ok(store.release_memory()?))
     }
 }
 

@@ -29,6 +29,8 @@ pub struct Compiled {
     /// As it is loaded on the first of its devices. Its shapes are those of one device's parts.
     pub inner: ferrox::Executable,
     pub team: Team,
+    /// The positions of the parameters that the program marks as donated, in order.
+    pub donated: Vec<usize>,
     /// `None` for one device.
     pub parameter_shardings: Option<Shardings>,
     pub output_shardings: Option<Shardings>,
@@ -66,8 +68,9 @@ impl Compiled {
         let output_kinds: Vec<_> = (0..results.len()).map(kind).collect();
         Ok(Self {
             team,
+            donated: (0..inner.parameters().len()).filter(|&index| unstable::is_donated(&inner, index)).collect(),
             parameter_shardings: partitioning.map(|all| Shardings::new(&all.parameters, all.devices)),
-            output_shardings: partitioning.map(|all| Shardings::new(&all.results, all.devices)),
+            output_shardings: partitioning.map(|all| Shardings::of_results(&all.results, all.devices)),
             parameter_layouts: RowMajor::of_each(inner.parameters())?,
             output_layouts: RowMajor::of_each(results)?,
             output_types: results.iter().map(|shape| types::number(shape.element())).collect::<Result<_>>()?,
@@ -235,11 +238,19 @@ pub fn memory_stats(
     on_device: Out<[usize; 5]>,
     on_host: Out<[usize; 5]>,
     peak_and_total: Out<[usize; 2]>,
+    allocated: Option<Out<usize>>,
+    allocated_throughout: Option<Out<usize>>,
+    peak_heap: Option<Out<usize>>,
 ) -> Result<()> {
     let Footprint { code, arguments, results, aliased, temporaries, peak } = Footprint::of(&executable.inner);
     on_device.set([code, arguments, results, aliased, temporaries]);
     on_host.set([0; 5]);
     peak_and_total.set([peak; 2]);
+    for (field, bytes) in
+        [(allocated, peak), (allocated_throughout, peak.saturating_sub(temporaries)), (peak_heap, temporaries)]
+    {
+        field.into_iter().for_each(|field| field.set(bytes));
+    }
     Ok(())
 }
 

@@ -1,9 +1,10 @@
 //! Running a program: donation, tokens and host memory.
 
+use std::borrow::Cow;
 use std::ptr;
 
 use ferrox::ElementType;
-use ferrox::unstable::{self, Call};
+use ferrox::unstable::Call;
 
 use crate::abi::{Address, Fields, Header, List};
 use crate::buffer::Buffer;
@@ -32,7 +33,7 @@ pub fn execute(
     }
     // SAFETY: there is a row of outputs for each device, and the options are a `PJRT_ExecuteOptions` for as many.
     let (output_rows, options) = unsafe { (List { start: output_rows, len: count }.items()?, Options::read(options)?) };
-    let donated = donated(&executable.inner, options.kept_arguments);
+    let donated = donated(&executable, options.kept_arguments);
     let (mut rows, mut calls) = (Vec::with_capacity(count), Vec::with_capacity(count));
     for (index, (&start, device)) in argument_rows.iter().zip(devices).enumerate() {
         // SAFETY: the row has `argument_count` buffers, which outlive the call, and `index` is that of a device.
@@ -100,13 +101,12 @@ impl<T> Rows<T> {
 }
 
 /// The parameters that the program marks as donated, less those that the caller wants to keep.
-fn donated(program: &ferrox::Executable, kept: &[i64]) -> Vec<usize> {
-    let mut donated: Vec<_> =
-        (0..program.parameters().len()).filter(|&index| unstable::is_donated(program, index)).collect();
-    if !donated.is_empty() {
-        let mut kept = kept.to_vec();
-        kept.sort_unstable();
-        donated.retain(|&index| kept.binary_search(&(index as i64)).is_err());
+fn donated<'a>(executable: &'a Compiled, kept: &[i64]) -> Cow<'a, [usize]> {
+    let mut donated = Cow::from(&executable.donated);
+    for &index in kept {
+        if let Ok(position) = donated.binary_search(&(index as usize)) {
+            donated.to_mut().remove(position);
+        }
     }
     donated
 }

@@ -1,5 +1,7 @@
 //! The PJRT plugin: a C shell over the crate `ferrox`. Its entry point is [`GetPjrtApi`].
 
+#![expect(unsafe_code, reason = "implements a C interface")]
+
 mod abi;
 mod buffer;
 mod callbacks;
@@ -14,6 +16,7 @@ mod execute;
 mod exit;
 mod layouts;
 mod named_value;
+mod open_devices;
 mod options;
 mod scopes;
 mod serialize;

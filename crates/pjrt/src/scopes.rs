@@ -3,22 +3,17 @@
 //! A scope is opened and closed on the thread that executes. Its report is JSON.
 
 use std::ffi::{CString, c_char};
-use std::sync::{Arc, Weak};
 use std::{mem, ptr};
 
 use ferrox::unstable::{self, OpenTrace, Profile, Profiler, TimeScope, catch_panic};
 use ferrox::{DeviceTime, GemmCall, Shape};
-use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::open_devices;
 
 /// A table longer than this would scroll out of a terminal.
 const TABLE_ROWS: usize = 40;
-
-/// The first device of the newest client.
-static DEVICE: Mutex<Weak<Device>> = Mutex::new(Weak::new());
 
 enum Scope {
     DeviceTime { time: DeviceTime, _scope: Option<TimeScope> },
@@ -30,14 +25,10 @@ enum Scope {
 /// Opaque to the caller.
 pub struct FerroxScope(Scope);
 
-pub fn set_device(device: &Arc<Device>) {
-    *DEVICE.lock() = Arc::downgrade(device);
-}
-
 impl Scope {
     fn open(kind: u32) -> Result<Self> {
         let device = || {
-            let device = DEVICE.lock().upgrade().and_then(|device| device.inner().ok().cloned());
+            let device = open_devices::all().first().and_then(|device| device.inner().ok().cloned());
             device.ok_or_else(|| Error::invalid("JAX is not running on Ferrox: set JAX_PLATFORMS=ferrox"))
         };
         match kind {
@@ -115,15 +106,19 @@ pub extern "C" fn ferrox_scope_close(scope: &mut FerroxScope) {
 /// The text goes back through `ferrox_text_free`.
 #[unsafe(no_mangle)]
 pub extern "C" fn ferrox_scope_report(scope: &FerroxScope) -> *mut c_char {
-    let report = catch_panic(|| scope.0.report()).unwrap_or_else(failure);
-    CString::new(report.to_string()).map_or(ptr::null_mut(), CString::into_raw)
+    answer(|| scope.0.report())
+}
+
+/// What `work` gives or why it failed, as JSON for the Python package.
+pub fn answer(work: impl FnOnce() -> Result<Value>) -> *mut c_char {
+    CString::new(catch_panic(work).unwrap_or_else(failure).to_string()).map_or(ptr::null_mut(), CString::into_raw)
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ferrox_scope_free(_scope: Box<FerroxScope>) {}
 
 /// # Safety
-/// `text` must have come from `ferrox_scope_report`, and not be used again.
+/// `text` must have come from [`answer`], and not be used again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferrox_text_free(text: *mut c_char) {
     // SAFETY: the caller's promise.

@@ -51,6 +51,12 @@ impl Shardings {
         let (starts, lengths) = encoded.iter().map(|bytes| (Address(bytes.as_ptr()), bytes.len())).unzip();
         Self { _encoded: encoded, starts, lengths }
     }
+
+    /// jaxlib takes no results for an empty tuple, and demands a sharding for that.
+    pub fn of_results(tilings: &[Tiling], devices: usize) -> Self {
+        let tuple = [Tiling::replicated(0)];
+        Self::new(if tilings.is_empty() { &tuple } else { tilings }, devices)
+    }
 }
 
 pub static SHARDINGS: Extension<2> = Extension::new(19, Address::NULL, [slot!(parameters), slot!(outputs)]);

@@ -176,7 +176,11 @@ pub static API: Api = Api {
     },
 };
 
-fn destroy<T>(_: Option<Box<T>>) -> Result<()> {
+pub fn destroy<T>(object: Option<Box<T>>) -> Result<()> {
+    // A destructor could wait for a lock whose holder did not come along.
+    if ferrox::unstable::is_forked_child() {
+        std::mem::forget(object);
+    }
     Ok(())
 }
 

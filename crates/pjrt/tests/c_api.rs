@@ -1,6 +1,8 @@
 //! Loads the shared library, and uses it as a C program would. Arguments are spelled out word by word, so that nothing
 //! is shared with the plugin's own declarations.
 
+#![expect(unsafe_code, reason = "calls a C interface")]
+
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
 use std::sync::LazyLock;
 
@@ -17,11 +19,14 @@ const CLIENT_DESTROY: usize = 11;
 const CLIENT_PLATFORM_NAME: usize = 12;
 const CLIENT_COMPILE: usize = 20;
 const CLIENT_BUFFER_FROM_HOST_BUFFER: usize = 22;
+const EXECUTABLE_DESTROY: usize = 40;
 const LOADED_EXECUTABLE_DESTROY: usize = 50;
+const LOADED_EXECUTABLE_GET_EXECUTABLE: usize = 51;
 const LOADED_EXECUTABLE_EXECUTE: usize = 55;
 const BUFFER_DESTROY: usize = 58;
 const BUFFER_IS_DELETED: usize = 68;
 const BUFFER_TO_HOST_BUFFER: usize = 70;
+const EXECUTABLE_GET_COMPILED_MEMORY_STATS: usize = 96;
 const TOPOLOGY_DESCRIPTION_GET_MEMORY_SPACE_KIND_IDS: usize = 137;
 
 const INVALID_ARGUMENT: usize = 3;
@@ -161,6 +166,19 @@ fn a_download_follows_the_host_layout() -> Outcome<()> {
     assert_eq!(download(buffer, [0, 1])?, [1, 4, 2, 5, 3, 6]);
     assert_eq!(download(buffer, [1, 1]).unwrap_err().0, INVALID_ARGUMENT);
     call(BUFFER_DESTROY, &[buffer]).map(drop)
+}
+
+#[test]
+fn every_memory_statistic_that_the_caller_has_room_for_is_set() -> Outcome<()> {
+    let client = Client::new();
+    let loaded = client.compile(SUBTRACT)?;
+    let executable = call(LOADED_EXECUTABLE_GET_EXECUTABLE, &[loaded, 0])?[1];
+    for count in [12, 15] {
+        let fields = [vec![executable], vec![usize::MAX; count]].concat();
+        assert!(!call(EXECUTABLE_GET_COMPILED_MEMORY_STATS, &fields)?.contains(&usize::MAX));
+    }
+    call(EXECUTABLE_DESTROY, &[executable])?;
+    call(LOADED_EXECUTABLE_DESTROY, &[loaded]).map(drop)
 }
 
 #[test]

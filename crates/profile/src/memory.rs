@@ -8,8 +8,6 @@ use std::collections::HashMap;
 use ferrox_kernel::Access;
 use ferrox_program::{AllocationKind, Program, SequentialThunk, Slice, Thunk, ThunkKind};
 
-use crate::row::slices;
-
 pub struct Memory {
     /// Arguments, constants and results.
     pub fixed_bytes: usize,
@@ -74,7 +72,7 @@ impl Walk<'_> {
     fn step(&mut self, thunk: &Thunk) {
         let position = self.ids.len();
         self.ids.push(thunk.info.id);
-        for (index, slice) in slices(thunk).into_iter().enumerate() {
+        for (index, slice) in thunk.slices().into_iter().enumerate() {
             if !matches!(self.program.allocations[slice.allocation].kind, AllocationKind::Arena) {
                 continue;
             }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ferrox_ir::Location;
-use ferrox_program::{Program, SequentialThunk, Slice, Thunk, ThunkKind};
+use ferrox_program::{Program, Thunk, ThunkKind};
 use ferrox_runtime::profile::Timing;
 use serde_json::{Value, json};
 
@@ -26,7 +26,7 @@ pub struct Row {
 impl Row {
     pub(crate) fn new(program: &Program, thunk: &Thunk, timing: Timing) -> Self {
         let info = &thunk.info;
-        let slice_bytes = || slices(thunk).iter().map(|slice| slice.bytes as f64).sum();
+        let slice_bytes = || thunk.slices().iter().map(|slice| slice.bytes as f64).sum();
         let row = Self {
             id: info.id,
             kind: "library",
@@ -91,11 +91,4 @@ impl Row {
             "scope": self.scope(),
         })
     }
-}
-
-/// The slices that a thunk names, in order.
-pub(crate) fn slices(thunk: &Thunk) -> Vec<Slice> {
-    let mut slices = Vec::new();
-    SequentialThunk { thunks: vec![thunk.clone()] }.for_each_slice_mut(&mut |slice| slices.push(*slice));
-    slices
 }

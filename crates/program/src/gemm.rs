@@ -21,3 +21,12 @@ pub struct Gemm {
     pub result: ElementType,
     pub precision: Precision,
 }
+
+impl Gemm {
+    /// The sizes of the left operand, the right one and the result.
+    pub fn bytes(&self) -> [usize; 3] {
+        let &Self { batch, m, n, k, operands, result, .. } = self;
+        let bytes = |factors: [usize; 3]| factors.into_iter().fold(batch, usize::saturating_mul);
+        [[m, k, operands.bytes()], [k, n, operands.bytes()], [m, n, result.bytes()]].map(bytes)
+    }
+}

@@ -2,6 +2,7 @@
 //!
 //! A program is plain data. It names memory only as slices of numbered allocations, never by address.
 
+mod check;
 mod gemm;
 mod print;
 pub mod proto;

@@ -15,7 +15,7 @@ use crate::{Cubin, Program};
 /// As in PNG, the first byte is not text, and the last four show a conversion of line ends.
 const MAGIC: &[u8; 8] = b"\x89FRX\r\n\x1a\n";
 const FORMAT_VERSION: u32 = 1;
-const HEADER_BYTES: usize = 28;
+pub const HEADER_BYTES: usize = 28;
 
 /// Why a file cannot be loaded.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -103,13 +103,16 @@ pub fn encode(program: &Program, cubins: &[Cubin], source: &[u8]) -> Vec<u8> {
         Architecture::Gpu(Capability { major, minor }) => Some(ComputeCapability { major, minor }),
     };
     let (device, source, payload) = (program.target.name.clone(), source.to_vec(), payload.into());
-    let body = Envelope { device, capability, source, payload_version: payload_version(), payload }.encode_to_vec();
+    seal(&Envelope { device, capability, source, payload_version: payload_version(), payload }.encode_to_vec())
+}
 
+/// The file that holds an encoded envelope.
+pub fn seal(body: &[u8]) -> Vec<u8> {
     let mut file = Vec::with_capacity(HEADER_BYTES + body.len());
     file.extend(MAGIC);
     file.extend(FORMAT_VERSION.to_le_bytes());
     file.extend((body.len() as u64).to_le_bytes());
-    file.extend(crc32fast::hash(&body).to_le_bytes());
+    file.extend(crc32fast::hash(body).to_le_bytes());
     file.extend(crc32fast::hash(&file).to_le_bytes());
     file.extend(body);
     file

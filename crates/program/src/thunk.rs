@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use ferrox_ir::{Location, Routine, TensorType};
+use ferrox_kernel::Access;
 
-use crate::{Gemm, Slice};
+use crate::{CompiledKernel, Gemm, Slice};
 
 #[derive(Clone, Debug)]
 pub struct Thunk {
@@ -105,6 +106,21 @@ impl Thunk {
             | ThunkKind::HostSend { source: slice, .. }
             | ThunkKind::HostRecv { destination: slice, .. } => vec![*slice],
             ThunkKind::Sequential(_) | ThunkKind::Repeat { .. } => Vec::new(),
+        }
+    }
+
+    /// Those of its [slices](Self::slices) that it may write. `kernels` are its program's.
+    pub fn written(&self, kernels: &[Arc<CompiledKernel>]) -> Vec<Slice> {
+        match &self.kind {
+            ThunkKind::Kernel(launch) => {
+                let buffers = launch.buffers.iter().zip(&kernels[launch.kernel].ir.buffers);
+                buffers.filter(|(_, buffer)| buffer.access == Access::ReadWrite).map(|(&slice, _)| slice).collect()
+            }
+            ThunkKind::Routine { results, .. } => results.clone(),
+            ThunkKind::Gemm { result: slice, .. }
+            | ThunkKind::Copy { destination: slice, .. }
+            | ThunkKind::HostRecv { destination: slice, .. } => vec![*slice],
+            _ => Vec::new(),
         }
     }
 

@@ -5,13 +5,12 @@ use std::sync::Arc;
 use ferrox_ir::{ElementType, Fft, FftKind, Literal, Location, Precision, Routine, TensorType};
 use ferrox_kernel::{Builder, Expr, Statement, Type};
 use ferrox_program::proto::{self, Kind, Malformed};
-use ferrox_program::saved::{self, LoadError};
+use ferrox_program::saved::{self, HEADER_BYTES, LoadError};
 use ferrox_program::*;
 use ferrox_target::Target;
 use prost::Message;
 
 const SOURCE: &[u8] = b"the source";
-const HEADER_BYTES: usize = 28;
 
 fn slice(allocation: usize) -> Slice {
     Slice { allocation, offset: 256 * allocation, bytes: 4 + allocation }
@@ -107,7 +106,8 @@ fn the_deserialiser_sees_each_child_once_and_its_failure_ends_the_work() {
         seen.push(child.clone());
         Thunk::from_proto(child)
     });
-    assert_eq!((outcome.unwrap().thunks.len(), &seen), (10, &all.thunks));
+    assert_eq!(outcome.unwrap().thunks.len(), 10);
+    assert_eq!(seen, every_kind().thunks.iter().map(Thunk::to_proto).collect::<Vec<_>>());
 
     let mut calls = 0;
     let outcome = SequentialThunk::from_proto(all, |child| {
@@ -126,6 +126,25 @@ fn a_whole_program_comes_back_however_deep_it_is() {
         assert_eq!(saved.source, SOURCE);
         assert_eq!(format!("{:?}", saved.compiled.unwrap()), format!("{:?}", (program, cubins())));
     }
+}
+
+#[test]
+fn nesting_has_limits() {
+    let refusal = |program: Program| saved::decode(&saved::encode(&program, &[], SOURCE)).unwrap_err().to_string();
+    let work = move || {
+        let deep = (0..proto::MAX_DEPTH).fold(copies(1), |body, _| sequence([ThunkKind::Sequential(body)]));
+        assert!(refusal(program(deep)).contains("nested more than 1024 deep"));
+
+        let mut deep = program(copies(0));
+        let kernel = &mut Arc::make_mut(&mut deep.kernels[0]).ir;
+        kernel.body = (0..3000).fold(Vec::new(), |body, _| vec![Statement::Loop(body)]);
+        assert!(refusal(deep).contains("a kernel cannot be decoded"));
+    };
+    std::thread::Builder::new().stack_size(64 << 20).spawn(work).unwrap().join().unwrap();
+
+    // Each byte opens a group in a field that no reader knows.
+    let groups = saved::seal(&[15 << 3 | 3; 1 << 20]);
+    assert!(matches!(saved::decode(&groups), Err(LoadError::Corrupt(_))));
 }
 
 #[test]

@@ -21,7 +21,7 @@ pub(crate) struct Bf16s {
 impl Writer<'_> {
     /// Notes what is known of `result`. Returns whether it is such a rounding, and has been written.
     pub fn native_bf16(&mut self, result: Reg, expr: Expr) -> bool {
-        if !self.is_hopper || self.ty(result) != Type::F32 || self.uses.is_assigned(result) {
+        if !self.isa.is_hopper() || self.ty(result) != Type::F32 || self.uses.is_assigned(result) {
             return false;
         }
         let Bf16s { exact, results } = &mut self.bf16s;

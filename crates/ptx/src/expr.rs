@@ -62,7 +62,7 @@ impl Writer<'_> {
             Unary::RoundEven => put!(self, "cvt.rni.{number}.{number} {d}, {a}"),
             Unary::Popcount => self.count("popc", ty, d, a),
             Unary::LeadingZeros => self.count("clz", ty, d, a),
-            Unary::RoundToBf16 if self.is_ampere => {
+            Unary::RoundToBf16 if self.isa.is_ampere() => {
                 put!(self, "cvt.rn.bf16x2.f32 {d}, {a}, 0f00000000");
                 if !self.uses.is_assigned(operand) && !self.uses.is_assigned(result) {
                     self.unrounded.insert(result, a);
@@ -140,7 +140,7 @@ impl Writer<'_> {
     }
 
     fn extremum(&mut self, name: &str, ty: Type, d: Operand, a: Operand, b: Operand) {
-        if ty == Type::F32 && self.is_ampere {
+        if ty == Type::F32 && self.isa.is_ampere() {
             return put!(self, "{name}.NaN.f32 {d}, {a}, {b}");
         }
         let nan = Operand::Immediate(ty, if ty == Type::F32 { f32::NAN.to_bits().into() } else { f64::NAN.to_bits() });

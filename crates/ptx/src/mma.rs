@@ -31,7 +31,7 @@ impl Writer<'_> {
             _ => self.operand(reg),
         });
         match input {
-            MmaInput::Tf32 if self.is_hopper => put!(self, "cvt.rn.tf32.f32 {d}, {low}"),
+            MmaInput::Tf32 if self.isa.is_hopper() => put!(self, "cvt.rn.tf32.f32 {d}, {low}"),
             MmaInput::Tf32 => put!(self, "cvt.rna.tf32.f32 {d}, {low}"),
             MmaInput::Bf16 => put!(self, "cvt.rn.bf16x2.f32 {d}, {high}, {low}"),
             MmaInput::F16 => put!(self, "prmt.b32 {d}, {low}, {high}, 0x5410"),

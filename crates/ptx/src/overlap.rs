@@ -15,7 +15,7 @@ const MOST_EARLY_BYTES: usize = 320;
 
 impl Writer<'_> {
     pub fn starts_early(&self) -> bool {
-        self.is_hopper && self.kernel.starts_early
+        self.isa.is_hopper() && self.kernel.starts_early
     }
 
     pub fn overlapping_body(&mut self) {

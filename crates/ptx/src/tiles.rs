@@ -14,7 +14,7 @@ const DESCRIPTOR_HIGH: usize = 1 << 30 | (8 * ROW_BYTES / 16);
 impl Writer<'_> {
     /// The shuffle tells the assembler that a warp's threads agree, so that descriptors stay in uniform registers.
     pub fn locate_warpgroup(&mut self) {
-        if self.has_warpgroup_products && self.kernel.resident_blocks.is_some() {
+        if self.isa.has_warpgroup_products() && self.kernel.resident_blocks.is_some() {
             let warpgroup = self.thread_bits(7, 3);
             put!(self, "shfl.sync.idx.b32 {warpgroup}, {warpgroup}, 0, 31, -1");
             self.warpgroup = Some(warpgroup);
@@ -32,13 +32,15 @@ impl Writer<'_> {
             TileStatement::GroupCopies => put!(self, "cp.async.commit_group"),
             TileStatement::AwaitCopies(unfinished) => {
                 put!(self, "cp.async.wait_group {unfinished}");
-                if self.has_warpgroup_products {
+                if self.isa.has_warpgroup_products() {
                     put!(self, "fence.proxy.async.shared::cta");
                 }
             }
-            TileStatement::Multiply(ref product) if self.has_warpgroup_products => self.warpgroup_product(product),
+            TileStatement::Multiply(ref product) if self.isa.has_warpgroup_products() => {
+                self.warpgroup_product(product)
+            }
             TileStatement::Multiply(ref product) => self.warp_products(product),
-            TileStatement::AwaitProducts(unfinished) if self.has_warpgroup_products => {
+            TileStatement::AwaitProducts(unfinished) if self.isa.has_warpgroup_products() => {
                 put!(self, "wgmma.wait_group.sync.aligned {unfinished}");
             }
             TileStatement::AwaitProducts(_) => {}

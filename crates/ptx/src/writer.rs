@@ -6,19 +6,15 @@ use std::fmt::{self, Write};
 use ferrox_kernel::{Array, Expr, Kernel, Reg, Statement, Type};
 
 use crate::bf16::Bf16s;
+use crate::isa::Isa;
 use crate::operand::{Class, Operand};
 use crate::uses::Uses;
 
 pub(crate) struct Writer<'a> {
     pub kernel: &'a Kernel,
     pub uses: Uses,
-    /// Ampere and later have bfloat16 conversions, and a `min` and a `max` in which NaN wins.
-    pub is_ampere: bool,
-    /// Hopper and later can start a kernel before the one that it follows has ended.
-    pub is_hopper: bool,
-    /// Only Hopper itself has `wgmma`.
-    pub has_warpgroup_products: bool,
-    /// The index of the thread's warpgroup, in a kernel that has those products.
+    pub isa: Isa,
+    /// The index of the thread's warpgroup, in a kernel that has warpgroup products.
     pub warpgroup: Option<Operand>,
     /// Where each array starts.
     pub bases: HashMap<Array, Operand>,
@@ -45,14 +41,12 @@ impl fmt::Display for Label {
 }
 
 impl<'a> Writer<'a> {
-    pub fn new(kernel: &'a Kernel, sm: u32) -> Self {
+    pub fn new(kernel: &'a Kernel, isa: Isa) -> Self {
         Self {
             kernel,
             uses: Uses::of(kernel),
-            is_ampere: sm >= 80,
-            is_hopper: sm >= 90,
+            isa,
             halves: HashMap::new(),
-            has_warpgroup_products: sm == 90,
             warpgroup: None,
             bases: HashMap::new(),
             addresses: HashMap::new(),

@@ -87,6 +87,27 @@ fn an_unknown_capability_gets_the_newest_known_before_it() {
     assert!(emit(&kernel, 9, 5).starts_with(".version 7.8\n.target sm_90\n"));
 }
 
+#[test]
+fn only_hopper_itself_gets_warpgroup_products() {
+    let kernel = tile_products(MmaInput::Bf16);
+    for (major, minor) in [(8, 0), (8, 9), (9, 0), (9, 5), (10, 0), (12, 0), (13, 0)] {
+        let (text, is_hopper) = (emit(&kernel, major, minor), (major, minor) == (9, 0));
+        assert_eq!([text.contains("wgmma"), text.contains("sm_90a")], [is_hopper; 2], "{major}.{minor}");
+    }
+}
+
+fn with_arguments(count: usize) -> Kernel {
+    let mut b = Builder::new("wide", 1, true);
+    (0..count).for_each(|_| _ = b.buffer(Storage::F32, Access::Read));
+    b.finish()
+}
+
+#[test]
+fn arguments_beyond_four_kibibytes_get_the_version_that_allows_them() {
+    let version = |count, major| emit(&with_arguments(count), major, 0)[..12].to_owned();
+    assert_eq!([version(512, 8), version(513, 8), version(513, 12)], [".version 7.0", ".version 8.1", ".version 8.7"]);
+}
+
 const TYPES: [Type; 5] = [Type::Pred, Type::I32, Type::I64, Type::F32, Type::F64];
 
 fn unaries(ty: Type) -> Vec<Unary> {
@@ -260,7 +281,7 @@ fn assemble(kernel: &Kernel, major: u32, minor: u32) {
 #[test]
 #[ignore = "needs ptxas"]
 fn every_form_assembles() {
-    let kernels = [every_expression(), every_access()];
+    let kernels = [every_expression(), every_access(), with_arguments(4095)];
     iproduct!(&kernels, [(7, 5), (8, 0), (9, 0), (12, 0)]).for_each(|(kernel, sm)| assemble(kernel, sm.0, sm.1));
 }
 

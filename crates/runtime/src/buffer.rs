@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ferrox_ir::TensorType;
 
 use crate::foreign::ForeignMemory;
-use crate::memory::{Memory, Region};
+use crate::memory::{Holder, Memory, Region};
 use crate::{Device, Error, Event, Result, catch_panic, team};
 
 /// An array that has been computed, or will be. It never changes while a handle to it exists; clones share it.
@@ -82,7 +82,7 @@ impl Buffer {
         if device != self.device() {
             return self.send_to(device);
         }
-        let memory = device.allocate(self.bytes())?;
+        let memory = device.allocate(self.bytes(), &Holder::Copy(self.ty().clone()))?;
         let (owner, ready) = (device.clone(), self.ready().clone());
         let (source, destination) = (self.memory().clone(), memory.clone());
         let copied = device.queue().submit(true, move || {
@@ -102,7 +102,7 @@ impl Buffer {
             return device.upload(self.ty().clone(), &self.to_vec()?);
         }
         queue.wait_for_room(self.bytes());
-        let memory = device.allocate(self.bytes())?;
+        let memory = device.allocate(self.bytes(), &Holder::Copy(self.ty().clone()))?;
         let (source, receiver, destination) = (self.clone(), device.clone(), memory.clone());
         let _order = team::in_order();
         let sent = queue.submit(false, move || {

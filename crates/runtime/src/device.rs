@@ -8,22 +8,18 @@ use ferrox_target::Target;
 
 use crate::device_time::DeviceType;
 use crate::executor::{Executor, Stream};
-use crate::memory::{Account, Memory, Region};
+use crate::memory::{Account, Holder, Memory, Region};
 use crate::queue::Queue;
 use crate::trace::ApiTrace;
 use crate::{Buffer, Error, ErrorKind, Event, LoadedProgram, MemoryStats, Result, catch_panic};
 
-/// No request above this can succeed, and none below it overflows when rounded or summed.
-const LARGEST_ALLOCATION: usize = 1 << 48;
-
-/// An executor with its queue, memory account and API trace. Clones share them, and any thread may use them.
+/// An executor with its queue and API trace. Clones share them, and any thread may use them.
 #[derive(Clone)]
 pub struct Device(Arc<State>);
 
 struct State {
     executor: Box<dyn Executor>,
     queue: Queue,
-    account: Arc<Account>,
     trace: ApiTrace,
 }
 
@@ -31,7 +27,7 @@ impl Device {
     pub fn new(executor: impl Executor + 'static) -> Result<Self> {
         let queue = Queue::new(executor.device_type() == DeviceType::Cpu)?;
         let executor = Box::new(executor);
-        Ok(Self(Arc::new(State { executor, queue, account: Arc::default(), trace: ApiTrace::default() })))
+        Ok(Self(Arc::new(State { executor, queue, trace: ApiTrace::default() })))
     }
 
     pub fn ordinal(&self) -> usize {
@@ -43,11 +39,12 @@ impl Device {
     }
 
     pub fn memory_stats(&self) -> MemoryStats {
-        self.0.account.stats(self.executor().capacity())
+        self.account().stats()
     }
 
-    /// Gives idle memory back to the system.
+    /// Waits for the work submitted so far, which may hold memory, and gives all that is idle back to the system.
     pub fn release_memory(&self) -> Result<()> {
+        self.queue().drain();
         self.executor().release_memory()
     }
 
@@ -68,7 +65,7 @@ impl Device {
             return Err(Error::invalid_argument(format!("{} bytes do not make a {ty}", bytes.len())));
         }
         // No waiting job uses new memory, so this need not take its turn in the queue.
-        let memory = self.allocate(bytes.len())?;
+        let memory = self.allocate(bytes.len(), &Holder::Upload(ty.clone()))?;
         if !bytes.is_empty() {
             catch_panic(|| self.stream().upload(bytes, Region::whole(&*memory)))?;
         }
@@ -85,25 +82,35 @@ impl Device {
         cubins.iter().for_each(|cubin| self.executor().adopt(program, cubin));
     }
 
-    pub(crate) fn allocate(&self, bytes: usize) -> Result<Arc<dyn Memory>> {
-        let memory = match bytes {
-            0..=LARGEST_ALLOCATION => self.executor().allocate(self.0.account.charge(bytes)),
-            _ => Err(Error::new(ErrorKind::OutOfMemory, "no device is that large")),
-        };
-        let memory = memory.map_err(|error| match error.kind() {
-            ErrorKind::OutOfMemory => error.within(format_args!(
-                "out of memory on {}: {bytes} bytes were requested with {} in use",
-                self.target().name,
-                self.memory_stats().bytes_in_use
-            )),
-            _ => error,
-        })?;
-        self.0.account.update_peak();
-        Ok(memory)
+    pub fn account(&self) -> &Arc<Account> {
+        self.executor().account()
     }
 
-    pub(crate) fn account(&self) -> &Arc<Account> {
-        &self.0.account
+    pub(crate) fn allocate(&self, bytes: usize, holder: &Holder) -> Result<Arc<dyn Memory>> {
+        let take = |charge| self.executor().allocate(charge);
+        self.with_room(bytes, holder, || self.account().admit(bytes, holder.clone(), take))
+    }
+
+    /// Makes an `attempt` to take memory, and another if waiting may help.
+    pub(crate) fn with_room<T>(&self, bytes: usize, holder: &Holder, attempt: impl Fn() -> Result<T>) -> Result<T> {
+        let account = self.account();
+        let memory = attempt().or_else(|error| {
+            // A caller that runs ahead has dropped arrays which waiting jobs still hold.
+            if error.kind() != ErrorKind::OutOfMemory || bytes > account.limit() {
+                return Err(error);
+            }
+            self.queue().drain();
+            attempt()
+        });
+        memory.map_err(|error| self.recover(account.explain(error, bytes, holder)))
+    }
+
+    /// After a lack of memory, whatever is idle goes back to the system, where the next request may find it.
+    pub(crate) fn recover(&self, error: Error) -> Error {
+        if error.kind() == ErrorKind::OutOfMemory {
+            let _ = self.executor().release_memory();
+        }
+        error
     }
 
     pub(crate) fn executor(&self) -> &dyn Executor {

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use crate::executor::{Callback, Fence};
-use crate::{Result, catch_panic};
+use crate::{Result, catch_panic, fork};
 
 /// The outcome of issuing work, and where it ends in the stream if it is not done already.
 pub(crate) type Issued = Result<Option<Arc<dyn Fence>>>;
@@ -56,8 +56,20 @@ impl Event {
         outcome(self.0.issued.wait())
     }
 
+    /// The outcome in a forked child, where only what the host had finished ever will be.
+    fn inherited(&self) -> Option<Result<()>> {
+        let refusal = fork::refuse_child().err()?;
+        Some(match self.0.issued.get() {
+            None | Some(Ok(Some(_))) => Err(refusal),
+            Some(issued) => outcome(issued),
+        })
+    }
+
     /// The outcome, if the work is over.
     pub fn poll(&self) -> Option<Result<()>> {
+        if let Some(outcome) = self.inherited() {
+            return Some(outcome);
+        }
         match self.0.issued.get()? {
             Ok(Some(fence)) => fence.poll(),
             issued => Some(outcome(issued)),
@@ -69,6 +81,9 @@ impl Event {
     }
 
     pub fn wait(&self) -> Result<()> {
+        if let Some(outcome) = self.inherited() {
+            return outcome;
+        }
         match self.0.issued.wait() {
             Ok(Some(fence)) => fence.wait(),
             issued => outcome(issued),
@@ -77,6 +92,9 @@ impl Event {
 
     /// Calls `callback` when the work is over, on this thread or one of the device's. It must not wait for the device.
     pub fn on_ready(&self, callback: impl FnOnce(Result<()>) + Send + 'static) {
+        if let Some(outcome) = self.inherited() {
+            return callback(outcome);
+        }
         let mut callbacks = self.0.callbacks.lock();
         match self.0.issued.get() {
             None => callbacks.push(Box::new(callback)),

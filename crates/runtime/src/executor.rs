@@ -9,7 +9,7 @@ use ferrox_target::Target;
 
 use crate::communicator::{Communicator, Group};
 use crate::device_time::DeviceType;
-use crate::memory::{Bindings, Charge, Memory, Region};
+use crate::memory::{Account, Bindings, Charge, Memory, Region};
 pub use crate::overlap::Joins;
 pub use crate::prepare::Requests;
 use crate::profile::{HostRecorder, Recorder};
@@ -23,10 +23,11 @@ pub trait Executor: Send + Sync {
 
     fn device_type(&self) -> DeviceType;
 
-    /// The device's whole memory in bytes, where that is known.
-    fn capacity(&self) -> Option<usize>;
+    fn account(&self) -> &Arc<Account>;
 
     /// Memory of the size of `charge`, which may be zero. Work issued from now on may use it.
+    ///
+    /// Idle memory is given back first, if the device would otherwise hold more than its limit.
     fn allocate(&self, charge: Charge) -> Result<Arc<dyn Memory>>;
 
     /// Gives idle memory back to the system.

@@ -3,6 +3,8 @@
 //! A caller may have subnormal numbers flushed to zero, as jaxlib 0.10 does while it compiles. A thread that is
 //! started then would keep that mode for ever, and results would depend on which thread computed them.
 
+#![expect(unsafe_code, reason = "sets the processor's control register")]
+
 use std::arch::asm;
 
 /// Keeps this thread in the standard mode, and gives the caller's back when it is dropped.

@@ -1,11 +1,13 @@
 //! Arrays in memory that another library owns.
 
+#![expect(unsafe_code, reason = "trusts another library's address")]
+
 use std::sync::Arc;
 
 use ferrox_ir::TensorType;
 use ferrox_program::ALIGNMENT;
 
-use crate::memory::Memory;
+use crate::memory::{Holder, Memory};
 use crate::{Buffer, Device, Error, Event, Result};
 
 type Release = Box<dyn FnOnce() + Send + Sync>;
@@ -46,15 +48,14 @@ impl Device {
     /// A [view](Self::view) that stands in for an upload, and so counts as memory in use. The event is ready once the
     /// device has finished with it.
     pub fn borrow(&self, ty: TensorType, address: ForeignAddress) -> Result<(Buffer, Event)> {
-        let (returned, charge) = (Event::pending(), self.account().charge(ty.bytes()));
+        let (account, holder, returned) = (self.account(), Holder::Upload(ty.clone()), Event::pending());
+        let charge = self.with_room(ty.bytes(), &holder, || account.admit(ty.bytes(), holder.clone(), Ok))?;
         let event = returned.clone();
         let release = move || {
             drop(charge);
             event.set_issued(Ok(None));
         };
-        let buffer = self.view(ty, address, Box::new(release))?;
-        self.account().update_peak();
-        Ok((buffer, returned))
+        Ok((self.view(ty, address, Box::new(release))?, returned))
     }
 }
 

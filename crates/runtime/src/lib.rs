@@ -13,6 +13,7 @@ mod event;
 pub mod executor;
 mod float_mode;
 mod foreign;
+pub mod fork;
 pub mod host;
 mod loaded;
 pub mod memory;

@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use ferrox_ir::Routine;
-use ferrox_kernel::Access;
 use ferrox_program::{CompiledKernel, Slice, Thunk, ThunkKind};
 use rustc_hash::FxHashMap;
 
@@ -23,7 +22,7 @@ impl Joins {
             let conflicts = |&(operands, results): &(&[Slice], &[Slice])| {
                 !thunk.children().is_empty()
                     || overlap(results, &thunk.slices())
-                    || overlap(operands, &written(kernels, thunk))
+                    || overlap(operands, &thunk.written(kernels))
             };
             let last = in_flight.iter().rposition(conflicts).or((in_flight.len() == MOST_IN_FLIGHT).then_some(0));
             if let Some(last) = last {
@@ -39,18 +38,6 @@ impl Joins {
     /// If `thunk` must wait: how many of the latest collectives may stay under way.
     pub fn before(&self, thunk: &Thunk) -> Option<usize> {
         self.0.get(&thunk.info.id).copied()
-    }
-}
-
-fn written(kernels: &[Arc<CompiledKernel>], thunk: &Thunk) -> Vec<Slice> {
-    match &thunk.kind {
-        ThunkKind::Kernel(launch) => {
-            let buffers = launch.buffers.iter().zip(&kernels[launch.kernel].ir.buffers);
-            buffers.filter(|(_, buffer)| buffer.access == Access::ReadWrite).map(|(&slice, _)| slice).collect()
-        }
-        ThunkKind::Routine { results, .. } => results.clone(),
-        ThunkKind::Gemm { result: slice, .. } | ThunkKind::Copy { destination: slice, .. } => vec![*slice],
-        _ => thunk.slices(),
     }
 }
 

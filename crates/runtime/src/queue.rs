@@ -97,6 +97,13 @@ impl Queue {
         }
     }
 
+    /// Waits until the jobs submitted so far have been issued and dropped, unless one of them may wait for this thread.
+    pub fn drain(&self) {
+        if SERVED.get() == 0 && !is_in_handler() {
+            let _ = self.submit(true, || Ok(None)).wait();
+        }
+    }
+
     /// Calls a host handler from a job. What the handler submits runs at once, for it could never run after the job.
     pub fn suspend<T>(&self, handler: impl FnOnce() -> Result<T>) -> Result<T> {
         let outer = SUSPENDED.replace(Arc::as_ptr(&self.shared).addr());

@@ -160,7 +160,8 @@ impl Run<'_> {
     }
 
     fn channels(&self) -> Result<&dyn HostChannels> {
-        self.channels.ok_or_else(|| Error::invalid_argument("the program uses a host channel, but none was given"))
+        self.channels
+            .ok_or_else(|| Error::invalid_argument("the program has host callbacks, which run only through JAX"))
     }
 }
 

@@ -40,7 +40,7 @@ pub struct GemmCall {
 
 impl From<&Gemm> for GemmCall {
     fn from(gemm: &Gemm) -> Self {
-        let [lhs_bytes, rhs_bytes, _] = gemm_bytes(gemm);
+        let [lhs_bytes, rhs_bytes, _] = gemm.bytes();
         Self { kind: GemmKind::BlasLt, flags: 0, lhs_bytes, rhs_bytes, gemm: *gemm }
     }
 }
@@ -96,10 +96,4 @@ fn calls_of(thunks: &[Thunk]) -> Vec<GemmCall> {
         _ => Vec::new(),
     };
     thunks.iter().flat_map(calls).collect()
-}
-
-/// The sizes of the left operand, the right one and the result.
-pub(crate) fn gemm_bytes(&Gemm { batch, m, n, k, operands, result, .. }: &Gemm) -> [usize; 3] {
-    let bytes = |factors: [usize; 3]| factors.into_iter().fold(batch, usize::saturating_mul);
-    [[m, k, operands.bytes()], [k, n, operands.bytes()], [m, n, result.bytes()]].map(bytes)
 }

@@ -1,12 +1,16 @@
 //! The runtime on a toy back end, whose kernels are chosen by their first scalar.
 
+#![expect(unsafe_code, reason = "its toy back end writes to raw slices")]
+
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use ferrox_ir::{BinaryOp, Collective, ElementType, Exchange, Literal, Partitioning, Precision, Routine, TensorType};
+use ferrox_ir::{
+    BinaryOp, Collective, ElementType, Exchange, Literal, Partitioning, Precision, Routine, TensorType, Tiling,
+};
 use ferrox_kernel::{Access, Builder, Storage};
 use ferrox_program::*;
 use ferrox_runtime::device_time::{DeviceType, Key, Measurement};
@@ -318,7 +322,8 @@ fn by_device(first: SequentialThunk, rest: SequentialThunk) -> [ThunkKind; 2] {
 }
 
 fn team<const N: usize>(devices: [&Device; 3], kinds: [ThunkKind; N]) -> Team {
-    let partitioning = Partitioning { devices: 3, parameters: vec![], results: vec![], gathered: vec![] };
+    let whole = vec![Tiling(Default::default())];
+    let partitioning = Partitioning { devices: 3, parameters: whole.clone(), results: whole, gathered: vec![] };
     let program = Program { partitioning: Some(partitioning), ..program(sequence(kinds)) };
     let members = (10..).zip(devices).map(|(id, device)| Member { id, device: Some(device.clone()) });
     Team::new(&devices[0].load(program.into()).unwrap(), members.collect(), None).unwrap()

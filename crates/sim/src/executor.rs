@@ -1,5 +1,7 @@
 //! The simulator as a device.
 
+#![expect(unsafe_code, reason = "reads raw slices")]
+
 use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
@@ -17,7 +19,12 @@ use crate::{correlation, gemm, machine};
 
 /// A device that runs the programs compiled for an H100.
 pub fn executor(ordinal: usize) -> Result<Device> {
-    host::device(Simulator, Target { name: "sim".into(), ..Target::h100() }.with_configured_op_profiles()?, ordinal)
+    executor_for(Target::h100(), ordinal)
+}
+
+/// A device that runs the programs compiled for `card`.
+pub fn executor_for(card: Target, ordinal: usize) -> Result<Device> {
+    host::device(Simulator, Target { name: "sim".into(), ..card }.with_configured_op_profiles()?, ordinal)
 }
 
 struct Simulator;

@@ -19,7 +19,7 @@ use std::cell::Cell;
 
 use ferrox_kernel::Kernel;
 
-pub use executor::executor;
+pub use executor::{executor, executor_for};
 pub use fault::{Cause, Fault};
 use memory::Region;
 

@@ -3,14 +3,13 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use ferrox_kernel::{Expr, Kernel, Reg, Statement, TileStatement};
+use ferrox_kernel::{Expr, Kernel, Reg, Statement, TileStatement, WARP};
 
 use crate::memory::{Memory, Region};
 use crate::registers::Registers;
 use crate::tiles::Unfinished;
 use crate::{Cause, Fault, mma};
 
-const WARP: usize = 32;
 const MAX_THREADS: u32 = 1024;
 const MAX_SHARED_BYTES: usize = 48 << 10;
 const MAX_DYNAMIC_SHARED_BYTES: usize = 227 << 10;
@@ -33,16 +32,13 @@ pub(crate) fn run(kernel: &Kernel, blocks: u32, buffers: &[Region<'_>], scalars:
 
 fn check_launch(kernel: &Kernel, buffers: usize, scalars: usize) -> Result<(), Fault> {
     let expected = (kernel.buffers.len(), kernel.scalars as usize);
-    let shared_bytes: usize =
-        kernel.shared.iter().map(|array| (array.length as usize * array.storage.bytes()).next_multiple_of(16)).sum();
+    let most_shared_bytes = if kernel.resident_blocks.is_some() { MAX_DYNAMIC_SHARED_BYTES } else { MAX_SHARED_BYTES };
     let complaint = if (buffers, scalars) != expected {
         format!("given {buffers} buffers and {scalars} scalars for {} and {}", expected.0, expected.1)
     } else if !(1..=MAX_THREADS).contains(&kernel.threads) {
         format!("{} threads in a block", kernel.threads)
-    } else if kernel.dynamic_shared_bytes() > MAX_DYNAMIC_SHARED_BYTES
-        || (kernel.resident_blocks.is_none() && shared_bytes > MAX_SHARED_BYTES)
-    {
-        format!("{shared_bytes} bytes of shared memory")
+    } else if kernel.shared_bytes() > most_shared_bytes {
+        format!("{} bytes of shared memory", kernel.shared_bytes())
     } else {
         return Ok(());
     };

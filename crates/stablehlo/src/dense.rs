@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use ferrox_ir::{ElementType, Literal, TensorType};
 
 use crate::error::{Result, ensure};
+use crate::limits::MAX_INTEGERS;
 
 pub struct Dense {
     pub ty: TensorType,
@@ -39,7 +40,7 @@ impl Dense {
 
     /// The elements of a short array of integers, as attributes hold.
     pub fn integers(&self) -> Option<impl Iterator<Item = i64>> {
-        let fits = !self.ty.element.real().is_float() && self.ty.count() <= 1 << 12;
+        let fits = !self.ty.element.real().is_float() && self.ty.count() <= MAX_INTEGERS;
         let step = usize::from(self.literal.ty().rank() > 0);
         fits.then(|| (0..self.ty.count()).map(move |index| self.literal.integer_at(index * step) as i64))
     }

@@ -7,9 +7,11 @@ mod bytecode;
 mod dense;
 mod error;
 mod import;
+mod limits;
 mod location;
 mod text;
 mod tree;
+mod types;
 
 pub use error::ReadError;
 use ferrox_ir::Module;

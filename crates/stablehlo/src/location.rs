@@ -6,7 +6,8 @@ use ferrox_ir::Location;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use crate::tree::{LocationId, MAX_NESTING};
+use crate::limits::MAX_NESTING;
+use crate::tree::LocationId;
 
 pub enum Source<S> {
     Unknown,

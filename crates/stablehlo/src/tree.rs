@@ -4,20 +4,15 @@
 //! A front end guarantees that every operand is defined before its use, in the same block or an enclosing one.
 
 use std::borrow::Cow;
-use std::fmt;
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use ferrox_ir::{ElementType, Literal, Location, TensorType};
-use itertools::Itertools;
+use ferrox_ir::{Literal, Location};
 use smallvec::SmallVec;
 
 use crate::dense::Dense;
-use crate::error::{Result, unsupported};
-
-/// How deeply regions, types and attributes may nest. The front ends recurse on them.
-pub const MAX_NESTING: usize = 100;
+pub use crate::types::Type;
 
 /// An index into [`Program::types`], unique in the program.
 pub type ValueId = usize;
@@ -107,97 +102,4 @@ impl<'a> Attribute<'a> {
 
 fn find<'t, 'a>(entries: &'t [Named<'a>], name: &str) -> Option<&'t Attribute<'a>> {
     entries.iter().find(|(key, _)| key == name).map(|(_, attribute)| attribute)
-}
-
-#[derive(Clone, PartialEq)]
-pub enum Type {
-    Element(ElementType),
-    /// Also a token. Always within the IR's limits.
-    Tensor(TensorType),
-    Tuple(Rc<[Type]>),
-    /// Only the types of the results are kept: a body declares its own arguments.
-    Function(Rc<[Type]>),
-    /// The description of a type that has no counterpart in the IR.
-    Other(Rc<str>),
-}
-
-impl Type {
-    pub fn token() -> Self {
-        Self::Tensor(TensorType::scalar(ElementType::Token))
-    }
-
-    /// A ranked tensor. A size of `None` is dynamic.
-    pub fn tensor(sizes: &[Option<usize>], element: &Self) -> Self {
-        if let (Some(dims), &Self::Element(element)) = (sizes.iter().copied().collect(), element) {
-            let ty = TensorType { element, dims };
-            if ty.is_within_limits() {
-                return Self::Tensor(ty);
-            }
-        }
-        let shown = sizes.iter().take(16).map(|size| size.map_or("?".into(), |size| size.to_string()));
-        let element = match element {
-            Self::Element(element) => element.name(),
-            Self::Other(name) if name.len() < 32 => name,
-            _ => "?",
-        };
-        Self::Other(format!("{element}[{}]", shown.format(",")).into())
-    }
-
-    pub fn complex(part: &Self) -> Self {
-        match part {
-            Self::Element(ElementType::F32) => Self::Element(ElementType::C64),
-            Self::Element(ElementType::F64) => Self::Element(ElementType::C128),
-            _ => Self::Other("complex".into()),
-        }
-    }
-
-    /// Bytecode shares types, so a few bytes can describe a vast tuple; whatever walks one relies on this bound.
-    pub fn tuple(elements: Vec<Self>) -> Result<Self> {
-        fn fits(ty: &Type, depth: usize, room: &mut usize) -> bool {
-            *room = room.saturating_sub(1);
-            let Type::Tuple(elements) = ty else { return *room > 0 };
-            *room > 0 && depth < MAX_NESTING && elements.iter().all(|element| fits(element, depth + 1, room))
-        }
-        let tuple = Self::Tuple(elements.into());
-        if fits(&tuple, 0, &mut (1 << 16)) { Ok(tuple) } else { Err(unsupported!("a tuple is too large or too deep")) }
-    }
-
-    /// A function type, which may hold no other.
-    pub fn function(results: Vec<Self>) -> Self {
-        Self::Function(results.into_iter().map(Self::first_order).collect())
-    }
-
-    /// The type, if a value can have it.
-    pub fn first_order(self) -> Self {
-        if let Self::Function(_) = self { Self::Other("function".into()) } else { self }
-    }
-
-    /// How many arrays the type flattens to.
-    pub fn width(&self) -> usize {
-        if let Self::Tuple(elements) = self { elements.iter().map(Self::width).sum() } else { 1 }
-    }
-
-    pub fn flatten_into(&self, leaves: &mut impl Extend<TensorType>) -> Result<()> {
-        match self {
-            Self::Tensor(ty) => leaves.extend([ty.clone()]),
-            Self::Tuple(elements) => elements.iter().try_for_each(|element| element.flatten_into(leaves))?,
-            Self::Other(name) if name.contains('?') => {
-                return Err(unsupported!("dynamic shapes, such as {name}, are not supported"));
-            }
-            _ => return Err(unsupported!("the type {self} is not supported")),
-        }
-        Ok(())
-    }
-}
-
-impl fmt::Display for Type {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Element(element) => element.fmt(f),
-            Self::Tensor(ty) => ty.fmt(f),
-            Self::Tuple(elements) => write!(f, "({})", elements.iter().format(", ")),
-            Self::Function(_) => f.write_str("function"),
-            Self::Other(name) => f.write_str(name),
-        }
-    }
 }

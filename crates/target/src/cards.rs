@@ -4,9 +4,11 @@ use ferrox_ir::Libraries;
 
 use crate::{Architecture, Capability, OpCosts, OpProfiles, Target};
 
-/// Name, compute capability, multiprocessors, MHz, GB/s and MiB of L2 cache, as NVIDIA publishes them. They steer
-/// speed, never correctness. The first card of each capability stands for it.
-const CARDS: [(&str, u32, usize, u32, u32, usize); 12] = [
+/// Name, compute capability, multiprocessors, MHz, GB/s and MiB of L2 cache.
+type Card = (&'static str, u32, usize, u32, u32, usize);
+
+/// As NVIDIA publishes them. They steer speed, never correctness. The first card of each capability stands for it.
+const CARDS: [Card; 12] = [
     ("T4", 75, 40, 1590, 320, 4),
     ("A100", 80, 108, 1410, 2039, 40),
     ("A10", 86, 72, 1695, 600, 6),
@@ -29,19 +31,25 @@ impl Target {
     pub fn named(name: &str) -> Option<Self> {
         let name = name.to_ascii_lowercase();
         let (name, number, card) = match CAPABILITIES.into_iter().find(|number| name == format!("sm_{number}")) {
-            Some(number) => {
-                let nearest = CARDS.iter().filter(|card| card.1 <= number).min_by_key(|card| number - card.1)?;
-                (name, number, nearest)
-            }
+            Some(number) => (name, number, nearest(number)),
             None => {
                 let card = CARDS.iter().find(|card| model(&name) == model(&card.0.to_ascii_lowercase()))?;
                 (format!("NVIDIA {}", card.0), card.1, card)
             }
         };
+        Some(Self::with_figures(name, Capability { major: number / 10, minor: number % 10 }, card))
+    }
+
+    /// A GPU of any capability, with every library, and the figures of the nearest card that is not newer.
+    pub fn typical(capability: Capability) -> Self {
+        Self::with_figures(capability.to_string(), capability, nearest(10 * capability.major + capability.minor))
+    }
+
+    fn with_figures(name: String, capability: Capability, card: &Card) -> Self {
         let &(_, _, processors, megahertz, gigabytes_a_second, cache_mebibytes) = card;
         let target = Self {
             name,
-            architecture: Architecture::Gpu(Capability { major: number / 10, minor: number % 10 }),
+            architecture: Architecture::Gpu(capability),
             processors,
             clock_hz: f64::from(megahertz) * 1e6,
             bandwidth: f64::from(gigabytes_a_second) * 1e9,
@@ -49,13 +57,17 @@ impl Target {
             libraries: Libraries::ALL,
             op_costs: OpCosts::default(),
         };
-        Some(target.with_op_profiles(OpProfiles::built_in()))
+        target.with_op_profiles(OpProfiles::built_in())
     }
 
     /// The shortest spellings that [`named`](Self::named) takes.
     pub fn names() -> impl Iterator<Item = String> {
         CAPABILITIES.iter().map(|number| format!("sm_{number}")).chain(CARDS.iter().map(|card| card.0.into()))
     }
+}
+
+fn nearest(capability: u32) -> &'static Card {
+    CARDS.iter().filter(|card| card.1 <= capability).min_by_key(|card| capability - card.1).unwrap_or(&CARDS[0])
 }
 
 /// The first word with a digit in it: `4090` in `nvidia geforce rtx 4090`.

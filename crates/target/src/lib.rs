@@ -1,29 +1,16 @@
 //! Device descriptions and op costs, as data.
 
+mod capability;
 mod cards;
 mod costs;
 mod profiles;
 
-use std::fmt;
-
 use ferrox_ir::{Libraries, Library};
 use serde::{Deserialize, Serialize};
 
+pub use capability::Capability;
 pub use costs::OpCosts;
 pub use profiles::{OpProfile, OpProfiles, OpTiming, ProfileError};
-
-/// An NVIDIA compute capability.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Capability {
-    pub major: u32,
-    pub minor: u32,
-}
-
-impl fmt::Display for Capability {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "sm_{}{}", self.major, self.minor)
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Architecture {
@@ -98,6 +85,11 @@ impl Target {
     /// Whether generated kernels can use tensor cores, for TF32 and both 16-bit types.
     pub fn has_tensor_cores(&self) -> bool {
         matches!(self.architecture, Architecture::Gpu(capability) if capability.major >= 8)
+    }
+
+    /// Whether the libraries multiply and convolve bfloat16. NVIDIA's promise that only from Ampere on.
+    pub fn libraries_take_bf16(&self) -> bool {
+        !self.is_gpu() || self.has_tensor_cores()
     }
 
     pub fn is_gpu(&self) -> bool {

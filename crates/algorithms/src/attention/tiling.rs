@@ -20,8 +20,6 @@ pub const STAGES: usize = 2;
 /// tensor cores busier than large ones in step, and their kernels assemble sooner.
 const PREFERENCES: [[usize; 3]; 9] =
     [[1, 64, 4], [2, 64, 2], [1, 64, 3], [1, 64, 2], [2, 64, 1], [1, 32, 2], [2, 32, 1], [1, 64, 1], [1, 32, 1]];
-/// The driver keeps this much shared memory for each block.
-const RESERVED_BYTES: usize = 1024;
 const REGISTERS: usize = 64 << 10;
 /// Addresses, counters and the values in flight.
 const SPARE_REGISTERS: usize = 24;
@@ -29,15 +27,12 @@ const SPARE_REGISTERS: usize = 24;
 impl Tiling {
     pub fn choose(op: &Attention, target: &Target) -> Option<Self> {
         let Architecture::Gpu(capability) = target.architecture else { return None };
-        let shared_bytes: usize = match (capability.major, capability.minor) {
-            (..8, _) => return None,
-            (8, 0 | 7) => 164 << 10,
-            (9..=11, _) => 228 << 10,
-            _ => 100 << 10,
-        };
+        if !target.has_tensor_cores() {
+            return None;
+        }
         let fits = |tiling: &Self| {
             tiling.registers(op) <= (REGISTERS / tiling.threads() / tiling.residents).min(256)
-                && (4 * tiling.shared_words(op) + RESERVED_BYTES) * tiling.residents <= shared_bytes
+                && 4 * tiling.shared_words(op) <= capability.shared_bytes_per_block(tiling.residents)
         };
         PREFERENCES
             .into_iter()

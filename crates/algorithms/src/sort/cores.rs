@@ -70,6 +70,11 @@ impl Plan<'_> {
         Step { kernel: Arc::new(kernel), blocks: blocks as u32, buffers, scalars: Vec::new() }
     }
 
+    /// For `count` pairs of lists. A pass moves a row's items from one of a pair to the other.
+    fn list_bytes(&self, count: usize) -> usize {
+        count * 2 * self.problem.length * Storage::I64.bytes()
+    }
+
     /// Where the two lists of items that have this number start.
     fn lists(&self, b: &mut Builder, number: Reg) -> [Reg; 2] {
         let first = b.binary_with(Binary::Mul, number, 2 * self.problem.length as i64);
@@ -103,7 +108,7 @@ impl Plan<'_> {
             arrays.gather(b, row, whole, lists[0]);
         });
         let blocks = rows.div_ceil(rows_per_block);
-        Sequence { steps: vec![self.step(builder.finish(), blocks, 1)], scratch_bytes: vec![blocks * length * 16] }
+        Sequence { steps: vec![self.step(builder.finish(), blocks, 1)], scratch_bytes: vec![self.list_bytes(blocks)] }
     }
 
     /// Sorts the first of `lists` by `word`, and gives them with the sorted one first.
@@ -129,7 +134,7 @@ impl Plan<'_> {
     }
 
     fn in_pieces(&self, pieces: usize) -> Sequence {
-        let Problem { rows, length, .. } = *self.problem;
+        let rows = self.problem.rows;
         let step = |name: &str, body: &dyn Fn(&mut Builder, &Piece)| {
             let (mut b, piece) = Piece::begin_kernel(self, name, pieces);
             body(&mut b, &piece);
@@ -162,7 +167,8 @@ impl Plan<'_> {
             }
         }
         push(&gather, side, 0);
-        Sequence { steps, scratch_bytes: vec![rows * length * 16, (rows * pieces * 4) << self.digit_bits] }
+        let counters = (rows * pieces) << self.digit_bits;
+        Sequence { steps, scratch_bytes: vec![self.list_bytes(rows), counters * Storage::I32.bytes()] }
     }
 }
 

@@ -72,7 +72,7 @@ fn chain(operands: &[TensorType], launches: Vec<Launch>) -> Sequence {
     let slots_after = |done| slots(operands, done, count);
     let steps = launches.into_iter().enumerate().map(|(done, Launch { kernel, blocks, scalars })| Step {
         kernel,
-        blocks: blocks as u32,
+        blocks: blocks.try_into().unwrap_or(u32::MAX),
         buffers: slots_after(done).chain(slots_after(done + 1)).collect(),
         scalars,
     });

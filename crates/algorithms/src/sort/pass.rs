@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use ferrox_kernel::{Binary, Builder, Comparison, Kernel, Reg, Regs, Storage, Type};
+use ferrox_kernel::{Binary, Builder, Comparison, Kernel, Reg, Regs, Storage, Type, WARP};
 
 use super::Launch;
 use super::merge::{Merge, Run, set_all};
 use super::problem::{Problem, divide, load, load_each, store};
 use super::tile::Tiling;
-use super::workspace::{Transfer, WARP, Workspace, any_in_warp, write_out};
+use super::workspace::{Transfer, Workspace, any_in_warp, write_out};
 
 pub(super) fn launches(problem: &Problem, tiling: Tiling) -> Vec<Launch> {
     let tiles = tiling.tiles_per_row(problem);

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use ferrox_ir::TensorType;
-use ferrox_kernel::{Access, Address, Array, Binary, Builder, Comparison, Kernel, Reg, Sequence, Slot, Step};
+use ferrox_kernel::{Access, Address, Array, Binary, Builder, Comparison, Kernel, Reg, Sequence, Slot, Step, WARP};
 use ferrox_kernel::{Storage, Type, Unary};
 use ferrox_maths::{apply, constant, from_storage, storage};
 
@@ -14,7 +14,6 @@ use super::key::Key;
 use super::problem::{Problem, divide, load, store};
 use super::scan::prefix_sum;
 use super::slots;
-use super::workspace::WARP;
 
 const MOST_DIGIT_BITS: u32 = 9;
 /// Elements for each thread. Twice as many would sort a fifth faster, and take twice as long to assemble.

@@ -1,9 +1,8 @@
 //! Prefix sums over the threads of a block.
 
-use ferrox_kernel::{Binary, Builder, Comparison, Reg, Storage, Type};
+use ferrox_kernel::{Binary, Builder, Comparison, Reg, Storage, Type, WARP};
 
 use super::problem::{divide, load, store};
-use super::workspace::WARP;
 
 /// The sum of an I32 over the threads before this one, and over all `threads`, which are a power of two of warps.
 pub fn prefix_sum(b: &mut Builder, value: Reg, threads: usize) -> (Reg, Reg) {

@@ -1,13 +1,11 @@
 //! A block's shared memory. Keys stay in the slots they were loaded to, and only an order of the slots is sorted.
 
-use ferrox_kernel::{Array, Binary, Builder, Comparison, Reg, Regs, Storage, Type};
+use ferrox_kernel::{Array, Binary, Builder, Comparison, Reg, Regs, Storage, Type, VECTOR_BYTES, WARP};
 use ferrox_maths::storage;
 
 use super::merge::{Merge, Run};
 use super::problem::{Buffers, Problem, divide, load, load_each, store, store_each};
 use super::tile::Tiling;
-
-pub const WARP: usize = 32;
 
 /// What a kernel may have, less what the small arrays need.
 const SHARED_BYTES: usize = 46 << 10;
@@ -33,7 +31,7 @@ pub struct Transfer {
 impl Workspace {
     /// How many slots fit.
     pub fn capacity(problem: &Problem) -> usize {
-        let alignment = 16 * problem.key_elements().len();
+        let alignment = VECTOR_BYTES * problem.key_elements().len();
         SHARED_BYTES.saturating_sub(alignment) / (problem.key_elements().map(|key| key.bytes()).sum::<usize>() + 4)
     }
 

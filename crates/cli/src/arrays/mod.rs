@@ -3,21 +3,26 @@
 mod numpy;
 mod safetensors;
 
+use std::borrow::Cow;
 use std::fmt;
 use std::path::Path;
+use std::rc::Rc;
 
 use anyhow::{Result, bail};
 use ferrox::ElementType;
 use ferrox_ir::Literal;
 use itertools::Itertools;
 
-/// An array from a file, made little-endian and row-major.
+/// An array in a file. Its elements are decoded only on demand, so an archive inflates no more than a program takes.
 #[derive(Clone)]
-pub struct Array {
+pub struct Array<'f> {
     pub element: Element,
     pub dims: Vec<usize>,
-    pub bytes: Vec<u8>,
+    decode: Rc<dyn Fn() -> Result<Cow<'f, [u8]>> + 'f>,
 }
+
+/// A name, and its array or why that cannot be read. An archive may keep strings or objects beside its numbers.
+pub type Entry<'f> = (String, Result<Array<'f>, String>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Element {
@@ -39,7 +44,14 @@ impl Element {
     }
 }
 
-impl fmt::Display for Array {
+impl<'f> Array<'f> {
+    /// The elements, little-endian and row-major.
+    pub fn bytes(&self) -> Result<Cow<'f, [u8]>> {
+        (self.decode)()
+    }
+}
+
+impl fmt::Display for Array<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.element {
             Element::Known(element) => write!(f, "{element}[{}]", self.dims.iter().format(",")),
@@ -78,11 +90,13 @@ impl Format {
 ///
 /// Arrays that are all [numbered](number) come in that order. Otherwise those of an archive come as they were
 /// written, and those of a safetensors file, which keeps no order, by name.
-pub fn decode(file: &[u8]) -> Result<Vec<(String, Array)>> {
-    let mut arrays = match file {
+pub fn list(file: &[u8]) -> Result<Vec<Entry<'_>>> {
+    let mut arrays: Vec<Entry<'_>> = match file {
         [] => bail!("it is empty"),
-        _ if file.starts_with(numpy::MAGIC) => vec![("arr_0".into(), numpy::read(file)?)],
-        _ if file.get(8) == Some(&b'{') => safetensors::read(file)?,
+        _ if file.starts_with(numpy::MAGIC) => vec![("arr_0".into(), Ok(numpy::read(file)?))],
+        _ if file.get(8) == Some(&b'{') => {
+            safetensors::read(file)?.into_iter().map(|(name, array)| (name, Ok(array))).collect()
+        }
         [b'P', b'K', ..] => numpy::read_archive(file)?,
         _ => bail!("it is not a .npy, .npz or safetensors file"),
     };

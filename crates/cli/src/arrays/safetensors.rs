@@ -1,5 +1,7 @@
 //! Safetensors files.
 
+use std::rc::Rc;
+
 use anyhow::{Context, Result, anyhow};
 use ferrox_ir::{ElementType, Literal};
 use itertools::Itertools;
@@ -37,13 +39,16 @@ pub fn dtype(element: ElementType) -> Result<Dtype> {
 }
 
 /// In the order of their names.
-pub fn read(file: &[u8]) -> Result<Vec<(String, Array)>> {
+pub fn read<'f>(file: &'f [u8]) -> Result<Vec<(String, Array<'f>)>> {
     let tensors = SafeTensors::deserialize(file).map_err(|error| anyhow!("it is truncated or corrupt: {error}"))?;
-    let array = |(name, tensor): (&str, TensorView)| {
+    let array = |(name, tensor): (&str, TensorView<'f>)| {
         let known = TYPES.iter().find(|known| known.0 == tensor.dtype());
         let element = known.with_context(|| format!("its array {name:?} has the packed type {}", tensor.dtype()))?.1;
-        let (dims, bytes) = (tensor.shape().to_vec(), tensor.data().to_vec());
-        Ok((name.to_owned(), Array { element: Element::Known(element), dims, bytes }))
+        let (dims, bytes) = (tensor.shape().to_vec(), tensor.data());
+        Ok((
+            name.to_owned(),
+            Array { element: Element::Known(element), dims, decode: Rc::new(move || Ok(bytes.into())) },
+        ))
     };
     tensors.iter().sorted_by_key(|&(name, _)| name).map(array).collect()
 }

@@ -4,7 +4,7 @@ use ferrox_ir::{BinaryOp, ElementType, Graph, Monoid, Node, NodeId, Op, Value};
 use ferrox_kernel::{Binary, Comparison, Reg, Regs, Type};
 use itertools::{Itertools, iproduct};
 use num_integer::Integer;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::Emitter;
 use super::memory::Place;
@@ -24,7 +24,7 @@ impl Emitter<'_> {
         let reg = match &node.op {
             _ if self.places.contains_key(&value) => match self.places[&value].clone() {
                 Place::Memory(memory) => return self.load(value, &memory, index),
-                Place::Registers(elements) => self.pick(index, |position| [elements[position]][..].into())[0],
+                Place::Registers(elements) => self.pick(index, |position| smallvec![elements[position]])[0],
             },
             Op::Constant(literal) => {
                 ferrox_maths::constant(&mut self.b, literal.ty().element, literal.bits_at(0) as u64)
@@ -163,7 +163,7 @@ impl Emitter<'_> {
             self.b.binary_with(Binary::MinUnsigned, bound, length as i64)
         });
 
-        let unroll = if self.b.has_special_functions() && length > 2 * dims[0] { UNROLL } else { 1 };
+        let unroll = if !self.schedule.in_lockstep && length > 2 * dims[0] { UNROLL } else { 1 };
         let (zero, rows, last) = (self.integer(0), self.b.sub(end, start), self.b.binary_with(Binary::Sub, end, 1));
         let trips = self.b.binary_with(Binary::Add, rows, unroll as i64 - 1);
         let trips = self.b.binary_with(Binary::ShiftRight, trips, unroll.ilog2().into());

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use ferrox_ir::{ElementType, Value};
-use ferrox_kernel::{Address, Array, Binary, Comparison, Reg, Type, Unary};
+use ferrox_kernel::{Address, Array, Binary, Comparison, Reg, Type, Unary, VECTOR_BYTES};
 
 use super::Emitter;
 use crate::access::{Start, Within};
@@ -137,7 +137,7 @@ impl Emitter<'_> {
 
     /// The most elements that an aligned access near `index` may have.
     fn vector_length(&self, element: ElementType, index: Index) -> i64 {
-        1 << self.indices.step(index).trailing_zeros().min((16 / element.bytes()).ilog2())
+        1 << self.indices.step(index).trailing_zeros().min((VECTOR_BYTES / element.bytes()).ilog2())
     }
 
     /// Where in its array an element of a value is.

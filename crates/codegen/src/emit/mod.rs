@@ -11,7 +11,7 @@ mod tiles;
 
 use std::mem::{replace, take};
 
-use ferrox_ir::{Graph, NodeId, Op, Value};
+use ferrox_ir::{Graph, Node, NodeId, Op, Value};
 use ferrox_kernel::{Access, Array, Builder, Kernel, Reg, Regs, Type};
 use ferrox_target::Target;
 use itertools::Itertools;
@@ -24,13 +24,15 @@ use crate::access::Start;
 use crate::cost::Estimate;
 use crate::group::{Group, in_place_targets, strip_reshapes};
 use crate::index::{Index, Indices, TermsId};
-use crate::plan::{Plan, plan};
+use crate::plan::{Layout, Plan, plan};
 use crate::schedule::{BUSY_THREADS, Schedule};
 
 /// A longer kernel would not notice the half microsecond that an early start saves.
 const EARLY_START_SECONDS: f64 = 40e-6;
 /// After a longer kernel, the next loses more by crowding its blocks into what room is left than it gains by its start.
 const BRIEF_SECONDS: f64 = 9e-6;
+/// Sums of indices overshoot before they are clamped, so 32 bits must hold more than the largest array.
+const MOST_NARROW_INDEX: usize = 3 << 29;
 
 /// The kernel of a fusion. Its buffers are the fusion's operands and then its results.
 pub struct FusedKernel {
@@ -85,7 +87,7 @@ pub fn emit(fusion: &Graph, target: &Target, spare_seconds: f64) -> Option<Fused
     let is_input = |value| matches!(fusion.producer(value).op, Op::Parameter(..));
     let group = Group { graph: fusion, outputs: fusion.results(), is_input: &is_input };
     let mut plan = plan(group, target)?;
-    if spare_seconds > 0.0 && plan.tiles.is_none() {
+    if spare_seconds > 0.0 {
         plan.generalise(group, (plan.estimate.seconds + spare_seconds).min(BRIEF_SECONDS), target);
     }
     let sharing = (0..fusion.results().len()).map(|output| sharing(fusion, &mut plan, output)).collect_vec();
@@ -100,13 +102,14 @@ pub fn emit(fusion: &Graph, target: &Target, spare_seconds: f64) -> Option<Fused
     });
     let places = inputs.collect();
     let outputs = fusion.results().iter().map(|&output| b.buffer(storage(output), Access::ReadWrite)).collect();
-    // Sums of indices overshoot before they are clamped, so 32 bits must hold more than the largest array.
-    let is_large = fusion.nodes().any(|(_, node)| fusion.ty(node.result()).count() > (3 << 29));
-    let kept = plan.kept.iter().copied().map(KeptRow::new).collect();
-    let mut emitter = Emitter { places, outputs, kept, ..Emitter::new(fusion, plan.schedule, b, is_large) };
-    match &plan.tiles {
-        Some((products, tiling)) => emitter.tile_kernel(&plan.survey, products, tiling),
-        None => emitter.kernel(&plan.survey),
+    let mut emitter =
+        Emitter { places, outputs, ..Emitter::new(fusion, b, greatest_index(fusion) > MOST_NARROW_INDEX, target) };
+    match &plan.layout {
+        Layout::Rows { schedule, kept } => {
+            (emitter.schedule, emitter.kept) = (*schedule, kept.iter().copied().map(KeptRow::new).collect());
+            emitter.kernel(&plan.survey);
+        }
+        Layout::Tiles(products, tiling) => emitter.tile_kernel(&plan.survey, products, tiling),
     }
     let [starts_early, is_brief] = [EARLY_START_SECONDS, BRIEF_SECONDS].map(|most| plan.estimate.seconds < most);
     let mut kernel = Kernel { starts_early, is_brief, ..emitter.b.finish() };
@@ -125,10 +128,11 @@ struct Scope<'a> {
 }
 
 impl<'a> Emitter<'a> {
-    fn new(graph: &'a Graph, schedule: Schedule, mut b: Builder, has_large_arrays: bool) -> Self {
+    /// Until it is given another schedule, each thread computes its elements alone and one at a time.
+    fn new(graph: &'a Graph, mut b: Builder, has_large_arrays: bool, target: &Target) -> Self {
         Self {
             graph,
-            schedule,
+            schedule: Schedule::plain(1, target),
             has_rows: b.truth(true),
             b,
             indices: Indices::new(),
@@ -171,6 +175,19 @@ impl Sharing {
             Self::InPlace(operand) => std::slice::from_ref(operand),
         }
     }
+}
+
+/// How far the indices of a graph and its regions reach. A pad may spread its operand over far more than it then keeps.
+fn greatest_index(graph: &Graph) -> usize {
+    let of = |node: &Node| {
+        let padding = if let Op::Pad(axes) = &node.op { &axes[..] } else { &[] };
+        let spread = padding.iter().enumerate().map(|(axis, padding)| {
+            graph.ty(node.operands[0]).dims[axis] * (padding.interior + 1) + padding.low.unsigned_abs() as usize
+        });
+        let inner = node.op.regions().into_iter().map(|region| greatest_index(region));
+        node.results().map(|result| graph.ty(result).count()).chain(spread).chain(inner).max()
+    };
+    graph.nodes().filter_map(|(_, node)| of(node)).max().unwrap_or(0)
 }
 
 fn sharing(fusion: &Graph, plan: &mut Plan, position: usize) -> Sharing {

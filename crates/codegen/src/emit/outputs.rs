@@ -37,24 +37,24 @@ impl<'a> Emitter<'a> {
         self.b.end_if(condition);
     }
 
-    /// Returns the stores that must wait for the end of the kernel.
-    pub(super) fn short_outputs(&mut self, survey: &Survey, thread: Index, block: Index) -> Vec<Stores> {
-        let positions = survey.roles.iter().positions(|role| *role == Role::Short).collect_vec();
-        let compute = |emitter: &mut Self, position: usize| {
-            let size = domain(emitter.graph, emitter.graph.results()[position]);
-            let index = emitter.indices.confine(thread, size);
-            let elements = vec![emitter.output_element(position, index)];
-            Stores { condition: emitter.holds(Within { index: thread, size }), outputs: vec![(position, elements)] }
+    /// A thread takes one element of each.
+    pub(super) fn short_outputs(&mut self, survey: &Survey, thread: Index) -> Vec<Stores> {
+        let compute = |position: usize| {
+            let size = domain(self.graph, self.graph.results()[position]);
+            let index = self.indices.confine(thread, size);
+            let elements = vec![self.output_element(position, index)];
+            Stores { condition: self.holds(Within { index: thread, size }), outputs: vec![(position, elements)] }
         };
-        if self.schedule.is_single_phase() || positions.is_empty() {
-            return positions.into_iter().map(|position| compute(self, position)).collect();
+        survey.roles.iter().positions(|role| *role == Role::Short).map(compute).collect()
+    }
+
+    pub(super) fn store_short_outputs_in_first_block(&mut self, survey: &Survey, thread: Index, block: Index) {
+        if survey.roles.contains(&Role::Short) {
+            let is_first = self.holds(Within { index: block, size: 1 });
+            self.b.begin_if();
+            self.short_outputs(survey, thread).into_iter().for_each(|stores| self.flush(stores));
+            self.b.end_if(is_first);
         }
-        let is_first = self.holds(Within { index: block, size: 1 });
-        self.b.begin_if();
-        let stores = positions.into_iter().map(|position| compute(self, position)).collect_vec();
-        stores.into_iter().for_each(|stores| self.flush(stores));
-        self.b.end_if(is_first);
-        Vec::new()
     }
 
     pub(super) fn narrow_outputs(&mut self, survey: &Survey) -> Stores {

@@ -28,7 +28,13 @@ impl Emitter<'_> {
         let (slow, fast) = (self.indices.div(thread, minor), self.indices.rem(thread, minor));
         (self.slot, self.lane) = if schedule.rows_fastest { (fast, slow) } else { (slow, fast) };
 
-        let short = self.short_outputs(survey, thread, block);
+        // A lone block stores last, so that its outputs may overwrite its inputs.
+        let short = if schedule.is_single_phase() {
+            self.short_outputs(survey, thread)
+        } else {
+            self.store_short_outputs_in_first_block(survey, thread, block);
+            Vec::new()
+        };
         let sums = self.initial_column_sums(survey);
         let turns = schedule.groups().div_ceil(schedule.slots);
         let sums = if schedule.rounds > 1 {

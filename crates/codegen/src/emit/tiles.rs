@@ -4,14 +4,13 @@
 //! loads them as vectors. Its sums then lie just as it needs an operand to, which lets one product feed another.
 
 use ferrox_ir::{ElementType, Value};
-use ferrox_kernel::{Array, MmaInput, Reg, Regs, Storage, Type};
+use ferrox_kernel::{Array, MmaInput, Reg, Regs, Storage, Type, WARP};
 use itertools::{Itertools, iproduct};
 
 use super::Emitter;
 use super::outputs::Stores;
 use crate::access::Within;
 use crate::index::Index;
-use crate::schedule::WARP;
 use crate::survey::{Matrix, Products, Role, Survey, Sweep};
 use crate::tiling::{QUAD, QUADS, Tiling};
 
@@ -104,7 +103,7 @@ impl Emitter<'_> {
             nothing
         };
         self.repeat(tiling.output_trips(products), Regs::new(), outputs);
-        self.short_outputs(survey, thread, block);
+        self.store_short_outputs_in_first_block(survey, thread, block);
     }
 
     /// The element of a product that the element being computed needs.

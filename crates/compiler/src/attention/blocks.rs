@@ -8,6 +8,7 @@ use std::sync::Arc;
 use ferrox_ir::{BinaryOp, Builder, Dims, Direction, Dot, ElementType, Literal, Matrix, Op, Precision, Region};
 use ferrox_ir::{UnaryOp, Value};
 use itertools::{Itertools, chain};
+use smallvec::smallvec;
 
 use super::axes::{Array, Axis, Order, sizes};
 use super::emit::{Translation, translated};
@@ -210,8 +211,8 @@ fn along_rows(b: &mut Builder, op: BinaryOp, scores: Value) -> Value {
 fn product(b: &mut Builder, (lhs, lhs_axis): (Value, usize), (rhs, rhs_axis): (Value, usize)) -> Value {
     let batch: Dims = (0..b.ty(lhs).rank() - 2).collect();
     let dot = Dot {
-        lhs_contracting: [batch.len() + lhs_axis][..].into(),
-        rhs_contracting: [batch.len() + rhs_axis][..].into(),
+        lhs_contracting: smallvec![batch.len() + lhs_axis],
+        rhs_contracting: smallvec![batch.len() + rhs_axis],
         lhs_batch: batch.clone(),
         rhs_batch: batch,
         precision: Precision::Default,

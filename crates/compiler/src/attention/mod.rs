@@ -19,11 +19,10 @@ use cranelift_entity::SecondaryMap;
 use ferrox_ir::{Graph, NodeId, Op, UnaryOp, Value, rewrite_graph};
 use ferrox_target::Target;
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use self::emit::Emitter;
 use self::site::Site;
-use crate::with_bodies;
 
 /// With fewer scores than this, the ordinary kernels take as long as their launches, and compile sooner.
 const FEWEST_SCORES: usize = 1 << 16;
@@ -44,16 +43,14 @@ pub fn run(graph: &Graph, target: &Target) -> Graph {
     }
     let mut translated = FxHashMap::default();
     rewrite_graph(graph, |b, node, operands| {
-        let results = match exits.get(&node.result()) {
+        let results = match node.results().next().and_then(|result| exits.get(&result)) {
             Some(&(index, exit)) => {
                 let parameters = b.parameters().to_vec();
-                let translate = |value| match graph.producer(value).op {
-                    Op::Parameter(position, _) => parameters[position],
-                    _ => translated[&value],
-                };
-                [emitters[index].exit(b, exit, &translate)][..].into()
+                let translate =
+                    |value| graph.parameter_position(value).map_or_else(|| translated[&value], |at| parameters[at]);
+                smallvec![emitters[index].exit(b, exit, &translate)]
             }
-            None => b.push(with_bodies(&node.op, |body| run(body, target)), operands),
+            None => b.push(node.op.with_bodies(|body| run(body, target)), operands),
         };
         translated.extend(node.results().zip(results.iter().copied()));
         results

@@ -6,6 +6,7 @@
 use cranelift_entity::{EntitySet, SecondaryMap};
 use ferrox_ir::{Builder, Graph, Node, Op, Value, Values, rewrite_graph};
 use rustc_hash::FxHashMap;
+use smallvec::smallvec;
 
 /// Each order gets its own copy of this many levels of an expression at most.
 const MOST_DEPTH: usize = 16;
@@ -38,7 +39,7 @@ pub fn run(graph: &Graph) -> Graph {
     rewrite_graph(graph, |b, node, operands| {
         node.operands.iter().zip(operands).for_each(|(&old, &new)| state.built[old] = Some(new));
         if permutes_rows(graph, node) && !state.needed.contains(node.result()) {
-            return [state.rows(b, node.operands[0], operands[1], MOST_DEPTH)][..].into();
+            return smallvec![state.rows(b, node.operands[0], operands[1], MOST_DEPTH)];
         }
         b.push(node.op.clone(), operands)
     })

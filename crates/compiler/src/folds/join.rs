@@ -3,11 +3,9 @@
 //! The gradient of every gather from one table of indices is such a fold.
 
 use cranelift_entity::SecondaryMap;
-use ferrox_ir::{Builder, Graph, NodeId, Op, Value, Values};
+use ferrox_ir::{Builder, Graph, NodeId, Op, Value, Values, regroup};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
-
-use crate::regroup::regroup;
 
 /// Each fold adds its totals and its loads in flight to a thread's registers.
 const MOST_JOINED: usize = 3;

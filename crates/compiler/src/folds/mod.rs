@@ -3,14 +3,12 @@
 mod indices;
 mod join;
 
-use ferrox_ir::{Graph, Op, rewrite_graph};
-
-use crate::with_bodies;
+use ferrox_ir::{Graph, Op};
 
 pub fn run(graph: &Graph) -> Graph {
     if !graph.any_node(&|_, node| matches!(node.op, Op::FoldSegments(_))) {
         return graph.clone();
     }
-    let graph = rewrite_graph(graph, |b, node, operands| b.push(with_bodies(&node.op, run), operands));
+    let graph = graph.with_bodies(run);
     join::run(&indices::run(&graph))
 }

@@ -83,10 +83,7 @@ impl<'a> Clusters<'a> {
                 if storable.filter(|&&node| clusters.trivial.remove(node) | roots.insert(node)).count() == 0
                     && is_settled
                 {
-                    return Err(CompileError::Unsupported(format!(
-                        "{} is too large for one kernel",
-                        graph.describe(id)
-                    )));
+                    return Err(too_large(graph, id));
                 }
                 is_settled = false;
             }
@@ -162,5 +159,14 @@ impl<'a> Clusters<'a> {
         cluster.roots.iter().for_each(|&root| self.owners[root] = None);
         cluster.inputs.iter().for_each(|&input| self.readers[input].retain(|reader| *reader != id));
         cluster
+    }
+}
+
+fn too_large(graph: &Graph, id: NodeId) -> CompileError {
+    const LARGEST_DEVICE_BYTES: usize = 1 << 40;
+    let subject = graph.describe(id).to_string();
+    match graph.node(id).results().map(|result| graph.ty(result).bytes()).max() {
+        Some(bytes @ LARGEST_DEVICE_BYTES..) => CompileError::TooLarge { bytes, subject },
+        _ => CompileError::Unsupported(format!("{subject} is too large for one kernel")),
     }
 }

@@ -10,12 +10,13 @@ mod merge;
 mod order;
 mod recompute;
 
-use ferrox_ir::{Graph, Op, rewrite_graph};
+use ferrox_codegen::{in_place_targets, strip_reshapes};
+use ferrox_ir::{Builder, Graph, Op, Value, Values, rewrite_graph};
 use ferrox_target::Target;
 
 use self::clusters::Clusters;
 use self::merge::Partners;
-use crate::{CompileError, with_bodies};
+use crate::CompileError;
 
 pub fn run(graph: &Graph, target: &Target) -> Result<Graph, CompileError> {
     fuse(graph, target, false)
@@ -25,12 +26,13 @@ fn fuse(graph: &Graph, target: &Target, repeats: bool) -> Result<Graph, CompileE
     let mut failure = None;
     let graph = rewrite_graph(graph, |b, node, operands| {
         let fuse_body = |body: &Graph| {
-            fuse(body, target, repeats || !matches!(node.op, Op::Case(_))).unwrap_or_else(|error| {
+            fuse(body, target, repeats || node.op.is_loop()).unwrap_or_else(|error| {
                 failure = Some(error);
                 body.clone()
             })
         };
-        b.push(with_bodies(&node.op, fuse_body), operands)
+        let operands = with_distinct_targets(b, operands, in_place_targets(graph, node).len());
+        b.push(node.op.with_bodies(fuse_body), &operands)
     });
     if let Some(error) = failure {
         return Err(error);
@@ -46,4 +48,17 @@ fn fuse(graph: &Graph, target: &Target, repeats: bool) -> Result<Graph, CompileE
     clusters.tried.clear();
     clusters.merge(Partners::Neighbours);
     Ok(clusters.into_graph())
+}
+
+/// A kernel cannot update an array that it also reads, as `x.at[order].set(x)` would have it do. Behind a barrier the
+/// target is an input of its own, which the buffer plan copies.
+fn with_distinct_targets(b: &mut Builder, operands: &[Value], targets: usize) -> Values {
+    let mut distinct = Values::from_slice(operands);
+    for target in &mut distinct[..targets] {
+        let array = strip_reshapes(b, *target);
+        if operands[targets..].iter().any(|&other| strip_reshapes(b, other) == array) {
+            *target = b.op(Op::Barrier, &[*target]);
+        }
+    }
+    distinct
 }

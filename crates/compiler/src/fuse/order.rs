@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use cranelift_entity::EntitySet;
 use ferrox_codegen::{in_place_targets, strip_reshapes};
-use ferrox_ir::{Op, Value};
+use ferrox_ir::Value;
 use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
@@ -95,7 +95,7 @@ impl Clusters<'_> {
         let mut overwrites =
             like_a_carry.map(|(&old, &new)| (old, self.owner(strip_reshapes(graph, new)))).collect_vec();
         for (id, node) in graph.nodes() {
-            let is_loop = matches!(node.op, Op::While { .. } | Op::Repeat { .. });
+            let is_loop = node.op.is_loop();
             let targets = if is_loop { &node.operands[..node.results().len()] } else { in_place_targets(graph, node) };
             overwrites
                 .extend(targets.iter().filter_map(|&target| Some((strip_reshapes(graph, target), self.owners[id]?))));

@@ -26,7 +26,8 @@ impl Clusters<'_> {
 
     /// The clusters that the decision about a root depends on: its own, and those that read it.
     fn involved(&self, root: NodeId) -> Vec<ClusterId> {
-        self.owners[root].iter().chain(&self.readers[self.graph.node(root).result()]).copied().collect()
+        let readers = self.graph.node(root).results().flat_map(|result| &self.readers[result]);
+        self.owners[root].iter().chain(readers).copied().collect()
     }
 
     /// The clusters that would replace the root's own and its readers, if they would be faster.

@@ -11,7 +11,7 @@ use crate::convolutions;
 /// A line for each loop of a simplified graph that is not inside a kernel, with inner loops indented.
 pub fn describe(graph: &Graph, target: &Target, depth: usize, text: &mut String) {
     for (_, node) in graph.nodes().filter(|(_, node)| node.op.is_control_flow()) {
-        let is_loop = !matches!(node.op, Op::Case(_));
+        let is_loop = node.op.is_loop();
         if is_loop {
             let place = node.location.as_ref().map(|location| format!(" at {location}")).unwrap_or_default();
             let form = one_kernel(graph, node, target).map_err(|reason| slower_form(graph, node, target, reason));

@@ -17,7 +17,7 @@ use ferrox_ir::{BinaryOp, Builder, Graph, Libraries, Op, Slicing, UnaryOp, Value
 use ferrox_target::Target;
 
 use self::axes::{AxisClasses, Class};
-use crate::{contract, products, reductions, scans, simplify, with_bodies};
+use crate::{contract, products, reductions, scans, simplify};
 
 /// No body longer than this fits the length of a kernel, so it is not worth looking at.
 const MOST_NODES: usize = 8000;
@@ -41,9 +41,9 @@ pub fn run(graph: &Graph, target: &Target) -> Graph {
 
 fn with_kernels(graph: &Graph, rival: Rival, target: &Target) -> Graph {
     rewrite_graph(graph, |b, node, operands| {
-        let is_loop = matches!(node.op, Op::While { .. } | Op::Repeat { .. });
+        let is_loop = node.op.is_loop();
         let Some(Ok((kernel, inputs))) = is_loop.then(|| as_kernel(b, &node.op, operands, rival, target)) else {
-            return b.push(with_bodies(&node.op, |body| with_kernels(body, rival, target)), operands);
+            return b.push(node.op.with_bodies(|body| with_kernels(body, rival, target)), operands);
         };
         let inputs: Values =
             inputs.into_iter().map(|(value, part)| part.map_or(value, |part| b.unary(part, value))).collect();

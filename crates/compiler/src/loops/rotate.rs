@@ -10,10 +10,9 @@ use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::estimate;
-use crate::with_bodies;
 
 pub fn run(graph: &Graph, target: &Target) -> Graph {
-    rewrite_graph(graph, |b, node, operands| match with_bodies(&node.op, |body| run(body, target)) {
+    rewrite_graph(graph, |b, node, operands| match node.op.with_bodies(|body| run(body, target)) {
         Op::While { condition, body } if !condition.has_effects() => {
             let goes_on = b.inline(&condition, operands)[0];
             let operands = [&[goes_on], operands].concat();

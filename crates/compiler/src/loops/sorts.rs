@@ -2,15 +2,13 @@
 
 use ferrox_ir::{BinaryOp, Builder, Dims, Direction, ElementType, Graph, Op, UnaryOp, Value, Values, rewrite_graph};
 
-use crate::with_bodies;
-
 /// The work is quadratic, so the estimates refuse most sorts of this length.
 const LONGEST: usize = 512;
 
 pub fn by_counting(graph: &Graph) -> Graph {
     rewrite_graph(graph, |b, node, operands| match &node.op {
         Op::Sort { axis, comparator } if is_short(b, operands[0], *axis) => sort(b, *axis, comparator, operands),
-        op => b.push(with_bodies(op, by_counting), operands),
+        op => b.push(op.with_bodies(by_counting), operands),
     })
 }
 

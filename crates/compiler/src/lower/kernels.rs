@@ -137,7 +137,7 @@ fn batch(mut single: Generated, count: usize, target: &Target) -> Generated {
     let kernel = Arc::make_mut(kernel);
     kernel.buffers = kernel.buffers.repeat(count);
     kernel.segments = Some(Segments { count: count as u32, blocks: *blocks });
-    *blocks *= count as u32;
+    *blocks = blocks.saturating_mul(count as u32);
     let slots = |index: usize| {
         let inputs = (index * operands..(index + 1) * operands).map(Slot::Input);
         inputs.chain((index * results..(index + 1) * results).map(Slot::Output))

@@ -4,6 +4,7 @@ mod arena;
 mod buffers;
 mod in_flight;
 mod kernels;
+mod limits;
 mod moves;
 mod sizes;
 mod thunks;
@@ -52,7 +53,7 @@ pub fn run(module: &Module, graph: &Graph, target: &Target) -> Result<Program, C
         Lowering { kernels: &kernels, variants, buffers, settled, loops: 0, overlaps: target.is_gpu(), thunks: 0 };
     let mut root = lowering.region(graph, &whole[..parameters.len()], &destinations)?;
     lowering.buffers.place(&mut allocations, &mut root);
-    Ok(Program {
+    let program = Program {
         name: module.name.clone(),
         target: target.clone(),
         parameters,
@@ -61,7 +62,8 @@ pub fn run(module: &Module, graph: &Graph, target: &Target) -> Result<Program, C
         kernels: lowering.variants.compile(),
         root,
         partitioning: module.partitioning.clone(),
-    })
+    };
+    limits::check(&program).map(|()| program)
 }
 
 /// For each result, the donated parameter whose memory it takes: the one that the caller paired it with, else the one

@@ -3,21 +3,22 @@
 //! A region is given a destination for each result. A value that will become a result, perhaps after updates in
 //! place, is made in that destination if it is free by then. Whatever ends up elsewhere is copied at the end.
 
+mod calls;
+mod control;
+
 use cranelift_entity::SecondaryMap;
-use ferrox_codegen::{Estimate, Sharing};
+use ferrox_codegen::Estimate;
 use ferrox_ir::{Graph, Node, NodeId, Op, Value};
-use ferrox_kernel::{Access, Slot};
-use ferrox_program::{Gemm, Launch, SequentialThunk, Thunk, ThunkInfo, ThunkKind};
+use ferrox_program::{SequentialThunk, Thunk, ThunkInfo, ThunkKind};
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::buffers::{BufferId, Buffers};
 use super::in_flight::InFlight;
-use super::kernels::{Generated, Kernels};
+use super::kernels::Kernels;
 use super::moves;
-use super::variants::{Argument, Variants};
+use super::variants::Variants;
 use crate::CompileError;
-use crate::overlap::exchange_of;
 
 pub struct Lowering<'a> {
     pub kernels: &'a Kernels,
@@ -120,7 +121,7 @@ impl Region<'_, '_> {
                     let info = self.info(node, node.op.name(), None);
                     self.push(info, kind);
                 }
-                if self.lowering.overlaps && exchange_of(&node.op).is_some() {
+                if self.lowering.overlaps && node.op.collective().is_some() {
                     self.in_flight.start(&operands, &results);
                 }
                 results
@@ -129,155 +130,6 @@ impl Region<'_, '_> {
         operands.iter().for_each(|operand| *self.pending.entry(*operand).or_default() -= 1);
         node.results().zip(results).for_each(|(result, buffer)| self.settle(result, buffer));
         Ok(())
-    }
-
-    fn kernels(&mut self, node: &Node, generated: &Generated, operands: &[BufferId]) -> Vec<BufferId> {
-        let mut results = vec![None; node.results().len()];
-        // Updates choose first, because for them the alternative is a copy.
-        for (position, result) in node.results().enumerate() {
-            if let Some(Sharing::InPlace(operand)) = generated.sharing.get(position) {
-                results[position] = Some(self.take_over(result, operands[*operand]));
-            }
-        }
-        for (position, result) in node.results().enumerate().sorted_by_key(|(_, result)| self.wishes[*result].is_none())
-        {
-            let sharable = generated
-                .sharing
-                .get(position)
-                .map_or(&[][..], Sharing::operands)
-                .iter()
-                .map(|&operand| operands[operand])
-                .collect_vec();
-            results[position].get_or_insert_with(|| self.fresh(result, &sharable));
-        }
-        let results = results.into_iter().flatten().collect_vec();
-
-        let scratch =
-            generated.sequence.scratch_bytes.iter().map(|&bytes| self.lowering.buffers.temporary(bytes)).collect_vec();
-        for (step, &kernel) in generated.sequence.steps.iter().zip(&generated.kernels) {
-            let buffers = step.buffers.iter().map(|slot| match *slot {
-                Slot::Input(index) => operands[index],
-                Slot::Output(index) => results[index],
-                Slot::Scratch(index) => scratch[index],
-            });
-            let written =
-                buffers.clone().zip(&step.kernel.buffers).filter(|(_, buffer)| buffer.access == Access::ReadWrite);
-            let (written, lowering) = (written.map(|(id, _)| id).collect_vec(), &mut *self.lowering);
-            // Outside loops, reading older results early would make variants of kernels that are otherwise equal.
-            let is_older =
-                |id| lowering.loops > 0 && self.just_written.as_ref().is_some_and(|recent| !recent.contains(&id));
-            let argument = |id| Argument {
-                bytes: lowering.buffers.bytes(id),
-                is_settled: lowering.settled.contains(&id) || (is_older(id) && !written.contains(&id)),
-            };
-            let kernel =
-                lowering.variants.index(kernel, &buffers.clone().map(argument).collect_vec(), lowering.loops > 0);
-            let buffers = buffers.map(|buffer| lowering.buffers.slice(buffer)).collect();
-            let info = self.info(node, step.kernel.name.trim_end_matches("_kernel"), generated.estimate);
-            self.push(
-                info,
-                ThunkKind::Kernel(Launch { kernel, blocks: step.blocks, buffers, scalars: step.scalars.clone() }),
-            );
-            self.just_written = Some(written);
-        }
-        results
-    }
-
-    fn library_call(&mut self, node: &Node, operands: &[BufferId], results: &[BufferId]) -> Option<Vec<ThunkKind>> {
-        let (graph, buffers) = (self.graph, &mut self.lowering.buffers);
-        // All of them are alive from the first of the thunks to the last.
-        let [mut operands, results] =
-            [operands, results].map(|ids| ids.iter().map(|&id| buffers.slice(id)).collect_vec());
-        for (slice, &operand) in operands.iter_mut().zip(&node.operands) {
-            if let Op::Part(part) = &graph.producer(operand).op {
-                (slice.offset, slice.bytes) = (part.offset, graph.ty(operand).bytes());
-            }
-        }
-        Some(match node.op {
-            Op::Gemm { transpose_lhs, transpose_rhs, precision, result } => {
-                let (lhs, product) = (graph.ty(node.operands[0]), &graph.ty(node.result()).dims);
-                let (batch, m, n, k) = (product[0], product[1], product[2], lhs.dims[2 - usize::from(transpose_lhs)]);
-                let gemm =
-                    Gemm { batch, m, n, k, transpose_lhs, transpose_rhs, operands: lhs.element, result, precision };
-                vec![ThunkKind::Gemm { gemm, lhs: operands[0], rhs: operands[1], result: results[0] }]
-            }
-            Op::Routine(ref routine) => vec![ThunkKind::Routine { routine: (**routine).clone(), operands, results }],
-            Op::Send { channel } => {
-                let arrays = node.operands[..operands.len() - 1].iter().zip(operands);
-                arrays
-                    .map(|(&value, source)| ThunkKind::HostSend { channel, ty: graph.ty(value).clone(), source })
-                    .collect()
-            }
-            Op::Recv { channel, ref types } => types
-                .iter()
-                .zip(results)
-                .map(|(ty, destination)| ThunkKind::HostRecv { channel, ty: ty.clone(), destination })
-                .collect(),
-            Op::AfterAll | Op::Undefined(_) => Vec::new(),
-            _ => return None,
-        })
-    }
-
-    fn control_flow(&mut self, node: &Node, operands: &[BufferId]) -> Result<Vec<BufferId>, CompileError> {
-        let mut arguments = operands.to_vec();
-        let mut results = Vec::new();
-        for (position, result) in node.results().enumerate() {
-            results.push(if matches!(node.op, Op::Case(_)) {
-                // Branches may update an argument in place, if nothing else needs it.
-                let updated = self
-                    .lowering
-                    .kernels
-                    .update_chain(self.graph, result)
-                    .nth(1)
-                    .and_then(|operand| self.homes[operand]);
-                updated.filter(|&buffer| self.claim(buffer)).unwrap_or_else(|| self.fresh(result, &[]))
-            } else {
-                arguments[position] = self.take_over(result, operands[position]);
-                arguments[position]
-            });
-        }
-
-        let info = self.info(node, node.op.name(), None);
-        let predicate = match &node.op {
-            Op::While { condition, .. } => match condition.producer(condition.results()[0]).op {
-                Op::Parameter(carry, _) => arguments[carry],
-                _ => self.lowering.buffers.temporary(1),
-            },
-            _ => self.lowering.buffers.temporary(0),
-        };
-        // Everything that the regions share with the outside stays alive from before them until after them.
-        let keep_alive = |buffers: &mut Buffers| {
-            arguments.iter().chain(&results).chain([&predicate]).for_each(|&id| _ = buffers.slice(id))
-        };
-        let lowering = &mut *self.lowering;
-        keep_alive(&mut lowering.buffers);
-        let is_loop = !matches!(node.op, Op::Case(_));
-        let invariants = arguments.iter().skip(results.len()).filter(|&&id| is_loop && lowering.settled.insert(id));
-        let invariants = invariants.collect_vec();
-        lowering.loops += usize::from(is_loop);
-        let kind = match &node.op {
-            Op::Repeat { count, body } => {
-                ThunkKind::Repeat { count: *count, body: lowering.region(body, &arguments, &results)? }
-            }
-            Op::While { condition, body } => ThunkKind::While {
-                condition: lowering.region(condition, &arguments, &[predicate])?,
-                predicate: lowering.buffers.slice(predicate),
-                body: lowering.region(body, &arguments, &results)?,
-            },
-            op => ThunkKind::Conditional {
-                index: lowering.buffers.slice(arguments[0]),
-                branches: op
-                    .regions()
-                    .into_iter()
-                    .map(|branch| lowering.region(branch, &arguments[1..], &results))
-                    .try_collect()?,
-            },
-        };
-        lowering.loops -= usize::from(is_loop);
-        invariants.into_iter().for_each(|id| _ = lowering.settled.remove(id));
-        keep_alive(&mut lowering.buffers);
-        self.push(info, kind);
-        Ok(results)
     }
 
     /// A buffer for `result` that starts with the contents of `operand`: that one if it is free to take, else a copy.

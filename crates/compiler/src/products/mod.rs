@@ -7,14 +7,15 @@
 mod form;
 
 use ferrox_ir::{
-    BinaryOp, Builder, Dims, Dot, ElementType, Graph, Literal, Op, Precision, Value, other_axes, rewrite_graph,
+    BinaryOp, Builder, Dims, Dot, ElementType, Graph, Literal, Op, Precision, Value, inverse_permutation, other_axes,
+    rewrite_graph,
 };
 use ferrox_target::Target;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
+use smallvec::smallvec;
 
 use self::form::{Form, Shape};
-use crate::with_bodies;
 
 /// An operand as it lies in memory: a transpose in front of it is folded into the lists of axes.
 struct Factor {
@@ -47,7 +48,7 @@ fn rewrite(graph: &Graph, choose: &dyn Fn(&Shape) -> Option<Form>, target: &Targ
     let wanted_minor_axes: FxHashMap<Value, usize> = transposes.collect();
     rewrite_graph(graph, |b, node, operands| {
         let Op::Dot(dot) = &node.op else {
-            return b.push(with_bodies(&node.op, |body| rewrite(body, choose, target)), operands);
+            return b.push(node.op.with_bodies(|body| rewrite(body, choose, target)), operands);
         };
         let lhs = Factor::new(b, operands[0], &dot.lhs_batch, &dot.lhs_contracting);
         let rhs = Factor::new(b, operands[1], &dot.rhs_batch, &dot.rhs_contracting);
@@ -55,14 +56,16 @@ fn rewrite(graph: &Graph, choose: &dyn Fn(&Shape) -> Option<Form>, target: &Targ
         let result = match choose(&shape) {
             Some(form) => {
                 let wanted_minor_axis = wanted_minor_axes.get(&node.result()).copied();
-                as_matrices(b, [lhs, rhs], shape.element, wanted_minor_axis, |b, matrices, transposed| match form {
+                let is_widened = shape.element == ElementType::Bf16 && !target.libraries_take_bf16();
+                let element = if is_widened { ElementType::F32 } else { shape.element };
+                as_matrices(b, [lhs, rhs], element, wanted_minor_axis, |b, matrices, transposed| match form {
                     Form::Library => library(b, matrices, transposed, dot),
                     Form::Generated => generated(b, matrices, transposed, shape.pieces(target)),
                 })
             }
             None => reduction(b, [lhs, rhs], dot),
         };
-        [b.convert(result, dot.result)][..].into()
+        smallvec![b.convert(result, dot.result)]
     })
 }
 
@@ -112,12 +115,11 @@ fn as_matrices(
 ) -> Value {
     // The larger operand keeps the order of its axes, and the other follows.
     let larger = usize::from(b.ty(factors[1].value).count() > b.ty(factors[0].value).count());
-    let stored_order = |axes: &[usize]| (0..axes.len()).sorted_by_key(|&position| axes[position]).collect::<Dims>();
     let (batch_order, contracting_order) =
-        (stored_order(&factors[larger].batch), stored_order(&factors[larger].contracting));
+        (inverse_permutation(&factors[larger].batch), inverse_permutation(&factors[larger].contracting));
     let free_starts = [batch_order.len(), batch_order.len() + factors[0].free.len()];
-    let mut result_axes =
-        [0, 1].map(|side| stored_order(&factors[side].free).iter().map(|p| p + free_starts[side]).collect::<Dims>());
+    let mut result_axes = [0, 1]
+        .map(|side| inverse_permutation(&factors[side].free).iter().map(|p| p + free_starts[side]).collect::<Dims>());
     if wanted_minor_axis.is_some_and(|axis| result_axes[0].contains(&axis)) {
         factors.swap(0, 1);
         result_axes.swap(0, 1);
@@ -145,7 +147,7 @@ fn as_matrices(
     let product = multiply(b, matrices, [!contracts_minor[0], contracts_minor[1]]);
     let product = b.reshape(product, &dims);
     let axes = batch_order.iter().chain(result_axes.iter().flatten()).copied().collect::<Dims>();
-    b.transpose(product, &stored_order(&axes))
+    b.transpose(product, &inverse_permutation(&axes))
 }
 
 fn library(b: &mut Builder, matrices: [Value; 2], [transpose_lhs, transpose_rhs]: [bool; 2], dot: &Dot) -> Value {

@@ -1,10 +1,12 @@
 //! Sees a counted loop as a scan: which arrays it reads and writes a slice of in each step, and what it only sums.
 
+use std::iter::successors;
+
 use cranelift_entity::{EntitySet, SecondaryMap};
 use ferrox_codegen::strip_reshapes;
-use ferrox_ir::{BinaryOp, Dims, Direction, ElementType, Graph, MAX_RANK, Node, Op, Value};
+use ferrox_ir::{BinaryOp, Dims, Direction, ElementType, Graph, MAX_RANK, Node, Op, UnaryOp, Value};
 use itertools::Itertools;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 pub enum Role {
     State,
@@ -27,6 +29,9 @@ pub struct Scan<'a> {
     pub invariant: EntitySet<Value>,
     /// What the state of the next step depends on.
     pub recurrent: EntitySet<Value>,
+    /// What is linear in a product that gives matrices, as the gradient of weights is. Only there are terms summed over
+    /// the steps apart, since they are too large to stack. It loses whatever cancels within a step.
+    pub separable: EntitySet<Value>,
 }
 
 /// An integer that is `first + step * i` in iteration `i`, and never wraps.
@@ -63,12 +68,10 @@ impl<'a> Scan<'a> {
         for (_, node) in body.nodes() {
             match node.op {
                 Op::Parameter(position, _) => invariant.extend(node.results().filter(|_| position >= carries)),
-                Op::DynamicSlice(_) if is_scanned(node) => match body.producer(node.operands[0]).op {
-                    Op::Parameter(position, _) if position >= carries => {
-                        inputs.insert(node.result(), operands[position]);
-                    }
-                    _ => {}
-                },
+                Op::DynamicSlice(_) if is_scanned(node) => {
+                    let invariant = body.parameter_position(node.operands[0]).filter(|&position| position >= carries);
+                    inputs.extend(invariant.map(|position| (node.result(), operands[position])));
+                }
                 Op::Barrier | Op::AfterAll => {}
                 _ if node.op.is_control_flow() => {}
                 _ if node.operands.iter().all(|&operand| invariant.contains(operand)) => {
@@ -78,13 +81,22 @@ impl<'a> Scan<'a> {
             }
         }
 
-        let uses = body.use_counts();
+        let (uses, separable) = (body.use_counts(), separable_values(body));
+        let mut last_users = SecondaryMap::new();
+        for (id, node) in body.nodes() {
+            node.operands.iter().for_each(|&operand| last_users[operand] = Some(id));
+        }
         let role = |(&old, &new): (&Value, &Value)| match body.producer(new) {
             _ if uses[old] != 1 || uses[new] != 1 => Role::State,
             node if node.op == Op::DynamicUpdateSlice && node.operands[0] == old && is_scanned(node) => {
                 Role::Output(strip_reshapes(body, node.operands[1]))
             }
-            _ => added_terms(body, &uses, old, new).map_or(Role::State, Role::Sum),
+            _ => {
+                let next = |&total: &Value| body.node(last_users[total]?).results().next().filter(|_| uses[total] == 1);
+                let totals: FxHashSet<Value> = successors(Some(old), next).collect();
+                let is_open = |value| uses[value] == 1 && (totals.contains(&value) || separable.contains(value));
+                added_terms(body, is_open, old, new).map_or(Role::State, Role::Sum)
+            }
         };
         let roles = body.parameters().iter().zip(body.results()).map(role).collect_vec();
 
@@ -95,7 +107,7 @@ impl<'a> Scan<'a> {
                 recurrent.extend(node.operands.iter().copied());
             }
         }
-        Some(Self { count, body, operands, index, is_reversed, roles, inputs, invariant, recurrent })
+        Some(Self { count, body, operands, index, is_reversed, roles, inputs, invariant, recurrent, separable })
     }
 
     pub fn stacked_dims(&self, value: Value) -> Dims {
@@ -106,18 +118,57 @@ impl<'a> Scan<'a> {
         self.body.ty(value).bytes().saturating_mul(self.count)
     }
 
+    /// The operands that are summed, if the node's sum over the steps is to be the node of their sums.
+    pub fn summed_operands<'n>(&self, node: &'n Node) -> Option<&'n [Value]> {
+        let may_cancel = matches!(node.op, Op::Binary(_)) && !self.separable.contains(node.result());
+        linear_operands(self.body, node).filter(|_| !may_cancel)
+    }
+
     /// Which operand of a product is the same in every step, if just one is.
     pub fn weights(&self, product: &Node) -> Option<usize> {
         product.operands.iter().positions(|&operand| self.invariant.contains(operand)).exactly_one().ok()
     }
 }
 
-/// What is added to the float `old` to make `new`.
-fn added_terms(body: &Graph, uses: &SecondaryMap<Value, u32>, old: Value, new: Value) -> Option<Vec<Value>> {
+/// The operands of a linear op.
+fn linear_operands<'a>(body: &Graph, node: &'a Node) -> Option<&'a [Value]> {
+    match node.op {
+        Op::Convert(to) if is_summable(to) && is_summable(body.ty(node.operands[0]).element) => Some(&node.operands),
+        Op::Pad(_) if body.splat(node.operands[1])?.f64_at(0) == 0.0 => Some(&node.operands[..1]),
+        Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::Concatenate(_) => Some(&node.operands),
+        Op::Binary(BinaryOp::Add | BinaryOp::Sub) | Op::Unary(UnaryOp::Neg) => Some(&node.operands),
+        _ => None,
+    }
+}
+
+fn separable_values(body: &Graph) -> EntitySet<Value> {
+    let mut separable = EntitySet::new();
+    for (_, node) in body.nodes() {
+        let has_one =
+            linear_operands(body, node).is_some_and(|parts| parts.iter().any(|&part| separable.contains(part)));
+        if has_one || gives_matrices(body, node) {
+            separable.extend(node.results());
+        }
+    }
+    separable
+}
+
+/// Whether the node is a product with several rows and several columns.
+fn gives_matrices(body: &Graph, node: &Node) -> bool {
+    let Op::Dot(dot) = &node.op else { return false };
+    let sides = [(&dot.lhs_batch, &dot.lhs_contracting), (&dot.rhs_batch, &dot.rhs_contracting)];
+    node.operands.iter().zip(sides).all(|(&operand, (batch, contracting))| {
+        let dims = &body.ty(operand).dims;
+        (0..dims.len()).any(|axis| dims[axis] > 1 && !batch.contains(&axis) && !contracting.contains(&axis))
+    })
+}
+
+/// What is added to the float `old` to make `new`, in additions that may be taken apart.
+fn added_terms(body: &Graph, is_open: impl Fn(Value) -> bool, old: Value, new: Value) -> Option<Vec<Value>> {
     let (mut terms, mut pending) = (Vec::new(), vec![new]);
     while let Some(value) = pending.pop() {
         match body.producer(value) {
-            Node { op: Op::Binary(BinaryOp::Add), operands, .. } if uses[value] == 1 => pending.extend(operands),
+            Node { op: Op::Binary(BinaryOp::Add), operands, .. } if is_open(value) => pending.extend(operands),
             _ => terms.push(value),
         }
     }
@@ -126,7 +177,7 @@ fn added_terms(body: &Graph, uses: &SecondaryMap<Value, u32>, old: Value, new: V
 }
 
 /// Rounding to a narrower float than these is meant, and must not be skipped.
-pub fn is_summable(element: ElementType) -> bool {
+fn is_summable(element: ElementType) -> bool {
     element.is_float() && element.bits() >= 16
 }
 

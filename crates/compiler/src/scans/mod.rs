@@ -13,11 +13,11 @@ pub mod starts;
 use ferrox_ir::{Builder, Graph, Op, Value, Values, rewrite_graph};
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::smallvec;
 
 use self::form::{Role, Scan};
 use self::plan::{Plan, is_cheap};
 use self::stacks::Stacks;
-use crate::with_bodies;
 
 /// A shorter loop has little to gain.
 const FEWEST_STEPS: u64 = 4;
@@ -31,8 +31,7 @@ pub fn run(graph: &Graph) -> Option<Graph> {
     let wanted_whole: FxHashSet<Value> = others.chain(graph.results()).copied().collect();
     let mut has_changed = false;
     let graph = rewrite_graph(graph, |b, node, operands| {
-        let op =
-            with_bodies(&node.op, |body| run(body).inspect(|_| has_changed = true).unwrap_or_else(|| body.clone()));
+        let op = node.op.with_bodies(|body| run(body).inspect(|_| has_changed = true).unwrap_or_else(|| body.clone()));
         let shortened = match &op {
             Op::Repeat { count, body } if *count >= FEWEST_STEPS && !body.has_effects() => {
                 let is_residual = node.results().map(|result| !wanted_whole.contains(&result)).collect_vec();
@@ -87,12 +86,12 @@ fn recomputing_inputs(outer: &Graph, body: &Graph, operands: &[Value]) -> Graph 
     let given: FxHashMap<Value, usize> = operands.iter().copied().zip(0..).skip(body.results().len()).collect();
     rewrite_graph(body, |b, node, inner| {
         if let Op::DynamicSlice(sizes) = &node.op
-            && let Op::Parameter(position, _) = b.producer(inner[0]).op
+            && let Some(position) = b.parameter_position(inner[0])
             && position >= body.results().len()
             && let Some(value) =
                 slice(b, (outer, &given), (sizes, &inner[1..]), operands[position], &mut { MOST_RECOMPUTED })
         {
-            return [value][..].into();
+            return smallvec![value];
         }
         b.push(node.op.clone(), inner)
     })
@@ -126,7 +125,7 @@ fn rebuild(outer: &mut Builder, scan: &Scan, plan: &Plan) -> Values {
             Some(&source) => {
                 let (starts, sizes) = place(b, source, inner[&scan.index]);
                 let slice = b.op(Op::DynamicSlice(sizes.clone()), &[&[source], &starts[..]].concat());
-                [b.reshape(slice, &sizes[1..])][..].into()
+                smallvec![b.reshape(slice, &sizes[1..])]
             }
             None => b.push(node.op.clone(), operands),
         };

@@ -8,7 +8,6 @@ use ferrox_ir::{Graph, Op, Part, Value, Values, rewrite_graph, row_major_strides
 use ferrox_program::ALIGNMENT;
 
 use super::form::Scan;
-use crate::with_bodies;
 
 /// The length, in steps and in ops, up to which a loop may be written out. Its steps share their kernels.
 const MOST_STEPS: usize = 128;
@@ -37,7 +36,7 @@ fn within(graph: &Graph, scan: Option<&Scan>) -> Graph {
             }
             _ => None,
         };
-        b.push(with_bodies(&node.op, |body| within(body, inner.as_ref())), &operands)
+        b.push(node.op.with_bodies(|body| within(body, inner.as_ref())), &operands)
     })
 }
 

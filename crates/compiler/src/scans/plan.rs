@@ -9,7 +9,7 @@ use itertools::Itertools;
 
 use super::MOST_RECOMPUTED;
 use super::form::{Role, Scan};
-use super::stacks::{is_batchable, is_plain_sum, summed_operands};
+use super::stacks::{is_batchable, is_plain_sum};
 
 /// With more rows and more multiply-adds than these, a step's product already uses the device well.
 const MOST_ROWS: usize = 256;
@@ -122,8 +122,10 @@ impl Plan {
         for with_products in [true, false] {
             for (carry, role) in scan.roles.iter().enumerate() {
                 let Role::Sum(terms) = role else { continue };
+                let may_cancel = terms.len() > 1 && !terms.iter().any(|&term| scan.separable.contains(term));
                 let mut needs = Needs::default();
-                if terms.iter().all(|&term| planner.summed(term, &mut needs))
+                if !may_cancel
+                    && terms.iter().all(|&term| planner.summed(term, &mut needs))
                     && needs.products.is_empty() != with_products
                     && !planner.plan.moved.contains(&carry)
                 {
@@ -256,9 +258,7 @@ impl Planner<'_> {
         needs.visited.push(term);
         match &node.op {
             _ if needs.visited.len() > MOST_DEFERRED || scan.invariant.contains(term) => false,
-            _ if let Some(parts) = summed_operands(scan.body, node) => {
-                parts.iter().all(|&part| self.summed(part, needs))
-            }
+            _ if let Some(parts) = scan.summed_operands(node) => parts.iter().all(|&part| self.summed(part, needs)),
             Op::Dot(dot) if scan.weights(node).is_none() => {
                 needs.products.push(term);
                 node.operands.iter().for_each(|&operand| self.available(operand, needs));

@@ -6,6 +6,7 @@ use cranelift_entity::EntitySet;
 use ferrox_ir::{Builder, Dot, ElementType, Graph, Node, Op, SliceAxis, Value, other_axes, rewrite_graph};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
+use smallvec::smallvec;
 
 use super::form::Scan;
 use super::plan::{early_values, is_skinny, spare_bytes};
@@ -28,7 +29,7 @@ pub fn products(scan: &Scan) -> Graph {
             Op::Dot(dot) => by_pieces(b, scan, &early, node, dot, operands),
             _ => None,
         };
-        replacement.map_or_else(|| b.push(node.op.clone(), operands), |value| [value][..].into())
+        replacement.map_or_else(|| b.push(node.op.clone(), operands), |value| smallvec![value])
     })
 }
 

@@ -3,10 +3,10 @@
 
 use ferrox_codegen::strip_reshapes;
 use ferrox_ir::{BinaryOp, Builder, Dims, Dot, ElementType, Graph, Literal, Monoid, Node, Op, SliceAxis};
-use ferrox_ir::{UnaryOp, Value, Values};
+use ferrox_ir::{Value, Values};
 use rustc_hash::FxHashMap;
 
-use super::form::{Scan, is_summable};
+use super::form::Scan;
 
 pub struct Stacks<'a> {
     scan: &'a Scan<'a>,
@@ -22,17 +22,6 @@ pub fn is_batchable(scan: &Scan, node: &Node) -> bool {
         Op::Gather { .. } => true,
         Op::Broadcast { .. } | Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::Concatenate(_) => true,
         op => op.is_elementwise(),
-    }
-}
-
-/// The operands that are summed, if the node's sum over the steps is the node of their sums.
-pub fn summed_operands<'a>(body: &Graph, node: &'a Node) -> Option<&'a [Value]> {
-    match node.op {
-        Op::Convert(to) if is_summable(to) && is_summable(body.ty(node.operands[0]).element) => Some(&node.operands),
-        Op::Pad(_) if body.splat(node.operands[1])?.f64_at(0) == 0.0 => Some(&node.operands[..1]),
-        Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::Concatenate(_) => Some(&node.operands),
-        Op::Binary(BinaryOp::Add | BinaryOp::Sub) | Op::Unary(UnaryOp::Neg) => Some(&node.operands),
-        _ => None,
     }
 }
 
@@ -136,7 +125,7 @@ impl<'a> Stacks<'a> {
     fn sum(&mut self, b: &mut Builder, term: Value, wide: ElementType) -> Value {
         let (body, node) = (self.scan.body, self.scan.body.producer(term));
         match &node.op {
-            op if let Some(operands) = summed_operands(body, node) => {
+            op if let Some(operands) = self.scan.summed_operands(node) => {
                 let mut sums: Values = operands.iter().map(|&operand| self.sum(b, operand, wide)).collect();
                 sums.extend(matches!(op, Op::Pad(_)).then(|| b.constant(Literal::scalar(wide, 0.0))));
                 if matches!(op, Op::Convert(_)) { sums[0] } else { b.op(op.clone(), &sums) }

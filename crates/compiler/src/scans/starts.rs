@@ -4,12 +4,11 @@ use ferrox_codegen::{in_place_targets, is_updated_in_place};
 use ferrox_ir::{Builder, ElementType, Graph, Literal, Op, Value, Values, rewrite_graph};
 
 use super::form::{Role, Scan};
-use crate::with_bodies;
 
 pub fn run(graph: &Graph) -> Graph {
     let uses = graph.use_counts();
     rewrite_graph(graph, |b, node, operands| {
-        let (op, mut operands) = (with_bodies(&node.op, run), Values::from_slice(operands));
+        let (op, mut operands) = (node.op.with_bodies(run), Values::from_slice(operands));
         let overwritten = overwritten_operands(graph, &node.op, &node.operands);
         for (position, (operand, &old)) in operands.iter_mut().zip(&node.operands).enumerate() {
             if overwritten.contains(&position) {
@@ -44,11 +43,9 @@ fn overwritten_operands(graph: &Graph, op: &Op, operands: &[Value]) -> Vec<usize
                 let carries = overwritten_operands(body, &node.op, &node.operands).into_iter();
                 carries.map(|carry| node.operands[carry])
             });
-            let parameters = overwritten.filter_map(|value| match body.producer(value).op {
-                Op::Parameter(position, _) if uses[value] == 1 && is_carry(op, position) => Some(position),
-                _ => None,
-            });
-            parameters.collect()
+            let parameters =
+                overwritten.filter(|&value| uses[value] == 1).filter_map(|value| body.parameter_position(value));
+            parameters.filter(|&position| is_carry(op, position)).collect()
         }
         _ => Vec::new(),
     }

@@ -2,10 +2,11 @@
 
 use ferrox_codegen::strip_reshapes;
 use ferrox_ir::{
-    BinaryOp, Builder, Dims, ElementType, Literal, Monoid, Node, NonFinite, Op, UnaryOp, Value, Values, other_axes,
+    BinaryOp, Builder, Dims, ElementType, Literal, Monoid, Node, NonFinite, Op, UnaryOp, Value, Values,
+    inverse_permutation, other_axes,
 };
 
-use itertools::Itertools;
+use smallvec::smallvec;
 
 use super::{broadcast, emit, emit_all, reshape};
 
@@ -116,7 +117,7 @@ fn before_transpose(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Valu
         }
     }
     let permutation = permutation?.clone();
-    let inverse: Dims = (0..permutation.len()).sorted_by_key(|&axis| permutation[axis]).collect();
+    let inverse = inverse_permutation(&permutation);
     let untransposed: Values =
         operands.iter().map(|&operand| emit(b, Op::Transpose(inverse.clone()), &[operand])).collect();
     let result = emit(b, op.clone(), &untransposed);
@@ -169,5 +170,5 @@ pub fn reduction(b: &mut Builder, op: &Op, operands: &[Value], results: &[Value]
         (false, false) => b.reduce(monoid.op, operands[0], axes),
     };
     let initial = broadcast(b, operands[1], &dims, &[]);
-    Some([if starts_from_identity { reduced } else { emit(b, Op::Binary(monoid.op), &[initial, reduced]) }][..].into())
+    Some(smallvec![if starts_from_identity { reduced } else { emit(b, Op::Binary(monoid.op), &[initial, reduced]) }])
 }

@@ -1,6 +1,7 @@
 //! Empty arrays and constant folding.
 
 use ferrox_ir::{Builder, Literal, Op, TensorType, Value, Values};
+use smallvec::smallvec;
 
 use super::broadcast;
 
@@ -26,7 +27,7 @@ pub fn without_empty_arrays(b: &mut Builder, op: &Op, operands: &[Value], result
         Op::Reduce { .. } | Op::ReduceWindow { .. } | Op::Pad(_) => {
             Some(operands[results.len()..].iter().map(|&scalar| broadcast(b, scalar, &dims, &[])).collect())
         }
-        Op::SelectAndScatter { .. } => Some([broadcast(b, operands[2], &dims, &[])][..].into()),
+        Op::SelectAndScatter { .. } => Some(smallvec![broadcast(b, operands[2], &dims, &[])]),
         // An index with no components is empty too, and still places a window.
         Op::Scatter { .. } if !is_empty(b, operands[operands.len() - 1]) => None,
         Op::Gather { .. } if !is_empty(b, operands[0]) => None,

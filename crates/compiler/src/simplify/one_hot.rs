@@ -10,12 +10,11 @@ pub fn sum(b: &mut Builder, op: &Op, operands: &[Value], result: Value) -> Optio
     let (&[axis], monoid) = (&axes[..], Monoid::of(body).filter(|monoid| monoid.op == BinaryOp::Add)?) else {
         return None;
     };
-    let operands_of = |value, op: Op| Some(b.producer(value)).filter(|node| node.op == op).map(|node| &node.operands);
-    let negated = operands_of(operands[0], Op::Unary(UnaryOp::Neg)).map(|operands| operands[0]);
-    let &[condition, value, otherwise] = &operands_of(negated.unwrap_or(operands[0]), Op::Select)?[..] else {
+    let negated = b.operands_of(operands[0], &Op::Unary(UnaryOp::Neg)).map(|operands| operands[0]);
+    let &[condition, value, otherwise] = b.operands_of(negated.unwrap_or(operands[0]), &Op::Select)? else {
         return None;
     };
-    let sides = operands_of(condition, Op::Compare { direction: Direction::Eq, total_order: false })?;
+    let sides = b.operands_of(condition, &Op::Compare { direction: Direction::Eq, total_order: false })?;
     let is_iota = |&side: &Value| {
         matches!(&b.producer(side).op, Op::Iota { ty, axis: along }
             if *along == axis && ty.element == ElementType::I32 && ty.dims[axis] <= i32::MAX as usize)

@@ -1,6 +1,7 @@
 //! The compiler's decisions, from StableHLO text and without a device.
 
 mod attention;
+mod cards;
 mod fusion;
 mod loops;
 mod memory;

@@ -1,7 +1,9 @@
 //! NCCL's functions. Its communicators are made non-blocking, which is what allows them to be aborted at any moment.
 
+#![expect(unsafe_code, reason = "calls NCCL")]
+
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::ptr;
 use std::sync::OnceLock;
 
@@ -10,7 +12,8 @@ use ferrox_ir::{BinaryOp, Collective, ElementType, Exchange};
 use ferrox_runtime::{Error, Result};
 
 use crate::driver::stream::Stream;
-use crate::{libraries, shutdown};
+use crate::libraries::{self, functions};
+use crate::shutdown;
 
 const IN_PROGRESS: Status = 7;
 const BYTES: c_int = 1;
@@ -27,7 +30,7 @@ pub struct UniqueId(pub [u8; 128]);
 
 /// `ncclConfig_t` as version 2.14 has it. Later ones fill in the rest.
 #[repr(C)]
-struct Config {
+pub struct Config {
     size: usize,
     magic: u32,
     version: u32,
@@ -35,21 +38,23 @@ struct Config {
     cluster_size: c_int,
 }
 
-pub struct Nccl {
-    error_string: unsafe extern "C" fn(Status) -> *const c_char,
-    last_error: unsafe extern "C" fn(Raw) -> *const c_char,
-    unique_id: unsafe extern "C" fn(*mut UniqueId) -> Status,
-    init_rank: unsafe extern "C" fn(*mut Raw, c_int, UniqueId, c_int, *mut Config) -> Status,
-    async_error: unsafe extern "C" fn(Raw, *mut Status) -> Status,
-    abort: unsafe extern "C" fn(Raw) -> Status,
-    group_start: unsafe extern "C" fn() -> Status,
-    group_end: unsafe extern "C" fn() -> Status,
-    all_reduce: Reduce,
-    reduce_scatter: Reduce,
-    all_gather: unsafe extern "C" fn(u64, u64, usize, c_int, Raw, CUstream) -> Status,
-    send: Transfer,
-    receive: Transfer,
+functions! {
+    error_string = ncclGetErrorString(Status) -> *const c_char;
+    last_error = ncclGetLastError(Raw) -> *const c_char;
+    unique_id = ncclGetUniqueId(*mut UniqueId) -> Status;
+    init_rank = ncclCommInitRankConfig(*mut Raw, c_int, UniqueId, c_int, *mut Config) -> Status;
+    async_error = ncclCommGetAsyncError(Raw, *mut Status) -> Status;
+    abort = ncclCommAbort(Raw) -> Status;
+    group_start = ncclGroupStart() -> Status;
+    group_end = ncclGroupEnd() -> Status;
+    all_reduce = ncclAllReduce(u64, u64, usize, c_int, c_int, Raw, CUstream) -> Status;
+    reduce_scatter = ncclReduceScatter(u64, u64, usize, c_int, c_int, Raw, CUstream) -> Status;
+    all_gather = ncclAllGather(u64, u64, usize, c_int, Raw, CUstream) -> Status;
+    send = ncclSend(u64, usize, c_int, c_int, Raw, CUstream) -> Status;
+    receive = ncclRecv(u64, usize, c_int, c_int, Raw, CUstream) -> Status;
 }
+
+pub type Nccl = Functions;
 
 /// One rank's end of a communicator. Unless it is aborted, it lasts as long as the process.
 pub struct Handle {
@@ -77,32 +82,6 @@ impl Nccl {
             shutdown::guarded(|| Self::load(&path))
         };
         LOADED.get_or_init(load).as_ref().map_err(Clone::clone)
-    }
-
-    fn load(path: &Path) -> Result<Self> {
-        let library = libraries::open(path)?;
-        shutdown::install();
-        macro_rules! function {
-            ($name:literal) => {
-                // SAFETY: each field has its function's type, and the library is never unloaded.
-                *unsafe { library.get($name) }.map_err(|error| libraries::unusable(path, &error))?
-            };
-        }
-        Ok(Self {
-            error_string: function!("ncclGetErrorString"),
-            last_error: function!("ncclGetLastError"),
-            unique_id: function!("ncclGetUniqueId"),
-            init_rank: function!("ncclCommInitRankConfig"),
-            async_error: function!("ncclCommGetAsyncError"),
-            abort: function!("ncclCommAbort"),
-            group_start: function!("ncclGroupStart"),
-            group_end: function!("ncclGroupEnd"),
-            all_reduce: function!("ncclAllReduce"),
-            reduce_scatter: function!("ncclReduceScatter"),
-            all_gather: function!("ncclAllGather"),
-            send: function!("ncclSend"),
-            receive: function!("ncclRecv"),
-        })
     }
 
     pub fn unique_id(&self) -> Result<UniqueId> {

@@ -45,7 +45,7 @@ impl Lane {
             let (stream, inputs_ready, progress) = (Stream::urgent()?, Event::new()?, Counter::new()?);
             Ok(Self { stream, inputs_ready, issued, progress, watcher, links, failure })
         };
-        gpu.lane.get_or_init(start).as_ref().map_err(Clone::clone)
+        gpu.lane.get_or_try_init(start)
     }
 
     /// How many collectives have been issued.

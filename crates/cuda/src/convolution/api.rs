@@ -1,36 +1,24 @@
 //! cuDNN's graph interface, loaded from a chosen file. Everything in it is a descriptor with numbered attributes.
 
+#![expect(unsafe_code, reason = "calls cuDNN")]
+
 use std::ffi::{CStr, c_char, c_void};
 use std::path::Path;
 use std::{ptr, slice};
 
 use cudarc::driver::sys::CUstream;
 use ferrox_runtime::{Error, ErrorKind, Result};
-use libloading::Library;
 use parking_lot::Mutex;
 
-use crate::driver::Handle;
 use crate::driver::stream::Stream;
-use crate::{libraries, shutdown};
+use crate::driver::{Handle, Version};
+use crate::libraries::functions;
+use crate::shutdown;
 
 type Raw = *mut c_void;
 
-macro_rules! functions {
-    ($($field:ident = $symbol:ident($($parameter:ty),*) -> $result:ty;)*) => {
-        struct Functions {
-            $($field: unsafe extern "C" fn($($parameter),*) -> $result,)*
-        }
-
-        impl Functions {
-            fn find(library: &'static Library) -> Result<Self, libloading::Error> {
-                // SAFETY: the types are those of cuDNN 9, and the library is never unloaded.
-                unsafe { Ok(Self { $($field: *library.get(stringify!($symbol))?,)* }) }
-            }
-        }
-    };
-}
-
 functions! {
+    cuda_version = cudnnGetCudartVersion() -> usize;
     create_session = cudnnCreate(*mut Raw) -> u32;
     set_stream = cudnnSetStream(Raw, CUstream) -> u32;
     status_text = cudnnGetErrorString(u32) -> *const c_char;
@@ -90,8 +78,17 @@ pub struct Descriptor {
 }
 
 impl Api {
-    pub fn load(path: &Path) -> Result<Self> {
-        let functions = Functions::find(libraries::open(path)?).map_err(|error| libraries::unusable(path, &error))?;
+    pub fn load(path: &Path, driver: Version) -> Result<Self> {
+        let functions = Functions::load(path)?;
+        // SAFETY: takes no argument.
+        let needed = unsafe { (functions.cuda_version)() } / 1000;
+        // Its builds for CUDA 12 and 13 have one file name.
+        if needed > driver.0 as usize {
+            let (path, major) = (path.display(), driver.0);
+            return Err(Error::unavailable(format!(
+                "{path} is for CUDA {needed}, and the driver for CUDA {major}: install nvidia-cudnn-cu{major} instead"
+            )));
+        }
         let api = Self { functions, idle_sessions: Mutex::default() };
         // The first session loads the library's other files.
         let session = api.new_session().map_err(|error| error.within(format_args!("starting {}", path.display())))?;

@@ -9,8 +9,8 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use ferrox_ir::{Correlation, Routine};
 use ferrox_runtime::{Error, Result};
+use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 
 use self::api::Api;
 use self::plan::Plan;
@@ -19,18 +19,16 @@ use crate::driver::stream::Stream;
 use crate::executor::{Gpu, spawn};
 use crate::gemm::Addresses;
 use crate::memory::Block;
+use crate::plans::{HeldPlans, PlanCache};
 use crate::{libraries, shutdown};
 
-/// Programs keep their own plans, so forgetting these costs only a new search.
 const CACHED_PLANS: usize = 1024;
 const PLANNING_THREADS: usize = 6;
 
-type SharedPlan = Arc<OnceLock<Result<Arc<Plan>>>>;
-
 pub struct ConvolutionLibrary {
     path: Option<PathBuf>,
-    api: OnceLock<Result<Api>>,
-    plans: Mutex<FxHashMap<Correlation, SharedPlan>>,
+    api: OnceCell<Api>,
+    plans: PlanCache<Correlation, Plan>,
     /// The largest that a live program has asked for. Convolutions run one at a time, so programs can share it.
     workspace: Mutex<Weak<Workspace>>,
 }
@@ -43,7 +41,7 @@ struct Workspace {
 /// A program's convolutions. The workspace stays where it is for as long as the program's graphs point at it.
 pub struct Convolutions {
     gpu: &'static Gpu,
-    plans: FxHashMap<Correlation, OnceLock<Arc<Plan>>>,
+    plans: HeldPlans<Correlation, Plan>,
     workspace: OnceLock<Option<Arc<Workspace>>>,
 }
 
@@ -51,7 +49,7 @@ impl ConvolutionLibrary {
     /// Looks for the file, and does not load it.
     pub fn find() -> Self {
         let path = libraries::find(&["libcudnn.so.9".into()]);
-        Self { path, api: OnceLock::new(), plans: Mutex::default(), workspace: Mutex::default() }
+        Self { path, api: OnceCell::new(), plans: PlanCache::new(CACHED_PLANS), workspace: Mutex::default() }
     }
 
     pub fn path(&self) -> Option<PathBuf> {
@@ -60,35 +58,27 @@ impl ConvolutionLibrary {
 
     /// Finds the plan, or waits for the thread that is making it.
     fn plan(&'static self, gpu: &Gpu, correlation: &Correlation) -> Result<Arc<Plan>> {
-        let mut plans = self.plans.lock();
-        if plans.len() >= CACHED_PLANS {
-            plans.clear();
-        }
-        let shared = plans.entry(correlation.clone()).or_default().clone();
-        drop(plans);
-        shared.get_or_init(|| self.make_plan(gpu, correlation)).clone().map_err(|error| {
-            self.plans.lock().remove(correlation);
-            error.within(format_args!("the {correlation}"))
-        })
+        let plan = self.plans.get(correlation, || self.make_plan(gpu, correlation));
+        plan.map_err(|error| error.within(format_args!("the {correlation}")))
     }
 
-    fn make_plan(&'static self, gpu: &Gpu, correlation: &Correlation) -> Result<Arc<Plan>> {
+    fn make_plan(&'static self, gpu: &Gpu, correlation: &Correlation) -> Result<Plan> {
         let _active = gpu.context.activate()?;
-        let api = self.api()?;
+        let api = self.api(gpu)?;
         let _span = tracing::debug_span!("plan a convolution", %correlation).entered();
         let mut stream = Stream::new()?;
         let plan = shutdown::guarded(|| api.with_session(&stream, |session| Plan::new(api, session, correlation)))?;
         // The library loads a kernel when it is first issued. Capturing does that now, beside the assembly of the
         // program's own kernels; the graph never runs, so any addresses will do.
         let _ = Graph::capture(&mut stream, |stream| plan.issue(stream, [1 << 40, 2 << 40, 3 << 40], 4 << 40));
-        Ok(Arc::new(plan))
+        Ok(plan)
     }
 
-    fn api(&self) -> Result<&Api> {
+    fn api(&self, gpu: &Gpu) -> Result<&Api> {
         let missing = "cuDNN 9 was not found: install nvidia-cudnn-cu13, or list its directory in FERROX_LIBRARY_PATH";
         let path = self.path.as_ref().ok_or_else(|| Error::unavailable(missing))?;
-        let load = || tracing::debug_span!("load cuDNN").in_scope(|| shutdown::guarded(|| Api::load(path)));
-        self.api.get_or_init(load).as_ref().map_err(Clone::clone)
+        let load = || tracing::debug_span!("load cuDNN").in_scope(|| shutdown::guarded(|| Api::load(path, gpu.driver)));
+        self.api.get_or_try_init(load)
     }
 
     fn workspace(&self, gpu: &'static Gpu, bytes: usize) -> Result<Arc<Workspace>> {
@@ -111,7 +101,7 @@ impl Convolutions {
             _ => None,
         });
         let correlations: Vec<_> = correlations.collect();
-        let plans = correlations.iter().map(|correlation| (correlation.clone(), OnceLock::new())).collect();
+        let plans = HeldPlans::new(correlations.iter().cloned());
         let (threads, queue) = (correlations.len().min(PLANNING_THREADS), Arc::new(Mutex::new(correlations)));
         for _ in 0..threads {
             let queue = queue.clone();
@@ -146,11 +136,6 @@ impl Convolutions {
     }
 
     fn plan(&self, correlation: &Correlation) -> Result<&Plan> {
-        let slot = &self.plans[correlation];
-        if let Some(plan) = slot.get() {
-            return Ok(plan);
-        }
-        let plan = self.gpu.convolutions.plan(self.gpu, correlation)?;
-        Ok(slot.get_or_init(|| plan))
+        self.plans.get(correlation, || self.gpu.convolutions.plan(self.gpu, correlation))
     }
 }

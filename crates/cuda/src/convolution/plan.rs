@@ -4,10 +4,11 @@ use std::iter;
 
 use ferrox_ir::{Correlation, ElementType, Precision, Sought, WindowAxis, row_major_strides};
 use ferrox_runtime::{Error, ErrorKind, Result};
+use parking_lot::Mutex;
 
 use self::attribute::*;
 use super::api::Setting::*;
-use super::api::{Api, Descriptor, Kind, Session};
+use super::api::{Api, Descriptor, Kind, Session, Setting};
 use crate::driver::stream::Stream;
 use crate::gemm::Addresses;
 use crate::shutdown;
@@ -60,7 +61,8 @@ const SPARE_WORKSPACE_BYTES: usize = 128 << 20;
 
 pub struct Plan {
     api: &'static Api,
-    plan: Descriptor,
+    /// Not every engine's plan may be run by two threads at once, even through different sessions.
+    plan: Mutex<Descriptor>,
     /// Of the two operands and the result.
     ids: [i64; 3],
     workspace_bytes: usize,
@@ -74,29 +76,26 @@ impl Plan {
         let elements: usize = correlation.dims().iter().map(|dims| dims.iter().product::<usize>()).sum();
         let most_bytes = SPARE_WORKSPACE_BYTES + elements * correlation.element.bytes();
         let mut refusal = Error::new(ErrorKind::Unimplemented, "cuDNN has no deterministic engine for it");
+        // The choice, and so the result's bits, must not depend on how much memory is free.
+        let mut attempt = |kind, attributes: &[(u32, Setting<'_>)]| match api.describe(kind, attributes) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => Err(error),
+            outcome => Ok(outcome.map_err(|error| refusal = error).ok()),
+        };
         for mode in HEURISTICS {
             let attributes = [(HEURISTIC_MODE, HeuristicMode(mode)), (HEURISTIC_GRAPH, Descriptor(&sources[0]))];
-            let Ok(heuristic) = api.describe(Kind::Heuristic, &attributes) else { continue };
+            let Some(heuristic) = attempt(Kind::Heuristic, &attributes)? else { continue };
             for candidate in heuristic.descriptors(HEURISTIC_RESULTS, Kind::Configuration, MOST_CANDIDATES)? {
                 if !is_fit(&candidate, correlation)? {
                     continue;
                 }
                 let attributes = [(PLAN_SESSION, Session(session)), (PLAN_CONFIGURATION, Descriptor(&candidate))];
-                let plan = match api.describe(Kind::Plan, &attributes) {
-                    Ok(plan) => plan,
-                    // The choice, and so the result's bits, must not depend on how much memory is free.
-                    Err(error) if error.kind() == ErrorKind::OutOfMemory => return Err(error),
-                    Err(error) => {
-                        refusal = error;
-                        continue;
-                    }
-                };
+                let Some(plan) = attempt(Kind::Plan, &attributes)? else { continue };
                 let workspace_bytes = plan.integer(PLAN_WORKSPACE)? as usize;
                 if workspace_bytes <= most_bytes {
                     let mut ids = [0, 1, 2];
                     ids[correlation.sought as usize..].rotate_left(1);
                     let _sources = [candidate, heuristic].into_iter().chain(sources).collect();
-                    return Ok(Self { api, plan, ids, workspace_bytes, _sources });
+                    return Ok(Self { api, plan: plan.into(), ids, workspace_bytes, _sources });
                 }
             }
         }
@@ -113,17 +112,17 @@ impl Plan {
             (ARGUMENT_ADDRESSES, Addresses(&addresses)),
             (ARGUMENT_WORKSPACE, Addresses(&[workspace])),
         ];
-        shutdown::guarded(|| self.api.execute(stream, &self.plan, &self.api.describe(Kind::Arguments, &attributes)?))
+        let plan = self.plan.lock();
+        shutdown::guarded(|| self.api.execute(stream, &plan, &self.api.describe(Kind::Arguments, &attributes)?))
     }
 }
 
+/// An engine that narrows its operands works in f16, which overflows; TF32 is marked only as a use of tensor cores.
 /// Transforms lose precision, and spread one NaN over its neighbours. No first result should wait for a compiler.
 fn is_fit(configuration: &Descriptor, correlation: &Correlation) -> Result<bool> {
-    let mut unfit = NONDETERMINISTIC | NARROW_SUMS | FFT | WINOGRAD;
-    match (correlation.element, correlation.precision) {
-        (ElementType::F32, Precision::Default) => {}
-        (ElementType::F32, Precision::Highest) => unfit |= TENSOR_CORE | NARROWS_OPERANDS,
-        _ => unfit |= NARROWS_OPERANDS,
+    let mut unfit = NONDETERMINISTIC | NARROWS_OPERANDS | NARROW_SUMS | FFT | WINOGRAD;
+    if (correlation.element, correlation.precision) == (ElementType::F32, Precision::Highest) {
+        unfit |= TENSOR_CORE;
     }
     let Some(engine) = configuration.descriptors(ENGINE, Kind::Engine, 1)?.pop() else { return Ok(false) };
     let [numerical, behaviour] = [NUMERICAL_NOTES, BEHAVIOUR_NOTES].map(|(attribute, ty)| engine.flags(attribute, ty));

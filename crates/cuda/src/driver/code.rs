@@ -78,6 +78,13 @@ impl Image {
     }
 }
 
+impl Drop for Image {
+    fn drop(&mut self) {
+        // SAFETY: the module is live; its owner has waited for its launches.
+        log_failure(unsafe { cuda!(cuModuleUnload(self.0.0)) });
+    }
+}
+
 impl Function {
     /// The kernel, whose launches are each given this much shared memory.
     pub fn with_shared_bytes(self, shared_bytes: u32) -> Result<Self> {
@@ -88,16 +95,7 @@ impl Function {
         }
         Ok(Self { shared_bytes, ..self })
     }
-}
 
-impl Drop for Image {
-    fn drop(&mut self) {
-        // SAFETY: the module is live; its owner has waited for its launches.
-        log_failure(unsafe { cuda!(cuModuleUnload(self.0.0)) });
-    }
-}
-
-impl Function {
     /// Asks for this share, in percent, of a multiprocessor's on-chip memory to be shared memory and not cache.
     pub fn prefer_shared_memory(self, percent: i32) -> Result<()> {
         let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;

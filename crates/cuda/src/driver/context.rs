@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::marker::PhantomData;
 use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
 use cudarc::driver::sys::{self, CUcontext, CUctx_flags, CUctx_st, CUpointer_attribute, CUresult};
@@ -17,6 +18,8 @@ static MAP: ContextMap = ContextMap { contexts: Mutex::new(BTreeMap::new()) };
 
 /// Shared by stream captures. Synchronizing a context during one fails, and spoils the capture.
 pub(super) static CAPTURES: RwLock<()> = RwLock::new(());
+
+static WAITS_BLOCK: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     /// The context of this thread's innermost activation, or null outside them all.
@@ -156,6 +159,11 @@ fn set_current(handle: CUcontext) -> Result<()> {
     })
 }
 
+/// Whether the user wants threads to sleep while they wait for the card.
+pub(super) fn waits_block() -> bool {
+    WAITS_BLOCK.load(Ordering::Relaxed)
+}
+
 /// Applies `FERROX_CUDA_SCHEDULE`, which says how threads wait for the card, unless the context is in use already.
 fn set_schedule(card: Card) -> Result<()> {
     let Some(setting) = std::env::var_os("FERROX_CUDA_SCHEDULE") else { return Ok(()) };
@@ -168,6 +176,7 @@ fn set_schedule(card: Card) -> Result<()> {
             return Err(Error::invalid_argument(message));
         }
     } as u32;
+    WAITS_BLOCK.store(wanted == CUctx_flags::CU_CTX_SCHED_BLOCKING_SYNC as u32, Ordering::Relaxed);
     let (mut flags, mut active) = (0, 0);
     // SAFETY: the driver writes two integers.
     unsafe { cuda!(cuDevicePrimaryCtxGetState(card.0, &mut flags, &mut active)) }?;

@@ -45,6 +45,14 @@ impl Pool {
         unsafe { cuda!(cuMemFreeAsync(address, stream.raw())) }
     }
 
+    /// What the pool holds of the card's memory, whether or not it has handed that out.
+    pub fn mapped_bytes(&self) -> Result<usize> {
+        let (attribute, mut bytes) = (CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, 0u64);
+        // SAFETY: this attribute is a u64.
+        unsafe { cuda!(cuMemPoolGetAttribute(self.0.0, attribute, (&raw mut bytes).cast())) }?;
+        Ok(bytes as usize)
+    }
+
     pub fn trim(&self) -> Result<()> {
         // SAFETY: the handle is live.
         unsafe { cuda!(cuMemPoolTrimTo(self.0.0, 0)) }

@@ -2,6 +2,9 @@
 //!
 //! Except in `context`, a call expects its thread to have activated the context.
 
+#![expect(unsafe_code, reason = "calls the driver")]
+
+mod card;
 pub mod code;
 pub mod context;
 pub mod graph;
@@ -12,14 +15,13 @@ use std::ffi::{CStr, c_char};
 use std::ptr;
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
-use ferrox_ir::Libraries;
+use cudarc::driver::sys::{self, CUresult};
 use ferrox_runtime::{Error, ErrorKind, Result};
-use ferrox_target::{Architecture, Capability, Target};
+
+pub use self::card::Card;
 
 /// `cudarc` panics on a missing symbol. This version has all that are used without a further check.
 const OLDEST_DRIVER: Version = Version(12, 0);
-const OLDEST_CARD: Capability = Capability { major: 7, minor: 5 };
 
 /// Calls a function of the driver, and turns its status into a `Result`.
 macro_rules! cuda {
@@ -101,73 +103,6 @@ pub fn device_count() -> Result<usize> {
 
 fn no_card() -> Error {
     Error::unavailable("the NVIDIA driver finds no card (CUDA_VISIBLE_DEVICES may hide it)")
-}
-
-#[derive(Clone, Copy)]
-pub struct Card(sys::CUdevice);
-
-impl Card {
-    pub fn get(ordinal: usize) -> Result<Self> {
-        let count = device_count()?;
-        if ordinal >= count {
-            return Err(Error::invalid_argument(format!("there is no card {ordinal}: the driver finds {count}")));
-        }
-        let mut device = 0;
-        // SAFETY: the driver writes one integer.
-        unsafe { cuda!(cuDeviceGet(&mut device, ordinal as i32)) }?;
-        Ok(Self(device))
-    }
-
-    /// Fails for a card that Ferrox cannot use.
-    pub fn target(self, libraries: Libraries) -> Result<Target> {
-        use CUdevice_attribute::*;
-        let name = self.name()?;
-        let capability = Capability {
-            major: self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
-            minor: self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-        };
-        if capability < OLDEST_CARD {
-            return Err(Error::unavailable(format!("{name} is too old: it is {capability}, below {OLDEST_CARD}")));
-        }
-        if self.attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? == 0 {
-            return Err(Error::unavailable(format!("the driver offers no memory pools on {name}")));
-        }
-        let memory_hz = f64::from(self.attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?) * 1e3;
-        let bus_bytes = f64::from(self.attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?) / 8.0;
-        let target = Target {
-            name,
-            architecture: Architecture::Gpu(capability),
-            processors: self.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
-            clock_hz: f64::from(self.attribute(CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?) * 1e3,
-            // Data moves on both edges of the clock.
-            bandwidth: 2.0 * memory_hz * bus_bytes,
-            last_level_cache_bytes: self.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize,
-            libraries,
-            op_costs: Default::default(),
-        };
-        Ok(target.with_configured_op_profiles()?)
-    }
-
-    pub fn memory_bytes(self) -> Result<usize> {
-        let mut bytes = 0;
-        // SAFETY: the driver writes one size.
-        unsafe { cuda!(cuDeviceTotalMem_v2(&mut bytes, self.0)) }?;
-        Ok(bytes)
-    }
-
-    fn name(self) -> Result<String> {
-        let mut name = [0u8; 256];
-        // SAFETY: the driver writes no more than the length that it is given.
-        unsafe { cuda!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, self.0)) }?;
-        Ok(text_before_nul(&name))
-    }
-
-    fn attribute(self, attribute: CUdevice_attribute) -> Result<u32> {
-        let mut value = 0;
-        // SAFETY: the driver writes one integer.
-        unsafe { cuda!(cuDeviceGetAttribute(&mut value, attribute, self.0)) }?;
-        Ok(value as u32)
-    }
 }
 
 fn text_before_nul(bytes: &[u8]) -> String {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUevent_st, CUresult, CUstream, CUstream_flags, CUstream_st};
 use ferrox_runtime::{Error, Result};
 
+use super::context::waits_block;
 use super::{Handle, check, cuda, log_failure};
 use crate::shutdown;
 
@@ -90,8 +91,10 @@ impl Event {
     }
 
     fn with_flags(flags: CUevent_flags) -> Result<Self> {
+        // Whatever the context's flags say, a wait for an event spins unless the event says otherwise.
+        let flags = flags as u32 | if waits_block() { CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32 } else { 0 };
         // SAFETY: the driver writes one handle.
-        Handle::from_call(|handle| unsafe { cuda!(cuEventCreate(handle, flags as u32)) }).map(Self)
+        Handle::from_call(|handle| unsafe { cuda!(cuEventCreate(handle, flags)) }).map(Self)
     }
 
     pub fn poll(&self) -> Option<Result<()>> {
@@ -114,11 +117,11 @@ impl Event {
         type Elapsed = unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> CUresult;
         let mut milliseconds = 0.0;
         // SAFETY: that is the function's type, both handles are live, and it writes one float.
-        let status = unsafe {
+        shutdown::guarded(|| unsafe {
             let elapsed = sys::culib().get::<Elapsed>(b"cuEventElapsedTime");
-            elapsed.map_err(|error| Error::unavailable(error.to_string()))?(&mut milliseconds, start.0.0, self.0.0)
-        };
-        check(status, "cuEventElapsedTime")?;
+            let elapsed = elapsed.map_err(|error| Error::unavailable(error.to_string()))?;
+            check(elapsed(&mut milliseconds, start.0.0, self.0.0), "cuEventElapsedTime")
+        })?;
         Ok(Duration::from_secs_f64(f64::from(milliseconds.max(0.0)) / 1e3))
     }
 }

@@ -1,30 +1,16 @@
 //! cuBLASLt's functions, loaded from a chosen file: `cudarc` would search for one by its own rules.
 
+#![expect(unsafe_code, reason = "calls cuBLASLt")]
+
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::Path;
 
 use cudarc::cublaslt::sys::*;
 use cudarc::driver::sys::CUstream;
 use ferrox_runtime::{Error, ErrorKind, Result};
-use libloading::Library;
 
 use crate::driver::Handle;
-use crate::{libraries, shutdown};
-
-macro_rules! functions {
-    ($($field:ident = $symbol:ident($($parameter:ty),*) -> $result:ty;)*) => {
-        pub struct Functions {
-            $(pub $field: unsafe extern "C" fn($($parameter),*) -> $result,)*
-        }
-
-        impl Functions {
-            fn find(library: &'static Library) -> Result<Self, libloading::Error> {
-                // SAFETY: the types are those of cuBLASLt 12 and 13, and the library is never unloaded.
-                unsafe { Ok(Self { $($field: *library.get(stringify!($symbol))?,)* }) }
-            }
-        }
-    };
-}
+use crate::libraries::functions;
 
 functions! {
     create = cublasLtCreate(*mut cublasLtHandle_t) -> u32;
@@ -49,7 +35,6 @@ functions! {
         cublasLtMatrixLayout_t, cublasLtMatrixLayout_t, cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
         cublasLtMatmulPreference_t, c_int, *mut cublasLtMatmulHeuristicResult_t, *mut c_int
     ) -> u32;
-    // Device addresses are given as u64, which is passed as a pointer is.
     multiply = cublasLtMatmul(
         cublasLtHandle_t, cublasLtMatmulDesc_t,
         *const c_void, u64, cublasLtMatrixLayout_t, u64, cublasLtMatrixLayout_t,
@@ -66,9 +51,7 @@ pub struct Api {
 
 impl Api {
     pub fn load(path: &Path) -> Result<Self> {
-        let library = libraries::open(path)?;
-        shutdown::install();
-        let functions = Functions::find(library).map_err(|error| libraries::unusable(path, &error))?;
+        let functions = Functions::load(path)?;
         // SAFETY: the library writes one handle.
         let handle = Handle::from_call(|handle| functions.check(unsafe { (functions.create)(handle) }))?;
         Ok(Self { functions, handle })

@@ -9,8 +9,8 @@ use std::sync::{Arc, OnceLock};
 use ferrox_ir::{ElementType, Precision};
 use ferrox_program::Gemm;
 use ferrox_runtime::{Error, Result};
+use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 
 use self::api::Api;
 pub use self::plan::Plan;
@@ -18,22 +18,20 @@ use crate::driver::graph::Graph;
 use crate::driver::stream::Stream;
 use crate::executor::{Gpu, spawn};
 use crate::memory::Block;
+use crate::plans::PlanCache;
 use crate::shutdown;
 
 /// What NVIDIA recommends for Hopper. Products run one at a time, so one workspace serves them all.
 const WORKSPACE_BYTES: usize = 32 << 20;
-/// Programs keep their own plans, so forgetting these costs only a new search.
 const CACHED_PLANS: usize = 4096;
 
 /// The left operand, the right one and the result.
 pub type Addresses = [u64; 3];
 
-type SharedPlan = Arc<OnceLock<Result<Arc<Plan>>>>;
-
 pub struct GemmLibrary {
     path: Option<PathBuf>,
-    api: OnceLock<Result<Api>>,
-    plans: Mutex<FxHashMap<Gemm, SharedPlan>>,
+    api: OnceCell<Api>,
+    plans: PlanCache<Gemm, Plan>,
     workspace: OnceLock<Block>,
     capturing: Mutex<Stream>,
 }
@@ -41,7 +39,13 @@ pub struct GemmLibrary {
 impl GemmLibrary {
     pub fn new(path: Option<PathBuf>) -> Result<Self> {
         let capturing = Mutex::new(Stream::new()?);
-        Ok(Self { path, api: OnceLock::new(), plans: Mutex::default(), workspace: OnceLock::new(), capturing })
+        Ok(Self {
+            path,
+            api: OnceCell::new(),
+            plans: PlanCache::new(CACHED_PLANS),
+            workspace: OnceLock::new(),
+            capturing,
+        })
     }
 
     /// Starts to load the library, and the families of kernels that most programs need: each takes tens of
@@ -66,16 +70,9 @@ impl GemmLibrary {
 
     /// Finds the plan, or waits for the thread that is making it.
     pub fn plan(&'static self, gpu: &Gpu, gemm: &Gemm) -> Result<Arc<Plan>> {
-        let mut plans = self.plans.lock();
-        if plans.len() >= CACHED_PLANS {
-            plans.clear();
-        }
-        let shared = plans.entry(*gemm).or_default().clone();
-        drop(plans);
-        shared.get_or_init(|| self.make_plan(gpu, gemm)).clone().map_err(|error| {
-            self.plans.lock().remove(gemm);
-            error.within(format_args!("the product {gemm}"))
-        })
+        self.plans
+            .get(gemm, || self.make_plan(gpu, gemm))
+            .map_err(|error| error.within(format_args!("the product {gemm}")))
     }
 
     pub fn run(&self, gpu: &'static Gpu, plan: &Plan, addresses: Addresses) -> Result<()> {
@@ -90,22 +87,24 @@ impl GemmLibrary {
         Graph::capture(&mut self.capturing.lock(), |stream| plan.issue(stream, addresses, workspace))
     }
 
-    fn make_plan(&'static self, gpu: &Gpu, gemm: &Gemm) -> Result<Arc<Plan>> {
+    fn make_plan(&'static self, gpu: &Gpu, gemm: &Gemm) -> Result<Plan> {
         let _active = gpu.context.activate()?;
         let api = self.api()?;
         let _span = tracing::debug_span!("plan a product", %gemm).entered();
-        let plan = shutdown::guarded(|| Plan::new(api, gemm, WORKSPACE_BYTES))?;
+        // Before Ampere there is no TF32 to ask for.
+        let precision = if gpu.target.has_tensor_cores() { gemm.precision } else { Precision::Highest };
+        let plan = shutdown::guarded(|| Plan::new(api, &Gemm { precision, ..*gemm }, WORKSPACE_BYTES))?;
         // The library loads a kernel when it is first issued. Capturing does that now, beside the assembly of the
         // program's own kernels; the graph never runs, so any addresses will do.
         let _ = self.capture_at(&plan, [1 << 40, 2 << 40, 3 << 40], 4 << 40);
-        Ok(Arc::new(plan))
+        Ok(plan)
     }
 
     fn api(&self) -> Result<&Api> {
         let missing = "cuBLASLt was not found: install nvidia-cublas, or list its directory in FERROX_LIBRARY_PATH";
         let path = self.path.as_ref().ok_or_else(|| Error::unavailable(missing))?;
         let load = || tracing::debug_span!("load cuBLASLt").in_scope(|| shutdown::guarded(|| Api::load(path)));
-        self.api.get_or_init(load).as_ref().map_err(Clone::clone)
+        self.api.get_or_try_init(load)
     }
 
     fn workspace(&self, gpu: &'static Gpu, plan: &Plan) -> Result<u64> {

@@ -2,6 +2,8 @@
 //!
 //! The library is column-major, so it is asked for the transposed result: the right operand is its A, the left its B.
 
+#![expect(unsafe_code, reason = "calls cuBLASLt")]
+
 use std::ffi::c_void;
 use std::{mem, ptr};
 
@@ -176,7 +178,7 @@ impl<T> Descriptor<T> {
 impl<T> Drop for Descriptor<T> {
     fn drop(&mut self) {
         // SAFETY: the descriptor is live, and work in flight does not use it.
-        unsafe { (self.destroy)(self.raw()) };
+        drop(shutdown::guarded(|| Ok(unsafe { (self.destroy)(self.raw()) })));
     }
 }
 

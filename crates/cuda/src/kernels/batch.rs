@@ -19,13 +19,18 @@ const ENTRY: &str = ".visible .entry ";
 pub struct Source {
     pub name: String,
     pub ptx: Arc<str>,
-    /// What each launch is given. A kernel that takes any has a header of another kind.
+    /// What each launch is given.
     pub shared_bytes: u32,
 }
 
 impl Source {
     pub fn new(kernel: &CompiledKernel, ptx: &str) -> Self {
         Self { name: kernel.ir.name.clone(), ptx: ptx.into(), shared_bytes: kernel.ir.dynamic_shared_bytes() as u32 }
+    }
+
+    /// All that precedes the entry, which kernels must agree on to share a module.
+    fn header(&self) -> &str {
+        self.ptx.split_once(ENTRY).map_or("", |(header, _)| header)
     }
 }
 
@@ -44,9 +49,9 @@ struct Loaded {
 }
 
 /// At most `threads` batches for each kind of header.
-pub fn share_out(sources: Vec<Source>, threads: usize) -> Vec<Vec<Source>> {
-    let (tiled, plain) = sources.into_iter().partition(|source| source.shared_bytes > 0);
-    [tiled, plain].into_iter().flat_map(|sources| balance(sources, threads)).collect()
+pub fn share_out(mut sources: Vec<Source>, threads: usize) -> Vec<Vec<Source>> {
+    sources.sort_by(|a, b| b.header().cmp(a.header()));
+    sources.chunk_by(|a, b| a.header() == b.header()).flat_map(|alike| balance(alike.to_vec(), threads)).collect()
 }
 
 /// At most `threads` batches, of about equal length.
@@ -88,10 +93,6 @@ impl Batch {
 
     pub fn sources(&self) -> &[Source] {
         &self.sources
-    }
-
-    pub fn has_failed(&self) -> bool {
-        matches!(self.loaded.get(), Some(Err(_)))
     }
 
     /// Loads the batch, or waits for the thread that is doing so.
@@ -171,6 +172,12 @@ mod tests {
         assert_eq!(entry_names(&sources).collect::<Vec<_>>(), ["f", "g", "f$2"]);
         assert_eq!(module, format!("h\n{ENTRY}f() {{1}}\n{ENTRY}g() {{2}}\n{ENTRY}f$2() {{3}}"));
         assert!(merge(&[source("h", "f", ""), source("other", "g", "")]).is_err());
+    }
+
+    #[test]
+    fn kernels_with_different_headers_never_share_a_batch() {
+        let batches = share_out(["a", "b", "c", "a"].map(|header| source(header, "f", "")).to_vec(), 1);
+        assert!(batches.len() == 3 && batches.iter().all(|batch| merge(batch).is_ok()));
     }
 
     #[test]

@@ -6,11 +6,12 @@ mod disk;
 
 use std::collections::{HashMap, HashSet};
 use std::mem;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use ferrox_program::CompiledKernel;
 use ferrox_runtime::{Error, Result};
 use itertools::Itertools;
+use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
@@ -44,8 +45,9 @@ struct Generations {
 pub struct Kernel {
     batch: Arc<Batch>,
     index: usize,
-    /// A second try if the batch fails, so that an error belongs to the kernel that caused it.
-    alone: OnceLock<Batch>,
+    /// A second try if the batch fails, so that an error belongs to the kernel that caused it. A failure is not kept,
+    /// since it may be a lack of memory.
+    alone: OnceCell<Batch>,
 }
 
 impl KernelCache {
@@ -98,7 +100,7 @@ impl KernelCache {
         let batch = Arc::new(batch);
         let new = batch.sources().iter().positions(|source| !generations.renew(&source.ptx)).collect_vec();
         for &index in &new {
-            generations.insert(Arc::new(Kernel { batch: batch.clone(), index, alone: OnceLock::new() }));
+            generations.insert(Arc::new(Kernel { batch: batch.clone(), index, alone: OnceCell::new() }));
         }
         if !new.is_empty() {
             self.assemblers.spawn_fifo(background::counted(move || drop(batch.functions())));
@@ -107,12 +109,12 @@ impl KernelCache {
 }
 
 impl Generations {
-    /// Whether the kernel is there, in which case it is now young. One that failed, perhaps for lack of memory, is not.
+    /// Whether the kernel is there, in which case it is now young.
     fn renew(&mut self, ptx: &str) -> bool {
         if let Some(kernel) = self.old.remove(ptx) {
             self.insert(kernel);
         }
-        self.young.get(ptx).is_some_and(|kernel| !kernel.alone.get().is_some_and(Batch::has_failed))
+        self.young.contains_key(ptx)
     }
 
     fn insert(&mut self, kernel: Arc<Kernel>) {
@@ -127,7 +129,11 @@ impl Kernel {
         if let Ok(functions) = self.batch.functions() {
             return Ok(functions[self.index]);
         }
-        let functions = self.alone.get_or_init(|| self.batch.only(self.index)).functions();
+        let load = || {
+            let alone = self.batch.only(self.index);
+            alone.functions().map(drop).map(|()| alone)
+        };
+        let functions = self.alone.get_or_try_init(load).and_then(Batch::functions);
         functions.map(|functions| functions[0]).map_err(|error| error.within(format!("kernel {}", self.source().name)))
     }
 

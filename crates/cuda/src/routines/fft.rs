@@ -1,5 +1,7 @@
 //! Fourier transforms through cuFFT.
 
+#![expect(unsafe_code, reason = "calls cuFFT")]
+
 use std::ffi::c_int;
 use std::path::Path;
 use std::ptr;
@@ -10,6 +12,7 @@ use rustc_hash::FxHashMap;
 
 use super::Array;
 use super::shared_object::{SharedObject, call};
+use crate::driver::log_failure;
 use crate::driver::memory::copy;
 use crate::executor::Gpu;
 use crate::memory::Block;
@@ -34,6 +37,7 @@ impl Cufft {
             2 => (ErrorKind::OutOfMemory, "out of memory"),
             6 => (ErrorKind::DeviceFault, "a kernel failed"),
             8 | 14 | 16 => (ErrorKind::Unimplemented, "this size is not supported"),
+            17 => (ErrorKind::Unavailable, "a library that cuFFT needs is missing"),
             _ => (ErrorKind::Internal, "the call failed"),
         };
         Ok(Self { library: SharedObject::load(path, describe)?, plans: FxHashMap::default() })
@@ -72,7 +76,8 @@ impl Cufft {
         if self.plans.len() >= CACHED_PLANS {
             gpu.stream.synchronize()?;
             // SAFETY: the plans are live, and no work uses them.
-            self.plans.drain().try_for_each(|(_, plan)| unsafe { call!(library, "cufftDestroy", plan.handle) })?;
+            let destroy = |(_, plan): (Fft, Plan)| unsafe { call!(library, "cufftDestroy", plan.handle) };
+            self.plans.drain().map(destroy).for_each(log_failure);
         }
         let mut lengths: Vec<i64> = fft.lengths.iter().map(|&length| length as i64).collect();
         let (rank, lengths, dense) = (lengths.len() as c_int, lengths.as_mut_ptr(), ptr::null_mut::<i64>());

@@ -1,11 +1,13 @@
 //! A library whose functions are called by name, since most come in one for each element type.
 
+#![expect(unsafe_code, reason = "loads libraries")]
+
 use std::path::Path;
 
 use ferrox_runtime::{Error, ErrorKind, Result};
 use libloading::Library;
 
-use crate::{libraries, shutdown};
+use crate::libraries;
 
 /// Calls a function that returns a status. Its C type is taken from the arguments, so each must have exactly the type
 /// of its parameter, except that a device address is a `u64`, which is passed as a pointer is.
@@ -28,9 +30,7 @@ pub struct SharedObject {
 
 impl SharedObject {
     pub fn load(path: &Path, describe: fn(&str, i32) -> (ErrorKind, &'static str)) -> Result<Self> {
-        let library = libraries::open(path)?;
-        shutdown::install();
-        Ok(Self { library, describe })
+        Ok(Self { library: libraries::open(path)?, describe })
     }
 
     pub fn has(&self, name: &str) -> bool {

@@ -30,7 +30,7 @@ fn a_donated_argument_is_overwritten_only_if_nothing_else_has_it() {
 #[test]
 #[ignore = "needs a GPU"]
 fn running_out_of_memory_is_an_error_at_once_and_does_no_harm() {
-    let capacity = device().memory_stats().bytes_limit.unwrap();
+    let capacity = device().memory_stats().bytes_limit;
     let with_arena = |bytes| {
         let mut plan = Plan::new();
         let (output, arena) = (plan.result(integers(1)), plan.temporary(bytes));

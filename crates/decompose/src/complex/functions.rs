@@ -3,9 +3,8 @@
 use std::f64::consts::LN_2;
 use std::ops::{Add, Mul, Neg, Sub};
 
+use ferrox_ir::formula::Expr;
 use ferrox_ir::{BinaryOp, Direction, ElementType, UnaryOp};
-
-use crate::formula::Expr;
 
 const INFINITY: f64 = f64::INFINITY;
 

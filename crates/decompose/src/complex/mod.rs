@@ -5,13 +5,13 @@ mod functions;
 use std::sync::Arc;
 
 use cranelift_entity::EntityRef;
+use ferrox_ir::formula::{formula, formulas};
 use ferrox_ir::{BinaryOp, Builder, Dot, ElementType, Graph, Literal, Monoid, Node, Op, TensorType};
 use ferrox_ir::{UnaryOp, Value, Values};
 use itertools::Itertools;
 use smallvec::{SmallVec, smallvec};
 
 use self::functions::Complex;
-use crate::formula::{formula, formulas};
 use crate::{bitcast, touches_complex};
 
 /// What a value has become: itself, or its real and imaginary parts.

@@ -2,10 +2,10 @@
 //!
 //! A sweep is a tournament among the columns: in each round every one is rotated with a partner, all at once.
 
+use ferrox_ir::formula::Expr;
 use ferrox_ir::{BinaryOp, ElementType};
 
-use super::matrix::{COLUMNS, ROWS, iterate, repeat_beyond};
-use crate::formula::Expr;
+use super::matrix::{COLUMNS, Matrices, ROWS, iterate, repeat_beyond};
 use crate::shorthand::Shorthand;
 
 /// Convergence is quadratic, and takes about ten.

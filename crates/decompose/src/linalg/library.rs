@@ -1,8 +1,9 @@
 //! Which factorisations go to the solver library, and the calls to it.
 
+use ferrox_ir::formula::Expr;
 use ferrox_ir::{Library, Method, Routine, Solver};
 
-use crate::formula::Expr;
+use super::matrix::Matrices;
 use crate::{Options, routine};
 
 /// Up to this rank the generated steps are written out, fuse with their neighbours, and load no library.

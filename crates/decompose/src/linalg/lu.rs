@@ -1,12 +1,12 @@
 //! Elimination with partial pivoting.
 
+use ferrox_ir::formula::{Expr, formula};
 use ferrox_ir::{ElementType, Method, Op};
 use smallvec::smallvec;
 
 use super::library;
-use super::matrix::{COLUMNS, ROWS, repeat};
+use super::matrix::{COLUMNS, Matrices, ROWS, repeat};
 use crate::Options;
-use crate::formula::{Expr, formula};
 use crate::shorthand::scalar_region;
 
 /// Up to this many exchanges are written out.

@@ -4,9 +4,10 @@
 use std::array::from_fn;
 use std::sync::Arc;
 
+use easy_ext::ext;
+use ferrox_ir::formula::{Expr, formula_list};
 use ferrox_ir::{BinaryOp, Builder, ElementType, Literal, Op, UnaryOp, Value};
 
-use crate::formula::{Expr, formula_list};
 use crate::shorthand::Shorthand;
 
 pub(super) const ROWS: usize = 1;
@@ -15,56 +16,60 @@ pub(super) const COLUMNS: usize = 2;
 /// Up to this many steps are cheaper written out than looped over.
 const UNROLLED: usize = 8;
 
-impl Expr<'_> {
-    pub(super) fn shape(self) -> [usize; 3] {
+#[ext(Matrices)]
+pub(super) impl Expr<'_>
+where
+    Self: Sized,
+{
+    fn shape(self) -> [usize; 3] {
         from_fn(|axis| self.dims()[axis])
     }
 
     /// The index of each row or column, in an array that spans only that axis.
-    pub(super) fn indices(self, axis: usize) -> Self {
+    fn indices(self, axis: usize) -> Self {
         self.counting(axis, self.shape()[axis])
     }
 
-    pub(super) fn counting(self, axis: usize, count: usize) -> Self {
+    fn counting(self, axis: usize, count: usize) -> Self {
         let dims: [usize; 3] = from_fn(|other| if other == axis { count } else { 1 });
         self.build(|b| b.iota(ElementType::I32, &dims, axis))
     }
 
     /// As many matrices as these, of another size and filled with `number`.
-    pub(super) fn filled(self, element: ElementType, rows: usize, columns: usize, number: f64) -> Self {
+    fn filled(self, element: ElementType, rows: usize, columns: usize, number: f64) -> Self {
         let batch = self.shape()[0];
         self.build(|b| b.filled(Literal::scalar(element, number), &[batch, rows, columns]))
     }
 
-    pub(super) fn identity(self, rows: usize, columns: usize) -> Self {
+    fn identity(self, rows: usize, columns: usize) -> Self {
         let ones = self.filled(self.element(), rows, columns, 1.0);
         ones.indices(ROWS).eq(ones.indices(COLUMNS)).select(ones, 0)
     }
 
     /// The row or column at the s32 scalar `index`.
-    pub(super) fn at(self, axis: usize, index: Self) -> Self {
+    fn at(self, axis: usize, index: Self) -> Self {
         self.build(|b| b.slice_from(self.value(), axis, index.value(), 1))
     }
 
-    pub(super) fn part(self, axis: usize, start: usize, limit: usize) -> Self {
+    fn part(self, axis: usize, start: usize, limit: usize) -> Self {
         self.build(|b| b.slice_axis(self.value(), axis, start, limit))
     }
 
     /// With zeros before and after.
-    pub(super) fn padded(self, axis: usize, low: usize, high: usize) -> Self {
+    fn padded(self, axis: usize, low: usize, high: usize) -> Self {
         self.build(|b| {
             let zero = b.zero(b.element(self.value()));
             b.pad_axis(self.value(), zero, axis, low, high)
         })
     }
 
-    pub(super) fn joined(parts: &[Self], axis: usize) -> Self {
+    fn joined(parts: &[Self], axis: usize) -> Self {
         let values: Vec<_> = parts.iter().map(|part| part.value()).collect();
         parts[0].build(|b| b.concatenate(&values, axis))
     }
 
     /// The rows that a column of `indices` names, or the columns that a row names.
-    pub(super) fn picked(self, axis: usize, indices: Self) -> Self {
+    fn picked(self, axis: usize, indices: Self) -> Self {
         if axis == COLUMNS {
             return self.transposed().picked(ROWS, indices.transposed()).transposed();
         }
@@ -75,70 +80,66 @@ impl Expr<'_> {
         self.build(|b| b.take(source.value(), offsets.value()))
     }
 
-    pub(super) fn reshaped(self, dims: &[usize]) -> Self {
+    fn reshaped(self, dims: &[usize]) -> Self {
         self.build(|b| b.reshape(self.value(), dims))
     }
 
-    pub(super) fn transposed(self) -> Self {
+    fn transposed(self) -> Self {
         self.build(|b| b.transpose(self.value(), &[0, 2, 1]))
     }
 
-    pub(super) fn conjugate(self) -> Self {
+    fn conjugate(self) -> Self {
         self.build(|b| b.conjugate(self.value()))
     }
 
-    pub(super) fn adjoint(self) -> Self {
+    fn adjoint(self) -> Self {
         self.transposed().conjugate()
     }
 
-    pub(super) fn re(self) -> Self {
+    fn re(self) -> Self {
         self.build(|b| b.real(self.value()))
     }
 
     /// `None` for real numbers.
-    pub(super) fn im(self) -> Option<Self> {
+    fn im(self) -> Option<Self> {
         self.element().is_complex().then(|| self.build(|b| b.unary(UnaryOp::Imag, self.value())))
     }
 
-    pub(super) fn with_im(self, im: Self) -> Self {
-        self.build(|b| b.binary(BinaryOp::Complex, self.value(), im.value()))
-    }
-
     /// The greater magnitude of the two parts, which neither overflows nor underflows.
-    pub(super) fn magnitude(self) -> Self {
+    fn magnitude(self) -> Self {
         self.im().map_or(self.re().abs(), |im| self.re().abs().max(im.abs()))
     }
 
-    pub(super) fn squared_abs(self) -> Self {
+    fn squared_abs(self) -> Self {
         let squared = self.re() * self.re();
         self.im().map_or(squared, |im| squared + im * im)
     }
 
     /// Leaves each of `axes` with one element.
-    pub(super) fn reduced(self, op: BinaryOp, axes: &[usize]) -> Self {
+    fn reduced(self, op: BinaryOp, axes: &[usize]) -> Self {
         let dims: [usize; 3] = from_fn(|axis| if axes.contains(&axis) { 1 } else { self.shape()[axis] });
         self.build(|b| b.reduce(op, self.value(), axes)).reshaped(&dims)
     }
 
-    pub(super) fn sum(self, axis: usize) -> Self {
+    fn sum(self, axis: usize) -> Self {
         self.reduced(BinaryOp::Add, &[axis])
     }
 
     /// The first index of the greatest real number along `axis`, or the last of all if one is NaN.
-    pub(super) fn greatest_at(self, axis: usize) -> Self {
+    fn greatest_at(self, axis: usize) -> Self {
         let is_greatest = self.eq(self.reduced(BinaryOp::Max, &[axis]));
         is_greatest.select(self.indices(axis), self.shape()[axis] - 1).reduced(BinaryOp::Min, &[axis])
     }
 
     /// The length of each column, whose numbers must be moderate.
-    pub(super) fn lengths(self) -> Self {
+    fn lengths(self) -> Self {
         self.squared_abs().sum(ROWS).sqrt()
     }
 
     /// NaN in both parts unless `sound`.
-    pub(super) fn or_nan(self, sound: Self) -> Self {
+    fn or_nan(self, sound: Self) -> Self {
         let nan = self.re().like(f64::NAN);
-        sound.select(self, if self.element().is_complex() { nan.with_im(nan) } else { nan })
+        sound.select(self, if self.element().is_complex() { nan.complex(nan) } else { nan })
     }
 }
 

@@ -9,11 +9,11 @@ mod spectral;
 mod triangular;
 mod tridiagonal;
 
+use ferrox_ir::formula::formula_list;
 use ferrox_ir::{Builder, Linalg, Op, Value, Values};
 
 pub(crate) use self::triangular::{cholesky, triangular_solve};
 use crate::Options;
-use crate::formula::formula_list;
 use crate::shorthand::product;
 
 pub(crate) fn expand(b: &mut Builder, op: Linalg, operands: &[Value], options: &Options) -> Values {

@@ -1,11 +1,11 @@
 //! QR factors in LAPACK's form, where each reflector is `I - scale v v*` and R has a real diagonal.
 
+use ferrox_ir::formula::Expr;
 use ferrox_ir::{BinaryOp, Method};
 
 use super::library;
-use super::matrix::{COLUMNS, ROWS, repeat};
+use super::matrix::{COLUMNS, Matrices, ROWS, repeat};
 use crate::Options;
-use crate::formula::Expr;
 
 /// R with the reflectors below it, and a row of their scales.
 pub(super) fn factor<'a>(matrix: Expr<'a>, options: &Options) -> [Expr<'a>; 2] {

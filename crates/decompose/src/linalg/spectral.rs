@@ -1,11 +1,11 @@
 //! Eigenvalues and singular values. No iteration meets a huge, tiny or non-finite matrix: see [`Moderate`].
 
+use ferrox_ir::formula::Expr;
 use ferrox_ir::{BinaryOp, ElementType, Literal, Method, SingularVectors};
 
-use super::matrix::{COLUMNS, ROWS, repeat};
+use super::matrix::{COLUMNS, Matrices, ROWS, repeat};
 use super::{jacobi, library, qr};
 use crate::Options;
-use crate::formula::Expr;
 
 /// A matrix divided by a power of two, so that its greatest number is near one; or zero, if it was not finite.
 struct Moderate<'a> {
@@ -119,7 +119,7 @@ fn unpacked<'a>(vectors: Expr<'a>, values: Expr<'a>) -> Expr<'a> {
     let size = vectors.shape()[COLUMNS];
     let padded = vectors.padded(COLUMNS, 1, 1);
     let (before, after) = (padded.part(COLUMNS, 0, size), padded.part(COLUMNS, 2, size + 2));
-    im.lt(0).select(before, vectors).with_im(im.lt(0).select(-vectors, im.gt(0).select(after, 0)))
+    im.lt(0).select(before, vectors).complex(im.lt(0).select(-vectors, im.gt(0).select(after, 0)))
 }
 
 /// Columns of length one whose greatest number is real, as LAPACK gives them.

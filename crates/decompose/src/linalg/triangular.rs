@@ -3,12 +3,12 @@
 //! Both come down to lower triangles, `[batch, n, n]`. A block is eliminated one column at a time by elementwise ops,
 //! and blocks are joined by products. Shapes are static, so each step masks what it does not reach.
 
+use ferrox_ir::formula::{formula, formula_list};
 use ferrox_ir::{BinaryOp, Builder, Direction, ElementType, Method, Op, Transposition, TriangularSolve, Value};
 
 use super::library;
-use super::matrix::{COLUMNS, ROWS};
+use super::matrix::{COLUMNS, Matrices, ROWS};
 use crate::Options;
-use crate::formula::{formula, formula_list};
 use crate::shorthand::{Shorthand, product};
 
 /// Wider blocks make larger products, but more elementwise work and less accurate inverses.

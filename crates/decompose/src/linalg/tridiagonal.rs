@@ -4,10 +4,10 @@
 //! pair from two of them, which leaves a system of the same form and half the size. Since only rotations are used, this
 //! is stable for any matrix, where plain cyclic reduction needs a dominant diagonal.
 
+use ferrox_ir::formula::Expr;
 use ferrox_ir::{Op, PadAxis};
 
-use super::matrix::{COLUMNS, ROWS};
-use crate::formula::Expr;
+use super::matrix::{COLUMNS, Matrices, ROWS};
 use crate::shorthand::Shorthand;
 
 /// The diagonals are rows.

@@ -4,12 +4,12 @@ mod rows;
 mod segments;
 mod single;
 
+use ferrox_ir::formula::formula;
 use ferrox_ir::{Builder, Dims, ElementType, Indexing, Literal, Op, Region, Value, Values, other_axes};
 use itertools::Itertools;
 
 use self::rows::Rows;
 use crate::Options;
-use crate::formula::formula;
 use crate::reduce::accumulating;
 use crate::shorthand::product;
 

@@ -3,11 +3,11 @@
 //! The columns are the axes along which every window starts at zero, so two rows of updates hit either the same
 //! elements or none in common. Along the other axes, where windows may partly overlap, each element is its own row.
 
+use ferrox_ir::formula::formula;
 use ferrox_ir::{BinaryOp, Builder, Dims, ElementType, Literal, Value, Values, row_major_strides};
 use itertools::Itertools;
 
 use super::{Scatter, offset_type};
-use crate::formula::formula;
 use crate::shorthand::product;
 
 pub(super) struct Rows {

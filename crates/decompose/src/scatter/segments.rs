@@ -1,14 +1,16 @@
 //! Scatters whose updates may collide: a stable sort brings each row's updates together, and they are folded in order.
 
-use ferrox_ir::{BinaryOp, Builder, Direction, ElementType, Literal, Monoid, Op, Region, Value, Values};
+use ferrox_ir::formula::{formula, formulas};
+use ferrox_ir::{
+    BinaryOp, Builder, Direction, ElementType, Literal, Monoid, Op, Region, Value, Values, inverse_permutation,
+};
 use itertools::Itertools;
 use smallvec::smallvec;
 
 use super::{Rows, Scatter, update};
 use crate::Options;
-use crate::formula::{formula, formulas};
 use crate::reduce::accumulating;
-use crate::shorthand::{Shorthand, inverse_permutation, scalar_region};
+use crate::shorthand::{Shorthand, scalar_region};
 
 /// A long run of one key is folded in pieces of this many rows, side by side.
 const PIECE: usize = 64;

@@ -12,7 +12,7 @@ pub use self::analysis::{Costs, Footprint};
 pub use self::cluster::Cluster;
 pub use self::team::{Call, Team, for_one_device, partitioning};
 pub use crate::api_trace::OpenTrace;
-pub use crate::client::{client_on_cards, first_device};
+pub use crate::client::{client_on_cards, first_device, host_device};
 use crate::device::canonical;
 pub use crate::device_time::start as start_device_time;
 pub use crate::error::catch_panic;
@@ -27,6 +27,7 @@ pub use ferrox_runtime::ForeignAddress;
 pub use ferrox_runtime::cluster::Store;
 pub use ferrox_runtime::communicator::Connector;
 pub use ferrox_runtime::device_time::Scope as TimeScope;
+pub use ferrox_runtime::fork::is_child as is_forked_child;
 pub use ferrox_runtime::profile::Profiler;
 pub use ferrox_stablehlo::VERSION as STABLEHLO_VERSION;
 

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use ferrox_ir::{Literal, Module};
 use ferrox_runtime::Device;
+use ferrox_target::Target;
 
 #[test]
 fn cpu_agrees_with_the_interpreter() {
@@ -18,6 +19,13 @@ fn cpu_agrees_with_the_interpreter() {
 #[test]
 fn the_simulated_gpu_agrees_with_the_interpreter() {
     check(&ferrox_sim::executor(0).unwrap(), 0..150);
+}
+
+#[test]
+fn other_simulated_cards_agree_with_the_interpreter() {
+    for (card, seeds) in [("sm_75", 150..180), ("sm_120", 180..210)] {
+        check(&ferrox_sim::executor_for(Target::named(card).unwrap(), 0).unwrap(), seeds);
+    }
 }
 
 #[test]

@@ -41,10 +41,7 @@ impl TypeError {
 
 pub(crate) fn infer(graph: &Graph, op: &Op, operands: &[Value]) -> Result<Types, TypeError> {
     let types: SmallVec<[&TensorType; 4]> = operands.iter().map(|&value| graph.ty(value)).collect();
-    let within_limits = |results: Types| {
-        ensure!(results.iter().all(TensorType::is_within_limits), "the result has too many axes or elements");
-        Ok(results)
-    };
+    let within_limits = |results: Types| results.iter().find_map(TensorType::excess).map_or(Ok(results), Err);
     results(op, &types).and_then(within_limits).map_err(|reason| TypeError::new(graph, op, operands, reason))
 }
 

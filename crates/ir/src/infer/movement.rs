@@ -1,7 +1,7 @@
 //! Typing of the ops that move elements without computing any.
 
 use super::{Rule, check_axes, check_one_per_axis, exactly};
-use crate::{Dims, Indexing, Op, PadAxis, TensorType, WindowAxis, other_axes};
+use crate::{Dims, Indexing, MAX_ELEMENTS, Op, PadAxis, TensorType, WindowAxis, other_axes};
 
 pub(super) fn result(op: &Op, operands: &[&TensorType]) -> Rule<TensorType> {
     let (&operand, rest) = operands.split_first().ok_or("it needs an operand")?;
@@ -39,6 +39,7 @@ pub(super) fn result(op: &Op, operands: &[&TensorType]) -> Rule<TensorType> {
             let [_, filler] = exactly(operands)?;
             ensure!(*filler == TensorType::scalar(operand.element), "the filler must be a scalar of the same type");
             check_one_per_axis(axes.len(), operand)?;
+            axes.iter().zip(&operand.dims).try_for_each(|(axis, &size)| check_reach(axis, size))?;
             let sizes = axes.iter().zip(&operand.dims).map(|(axis, &size)| usize::try_from(axis.padded(size)));
             sizes.collect::<Result<_, _>>().map_err(|_| "a padded size is out of range")?
         }
@@ -68,7 +69,23 @@ pub(super) fn result(op: &Op, operands: &[&TensorType]) -> Rule<TensorType> {
 pub(super) fn window_positions(window: &[WindowAxis], dims: &[usize]) -> Rule<Dims> {
     ensure!(window.len() == dims.len(), "the window has {} axes, not {}", window.len(), dims.len());
     ensure!(window.iter().all(|axis| axis.stride > 0 && axis.dilation > 0), "strides and dilations must be positive");
+    for (axis, &size) in window.iter().zip(dims) {
+        check_reach(&axis.padding, size)?;
+        check_extent("a window or its stride", axis.size.saturating_mul(axis.dilation).max(axis.stride))?;
+    }
     Ok(window.iter().zip(dims).map(|(axis, &size)| axis.positions(size)).collect())
+}
+
+/// Indices run over what negative padding cuts off too, so a small result does not bound them.
+fn check_reach(axis: &PadAxis, size: usize) -> Rule<()> {
+    let dilated = size.max(1).saturating_mul(axis.interior.saturating_add(1));
+    let margins = axis.low.unsigned_abs().saturating_add(axis.high.unsigned_abs());
+    check_extent("a padded axis", dilated.saturating_add(margins as usize))
+}
+
+fn check_extent(what: &str, extent: usize) -> Rule<()> {
+    ensure!(extent <= MAX_ELEMENTS, "{what} spans more than the limit of 2^{} elements", MAX_ELEMENTS.ilog2());
+    Ok(())
 }
 
 fn check_fits(operand: &TensorType, sizes: &[usize]) -> Rule<()> {

@@ -2,6 +2,7 @@
 
 use ferrox_kernel::{Comparison, Reg, Statement, Type};
 use itertools::{Itertools, izip};
+use smallvec::smallvec;
 
 use super::{Held, Lanes, Mask};
 use crate::Error;
@@ -70,7 +71,7 @@ impl Lanes<'_> {
         match (self.uniformity.varies(variable), ty.is_float()) {
             (true, _) => self.parts(value, ty),
             (false, true) => self.parts(value, ty)[..1].into(),
-            (false, false) => [self.first(value)][..].into(),
+            (false, false) => smallvec![self.first(value)],
         }
     }
 

@@ -1,7 +1,7 @@
 //! Expressions, in the cheapest form that their operands allow.
 
 use ferrox_kernel::{Binary, Expr, Reg, Type, Unary};
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::{Held, Lanes};
 use crate::Error;
@@ -92,7 +92,7 @@ impl Lanes<'_> {
     ) -> Option<Values> {
         let scalars: Option<Values> = operands.iter().map(|&reg| self.in_scalar(reg)).collect();
         if let Some(scalars) = scalars.filter(|_| !needs_vectors) {
-            return Some([op(&mut self.b, &scalars)?][..].into());
+            return Some(smallvec![op(&mut self.b, &scalars)?]);
         }
         let count = if self.are_uniform(operands) { 1 } else { self.part_count(ty) };
         let all: SmallVec<[_; 3]> = operands.iter().map(|&reg| self.parts(reg, ty)).collect();
@@ -160,7 +160,7 @@ impl Lanes<'_> {
     fn convert(&mut self, reg: Reg, to: Type, signed: bool) -> Values {
         let from = self.ty(reg);
         if let Some(scalar) = self.in_scalar(reg).filter(|_| !from.is_float() && !to.is_float()) {
-            return [self.b.op(Op::Resize { signed }, to, &[scalar])][..].into();
+            return smallvec![self.b.op(Op::Resize { signed }, to, &[scalar])];
         }
         let (parts, is_uniform) = (self.parts(reg, from), self.are_uniform(&[reg]));
         self.b.convert(if is_uniform { &parts[..1] } else { &parts }, from, to, signed)

@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::program::Program;
-pub use self::thunk::{Kind, Sequential, Thunk};
+pub use self::thunk::{Kind, MAX_DEPTH, Sequential, Thunk};
 
 /// A message that describes no program.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -41,7 +41,7 @@ impl TryFrom<Type> for TensorType {
     fn try_from(Type { element, dims }: Type) -> Result<Self> {
         let dims = dims.into_iter().map(|size| size as usize).collect();
         let ty = Self { element: unpack(&element, "an element type")?, dims };
-        if ty.is_within_limits() { Ok(ty) } else { Err(Malformed(format!("{ty} is too large"))) }
+        ty.excess().map_or(Ok(ty), |excess| Err(Malformed(excess)))
     }
 }
 

@@ -2,10 +2,14 @@
 
 use std::sync::Arc;
 
+use prost::bytes::Bytes;
 use prost::{Message, Oneof};
 
 use super::{Malformed, Result, Type, pack, unpack};
 use crate::{SequentialThunk, ThunkInfo, ThunkKind};
+
+/// How deeply thunks may nest: well beyond the regions of any program that can be read.
+pub const MAX_DEPTH: usize = 1024;
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Thunk {
@@ -77,8 +81,9 @@ struct Slice {
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Sequential {
-    #[prost(message, repeated, tag = 1)]
-    pub thunks: Vec<Thunk>,
+    /// Each is a [`Thunk`], left encoded so that depth is bounded by [`MAX_DEPTH`] and not by `prost`'s lower limit.
+    #[prost(bytes = "bytes", repeated, tag = 1)]
+    thunks: Vec<Bytes>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -150,12 +155,13 @@ pub struct HostTransfer {
 
 impl SequentialThunk {
     pub fn to_proto(&self) -> Sequential {
-        Sequential { thunks: self.thunks.iter().map(crate::Thunk::to_proto).collect() }
+        Sequential { thunks: self.thunks.iter().map(|thunk| thunk.to_proto().encode_to_vec().into()).collect() }
     }
 
     /// Calls `deserialize` once for each child, in order, and stops at its first failure.
-    pub fn from_proto(proto: Sequential, deserialize: impl FnMut(Thunk) -> Result<crate::Thunk>) -> Result<Self> {
-        Ok(Self { thunks: proto.thunks.into_iter().map(deserialize).collect::<Result<_>>()? })
+    pub fn from_proto(proto: Sequential, mut deserialize: impl FnMut(Thunk) -> Result<crate::Thunk>) -> Result<Self> {
+        let child = |bytes| deserialize(Thunk::decode(bytes).map_err(|error| Malformed(error.to_string()))?);
+        Ok(Self { thunks: proto.thunks.into_iter().map(child).collect::<Result<_>>()? })
     }
 }
 
@@ -200,11 +206,18 @@ impl crate::Thunk {
         Thunk { info: (&self.info).into(), kind: Some(kind) }
     }
 
-    /// Whether the slices fit a buffer plan is for the runtime's prepare stage to check.
-    pub fn from_proto(Thunk { info, kind }: Thunk) -> Result<Self> {
+    /// Whether the slices fit a buffer plan is for [`crate::Program::check`] to say.
+    pub fn from_proto(proto: Thunk) -> Result<Self> {
+        Self::nested(proto, 0)
+    }
+
+    fn nested(Thunk { info, kind }: Thunk, depth: usize) -> Result<Self> {
+        if depth == MAX_DEPTH {
+            return Err(Malformed(format!("its thunks are nested more than {MAX_DEPTH} deep")));
+        }
         let malformed = |fault: &str| Malformed(format!("thunk {} {fault}", info.id));
         let list = |slices: Vec<Slice>| slices.into_iter().map(Into::into).collect();
-        let sequence = |proto| SequentialThunk::from_proto(proto, Self::from_proto);
+        let sequence = |proto| SequentialThunk::from_proto(proto, |child| Self::nested(child, depth + 1));
         let kind = match kind.ok_or_else(|| malformed("has no kind"))? {
             Kind::Sequential(body) => ThunkKind::Sequential(sequence(body)?),
             Kind::Kernel(Launch { kernel, blocks, buffers, scalars }) => {

@@ -1,5 +1,7 @@
 //! Large blocks of host memory: their pages, and copies that one core cannot make at the memory's speed.
 
+#![expect(unsafe_code, reason = "copies raw memory")]
+
 use std::mem::MaybeUninit;
 use std::sync::LazyLock;
 use std::{slice, thread};
@@ -21,6 +23,15 @@ pub(super) fn prefer_huge_pages(start: *mut u8, bytes: usize) {
     if whole > 0 {
         // SAFETY: this advice changes neither the contents of memory nor who may use it.
         unsafe { libc::madvise(start.wrapping_add(skipped).cast(), whole, libc::MADV_HUGEPAGE) };
+    }
+}
+
+/// The C library keeps freed blocks of up to 32 MiB, until it is told to give their pages back.
+pub(super) fn trim_allocator() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: this touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0);
     }
 }
 

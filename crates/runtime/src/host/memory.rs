@@ -1,5 +1,7 @@
 //! Host memory as a device's memory.
 
+#![expect(unsafe_code, reason = "allocates raw memory")]
+
 use std::alloc::{Layout, alloc, dealloc};
 use std::any::Any;
 use std::ops::Range;
@@ -52,7 +54,8 @@ impl Heap {
             })
         };
         let reused = self.idle.lock().take(layout.size());
-        if reused.is_none() && self.idle.lock().is_stale(charge.peak()) {
+        let is_excessive = |idle: &FreeList| idle.is_stale(charge.account()) || idle.bytes() > charge.account().room();
+        if reused.is_none() && is_excessive(&self.idle.lock()) {
             self.release();
         }
         let address = reused.or_else(fresh).or_else(|| {

@@ -1,6 +1,7 @@
 //! The executor for back ends that compute in host memory.
 
 mod bulk;
+mod capacity;
 mod memory;
 mod routines;
 
@@ -17,7 +18,7 @@ use self::memory::Heap;
 pub use self::memory::HostSlice;
 use crate::device_time::DeviceType;
 use crate::executor::{Executor, Fence, Module, Requests, Stopwatch, Stream};
-use crate::memory::{Bindings, Charge, Memory, Region};
+use crate::memory::{Account, Bindings, Charge, Memory, Region};
 use crate::{Device, Result};
 
 /// Work shorter than this is not worth waking a thread for.
@@ -92,13 +93,15 @@ impl Shadow for () {
 
 /// A device that runs programs for `target` on `backend`.
 pub fn device(backend: impl HostBackend, target: Target, ordinal: usize) -> Result<Device> {
-    Device::new(HostExecutor { backend: Arc::new(backend), target, ordinal, heap: Arc::default() })
+    let account = Account::new(&target.name, capacity::capacity());
+    Device::new(HostExecutor { backend: Arc::new(backend), target, ordinal, account, heap: Arc::default() })
 }
 
 struct HostExecutor<B> {
     backend: Arc<B>,
     target: Target,
     ordinal: usize,
+    account: Arc<Account>,
     heap: Arc<Heap>,
 }
 
@@ -115,8 +118,8 @@ impl<B: HostBackend> Executor for HostExecutor<B> {
         DeviceType::Cpu
     }
 
-    fn capacity(&self) -> Option<usize> {
-        None
+    fn account(&self) -> &Arc<Account> {
+        &self.account
     }
 
     fn allocate(&self, charge: Charge) -> Result<Arc<dyn Memory>> {
@@ -125,6 +128,7 @@ impl<B: HostBackend> Executor for HostExecutor<B> {
 
     fn release_memory(&self) -> Result<()> {
         self.heap.release();
+        bulk::trim_allocator();
         Ok(())
     }
 

@@ -2,6 +2,8 @@
 //!
 //! Threads share out independent problems, so the bits do not depend on how many there are.
 
+#![expect(unsafe_code, reason = "writes to raw slices")]
+
 use bytemuck::{cast_slice, cast_slice_mut};
 use ferrox_fourier::Transform;
 use ferrox_ir::{ElementType, Fft, FftKind, Method, Routine, SingularVectors, Solver, Transposition};

@@ -15,6 +15,9 @@ use crate::communicator::{Communicator, Underway};
 use crate::memory::Region;
 use crate::{Device, Error, Result};
 
+/// From here on, sharing out the work of an all-reduce gains more than a second meeting costs.
+const LEAST_SHARED_BYTES: usize = 64 << 10;
+
 /// What a device brings to a collective.
 struct Parcel {
     exchange: Exchange,
@@ -58,7 +61,9 @@ pub(super) struct Rendezvous {
 
 impl Rendezvous {
     /// Gives each rank's parcel.
-    fn meet(&self, own: &Arc<Parcel>) -> Result<Vec<Arc<Parcel>>> {
+    fn meet(&self, collective: &Collective, operands: Vec<Vec<u8>>) -> Result<Vec<Arc<Parcel>>> {
+        let own =
+            Arc::new(Parcel { exchange: collective.exchange.clone(), pieces: collective.pieces.clone(), operands });
         // A device that has gone is noticed below.
         self.group.iter().for_each(|index| _ = self.mailbox.outgoing[index].send(own.clone()));
         let receive = |(index, id): (&usize, &usize)| match self.mailbox.incoming[index].lock().recv() {
@@ -69,6 +74,16 @@ impl Rendezvous {
             })),
         };
         self.group.iter().zip(&self.ids).map(receive).collect()
+    }
+
+    /// Lays `pieces` one after another in `result`.
+    fn upload_in_turn<'a>(&self, pieces: impl IntoIterator<Item = &'a [u8]>, result: Region) -> Result<()> {
+        let mut offset = result.offset();
+        for piece in pieces {
+            self.device.stream().upload(piece, Region::new(result.memory(), offset, piece.len()))?;
+            offset += piece.len();
+        }
+        Ok(())
     }
 }
 
@@ -85,7 +100,7 @@ impl Communicator for Rendezvous {
             stream.download(operand, &mut bytes).map(|()| bytes)
         };
         let operands = operands.iter().map(download).collect::<Result<_>>()?;
-        let parcels = self.meet(&Arc::new(Parcel { exchange: exchange.clone(), pieces: pieces.clone(), operands }))?;
+        let parcels = self.meet(collective, operands)?;
 
         let [takes_all, _] = exchange.has_all_pieces();
         for (index, (&(element, count), &result)) in pieces.iter().zip(results).enumerate() {
@@ -93,14 +108,17 @@ impl Communicator for Rendezvous {
             let start = if takes_all { self.rank * bytes } else { 0 };
             let received: Vec<_> = parcels.iter().map(|parcel| &parcel.operands[index][start..][..bytes]).collect();
             match exchange {
+                Exchange::AllReduce(op) if bytes >= LEAST_SHARED_BYTES => {
+                    let [from, to] =
+                        [self.rank, self.rank + 1].map(|rank| rank * count / received.len() * element.bytes());
+                    let shares: Vec<_> = received.iter().map(|piece| &piece[from..to]).collect();
+                    let reduced = self.meet(collective, vec![reduce(*op, element, &shares)?])?;
+                    self.upload_in_turn(reduced.iter().map(|parcel| &parcel.operands[0][..]), result)?;
+                }
                 Exchange::AllReduce(op) | Exchange::ReduceScatter(op) => {
                     stream.upload(&reduce(*op, element, &received)?, result)?;
                 }
-                Exchange::AllGather | Exchange::AllToAll => {
-                    for (rank, piece) in received.into_iter().enumerate() {
-                        stream.upload(piece, Region::new(result.memory(), result.offset() + rank * bytes, bytes))?;
-                    }
-                }
+                Exchange::AllGather | Exchange::AllToAll => self.upload_in_turn(received, result)?,
                 Exchange::Fetch(sources) => match sources[self.rank] {
                     Some(source) => stream.upload(received[source], result)?,
                     None => stream.upload(&vec![0; bytes], result)?,

@@ -7,8 +7,9 @@ use super::cursor::{Cursor, entry};
 use super::schema::OperationKind;
 use super::tables::Tables;
 use crate::error::{Result, ensure, invalid, unsupported};
+use crate::limits::MAX_NESTING;
 use crate::location::{self, Source};
-use crate::tree::{Block, LocationId, MAX_NESTING, Named, Operation, Program, Type, ValueId};
+use crate::tree::{Block, LocationId, Named, Operation, Program, Type, ValueId};
 
 const HAS_ANNOTATIONS: u8 = 0x01;
 const HAS_RESULTS: u8 = 0x02;

@@ -5,7 +5,8 @@ use ferrox_ir::ElementType::{self, *};
 use super::cursor::{Cursor, entry};
 use super::tables::{Encoding, Entry};
 use crate::error::{Result, ensure};
-use crate::tree::{MAX_NESTING, Type};
+use crate::limits::MAX_NESTING;
+use crate::tree::Type;
 
 pub struct Types<'t, 'a> {
     entries: &'t [Entry<'a>],
@@ -25,7 +26,7 @@ impl<'t, 'a> Types<'t, 'a> {
         if let Some(ty) = entry(&self.decoded, index)? {
             return Ok(ty.clone());
         }
-        ensure!(depth < MAX_NESTING, "a type is nested too deeply");
+        ensure!(depth < MAX_NESTING, "a type is nested more than {MAX_NESTING} deep");
         let Entry { encoding, bytes } = self.entries[index];
         let ty = match encoding {
             Encoding::Vhlo => self.vhlo(bytes, depth)?,

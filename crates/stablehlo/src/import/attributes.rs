@@ -4,6 +4,7 @@ use ferrox_ir::{Dims, Indexing, MAX_RANK, PadAxis, WindowAxis};
 use smallvec::{SmallVec, smallvec};
 
 use crate::error::{Result, ensure, invalid};
+use crate::limits::MAX_INTEGERS;
 use crate::tree::{Attribute, Block, Operation};
 
 pub type Integers = SmallVec<[i64; 8]>;
@@ -58,7 +59,7 @@ impl<'a> Operation<'a> {
                 }
                 _ => return None,
             }
-            (values.len() <= 1 << 12).then_some(())
+            (values.len() <= MAX_INTEGERS).then_some(())
         }
         let mut values = Integers::new();
         if self.attribute(name).is_some() {

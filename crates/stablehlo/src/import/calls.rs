@@ -1,5 +1,6 @@
 //! Inlines calls and composites.
 
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use ferrox_ir::{Location, Op, TensorType, UnaryOp, Value, Values};
@@ -7,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Failure, Importer, flatten};
 use crate::error::{Result, invalid, unsupported};
+use crate::limits::MAX_DEPTH;
 use crate::tree::{Attribute, Block, LocationId, Operation, Type};
 
 /// The calls being inlined.
@@ -21,6 +23,31 @@ pub struct CallSites<'p> {
 impl<'p> Importer<'p> {
     pub(super) fn function(&self, name: &str) -> Result<&'p Operation<'p>> {
         self.functions.get(name).copied().ok_or_else(|| invalid!("there is no function @{name}"))
+    }
+
+    /// What inlining `op` adds to the size at the least, so that a program which is far too large is refused before
+    /// any of it is built. Recursion and missing functions are left for the importer to report.
+    pub(super) fn least_size(
+        &self,
+        op: &'p Operation<'p>,
+        depth: usize,
+        known: &mut FxHashMap<&'p str, usize>,
+    ) -> usize {
+        let mut size = 1 + op.operands.len() + op.results.len();
+        if depth > 2 * MAX_DEPTH {
+            return size;
+        }
+        for inner in op.regions.iter().flat_map(|block| &block.operations) {
+            size = size.saturating_add(self.least_size(inner, depth + 1, known));
+        }
+        let callee = (op.name == "call").then(|| op.attribute("callee")?.as_str()).flatten();
+        let Some((&name, function)) = callee.and_then(|name| self.functions.get_key_value(name)) else { return size };
+        if let Entry::Vacant(slot) = known.entry(name) {
+            slot.insert(0);
+            let inlined = self.least_size(function, depth + 1, known);
+            known.insert(name, inlined);
+        }
+        size.saturating_add(known[name])
     }
 
     pub(super) fn call(&mut self, op: &Operation<'_>, name: &str, arguments: &[Value]) -> Result<Values, Failure> {

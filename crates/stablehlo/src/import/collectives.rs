@@ -87,7 +87,9 @@ impl<'p> Importer<'p> {
                 if let &[_, size] = &table.ty.dims[..]
                     && table.ty.count() > 0 =>
             {
-                op.sizes("replica_groups")?.chunks(size).map(<[usize]>::to_vec).collect()
+                // Shorter groups are padded with -1.
+                let members = |row: &[i64]| row.iter().filter_map(|&device| device.try_into().ok()).collect();
+                op.integers("replica_groups")?.chunks(size).map(members).collect()
             }
             Some(Attribute::Dense(_)) => all(),
             _ => return Err(unsupported!("its replica_groups cannot be read")),

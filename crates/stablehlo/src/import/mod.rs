@@ -30,12 +30,8 @@ use self::emitter::Emitter;
 use self::scopes::{Binding, Scopes};
 use crate::ReadError;
 use crate::error::{Result, ensure, invalid, unsupported};
+use crate::limits::{MAX_DEPTH, MAX_SIZE, MAX_VALUES};
 use crate::tree::{Attribute, Block, Operation, Program, Type, ValueId};
-
-/// How deeply calls and regions may nest, together.
-const MAX_DEPTH: usize = 300;
-/// How many operations, operands and results a program may have once its calls are inlined.
-const MAX_SIZE: usize = 1 << 24;
 
 type Types = SmallVec<[TensorType; 1]>;
 
@@ -47,6 +43,7 @@ pub fn import(program: &Program<'_>, origin: &str) -> Result<Module> {
         let devices = module.map_or(Ok(1), shardings::device_count)?;
         let mut importer = Importer { devices, ..Importer::new(program, origin, contents)? };
         let entry = importer.entry()?;
+        check_size(importer.least_size(entry, 0, &mut FxHashMap::default()))?;
         let name = module.and_then(|module| module.string("sym_name").ok()).unwrap_or(entry.string("sym_name")?);
         importer.module(name, entry)
     };
@@ -254,11 +251,7 @@ impl<'p> Importer<'p> {
     }
 
     fn check_size(&self) -> Result<()> {
-        if self.size > MAX_SIZE {
-            Err(unsupported!("with its calls inlined, the program is too large"))
-        } else {
-            Ok(())
-        }
+        check_size(self.size)
     }
 
     fn leaves(&self, ids: Range<ValueId>) -> Result<Types> {
@@ -279,17 +272,27 @@ impl<'p> Importer<'p> {
         let types = &self.program.types;
         let subject = match (op.string("sym_name"), &error) {
             (Ok(name), _) => format!("in @{name}"),
-            (_, ReadError::Invalid(_)) => format!("in {}.{}", op.dialect, op.name),
-            (_, ReadError::Unsupported(_)) => format!(
+            // The types of Shardy's operations are not read.
+            (_, ReadError::Unsupported(_)) if op.dialect != "sdy" => format!(
                 "in {}.{}({}) -> ({})",
                 op.dialect,
                 op.name,
                 op.operands.iter().take(16).map(|&operand| &types[operand]).format(", "),
                 types[op.results.clone()].iter().take(16).format(", ")
             ),
+            _ => format!("in {}.{}", op.dialect, op.name),
         };
         let location = self.location(op).map_or(self.origin.into(), |location| location.to_string());
         Failure::Placed(error.within(subject).within(location))
+    }
+}
+
+fn check_size(size: usize) -> Result<()> {
+    match size {
+        ..=MAX_SIZE => Ok(()),
+        _ => Err(unsupported!(
+            "with its calls inlined, the program has more than the limit of {MAX_SIZE} operations, operands and results"
+        )),
     }
 }
 
@@ -297,7 +300,7 @@ fn flatten(types: &[Type]) -> Result<Types> {
     let mut leaves = Types::new();
     for ty in types {
         ty.flatten_into(&mut leaves)?;
-        ensure!(leaves.len() <= 1 << 20, "there are too many values in one list");
+        ensure!(leaves.len() <= MAX_VALUES, "a list holds more than the limit of {MAX_VALUES} arrays");
     }
     Ok(leaves)
 }

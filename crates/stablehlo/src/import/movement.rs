@@ -30,8 +30,9 @@ impl Emitter<'_> {
                 let (starts, limits) = (source.sizes("start_indices")?, source.sizes("limit_indices")?);
                 let strides = source.sizes("strides")?;
                 ensure!(starts.len() == limits.len() && limits.len() == strides.len(), "its lists differ in length");
-                let axes =
-                    izip!(starts, limits, strides).map(|(start, limit, stride)| SliceAxis { start, limit, stride });
+                // A stride beyond the limit takes one element, and might overflow an offset.
+                let axis = |(start, limit, stride)| SliceAxis { start, limit, stride: usize::min(stride, limit + 1) };
+                let axes = izip!(starts, limits, strides).map(axis);
                 Op::Slice(axes.collect())
             }
             "pad" => {

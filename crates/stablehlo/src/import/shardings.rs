@@ -8,9 +8,8 @@ use itertools::Itertools;
 use super::scopes::Captures;
 use super::{Failure, Importer};
 use crate::error::{Result, ensure, invalid, unsupported};
+use crate::limits::MAX_DEVICES;
 use crate::tree::{Attribute, Operation};
-
-const MOST_DEVICES: i64 = 1 << 12;
 
 /// The axes of a mesh, by name.
 type Mesh<'p> = Vec<(&'p str, MeshAxis)>;
@@ -22,8 +21,8 @@ pub(super) fn device_count(module: &Operation<'_>) -> Result<usize> {
         [_, Some(count @ 2..)] => {
             Err(unsupported!("the program has {count} replicas, and only partitions are supported"))
         }
-        [Some(count), _] if count > MOST_DEVICES => {
-            Err(unsupported!("the program has {count} partitions, and at most {MOST_DEVICES} are supported"))
+        [Some(count), _] if count > MAX_DEVICES as i64 => {
+            Err(unsupported!("the program has {count} partitions, and the limit is {MAX_DEVICES}"))
         }
         [count, _] => Ok(count.unwrap_or(1).max(1) as usize),
     }
@@ -38,7 +37,7 @@ fn field<'p, T>(
 }
 
 fn size(attribute: &Attribute<'_>) -> Option<usize> {
-    attribute.as_integer().filter(|size| (1..=MOST_DEVICES).contains(size)).map(|size| size as usize)
+    attribute.as_integer().filter(|size| (1..=MAX_DEVICES as i64).contains(size)).map(|size| size as usize)
 }
 
 /// The axis, or the part of one, that a name or a reference stands for.

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use ferrox_ir::{ElementType, Literal, TensorType};
+use ferrox_ir::{ElementType, Literal, MAX_RANK, TensorType};
 
 use super::{Parser, constants, types};
 use crate::error::{Result, ensure, invalid, unsupported};
@@ -133,7 +133,7 @@ impl<'a> Parser<'a> {
         for (separator, (named, spatial)) in [None, Some("x"), Some("->")].into_iter().zip(CONVOLUTION_LAYOUTS) {
             separator.map(|separator| self.input.expect(separator)).transpose()?;
             let labels = self.list("[", "]", |parser| parser.input.word())?;
-            ensure!(labels.len() <= ferrox_ir::MAX_RANK, "the layout has too many axes");
+            ensure!(labels.len() <= MAX_RANK, "the layout has {} axes, and the limit is {MAX_RANK}", labels.len());
             let axis = |label: &str| {
                 let axis = labels.iter().position(|other| *other == label);
                 axis.map(|axis| Attribute::Integer(axis as i64))

@@ -17,14 +17,20 @@ use rustc_hash::FxHashMap;
 
 use self::scanner::Scanner;
 use crate::error::{Result, invalid, unsupported};
+use crate::limits::MAX_NESTING;
 use crate::location::{self, Source};
-use crate::tree::{Attribute, LocationId, MAX_NESTING, Operation, Program, Type, ValueId};
+use crate::tree::{Attribute, LocationId, Operation, Program, Type, ValueId};
 
 pub fn parse<'a>(source: &'a [u8], origin: &'a str) -> Result<Program<'a>> {
     let text =
         str::from_utf8(source).map_err(|_| invalid!("{origin}: this is neither MLIR bytecode nor UTF-8 text"))?;
-    let input = Scanner::new(text.strip_prefix('\u{feff}').unwrap_or(text));
-    let mut parser = Parser { input, origin, ..Parser::default() };
+    let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+    if text.trim_start().starts_with("HloModule") {
+        return Err(unsupported!(
+            "{origin}: this is XLA's HLO, not StableHLO, which JAX gives from `lower().as_text()`"
+        ));
+    }
+    let mut parser = Parser { input: Scanner::new(text), origin, ..Parser::default() };
     let operations = parser.file().map_err(|error| {
         let (line, column) = parser.input.line_and_column();
         error.within(format_args!("{origin}:{line}:{column}"))

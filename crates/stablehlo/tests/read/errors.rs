@@ -19,6 +19,7 @@ fn syntax_errors_give_their_position() {
     assert_snapshot!(error("func.func @main() {"), @"invalid: test.mlir:1:20: expected an operation, but the text ends");
     assert_snapshot!(error(""), @"invalid: test.mlir: there is no function @main");
     assert_snapshot!(error([0xff, 0xfe]), @"invalid: test.mlir: this is neither MLIR bytecode nor UTF-8 text");
+    assert!(error("HloModule jit_f").contains("this is XLA's HLO, not StableHLO"));
 }
 
 #[test]

@@ -88,5 +88,21 @@ fn calls_nest_deeply_but_not_without_end() {
 fn inlining_is_bounded() {
     let wide = format!("%t = stablehlo.tuple {}%x : tuple<{}!t>", "%x, ".repeat(500), "!t, ".repeat(500));
     let twice = format!("{wide} %a = call NEXT(%x) : (!t) -> !t %y = call NEXT(%a) : (!t) -> !t");
-    assert!(error(chain(60, &twice)).contains("too large"));
+    assert!(error(chain(60, &twice)).contains("more than the limit of 16777216 operations"));
+}
+
+#[test]
+fn a_size_beyond_a_limit_names_it() {
+    let taking = |shape: &str| format!("func.func @main(%x: tensor<{shape}f32>) {{ return }}");
+    read(taking(&"1x".repeat(128)));
+    read(taking("268435456x0x268435456x"));
+    assert!(error(taking(&"1x".repeat(129))).contains("129 axes, and the limit is 128"));
+    assert!(error(taking("4294967296x0x4294967296x")).contains("the limit of 2^56 elements"));
+
+    let padded = "func.func @main(%x: tensor<2xf32>, %y: tensor<f32>) {
+        %z = stablehlo.pad %x, %y, low = [-9223372036854775807], high = [9223372036854775807], interior = [0]
+            : (tensor<2xf32>, tensor<f32>) -> tensor<2xf32>
+        return
+    }";
+    assert!(error(padded).contains("a padded axis spans more than the limit of 2^56 elements"));
 }

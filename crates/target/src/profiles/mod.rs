@@ -87,8 +87,8 @@ impl OpProfiles {
             |cause: &dyn fmt::Display| ProfileError(format!("{VARIABLE}: {}: {cause}", Path::new(&path).display()));
         let text = fs::read_to_string(&path).map_err(|error| failure(&error))?;
         let tables = read_tables(&text).map_err(|error| failure(&error))?;
-        if tables.is_empty() {
-            return Err(failure(&"the file holds no table"));
+        if !tables.keys().any(|name| name.starts_with("sm_") || name == UNKNOWN_PROFILE) {
+            return Err(failure(&"the file holds no table for a card, whose key would be like \"sm_90\""));
         }
         let mut profiles = Self::built_in().clone();
         profiles.tables.extend(tables);

@@ -54,6 +54,7 @@ fn profiles_are_named_as_in_xla() {
 #[test]
 fn what_is_written_reads_back() {
     let profiles = OpProfiles::load(&TEXT.replace('\n', "\r\n"), "sm_80").unwrap();
+    assert_eq!(OpProfiles::load(&TEXT.replace('\n', "\r"), "sm_80").as_ref(), Ok(&profiles));
     assert_eq!(OpProfiles::load(&profiles.to_string(), "sm_80"), Ok(profiles));
 }
 

@@ -135,7 +135,7 @@ impl<'a> Parser<'a> {
         loop {
             self.rest = self.rest.trim_ascii_start();
             match self.rest.chars().next() {
-                Some('#') => self.rest = self.rest.split_once('\n').map_or("", |(_, rest)| rest),
+                Some('#') => self.rest = self.rest.split_once(['\n', '\r']).map_or("", |(_, rest)| rest),
                 next => return next,
             }
         }

@@ -15,7 +15,7 @@ use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
 use super::memory::{Memory, Place};
-use super::{Emitter, FusedKernel, Sharing, kernel_name};
+use super::{Emitter, FusedKernel, Sharing, greatest_index, kernel_name};
 use crate::access::Within;
 use crate::group::{in_place_targets, updated_parameter};
 use crate::index::Index;
@@ -57,15 +57,10 @@ pub fn emit_slices(slicing: &Slicing, body: &Graph, target: &Target) -> Result<F
         1 => cpu::slices_in_block(count),
         _ => 1,
     };
-    let schedule = Schedule { lanes: threads, slots, ..Schedule::plain(count) };
-    let is_large = body
-        .any_node(&|graph, node| node.results().any(|value| graph.ty(value).count().saturating_mul(count) > 1 << 30));
-    let mut e = Emitter::new(
-        body,
-        schedule,
-        Builder::new(kernel_name(body), schedule.threads() as u32, target.is_gpu()),
-        is_large,
-    );
+    let schedule = Schedule { lanes: threads, slots, ..Schedule::plain(count, target) };
+    let b = Builder::new(kernel_name(body), schedule.threads() as u32, target.is_gpu());
+    let is_large = greatest_index(body).saturating_mul(count) > 1 << 30;
+    let mut e = Emitter { schedule, ..Emitter::new(body, b, is_large, target) };
     let blocks = u32::try_from(schedule.blocks())
         .ok()
         .filter(|&blocks| blocks <= i32::MAX as u32)

@@ -5,6 +5,7 @@ use ferrox_ir::{ElementType, Graph, Node, NodeId, Op, Value};
 use ferrox_kernel::{Array, Reg, Regs};
 use itertools::Itertools;
 use rustc_hash::FxHashSet;
+use smallvec::smallvec;
 
 use super::{IN_REGISTERS, Obstacle, REPLICATED, Slices};
 use crate::access::Within;
@@ -246,7 +247,7 @@ impl Slices<'_> {
             .fold(exists, |all, &(_, first)| self.e.b.and(all, first));
         let place = self.e.locate(memory, index);
         let (address, stored): (_, Regs) =
-            (self.e.address(memory.array, place), [ferrox_maths::to_storage(&mut self.e.b, element, value)][..].into());
+            (self.e.address(memory.array, place), smallvec![ferrox_maths::to_storage(&mut self.e.b, element, value)]);
         self.e.b.when(is_writer, |b| b.store(address, &stored));
     }
 

@@ -5,16 +5,17 @@ use std::ffi::c_int;
 use ferrox_ir::{Transposition, TriangularSolve};
 use ferrox_runtime::Result;
 
-use super::{Array, Job, LOWER, call, call_with_workspace, data_type};
+use super::{Array, Job, LOWER, MOST_NUMBERS, call, call_with_workspace, data_type};
 
 impl Job<'_> {
     pub(super) fn cholesky(&self, matrices: Array, status: Array) -> Result<()> {
         let (n, ty) = (self.rows, data_type(self.element));
         if self.is_many() {
-            let (name, pointers) = (self.typed("cusolverDn", "potrfBatched"), self.pointers(matrices)?);
-            let (solver, a, batch) = (self.handles.solver.0, pointers.address(), self.batch as c_int);
+            let (name, (pointers, _block)) = (self.typed("cusolverDn", "potrfBatched"), self.pointers(matrices)?);
             // SAFETY: the types are the function's, and the arrays fit these sizes.
-            return unsafe { call!(self.library(), name, solver, LOWER, n, a, n, status.address, batch) };
+            return self.in_runs([pointers, status], MOST_NUMBERS, |[a, status], count| unsafe {
+                call!(self.library(), name, self.handles.solver.0, LOWER, n, a, n, status, count)
+            });
         }
         let n = i64::from(n);
         // SAFETY: as above.
@@ -33,13 +34,12 @@ impl Job<'_> {
         };
         let (size, one) = (if solve.left_side { m } else { n }, self.number(1.0));
         if self.is_many() {
-            let (name, pointers) =
-                (self.typed("cublas", "trsmBatched"), [self.pointers(triangles)?, self.pointers(sides)?]);
-            let (a, b, batch) = (pointers[0].address(), pointers[1].address(), self.batch as c_int);
+            let name = self.typed("cublas", "trsmBatched");
+            let [(triangles, _first), (sides, _second)] = [self.pointers(triangles)?, self.pointers(sides)?];
             // SAFETY: the types are the function's, and the arrays fit these sizes.
-            return unsafe {
-                call!(library, name, blas, side, fill, op, unit, m, n, &raw const one, a, size, b, m, batch)
-            };
+            return self.in_runs([triangles, sides], MOST_NUMBERS, |[a, b], count| unsafe {
+                call!(library, name, blas, side, fill, op, unit, m, n, &raw const one, a, size, b, m, count)
+            });
         }
         let name = self.typed("cublas", "trsm_v2");
         // SAFETY: as above.
@@ -53,10 +53,11 @@ impl Job<'_> {
         // It tells only of a singular matrix, which has factors too.
         let status = self.scratch(self.batch * size_of::<c_int>())?;
         if self.is_many() && m == n {
-            let (name, pointers) = (self.typed("cublas", "getrfBatched"), self.pointers(matrices)?);
-            let (blas, a, batch) = (self.handles.blas.0, pointers.address(), self.batch as c_int);
+            let (name, (pointers, _block)) = (self.typed("cublas", "getrfBatched"), self.pointers(matrices)?);
             // SAFETY: the types are the function's, and the arrays fit these sizes.
-            return unsafe { call!(library, name, blas, n, a, n, pivots.address, status.address(), batch) };
+            return self.in_runs([pointers, pivots], MOST_NUMBERS, |[a, pivots], count| unsafe {
+                call!(library, name, self.handles.blas.0, n, a, n, pivots, status.address(), count)
+            });
         }
         let (name, query) = (self.typed("cusolverDn", "getrf"), self.typed("cusolverDn", "getrf_bufferSize"));
         // SAFETY: as above, with the workspace that the library asks for.

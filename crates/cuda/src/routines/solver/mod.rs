@@ -1,13 +1,16 @@
 //! Factorisations through cuSOLVER, and through the cuBLAS that it loads.
 
+#![expect(unsafe_code, reason = "calls cuSOLVER")]
+
 mod factors;
 mod spectral;
 
 use std::ffi::{c_int, c_void};
+use std::ops::Range;
 use std::path::Path;
 
 use ferrox_ir::{ElementType, Method, Solver};
-use ferrox_runtime::{ErrorKind, Result};
+use ferrox_runtime::{Error, ErrorKind, Result};
 
 use super::Array;
 use super::shared_object::{SharedObject, call};
@@ -18,6 +21,10 @@ use crate::memory::Block;
 
 /// `CUBLAS_FILL_MODE_LOWER`.
 const LOWER: c_int = 0;
+/// The most matrices for one call. Kernels lay them along an axis of the grid that ends at 65,535.
+const MOST_MATRICES: usize = 1 << 15;
+/// The most numbers for one call on a batch, since kernels reckon their offsets in 32 bits.
+const MOST_NUMBERS: usize = i32::MAX as usize;
 
 /// Calls one of cuSOLVER's 64-bit functions with the workspaces that it asks for. The arguments are those between its
 /// options and its workspaces, then its status, then any that follow.
@@ -29,11 +36,12 @@ macro_rules! call_with_workspace {
         call!(library, query, solver, options, $($argument,)* sizes.0, sizes.1 $(, $last)?)?;
         let (workspace, mut host) = ($job.scratch(bytes)?, vec![0u128; host_bytes.div_ceil(16)]);
         let (address, host_address) = (workspace.address(), host.as_mut_ptr());
-        call!(
+        let issued = call!(
             library, $name, solver, options, $($argument,)*
             address, bytes, host_address, host_bytes, $status $(, $last)?
-        )?;
-        if host_bytes > 0 { $job.gpu.stream.synchronize() } else { Ok(()) }
+        );
+        // Even a call that fails may have issued work that uses the host's workspace.
+        issued.and(if host_bytes > 0 { $job.gpu.stream.synchronize() } else { Ok(()) })
     }};
 }
 use call_with_workspace;
@@ -64,6 +72,7 @@ impl Cusolver {
             (true, 3) | (false, 2) => (ErrorKind::OutOfMemory, "out of memory"),
             (true, 13) | (false, 6) => (ErrorKind::DeviceFault, "a kernel failed"),
             (true, 7 | 15) | (false, 3 | 9) => (ErrorKind::Unimplemented, "this size is not supported"),
+            (true, 8) | (false, 4) => (ErrorKind::Unavailable, "this release of the library does not support the card"),
             _ => (ErrorKind::Internal, "the call failed"),
         };
         let library = SharedObject::load(path, describe)?;
@@ -129,15 +138,29 @@ impl Job<'_> {
         (0..self.batch).try_for_each(|index| issue(arrays.map(|array| self.share(array, index))))
     }
 
+    /// Calls `issue` for each run of matrices that one call can take, with where the run starts in each array, and its
+    /// length. The matrices of a run have at most `most_numbers` numbers, unless there is only one.
+    fn in_runs<const N: usize>(
+        &self,
+        arrays: [Array; N],
+        most_numbers: usize,
+        mut issue: impl FnMut([u64; N], c_int) -> Result<()>,
+    ) -> Result<()> {
+        let side = self.rows.max(self.columns) as usize;
+        runs(self.batch, most_numbers / (side * side))
+            .try_for_each(|run| issue(arrays.map(|array| self.share(array, run.start)), run.len() as c_int))
+    }
+
     fn share(&self, array: Array, index: usize) -> u64 {
         array.address + (array.bytes / self.batch * index) as u64
     }
 
-    /// The address of each matrix, on the card.
-    fn pointers(&self, matrices: Array) -> Result<Block> {
+    /// The address of each matrix, on the card, with the block that holds them.
+    fn pointers(&self, matrices: Array) -> Result<(Array, Block)> {
         let bytes: Vec<u8> = (0..self.batch).flat_map(|index| self.share(matrices, index).to_le_bytes()).collect();
         let block = self.scratch(bytes.len())?;
-        self.gpu.transfers.upload(&self.gpu.stream, &bytes, block.address()).map(|()| block)
+        self.gpu.transfers.upload(&self.gpu.stream, &bytes, block.address())?;
+        Ok((Array { address: block.address(), bytes: bytes.len() }, block))
     }
 
     fn scratch(&self, bytes: usize) -> Result<Block> {
@@ -148,13 +171,21 @@ impl Job<'_> {
     fn workspace(&self, query: impl FnOnce(*mut c_int) -> Result<()>) -> Result<(Block, c_int)> {
         let mut count: c_int = 0;
         query(&raw mut count)?;
-        Ok((self.scratch(count.max(0) as usize * self.element.bytes())?, count))
+        let overflow =
+            |_| Error::new(ErrorKind::Unimplemented, "its workspace is too large for cuSOLVER's 32-bit sizes");
+        Ok((self.scratch(usize::try_from(count).map_err(overflow)? * self.element.bytes())?, count))
     }
 
     /// A number of this element type, for a pointer to the host's memory.
     fn number(&self, real: f32) -> u128 {
         if self.element.real() == ElementType::F32 { real.to_bits().into() } else { f64::from(real).to_bits().into() }
     }
+}
+
+/// `0..batch` in pieces of at most `most`, which one call can take.
+fn runs(batch: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
+    let length = most.clamp(1, MOST_MATRICES);
+    (0..batch).step_by(length).map(move |first| first..batch.min(first + length))
 }
 
 /// The `cudaDataType`.
@@ -164,5 +195,16 @@ fn data_type(element: ElementType) -> c_int {
         ElementType::F64 => 1,
         ElementType::C64 => 4,
         _ => 5,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_batch_is_cut_to_fit_a_grid() {
+        assert!(runs(70_000, usize::MAX).eq([0..32_768, 32_768..65_536, 65_536..70_000]));
+        assert!(runs(5, 3).eq([0..3, 3..5]) && runs(2, 0).eq([0..1, 1..2]));
     }
 }

@@ -10,7 +10,7 @@ use super::{Array, Job, LOWER, call, call_with_workspace, data_type};
 /// The two values of `cusolverEigMode_t`.
 const NO_VECTORS: c_int = 0;
 const VECTORS: c_int = 1;
-/// The most numbers for one call on a batch, which keeps its workspace small and its offsets within 32 bits.
+/// The most numbers for one call on a batch, which keeps its workspace small.
 const BATCH_NUMBERS: usize = 1 << 24;
 /// Jacobi's method is used up to these many rows, as in JAX's own CUDA back end.
 const EIGH_JACOBI_ROWS: c_int = 32;
@@ -22,21 +22,18 @@ impl Job<'_> {
             return self.eigh_by_jacobi(matrices, values, status);
         }
         let (n, ty, real) = (i64::from(self.rows), data_type(self.element), data_type(self.element.real()));
-        let together = BATCH_NUMBERS / (n * n) as usize;
-        if self.is_many() && together > 1 && self.library().has("cusolverDnXsyevBatched") {
-            return (0..self.batch).step_by(together).try_for_each(|first| {
-                let [a, w, status] = [matrices, values, status].map(|array| self.share(array, first));
-                let count = together.min(self.batch - first) as i64;
-                // SAFETY: the types are the function's, and the arrays fit these sizes.
-                unsafe {
-                    call_with_workspace!(
-                        self,
-                        "cusolverDnXsyevBatched",
-                        (VECTORS, LOWER, n, ty, a, n, real, w, ty),
-                        status,
-                        count
-                    )
-                }
+        let fit_together = BATCH_NUMBERS / (n * n) as usize > 1;
+        if self.is_many() && fit_together && self.library().has("cusolverDnXsyevBatched") {
+            // SAFETY: the types are the function's, and the arrays fit these sizes.
+            return self.in_runs([matrices, values, status], BATCH_NUMBERS, |[a, w, status], count| unsafe {
+                let count = i64::from(count);
+                call_with_workspace!(
+                    self,
+                    "cusolverDnXsyevBatched",
+                    (VECTORS, LOWER, n, ty, a, n, real, w, ty),
+                    status,
+                    count
+                )
             });
         }
         // SAFETY: as above.
@@ -49,17 +46,11 @@ impl Job<'_> {
         let (library, solver, options) = (self.library(), self.handles.solver.0, self.handles.eigh_options.0);
         let name = self.typed("cusolverDn", if self.element.is_complex() { "heevjBatched" } else { "syevjBatched" });
         let (query, n) = (format!("{name}_bufferSize"), self.rows);
-        let together = BATCH_NUMBERS / (n * n) as usize;
-        (0..self.batch).step_by(together).try_for_each(|first| {
-            let [a, w, status] = [matrices, values, status].map(|array| self.share(array, first));
-            let batch = together.min(self.batch - first) as c_int;
-            // SAFETY: the types are the functions', the arrays fit these sizes, and the workspace is as asked for.
-            unsafe {
-                let (work, count) = self.workspace(|count| {
-                    call!(library, query, solver, VECTORS, LOWER, n, a, n, w, count, options, batch)
-                })?;
-                call!(library, name, solver, VECTORS, LOWER, n, a, n, w, work.address(), count, status, options, batch)
-            }
+        // SAFETY: the types are the functions', the arrays fit these sizes, and the workspace is as asked for.
+        self.in_runs([matrices, values, status], BATCH_NUMBERS, |[a, w, status], batch| unsafe {
+            let (work, count) = self
+                .workspace(|count| call!(library, query, solver, VECTORS, LOWER, n, a, n, w, count, options, batch))?;
+            call!(library, name, solver, VECTORS, LOWER, n, a, n, w, work.address(), count, status, options, batch)
         })
     }
 

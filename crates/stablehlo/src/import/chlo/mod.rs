@@ -2,15 +2,13 @@
 
 mod bits;
 mod elementary;
+mod idioms;
 mod polynomials;
 mod special;
-mod term;
 
-use std::cell::RefCell;
-
+use ferrox_ir::formula::{Expr, formula};
 use ferrox_ir::{Dims, ElementType, Literal, NonFinite, Op, UnaryOp, Value, Values};
 
-use self::term::Term;
 use super::elementwise::binary;
 use super::emitter::{Emitter, one};
 use crate::error::{Result, ensure};
@@ -18,8 +16,8 @@ use crate::tree::Attribute;
 
 #[derive(Clone, Copy)]
 enum Function {
-    Unary(fn(Term) -> Term),
-    Binary(for<'b> fn(Term<'b>, Term<'b>) -> Term<'b>),
+    Unary(fn(Expr) -> Expr),
+    Binary(for<'b> fn(Expr<'b>, Expr<'b>) -> Expr<'b>),
 }
 
 /// What a function takes, and how.
@@ -125,14 +123,12 @@ impl Emitter<'_> {
         };
         ensure!(is_defined, "it is not defined on {element}");
 
-        let builder = RefCell::new(std::mem::take(self.builder));
-        let operand = |index: usize| Term::new(&builder, operands[index]).convert(wide);
-        let result = match function {
-            Function::Unary(function) => function(operand(0)),
-            Function::Binary(function) => function(operand(0), operand(1)),
-        };
-        let value = if result.element() == wide { result.convert(element) } else { result }.value;
-        *self.builder = builder.into_inner();
-        Ok(value)
+        Ok(formula(self.builder, [operands[0], operands[count - 1]], |[x, y]| {
+            let result = match function {
+                Function::Unary(function) => function(x.convert(wide)),
+                Function::Binary(function) => function(x.convert(wide), y.convert(wide)),
+            };
+            if result.element() == wide { result.convert(element) } else { result }
+        }))
     }
 }

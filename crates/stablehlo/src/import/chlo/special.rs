@@ -5,10 +5,10 @@
 
 use std::f64::consts::{PI, TAU};
 
-use ferrox_ir::BinaryOp;
+use ferrox_ir::formula::Expr;
 
+use super::idioms::Idioms;
 use super::polynomials::*;
-use super::term::{Operand, Term};
 
 /// From here on the asymptotic series, with all of [`BERNOULLI`], are exact in f64.
 const ASYMPTOTIC: u8 = 10;
@@ -34,8 +34,8 @@ fn bernoulli() -> impl DoubleEndedIterator<Item = (f64, f64)> {
     BERNOULLI.into_iter().enumerate().map(|(index, number)| (2.0 * (index + 1) as f64, number))
 }
 
-pub fn erfc(x: Term) -> Term {
-    let size = x.binary(BinaryOp::Min, 28.0);
+pub fn erfc(x: Expr) -> Expr {
+    let size = x.min(28.0);
     let square = size * size;
     // exp would magnify the rounding error of the square.
     let lost = size.fma(size, -square);
@@ -43,7 +43,7 @@ pub fn erfc(x: Term) -> Term {
     ((-lost).fma(scaled, scaled) * (-square).exp()).unless(x.lt(0.5), 1.0 - x.erf())
 }
 
-pub fn erf_inv(x: Term) -> Term {
+pub fn erf_inv(x: Expr) -> Expr {
     let w = -(-x).fma(x, 1.0).log();
     let ratio = (w.sqrt() - 4.5)
         .polynomial(&ERF_INV_TAIL)
@@ -52,20 +52,20 @@ pub fn erf_inv(x: Term) -> Term {
     x * ratio.unless(x.abs().eq(1.0), f64::INFINITY)
 }
 
-pub fn bessel_i1e(x: Term) -> Term {
+pub fn bessel_i1e(x: Expr) -> Expr {
     let size = x.abs();
     let near = ((size - 4.0) / (size + 4.0)).polynomial(&BESSEL_NEAR) * size / ((1.0 + size) * (1.0 + size).sqrt());
     let far = (24.0 / size - 1.0).polynomial(&BESSEL_FAR) / size.sqrt();
     far.unless(size.lt(12.0), near).odd_in(x)
 }
 
-pub fn lgamma(x: Term) -> Term {
+pub fn lgamma(x: Expr) -> Expr {
     let is_reflected = x.lt(-0.5);
     let y = x.unless(is_reflected, -x);
     let (whole, fraction) = (y.round(), y - y.round());
     // The recurrence leads from 2 + fraction, where the polynomial holds, up or down to y.
     let factors = (2..ASYMPTOTIC).map(|step| (fraction + f64::from(step)).unless(whole.le(f64::from(step)), 1.0));
-    let up = factors.fold(1.0.like(y), |product, factor| product * factor).log();
+    let up = factors.fold(y.like(1.0), |product, factor| product * factor).log();
     let steps = up.unless(whole.lt(2.0), -fraction.log1p());
     let near = fraction.fma(fraction.polynomial(&LGAMMA), steps);
     let near = near.unless(whole.eq(0.0), near - y.abs().log());
@@ -77,7 +77,7 @@ pub fn lgamma(x: Term) -> Term {
     direct.unless(is_reflected, reflected).unless(x.abs().eq(f64::INFINITY) | is_pole(x), f64::INFINITY)
 }
 
-pub fn digamma(x: Term) -> Term {
+pub fn digamma(x: Expr) -> Expr {
     let y = x.abs();
     let (whole, fraction) = (y.floor(), y - y.floor());
     let base = fraction + 1.0;
@@ -86,7 +86,7 @@ pub fn digamma(x: Term) -> Term {
         let step = f64::from(step);
         (1.0 / (fraction + step)).unless(whole.le(step), 0.0)
     });
-    let near = at_base + steps.fold(0.0.like(y), |sum, step| sum + step).unless(y.lt(1.0), -1.0 / y);
+    let near = at_base + steps.fold(y.like(0.0), |sum, step| sum + step).unless(y.lt(1.0), -1.0 / y);
 
     let series = (1.0 / (y * y)).horner(bernoulli().map(|(index, number)| number / index)) / (y * y);
     let direct = (y.log() - (0.5 / y + series)).unless(y.lt(f64::from(ASYMPTOTIC)), near);
@@ -95,30 +95,30 @@ pub fn digamma(x: Term) -> Term {
 }
 
 /// Hurwitz's zeta function, by the Euler-Maclaurin formula.
-pub fn zeta<'b>(s: Term<'b>, q: Term<'b>) -> Term<'b> {
-    let power = |base: Term<'b>| base.binary(BinaryOp::Pow, -s);
+pub fn zeta<'b>(s: Expr<'b>, q: Expr<'b>) -> Expr<'b> {
+    let power = |base: Expr<'b>| base.pow(-s);
     let end = q + f64::from(ASYMPTOTIC);
-    let corrections = bernoulli().rev().fold(0.0.like(s), |later, (index, number)| {
+    let corrections = bernoulli().rev().fold(s.like(0.0), |later, (index, number)| {
         let growth = (s + (index - 1.0)) * (s + index) / ((index + 1.0) * (index + 2.0) * (end * end));
         growth.fma(later, number)
     });
     let tail = power(end) * (end / (s - 1.0) + 0.5 + 0.5 * s / end * corrections);
     let tail = tail.unless(power(end).eq(0.0), 0.0);
     let sum = (0..ASYMPTOTIC).rev().fold(tail, |sum, step| sum + power(q + f64::from(step)));
-    let at_pole = f64::NAN.like(s).unless(is_integer(0.5 * s), f64::INFINITY);
+    let at_pole = s.like(f64::NAN).unless(is_integer(0.5 * s), f64::INFINITY);
     sum.unless(is_pole(q), at_pole).unless(s.lt(1.0), f64::NAN).unless(s.eq(1.0), f64::INFINITY)
 }
 
-pub fn polygamma<'b>(n: Term<'b>, x: Term<'b>) -> Term<'b> {
+pub fn polygamma<'b>(n: Expr<'b>, x: Expr<'b>) -> Expr<'b> {
     let size = lgamma(n + 1.0).exp().round() * zeta(n + 1.0, x);
     let signed = size.unless(is_integer(0.5 * n), -size);
     signed.unless(n.eq(0.0), digamma(x)).unless(n.lt(0.0) | n.ne(n.floor()), f64::NAN)
 }
 
-fn is_integer(x: Term) -> Term {
+fn is_integer(x: Expr) -> Expr {
     x.eq(x.floor())
 }
 
-fn is_pole(x: Term) -> Term {
+fn is_pole(x: Expr) -> Expr {
     x.le(0.0) & is_integer(x)
 }

@@ -4,19 +4,21 @@
 //! low`, and the library by `input = output * stride + kernel * dilation - low`. So any array whose factor is 1 can
 //! play the library's input, and the other two then play its kernel and its output in either order.
 
-use ferrox_ir::{Builder, Convolution, Correlation, Dims, ElementType, Graph, Library, Literal, Op, PadAxis};
-use ferrox_ir::{Precision, Routine, SliceAxis, Sought, Value, WindowAxis, rewrite_graph};
+mod array;
+
+use ferrox_ir::{Builder, Convolution, Correlation, Dims, ElementType, Graph, Library, Op, PadAxis};
+use ferrox_ir::{Precision, Routine, Sought, Value, WindowAxis, rewrite_graph};
+use ferrox_kernel::VECTOR_BYTES;
 use ferrox_target::Target;
 use itertools::{Itertools, chain};
+use smallvec::smallvec;
 
-use crate::with_bodies;
+use self::array::Array;
 
 /// With fewer multiplications a generated kernel ends within a few launches' time, and saves loading the library.
 const LEAST_WORK: f64 = (1 << 22) as f64;
 const LEAST_CPU_WORK: f64 = (1 << 16) as f64;
 const MOST_OVERHANGING_TAPS: usize = 7;
-/// Tensor cores read the features of one place in pieces of this size.
-const FEATURE_BYTES: usize = 16;
 const MOST_DEPTHWISE_TAPS: usize = 25;
 
 const INPUT: usize = 0;
@@ -29,9 +31,9 @@ pub fn run(graph: &Graph, target: &Target) -> Graph {
             && target.libraries.contains(Library::Convolution)
             && let Some(result) = call(b, spec, operands, &graph.ty(node.result()).dims, target)
         {
-            return [result][..].into();
+            return smallvec![result];
         }
-        b.push(with_bodies(&node.op, |body| run(body, target)), operands)
+        b.push(node.op.with_bodies(|body| run(body, target)), operands)
     })
 }
 
@@ -47,7 +49,7 @@ fn call(
     if !is_worthwhile(spec, &arrays, target) {
         return None;
     }
-    if !target.is_gpu() && element.bits() == 16 {
+    if !target.is_gpu() && element.bits() == 16 || element == ElementType::Bf16 && !target.libraries_take_bf16() {
         element = ElementType::F32;
     }
     let (cast, window) = cast(spec, &mut arrays);
@@ -65,7 +67,8 @@ fn call(
     let may_overhang = target.is_gpu() || window.iter().all(is_small) && input.count() > 2.0 * kernel.count();
     let window = share_padding(input, output, window, may_overhang);
     if groups == 1 && target.is_gpu() {
-        let (unit, last) = (FEATURE_BYTES / element.bytes(), window.len() + 1);
+        // Tensor cores read the features of one place in whole vectors.
+        let (unit, last) = (VECTOR_BYTES / element.bytes(), window.len() + 1);
         [(&mut *input, last), (&mut *output, last)].into_iter().for_each(|(array, axis)| array.round_up(axis, unit));
         [0, last].into_iter().for_each(|axis| kernel.round_up(axis, unit));
     }
@@ -97,11 +100,11 @@ fn call(
     }
     let arguments = cast.into_iter().filter(|&array| array != OUTPUT).map(|array| {
         let converted = b.convert(operands[array], element);
-        arrays[array].steps.iter().fold(converted, |value, [step, _]| apply(b, step, value))
+        arrays[array].apply(b, converted)
     });
     let arguments = arguments.collect_vec();
     let result = b.op(Op::Routine(Box::new(Routine::Convolution(correlation))), &arguments);
-    let result = arrays[OUTPUT].steps.iter().rfold(result, |value, [_, undo]| apply(b, undo, value));
+    let result = arrays[OUTPUT].undo(b, result);
     Some(b.convert(result, spec.result))
 }
 
@@ -205,122 +208,4 @@ fn share_padding(
     }
     input.pad(outside);
     window
-}
-
-/// One of a convolution's arrays, on its way to the form in which the library has it.
-struct Array {
-    dims: Dims,
-    /// As in [`Convolution`], until the array is arranged.
-    layout: Dims,
-    /// For each of its two named axes, the array that lacks that axis.
-    names: [usize; 2],
-    /// Which of the two runs over the groups as well.
-    grouped: usize,
-    /// Each with the op that undoes it.
-    steps: Vec<[Op; 2]>,
-}
-
-impl Array {
-    fn all(spec: &Convolution, [input, kernel, output]: [&[usize]; 3]) -> [Self; 3] {
-        [
-            (input, &spec.input_layout, [KERNEL, OUTPUT], usize::from(spec.batch_groups == 1)),
-            (kernel, &spec.kernel_layout, [INPUT, OUTPUT], 0),
-            (output, &spec.output_layout, [KERNEL, INPUT], 1),
-        ]
-        .map(|(dims, layout, names, grouped)| Self {
-            dims: dims.into(),
-            layout: layout.clone(),
-            names,
-            grouped,
-            steps: Vec::new(),
-        })
-    }
-
-    fn count(&self) -> f64 {
-        self.dims.iter().map(|&size| size as f64).product()
-    }
-
-    fn spatial_sizes(&self) -> Dims {
-        self.layout[2..].iter().map(|&axis| self.dims[axis]).collect()
-    }
-
-    /// Of an array that has been arranged.
-    fn spatial(&self) -> &[usize] {
-        &self.dims[1..self.dims.len() - 1]
-    }
-
-    fn reverse(&mut self) {
-        let reversal = Op::Reverse(self.layout[2..].into());
-        self.steps.push([reversal.clone(), reversal]);
-    }
-
-    fn spread(&mut self, spacings: &[usize]) {
-        let mut padding = vec![PadAxis::default(); self.dims.len()];
-        self.layout[2..].iter().zip(spacings).for_each(|(&axis, spacing)| padding[axis].interior = spacing - 1);
-        self.pad(padding);
-    }
-
-    /// Puts one named axis before the spatial ones and the other after them, and the groups with one of the two.
-    fn arrange(&mut self, groups: usize, first: usize, last: usize, groups_first: bool) {
-        let named = |name| self.layout[usize::from(self.names[1] == name)];
-        let mut order: Dims = chain!([named(first)], self.layout[2..].iter().copied(), [named(last)]).collect();
-        let mut sizes = self.dims.clone();
-        if groups > 1 {
-            let split = self.layout[self.grouped];
-            sizes[split] /= groups;
-            self.reshape([&sizes[..split], &[groups], &sizes[split..]].concat().into());
-        }
-        let mut merged: Dims = order.iter().map(|&axis| sizes[axis]).collect();
-        if groups > 1 {
-            let (split, place) = (self.layout[self.grouped], if groups_first { 0 } else { order.len() - 1 });
-            order.iter_mut().for_each(|axis| *axis += usize::from(*axis >= split));
-            order.insert(place, split);
-            merged[place] *= groups;
-        }
-        self.transpose(order);
-        self.reshape(merged);
-    }
-
-    fn round_up(&mut self, axis: usize, unit: usize) {
-        let mut padding = vec![PadAxis::default(); self.dims.len()];
-        padding[axis].high = (self.dims[axis].next_multiple_of(unit) - self.dims[axis]) as i64;
-        self.pad(padding);
-    }
-
-    /// Only an operand is ever spread, so interior padding needs no undoing.
-    fn pad(&mut self, padding: Vec<PadAxis>) {
-        self.dims.iter_mut().zip(&padding).for_each(|(size, axis)| *size = axis.padded(*size).max(0) as usize);
-        let undo = padding.iter().map(|axis| PadAxis { low: -axis.low, high: -axis.high, interior: 0 }).collect();
-        self.steps.push([Op::Pad(padding), Op::Pad(undo)]);
-    }
-
-    fn reshape(&mut self, dims: Dims) {
-        self.steps.push([Op::Reshape(dims.clone()), Op::Reshape(std::mem::replace(&mut self.dims, dims))]);
-    }
-
-    fn transpose(&mut self, order: Dims) {
-        self.dims = order.iter().map(|&axis| self.dims[axis]).collect();
-        let undo = (0..order.len()).sorted_by_key(|&axis| order[axis]).collect();
-        self.steps.push([Op::Transpose(order), Op::Transpose(undo)]);
-    }
-}
-
-/// A gradient's kernel comes reversed, so reversals cancel here; the simplifier cancels the other steps.
-fn apply(b: &mut Builder, step: &Op, value: Value) -> Value {
-    match (step, &b.producer(value).op) {
-        (Op::Reverse(axes), Op::Reverse(before)) if axes.iter().sorted().eq(before.iter().sorted()) => {
-            b.producer(value).operands[0]
-        }
-        (Op::Pad(padding), _) if padding.iter().all(|axis| axis.low.max(axis.high) <= 0 && axis.interior == 0) => {
-            let kept = |(axis, size): (&PadAxis, usize)| {
-                SliceAxis::range(axis.low.unsigned_abs() as usize, size - axis.high.unsigned_abs() as usize)
-            };
-            b.op(Op::Slice(padding.iter().zip(b.dims(value)).map(kept).collect()), &[value])
-        }
-        (Op::Pad(_), _) => {
-            let zero = b.constant(Literal::integer(b.element(value), 0));
-            b.op(step.clone(), &[value, zero])
-        }
-        _ => b.op(step.clone(), &[value]),
-    }
 }

@@ -5,12 +5,10 @@
 use std::cell::RefCell;
 use std::ops;
 
-use ferrox_ir::{BinaryOp, Builder, Dims, Direction, ElementType, Op, UnaryOp, Value, Values};
-
-use crate::shorthand::Shorthand;
+use crate::{BinaryOp, Builder, Dims, Direction, ElementType, Op, UnaryOp, Value, Values};
 
 /// Builds what `body` computes from `inputs`.
-pub(crate) fn formulas<const N: usize, const M: usize>(
+pub fn formulas<const N: usize, const M: usize>(
     builder: &mut Builder,
     inputs: [Value; N],
     body: impl for<'a> FnOnce([Expr<'a>; N]) -> [Expr<'a>; M],
@@ -19,7 +17,7 @@ pub(crate) fn formulas<const N: usize, const M: usize>(
     std::array::from_fn(|index| results[index])
 }
 
-pub(crate) fn formula_list(
+pub fn formula_list(
     builder: &mut Builder,
     inputs: &[Value],
     body: impl for<'a> FnOnce(&[Expr<'a>]) -> Vec<Expr<'a>>,
@@ -31,7 +29,7 @@ pub(crate) fn formula_list(
     results
 }
 
-pub(crate) fn formula<const N: usize>(
+pub fn formula<const N: usize>(
     builder: &mut Builder,
     inputs: [Value; N],
     body: impl for<'a> FnOnce([Expr<'a>; N]) -> Expr<'a>,
@@ -41,13 +39,13 @@ pub(crate) fn formula<const N: usize>(
 
 /// An array within a formula.
 #[derive(Clone, Copy)]
-pub(crate) struct Expr<'a> {
+pub struct Expr<'a> {
     builder: &'a RefCell<Builder>,
     value: Value,
 }
 
 /// An array, or a number that stands for an array of the type of `model`.
-pub(crate) trait Operand<'a>: Copy {
+pub trait Operand<'a>: Copy {
     fn beside(self, model: Expr<'a>) -> Expr<'a>;
 }
 
@@ -89,13 +87,21 @@ macro_rules! methods {
             fn $operator(self, rhs: T) -> Self {
                 self.binary(BinaryOp::$op, rhs.beside(self))
             }
+        }
+        impl<'a> ops::$trait<Expr<'a>> for f64 {
+            type Output = Expr<'a>;
+
+            fn $operator(self, rhs: Expr<'a>) -> Expr<'a> {
+                rhs.like(self).binary(BinaryOp::$op, rhs)
+            }
         })*
     };
 }
 
 methods! {
-    unary abs Abs, cos Cos, exp Exp, expm1 Expm1, is_finite IsFinite, log Log, log1p Log1p, sin Sin, sqrt Sqrt;
-    binary atan2 Atan2, max Max, min Min;
+    unary abs Abs, cos Cos, erf Erf, exp Exp, expm1 Expm1, floor Floor, imag Imag, is_finite IsFinite, log Log,
+        log1p Log1p, real Real, round RoundEven, sin Sin, sqrt Sqrt, tan Tan;
+    binary atan2 Atan2, complex Complex, max Max, min Min, pow Pow;
     compare eq Eq, ne Ne, lt Lt, le Le, gt Gt, ge Ge;
     operators Add add Add, Sub sub Sub, Mul mul Mul, Div div Div, Rem rem Rem, BitAnd bitand And, BitOr bitor Or,
         BitXor bitxor Xor, Shl shl ShiftLeft, Shr shr ShiftRightLogical;

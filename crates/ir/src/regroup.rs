@@ -1,8 +1,10 @@
 //! Rebuilds a graph in another order, with some independent nodes joined into one.
 
 use cranelift_entity::{EntitySet, SecondaryMap};
-use ferrox_ir::{Builder, Graph, NodeId, Op, Value, Values};
 use itertools::Itertools;
+use smallvec::smallvec;
+
+use crate::{Builder, Graph, NodeId, Op, Value, Values};
 
 /// `groups` hold every node once, and are built in their order, except that what a group needs comes before it.
 ///
@@ -27,7 +29,7 @@ pub fn regroup(
             b.locate(graph.node(groups[group][0]).location.clone());
             let members = nodes.clone().map(|node| (&node.op, translate(&built, &node.operands))).collect_vec();
             let results = match &members[..] {
-                [(Op::Parameter(position, _), _)] => [parameters[*position]][..].into(),
+                [(Op::Parameter(position, _), _)] => smallvec![parameters[*position]],
                 [(op, operands)] => b.push((*op).clone(), operands),
                 members => join(&mut b, members),
             };

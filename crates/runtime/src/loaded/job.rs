@@ -1,0 +1,155 @@
+//! One execution of a loaded program, from taking its memory to issuing its work.
+
+use std::sync::mpsc::Sender;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use super::{Source, State};
+use crate::device_time::Interval;
+use crate::event::Issued;
+use crate::memory::{Bindings, Memory, Region};
+use crate::profile::{Profiler, Recording};
+use crate::run::Run;
+use crate::team::Place;
+use crate::{Buffer, ErrorKind, Event, HostChannels, Result, catch_panic, nsight};
+
+/// An execution that has its memory, and waits to be issued.
+pub(crate) struct Job {
+    loaded: Arc<State>,
+    bindings: Bindings,
+    /// The arguments' events, less those known to have been issued without error.
+    inputs: Vec<Event>,
+    /// Donated arguments that could not be consumed, each with its allocation.
+    copies: Vec<(Arc<dyn Memory>, usize)>,
+    channels: Option<Arc<dyn HostChannels>>,
+    place: Option<Place>,
+    traces: bool,
+    interval: Option<Interval>,
+    profiler: Option<Sender<Recording>>,
+}
+
+impl Job {
+    /// Takes the memory of an execution, or none of it.
+    pub(super) fn bind(
+        loaded: &Arc<State>,
+        arguments: &mut [Buffer],
+        channels: Option<Arc<dyn HostChannels>>,
+        place: Option<Place>,
+    ) -> Result<Self> {
+        let State { device, program, sources, holders, .. } = &**loaded;
+        // From a host handler this execution overtakes others, which may still need its arguments or the arena.
+        let in_turn = !device.queue().is_suspended();
+        let mut memories = Vec::with_capacity(sources.len());
+        let mut copies = Vec::new();
+        for (index, source) in sources.iter().enumerate() {
+            let allocate = || device.allocate(program.allocations[index].bytes, &holders[index]);
+            memories.push(match source {
+                Source::Argument { donated: true } if !(in_turn && arguments[index].is_only_handle()) => {
+                    copies.push((arguments[index].memory().clone(), index));
+                    allocate()?
+                }
+                Source::Argument { .. } => arguments[index].memory().clone(),
+                Source::Constants(memory) => memory.clone(),
+                Source::Arena(shared) if in_turn => {
+                    let mut shared = shared.lock();
+                    let memory = shared.as_ref().and_then(Weak::upgrade).map_or_else(allocate, Ok)?;
+                    *shared = Some(Arc::downgrade(&memory));
+                    memory
+                }
+                Source::Fresh | Source::Arena(_) => allocate()?,
+            });
+        }
+        let inputs = arguments.iter().map(Buffer::ready).filter(|event| !matches!(event.poll_issued(), Some(Ok(()))));
+        Ok(Self {
+            loaded: loaded.clone(),
+            bindings: Bindings(memories),
+            inputs: inputs.cloned().collect(),
+            copies,
+            channels,
+            place,
+            traces: device.api_trace().records_gemms(),
+            interval: Interval::open(device.executor().device_type()),
+            profiler: Profiler::current(),
+        })
+    }
+
+    /// Whether it can be issued without waiting for the host, another job or the device.
+    pub(super) fn never_waits(&self) -> bool {
+        let is_self_contained = !self.loaded.requests.uses_host && self.place.is_none() && self.inputs.is_empty();
+        is_self_contained && self.may_replay() && self.profiler.is_none()
+    }
+
+    pub(super) fn memory(&self, allocation: usize) -> Arc<dyn Memory> {
+        self.bindings.0[allocation].clone()
+    }
+
+    /// The host cannot count the GEMMs that run behind a branch taken on the device.
+    fn may_replay(&self) -> bool {
+        !(self.traces && self.loaded.requests.branches_to_gemm)
+    }
+
+    /// Connects before anything else can fail, so that the other devices hear of any failure.
+    pub(super) fn take_part(mut self) -> Issued {
+        if self.place.is_none() {
+            return self.issue();
+        }
+        let issued = catch_panic(|| {
+            let State { device, requests, .. } = &*self.loaded;
+            self.place.iter_mut().try_for_each(|place| place.connect(device, &requests.groupings))?;
+            self.issue()
+        });
+        issued.inspect_err(|cause| self.place.iter().for_each(|place| place.abort(cause)))
+    }
+
+    fn issue(&mut self) -> Issued {
+        let interval = self.interval.take();
+        let State { device, module, previous_issue, .. } = &*self.loaded;
+        self.inputs.iter().try_for_each(|input| device.queue().wait_issued(input))?;
+        // The driver and its libraries take memory of their own, for which idle blocks may have left no room.
+        module.initialize(&self.bindings).or_else(|error| match device.recover(error) {
+            error if error.kind() == ErrorKind::OutOfMemory => module.initialize(&self.bindings),
+            error => Err(error),
+        })?;
+        let start = Instant::now();
+        let timed = match interval {
+            Some(interval) => Some((interval, device.stream().time(&mut || self.run())?)),
+            None => self.run().map(|()| None)?,
+        };
+        *previous_issue.lock() = Some(start.elapsed());
+        let fence = device.stream().fence()?;
+        if let Some((interval, stopwatch)) = timed {
+            Event::issued(Ok(fence.clone())).on_ready(move |_| interval.close(stopwatch));
+        }
+        Ok(fence)
+    }
+
+    fn run(&self) -> Result<()> {
+        let State { device, program, requests, module, sources, .. } = &*self.loaded;
+        let _range = nsight::range(|| program.name.clone());
+        let bindings = &self.bindings;
+        for (source, allocation) in self.copies.iter().filter(|(source, _)| source.bytes() > 0) {
+            device.stream().copy(Region::whole(&**source), Region::whole(&*bindings.0[*allocation]))?;
+        }
+        for (source, memory) in sources.iter().zip(&bindings.0) {
+            if let Source::Arena(_) = source {
+                device.stream().discard(&**memory);
+            }
+        }
+        let (channels, traces, may_replay) = (self.channels.as_deref(), self.traces, self.may_replay());
+        let (place, joins) = (self.place.as_ref(), &requests.joins);
+        let run =
+            Run { device, module: &**module, bindings, channels, place, joins, recorder: None, traces, may_replay };
+        let Some(profiler) = &self.profiler else { return run.sequence(&program.root.thunks) };
+        let recorder = module.recorder(bindings)?;
+        Run { recorder: Some(&*recorder), ..run }.sequence(&program.root.thunks)?;
+        let (timings, device_type) = (recorder.finish()?, device.executor().device_type());
+        // The profiler may have been dropped meanwhile.
+        let _ = profiler.send(Recording {
+            program: program.clone(),
+            device: device.target().clone(),
+            device_type,
+            timings,
+        });
+        Ok(())
+    }
+}
