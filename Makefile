@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# Cargo's profile. `dev` builds in half the time, and keeps its assertions.
+PROFILE ?= release
 VENV := .venv
 SOURCES := pyproject.toml Cargo.toml Cargo.lock $(shell find crates python -name '*.rs' -o -name '*.toml' -o -name '*.py')
 
@@ -7,18 +9,23 @@ HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m 1 -o '^GPU')
 EXTRAS := $(if $(HAS_GPU),[cuda13])
 DEVICES ?= cpu sim $(if $(HAS_GPU),cuda)
 
-.PHONY: demo test install clean
+.PHONY: demo test install wheel clean
 
 demo: install
 	JAX_PLATFORMS=ferrox $(VENV)/bin/python examples/train_transformer.py
 
-# In release mode, the Rust tests reuse what was built for the package.
+# With one profile, the Rust tests reuse what was built for the package.
 test: install $(VENV)/test-tools
-	cargo test --release --workspace
+	cargo test --profile $(PROFILE) --workspace
 	for device in $(DEVICES); do FERROX_DEVICE=$$device $(VENV)/bin/python -m pytest -n auto --maxprocesses 8 || exit; done
 	FERROX_DEVICE_COUNT=4 $(VENV)/bin/python -m pytest -n auto --maxprocesses 8 tests/test_devices.py tests/test_sharding.py
 
 install: $(VENV)/installed
+
+# Zig links against an old C library, so that the wheel runs on distributions as old as RHEL 8.
+wheel: $(VENV)/ready
+	$(VENV)/bin/python -m pip install --quiet --group wheel
+	PATH="$(abspath $(VENV))/bin:$$PATH" maturin build --release --zig --compatibility manylinux_2_28 --out dist
 
 clean:
 	rm -rf $(VENV) target
@@ -31,7 +38,7 @@ $(VENV)/ready:
 
 $(VENV)/installed: $(VENV)/ready $(SOURCES)
 	@echo 'Building Ferrox. The first build takes a few minutes.'
-	$(VENV)/bin/python -m pip install '.$(EXTRAS)'
+	MATURIN_PEP517_ARGS='--profile $(PROFILE)' $(VENV)/bin/python -m pip install '.$(EXTRAS)'
 	@touch $@
 
 $(VENV)/test-tools: $(VENV)/ready pyproject.toml | $(VENV)/installed
