@@ -1,7 +1,7 @@
 //! The best way to run a group as one kernel.
 
 use ferrox_ir::{NodeId, Op, Value};
-use ferrox_target::Target;
+use ferrox_target::{Capability, Target};
 use itertools::Itertools;
 use num_integer::Integer;
 
@@ -113,7 +113,7 @@ fn can_launch(survey: &Survey, schedule: &Schedule) -> bool {
     let warps_per_row = schedule.lanes / schedule.lanes_in_warp();
     let shared_bytes =
         if warps_per_row > 1 { survey.accumulator_bytes * schedule.jam * schedule.slots * warps_per_row } else { 0 };
-    shared_bytes <= MOST_SHARED_BYTES && schedule.blocks() <= i32::MAX as usize
+    shared_bytes <= MOST_SHARED_BYTES && schedule.blocks() <= Capability::MOST_BLOCKS as usize
 }
 
 fn plan_with_tiles(group: Group, domain: Domain, target: &Target) -> Option<Plan> {

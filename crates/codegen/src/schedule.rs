@@ -4,7 +4,7 @@ pub mod cpu;
 
 use ferrox_ir::{Graph, row_major_strides};
 use ferrox_kernel::{VECTOR_BYTES, WARP};
-use ferrox_target::Target;
+use ferrox_target::{Capability, Target};
 use num_integer::Integer;
 
 use crate::cost::moved_bytes;
@@ -12,7 +12,7 @@ use crate::survey::{Role, Survey, Traffic};
 
 /// Less than the 48 KiB of every GPU, to leave room for aligning each array.
 pub const MOST_SHARED_BYTES: usize = 40 << 10;
-const MOST_THREADS: usize = 1024;
+const MOST_THREADS: usize = Capability::MOST_THREADS as usize;
 /// Resident threads on each multiprocessor at which memory latency is hidden.
 pub const BUSY_THREADS: usize = 1024;
 /// Instructions up to which code is unrolled. Assembly time, which the user waits for, grows with them.

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ferrox_ir::Routine;
-use ferrox_program::{Cubin, Gemm, Launch, Program, Slice, Thunk, ThunkKind};
+use ferrox_program::{Cubin, Gemm, Launch, Program, Slice, Thunk};
 use ferrox_runtime::Result;
 use ferrox_runtime::executor::{Joins, Module, Requests};
 use ferrox_runtime::memory::Bindings;
@@ -144,12 +144,7 @@ impl Code {
         const SHARED_PERCENT: i32 = 25;
         const MOST_SHARED_BYTES: usize = 32 << 10;
 
-        let mut blocks = vec![0; self.kernels.len()];
-        self.program.root.for_all(&mut |thunk| {
-            if let ThunkKind::Kernel(launch) = &thunk.kind {
-                blocks[launch.kernel] = launch.blocks.max(blocks[launch.kernel]);
-            }
-        });
+        let blocks = self.program.most_blocks();
         let _active = self.gpu.context.activate()?;
         for ((kernel, compiled), blocks) in self.kernels.iter().zip(&self.program.kernels).zip(blocks) {
             // The driver keeps 1 KiB for each block.

@@ -5,7 +5,6 @@
 
 use std::collections::HashMap;
 
-use ferrox_kernel::Access;
 use ferrox_program::{AllocationKind, Program, SequentialThunk, Slice, Thunk, ThunkKind};
 
 pub struct Memory {
@@ -76,7 +75,7 @@ impl Walk<'_> {
             if !matches!(self.program.allocations[slice.allocation].kind, AllocationKind::Arena) {
                 continue;
             }
-            let writes = self.writes(thunk, index);
+            let writes = thunk.writes(index, &self.program.kernels);
             match self.holders.get(&slice).map(|&value| &mut self.values[value]) {
                 // A write over a value that nothing has read, or that is still needed, updates it in place.
                 Some(value) if !writes || !value.was_read || value.last == position => {
@@ -87,19 +86,6 @@ impl Walk<'_> {
                     self.values.push(Value { bytes: slice.bytes, first: position, last: position, was_read: !writes });
                 }
             }
-        }
-    }
-
-    /// Whether a thunk writes the slice at `index` among its own.
-    fn writes(&self, thunk: &Thunk, index: usize) -> bool {
-        match &thunk.kind {
-            ThunkKind::Kernel(launch) => {
-                self.program.kernels[launch.kernel].ir.buffers[index].access == Access::ReadWrite
-            }
-            ThunkKind::Gemm { .. } => index == 2,
-            ThunkKind::Routine { operands, .. } => index >= operands.len(),
-            ThunkKind::Copy { .. } => index == 1,
-            kind => matches!(kind, ThunkKind::HostRecv { .. }),
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use ferrox_ir::{Collective, MeshAxis, Routine, TensorType};
+use ferrox_target::Capability;
 use itertools::chain;
 
 use crate::proto::Malformed;
@@ -72,7 +73,7 @@ fn is_consistent(program: &Program, thunk: &Thunk) -> bool {
     match &thunk.kind {
         ThunkKind::Sequential(_) | ThunkKind::Repeat { .. } => true,
         ThunkKind::Kernel(launch) => program.kernels.get(launch.kernel).is_some_and(|kernel| {
-            (1..1 << 31).contains(&launch.blocks)
+            (1..=Capability::MOST_BLOCKS).contains(&launch.blocks)
                 && launch.buffers.len() == kernel.ir.buffers.len()
                 && launch.scalars.len() == kernel.ir.scalars as usize
                 && launch.buffers.iter().all(|slice| holds(slice, 0))

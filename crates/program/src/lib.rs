@@ -42,6 +42,17 @@ impl Program {
     pub fn devices(&self) -> usize {
         self.partitioning.as_ref().map_or(1, |partitioning| partitioning.devices)
     }
+
+    /// For each kernel, the blocks of its largest launch.
+    pub fn most_blocks(&self) -> Vec<u32> {
+        let mut blocks = vec![0; self.kernels.len()];
+        self.root.for_all(&mut |thunk| {
+            if let ThunkKind::Kernel(launch) = &thunk.kind {
+                blocks[launch.kernel] = launch.blocks.max(blocks[launch.kernel]);
+            }
+        });
+        blocks
+    }
 }
 
 #[derive(Clone, Debug)]

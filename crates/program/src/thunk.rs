@@ -109,19 +109,21 @@ impl Thunk {
         }
     }
 
-    /// Those of its [slices](Self::slices) that it may write. `kernels` are its program's.
-    pub fn written(&self, kernels: &[Arc<CompiledKernel>]) -> Vec<Slice> {
+    /// Whether it may write the one at `index` among its [slices](Self::slices). `kernels` are its program's.
+    pub fn writes(&self, index: usize, kernels: &[Arc<CompiledKernel>]) -> bool {
         match &self.kind {
-            ThunkKind::Kernel(launch) => {
-                let buffers = launch.buffers.iter().zip(&kernels[launch.kernel].ir.buffers);
-                buffers.filter(|(_, buffer)| buffer.access == Access::ReadWrite).map(|(&slice, _)| slice).collect()
-            }
-            ThunkKind::Routine { results, .. } => results.clone(),
-            ThunkKind::Gemm { result: slice, .. }
-            | ThunkKind::Copy { destination: slice, .. }
-            | ThunkKind::HostRecv { destination: slice, .. } => vec![*slice],
-            _ => Vec::new(),
+            ThunkKind::Kernel(launch) => kernels[launch.kernel].ir.buffers[index].access == Access::ReadWrite,
+            ThunkKind::Gemm { .. } => index == 2,
+            ThunkKind::Routine { operands, .. } => index >= operands.len(),
+            ThunkKind::Copy { .. } => index == 1,
+            kind => matches!(kind, ThunkKind::HostRecv { .. }),
         }
+    }
+
+    /// The slices that it [may write](Self::writes).
+    pub fn written(&self, kernels: &[Arc<CompiledKernel>]) -> Vec<Slice> {
+        let slices = self.slices().into_iter().enumerate();
+        slices.filter(|&(index, _)| self.writes(index, kernels)).map(|(_, slice)| slice).collect()
     }
 
     pub fn children(&self) -> Vec<&SequentialThunk> {

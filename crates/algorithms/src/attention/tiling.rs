@@ -2,7 +2,7 @@
 
 use ferrox_ir::{Attention, ElementType, Role};
 use ferrox_kernel::{PANEL_WORDS, WARPGROUP, WARPGROUP_ROWS};
-use ferrox_target::{Architecture, Target};
+use ferrox_target::{Architecture, Capability, Target};
 
 use super::scores::reads_score;
 
@@ -20,7 +20,6 @@ pub const STAGES: usize = 2;
 /// tensor cores busier than large ones in step, and their kernels assemble sooner.
 const PREFERENCES: [[usize; 3]; 9] =
     [[1, 64, 4], [2, 64, 2], [1, 64, 3], [1, 64, 2], [2, 64, 1], [1, 32, 2], [2, 32, 1], [1, 64, 1], [1, 32, 1]];
-const REGISTERS: usize = 64 << 10;
 /// Addresses, counters and the values in flight.
 const SPARE_REGISTERS: usize = 24;
 
@@ -31,7 +30,7 @@ impl Tiling {
             return None;
         }
         let fits = |tiling: &Self| {
-            tiling.registers(op) <= (REGISTERS / tiling.threads() / tiling.residents).min(256)
+            tiling.registers(op) <= (Capability::REGISTERS / tiling.threads() / tiling.residents).min(256)
                 && 4 * tiling.shared_words(op) <= capability.shared_bytes_per_block(tiling.residents)
         };
         PREFERENCES

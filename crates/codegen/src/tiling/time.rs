@@ -1,7 +1,7 @@
 //! The predicted time of a tiling, from what a warp does in one step along the depth.
 
 use ferrox_kernel::{VECTOR_BYTES, WARP};
-use ferrox_target::Target;
+use ferrox_target::{Capability, Target};
 use num_integer::Integer;
 
 use super::{CODE_BUDGET, QUAD, QUADS, Tiling};
@@ -18,8 +18,7 @@ const REQUEST_CYCLES: f64 = 2.3;
 /// To clamp the addresses of a step that may lie past the depth, and to clear its fragments.
 const MASKING_INSTRUCTIONS: f64 = 20.0;
 const LINE_BYTES: usize = 128;
-/// Those of a multiprocessor, and those that a thread needs for addresses and counters.
-const REGISTERS: usize = 1 << 16;
+/// Those that a thread needs for addresses and counters.
 const OVERHEAD_REGISTERS: f64 = 24.0;
 
 /// What one warp does in one step along the depth.
@@ -41,7 +40,9 @@ impl Tiling {
 
     /// Unrolls as far as registers and the length of the code allow. `None` if there are too few for even one step.
     pub(super) fn unrolled(self, products: &Products, steps: &[Step]) -> Option<Self> {
-        let spare = (REGISTERS / self.threads()).min(240) as f64 - OVERHEAD_REGISTERS - self.sum_registers(products);
+        let spare = (Capability::REGISTERS / self.threads()).min(240) as f64
+            - OVERHEAD_REGISTERS
+            - self.sum_registers(products);
         let most = |step: &Step| {
             ((spare - step.kept_registers) / step.registers).min((CODE_BUDGET / step.instructions).max(1.0))
         };
@@ -70,7 +71,7 @@ impl Tiling {
 
     pub(super) fn predict(&self, products: &Products, steps: &[Step], bytes: f64, target: &Target) -> Option<Estimate> {
         let (blocks, shared_bytes) = (self.blocks(products), 4 * products.matrices() * self.shared_length(products));
-        if shared_bytes > MOST_SHARED_BYTES || blocks > i32::MAX as usize {
+        if shared_bytes > MOST_SHARED_BYTES || blocks > Capability::MOST_BLOCKS as usize {
             return None;
         }
         let (tile, width, output_trips) = (self.tile(), self.output_width(products), self.output_trips(products));
@@ -109,8 +110,9 @@ impl Tiling {
         let drawn = drawn.iter().map(|(bytes, _)| bytes).sum::<usize>() as f64;
 
         let registers = (registers + OVERHEAD_REGISTERS + self.sum_registers(products)) as usize;
-        let resident =
-            (REGISTERS / (registers * self.threads())).min(2048 / self.threads()).min((200 << 10) / shared_bytes);
+        let resident = (Capability::REGISTERS / (registers * self.threads()))
+            .min(2048 / self.threads())
+            .min((200 << 10) / shared_bytes);
         let (on_each, busy) = (blocks.div_ceil(target.processors), blocks.min(target.processors) as f64);
         let warps = (on_each * self.threads() / WARP) as f64;
         let own = (warp.instructions * cost::CYCLES_PER_INSTRUCTION).max(4.0 * MMA_CYCLES * warp.products);

@@ -1,19 +1,14 @@
 //! Checks that a card can launch each of a program's kernels. The driver would only call an argument invalid.
 
 use ferrox_kernel::Kernel;
-use ferrox_program::{Program, ThunkKind};
+use ferrox_program::Program;
 use ferrox_target::{Architecture, Capability};
 
 use crate::CompileError;
 
 pub fn check(program: &Program) -> Result<(), CompileError> {
     let Architecture::Gpu(capability) = program.target.architecture else { return Ok(()) };
-    let mut blocks = vec![0; program.kernels.len()];
-    program.root.for_all(&mut |thunk| {
-        if let ThunkKind::Kernel(launch) = &thunk.kind {
-            blocks[launch.kernel] = launch.blocks.max(blocks[launch.kernel]);
-        }
-    });
+    let blocks = program.most_blocks();
     program.kernels.iter().zip(blocks).try_for_each(|(kernel, blocks)| check_launch(&kernel.ir, blocks, capability))
 }
 

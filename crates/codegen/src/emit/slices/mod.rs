@@ -10,7 +10,7 @@ mod values;
 
 use ferrox_ir::{Graph, Op, Slicing, Value, row_major_strides};
 use ferrox_kernel::{Access, Array, Binary, Builder, Comparison, Kernel, Reg};
-use ferrox_target::Target;
+use ferrox_target::{Capability, Target};
 use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
@@ -63,7 +63,7 @@ pub fn emit_slices(slicing: &Slicing, body: &Graph, target: &Target) -> Result<F
     let mut e = Emitter { schedule, ..Emitter::new(body, b, is_large, target) };
     let blocks = u32::try_from(schedule.blocks())
         .ok()
-        .filter(|&blocks| blocks <= i32::MAX as u32)
+        .filter(|&blocks| blocks <= Capability::MOST_BLOCKS)
         .ok_or("it has too many slices")?;
 
     let (thread, block) = (e.b.thread(), e.b.block());

@@ -30,9 +30,9 @@ impl Region<'_, '_> {
 
         let info = self.info(node, node.op.name(), None);
         let predicate = match &node.op {
-            Op::While { condition, .. } => match condition.producer(condition.results()[0]).op {
-                Op::Parameter(carry, _) => arguments[carry],
-                _ => self.lowering.buffers.temporary(1),
+            Op::While { condition, .. } => match condition.parameter_position(condition.results()[0]) {
+                Some(carry) => arguments[carry],
+                None => self.lowering.buffers.temporary(1),
             },
             _ => self.lowering.buffers.temporary(0),
         };
