@@ -10,7 +10,6 @@ import functools
 import importlib
 import importlib.metadata
 import os
-import types
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -52,6 +51,16 @@ def register(library: Path, options: dict[str, str]) -> None:
             enable()
         except IncompatibleJaxError as error:
             warnings.warn(str(error), RuntimeWarning, stacklevel=1)
+
+
+class _Disguised:
+    """An object of JAX's with some attributes replaced. All others are its own, whichever a release of JAX reads."""
+
+    def __init__(self, original: Any, **replaced: Any) -> None:
+        vars(self).update(replaced, _original=original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
 
 
 def _private(module: str) -> Any:
@@ -123,7 +132,7 @@ def _enable_persistent_cache() -> None:
     @functools.wraps(original)
     def is_cache_used(backend: Any) -> Any:
         # The name serves only to look the platform up in a list. The cache's keys use the real one.
-        return original(types.SimpleNamespace(platform="gpu") if backend.platform == PLATFORM else backend)
+        return original(_Disguised(backend, platform="gpu") if backend.platform == PLATFORM else backend)
 
     cache.is_cache_used = is_cache_used
 
@@ -143,18 +152,6 @@ def _enable_reordering() -> None:
     dispatch._different_device_order_reshard = reshard
 
 
-class _SeenAsTpu:
-    """A module context that claims to lower for the TPU, whose callbacks are plain `send` and `recv` ops."""
-
-    platforms = ("tpu",)
-
-    def __init__(self, context: Any) -> None:
-        self._context = context
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._context, name)
-
-
 @_feature("Calling back into Python")
 def _enable_callbacks() -> None:
     original = _private("callback").emit_python_callback
@@ -165,7 +162,9 @@ def _enable_callbacks() -> None:
             return original(ctx, *args, **kwargs)
         kwargs.pop("partitioned", None)  # JAX refuses it on this route, so the callback gets whole arrays.
         with _feature("Calling back into Python"):
-            return original(ctx.replace(module_context=_SeenAsTpu(ctx.module_context)), *args, **kwargs)
+            # The TPU's callbacks are plain `send` and `recv` ops.
+            as_tpu = _Disguised(ctx.module_context, platforms=("tpu",))
+            return original(ctx.replace(module_context=as_tpu), *args, **kwargs)
 
     for module in (_private("callback"), importlib.import_module("jax.interpreters.mlir")):
         vars(module)["emit_python_callback"] = emit
