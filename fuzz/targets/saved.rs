@@ -8,9 +8,11 @@ use ferrox_program::saved;
 use ferrox_target::Target;
 use libfuzzer_sys::{fuzz_mutator, fuzz_target, fuzzer_mutate};
 
+const BUILD: &str = "fuzz";
+
 fuzz_mutator!(|data: &mut [u8], size: usize, max_size: usize, seed: u32| {
     let file = match ferrox_fuzz::read(&data[..size]).and_then(|module| ferrox_fuzz::compile(&module, &Target::cpu())) {
-        Some(program) => saved::encode(&program, &[], b""),
+        Some(program) => saved::encode(&program, &[], b"", BUILD),
         None => {
             let size = fuzzer_mutate(data, size, max_size);
             match data[..size].get(saved::HEADER_BYTES..) {
@@ -26,7 +28,7 @@ fuzz_mutator!(|data: &mut [u8], size: usize, max_size: usize, seed: u32| {
 });
 
 fuzz_target!(|file: &[u8]| {
-    if let Ok(saved::Saved { compiled: Some((program, _)), .. }) = saved::decode(file) {
+    if let Ok(saved::Saved { compiled: Some((program, _)), .. }) = saved::decode(file, BUILD) {
         let _ = (program.to_string(), program.check());
     }
 });

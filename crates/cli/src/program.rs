@@ -38,7 +38,7 @@ impl ProgramFile {
         if !saved::is_saved(&bytes) {
             return Ok((bytes, None));
         }
-        let saved = saved::decode(&bytes).with_context(|| self.name())?;
+        let saved = saved::decode(&bytes, unstable::BUILD).with_context(|| self.name())?;
         Ok((saved.source.clone(), Some(saved)))
     }
 

@@ -8,6 +8,7 @@ use ferrox_program::{AllocationKind, Program, saved};
 use ferrox_target::Target;
 
 use crate::executable::build;
+use crate::saved::BUILD;
 use crate::{Result, dump};
 
 /// A program that compiles sooner, as those of op-by-op code do, is not worth a file.
@@ -22,7 +23,7 @@ pub(crate) fn find_or_build(source: &[u8], origin: &str, target: &Target) -> Res
     };
     let search = tracing::info_span!("search the cache").entered();
     let key = key(source, origin, target);
-    if let Some((program, _)) = store.get(key).and_then(|entry| saved::decode(&entry).ok()?.compiled) {
+    if let Some((program, _)) = store.get(key).and_then(|entry| saved::decode(&entry, BUILD).ok()?.compiled) {
         return Ok(Arc::new(Program { target: target.clone(), ..program }));
     }
     search.exit();
@@ -32,16 +33,15 @@ pub(crate) fn find_or_build(source: &[u8], origin: &str, target: &Target) -> Res
     let constants = program.allocations.iter().filter(|whole| matches!(whole.kind, AllocationKind::Constants(_)));
     if start.elapsed() >= LEAST_TIME_SAVED && constants.map(|whole| whole.bytes).sum::<usize>() <= MOST_CONSTANT_BYTES {
         let program = program.clone();
-        ferrox_cache::write_later(move |store| store.put(key, &saved::encode(&program, &[], b"")));
+        ferrox_cache::write_later(move |store| store.put(key, &saved::encode(&program, &[], b"", BUILD)));
     }
     Ok(program)
 }
 
 /// Source locations count, and so does `origin`, because thunks carry them into profiles.
 fn key(source: &[u8], origin: &str, target: &Target) -> Key {
-    let build = concat!("program ", env!("CARGO_PKG_VERSION"), " ", env!("BUILD_FINGERPRINT"));
     let (device, costs) = (format!("{target:?}"), bytemuck::cast_slice(target.op_costs.all()));
-    Key::of(&[build.as_bytes(), device.as_bytes(), costs, origin.as_bytes(), source])
+    Key::of(&[b"program", BUILD.as_bytes(), device.as_bytes(), costs, origin.as_bytes(), source])
 }
 
 #[cfg(test)]

@@ -12,6 +12,10 @@ use crate::executable::{ORIGIN, build, with_large_stack};
 use crate::unstable::for_one_device;
 use crate::{Device, Error, ErrorKind, Executable, Result};
 
+/// The release, with a fingerprint of all its source. A compiled program holds types from many crates, whose variants
+/// are stored by position, so only the build that wrote one may decode it.
+pub const BUILD: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("BUILD_FINGERPRINT"));
+
 const ADVICE: &str = "`ferrox compile` can compile it again for this device";
 
 /// Compiles a program for a GPU that need not be present, and gives it as [`Executable::save`] would.
@@ -26,7 +30,7 @@ impl Executable {
     /// The program as bytes, which [`Device::load`] takes in this release and in every later one.
     pub fn save(&self) -> Result<Vec<u8>> {
         let cubins = guarded(|| self.0.loaded.cubins())?;
-        with_large_stack(|| Ok(saved::encode(self.0.loaded.program(), &cubins, &self.0.source)))
+        with_large_stack(|| Ok(saved::encode(self.0.loaded.program(), &cubins, &self.0.source, BUILD)))
     }
 }
 
@@ -83,7 +87,7 @@ fn require_libraries(program: &Program, target: &Target) -> Result<()> {
 pub fn compile_for_target(target: &Target, program: &[u8], origin: &str) -> Result<Vec<u8>> {
     with_large_stack(|| {
         let source = stablehlo_of(program)?;
-        Ok(saved::encode(&build(&source, origin, target)?, &[], &source))
+        Ok(saved::encode(&build(&source, origin, target)?, &[], &source, BUILD))
     })
 }
 
@@ -102,7 +106,7 @@ pub fn stablehlo_of(program: &[u8]) -> Result<Cow<'_, [u8]>> {
 }
 
 fn decode(bytes: &[u8]) -> Result<Saved> {
-    saved::decode(bytes).map_err(|error| {
+    saved::decode(bytes, BUILD).map_err(|error| {
         let kind =
             if matches!(error, LoadError::Newer(_)) { ErrorKind::Unsupported } else { ErrorKind::InvalidArgument };
         Error::new(kind, error.to_string())
@@ -131,18 +135,19 @@ mod tests {
     fn the_payload_runs_if_its_version_matches_and_otherwise_the_source() {
         for device in [Backend::Cpu, Backend::Sim].map(device) {
             let sum = build(&elementwise("add"), ORIGIN, device.inner.target()).unwrap();
-            let mut file = saved::encode(&sum, &[], &elementwise("multiply"));
-            assert_eq!(run(&device, &device.load(&file).unwrap()), [6.0, 10.0]);
-
-            let version = saved::payload_version();
-            let at = file.windows(version.len()).position(|text| text == version.as_bytes()).unwrap();
-            file[at] = b'x';
-            for (field, covered) in [(20..24, 28..file.len()), (24..28, 0..24)] {
-                let checksum = crc32fast::hash(&file[covered]);
-                file[field].copy_from_slice(&checksum.to_le_bytes());
+            for (build, expected) in [(BUILD, [6.0, 10.0]), ("another", [9.0, 25.0])] {
+                let file = saved::encode(&sum, &[], &elementwise("multiply"), build);
+                assert_eq!(run(&device, &device.load(&file).unwrap()), expected);
             }
-            assert_eq!(run(&device, &device.load(&file).unwrap()), [9.0, 25.0]);
         }
+    }
+
+    #[test]
+    fn the_version_covers_every_crate_of_the_project() {
+        // Only the project's own packages have no source in the lock file.
+        let packages = include_str!(env!("LOCK_FILE")).split("[[package]]").skip(1);
+        let own = packages.filter(|package| !package.contains("\nsource = "));
+        assert_eq!(own.count().to_string(), env!("FINGERPRINTED_CRATES"));
     }
 
     #[test]
@@ -161,7 +166,7 @@ mod tests {
         assert_eq!(&load_or_retarget(&sim, &file).unwrap().0.loaded.program().target, sim.inner.target());
 
         let sum = build(&elementwise("add"), ORIGIN, sim.inner.target()).unwrap();
-        assert_eq!(run(&sim, &load_or_retarget(&sim, &saved::encode(&sum, &[], b"")).unwrap()), [6.0, 10.0]);
+        assert_eq!(run(&sim, &load_or_retarget(&sim, &saved::encode(&sum, &[], b"", BUILD)).unwrap()), [6.0, 10.0]);
     }
 
     #[test]
@@ -187,7 +192,7 @@ mod tests {
         for fault in faults {
             let mut program = build(&elementwise("add"), ORIGIN, &Target::cpu()).unwrap();
             fault(&mut program);
-            let error = cpu.load(saved::encode(&program, &[], b"")).unwrap_err();
+            let error = cpu.load(saved::encode(&program, &[], b"", BUILD)).unwrap_err();
             assert!(error.kind() == ErrorKind::InvalidArgument && error.to_string().contains("malformed"), "{error}");
         }
     }

@@ -23,6 +23,3 @@ pub use tiles::*;
 pub const WARP: usize = 32;
 /// The widest load or store, and the alignment of every array.
 pub const VECTOR_BYTES: usize = 16;
-
-/// The text that defines the IR. A saved kernel is valid only while this stays the same.
-pub const DEFINITION: &str = concat!(include_str!("ir.rs"), include_str!("tiles.rs"));

@@ -80,19 +80,14 @@ struct MachineCode {
     image: Vec<u8>,
 }
 
-/// The release, with fingerprints of the definitions of thunks and of kernels. Nobody has to remember to change it.
-pub fn payload_version() -> String {
-    let kernels = crc32fast::hash(ferrox_kernel::DEFINITION.as_bytes());
-    format!("{}+{}.{kernels:08x}", env!("CARGO_PKG_VERSION"), env!("SOURCE_FINGERPRINT"))
-}
-
 /// Whether `bytes` are meant as a saved program, however damaged.
 pub fn is_saved(bytes: &[u8]) -> bool {
     !bytes.is_empty() && bytes.iter().zip(&MAGIC[..4]).all(|(byte, magic)| byte == magic)
 }
 
-/// `source` is the StableHLO that `program` was compiled from.
-pub fn encode(program: &Program, cubins: &[Cubin], source: &[u8]) -> Vec<u8> {
+/// `source` is the StableHLO that `program` was compiled from. `payload_version` must differ between any two builds
+/// that differ in a type that a program holds, whichever crate defines it.
+pub fn encode(program: &Program, cubins: &[Cubin], source: &[u8], payload_version: &str) -> Vec<u8> {
     let code = |cubin: &Cubin| MachineCode {
         kernels: cubin.kernels.iter().map(|&index| index as u64).collect(),
         image: cubin.image.to_vec(),
@@ -103,7 +98,7 @@ pub fn encode(program: &Program, cubins: &[Cubin], source: &[u8]) -> Vec<u8> {
         Architecture::Gpu(Capability { major, minor }) => Some(ComputeCapability { major, minor }),
     };
     let (device, source, payload) = (program.target.name.clone(), source.to_vec(), payload.into());
-    seal(&Envelope { device, capability, source, payload_version: payload_version(), payload }.encode_to_vec())
+    seal(&Envelope { device, capability, source, payload_version: payload_version.into(), payload }.encode_to_vec())
 }
 
 /// The file that holds an encoded envelope.
@@ -118,12 +113,13 @@ pub fn seal(body: &[u8]) -> Vec<u8> {
     file
 }
 
-pub fn decode(file: &[u8]) -> Result<Saved, LoadError> {
+/// Decodes the payload only if the file was written with this `payload_version`.
+pub fn decode(file: &[u8], payload_version: &str) -> Result<Saved, LoadError> {
     let envelope = Envelope::decode(body(file)?).map_err(corrupt)?;
     let architecture = envelope
         .capability
         .map_or(Architecture::Cpu, |ComputeCapability { major, minor }| Architecture::Gpu(Capability { major, minor }));
-    let compiled = (envelope.payload_version == payload_version()).then(|| compiled(envelope.payload)).transpose()?;
+    let compiled = (envelope.payload_version == payload_version).then(|| compiled(envelope.payload)).transpose()?;
     Ok(Saved { device: envelope.device, architecture, source: envelope.source, compiled })
 }
 

@@ -10,6 +10,7 @@ use ferrox_program::*;
 use ferrox_target::Target;
 use prost::Message;
 
+const BUILD: &str = "this build";
 const SOURCE: &[u8] = b"the source";
 
 fn slice(allocation: usize) -> Slice {
@@ -71,8 +72,12 @@ fn cubins() -> Vec<Cubin> {
     vec![Cubin { kernels: vec![1, 0], image: Arc::new(*b"\x7fELF") }]
 }
 
+fn decode(file: &[u8]) -> Result<saved::Saved, LoadError> {
+    saved::decode(file, BUILD)
+}
+
 fn file() -> Vec<u8> {
-    saved::encode(&program(every_kind()), &cubins(), SOURCE)
+    saved::encode(&program(every_kind()), &cubins(), SOURCE, BUILD)
 }
 
 /// The file with checksums that match whatever it now holds.
@@ -121,16 +126,22 @@ fn the_deserialiser_sees_each_child_once_and_its_failure_ends_the_work() {
 fn a_whole_program_comes_back_however_deep_it_is() {
     let deep = (0..100).fold(copies(1), |body, _| sequence([ThunkKind::Repeat { count: 1, body }]));
     for program in [every_kind(), deep].map(program) {
-        let saved = saved::decode(&saved::encode(&program, &cubins(), SOURCE)).unwrap();
+        let saved = decode(&saved::encode(&program, &cubins(), SOURCE, BUILD)).unwrap();
         assert_eq!((&*saved.device, saved.architecture), (&*program.target.name, program.target.architecture));
-        assert_eq!(saved.source, SOURCE);
+        assert_eq!(saved.source, SOURCE, BUILD);
         assert_eq!(format!("{:?}", saved.compiled.unwrap()), format!("{:?}", (program, cubins())));
     }
 }
 
 #[test]
+fn another_build_takes_only_the_source() {
+    let saved = saved::decode(&file(), "another build").unwrap();
+    assert!(saved.compiled.is_none() && saved.source == SOURCE);
+}
+
+#[test]
 fn nesting_has_limits() {
-    let refusal = |program: Program| saved::decode(&saved::encode(&program, &[], SOURCE)).unwrap_err().to_string();
+    let refusal = |program: Program| decode(&saved::encode(&program, &[], SOURCE, BUILD)).unwrap_err().to_string();
     let work = move || {
         let deep = (0..proto::MAX_DEPTH).fold(copies(1), |body, _| sequence([ThunkKind::Sequential(body)]));
         assert!(refusal(program(deep)).contains("nested more than 1024 deep"));
@@ -144,35 +155,35 @@ fn nesting_has_limits() {
 
     // Each byte opens a group in a field that no reader knows.
     let groups = saved::seal(&[15 << 3 | 3; 1 << 20]);
-    assert!(matches!(saved::decode(&groups), Err(LoadError::Corrupt(_))));
+    assert!(matches!(decode(&groups), Err(LoadError::Corrupt(_))));
 }
 
 #[test]
 fn every_cut_is_called_a_truncation_and_every_changed_byte_corruption() {
     let file = file();
     for position in 0..file.len() {
-        assert!(matches!(saved::decode(&file[..position]), Err(LoadError::Truncated { .. })), "{position}");
+        assert!(matches!(decode(&file[..position]), Err(LoadError::Truncated { .. })), "{position}");
         let mut changed = file.clone();
         changed[position] ^= 0x10;
-        match saved::decode(&changed) {
+        match decode(&changed) {
             Err(LoadError::NotSaved) => assert!(position < 4),
             outcome => assert!(matches!(outcome, Err(LoadError::Corrupt(_))), "{position}"),
         }
     }
-    assert!(matches!(saved::decode(&[&file[..], b"\n"].concat()), Err(LoadError::Corrupt(_))));
+    assert!(matches!(decode(&[&file[..], b"\n"].concat()), Err(LoadError::Corrupt(_))));
 }
 
 #[test]
 fn a_newer_format_is_refused() {
     let mut file = file();
     file[8] = 2;
-    assert_eq!(saved::decode(&resealed(file)).unwrap_err(), LoadError::Newer(2));
+    assert_eq!(decode(&resealed(file)).unwrap_err(), LoadError::Newer(2));
 }
 
 #[test]
 fn a_cubin_must_name_kernels_that_exist() {
     let cubin = Cubin { kernels: vec![2], ..cubins().remove(0) };
-    let error = saved::decode(&saved::encode(&program(copies(0)), &[cubin], SOURCE)).unwrap_err();
+    let error = decode(&saved::encode(&program(copies(0)), &[cubin], SOURCE, BUILD)).unwrap_err();
     assert!(error.to_string().contains("cubin"), "{error}");
 }
 
@@ -183,7 +194,7 @@ fn damage_that_the_checksum_misses_causes_no_panic() {
         for byte in [0, 1, 0x7f, 0xff] {
             let mut changed = file.clone();
             changed[position] = byte;
-            match saved::decode(&resealed(changed)) {
+            match decode(&resealed(changed)) {
                 Ok(saved) => drop(saved.compiled.map(|(program, _)| program.to_string())),
                 Err(_) => refused += 1,
             }

@@ -1,7 +1,7 @@
 //! Programs as protocol buffers.
 //!
 //! What changes often (kernels, routines, products and targets) travels as bytes that serde's derive macros write.
-//! So these messages hold only between equal [payload versions](crate::saved::payload_version).
+//! So these messages hold only within one build, which the [saved format](crate::saved) checks.
 
 mod program;
 mod thunk;
