@@ -126,6 +126,68 @@ def test_large_terms_cancel_within_their_step(step, expected):
     assert jax.jit(total)(a, a - 1)[0] == expected
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda total, a, b: total + (a.T @ a - b.T @ b),
+        lambda total, a, b: total + (a.T @ a + (-b).T @ b),
+        lambda total, a, b: total + a.T @ a + (-b).T @ b,
+        lambda total, a, b: total + (jnp.pad(a.T @ a, ((0, 1), (0, 0)))[:-1] - (b.T @ b).T),
+    ],
+)
+def test_matmuls_cancel_within_their_step(step):
+    def total(a, b):
+        return scan(lambda total, x: (step(total, *x), None), jnp.zeros((64, 64)), (a, b), False)
+
+    # Every step's matmuls are exact, even in TF32, but their sums over the steps would not be.
+    a = np.random.default_rng(0).integers(900, 1000, (400, 4, 64)).astype(np.float32)
+    b = a.copy()
+    b[-1, 0] += 1
+    np.testing.assert_array_equal(jax.jit(total)(a, b)[0], a[-1].T @ a[-1] - b[-1].T @ b[-1])
+
+
+def test_the_first_step_may_cancel_the_initial_value():
+    def total(initial, a):
+        return scan(lambda total, a: (total + a.T @ a, None), initial, a, False)
+
+    a = np.ones((400, 4, 64), np.float32)
+    a[0] = 2**15
+    np.testing.assert_array_equal(jax.jit(total)(-(a[0].T @ a[0]), a)[0], 399 * 4)
+
+
+@pytest.mark.parametrize(("dtype", "large"), [(np.float32, 2.0**30), (np.float64, 2.0**60)])
+def test_steps_that_cancel_each_other_lose_no_later_step(dtype, large):
+    def total(x):
+        return scan(lambda total, x: (total + x, None), jnp.zeros(100, dtype), x, False)
+
+    x = np.ones((500, 100), dtype)
+    x[:400:2], x[1:400:2] = large, -large
+    with jax.enable_x64():
+        np.testing.assert_array_equal(jax.jit(total)(x)[0], 100)
+
+
+def radial_features(points):
+    distances = jnp.linalg.norm(points[:, None] - points[None], axis=-1)
+    return jnp.exp(-((distances[..., None] - jnp.arange(32)) ** 2)).mean((0, 1))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda state, x, w: (state, radial_features(x) @ w),
+        lambda state, x, w: (jnp.tanh(state + radial_features(x) @ w), None),
+        lambda state, x, w: (jnp.tanh(state + x[0, 0]), radial_features(x * (w @ state)[:3])),
+    ],
+    ids=["map", "before a recurrence", "after a recurrence"],
+)
+def test_large_intermediates_exist_for_one_step_at_a_time(step):
+    def run(frames, w):
+        return scan(lambda state, x: step(state, x, w), jnp.zeros(16), frames, False)
+
+    shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in ((1000, 1024, 3), (32, 16))]
+    assert jax.jit(run).lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 64 << 20
+
+
 @pytest.mark.parametrize("steps", [STEPS - 1, STEPS])
 def test_rows_that_no_step_writes_keep_their_value(steps):
     def fill(x):

@@ -5,15 +5,20 @@ use std::iter::successors;
 use cranelift_entity::{EntitySet, SecondaryMap};
 use ferrox_codegen::strip_reshapes;
 use ferrox_ir::{BinaryOp, Dims, Direction, ElementType, Graph, MAX_RANK, Node, Op, UnaryOp, Value};
-use itertools::Itertools;
+use itertools::{Itertools, izip};
 use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::support::{Supports, is_zero};
 
 pub enum Role {
     State,
     /// The stack of this value's values. The body never reads it.
     Output(Value),
     /// The sum of these terms over all steps. The body never reads it.
-    Sum(Vec<Value>),
+    Sum {
+        terms: Vec<Value>,
+        starts_at_zero: bool,
+    },
 }
 
 pub struct Scan<'a> {
@@ -29,9 +34,7 @@ pub struct Scan<'a> {
     pub invariant: EntitySet<Value>,
     /// What the state of the next step depends on.
     pub recurrent: EntitySet<Value>,
-    /// What is linear in a product that gives matrices, as the gradient of weights is. Only there are terms summed over
-    /// the steps apart, since they are too large to stack. It loses whatever cancels within a step.
-    pub separable: EntitySet<Value>,
+    pub supports: Supports,
 }
 
 /// An integer that is `first + step * i` in iteration `i`, and never wraps.
@@ -81,12 +84,12 @@ impl<'a> Scan<'a> {
             }
         }
 
-        let (uses, separable) = (body.use_counts(), separable_values(body));
+        let (uses, supports) = (body.use_counts(), Supports::of(body));
         let mut last_users = SecondaryMap::new();
         for (id, node) in body.nodes() {
             node.operands.iter().for_each(|&operand| last_users[operand] = Some(id));
         }
-        let role = |(&old, &new): (&Value, &Value)| match body.producer(new) {
+        let role = |(&old, &new, &initial): (&Value, &Value, &Value)| match body.producer(new) {
             _ if uses[old] != 1 || uses[new] != 1 => Role::State,
             node if node.op == Op::DynamicUpdateSlice && node.operands[0] == old && is_scanned(node) => {
                 Role::Output(strip_reshapes(body, node.operands[1]))
@@ -94,11 +97,12 @@ impl<'a> Scan<'a> {
             _ => {
                 let next = |&total: &Value| body.node(last_users[total]?).results().next().filter(|_| uses[total] == 1);
                 let totals: FxHashSet<Value> = successors(Some(old), next).collect();
-                let is_open = |value| uses[value] == 1 && (totals.contains(&value) || separable.contains(value));
-                added_terms(body, is_open, old, new).map_or(Role::State, Role::Sum)
+                let is_open = |value| uses[value] == 1 && totals.contains(&value);
+                let starts_at_zero = is_zero(outer, initial);
+                added_terms(body, is_open, old, new).map_or(Role::State, |terms| Role::Sum { terms, starts_at_zero })
             }
         };
-        let roles = body.parameters().iter().zip(body.results()).map(role).collect_vec();
+        let roles = izip!(body.parameters(), body.results(), operands).map(role).collect_vec();
 
         let mut recurrent = EntitySet::new();
         recurrent.extend(body.results().iter().zip(&roles).filter(|pair| matches!(pair.1, Role::State)).map(|p| *p.0));
@@ -107,7 +111,7 @@ impl<'a> Scan<'a> {
                 recurrent.extend(node.operands.iter().copied());
             }
         }
-        Some(Self { count, body, operands, index, is_reversed, roles, inputs, invariant, recurrent, separable })
+        Some(Self { count, body, operands, index, is_reversed, roles, inputs, invariant, recurrent, supports })
     }
 
     pub fn stacked_dims(&self, value: Value) -> Dims {
@@ -119,8 +123,11 @@ impl<'a> Scan<'a> {
     }
 
     /// The operands that are summed, if the node's sum over the steps is to be the node of their sums.
+    ///
+    /// That is never so for `a - b`, or for any addition of overlapping terms: they may cancel within each step, and
+    /// their separate sums would then be far greater than any number that the loop rounds.
     pub fn summed_operands<'n>(&self, node: &'n Node) -> Option<&'n [Value]> {
-        let may_cancel = matches!(node.op, Op::Binary(_)) && !self.separable.contains(node.result());
+        let may_cancel = matches!(node.op, Op::Binary(_)) && !self.supports.are_disjoint(&node.operands);
         linear_operands(self.body, node).filter(|_| !may_cancel)
     }
 
@@ -134,33 +141,11 @@ impl<'a> Scan<'a> {
 fn linear_operands<'a>(body: &Graph, node: &'a Node) -> Option<&'a [Value]> {
     match node.op {
         Op::Convert(to) if is_summable(to) && is_summable(body.ty(node.operands[0]).element) => Some(&node.operands),
-        Op::Pad(_) if body.splat(node.operands[1])?.f64_at(0) == 0.0 => Some(&node.operands[..1]),
+        Op::Pad(_) if is_zero(body, node.operands[1]) => Some(&node.operands[..1]),
         Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::Concatenate(_) => Some(&node.operands),
         Op::Binary(BinaryOp::Add | BinaryOp::Sub) | Op::Unary(UnaryOp::Neg) => Some(&node.operands),
         _ => None,
     }
-}
-
-fn separable_values(body: &Graph) -> EntitySet<Value> {
-    let mut separable = EntitySet::new();
-    for (_, node) in body.nodes() {
-        let has_one =
-            linear_operands(body, node).is_some_and(|parts| parts.iter().any(|&part| separable.contains(part)));
-        if has_one || gives_matrices(body, node) {
-            separable.extend(node.results());
-        }
-    }
-    separable
-}
-
-/// Whether the node is a product with several rows and several columns.
-fn gives_matrices(body: &Graph, node: &Node) -> bool {
-    let Op::Dot(dot) = &node.op else { return false };
-    let sides = [(&dot.lhs_batch, &dot.lhs_contracting), (&dot.rhs_batch, &dot.rhs_contracting)];
-    node.operands.iter().zip(sides).all(|(&operand, (batch, contracting))| {
-        let dims = &body.ty(operand).dims;
-        (0..dims.len()).any(|axis| dims[axis] > 1 && !batch.contains(&axis) && !contracting.contains(&axis))
-    })
 }
 
 /// What is added to the float `old` to make `new`, in additions that may be taken apart.

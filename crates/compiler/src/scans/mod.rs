@@ -2,13 +2,17 @@
 //!
 //! A step of a recurrent network has few rows, so each of its products costs a launch and a reading of the weights.
 //! Those that do not feed the next step, or do not depend on the last, become one product over all the steps.
+//!
+//! A sum over the steps moves only where its rounding errors stay as small as the loop's: see [`plan`].
 
 mod form;
+mod memory;
 pub mod parts;
 mod plan;
 mod split;
 mod stacks;
 pub mod starts;
+mod support;
 
 use ferrox_ir::{Builder, Graph, Op, Value, Values, rewrite_graph};
 use itertools::Itertools;
@@ -147,7 +151,7 @@ fn rebuild(outer: &mut Builder, scan: &Scan, plan: &Plan) -> Values {
                 let stack = stacks.of(outer, *value);
                 stacks::reshaped(outer, stack, &body.ty(body.results()[carry]).dims)
             }
-            Role::Sum(terms) => stacks.total(outer, scan.operands[carry], terms),
+            Role::Sum { terms, .. } => stacks.total(outer, scan.operands[carry], terms),
             Role::State => unreachable!("the recurrence stays in the loop"),
         };
     }

@@ -1,14 +1,22 @@
 //! Chooses what leaves the loop, and what the loop must stack for that.
+//!
+//! Moving a sum changes its order, which must not make its rounding errors greater than the loop's:
+//!
+//! - Terms are summed apart only if they never overlap, so nothing that cancels within a step is separated.
+//! - A sum of matmuls becomes one matmul whose K dimension runs through the steps. It must start at zero, since an
+//!   initial value could only be added last, and the first steps may cancel it.
+//! - Any other sum becomes a reduction, whose order is free, so it accumulates in f64. One of f64 stays in the loop.
 
 use std::collections::BTreeMap;
 
 use cranelift_entity::EntitySet;
 use ferrox_codegen::strip_reshapes;
-use ferrox_ir::{BinaryOp, Dot, Node, Op, UnaryOp, Value};
+use ferrox_ir::{BinaryOp, Dot, ElementType, Node, Op, UnaryOp, Value};
 use itertools::Itertools;
 
 use super::MOST_RECOMPUTED;
 use super::form::{Role, Scan};
+use super::memory::{has_small_intermediates, has_small_operands, spare_bytes};
 use super::stacks::{is_batchable, is_plain_sum};
 
 /// With more rows and more multiply-adds than these, a step's product already uses the device well.
@@ -50,12 +58,6 @@ struct Needs {
     sources: Vec<Value>,
 }
 
-/// The memory that new stacks may take: a third of what the loop holds anyway, and a little that no device misses.
-pub fn spare_bytes(scan: &Scan) -> usize {
-    let held = scan.body.parameters().iter().map(|&value| scan.body.ty(value).bytes()).fold(0, usize::saturating_add);
-    held / 3 + (64 << 20)
-}
-
 pub fn is_cheap(op: &Op) -> bool {
     use BinaryOp::*;
     matches!(op, Op::Binary(Add | Sub | Mul | Max | Min | And | Or) | Op::Unary(UnaryOp::Neg | UnaryOp::Not))
@@ -92,7 +94,9 @@ impl Plan {
         let (mut plan, mut spare_bytes) = (Self::default(), spare_bytes(scan));
         let early = early_values(scan, |product| {
             let bytes = scan.stacked_bytes(product.result());
-            let fits = bytes <= spare_bytes && has_small_operands(scan, product);
+            let fits = bytes <= spare_bytes
+                && has_small_operands(scan, product)
+                && has_small_intermediates(scan, product.result(), |value| plan.hoisted.contains(&value));
             if fits {
                 spare_bytes -= bytes;
                 plan.hoisted.push(product.result());
@@ -121,12 +125,12 @@ impl Plan {
         // Sums of products come first, since the others move only if their terms are stacked anyway.
         for with_products in [true, false] {
             for (carry, role) in scan.roles.iter().enumerate() {
-                let Role::Sum(terms) = role else { continue };
-                let may_cancel = terms.len() > 1 && !terms.iter().any(|&term| scan.separable.contains(term));
+                let Role::Sum { terms, starts_at_zero } = role else { continue };
                 let mut needs = Needs::default();
-                if !may_cancel
+                if scan.supports.are_disjoint(terms)
                     && terms.iter().all(|&term| planner.summed(term, &mut needs))
                     && needs.products.is_empty() != with_products
+                    && (*starts_at_zero || !with_products)
                     && !planner.plan.moved.contains(&carry)
                 {
                     planner.accept(carry, needs);
@@ -150,15 +154,6 @@ impl Plan {
     }
 }
 
-/// An operand that is computed for a product is stored only briefly, so it need only fit by itself.
-fn has_small_operands(scan: &Scan, product: &Node) -> bool {
-    product.operands.iter().map(|&operand| strip_reshapes(scan.body, operand)).all(|operand| {
-        scan.invariant.contains(operand)
-            || scan.inputs.contains_key(&operand)
-            || scan.stacked_bytes(operand) <= spare_bytes(scan)
-    })
-}
-
 impl Planner<'_> {
     /// Moves an output that spares the loop a product, or a residual that follows cheaply from other stacks.
     fn output(&mut self, value: Value, carry: usize, is_residual: bool) {
@@ -171,11 +166,18 @@ impl Planner<'_> {
             self.accept(carry, cheaply)
         } else {
             let is_hoisted = self.early.contains(value) && !self.plan.hoisted.is_empty();
-            self.deferred(value, &mut needs) && (is_hoisted || !needs.products.is_empty()) && self.accept(carry, needs)
+            self.deferred(value, &mut needs)
+                && (is_hoisted || !needs.products.is_empty())
+                && has_small_intermediates(self.scan, value, |value| self.is_stacked(value, &needs))
+                && self.accept(carry, needs)
         };
         if !has_moved {
             self.plan.stored.insert(value, carry);
         }
+    }
+
+    fn is_stacked(&self, value: Value, needs: &Needs) -> bool {
+        self.plan.stored.contains_key(&value) || self.plan.hoisted.contains(&value) || needs.added.contains(&value)
     }
 
     fn accept(&mut self, carry: usize, needs: Needs) -> bool {
@@ -266,7 +268,8 @@ impl Planner<'_> {
             }
             _ => {
                 let source = if is_plain_sum(scan.body, node) { node.operands[0] } else { term };
-                self.follows(source, &mut needs.sources, &mut { MOST_RECOMPUTED })
+                scan.body.ty(source).element != ElementType::F64
+                    && self.follows(source, &mut needs.sources, &mut { MOST_RECOMPUTED })
             }
         }
     }

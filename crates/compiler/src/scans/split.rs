@@ -9,7 +9,8 @@ use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
 use super::form::Scan;
-use super::plan::{early_values, is_skinny, spare_bytes};
+use super::memory::spare_bytes;
+use super::plan::{early_values, is_skinny};
 
 /// The columns of a product that one slice is now taken from.
 struct Narrowed {

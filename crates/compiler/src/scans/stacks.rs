@@ -8,6 +8,9 @@ use rustc_hash::FxHashMap;
 
 use super::form::Scan;
 
+/// The type of a sum over the steps. Its spare bits make up for the order in which a reduction takes them.
+const ACCUMULATOR: ElementType = ElementType::F64;
+
 pub struct Stacks<'a> {
     scan: &'a Scan<'a>,
     stacks: FxHashMap<Value, Value>,
@@ -110,24 +113,23 @@ impl<'a> Stacks<'a> {
         stack
     }
 
-    /// `initial` plus every step's `terms`, added in f32 at least and rounded once.
+    /// `initial` plus every step's `terms`, rounded once.
     pub fn total(&mut self, b: &mut Builder, initial: Value, terms: &[Value]) -> Value {
         let element = b.element(initial);
-        let wide = if element == ElementType::F64 { element } else { ElementType::F32 };
-        let mut total = b.convert(initial, wide);
+        let mut total = b.convert(initial, ACCUMULATOR);
         for &term in terms {
-            let sum = self.sum(b, term, wide);
+            let sum = self.sum(b, term);
             total = b.add(total, sum);
         }
         b.convert(total, element)
     }
 
-    fn sum(&mut self, b: &mut Builder, term: Value, wide: ElementType) -> Value {
+    fn sum(&mut self, b: &mut Builder, term: Value) -> Value {
         let (body, node) = (self.scan.body, self.scan.body.producer(term));
         match &node.op {
             op if let Some(operands) = self.scan.summed_operands(node) => {
-                let mut sums: Values = operands.iter().map(|&operand| self.sum(b, operand, wide)).collect();
-                sums.extend(matches!(op, Op::Pad(_)).then(|| b.constant(Literal::scalar(wide, 0.0))));
+                let mut sums: Values = operands.iter().map(|&operand| self.sum(b, operand)).collect();
+                sums.extend(matches!(op, Op::Pad(_)).then(|| b.constant(Literal::scalar(ACCUMULATOR, 0.0))));
                 if matches!(op, Op::Convert(_)) { sums[0] } else { b.op(op.clone(), &sums) }
             }
             Op::Dot(dot) if self.scan.weights(node).is_none() => {
@@ -141,7 +143,7 @@ impl<'a> Stacks<'a> {
                 };
                 let operands = [self.of(b, node.operands[0]), self.of(b, node.operands[1])];
                 let product = b.op(Op::Dot(Box::new(dot)), &operands);
-                b.convert(product, wide)
+                b.convert(product, ACCUMULATOR)
             }
             op => {
                 let (source, axes) = match op {
@@ -149,7 +151,7 @@ impl<'a> Stacks<'a> {
                     _ => (term, &[][..]),
                 };
                 let stack = self.of(b, source);
-                let stack = b.convert(stack, wide);
+                let stack = b.convert(stack, ACCUMULATOR);
                 b.reduce(BinaryOp::Add, stack, &with_steps(axes))
             }
         }

@@ -12,7 +12,8 @@ fn scan(steps: usize, rows: usize, step: &str) -> String {
         "(%xs: {stack}, %h0: {state}, %w: {weights}) -> ({stack}, {weights}) {{
         %c0 = s.constant dense<0> : <i32>
         %empty = s.constant dense<0.0> : {stack}
-        %r:4 = s.while(%i = %c0, %h = %h0, %ys = %empty, %sum = %w) : <i32>, {state}, {stack}, {weights}
+        %zeros = s.constant dense<0.0> : {weights}
+        %r:4 = s.while(%i = %c0, %h = %h0, %ys = %empty, %sum = %zeros) : <i32>, {state}, {stack}, {weights}
         cond {{
             %n = s.constant dense<{steps}> : <i32>
             %more = s.compare LT, %i, %n : (<i32>, <i32>) -> <i1>
@@ -57,6 +58,26 @@ fn only_the_recurrent_product_stays_in_the_loop_and_nothing_is_stacked_twice() {
     let graph = after("scans", &scan(200, 32, CELL));
     assert_eq!(products(&graph), ["f32[200,32,1024]", "repeat", "  f32[32,1024]", "f32[2048,1024]"], "{graph}");
     assert_eq!(graph.matches("dynamic-update-slice").count(), 1, "{graph}");
+}
+
+#[test]
+fn matmuls_are_summed_apart_only_if_they_do_not_overlap() {
+    let after_the_loop = |second_start: usize| {
+        let step = format!(
+            "%new = s.tanh %h : <ROWSx1024xf32>
+            %p = s.dot_general %x, %new, contracting_dims = [0] x [0] : (<ROWSx1024xf32>, <ROWSx1024xf32>) -> <1024x1024xf32>
+            %q = s.dot_general %new, %x, contracting_dims = [0] x [0] : (<ROWSx1024xf32>, <ROWSx1024xf32>) -> <1024x1024xf32>
+            %zero = s.constant dense<0.0> : <f32>
+            %first = s.pad %p, %zero, low = [0, 0], high = [1024, 0], interior = [0, 0]
+                : (<1024x1024xf32>, <f32>) -> <2048x1024xf32>
+            %second = s.pad %q, %zero, low = [{second_start}, 0], high = [{}, 0], interior = [0, 0]
+                : (<1024x1024xf32>, <f32>) -> <2048x1024xf32>
+            %term = s.subtract %first, %second : <2048x1024xf32>",
+            1024 - second_start
+        );
+        products(&after("scans", &scan(200, 32, &step))).iter().filter(|line| line.starts_with("f32")).count()
+    };
+    assert_eq!([1024, 1023].map(after_the_loop), [2, 0]);
 }
 
 #[test]
