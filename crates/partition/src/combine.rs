@@ -1,7 +1,9 @@
 //! Joins small reductions, such as those of a model's gradients, so that they share the wait for the other devices.
 
 use cranelift_entity::SecondaryMap;
-use ferrox_ir::{BinaryOp, Builder, Collective, Exchange, Graph, NodeId, Op, Value, Values, regroup, rewrite_graph};
+use ferrox_ir::{
+    BinaryOp, Builder, Collective, ElementType, Exchange, Graph, NodeId, Op, Value, Values, regroup, rewrite_graph,
+};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
@@ -21,8 +23,10 @@ pub fn run(graph: &Graph) -> Graph {
 fn reduce_sums_once(graph: &Graph) -> Graph {
     let uses = graph.use_counts();
     let reduction_behind = |graph: &Graph, value: Value| {
-        let node = graph.producer(value);
-        let flat = if let Op::Reshape(_) = node.op { node.operands[0] } else { value };
+        let mut flat = value;
+        while is_reshape_or_rounding(graph, flat) {
+            flat = graph.producer(flat).operands[0];
+        }
         let exchange = &graph.producer(flat).op.collective()?.exchange;
         matches!(exchange, Exchange::AllReduce(BinaryOp::Add) | Exchange::ReduceScatter(BinaryOp::Add)).then_some(flat)
     };
@@ -35,10 +39,20 @@ fn reduce_sums_once(graph: &Graph) -> Graph {
             let (op, [x, y]) = (b.producer(x).op.clone(), [x, y].map(|reduced| b.producer(reduced).operands[0]));
             let sum = b.binary(BinaryOp::Add, x, y);
             let reduced = b.op(op, &[sum]);
-            return smallvec![b.reshape(reduced, &graph.ty(node.result()).dims)];
+            let reduced = b.reshape(reduced, &graph.ty(node.result()).dims);
+            return smallvec![b.convert(reduced, graph.ty(node.result()).element)];
         }
         b.push(node.op.clone(), operands)
     })
+}
+
+/// Sums of 16-bit floats are reduced in f32 and then rounded, and adding two of them first only spares a rounding.
+fn is_reshape_or_rounding(graph: &Graph, value: Value) -> bool {
+    let node = graph.producer(value);
+    match node.op {
+        Op::Convert(ElementType::Bf16 | ElementType::F16) => graph.ty(node.operands[0]).element == ElementType::F32,
+        ref op => matches!(op, Op::Reshape(_)),
+    }
 }
 
 /// The nodes in their order, but with those that are joined in the place of the last of them.

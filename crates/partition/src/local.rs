@@ -87,7 +87,7 @@ impl<'p> Translation<'_, 'p> {
             }
             _ => {
                 let part = self.parts[value].expect("operands come first");
-                Route::new(self.tiling(value), &[], tiling).follow(self.b, self.partitioner.mesh, part, BinaryOp::Add)
+                Route::new(self.tiling(value), &[], tiling).follow(self.b, self.partitioner.mesh, part)
             }
         }
     }
@@ -116,7 +116,8 @@ impl<'p> Translation<'_, 'p> {
         op: BinaryOp,
     ) -> Values {
         let settle = |(value, part, tiling)| {
-            Route::new(tiling, partial, self.tiling(value)).follow(self.b, self.partitioner.mesh, part, op)
+            let route = Route::new(tiling, partial, self.tiling(value));
+            route.complete(self.b, self.partitioner.mesh, part, op, self.graph.ty(value).element)
         };
         izip!(node.results(), results, tilings).map(settle).collect()
     }
@@ -164,9 +165,14 @@ impl<'p> Translation<'_, 'p> {
             self.partitioner.gathered.push(self.graph.describe(id));
         }
         let (operands, mut partial) = (self.parts_of(&node.operands, &tilings), assignment.partial_axes());
-        let part = |b: &Builder| b.dims(operands[0]);
         let b = &mut *self.b;
-        let results = match &node.op {
+        let is_partial_sum = matches!(rule.combiner, Some(Combiner::Monoid(BinaryOp::Add | BinaryOp::Mul)));
+        let (op, operands) = match is_partial_sum && !partial.is_empty() {
+            true => accumulating_in_f32(b, &node.op, &operands).unwrap_or((node.op.clone(), operands)),
+            false => (node.op.clone(), operands),
+        };
+        let part = |b: &Builder| b.dims(operands[0]);
+        let results = match &op {
             Op::Shard(_) => operands,
             Op::Reshape(_) => b.push(Op::Reshape(tilings[1].part(self.graph.ty(node.result())).dims), &operands),
             Op::Slice(axes) => {
@@ -186,7 +192,7 @@ impl<'p> Translation<'_, 'p> {
                     && let Some(monoid) = Monoid::of(body) =>
             {
                 let initial = counted_once(b, operands[1], monoid, &partial);
-                b.push(node.op.clone(), &[operands[0], initial])
+                b.push(op.clone(), &[operands[0], initial])
             }
             Op::Reduce { axes, body } if !partial.is_empty() => {
                 let groups = self.partitioner.mesh.groups(&std::mem::take(&mut partial));
@@ -258,6 +264,25 @@ impl<'p> Translation<'_, 'p> {
         };
         results.into_iter().map(shared).collect()
     }
+}
+
+/// The op and its operands, changed to give f32, if it is a matmul, convolution or reduction of narrower floats.
+///
+/// On one device such an op accumulates in f32 and rounds once. Rounding each device's part instead could overflow, or
+/// lose all that is left when the parts cancel.
+fn accumulating_in_f32(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<(Op, Values)> {
+    let (mut op, mut operands) = (op.clone(), Values::from(operands));
+    let is_narrow = |element: ElementType| element.is_float() && element.bits() < 32;
+    match &mut op {
+        Op::Dot(dot) if is_narrow(dot.result) => dot.result = ElementType::F32,
+        Op::Convolution(convolution) if is_narrow(convolution.result) => convolution.result = ElementType::F32,
+        Op::Reduce { body, .. } if is_narrow(b.element(operands[0])) => {
+            *body = Monoid { element: ElementType::F32, ..Monoid::of(body)? }.region();
+            operands.iter_mut().for_each(|operand| *operand = b.convert(*operand, ElementType::F32));
+        }
+        _ => return None,
+    }
+    Some((op, operands))
 }
 
 /// Whether each of a reducer's results is one of its two candidates, as in an argmax. Its initial values may then

@@ -64,9 +64,22 @@ impl Route {
         self.0.iter().map(received).sum()
     }
 
-    /// `op` combines partial results.
-    pub fn follow(&self, b: &mut Builder, mesh: &Mesh, value: Value, op: BinaryOp) -> Value {
-        self.0.iter().fold(value, |value, step| match step {
+    /// For an array that is not partial.
+    pub fn follow(&self, b: &mut Builder, mesh: &Mesh, value: Value) -> Value {
+        Self::take(&self.0, b, mesh, value, BinaryOp::Add)
+    }
+
+    /// `op` combines partial results, which are rounded to `element` as soon as they are whole.
+    pub fn complete(&self, b: &mut Builder, mesh: &Mesh, value: Value, op: BinaryOp, element: ElementType) -> Value {
+        let last = self.0.iter().rposition(|step| matches!(step, Step::Scatter(..) | Step::Reduce(_)));
+        let (combining, moving) = self.0.split_at(last.map_or(0, |last| last + 1));
+        let whole = Self::take(combining, b, mesh, value, op);
+        let rounded = b.convert(whole, element);
+        Self::take(moving, b, mesh, rounded, op)
+    }
+
+    fn take(steps: &[Step], b: &mut Builder, mesh: &Mesh, value: Value, op: BinaryOp) -> Value {
+        steps.iter().fold(value, |value, step| match step {
             Step::Cut(axis, axes) => {
                 let mut sizes = b.dims(value);
                 let index = ElementType::index_for(sizes[*axis]);

@@ -86,3 +86,15 @@ fn an_axis_with_no_rule_is_gathered_and_reported() {
     gathers for reverse(f32[8,8]) -> f32[8,8] at test:2:9
     ");
 }
+
+#[test]
+fn parts_of_a_narrow_sum_stay_in_f32_until_they_are_whole() {
+    assert_snapshot!(traffic(r#"(%x: <8x3xf16> ![{"b"}, {}]!, %y: <8x3xf16> ![{"b"}, {}]!) -> <3x3xf16> {
+        %p = s.dot_general %x, %x, contracting_dims = [0] x [0] : (<8x3xf16>, <8x3xf16>) -> <3x3xf16>
+        %q = s.dot_general %x, %y, contracting_dims = [0] x [0] : (<8x3xf16>, <8x3xf16>) -> <3x3xf16>
+        %sum = s.add %p, %q : <3x3xf16>
+        return %sum : <3x3xf16> }"#), @r"
+    all-reduce f32[9] among [[0, 1], [2, 3]]
+    gives f16[3,3]
+    ");
+}
