@@ -27,13 +27,13 @@ WORKLOADS = Path(__file__).parents[1] / "benchmarks" / "workloads"
 
 # The most launches (in the program's text, so a loop's count once), distinct kernels, and MiB of planned memory.
 BUDGETS = {
-    "attention": (11, 11, 276),
+    "attention": (13, 13, 276),
     "gnn_scatter": (135, 49, 1216),
-    "gpt2_train": (428, 75, 7354),
+    "gpt2_train": (440, 78, 7355),
     "hmc": (49, 24, 24),
     "kalman": (4, 4, 1),
     "llama_decode": (323, 30, 1063),
-    "lstm_scan": (21, 12, 530),
+    "lstm_scan": (23, 13, 530),
     "mlp_train": (25, 21, 20),
     "nbody": (13, 6, 2),
     "norm_softmax": (6, 6, 1093),

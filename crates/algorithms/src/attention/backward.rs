@@ -2,7 +2,7 @@
 
 use std::f64::consts::LOG2_E;
 
-use ferrox_ir::{AttentionOutput, Matrix, Role};
+use ferrox_ir::{Attention, AttentionOutput, ElementType, Matrix, Role};
 use ferrox_kernel::{Reg, Unary};
 
 use super::block::{Block, position};
@@ -52,7 +52,11 @@ pub fn emit(block: &mut Block) {
             block.b.mul(shares[index], corrected)
         };
         let gradients: Vec<_> = (0..scores.len()).map(gradient).collect();
-        let gradients = terms.weigh(block, &op.gradient, &gradients, &scores);
+        let mut gradients = terms.weigh(block, &op.gradient, &gradients, &scores);
+        if scales_before_rounding(op, output) {
+            let scale = block.float(output.scale.0);
+            gradients.iter_mut().for_each(|gradient| *gradient = block.b.mul(*gradient, scale));
+        }
         block.pack(&gradients)
     };
     let weights: Vec<_> = op.outputs.iter().map(weigh).collect();
@@ -65,6 +69,14 @@ pub fn emit(block: &mut Block) {
 
     // Keys that no query sees leave the loop with their rows still on the way.
     block.b.await_copies(0);
-    let one = block.float(1.0);
-    sums.iter().enumerate().for_each(|(result, sums)| block.store_output(result, sums, [one; 2]));
+    for (result, (output, sums)) in op.outputs.iter().zip(&sums).enumerate() {
+        let factor = block.float(if scales_before_rounding(op, output) { 1.0 } else { output.scale.0 });
+        block.store_output(result, sums, [factor; 2]);
+    }
+}
+
+/// A program scales the gradient of its scores before it rounds that to f16, whose range is narrow. Scaling the output
+/// instead would save a multiplication for each score, but could overflow or underflow where the program does not.
+fn scales_before_rounding(op: &Attention, output: &AttentionOutput) -> bool {
+    op.element == ElementType::F16 && output.gradient_of != Some(Matrix::Value)
 }

@@ -180,11 +180,9 @@ impl<'a> Block<'a> {
         strides.iter_mut().for_each(|stride| *stride /= packing);
         let (row_stride, features) = (strides.remove(output.row_axis), self.op.features(output.summed()));
         let start = divide(&mut self.b, self.lane_column, packing).0;
-        let scale = self.float(output.scale.0);
         self.for_own_rows(start, &strides, row_stride, |block, half, index| {
-            let factor = block.b.mul(factors[half], scale);
             for (eighth, four) in sums.chunks(4).take(features / 8).enumerate() {
-                let pair = [0, 1].map(|column| block.b.mul(four[2 * half + column], factor));
+                let pair = [0, 1].map(|column| block.b.mul(four[2 * half + column], factors[half]));
                 let words = if packing == 1 { pair.to_vec() } else { block.pack(&pair) };
                 block.b.store(Address { array, index, offset: (8 * eighth / packing) as i32 }, &words);
             }

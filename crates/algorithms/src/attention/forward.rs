@@ -4,7 +4,7 @@
 
 use std::f64::consts::LOG2_E;
 
-use ferrox_ir::{Matrix, Op};
+use ferrox_ir::{Attention, ElementType, Matrix, Op};
 use ferrox_kernel::{Binary, Builder, Comparison, Reg, Type, Unary};
 
 use super::block::{Block, position};
@@ -22,6 +22,7 @@ pub fn emit(block: &mut Block) {
     let (zero, no_bits, sums) = (block.float(0.0), block.int(0), block.sums(Matrix::Value));
     // A finite start keeps a tile of nothing but minus infinity from making NaNs.
     let (least, scale) = (block.float(f32::MIN.into()), block.float(op.scale.0 * LOG2_E));
+    let headroom = block.float(-headroom_bits(op));
     let (peaks, totals) = ([(); 2].map(|()| block.b.variable(least)), [(); 2].map(|()| block.b.variable(zero)));
     let weights: Vec<_> =
         (0..block.tiling.columns / 2 / block.format.per_fragment()).map(|_| block.b.variable(no_bits)).collect();
@@ -46,13 +47,13 @@ pub fn emit(block: &mut Block) {
         let (rise, slack) = (b.sub(peak, old_peak), b.float(Type::F32, PEAK_SLACK / op.scale.0));
         let stays = b.compare(Comparison::Lt, rise, slack);
         let peak = b.select(stays, old_peak, peak);
-        let mut power = |logit| {
+        let mut power = |logit, shift| {
             let below = b.sub(logit, peak);
-            let exponent = b.mul(below, scale);
+            let exponent = b.fma(below, scale, shift);
             b.unary(Unary::Exp2Approx, exponent)
         };
-        let decay = power(old_peak);
-        own().for_each(|index| powers[index] = power(powers[index]));
+        let decay = power(old_peak, zero);
+        own().for_each(|index| powers[index] = power(powers[index], headroom));
         let added = fold(b, Binary::Add, own().map(|index| powers[index]));
         let total = b.fma(old_total, decay, added);
         b.set(peaks[half], peak);
@@ -89,12 +90,24 @@ pub fn emit(block: &mut Block) {
     let least_total = b.float(Type::F32, if masks_weights { f32::MIN_POSITIVE.into() } else { 0.0 });
     let factors = totals.map(|total| {
         let total = b.max(total, least_total);
-        b.unary(Unary::RecipApprox, total)
+        let (reciprocal, scale) = (b.unary(Unary::RecipApprox, total), b.float(Type::F32, op.outputs[0].scale.0));
+        b.mul(reciprocal, scale)
     });
-    let statistics = [peaks.map(|peak| b.get(peak)), totals.map(|total| b.unary(Unary::Log2Approx, total))];
+    let log_sums = totals.map(|total| {
+        let lowered = b.unary(Unary::Log2Approx, total);
+        b.sub(lowered, headroom)
+    });
+    let statistics = [peaks.map(|peak| b.get(peak)), log_sums];
     b.await_products(0);
     block.store_output(0, &sums, factors);
     block.store_statistics(statistics);
+}
+
+/// The exponentials are divided by two to this power, so that a row's sum stays below one. The accumulators then never
+/// exceed the greatest of the values, as they would not with a softmax that is normalised first. Values in f16 cannot
+/// overflow an f32 accumulator, and small weights in f16 would underflow.
+fn headroom_bits(op: &Attention) -> f64 {
+    if op.element == ElementType::F16 { 0.0 } else { ((op.keys as f64).log2() + PEAK_SLACK * LOG2_E).ceil() }
 }
 
 /// In four chains, so that no instruction waits for the one before.

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::axes::{Array, Axis, Order, sizes};
 use super::site::Site;
+use super::skipping::LiveTiles;
 use super::{blocks, masks};
 
 /// Gives the new graph's value for one of the old.
@@ -78,7 +79,7 @@ impl Emitter {
             Array { value: if term.negated { b.unary(UnaryOp::Not, array.value) } else { array.value }, ..array }
         });
         let terms = terms.collect_vec();
-        let live = masks::live_spans(b, site, &op, &terms);
+        let live = LiveTiles::find(b, site, &op, &terms, translate);
         lengths.rotate_left(usize::from(op.rows_are_keys()));
         for term in terms {
             let (array, axes) = match b.element(term.value) {
@@ -88,7 +89,7 @@ impl Emitter {
             operands.push(self.located(b, Role::Term, &array, &axes));
         }
         if let Some(live) = live {
-            let (bounds, rows) = masks::bounds(b, &live, op.rows_are_keys());
+            let (bounds, rows) = live.ranges(b, op.rows_are_keys());
             operands.extend(
                 [Role::Start, Role::End]
                     .into_iter()

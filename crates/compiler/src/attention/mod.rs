@@ -9,10 +9,12 @@
 mod axes;
 mod blocks;
 mod emit;
+mod f16;
 mod masks;
 mod polynomial;
 mod scalars;
 mod site;
+mod skipping;
 mod trace;
 
 use cranelift_entity::SecondaryMap;

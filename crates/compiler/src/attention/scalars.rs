@@ -1,7 +1,7 @@
 //! Functions of one score and of **terms**, the arrays from outside such as masks and biases, and the op's regions,
 //! which are made of them.
 
-use ferrox_ir::{BinaryOp, Builder, ElementType, Graph, Literal, Op, Region, TensorType, UnaryOp, Value, Values};
+use ferrox_ir::{BinaryOp, Builder, ElementType, Graph, Op, Region, TensorType, Value, Values};
 use rustc_hash::FxHashMap;
 
 use super::axes::Array;
@@ -139,13 +139,15 @@ struct RegionBuilder<'a> {
     /// The region's first parameter.
     number: Value,
     copies: FxHashMap<Value, Value>,
+    /// Each constant that replaces masked scores, in units of a score: exactly, and as the region holds it.
+    fillers: Vec<(f64, f32)>,
 }
 
 impl<'a> RegionBuilder<'a> {
     fn new(scalars: &'a Scalars) -> Self {
         let (mut b, first) = Builder::with_parameters([TensorType::scalar(ElementType::F32)]);
         let copies = scalars.b.parameters().iter().map(|&own| (own, b.parameter(scalars.b.ty(own).clone()))).collect();
-        Self { scalars, b, number: first[0], copies }
+        Self { scalars, b, number: first[0], copies, fillers: Vec::new() }
     }
 
     fn copy(&mut self, value: Value) -> Value {
@@ -190,9 +192,7 @@ impl<'a> RegionBuilder<'a> {
             (Op::Binary(BinaryOp::Div), &[lhs, rhs]) => (lhs, 1.0 / scalars.number(rhs)?),
             (Op::Select, &[condition, kept, filler]) => {
                 let (filler, (scale, kept)) = (scalars.number(filler)?, self.masked(kept)?);
-                let limit = if filler.is_finite() { f32::MAX.into() } else { f64::INFINITY };
-                let (condition, filler) =
-                    (self.copy(condition), self.b.like(kept, (filler / scale).clamp(-limit, limit)));
+                let (condition, filler) = (self.copy(condition), self.filler(filler / scale)?);
                 return Some((scale, self.b.select(condition, kept, filler)));
             }
             _ => return None,
@@ -200,29 +200,13 @@ impl<'a> RegionBuilder<'a> {
         let (scale, masked) = self.masked(inner)?;
         (1e-9..1e9).contains(&(scale * factor)).then_some((scale * factor, masked))
     }
-}
 
-/// Whether the logits are their value at a score of zero, plus something of the size of a score.
-pub fn only_shifts_scores(logits: &Graph) -> bool {
-    let mut follows_score = vec![false; logits.value_count()];
-    logits.nodes().all(|(_, node)| {
-        let follows = |position: usize| follows_score[node.operands[position].as_u32() as usize];
-        let is_number = |position: usize| logits.splat(node.operands[position]).is_some_and(is_moderate);
-        let (depends, is_shift) = match node.op {
-            Op::Parameter(position, _) => (position < 2, true),
-            _ if !(0..node.operands.len()).any(follows) => (false, true),
-            Op::Convert(element) => (true, is_wide(element)),
-            Op::Unary(UnaryOp::Neg | UnaryOp::Tanh) | Op::Binary(BinaryOp::Add | BinaryOp::Sub) => (true, true),
-            Op::Binary(BinaryOp::Mul) => (true, is_number(0) || is_number(1)),
-            Op::Binary(BinaryOp::Div) => (true, is_number(1)),
-            Op::Select => (true, !follows(0)),
-            _ => (true, false),
-        };
-        follows_score[node.result().as_u32() as usize] = depends;
-        is_shift
-    })
-}
-
-fn is_moderate(factor: &Literal) -> bool {
-    (1e-3..1e3).contains(&factor.f64_at(0).abs())
+    /// A filler that has been divided by the scale. One beyond the range of f32 is still below or above every score
+    /// if it is clamped, but two that differ must stay apart: in a row that is masked throughout, the greater wins.
+    fn filler(&mut self, exact: f64) -> Option<Value> {
+        let held = if exact.is_finite() { (exact as f32).clamp(f32::MIN, f32::MAX) } else { exact as f32 };
+        self.fillers.push((exact, held));
+        let stays_apart = self.fillers.iter().all(|&other| other.1 != held || other.0 == exact);
+        stays_apart.then(|| self.b.like(self.number, held.into()))
+    }
 }

@@ -2,13 +2,14 @@
 
 use ferrox_ir::{Attention, AttentionOutput, ElementType, Graph, Matrix, Op, Precision, Scale, TensorType};
 use ferrox_target::Target;
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-use super::Users;
 use super::axes::{Array, Axis, Order, joined, sizes};
 use super::polynomial::{Atom, Polynomial};
 use super::scalars::{Term, is_wide};
 use super::trace::{Ending, Trace};
+use super::{Users, f16};
 
 /// Fewer queries or keys would leave most of a tile empty, and the ordinary kernels do better.
 const SHORTEST: usize = 32;
@@ -57,15 +58,24 @@ impl Site {
             exits: Vec::new(),
         };
 
-        let (element, mut multipliers) = (common_element(graph, &trace, target)?, [trace.weights.clone(), None]);
-        for ending in &trace.endings {
-            let (gradient_of, scale) = site.classify(ending, &mut multipliers)?;
+        let (mut element, mut multipliers) = (common_element(graph, &trace, target)?, [trace.weights.clone(), None]);
+        let parts = trace.endings.iter().map(|ending| site.classify(ending, &mut multipliers));
+        let parts: Vec<_> = parts.collect::<Option<_>>()?;
+        if !parts.iter().map(|(gradient_of, _)| gradient_of).all_unique() {
+            return None;
+        }
+        let [weights, gradient] =
+            multipliers.map(|multiplier| trace.scalars.multiplier(&multiplier.unwrap_or_default()));
+        if element == ElementType::F16 && target.is_gpu() && !f16::holds_weights(&weights, &parts) {
+            // TF32 has the precision of f16 and the range of f32.
+            element = ElementType::F32;
+        }
+        for (ending, (gradient_of, scale)) in trace.endings.iter().zip(parts) {
             let output = site.output(graph, users, &ending.result, gradient_of, element, scale);
             site.exits.push(Exit { result: ending.result.clone(), ty: graph.ty(ending.result.value).clone(), output });
         }
         let features = |matrix| Some(site.matrices.get(&matrix)?.features()?.size);
-        let ((scale, logits), [weights, gradient]) =
-            (trace.scalars.logits(logit), multipliers.map(Option::unwrap_or_default));
+        let (scale, logits) = trace.scalars.logits(logit);
         let op = Attention {
             batch: sizes(&site.batch),
             queries: query.size,
@@ -75,8 +85,8 @@ impl Site {
             element,
             scale: Scale(scale),
             logits,
-            weights: trace.scalars.multiplier(&weights),
-            gradient: trace.scalars.multiplier(&gradient),
+            weights,
+            gradient,
             inputs: Vec::new(),
             outputs: Vec::new(),
         };
@@ -112,8 +122,7 @@ impl Site {
             && sums_keys != result.has(self.key)
             && (1e-30..1e30).contains(&scale.abs())
             && known.get_or_insert(multiplier.clone()).equals(&multiplier)
-            && self.matrices.entry(partner).or_insert(matrix.clone()) == matrix
-            && self.exits.iter().all(|exit| exit.output.gradient_of != gradient_of);
+            && self.matrices.entry(partner).or_insert(matrix.clone()) == matrix;
         agrees.then_some((gradient_of, scale))
     }
 
@@ -163,7 +172,9 @@ impl Site {
             vec![with(&[None]), with(&[Some(Matrix::Query)]), with(&[Some(Matrix::Key), Some(Matrix::Value)])];
         if ops[0].outputs.is_empty() {
             let (scale, row_axis) = (Scale(1.0), self.batch.len());
-            ops[0].outputs.push(AttentionOutput { gradient_of: None, element: op.element, scale, row_axis });
+            // The program never rounds this result, so it may lie outside the range of f16.
+            let element = if op.element == ElementType::F16 { ElementType::F32 } else { op.element };
+            ops[0].outputs.push(AttentionOutput { gradient_of: None, element, scale, row_axis });
         }
         if !fits(&ops[2]) {
             ops.splice(2.., [Matrix::Key, Matrix::Value].map(|matrix| with(&[Some(matrix)])));
