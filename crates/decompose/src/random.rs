@@ -9,7 +9,7 @@ use itertools::Itertools;
 use smallvec::smallvec;
 
 use crate::bitcast::unsigned;
-use crate::shorthand::{Shorthand, product};
+use crate::shorthand::product;
 
 /// The state is a key and then a counter. Types narrower than 32 bits take the low bits of a word each.
 pub(crate) fn bits(b: &mut Builder, algorithm: RngAlgorithm, state: Value, ty: &TensorType) -> Values {

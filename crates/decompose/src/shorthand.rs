@@ -3,16 +3,14 @@
 use std::sync::Arc;
 
 use easy_ext::ext;
-use ferrox_ir::{BinaryOp, Builder, Direction, Dot, ElementType, Literal, Op, PadAxis, Precision, Region};
-use ferrox_ir::{SliceAxis, TensorType, UnaryOp, Value, Values, WindowAxis};
+use ferrox_ir::{BinaryOp, Builder, Direction, Dot, ElementType, Literal, Op, Precision, Region};
+use ferrox_ir::{SliceAxis, TensorType, UnaryOp, Value, Values, region};
 use itertools::Itertools;
 use smallvec::smallvec;
 
 /// A region that computes `body` of scalars of `elements`.
 pub(crate) fn scalar_region(elements: &[ElementType], body: impl FnOnce(&mut Builder, &[Value]) -> Values) -> Region {
-    let (mut b, parameters) = Builder::with_parameters(elements.iter().copied().map(TensorType::scalar));
-    let results = body(&mut b, &parameters);
-    Arc::new(b.finish(&results))
+    region(elements.iter().copied().map(TensorType::scalar), body)
 }
 
 pub(crate) fn product(sizes: &[usize]) -> usize {
@@ -21,12 +19,6 @@ pub(crate) fn product(sizes: &[usize]) -> usize {
 
 #[ext(Shorthand)]
 pub(crate) impl Builder {
-    /// An array of `dims` that holds each element's own offset.
-    fn offsets(&mut self, element: ElementType, dims: &[usize]) -> Value {
-        let flat = self.iota(element, &[product(dims)], 0);
-        self.reshape(flat, dims)
-    }
-
     fn zero(&mut self, element: ElementType) -> Value {
         self.constant(Literal::integer(element, 0))
     }
@@ -60,15 +52,6 @@ pub(crate) impl Builder {
         let mut operands = vec![self.zero(ElementType::I32); 2 + self.ty(operand).rank()];
         (operands[0], operands[1], operands[2 + axis]) = (operand, update, start);
         self.op(Op::DynamicUpdateSlice, &operands)
-    }
-
-    /// Every position of a padded window: the axes of positions, then the axes of the window.
-    fn windows(&mut self, mut operand: Value, filler: Value, window: &[WindowAxis]) -> Value {
-        if window.iter().any(|axis| axis.padding != PadAxis::default()) {
-            operand = self.op(Op::Pad(window.iter().map(|axis| axis.padding).collect()), &[operand, filler]);
-        }
-        let unpadded = window.iter().map(|&axis| WindowAxis { padding: PadAxis::default(), ..axis });
-        self.op(Op::Windows(unpadded.collect()), &[operand])
     }
 
     /// A product at full precision over one axis of each operand, whose first `batch` axes are batch axes.

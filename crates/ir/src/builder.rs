@@ -8,7 +8,7 @@ use cranelift_entity::{EntityRef, EntitySet};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHasher};
 
 use crate::infer::infer;
-use crate::{Graph, Location, Node, NodeId, Op, TensorType, TypeError, Value, Values};
+use crate::{Graph, Location, Node, NodeId, Op, Region, TensorType, TypeError, Value, Values};
 
 /// A graph under construction; it dereferences to what has been built so far.
 #[derive(Default)]
@@ -106,6 +106,16 @@ impl Builder {
         nodes.push(Node { op, operands: operands.into(), location: self.location.clone(), first_result, result_count });
         &nodes[id]
     }
+}
+
+/// The region that takes arguments of `types`, and returns what `build` makes of them.
+pub fn region(
+    types: impl IntoIterator<Item = TensorType>,
+    build: impl FnOnce(&mut Builder, &[Value]) -> Values,
+) -> Region {
+    let (mut builder, parameters) = Builder::with_parameters(types);
+    let results = build(&mut builder, &parameters);
+    Arc::new(builder.finish(&results))
 }
 
 fn without_dead_nodes(graph: Graph) -> Graph {

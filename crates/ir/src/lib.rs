@@ -7,6 +7,7 @@
 mod attention;
 mod attributes;
 mod axes;
+mod batching;
 mod builder;
 mod collective;
 mod correlation;
@@ -31,7 +32,8 @@ mod verify;
 pub use attention::{Attention, AttentionInput, AttentionOutput, Matrix, Role, Scale};
 pub use attributes::*;
 pub use axes::{inverse_permutation, other_axes, row_major_strides};
-pub use builder::Builder;
+pub use batching::{Batching, after_batch_axis, with_batch_axis};
+pub use builder::{Builder, region};
 pub use collective::{Collective, Exchange, are_groups};
 pub use correlation::{Correlation, Sought};
 pub use float::{FloatFormat, NonFinite};

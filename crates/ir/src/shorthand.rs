@@ -3,7 +3,7 @@
 use smallvec::smallvec;
 
 use crate::{BinaryOp, Builder, Dims, Direction, ElementType, Literal, Monoid, Op, PadAxis, SliceAxis};
-use crate::{Graph, Indexing, TensorType, UnaryOp, Value, Values};
+use crate::{Graph, Indexing, TensorType, UnaryOp, Value, Values, WindowAxis};
 
 macro_rules! binary {
     ($($method:ident $op:ident),*) => {$(
@@ -42,6 +42,12 @@ impl Builder {
 
     pub fn iota(&mut self, element: ElementType, dims: &[usize], axis: usize) -> Value {
         self.op(Op::Iota { ty: TensorType::new(element, dims), axis }, &[])
+    }
+
+    /// An array of `dims` that holds each element's own offset.
+    pub fn offsets(&mut self, element: ElementType, dims: &[usize]) -> Value {
+        let flat = self.iota(element, &[dims.iter().product()], 0);
+        self.reshape(flat, dims)
     }
 
     #[track_caller]
@@ -132,6 +138,15 @@ impl Builder {
     #[track_caller]
     pub fn concatenate(&mut self, operands: &[Value], axis: usize) -> Value {
         if let [only] = operands { *only } else { self.op(Op::Concatenate(axis), operands) }
+    }
+
+    /// Every position of a padded window: the axes of positions, then the axes of the window.
+    pub fn windows(&mut self, mut operand: Value, filler: Value, window: &[WindowAxis]) -> Value {
+        if window.iter().any(|axis| axis.padding != PadAxis::default()) {
+            operand = self.op(Op::Pad(window.iter().map(|axis| axis.padding).collect()), &[operand, filler]);
+        }
+        let unpadded = window.iter().map(|&axis| WindowAxis { padding: PadAxis::default(), ..axis });
+        self.op(Op::Windows(unpadded.collect()), &[operand])
     }
 
     /// `operand[indices]`: the axes of `indices` replace the operand's first. Indices are clamped.

@@ -4,7 +4,7 @@
 //! times for each test of that carry, and changes nothing once it is false.
 
 use ferrox_codegen::{in_place_targets, is_fusible};
-use ferrox_ir::{Builder, Graph, Op, TensorType, Value, Values, rewrite_graph};
+use ferrox_ir::{Builder, Graph, Op, Region, TensorType, Value, region, rewrite_graph};
 use ferrox_target::Target;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
@@ -24,19 +24,13 @@ pub fn run(graph: &Graph, target: &Target) -> Graph {
             };
             let mut body = rotated(&types, &condition, &body, count > 1);
             if count > 1 {
-                body = region(&types, |b, state| b.push(Op::Repeat { count, body: body.into() }, state));
+                body = region(types.clone(), |b, state| b.push(Op::Repeat { count, body }, state));
             }
-            let condition = region(&types, |_, state| state[..1].into());
-            b.push(Op::While { condition: condition.into(), body: body.into() }, &operands)[1..].into()
+            let condition = region(types.clone(), |_, state| state[..1].into());
+            b.push(Op::While { condition, body }, &operands)[1..].into()
         }
         op => b.push(op, operands),
     })
-}
-
-fn region(types: &[TensorType], build: impl FnOnce(&mut Builder, &[Value]) -> Values) -> Graph {
-    let (mut b, parameters) = Builder::with_parameters(types.iter().cloned());
-    let results = build(&mut b, &parameters);
-    b.finish(&results)
 }
 
 /// Whether the region ends, at its usual cost, on any state, and leaves the old state there to be kept. A library
@@ -50,8 +44,8 @@ fn may_run_idle(region: &Graph) -> bool {
 }
 
 /// The body and then the condition, whose last answer is the first carry.
-fn rotated(types: &[TensorType], condition: &Graph, body: &Graph, may_be_idle: bool) -> Graph {
-    region(types, |b, parameters| {
+fn rotated(types: &[TensorType], condition: &Graph, body: &Graph, may_be_idle: bool) -> Region {
+    region(types.to_vec(), |b, parameters| {
         let (is_active, state) = (parameters[0], &parameters[1..]);
         let unless_idle = |b: &mut Builder, new: Value, carry: usize| {
             let is_active = b.broadcast(is_active, &b.dims(new), &[]);

@@ -2,8 +2,8 @@
 //! first axis.
 
 use ferrox_codegen::strip_reshapes;
-use ferrox_ir::{BinaryOp, Builder, Dims, Dot, ElementType, Graph, Literal, Monoid, Node, Op, SliceAxis};
-use ferrox_ir::{Value, Values};
+use ferrox_ir::{Batching, BinaryOp, Builder, Dot, ElementType, Graph, Literal, Monoid, Node, Op};
+use ferrox_ir::{Value, Values, after_batch_axis, with_batch_axis};
 use rustc_hash::FxHashMap;
 
 use super::form::Scan;
@@ -38,14 +38,6 @@ pub fn reshaped(b: &mut Builder, value: Value, dims: &[usize]) -> Value {
     b.reshape(strip_reshapes(b, value), dims)
 }
 
-fn shifted(axes: &[usize]) -> Dims {
-    axes.iter().map(|axis| axis + 1).collect()
-}
-
-fn with_steps(axes: &[usize]) -> Dims {
-    std::iter::once(0).chain(shifted(axes)).collect()
-}
-
 impl<'a> Stacks<'a> {
     pub fn new(scan: &'a Scan<'a>) -> Self {
         Self { scan, stacks: FxHashMap::default(), invariants: FxHashMap::default() }
@@ -64,49 +56,21 @@ impl<'a> Stacks<'a> {
         let stack = match &node.op {
             _ if let Some(&array) = scan.inputs.get(&value) => reshaped(b, array, &dims),
             _ if scan.invariant.contains(value) => {
-                let each = self.invariant(b, value);
-                b.broadcast(each, &dims, &(1..dims.len()).collect::<Dims>())
+                let each = Batching::Shared(self.invariant(b, value));
+                b.stacked(each, scan.count)
             }
             &Op::Parameter(carry, _) => self.delayed(b, carry, &dims),
-            Op::Dot(dot) => self.product(b, node, dot),
             Op::Reshape(_) => {
                 let operand = self.of(b, node.operands[0]);
                 reshaped(b, operand, &dims)
             }
-            Op::Reduce { axes, body } => {
-                let (inputs, initial) = node.operands.split_at(node.results().len());
-                let mut operands: Values = inputs.iter().map(|&input| self.of(b, input)).collect();
-                operands.extend(initial.iter().map(|&value| self.invariant(b, value)));
-                b.push(Op::Reduce { axes: shifted(axes), body: body.clone() }, &operands)[scan.body.result_index(value)]
-            }
-            Op::Gather { indexing, sizes } => {
-                let mut indexing = indexing.clone();
-                indexing.window_axes = shifted(&indexing.window_axes);
-                indexing.index_batch_axes = shifted(&indexing.index_batch_axes);
-                indexing.index_vector_axis += 1;
-                let (mut sizes, indices) = (sizes.clone(), self.of(b, node.operands[1]));
-                let source = if scan.invariant.contains(node.operands[0]) {
-                    self.invariant(b, node.operands[0])
-                } else {
-                    sizes.insert(0, 1);
-                    indexing.index_batch_axes.insert(0, 0);
-                    indexing.operand_batch_axes = with_steps(&indexing.operand_batch_axes);
-                    indexing.collapsed_axes = shifted(&indexing.collapsed_axes);
-                    indexing.indexed_axes = shifted(&indexing.indexed_axes);
-                    self.of(b, node.operands[0])
-                };
-                b.op(Op::Gather { indexing, sizes }, &[source, indices])
-            }
             op => {
-                let op = match op {
-                    Op::Broadcast { axes, .. } => Op::Broadcast { dims, axes: with_steps(axes) },
-                    Op::Transpose(order) => Op::Transpose(with_steps(order)),
-                    Op::Slice(axes) => Op::Slice([&[SliceAxis::range(0, scan.count)], &axes[..]].concat()),
-                    Op::Concatenate(axis) => Op::Concatenate(axis + 1),
-                    elementwise => elementwise.clone(),
+                let operand = |&operand: &Value| match scan.invariant.contains(operand) {
+                    true => Batching::Shared(self.invariant(b, operand)),
+                    false => Batching::Stacked(self.of(b, operand)),
                 };
-                let operands: Values = node.operands.iter().map(|&operand| self.of(b, operand)).collect();
-                b.op(op, &operands)
+                let operands: Vec<_> = node.operands.iter().map(operand).collect();
+                b.batched_op(op, &operands, scan.count).expect("it is batchable")[scan.body.result_index(value)]
             }
         };
         self.stacks.insert(value, stack);
@@ -134,10 +98,10 @@ impl<'a> Stacks<'a> {
             }
             Op::Dot(dot) if self.scan.weights(node).is_none() => {
                 let dot = Dot {
-                    lhs_batch: shifted(&dot.lhs_batch),
-                    rhs_batch: shifted(&dot.rhs_batch),
-                    lhs_contracting: with_steps(&dot.lhs_contracting),
-                    rhs_contracting: with_steps(&dot.rhs_contracting),
+                    lhs_batch: after_batch_axis(&dot.lhs_batch),
+                    rhs_batch: after_batch_axis(&dot.rhs_batch),
+                    lhs_contracting: with_batch_axis(&dot.lhs_contracting),
+                    rhs_contracting: with_batch_axis(&dot.rhs_contracting),
                     precision: dot.precision,
                     result: if dot.result == ElementType::F64 { dot.result } else { ElementType::F32 },
                 };
@@ -152,7 +116,7 @@ impl<'a> Stacks<'a> {
                 };
                 let stack = self.of(b, source);
                 let stack = b.convert(stack, ACCUMULATOR);
-                b.reduce(BinaryOp::Add, stack, &with_steps(axes))
+                b.reduce(BinaryOp::Add, stack, &with_batch_axis(axes))
             }
         }
     }
@@ -167,27 +131,6 @@ impl<'a> Stacks<'a> {
             false => [initial, b.slice_axis(made, 0, 0, count - 1)],
         };
         b.concatenate(&pieces, 0)
-    }
-
-    /// The steps become more rows of the operand that varies.
-    fn product(&mut self, b: &mut Builder, node: &Node, dot: &Dot) -> Value {
-        let weights = self.scan.weights(node).expect("it is batchable");
-        let sides = [(&dot.lhs_batch, &dot.lhs_contracting), (&dot.rhs_batch, &dot.rhs_contracting)];
-        let (varying, fixed) = (sides[1 - weights], sides[weights]);
-        let operands = [self.of(b, node.operands[1 - weights]), self.invariant(b, node.operands[weights])];
-        let batched = Dot {
-            lhs_batch: shifted(varying.0),
-            lhs_contracting: shifted(varying.1),
-            rhs_batch: fixed.0.clone(),
-            rhs_contracting: fixed.1.clone(),
-            ..*dot
-        };
-        let product = b.op(Op::Dot(Box::new(batched)), &operands);
-        let steps = varying.0.len();
-        let end_of_rows = b.ty(operands[0]).rank() - varying.1.len();
-        let (rows, columns) = (steps + 1..end_of_rows, end_of_rows..b.ty(product).rank());
-        let (first, second) = if weights == 1 { (rows, columns) } else { (columns, rows) };
-        b.transpose(product, &std::iter::once(steps).chain(0..steps).chain(first).chain(second).collect::<Dims>())
     }
 
     fn invariant(&mut self, b: &mut Builder, value: Value) -> Value {

@@ -7,6 +7,7 @@ mod attributes;
 mod calls;
 mod chlo;
 mod collectives;
+mod combiners;
 mod custom_call;
 mod elementwise;
 mod emitter;

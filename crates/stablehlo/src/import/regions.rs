@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
-use ferrox_ir::{Builder, Direction, ElementType, Graph, Node, Op, Region, TensorType, Value, Values, rewrite};
+use ferrox_ir::{Builder, Dims, Direction, ElementType, Graph, Literal, MAX_ELEMENTS, Node, Op, Region, TensorType};
+use ferrox_ir::{Value, Values, region, rewrite};
 use smallvec::smallvec;
 
+use super::combiners::Combiner;
 use super::emitter::Emitter;
 use super::scopes::Captures;
 use super::{Failure, Importer};
 use crate::error::{Result, ensure, invalid, unsupported};
+use crate::limits::MAX_SIZE;
 use crate::tree::{Block, Operation};
 
 const SCATTER_NUMBERS: [&str; 5] = [
@@ -72,15 +75,21 @@ impl<'p> Importer<'p> {
         Ok((unfinished.into_iter().map(finish).collect(), captures.values))
     }
 
-    /// Imports a region that is applied to elements.
-    pub(super) fn scalar_region(&mut self, block: &'p Block<'p>) -> Result<Region, Failure> {
+    /// Imports a region that is applied to elements, and gives the values from outside that it takes after those.
+    fn element_region(&mut self, block: &'p Block<'p>) -> Result<(Region, Vec<Value>), Failure> {
         let (mut regions, captured) = self.siblings(std::slice::from_ref(block))?;
         let mut region = regions.remove(0);
-        if !captured.is_empty() {
-            return Err(unsupported!("its region reads a value from outside that is not a constant").into());
-        }
         if region.any_node(&|_, node| matches!(node.op, Op::Case(_))) {
             region = Arc::new(rewrite(&region, &mut select_branch));
+        }
+        Ok((region, captured))
+    }
+
+    /// The same, for an op that takes only regions of scalar ops.
+    pub(super) fn scalar_region(&mut self, block: &'p Block<'p>) -> Result<Region, Failure> {
+        let (region, captured) = self.element_region(block)?;
+        if !captured.is_empty() {
+            return Err(unsupported!("its region reads a value from outside that is not a constant").into());
         }
         if let Some((_, node)) = region.nodes().find(|(_, node)| !is_scalar(&region, node)) {
             return Err(unsupported!("its region holds a {} that is not an op on scalars", node.op.name()).into());
@@ -94,23 +103,57 @@ impl<'p> Importer<'p> {
         operands: &[Value],
         declared: &[TensorType],
     ) -> Result<Values, Failure> {
-        let first = self.scalar_region(op.region(0)?)?;
-        let second = if op.name == "select_and_scatter" { Some(self.scalar_region(op.region(1)?)?) } else { None };
-        let mut emitter = self.emitter(op, operands, declared);
-        Ok(match (op.name, second) {
-            (_, Some(scatter)) => emitter.select_and_scatter(first, scatter),
-            ("map", _) => emitter.map(&first),
-            ("sort", _) => emitter.sort(op.integer_or("dimension", -1)?, first, operands),
-            ("scatter", _) => emitter.scatter(first),
-            _ => emitter.reduce(first),
-        }?)
+        if op.name == "sort" {
+            let comparator = self.scalar_region(op.region(0)?)?;
+            return Ok(self.emitter(op, operands, declared).sort(
+                op.integer_or("dimension", -1)?,
+                comparator,
+                operands,
+            )?);
+        }
+        if op.name == "select_and_scatter" {
+            let (select, scatter) = (self.scalar_region(op.region(0)?)?, self.scalar_region(op.region(1)?)?);
+            return Ok(self.emitter(op, operands, declared).select_and_scatter(select, scatter)?);
+        }
+        let (body, captured) = self.element_region(op.region(0)?)?;
+        if captured.is_empty() && body.nodes().all(|(_, node)| is_scalar(&body, node)) {
+            return Ok(self.emitter(op, operands, declared).with_scalar_region(body)?);
+        }
+        self.size += MOST_COPIES * size_of_region(&body);
+        self.check_size()?;
+        Ok(self.emitter(op, operands, declared).with_combiner(&Combiner { body: &body, captured: &captured })?)
     }
+}
+
+/// A reduction batches its region once for each halving of its length, and once for its initial values.
+const MOST_COPIES: usize = MAX_ELEMENTS.ilog2() as usize + 1;
+
+/// Batching a loop copies its condition into its body.
+fn size_of_region(region: &Graph) -> usize {
+    let size = |node: &Node| {
+        let inner = node.op.regions().into_iter().map(|inner| size_of_region(inner)).fold(0, usize::saturating_add);
+        inner.saturating_mul(2).saturating_add(1 + node.operands.len())
+    };
+    region.nodes().map(|(_, node)| size(node)).fold(0, usize::saturating_add).min(MAX_SIZE)
 }
 
 fn is_scalar(region: &Graph, node: &Node) -> bool {
     let is_plain = matches!(node.op, Op::Parameter(..) | Op::Constant(_) | Op::Broadcast { .. } | Op::Reshape(_));
     let is_number = |ty: &TensorType| ty.rank() == 0 && ty.element != ElementType::Token;
     (is_plain || node.op.is_elementwise()) && node.results().all(|value| is_number(region.ty(value)))
+}
+
+/// Refuses a region of which an array would pass a limit, if there were one for each element of `members`.
+fn check_batch(body: &Graph, members: Dims) -> Result<()> {
+    let is_too_large = |region: &Graph, node: &Node| {
+        let batched =
+            |value| TensorType::new(ElementType::Bool, &[&[1], &members[..], &region.ty(value).dims].concat());
+        !node.results().all(|value| batched(value).is_within_limits())
+    };
+    match body.any_node(&is_too_large) {
+        true => Err(unsupported!("the arrays in its region, for all elements together, pass the limits of an array")),
+        false => Ok(()),
+    }
 }
 
 /// Replaces a choice between scalar branches: all are computed, and the results of one selected.
@@ -136,6 +179,48 @@ impl Emitter<'_> {
         let count = body.parameters().len();
         ensure!(values.len() == count, "its region takes {count} arguments, not {}", values.len());
         values.iter().zip(body.parameters()).map(|(&value, &to)| self.convert(value, body.ty(to).element)).collect()
+    }
+
+    fn with_scalar_region(&mut self, body: Region) -> Result<Values> {
+        match self.op.name {
+            "map" => self.map(&body),
+            "scatter" => self.scatter(body),
+            _ => self.reduce(body),
+        }
+    }
+
+    /// Checks the operation with a stand-in region of the same signature, and then writes it out.
+    fn with_combiner(&mut self, combiner: &Combiner) -> Result<Values> {
+        let Combiner { body, captured } = *combiner;
+        let (arguments, results) = (&body.parameters()[..body.parameters().len() - captured.len()], body.results());
+        let is_number = |&value: &Value| body.ty(value).rank() == 0 && body.ty(value).element != ElementType::Token;
+        ensure!(
+            !results.is_empty() && arguments.iter().chain(results).all(is_number),
+            "its region must map scalars to scalars"
+        );
+        if body.any_node(&|region, node| node.results().any(|value| region.ty(value).element == ElementType::Token))
+            || body.any_node(&|_, node| matches!(node.op, Op::Routine(_) | Op::Manual { .. } | Op::Shard(_)))
+        {
+            return Err(unsupported!("its region calls the host, or involves other devices"));
+        }
+        let stand_in = region(body.types(arguments), |b, _| {
+            results.iter().map(|&result| b.constant(Literal::integer(body.ty(result).element, 0))).collect()
+        });
+        let checked = self.with_scalar_region(stand_in)?;
+        if self.op.name == "map" {
+            check_batch(body, self.builder.dims(checked[0]))?;
+            return Ok(combiner.map(self.builder, self.operands));
+        }
+        let node = self.builder.producer(checked[0]).clone();
+        let members = match &node.op {
+            Op::ReduceWindow { window, .. } => {
+                self.builder.dims(checked[0]).into_iter().chain(window.iter().map(|axis| axis.size)).collect()
+            }
+            Op::Scatter { .. } => self.builder.dims(node.operands[node.operands.len() - 1]),
+            _ => self.builder.dims(node.operands[0]),
+        };
+        check_batch(body, members)?;
+        Ok(combiner.expand(self.builder, &node))
     }
 
     fn reduce(&mut self, body: Region) -> Result<Values> {

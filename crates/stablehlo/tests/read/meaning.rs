@@ -140,3 +140,44 @@ fn a_reducer_may_branch() {
         }"#;
     assert_eq!(evaluate(source), [[7.0]]);
 }
+
+#[test]
+fn a_scatter_whose_region_reads_an_outside_array_applies_overlapping_windows_in_order() {
+    let source = r#"
+        func.func @main() -> tensor<5xi32> {
+          %x = stablehlo.constant dense<[0, 0, 0, 0, 7]> : tensor<5xi32>
+          %starts = stablehlo.constant dense<[[1], [4], [0], [1]]> : tensor<4x1xi32>
+          %updates = stablehlo.constant dense<[[1, 2, 3, 4], [5, 6, 7, 8]]> : tensor<2x4xi32>
+          %weights = stablehlo.constant dense<[10, 1]> : tensor<2xi32>
+          %0 = "stablehlo.scatter"(%x, %starts, %updates) ({
+          ^bb0(%old: tensor<i32>, %new: tensor<i32>):
+            %1 = stablehlo.reshape %old : (tensor<i32>) -> tensor<1xi32>
+            %2 = stablehlo.reshape %new : (tensor<i32>) -> tensor<1xi32>
+            %3 = stablehlo.concatenate %1, %2, dim = 0 : (tensor<1xi32>, tensor<1xi32>) -> tensor<2xi32>
+            %4 = stablehlo.dot %3, %weights : (tensor<2xi32>, tensor<2xi32>) -> tensor<i32>
+            stablehlo.return %4 : tensor<i32>
+          }) {
+            scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = [0],
+              scatter_dims_to_operand_dims = [0], index_vector_dim = 1>
+          } : (tensor<5xi32>, tensor<4x1xi32>, tensor<2x4xi32>) -> tensor<5xi32>
+          return %0 : tensor<5xi32>
+        }"#;
+    assert_eq!(evaluate(source), [[3.0, 174.0, 58.0, 0.0, 7.0]]);
+}
+
+#[test]
+fn a_mapped_region_may_index_an_outside_array() {
+    let source = r#"
+        func.func @main() -> tensor<3xi32> {
+          %x = stablehlo.constant dense<[2, 0, 9]> : tensor<3xi32>
+          %table = stablehlo.constant dense<[10, 11, 12, 13]> : tensor<4xi32>
+          %0 = "stablehlo.map"(%x) ({
+          ^bb0(%index: tensor<i32>):
+            %1 = stablehlo.dynamic_slice %table, %index, sizes = [1] : (tensor<4xi32>, tensor<i32>) -> tensor<1xi32>
+            %2 = stablehlo.reshape %1 : (tensor<1xi32>) -> tensor<i32>
+            stablehlo.return %2 : tensor<i32>
+          }) {dimensions = array<i64: 0>} : (tensor<3xi32>) -> tensor<3xi32>
+          return %0 : tensor<3xi32>
+        }"#;
+    assert_eq!(evaluate(source), [[12.0, 10.0, 13.0]]);
+}
