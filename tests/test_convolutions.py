@@ -6,6 +6,7 @@ The operands are small whole numbers, whose sums are exact in any order and with
 import functools
 import math
 import os
+import re
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -131,6 +132,33 @@ def test_the_layers_of_image_models(image, kernel, stride, calls):
         return lax.conv_general_dilated(image, kernel, (stride, stride), "SAME", dimension_numbers=NHWC)
 
     assert check(convolve, image, kernel) == (calls if has_library() else (0, 0, 0))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("image", "kernel", "stride", "padding"),
+    [
+        ((4, 56, 56, 64), (3, 3, 64, 128), 2, "SAME"),
+        ((4, 28, 28, 64), (3, 3, 64, 16), 1, [(0, 2), (2, 0)]),
+        ((4, 33, 33, 128), (5, 5, 128, 16), 1, "VALID"),
+    ],
+    ids=["even stride", "unequal ends", "Winograd's size"],
+)
+def test_without_tensor_cores(image, kernel, stride, padding, dtype):
+    """Other engines of cuDNN serve here. Some get unequal padding wrong, and some round far more than the rest."""
+
+    def convolve(image, kernel):
+        options = {"dimension_numbers": NHWC, "precision": "highest"}
+        return lax.conv_general_dilated(image, kernel, (stride, stride), padding, **options)
+
+    with jax.enable_x64(dtype == np.float64):
+        if jax.devices()[0].device_kind != "sim":
+            check(convolve, image, kernel, dtype)
+            return
+        # The simulator has no such faults, but it shows what a GPU's library is asked for.
+        gradient = jax.grad(lambda kernel, image: (convolve(image, kernel) ** 2).sum())
+        thunks = compile_and_list_thunks(gradient, integers(kernel, dtype), integers(image, dtype))[1]
+        assert re.search(r"kernel-gradient .* padding (\d+)_\1x(\d+)_\2 ", thunks), thunks
 
 
 def test_a_transposed_layer_multiplies_no_inserted_zeros():

@@ -64,8 +64,13 @@ fn call(
     output.arrange(groups, batch, outputs, false);
     // The CPU reads the kernel again for each way in which a window overhangs the input. Padding can cost less.
     let is_small = |axis: &WindowAxis| axis.size <= MOST_OVERHANGING_TAPS;
-    let may_overhang = target.is_gpu() || window.iter().all(is_small) && input.count() > 2.0 * kernel.count();
-    let window = share_padding(input, output, window, may_overhang);
+    let padding = match target.is_gpu() {
+        true if sought == Sought::Kernel => LibraryPadding::EqualEnds,
+        true => LibraryPadding::Any,
+        false if window.iter().all(is_small) && input.count() > 2.0 * kernel.count() => LibraryPadding::Any,
+        false => LibraryPadding::None,
+    };
+    let window = share_padding(input, output, window, padding);
     if groups == 1 && target.is_gpu() {
         // Tensor cores read the features of one place in whole vectors.
         let (unit, last) = (VECTOR_BYTES / element.bytes(), window.len() + 1);
@@ -188,12 +193,21 @@ fn cast(spec: &Convolution, arrays: &mut [Array; 3]) -> ([usize; 3], Vec<WindowA
     (cast, window.collect())
 }
 
+/// The padding that is left to the library.
+#[derive(Clone, Copy)]
+enum LibraryPadding {
+    None,
+    /// Some of cuDNN's engines for the kernel's gradient accept ends that differ, and then give a wrong result.
+    EqualEnds,
+    Any,
+}
+
 /// The library pads each end by less than the window's span. More than that, or cutting, is done to its input.
 fn share_padding(
     input: &mut Array,
     output: &Array,
     mut window: Vec<WindowAxis>,
-    may_overhang: bool,
+    padding: LibraryPadding,
 ) -> Vec<WindowAxis> {
     let mut outside = vec![PadAxis::default(); input.dims.len()];
     for (index, axis) in window.iter_mut().enumerate() {
@@ -202,7 +216,11 @@ fn share_padding(
         // Any high padding in a range of one stride gives the output its size. The most engines take equal ends.
         let least = spanned - low - input.spatial()[index] as i64;
         let high = low.clamp(0, reach).clamp(least, least + axis.stride as i64 - 1);
-        let most = if may_overhang { reach } else { 0 };
+        let most = match padding {
+            LibraryPadding::None => 0,
+            LibraryPadding::EqualEnds => low.min(high).clamp(0, reach),
+            LibraryPadding::Any => reach,
+        };
         axis.padding = PadAxis { low: low.clamp(0, most), high: high.clamp(0, most), interior: 0 };
         outside[index + 1] = PadAxis { low: low - axis.padding.low, high: high - axis.padding.high, interior: 0 };
     }

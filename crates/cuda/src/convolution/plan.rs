@@ -49,7 +49,8 @@ const NARROWS_OPERANDS: u32 = 1 << 1;
 const NARROW_SUMS: u32 = 1 << 2;
 const FFT: u32 = 1 << 3;
 const NONDETERMINISTIC: u32 = 1 << 4;
-const WINOGRAD: u32 = 1 << 5;
+/// An engine may carry only the note for the size of its tiles: 4x4, 6x6 or 13x13.
+const WINOGRAD: u32 = 0b1111 << 5;
 const COMPILES_AT_RUN_TIME: u32 = 1 << 0;
 
 const CROSS_CORRELATION: u32 = 1;
