@@ -4,6 +4,7 @@ import os
 import re
 import textwrap
 
+import jax
 import pytest
 from support import output_of, run_python
 
@@ -68,11 +69,33 @@ def test_only_what_is_live_counts_against_the_limit():
     del x
     for size in range(40, 60, 4):
         assert jnp.ones(size * MIB, np.int8)[-1] == 1
-    host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    host = jax.sharding.make_single_device_sharding(jax.devices()[0], memory_kind="pinned_host")
     if jax.devices()[0].device_kind != "cpu":
         jax.device_put(np.ones(128 * MIB, np.int8), host)
     """
     run(code, FERROX_MEMORY_LIMIT="64MiB")
+
+
+@pytest.mark.skipif(jax.devices()[0].device_kind != "cpu", reason="a GPU's libraries are given their workspaces")
+def test_the_scratch_space_of_a_call_counts_against_the_limit():
+    code = """
+    import resource
+
+    def peak():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / MIB
+
+    jnp.fft.fft(np.ones(1000, np.complex64)).block_until_ready()
+    before = peak()
+    # A prime length needs several arrays of twice that length, and a factorisation is computed in f64.
+    x = jnp.ones(4_000_037, np.complex64)
+    assert "the scratch space of fft" in refusal(lambda: jnp.fft.fft(x))
+    del x
+    assert "the scratch space of svd" in refusal(lambda: jnp.linalg.svd(jnp.ones((2000, 2000))))
+    for length in (2**21, 2**21 + 2**19, 500_009, 2**21 - 2**19):
+        assert abs(jnp.fft.fft(jnp.ones(length, np.complex64))[0] / length - 1) < 1e-4
+    assert peak() - before < 200
+    """
+    run(code, FERROX_MEMORY_LIMIT="200MiB")
 
 
 def test_a_limit_that_is_no_size_is_refused():

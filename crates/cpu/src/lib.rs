@@ -65,6 +65,10 @@ impl HostBackend for Cpu {
         matmul::multiply(gemm, slices)
     }
 
+    fn matmul_scratch_bytes(&self, results: usize, k: usize, threads: usize) -> usize {
+        matmul::scratch_bytes(results, k, threads)
+    }
+
     fn convolution(&self, spec: &Correlation, operands: &[HostSlice<()>], results: &[HostSlice<()>]) -> Result<()> {
         matmul::convolve(spec, operands, results)
     }

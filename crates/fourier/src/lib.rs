@@ -10,6 +10,8 @@ use num_complex::Complex;
 use rayon::prelude::*;
 use rustfft::{FftDirection, FftNum};
 
+pub use self::plans::{forget_plans, kept_plan_bytes};
+
 /// Fewer points than this take less time than waking a thread.
 const TASK_POINTS: usize = 1 << 14;
 /// Neighbouring columns that are transformed together, so that whole lines of the cache are used.
@@ -38,6 +40,29 @@ impl Transform<'_> {
 
     pub fn of_f64(self, input: &[f64], output: &mut [f64]) {
         self.of(input, output);
+    }
+
+    /// The most memory that a batch of transforms takes on `threads`, its plans included, if a real number has
+    /// `real_bytes`.
+    pub fn scratch_bytes(self, batch: usize, real_bytes: usize, threads: usize) -> usize {
+        let (&last, outer) = self.lengths.split_last().expect("there is an axis");
+        let (rows, point_bytes) = (batch * outer.iter().product::<usize>(), 2 * real_bytes);
+        let mut width = if self.real { last / 2 + 1 } else { last };
+        let spectrum = rows * width;
+
+        // The axes are transformed in turn. A real row is also copied, since its plan overwrites what it reads.
+        let each_row = plans::scratch_points(last) + if self.real { width } else { 0 };
+        let mut busiest = threads.min(rows) * each_row * point_bytes;
+        for &length in outer.iter().rev() {
+            let strips = spectrum / (length * width) * width.div_ceil(STRIP);
+            let each_strip = width.min(STRIP) * length + plans::scratch_points(length);
+            let lists = strips * (size_of::<Vec<()>>() * 2 + length * size_of::<&[()]>());
+            busiest = busiest.max(threads.min(strips) * each_strip * point_bytes + lists);
+            width *= length;
+        }
+        let tables: usize = self.lengths.iter().map(|&length| plans::table_points(length)).sum();
+        let copy = if self.real && self.inverse && !outer.is_empty() { spectrum } else { 0 };
+        busiest + (tables + copy) * point_bytes
     }
 
     fn of<T: Real>(self, input: &[T], output: &mut [T]) {

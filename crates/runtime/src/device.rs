@@ -8,7 +8,7 @@ use ferrox_target::Target;
 
 use crate::device_time::DeviceType;
 use crate::executor::{Executor, Stream};
-use crate::memory::{Account, Holder, Memory, Region};
+use crate::memory::{Account, Charge, Holder, Memory, Region};
 use crate::queue::Queue;
 use crate::trace::ApiTrace;
 use crate::{Buffer, Error, ErrorKind, Event, LoadedProgram, MemoryStats, Result, catch_panic};
@@ -89,6 +89,13 @@ impl Device {
     pub(crate) fn allocate(&self, bytes: usize, holder: &Holder) -> Result<Arc<dyn Memory>> {
         let take = |charge| self.executor().allocate(charge);
         self.with_room(bytes, holder, || self.account().admit(bytes, holder.clone(), take))
+    }
+
+    /// Counts memory that a library will take by itself.
+    pub(crate) fn reserve(&self, bytes: usize, holder: &Holder) -> Result<Charge> {
+        let charge = self.with_room(bytes, holder, || self.account().admit(bytes, holder.clone(), Ok))?;
+        self.executor().make_room();
+        Ok(charge)
     }
 
     /// Makes an `attempt` to take memory, and another if waiting may help.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrox_ir::Routine;
-use ferrox_program::{Cubin, Gemm, Launch, Program, Slice, Thunk};
+use ferrox_program::{Cubin, Gemm, Launch, Program, Slice, Thunk, ThunkKind};
 use ferrox_target::Target;
 
 use crate::communicator::{Communicator, Group};
@@ -29,6 +29,15 @@ pub trait Executor: Send + Sync {
     ///
     /// Idle memory is given back first, if the device would otherwise hold more than its limit.
     fn allocate(&self, charge: Charge) -> Result<Arc<dyn Memory>>;
+
+    /// The most memory that a thunk's library takes by itself while it runs on `threads`. The runtime charges that to
+    /// the account before an execution starts.
+    fn scratch_bytes(&self, _thunk: &ThunkKind, _threads: usize) -> usize {
+        0
+    }
+
+    /// After such a charge, gives idle memory back if the device would otherwise hold more than its limit.
+    fn make_room(&self) {}
 
     /// Gives idle memory back to the system.
     fn release_memory(&self) -> Result<()>;

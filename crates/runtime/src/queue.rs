@@ -32,6 +32,8 @@ pub(crate) fn is_in_handler() -> bool {
 /// Runs jobs one at a time and in order: a quick one on the caller's thread if nothing is ahead, any other on its own.
 pub(crate) struct Queue {
     shared: Arc<Shared>,
+    /// How many threads share out a job's work.
+    threads: usize,
 }
 
 #[derive(Default)]
@@ -54,15 +56,22 @@ impl Queue {
         let shared = Arc::<Shared>::default();
         let served = shared.clone();
         let refused = |error: &dyn std::fmt::Display| Error::unavailable(format!("cannot start a thread: {error}"));
+        let mut threads = 1;
         if computes {
             let builder = ThreadPoolBuilder::new().thread_name(|index| format!("ferrox-core-{index}"));
+            let pool = builder.stack_size(STACK_BYTES).build().map_err(|error| refused(&error))?;
+            threads = pool.current_num_threads();
             // A pool lasts until what was spawned in it has ended.
-            builder.stack_size(STACK_BYTES).build().map_err(|error| refused(&error))?.spawn(move || served.serve());
+            pool.spawn(move || served.serve());
         } else {
             let builder = thread::Builder::new().name("ferrox-stream".into()).stack_size(STACK_BYTES);
             builder.spawn(move || served.serve()).map_err(|error| refused(&error))?;
         }
-        Ok(Self { shared })
+        Ok(Self { shared, threads })
+    }
+
+    pub fn threads(&self) -> usize {
+        self.threads
     }
 
     /// The job is dropped, with all that it holds, before its event is ready.

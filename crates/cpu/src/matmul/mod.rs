@@ -18,6 +18,7 @@ use ferrox_runtime::host::HostSlice;
 use ferrox_runtime::{Error, Result};
 use half::{bf16, f16};
 
+pub(crate) use self::product::scratch_bytes;
 use self::product::{Batch, Product};
 use self::routines::Routines;
 use self::vector::Element;

@@ -21,6 +21,11 @@ const DEEPEST_DOT: usize = 4096;
 /// Enough rows that packing a slab costs little beside them.
 const MOST_ROWS: usize = 128 * ROWS;
 const MOST_COLUMNS: usize = 1024;
+/// A product with few results splits its K dimension into at most this many pieces, with this many sums in all.
+const MOST_PIECES: usize = 32;
+const MOST_PARTIAL_SUMS: usize = 1 << 19;
+/// A thread's slab of the right operand and its rows of the left one, packed, fit in this.
+const PACKED_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy)]
 pub struct Product<E: Element, R> {
@@ -50,7 +55,8 @@ impl<E: Element, R: Element<Sum = E::Sum>> Product<E, R> {
         }
         let ([m, n, k], batch) = (product.sizes(), Batch(count, strides));
         // With few results, threads share out the depth.
-        let pieces = (k / 2048).min((1 << 19) / (count * m * n)).min(product.work(count) / TASK_WORK).min(32);
+        let pieces =
+            (k / 2048).min(MOST_PARTIAL_SUMS / (count * m * n)).min(product.work(count) / TASK_WORK).min(MOST_PIECES);
         // SAFETY: the caller's promises are passed on.
         unsafe { if pieces > 1 { product.in_pieces(batch, 1 << pieces.ilog2()) } else { product.in_blocks(batch, 1) } }
     }
@@ -151,6 +157,15 @@ impl<E: Element, R: Element<Sum = E::Sum>> Product<E, R> {
             _ => in_parallel(tasks, (TASK_WORK / 2 / (work / tasks).max(1)).max(1), &task),
         }
     }
+}
+
+/// The most memory that products take for themselves, if each of their `results` is a sum of `k` terms.
+pub fn scratch_bytes(results: usize, k: usize, threads: usize) -> usize {
+    // A product of a matrix and a vector has the most reading for each multiplication.
+    let work = results.saturating_mul(k).saturating_mul(1 + READING_WORK);
+    let threads = threads.min(work.div_ceil(TASK_WORK));
+    let sums = results.min(threads * MOST_ROWS * MOST_COLUMNS) + MOST_PARTIAL_SUMS.min(results * MOST_PIECES);
+    threads * PACKED_BYTES + sums * size_of::<f64>()
 }
 
 /// Not generic, so that rayon's machinery is compiled once.

@@ -12,7 +12,7 @@ use ferrox_program::ALIGNMENT;
 use parking_lot::Mutex;
 
 use super::{Shadow, bulk};
-use crate::memory::{Charge, FreeList, Memory, Region};
+use crate::memory::{Account, Charge, FreeList, Memory, Region};
 use crate::{Error, ErrorKind, Result};
 
 /// Keeps idle blocks, since the system's allocator would unmap large ones and fault them in again on every call.
@@ -54,9 +54,8 @@ impl Heap {
             })
         };
         let reused = self.idle.lock().take(layout.size());
-        let is_excessive = |idle: &FreeList| idle.is_stale(charge.account()) || idle.bytes() > charge.account().room();
-        if reused.is_none() && is_excessive(&self.idle.lock()) {
-            self.release();
+        if reused.is_none() {
+            self.release_if_excessive(charge.account());
         }
         let address = reused.or_else(fresh).or_else(|| {
             self.release();
@@ -66,7 +65,25 @@ impl Heap {
         Ok(Arc::new(HostMemory { heap: self.clone(), address, layout, charge, shadow }))
     }
 
+    /// The plans that FFTs keep between calls are idle memory too.
+    pub fn release_if_excessive(&self, account: &Account) {
+        let (bytes, is_stale) = {
+            let idle = self.idle.lock();
+            (idle.bytes(), idle.is_stale(account))
+        };
+        if bytes + ferrox_fourier::kept_plan_bytes() > account.room() {
+            self.release();
+        } else if is_stale {
+            self.release_blocks();
+        }
+    }
+
     pub fn release(&self) {
+        ferrox_fourier::forget_plans();
+        self.release_blocks();
+    }
+
+    fn release_blocks(&self) {
         let blocks = self.idle.lock().drain();
         for (address, bytes) in blocks {
             // SAFETY: `allocate` made the block with this layout, and nothing uses an idle one.
@@ -77,7 +94,7 @@ impl Heap {
 
 impl Drop for Heap {
     fn drop(&mut self) {
-        self.release();
+        self.release_blocks();
     }
 }
 

@@ -4,6 +4,7 @@ mod bulk;
 mod capacity;
 mod memory;
 mod routines;
+mod scratch;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -38,6 +39,12 @@ pub trait HostBackend: Send + Sync + 'static {
 
     /// `slices` are the left operand, the right one and the result, each large enough for `gemm`.
     fn gemm(&self, gemm: &Gemm, slices: [HostSlice<Self::Shadow>; 3]) -> Result<()>;
+
+    /// The most memory that a GEMM or a convolution takes for itself on `threads`, if each of its `results` is a sum of
+    /// `k` terms.
+    fn matmul_scratch_bytes(&self, _results: usize, _k: usize, _threads: usize) -> usize {
+        0
+    }
 
     /// The slices hold the types of the routine's signature. Only for the libraries that the target lists.
     fn routine(
@@ -124,6 +131,14 @@ impl<B: HostBackend> Executor for HostExecutor<B> {
 
     fn allocate(&self, charge: Charge) -> Result<Arc<dyn Memory>> {
         self.heap.allocate::<B::Shadow>(charge)
+    }
+
+    fn scratch_bytes(&self, thunk: &ThunkKind, threads: usize) -> usize {
+        scratch::bytes(&*self.backend, thunk, threads)
+    }
+
+    fn make_room(&self) {
+        self.heap.release_if_excessive(&self.account);
     }
 
     fn release_memory(&self) -> Result<()> {

@@ -21,17 +21,20 @@ const TASK_SIDES: usize = 128;
 /// The numbers of each operand, or of each result.
 type Arrays = Vec<Vec<f64>>;
 
-pub fn fft<S: Shadow>(fft: &Fft, operands: &[HostSlice<S>], results: &[HostSlice<S>]) -> Result<()> {
-    let transform = Transform {
+pub fn transform(fft: &Fft) -> Transform<'_> {
+    Transform {
         lengths: &fft.lengths,
         real: matches!(fft.kind, FftKind::RealForward | FftKind::RealInverse),
         inverse: matches!(fft.kind, FftKind::Inverse | FftKind::RealInverse),
-    };
+    }
+}
+
+pub fn fft<S: Shadow>(fft: &Fft, operands: &[HostSlice<S>], results: &[HostSlice<S>]) -> Result<()> {
     // SAFETY: no result of a routine overlaps another of its slices.
     let (input, output) = (operands[0].contents()?, unsafe { results[0].room() });
     match fft.real {
-        ElementType::F32 => transform.of_f32(cast_slice(input), cast_slice_mut(output)),
-        _ => transform.of_f64(cast_slice(input), cast_slice_mut(output)),
+        ElementType::F32 => transform(fft).of_f32(cast_slice(input), cast_slice_mut(output)),
+        _ => transform(fft).of_f64(cast_slice(input), cast_slice_mut(output)),
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::time::Instant;
 use super::{Source, State};
 use crate::device_time::Interval;
 use crate::event::Issued;
-use crate::memory::{Bindings, Memory, Region};
+use crate::memory::{Bindings, Charge, Memory, Region};
 use crate::profile::{Profiler, Recording};
 use crate::run::Run;
 use crate::team::Place;
@@ -17,6 +17,7 @@ use crate::{Buffer, ErrorKind, Event, HostChannels, Result, catch_panic, nsight}
 pub(crate) struct Job {
     loaded: Arc<State>,
     bindings: Bindings,
+    _scratch: Option<Arc<Charge>>,
     /// The arguments' events, less those known to have been issued without error.
     inputs: Vec<Event>,
     /// Donated arguments that could not be consumed, each with its allocation.
@@ -36,7 +37,7 @@ impl Job {
         channels: Option<Arc<dyn HostChannels>>,
         place: Option<Place>,
     ) -> Result<Self> {
-        let State { device, program, sources, holders, .. } = &**loaded;
+        let State { device, program, sources, holders, scratch, .. } = &**loaded;
         // From a host handler this execution overtakes others, which may still need its arguments or the arena.
         let in_turn = !device.queue().is_suspended();
         let mut memories = Vec::with_capacity(sources.len());
@@ -59,10 +60,12 @@ impl Job {
                 Source::Fresh | Source::Arena(_) => allocate()?,
             });
         }
+        let scratch = scratch.as_ref().map(|scratch| scratch.reserve(device)).transpose()?;
         let inputs = arguments.iter().map(Buffer::ready).filter(|event| !matches!(event.poll_issued(), Some(Ok(()))));
         Ok(Self {
             loaded: loaded.clone(),
             bindings: Bindings(memories),
+            _scratch: scratch,
             inputs: inputs.cloned().collect(),
             copies,
             channels,

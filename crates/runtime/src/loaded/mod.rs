@@ -1,6 +1,7 @@
 //! Programs that are ready to execute.
 
 mod job;
+mod scratch;
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -10,6 +11,7 @@ use ferrox_program::{AllocationKind, Cubin, Program};
 use parking_lot::Mutex;
 
 use self::job::Job;
+use self::scratch::Scratch;
 use crate::executor::{Module, Requests};
 use crate::memory::{Holder, Memory, Region};
 use crate::prepare::prepare;
@@ -30,6 +32,7 @@ struct State {
     module: Box<dyn Module>,
     sources: Vec<Source>,
     holders: Vec<Holder>,
+    scratch: Option<Scratch>,
     result_bytes: usize,
     previous_issue: Mutex<Option<Duration>>,
 }
@@ -75,8 +78,18 @@ impl LoadedProgram {
         });
         let sources = sources.collect::<Result<_>>()?;
         let result_bytes = program.results.iter().map(|result| result.ty.bytes()).fold(0, usize::saturating_add);
-        let previous_issue = Mutex::default();
-        Ok(Self(Arc::new(State { device, program, requests, module, sources, holders, result_bytes, previous_issue })))
+        let (scratch, previous_issue) = (Scratch::of(&device, &program), Mutex::default());
+        Ok(Self(Arc::new(State {
+            device,
+            program,
+            requests,
+            module,
+            sources,
+            holders,
+            scratch,
+            result_bytes,
+            previous_issue,
+        })))
     }
 
     pub fn device(&self) -> &Device {

@@ -131,7 +131,7 @@ impl Ledger {
 
     fn open(&mut self, bytes: usize, holder: Holder) -> u64 {
         self.live += bytes;
-        self.workspaces += if matches!(holder, Holder::Workspace) { bytes } else { 0 };
+        self.workspaces += if holder.is_for_a_library() { bytes } else { 0 };
         self.next_entry += 1;
         self.entries.insert(self.next_entry, (bytes, holder));
         self.next_entry
@@ -140,7 +140,7 @@ impl Ledger {
     fn close(&mut self, entry: u64) {
         let Some((bytes, holder)) = self.entries.remove(&entry) else { return };
         self.live -= bytes;
-        self.workspaces -= if matches!(holder, Holder::Workspace) { bytes } else { 0 };
+        self.workspaces -= if holder.is_for_a_library() { bytes } else { 0 };
     }
 }
 

@@ -19,9 +19,19 @@ pub enum Holder {
     /// One of a program's allocations. It is text, because arrays must not keep their programs alive.
     Allocation(Arc<str>),
     Workspace,
+    /// What a library on the host takes by itself, with a description of the call.
+    Scratch(Arc<str>),
 }
 
 impl Holder {
+    pub(crate) fn scratch_of(call: &ThunkInfo) -> Self {
+        Self::Scratch(format!("{}{}", call.annotation, at(call.location.as_deref())).into())
+    }
+
+    pub(super) fn is_for_a_library(&self) -> bool {
+        matches!(self, Self::Workspace | Self::Scratch(_))
+    }
+
     /// One for each allocation of a program that has passed the prepare stage.
     pub(crate) fn of_allocations(program: &Program) -> Vec<Self> {
         let Program { name, allocations, .. } = program;
@@ -58,6 +68,7 @@ impl fmt::Display for Holder {
             Self::Copy(ty) => write!(f, "{ty}, a copy"),
             Self::Allocation(description) => f.write_str(description),
             Self::Workspace => f.write_str("a library's workspace"),
+            Self::Scratch(call) => write!(f, "the scratch space of {call}"),
         }
     }
 }

@@ -1,0 +1,55 @@
+//! Upper bounds on the memory that library calls take for themselves on the host, which count against the limit.
+//!
+//! `tests/scratch.rs` in the CPU back end holds them to what the calls really allocate.
+
+use ferrox_ir::{Method, Routine, Signature, Solver, TensorType};
+use ferrox_program::{Gemm, ThunkKind};
+
+use super::{HostBackend, routines};
+
+/// A factorisation holds its operands and results in f64, and its library's workspace is at most this many more
+/// copies of the matrix, or of a square of its shorter side.
+const SOLVER_MATRIX_COPIES: usize = 2;
+const SOLVER_SQUARE_COPIES: usize = 6;
+/// A blocked factorisation also keeps panels of at most this many rows and columns.
+const SOLVER_PANEL: usize = 256;
+/// Devices on the host exchange copies of their operands, and reduce them into totals that may be wider.
+const COLLECTIVE_COPIES: usize = 3;
+
+/// What a thunk takes while it runs on `threads`, besides its operands and results.
+pub(super) fn bytes(backend: &impl HostBackend, thunk: &ThunkKind, threads: usize) -> usize {
+    let routine = match thunk {
+        &ThunkKind::Gemm { gemm: Gemm { batch, m, n, k, .. }, .. } => {
+            return backend.matmul_scratch_bytes(batch * m * n, k, threads);
+        }
+        ThunkKind::Routine { routine, .. } => routine,
+        _ => return 0,
+    };
+    let Some(signature) = routine.signature() else { return 0 };
+    match routine {
+        Routine::Fft(fft) => routines::transform(fft).scratch_bytes(fft.batch, fft.real.bytes(), threads),
+        Routine::Solver(solver) => of_solver(solver, &signature, threads),
+        Routine::Convolution(correlation) => {
+            let ([_, kernel, output], results) = (correlation.dims(), signature.results[0].count());
+            let multiplications = output.iter().chain(&kernel[1..]).copied().fold(1, usize::saturating_mul);
+            backend.matmul_scratch_bytes(results, multiplications / results, threads)
+        }
+        Routine::Collective(_) => COLLECTIVE_COPIES * signature.operands.iter().map(TensorType::bytes).sum::<usize>(),
+        Routine::DeviceIndex => 0,
+    }
+}
+
+fn of_solver(solver: &Solver, signature: &Signature, threads: usize) -> usize {
+    let &Solver { method, element, batch, rows, columns } = solver;
+    let arrays: usize = signature.operands.iter().chain(&signature.results).map(|ty| ty.count() / batch).sum();
+    let (side, parts) = (rows.min(columns), 1 + usize::from(element.is_complex()));
+    let workspace = match method {
+        Method::Cholesky | Method::Lu | Method::TriangularSolve(_) => 0,
+        Method::Qr | Method::HouseholderProduct { .. } => (rows + columns) * side.min(SOLVER_PANEL),
+        Method::Eigh | Method::Svd(_) | Method::Eig { .. } => {
+            SOLVER_MATRIX_COPIES * rows * columns + SOLVER_SQUARE_COPIES * side * side
+        }
+    };
+    // Each thread works on one matrix of the batch at a time.
+    (arrays + parts * workspace).saturating_mul(size_of::<f64>() * batch.min(threads))
+}
