@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
-from support import run_python
+from support import output_of, run_python
 
 pytestmark = pytest.mark.skipif(os.environ.get("FERROX_DEVICE") == "sim", reason="does not depend on the device")
 
@@ -43,19 +43,13 @@ def test_an_unusable_device_is_an_error(device, cause):
     assert cause in done.stderr
 
 
-def test_a_moved_private_name_costs_only_its_feature():
-    done = run_python(
-        """
-        import jax, numpy as np
-        from jax._src.interpreters import mlir
-        mlir._platforms_with_donation = tuple(mlir._platforms_with_donation)
-        jax.jit(lambda x: jax.debug.print("{}", x + 1))(np.int32(2))
-        jax.effects_barrier()
-        """
-    )
-    assert done.stdout == "3\n"
-    assert "Buffer donation does not work with ferrox" in done.stderr
-    assert "0.11.2" in done.stderr
+def test_starts_without_importing_the_features_that_it_patches():
+    code = """
+    import sys, jax
+    jax.numpy.ones(3) + 1
+    print([name for name in sys.modules if any(part in name for part in ("checkify", "pallas.pallas_call", "sparse."))])
+    """
+    assert output_of(code) == "[]\n"
 
 
 def test_dump_holds_every_stage(tmp_path):

@@ -26,7 +26,7 @@ def protect(plugin: Path) -> None:
 
     # Handlers run last first, so this precedes JAX's, which would wait for the lost process and then abort.
     library.ferrox_has_lost_a_process.restype = ctypes.c_bool
-    atexit.register(lambda: library.ferrox_has_lost_a_process() and _jax_internals.abandon_other_processes())
+    atexit.register(lambda: _jax_internals.abandon_other_processes() if library.ferrox_has_lost_a_process() else None)
 
 
 class _WhenDropped:

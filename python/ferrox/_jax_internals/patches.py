@@ -1,0 +1,112 @@
+"""The features that JAX grants or refuses by a platform's name, other than lowering rules."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+
+from ferrox import _linalg
+from ferrox._jax_internals.guards import IncompatibleJaxError, diverted, explain, optional, private, replace, required
+from ferrox._plugin import PLATFORM
+
+_CACHE = "The persistent compilation cache"
+_CALLBACKS = "Calling back into Python"
+_REORDERING = "Moving an array to a mesh that orders its devices differently"
+
+
+def install() -> None:
+    """A patch that cannot be installed warns at once, since nothing is then in place to notice a use of it."""
+    # JAX drops donations on platforms outside this list, and asks the plugin nothing.
+    with optional("Buffer donation"):
+        private("interpreters.mlir", "_platforms_with_donation").append(PLATFORM)
+
+    # The public way is for every caller of `jax.export` to list these in `disabled_checks`.
+    with optional("Exporting linear algebra"):
+        private("export._export", "_CUSTOM_CALL_TARGETS_GUARANTEED_STABLE").update(_linalg.CUSTOM_CALLS)
+
+    # No option adds to the platforms that may use the cache, and in jax 0.10 their list is a local variable.
+    with optional(_CACHE):
+        replace("compilation_cache", "is_cache_used", diverted(_CACHE, _is_our_backend, _ask_as_gpu))
+
+    # JAX would compile a program with both orders, which Ferrox refuses, and `device_put` has no hook for a platform.
+    with optional(_REORDERING):
+        replace("dispatch", "_different_device_order_reshard", diverted(_REORDERING, _is_our_move, _copy_shards))
+
+    # Every kind of callback ends in this function, which refuses names that it does not know. It has a public alias.
+    with optional(_CALLBACKS):
+        emit = replace("callback", "emit_python_callback", diverted(_CALLBACKS, _is_our_lowering, _emit_as_tpu))
+        vars(mlir)["emit_python_callback"] = emit
+
+
+@required("ferrox.from_dlpack", jax.errors.JaxRuntimeError)
+def array_from_capsule(capsule: object, device: Any) -> jax.Array:
+    """A view of a row-major DLPack tensor, which is taken to be on `device` whatever it says.
+
+    `jax.dlpack.from_dlpack` would look for the tensor's device on JAX's own `cpu` or `cuda` platform.
+    """
+    array: jax.Array = private("lib", "_jax").dlpack_managed_tensor_to_buffer(capsule, device, None, False)
+    return array
+
+
+class _Disguised:
+    """An object of JAX's with some attributes replaced. All others are its own, whichever a release of JAX reads."""
+
+    def __init__(self, original: Any, **replaced: Any) -> None:
+        vars(self).update(replaced, _original=original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._original, name, value)
+
+
+def _is_our_backend(backend: Any, *_: Any, **__: Any) -> bool:
+    return bool(backend.platform == PLATFORM)
+
+
+def _ask_as_gpu(is_cache_used: Callable[..., Any], backend: Any, *args: Any, **kwargs: Any) -> Any:
+    """The name serves only to look the platform up in a list. The cache's keys use the real one."""
+    with optional(_CACHE):
+        return is_cache_used(_Disguised(backend, platform="gpu"), *args, **kwargs)
+    return False
+
+
+def _is_our_move(x: Any, *_: Any, **__: Any) -> bool:
+    """A deleted array is left for JAX to refuse."""
+    return not x.is_deleted() and x.is_fully_addressable and next(iter(x.devices())).platform == PLATFORM
+
+
+@required(_REORDERING, jax.errors.JaxRuntimeError)
+def _copy_shards(_reshard: Callable[..., Any], x: Any, target_sharding: Any, copy: Any, *_: Any, **__: Any) -> Any:
+    """Copies as between any two meshes. The public route, through NumPy, would wait for the array."""
+    return private("interpreters.pxla", "shard_args")([target_sharding], [None], [copy], [x])[0]
+
+
+def _is_our_lowering(ctx: Any, *_: Any, **__: Any) -> bool:
+    return tuple(ctx.module_context.platforms) == (PLATFORM,)
+
+
+def _emit_as_tpu(emit: Callable[..., Any], ctx: Any, *args: Any, **kwargs: Any) -> Any:
+    """The TPU's callbacks are plain `send` and `recv` ops."""
+    kwargs.pop("partitioned", None)  # JAX refuses it on this route, so the callback gets whole arrays.
+    with required(_CALLBACKS):
+        as_tpu = ctx.replace(module_context=_Disguised(ctx.module_context, platforms=("tpu",)))
+    try:
+        return emit(as_tpu, *args, **kwargs)
+    except Exception as error:
+        # The error's type does not tell whose it is. It is the program's if JAX's own CPU back end gives it too.
+        with required(_CALLBACKS):
+            on_cpu = ctx.replace(module_context=ctx.module_context.replace(platforms=("cpu",), backend=None))
+        if _fails_with(error, lambda: emit(on_cpu, *args, **kwargs)):
+            raise
+        raise IncompatibleJaxError(explain(_CALLBACKS, error)) from error
+
+
+def _fails_with(expected: Exception, action: Callable[[], object]) -> bool:
+    try:
+        action()
+    except Exception as error:
+        return repr(error) == repr(expected)
+    return False

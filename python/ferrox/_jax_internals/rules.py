@@ -1,0 +1,142 @@
+"""Lowering rules for the primitives that JAX lowers only on platforms that it knows, or better there."""
+
+import contextlib
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.interpreters import mlir
+
+from ferrox import _linalg
+from ferrox._jax_internals.guards import optional, private, required
+from ferrox._plugin import PLATFORM
+
+Rule = Callable[..., Any]
+
+_ON_DEMAND = "Lowering jax.debug, checkify, Pallas, pbroadcast, spsolve and pivoted QR"
+
+# How a rule refuses a program's shapes, types or values.
+_REFUSALS = (TypeError, ValueError, IndexError, NotImplementedError, jax.errors.InconclusiveDimensionOperation)
+
+
+def install() -> None:
+    """A primitive that `jax.lax` exports gets its rule now, by public calls alone. The others get theirs on demand."""
+    for name in _RULES:
+        # After a failure it is tried again on demand, and so only the programs that use it hear of that.
+        with contextlib.suppress(Exception):
+            if primitive := vars(jax.lax.linalg).get(f"{name}_p") or vars(jax.lax).get(f"{name}_p"):
+                _add_rule(primitive)
+
+    with optional(_ON_DEMAND):
+        tables = _tables()
+        # Every lowering reads this table, so one of another kind must stay as it is.
+        if type(tables[PLATFORM]) is not dict:
+            raise TypeError(f"a platform's rules are in a {type(tables[PLATFORM]).__name__}")
+        tables[PLATFORM] = _RulesOnDemand(tables[PLATFORM])
+
+
+class _RulesOnDemand(dict[Any, Any]):
+    """The platform's lowering rules, to which one is added when JAX first looks for it.
+
+    `register_lowering` takes the primitive itself. JAX exports few of those in `_RULES`, and importing the modules that
+    make them, such as Pallas, would slow start-up.
+    """
+
+    def __contains__(self, primitive: Any) -> bool:
+        is_missing = False
+        with optional(_ON_DEMAND):
+            is_missing = not super().__contains__(primitive) and primitive.name in _RULES
+        if is_missing:
+            _add_rule(primitive)
+        return super().__contains__(primitive)
+
+    def __missing__(self, primitive: Any) -> Any:
+        if primitive not in self:
+            raise KeyError(primitive)
+        return self[primitive]
+
+    def get(self, primitive: Any, default: Any = None) -> Any:
+        return self[primitive] if primitive in self else default  # noqa: SIM401
+
+
+def _tables() -> Any:
+    """Each platform's rules. JAX has a public way to add a rule, and none to read one."""
+    return private("interpreters.mlir", "_platform_specific_lowerings")
+
+
+def _add_rule(primitive: Any) -> None:
+    feature, add = _RULES[primitive.name]
+    with required(feature):
+        add(feature, primitive)
+
+
+def _register(feature: str, primitive: Any, rule: Rule, **options: Any) -> None:
+    mlir.register_lowering(primitive, required(feature, *_REFUSALS)(rule), platform=PLATFORM, **options)
+
+
+def _borrow_callback_rule(feature: str, primitive: Any) -> None:
+    # Each use needs channels of its own, so a lowering cannot be reused.
+    _register(feature, primitive, _tables()["cpu"][primitive].rule, cacheable=False)
+
+
+def _borrow_gpu_rule(feature: str, primitive: Any) -> None:
+    _register(feature, primitive, _tables()["cuda"][primitive].rule)
+
+
+def _interpret_pallas(feature: str, primitive: Any) -> None:
+    default: Rule = private("interpreters.mlir", "_lowerings")[primitive].rule
+
+    def rule(*args: Any, **params: Any) -> Any:
+        with required(feature):
+            params["interpret"] = params["interpret"] or True
+        # This lowers the program's own kernel as any platform would, so its errors, of any type, are the program's.
+        return default(*args, **params)
+
+    mlir.register_lowering(primitive, rule, platform=PLATFORM)
+
+
+def _rule_that_traces(feature: str, function: Callable[..., Any], *, multiple_results: bool) -> Rule:
+    def traced(*operands: jax.Array, **parameters: Any) -> Any:
+        # A primitive whose parameters have changed would otherwise give a `TypeError`, as bad arguments do.
+        with required(feature):
+            inspect.signature(function).bind(*operands, **parameters)
+        # A program may forbid implicit promotion in its own code, which must not reach Ferrox's.
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return function(*operands, **parameters)
+
+    rule: Rule = mlir.lower_fun(traced, multiple_results=multiple_results)
+    return rule
+
+
+def _seed_from_host(feature: str, primitive: Any) -> None:
+    """Programs have no hidden state, so a stateful generator gets a fresh seed from the host each time it runs."""
+
+    def uniform(low: jax.Array, high: jax.Array, *, shape: tuple[int, ...]) -> jax.Array:
+        seed = jax.pure_callback(lambda: np.frombuffer(os.urandom(8), np.uint32), np.zeros(2, np.uint32))
+        key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+        if np.issubdtype(low.dtype, np.integer):
+            return jax.random.randint(key, shape, low, high, low.dtype)
+        return jax.random.uniform(key, shape, low.dtype, low, high)
+
+    _register(feature, primitive, _rule_that_traces(feature, uniform, multiple_results=False), cacheable=False)
+
+
+def _lower_linear_algebra(feature: str, primitive: Any) -> None:
+    _register(feature, primitive, _rule_that_traces(feature, _linalg.LOWERINGS[primitive.name], multiple_results=True))
+
+
+# By the name of a primitive: what users call it, and how to register its rule.
+_RULES: dict[str, tuple[str, Callable[[str, Any], None]]] = {
+    "check": ("checkify", _borrow_callback_rule),
+    "debug_callback": ("jax.debug.callback", _borrow_callback_rule),
+    "debug_print": ("jax.debug.print", _borrow_callback_rule),
+    "spsolve": ("jax.experimental.sparse.linalg.spsolve", _borrow_callback_rule),
+    "pbroadcast": ("jax.lax.pbroadcast", _borrow_gpu_rule),
+    "pbroadcast_dynamic": ("jax.lax.pbroadcast", _borrow_gpu_rule),
+    "rng_uniform": ("jax.lax.rng_uniform", _seed_from_host),
+    "pallas_call": ("Pallas", _interpret_pallas),
+    **{name: (f"jax.lax.linalg.{name}", _lower_linear_algebra) for name in _linalg.LOWERINGS},
+}
