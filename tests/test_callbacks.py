@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from jax.experimental import checkify, io_callback
 from jax.experimental import pallas as pl
+from jax.experimental.sparse.linalg import spsolve
 from support import assert_agrees_with_xla, assert_identical, random
 
 
@@ -116,6 +117,12 @@ def test_checkify_reports_a_failed_check():
 
 def test_an_undischarged_debug_check_does_nothing():
     assert jax.jit(lambda x: checkify.debug_check(x > 0, "negative") or x * 2)(-1) == -2
+
+
+def test_sparse_systems_are_solved_on_the_host():
+    values, columns, row_starts = np.float32([2, 1, 4]), np.int32([0, 1, 1]), np.int32([0, 2, 3])
+    solve = jax.jit(lambda b: spsolve(values, columns, row_starts, spsolve(values, columns, row_starts, b)))
+    assert_identical(solve(np.float32([16, 32])), np.float32([1, 2]))
 
 
 def test_pallas_kernels_are_interpreted():

@@ -105,6 +105,13 @@ def test_a_broadcast_takes_the_part_of_its_source():
     assert_identical(on_each(lambda part: jax.lax.pbroadcast(part, "x", 2), line())(HOST), np.tile(HOST[4:6], (4, 1)))
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="the source must be a Python integer")
+def test_a_broadcast_takes_a_source_that_is_computed():
+    broadcast = on_each(lambda part: jax.lax.pbroadcast(part, "x", jax.lax.pmin(part[0, 0], "x").astype(int)), line())
+    for source in (3, 0, 2):
+        assert_identical(broadcast(HOST + source), np.tile(HOST[2 * source : 2 * source + 2] + source, (4, 1)))
+
+
 def test_narrow_floats_are_rounded_once():
     parts = np.array([256, 1, 1, 0], jnp.bfloat16)
     assert_identical(on_each(lambda part: jax.lax.psum(part, "x"), line())(parts), np.full(4, 258, jnp.bfloat16))
