@@ -81,6 +81,7 @@ impl Heap {
     pub fn release(&self) {
         ferrox_fourier::forget_plans();
         self.release_blocks();
+        bulk::trim_allocator();
     }
 
     fn release_blocks(&self) {

@@ -143,7 +143,6 @@ impl<B: HostBackend> Executor for HostExecutor<B> {
 
     fn release_memory(&self) -> Result<()> {
         self.heap.release();
-        bulk::trim_allocator();
         Ok(())
     }
 
