@@ -9,6 +9,7 @@ import pytest
 import scipy.special
 from jax import lax
 from support import assert_identical, random
+from test_convolutions import compile_and_list_thunks
 
 pytestmark = pytest.mark.kernels
 
@@ -77,6 +78,15 @@ def test_a_scatter_applies_its_function_once_for_each_index_in_range(shape):
     for index in indices[(indices >= 0) & (indices < 9)]:
         expected[index] = np.gcd(expected[index], 90) + 1 + expected[index] * 2
     assert_identical(jax.jit(lambda x, indices: x.at[indices].apply(step, mode="drop"))(x, indices), expected)
+
+
+def test_many_updates_of_few_elements_are_one_loop_in_one_kernel():
+    """With a launch for each step, the work would be the number of updates times the longest run."""
+    count = jax.jit(lambda x, indices: x.at[indices].apply(lambda x: jnp.stack([x, x + 1]).max()))
+    x, indices = np.zeros(3, np.int32), np.arange(3000, dtype=np.int32) % 3
+    compiled, thunks = compile_and_list_thunks(count, x, indices)
+    assert "kernel while" in thunks
+    assert_identical(compiled(x, indices), x + 1000)
 
 
 def test_a_batch_of_scatters():

@@ -5,7 +5,9 @@
 
 use ferrox_ir::Batching::{Shared, Stacked};
 use ferrox_ir::formula::{formula, formulas};
-use ferrox_ir::{BinaryOp, Builder, Dims, Direction, ElementType, Graph, Indexing, Literal, Node, Op, SliceAxis};
+use ferrox_ir::{
+    BinaryOp, Builder, Dims, Direction, ElementType, Graph, Indexing, Literal, Node, Op, Region, SliceAxis,
+};
 use ferrox_ir::{TensorType, Value, Values, other_axes, region};
 use itertools::{Itertools, chain};
 use smallvec::smallvec;
@@ -96,19 +98,23 @@ impl Combiner<'_> {
         let comparator = region(pairs, |b, pairs| smallvec![b.compare(Direction::Lt, pairs[0], pairs[1])]);
         let sorted = b.push(Op::Sort { axis: 0, comparator }, &columns);
 
-        let (places, rows) = (sorted[0], b.iota(ElementType::I64, &[count], 0));
-        let earlier = b.binary_with(BinaryOp::Sub, rows, 1.0);
-        let previous = b.take(places, earlier);
-        let [is_first, written] = formulas(b, [places, previous, rows], |[place, previous, row]| {
-            let is_first = (row.eq(0) | place.ne(previous)) & place.lt(nowhere);
-            [is_first, is_first.select(place, nowhere)]
+        let (places, rows) = (sorted[0], b.iota(ElementType::index_for(count + 1), &[count], 0));
+        let [previous, next] = [-1.0, 1.0].map(|step| {
+            let neighbours = b.binary_with(BinaryOp::Add, rows, step);
+            b.take(places, neighbours)
         });
+        let [is_first, goes_on, written] =
+            formulas(b, [places, previous, next, rows], |[place, previous, next, row]| {
+                let is_first = (row.eq(0) | place.ne(previous)) & place.lt(nowhere);
+                [is_first, row.lt(count - 1) & place.eq(next), is_first.select(place, nowhere)]
+            });
         let flat: Values = targets.iter().map(|&target| b.reshape(target, &[nowhere])).collect();
         let old: Values = flat.iter().map(|&target| b.take(target, places)).collect();
-        let own = chain!([rows], old, [places]).map(Stacked);
-        let arguments = chain!(own, sorted.iter().chain(self.captured).copied().map(Shared)).collect_vec();
-        let fold = self.fold_of_a_run(b, &sorted);
-        let new = b.vmap(&fold, &arguments, is_first);
+        let own = chain!([is_first, rows], old).map(Stacked).collect_vec();
+        let shared = chain!([&goes_on], &sorted[1..], self.captured).copied().collect_vec();
+        let scalars = own.iter().map(|column| TensorType::scalar(b.element(column.value())));
+        let run = self.loop_over_a_run(chain!(scalars, b.types(&shared)).collect(), targets.len());
+        let new = b.vmap(&run, &chain!(own, shared.into_iter().map(Shared)).collect_vec(), is_first);
 
         let first_axis = Dims::from_slice(&[0]);
         let indexing = Indexing {
@@ -124,35 +130,29 @@ impl Combiner<'_> {
         results.into_iter().map(|result| b.reshape(result, &target.dims)).collect()
     }
 
-    /// A graph that applies the `sorted` updates from some row on, for as long as they have one place. It takes that
-    /// row, the elements, their place, `sorted` (the places and then the updates), and what the region captures.
-    fn fold_of_a_run(&self, outer: &Builder, sorted: &[Value]) -> Graph {
-        let (count, arity) = (outer.ty(sorted[0]).count(), sorted.len() - 1);
-        let scalars = chain!(sorted, &sorted[..1]).map(|&column| TensorType::scalar(outer.element(column)));
-        let types = chain!(scalars, outer.types(sorted), outer.types(self.captured)).collect_vec();
-        let (place, columns) = (arity + 1, arity + 2);
-        let element = |b: &mut Builder, column: Value, row: Value| {
-            let part = b.op(Op::DynamicSlice(smallvec![1]), &[column, row]);
-            b.reshape(part, &[])
-        };
-        let condition = region(types.clone(), |b, state| {
-            let next = element(b, state[columns], state[0]);
-            smallvec![formula(b, [state[0], next, state[place]], |[row, next, own]| row.lt(count) & next.eq(own))]
-        });
+    /// A graph that applies one run of sorted updates to `arity` elements, and gives those.
+    ///
+    /// It takes whether there is an update to apply, its row, and the elements. Then come whole arrays: for each row,
+    /// whether its run goes on after it; the updates; and what the region captures.
+    fn loop_over_a_run(&self, types: Vec<TensorType>, arity: usize) -> Region {
+        let condition = region(types.clone(), |_, state| state[..1].into());
         let body = region(types.clone(), |b, state| {
-            let (updates, captured) = state[columns + 1..].split_at(arity);
-            let updates: Values = updates.iter().map(|&column| element(b, column, state[0])).collect();
-            let next_row = b.binary_with(BinaryOp::Add, state[0], 1.0);
-            chain!([next_row], b.inline(self.body, &[&state[1..place], &updates, captured].concat())).collect()
+            let (row, (elements, arrays)) = (state[1], state[2..].split_at(arity));
+            let (columns, captured) = arrays.split_at(1 + arity);
+            let in_row = |&column: &Value| {
+                let part = b.op(Op::DynamicSlice(smallvec![1]), &[column, row]);
+                b.reshape(part, &[])
+            };
+            let values: Values = columns.iter().map(in_row).collect();
+            let next_row = b.binary_with(BinaryOp::Add, row, 1.0);
+            chain!([values[0], next_row], b.inline(self.body, &[elements, &values[1..], captured].concat())).collect()
         });
-        let (mut b, state) = Builder::with_parameters(types);
-        let results = b.push(Op::While { condition, body }, &state);
-        b.finish(&results[1..])
+        region(types, |b, state| b.push(Op::While { condition, body }, state)[2..].into())
     }
 }
 
-/// For each element of a scatter's updates, the flat offset of the element that it changes, as an s64. That is one
-/// past the last where its window does not fit.
+/// For each element of a scatter's updates, the flat offset of the element that it changes. That is one past the last
+/// where its window does not fit.
 fn places_of_updates(
     b: &mut Builder,
     indexing: &Indexing,
@@ -160,10 +160,10 @@ fn places_of_updates(
     indices: Value,
     updates: &[usize],
 ) -> Value {
-    let mut sizes = Dims::from_elem(1, target.len());
+    let (mut sizes, nowhere) = (Dims::from_elem(1, target.len()), target.iter().product::<usize>());
     let spanned = other_axes(target.len(), &[&indexing.collapsed_axes, &indexing.operand_batch_axes]);
     spanned.into_iter().zip(&indexing.window_axes).for_each(|(axis, &source)| sizes[axis] = updates[source]);
-    let offsets = b.offsets(ElementType::I64, target);
+    let offsets = b.offsets(ElementType::index_for(nowhere + 1), target);
     let gather = Op::Gather { indexing: Box::new(indexing.clone()), sizes: sizes.clone() };
     let mut places = b.op(gather, &[offsets, indices]);
 
@@ -176,7 +176,7 @@ fn places_of_updates(
         let starts = b.reshape(starts, &index_axes.iter().map(|&axis| updates[axis]).collect_vec());
         let starts = b.broadcast(starts, updates, &index_axes);
         places = formula(b, [starts, places], |[start, place]| {
-            (start.ge(0) & start.le(target[axis] - sizes[axis])).select(place, target.iter().product::<usize>())
+            (start.ge(0) & start.le(target[axis] - sizes[axis])).select(place, nowhere)
         });
     }
     places
