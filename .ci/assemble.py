@@ -144,7 +144,7 @@ def main() -> int:
     failures = kernels = 0
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
         folder, jobs = Path(scratch), {}
-        builtins = sorted((ROOT / "crates/cuda/src/ptx").glob("*.ptx"))
+        builtins = sorted((ROOT / "crates/backends/cuda/src/ptx").glob("*.ptx"))
         for check, paths in [(check_builtins, builtins), (check_program, options.files or write_programs(folder))]:
             for path in paths:
                 jobs |= {f"{path.stem} for {card}": pool.submit(check, path, card, folder) for card in options.cards}

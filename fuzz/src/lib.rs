@@ -9,7 +9,7 @@ use std::hash::BuildHasher;
 use ferrox_compiler::CompileError;
 use ferrox_ir::Module;
 use ferrox_program::Program;
-use ferrox_target::Target;
+use ferrox_device_model::Target;
 
 pub use extreme::extreme_program;
 

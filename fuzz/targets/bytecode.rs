@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use ferrox_target::Target;
+use ferrox_device_model::Target;
 
 libfuzzer_sys::fuzz_target!(|source: &[u8]| {
     if source.starts_with(b"ML\xefR") {

@@ -5,7 +5,7 @@
 #![no_main]
 
 use ferrox_program::saved;
-use ferrox_target::Target;
+use ferrox_device_model::Target;
 use libfuzzer_sys::{fuzz_mutator, fuzz_target, fuzzer_mutate};
 
 const BUILD: &str = "fuzz";

@@ -5,7 +5,7 @@
 use std::fmt;
 
 use arbitrary::{Arbitrary, Unstructured};
-use ferrox_target::Target;
+use ferrox_device_model::Target;
 
 struct Case {
     target: Target,

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use ferrox_target::Target;
+use ferrox_device_model::Target;
 
 libfuzzer_sys::fuzz_target!(|source: &str| {
     ferrox_fuzz::exercise(source.as_bytes(), &Target::h100());

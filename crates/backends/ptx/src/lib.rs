@@ -1,0 +1,49 @@
+//! Kernel IR to PTX.
+//!
+//! The translation is nearly one to one, in a single pass; register allocation and scheduling are the assembler's.
+
+/// Appends an instruction, given as to `format!`, to a [`writer::Writer`].
+macro_rules! put {
+    ($writer:expr, $($format:tt)*) => {
+        $writer.instruction(format_args!($($format)*))
+    };
+}
+
+mod bf16;
+mod expr;
+mod isa;
+mod memory;
+mod mma;
+mod operand;
+mod overlap;
+mod tiles;
+mod uses;
+mod writer;
+
+use ferrox_kernel_ir::Kernel;
+use itertools::Itertools;
+
+use isa::Isa;
+use writer::Writer;
+
+/// A module for compute capability `major.minor`, which is at least 7.5. Its one entry has the kernel's name, and
+/// takes the buffers and then the scalars, 64 bits each. A kernel with segments takes them as one array.
+///
+/// An unknown capability gets the code of the newest one before it, which the driver compiles forwards.
+pub fn emit(kernel: &Kernel, major: u32, minor: u32) -> String {
+    let isa = Isa::of(major, minor);
+    let arguments = kernel.buffers.len() + kernel.scalars as usize;
+    let parameters = match kernel.segments {
+        Some(_) => format!(".param .u64 $table[{arguments}]"),
+        None => (0..arguments).map(|index| format!(".param .u64 $arg{index}")).join(", "),
+    };
+    let (declarations, body) = Writer::new(kernel, isa).finish();
+    let Kernel { name, threads, .. } = kernel;
+    let header = isa.header(kernel.resident_blocks.is_some(), arguments);
+    let (dynamic, residents) = kernel.resident_blocks.map_or_else(Default::default, |blocks| {
+        (".extern .shared .align 1024 .b8 $dynamic[];\n", format!(".minnctapersm {blocks}\n"))
+    });
+    format!(
+        "{header}{dynamic}\n.visible .entry {name}({parameters})\n.reqntid {threads}\n{residents}{{\n{declarations}\n{body}}}\n"
+    )
+}

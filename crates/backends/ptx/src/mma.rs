@@ -1,0 +1,48 @@
+//! A warp's products on the tensor cores.
+
+use ferrox_kernel_ir::{Mma, MmaInput, Reg};
+use itertools::Itertools;
+
+use crate::operand::Operand;
+use crate::writer::Writer;
+
+impl Writer<'_> {
+    pub fn mma(&mut self, Mma { input, result, lhs, rhs, addend }: &Mma) {
+        let (depth, name) = (8 * input.per_fragment(), name(*input));
+        let [d, a, b, c] = [&result[..], lhs, rhs, addend].map(|regs| regs.iter().map(|&r| self.operand(r)).join(", "));
+        put!(self, "mma.sync.aligned.m16n8k{depth}.row.col.f32.{name}.{name}.f32 {{{d}}}, {{{a}}}, {{{b}}}, {{{c}}}");
+    }
+
+    pub fn fragment(&mut self, d: Operand, input: MmaInput, low: Reg, high: Reg) {
+        // Halves that were loaded need no conversion, only to be picked from their words.
+        if let (MmaInput::Bf16 | MmaInput::F16, Some(&(first, from)), Some(&(second, to))) =
+            (input, self.halves.get(&low), self.halves.get(&high))
+        {
+            return match (first == second, from, to) {
+                (true, 0, 1) => put!(self, "mov.b32 {d}, {first}"),
+                _ => put!(self, "prmt.b32 {d}, {first}, {second}, {:#06x}", 0x5410 + 0x22 * from + 0x2200 * to),
+            };
+        }
+        if let (MmaInput::F16, Some(&low), Some(&high)) = (input, self.unrounded.get(&low), self.unrounded.get(&high)) {
+            return put!(self, "cvt.rn.f16x2.f32 {d}, {high}, {low}");
+        }
+        let [low, high] = [low, high].map(|reg| match self.unrounded.get(&reg) {
+            Some(&unrounded) if input == MmaInput::Bf16 => unrounded,
+            _ => self.operand(reg),
+        });
+        match input {
+            MmaInput::Tf32 if self.isa.is_hopper() => put!(self, "cvt.rn.tf32.f32 {d}, {low}"),
+            MmaInput::Tf32 => put!(self, "cvt.rna.tf32.f32 {d}, {low}"),
+            MmaInput::Bf16 => put!(self, "cvt.rn.bf16x2.f32 {d}, {high}, {low}"),
+            MmaInput::F16 => put!(self, "prmt.b32 {d}, {low}, {high}, 0x5410"),
+        }
+    }
+}
+
+pub(crate) fn name(input: MmaInput) -> &'static str {
+    match input {
+        MmaInput::Bf16 => "bf16",
+        MmaInput::F16 => "f16",
+        MmaInput::Tf32 => "tf32",
+    }
+}

@@ -1,0 +1,70 @@
+//! What a kernel does while the kernels before it are still running, and when the next may start.
+//!
+//! This is programmatic dependent launch. Letting the next kernel start before this one's own wait has ended was
+//! measured to be slower than no overlap at all: many kernels pile up, and their blocks crowd onto few multiprocessors.
+
+use std::collections::HashSet;
+
+use ferrox_kernel_ir::{Access, Kernel, Statement};
+use itertools::{Either, Itertools};
+
+use crate::writer::Writer;
+
+/// What a thread loads early stays in its registers while it waits, and other kernels need room beside it.
+const MOST_EARLY_BYTES: usize = 320;
+
+impl Writer<'_> {
+    pub fn starts_early(&self) -> bool {
+        self.isa.is_hopper() && self.kernel.starts_early
+    }
+
+    pub fn overlapping_body(&mut self) {
+        let (early, late) = split(self.kernel);
+        // The assembler moves no load past either instruction, so those before it are all in flight together.
+        let (first, rest) =
+            late.split_at(if self.kernel.is_short_running { independent_loads(&early, &late) } else { 0 });
+        let mut packed = Vec::new();
+        let signal = self.kernel.is_short_running.then_some("launch_dependents");
+        for (statements, is_early, control) in [(&early[..], true, Some("wait")), (first, false, signal)] {
+            for &statement in statements {
+                match statement {
+                    Statement::Load(results, address) => packed.extend(self.load_packed(results, *address, is_early)),
+                    _ => self.statements([statement], None),
+                }
+            }
+            control.into_iter().for_each(|control| put!(self, "griddepcontrol.{control}"));
+        }
+        packed.into_iter().for_each(|packed| self.unpack(packed));
+        self.statements(rest.iter().copied(), None);
+    }
+}
+
+/// The kernel's statements in two parts, of which only the second must wait for earlier kernels to end.
+///
+/// The first has the loads of settled memory, the arithmetic of their addresses, and any other that comes first.
+fn split(kernel: &Kernel) -> (Vec<&Statement>, Vec<&Statement>) {
+    let mut bytes = 0;
+    let waves = kernel.waves(|load| {
+        let is_possible = load.access == Access::EarlyRead && load.wave == 0;
+        bytes += if is_possible { load.bytes } else { 0 };
+        is_possible && bytes <= MOST_EARLY_BYTES
+    });
+    let leading = kernel.body.iter().take_while(|statement| matches!(statement, Statement::Let(..))).count();
+    kernel.body.iter().enumerate().partition_map(|(position, statement)| {
+        if position < leading || waves[position].is_some() { Either::Left(statement) } else { Either::Right(statement) }
+    })
+}
+
+/// How many of the `late` statements, from the first, are loads and arithmetic that use nothing loaded.
+fn independent_loads(early: &[&Statement], late: &[&Statement]) -> usize {
+    let mut loaded = HashSet::new();
+    let is_independent = |statement: &&&Statement| match statement {
+        Statement::Let(_, expr) => expr.operands().iter().all(|operand| !loaded.contains(operand)),
+        Statement::Load(results, address) => {
+            loaded.extend(results.iter().copied());
+            !loaded.contains(&address.index)
+        }
+        _ => false,
+    };
+    early.iter().chain(late).take_while(is_independent).count().saturating_sub(early.len())
+}

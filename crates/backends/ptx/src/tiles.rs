@@ -1,0 +1,184 @@
+//! The statements on tiles. A product is Hopper's asynchronous `wgmma`, or elsewhere each warp's `mma.sync`.
+
+use ferrox_kernel_ir::{
+    Lhs, MmaInput, PANEL_WORDS, Reg, STEP_WORDS, SharedTile, TileProduct, TileStatement, WARPGROUP_ROWS,
+};
+use itertools::Itertools;
+
+use crate::mma::name;
+use crate::operand::{Class, Operand};
+use crate::writer::Writer;
+
+const ROW_BYTES: usize = 4 * PANEL_WORDS;
+/// A descriptor's high word: the 128-byte swizzle, and the distance between groups of eight rows in 16-byte units.
+const DESCRIPTOR_HIGH: usize = 1 << 30 | (8 * ROW_BYTES / 16);
+
+impl Writer<'_> {
+    /// The shuffle tells the assembler that a warp's threads agree, so that descriptors stay in uniform registers.
+    pub fn locate_warpgroup(&mut self) {
+        if self.isa.has_warpgroup_products() && self.kernel.resident_blocks.is_some() {
+            let warpgroup = self.thread_bits(7, 3);
+            put!(self, "shfl.sync.idx.b32 {warpgroup}, {warpgroup}, 0, 31, -1");
+            self.warpgroup = Some(warpgroup);
+        }
+    }
+
+    pub fn tile_statement(&mut self, statement: &TileStatement) {
+        match *statement {
+            TileStatement::Copy { to, from, words, valid } => {
+                let (to, from, valid) = (self.place_of(to), self.place_of(from), self.operand(valid));
+                let (ignored, caching) = (self.temporary(Class::Pred), if words == 4 { "cg" } else { "ca" });
+                put!(self, "not.pred {ignored}, {valid}");
+                put!(self, "cp.async.{caching}.shared.global {to}, {from}, {}, {ignored}", 4 * words);
+            }
+            TileStatement::GroupCopies => put!(self, "cp.async.commit_group"),
+            TileStatement::AwaitCopies(unfinished) => {
+                put!(self, "cp.async.wait_group {unfinished}");
+                if self.isa.has_warpgroup_products() {
+                    put!(self, "fence.proxy.async.shared::cta");
+                }
+            }
+            TileStatement::Multiply(ref product) if self.isa.has_warpgroup_products() => {
+                self.warpgroup_product(product)
+            }
+            TileStatement::Multiply(ref product) => self.warp_products(product),
+            TileStatement::AwaitProducts(unfinished) if self.isa.has_warpgroup_products() => {
+                put!(self, "wgmma.wait_group.sync.aligned {unfinished}");
+            }
+            TileStatement::AwaitProducts(_) => {}
+        }
+    }
+
+    fn warpgroup_product(&mut self, product: &TileProduct) {
+        let &TileProduct { format, rhs, sums_rows, .. } = product;
+        let (sums, rhs_start) = (self.list(&product.sums), self.descriptor_start(rhs));
+        let lhs_start = match product.lhs {
+            Lhs::Shared(tile) => {
+                let (start, warpgroup) = (self.descriptor_start(tile), self.warpgroup.expect("the kernel uses tiles"));
+                put!(self, "mad.lo.u32 {start}, {warpgroup}, {}, {start}", WARPGROUP_ROWS * ROW_BYTES / 16);
+                start
+            }
+            Lhs::Registers(_) => rhs_start,
+        };
+        let (ty, columns, depth) = (name(format), product.columns(), STEP_WORDS * format.per_fragment());
+        let transpositions = match (format, &product.lhs) {
+            (MmaInput::Tf32, _) => String::new(),
+            (_, Lhs::Shared(_)) => format!(", 0, {}", u8::from(sums_rows)),
+            (_, Lhs::Registers(_)) => format!(", {}", u8::from(sums_rows)),
+        };
+        put!(self, "wgmma.fence.sync.aligned");
+        for step in 0..product.steps {
+            let a = match &product.lhs {
+                Lhs::Registers(words) => self.list(&words[4 * step..][..4]),
+                Lhs::Shared(tile) => self.descriptor(lhs_start, tile, 0, step * STEP_WORDS).to_string(),
+            };
+            let (row, word) = if sums_rows { (step * depth, 0) } else { (0, step * STEP_WORDS) };
+            let (b, keeps) = (self.descriptor(rhs_start, &rhs, row, word), u8::from(product.accumulates || step > 0));
+            put!(
+                self,
+                "wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{ty}.{ty} {sums}, {a}, {b}, {keeps}, 1, 1\
+                 {transpositions}"
+            );
+        }
+        put!(self, "wgmma.commit_group.sync.aligned");
+    }
+
+    /// Where a tile starts, in the 16-byte units of a descriptor.
+    fn descriptor_start(&mut self, tile: SharedTile) -> Operand {
+        let start = self.tile_address(tile);
+        put!(self, "bfe.u32 {start}, {start}, 4, 14");
+        start
+    }
+
+    /// Describes the part of a tile from `row`, which is a multiple of 8, and from `word`.
+    fn descriptor(&mut self, start: Operand, tile: &SharedTile, row: usize, word: usize) -> Operand {
+        let (low, descriptor) = (self.temporary(Class::B32), self.temporary(Class::B64));
+        let panel_distance = tile.height * ROW_BYTES / 16;
+        put!(self, "add.u32 {low}, {start}, {}", (panel_distance << 16) + tile.position(row, word) / 4);
+        put!(self, "mov.b64 {descriptor}, {{{low}, {DESCRIPTOR_HIGH}}}");
+        descriptor
+    }
+
+    fn warp_products(&mut self, product: &TileProduct) {
+        let &TileProduct { format, rhs, sums_rows, .. } = product;
+        let (ty, depth) = (name(format), STEP_WORDS * format.per_fragment());
+        // A load takes four 8 × 16-byte matrices. Bits 3 and 4 of a lane say which of them it gives a row of.
+        let rhs_lanes = if sums_rows { self.lane_address(rhs, 3, 4) } else { self.lane_address(rhs, 4, 3) };
+        let lhs_lanes = match product.lhs {
+            Lhs::Shared(tile) => {
+                let (address, warp) = (self.lane_address(tile, 3, 4), self.thread_bits(5, 5));
+                put!(self, "mad.lo.u32 {address}, {warp}, {}, {address}", 16 * ROW_BYTES);
+                address
+            }
+            Lhs::Registers(_) => rhs_lanes,
+        };
+        for step in 0..product.steps {
+            let a = match &product.lhs {
+                Lhs::Registers(words) => self.list(&words[4 * step..][..4]),
+                Lhs::Shared(tile) => {
+                    format!(
+                        "{{{}}}",
+                        self.load_matrices(lhs_lanes, tile, [0, step * STEP_WORDS], "").iter().format(", ")
+                    )
+                }
+            };
+            for (pair, sums) in product.sums.chunks(8).enumerate() {
+                let b = match sums_rows {
+                    true => self.load_matrices(rhs_lanes, &rhs, [step * depth, pair * STEP_WORDS], ".trans"),
+                    false => self.load_matrices(rhs_lanes, &rhs, [16 * pair, step * STEP_WORDS], ""),
+                };
+                for (sums, b) in sums.chunks(4).zip(b.chunks(2)) {
+                    let (d, b) = (self.list(sums), b.iter().format(", "));
+                    let c = if product.accumulates || step > 0 {
+                        &d
+                    } else {
+                        "{0f00000000, 0f00000000, 0f00000000, 0f00000000}"
+                    };
+                    put!(self, "mma.sync.aligned.m16n8k{depth}.row.col.f32.{ty}.{ty}.f32 {d}, {a}, {{{b}}}, {c}");
+                }
+            }
+        }
+    }
+
+    /// The lane's address in a tile's first 16 rows and 8 words, whose halves two bits of the lane pick.
+    fn lane_address(&mut self, tile: SharedTile, row_bit: u32, word_bit: u32) -> Operand {
+        let (address, row) = (self.tile_address(tile), self.thread_bits(0, 3));
+        let (lower, piece) = (self.thread_bits(row_bit, 1), self.thread_bits(word_bit, 1));
+        put!(self, "xor.b32 {piece}, {piece}, {row}");
+        for (index, bytes) in [(row, ROW_BYTES), (lower, 8 * ROW_BYTES), (piece, 16)] {
+            put!(self, "mad.lo.u32 {address}, {index}, {bytes}, {address}");
+        }
+        address
+    }
+
+    fn load_matrices(
+        &mut self,
+        lanes: Operand,
+        tile: &SharedTile,
+        [row, word]: [usize; 2],
+        modifier: &str,
+    ) -> [Operand; 4] {
+        let (address, words) = (self.temporary(Class::B32), [(); 4].map(|()| self.temporary(Class::B32)));
+        let (offset, list) = (4 * tile.position(row, word / PANEL_WORDS * PANEL_WORDS), words.iter().format(", "));
+        put!(self, "xor.b32 {address}, {lanes}, {}", 4 * (word % PANEL_WORDS));
+        put!(self, "ldmatrix.sync.aligned.m8n8.x4{modifier}.shared.b16 {{{list}}}, [{address}+{offset}]");
+        words
+    }
+
+    fn thread_bits(&mut self, first: u32, count: u32) -> Operand {
+        let bits = self.temporary(Class::B32);
+        put!(self, "mov.u32 {bits}, %tid.x");
+        put!(self, "bfe.u32 {bits}, {bits}, {first}, {count}");
+        bits
+    }
+
+    fn tile_address(&mut self, tile: SharedTile) -> Operand {
+        let (place, address) = (self.place_of(tile.start), self.temporary(Class::B32));
+        put!(self, "add.u32 {address}, {}, {}", place.0, place.1);
+        address
+    }
+
+    fn list(&mut self, regs: &[Reg]) -> String {
+        format!("{{{}}}", regs.iter().map(|&reg| self.operand(reg)).join(", "))
+    }
+}

@@ -1,0 +1,33 @@
+//! The test executor: the GPU's thunk programs, checked and run on the host.
+//!
+//! A block's threads run in lockstep, a statement at a time. Whatever the kernel IR leaves undefined is a [`Fault`]:
+//! accesses out of bounds, misaligned, uninitialised or racing, stores to read-only memory, divergent barriers and
+//! shuffles, bad integer divisions and oversized shifts.
+
+mod correlation;
+mod executor;
+mod fault;
+mod gemm;
+mod machine;
+mod memory;
+mod mma;
+mod races;
+mod registers;
+mod tiles;
+
+use std::cell::Cell;
+
+use ferrox_kernel_ir::Kernel;
+
+pub use executor::{executor, executor_for};
+pub use fault::{Cause, Fault};
+use memory::Region;
+
+/// Runs `blocks` blocks of `kernel`. The buffers count as initialised, and as aligned to 16 bytes.
+pub fn launch(kernel: &Kernel, blocks: u32, buffers: &mut [&mut [u8]], scalars: &[i64]) -> Result<(), Fault> {
+    let regions: Vec<_> = buffers
+        .iter_mut()
+        .map(|buffer| Region { bytes: Cell::from_mut(&mut **buffer).as_slice_of_cells(), initialised: None })
+        .collect();
+    machine::run(kernel, blocks, &regions, scalars)
+}

@@ -1,0 +1,307 @@
+//! Loads and stores, and every check on them.
+
+pub(crate) mod tiles;
+
+use std::cell::{Cell, OnceCell};
+use std::fmt;
+use std::ops::Range;
+
+use ferrox_kernel_ir::{Access, Address, Array, Kernel, Reg, Storage, Type};
+
+use crate::races::{Clock, History, TALLYING};
+use crate::registers::Registers;
+use crate::{Cause, Fault};
+
+/// Histories are made a page at a time, so that a small update to a large buffer stays cheap.
+const PAGE: usize = 1024;
+
+/// The memory behind an array. Regions may overlap.
+#[derive(Clone, Copy)]
+pub(crate) struct Region<'a> {
+    pub bytes: &'a [Cell<u8>],
+    /// For each byte, whether it has ever been written; nothing if all have.
+    pub initialised: Option<&'a [Cell<bool>]>,
+}
+
+impl Region<'_> {
+    pub fn addresses(&self) -> Range<usize> {
+        let range = self.bytes.as_ptr_range();
+        range.start.addr()..range.end.addr()
+    }
+}
+
+/// The histories of a stretch of writable memory, which arrays that overlap have in common.
+struct Shadow {
+    addresses: Range<usize>,
+    /// The logarithm of the bytes that one history covers: the narrowest element there.
+    grain: u32,
+    pages: Vec<OnceCell<Box<[History]>>>,
+}
+
+impl Shadow {
+    fn new(addresses: Range<usize>, grain: u32) -> Self {
+        let pages = vec![OnceCell::new(); (addresses.len() >> grain).div_ceil(PAGE)];
+        Self { addresses, grain, pages }
+    }
+
+    #[inline]
+    fn histories(&self, address: usize, bytes: usize) -> impl Iterator<Item = &History> {
+        let first = (address - self.addresses.start) >> self.grain;
+        (first..first + (bytes >> self.grain))
+            .map(|index| &self.pages[index / PAGE].get_or_init(|| vec![History::default(); PAGE].into())[index % PAGE])
+    }
+}
+
+pub(crate) struct Memory<'a> {
+    kernel: &'a Kernel,
+    buffers: &'a [Region<'a>],
+    /// The first buffer of the running block's segment.
+    first_buffer: usize,
+    global_shadows: Vec<Shadow>,
+    shared: Vec<(Vec<Cell<u8>>, Shadow)>,
+    clock: Clock,
+}
+
+impl<'a> Memory<'a> {
+    pub fn new(kernel: &'a Kernel, buffers: &'a [Region<'a>]) -> Self {
+        let mut writable: Vec<_> = (buffers.iter().zip(&kernel.buffers))
+            .filter(|(_, buffer)| buffer.access == Access::ReadWrite)
+            .map(|(region, buffer)| (region.addresses(), buffer.storage.bytes().ilog2()))
+            .collect();
+        writable.sort_by_key(|(addresses, _)| addresses.start);
+        writable.dedup_by(|(next, next_grain), (merged, grain)| {
+            let overlaps = next.start < merged.end;
+            if overlaps {
+                (merged.end, *grain) = (merged.end.max(next.end), *next_grain.min(grain));
+            }
+            overlaps
+        });
+        let shared = kernel.shared.iter().map(|array| {
+            let bytes = vec![Cell::new(0); array.length as usize * array.storage.bytes()];
+            let addresses = Region { bytes: &bytes, initialised: None }.addresses();
+            (bytes, Shadow::new(addresses, array.storage.bytes().ilog2()))
+        });
+        Self {
+            kernel,
+            buffers,
+            first_buffer: 0,
+            global_shadows: writable.into_iter().map(|(addresses, grain)| Shadow::new(addresses, grain)).collect(),
+            shared: shared.collect(),
+            clock: Clock::default(),
+        }
+    }
+
+    pub fn begin_block(&mut self, segment: usize) {
+        self.first_buffer = segment * self.kernel.buffers_in_segment();
+        self.clock.begin_block();
+        self.shared.iter_mut().for_each(|(_, shadow)| shadow.pages.fill(OnceCell::new()));
+    }
+
+    pub fn barrier(&mut self) {
+        self.clock.barrier();
+    }
+
+    pub fn load(&self, registers: &Registers, results: &[Reg], at: Address, active: &[usize]) -> Result<(), Fault> {
+        let access = self.prepare(registers, "loads", results.len(), at)?;
+        let Region { bytes, initialised } = access.region;
+        let is_shared = matches!(at.array, Array::Shared(_));
+        for &thread in active {
+            let range = access.locate(thread)?;
+            let mut is_initialised = initialised.is_none_or(|flags| flags[range.clone()].iter().all(Cell::get));
+            if let Some(shadow) = access.shadow {
+                for history in shadow.histories(bytes.as_ptr().addr() + range.start, range.len()) {
+                    history.read(self.clock, thread).map_err(|rival| access.fault(Cause::Race, thread, rival))?;
+                    is_initialised &= !is_shared || history.is_written();
+                }
+            }
+            if !is_initialised {
+                return Err(access.fault(Cause::Uninitialised, thread, "which is uninitialised"));
+            }
+        }
+        for (position, &result) in results.iter().enumerate() {
+            let lanes = registers.lanes(result);
+            match access.storage {
+                Storage::U8 => access.read(position, lanes, active, |[byte]| byte.into()),
+                Storage::S8 => access.read(position, lanes, active, |[byte]| (byte as i8 as u32).into()),
+                Storage::U16 => access.read(position, lanes, active, |b| u16::from_le_bytes(b).into()),
+                Storage::S16 => access.read(position, lanes, active, |b| (i16::from_le_bytes(b) as u32).into()),
+                Storage::Bf16 => access.read(position, lanes, active, |b| u64::from(u16::from_le_bytes(b)) << 16),
+                Storage::I32 | Storage::F32 => access.read(position, lanes, active, |b| u32::from_le_bytes(b).into()),
+                Storage::I64 | Storage::F64 => access.read(position, lanes, active, u64::from_le_bytes),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn store(&self, registers: &Registers, values: &[Reg], at: Address, active: &[usize]) -> Result<(), Fault> {
+        let access = self.prepare(registers, "stores", values.len(), at)?;
+        let addresses = access.region.addresses();
+        let read_only: Vec<_> = (self.buffers.iter().map(Region::addresses).enumerate())
+            .filter(|(index, other)| {
+                self.kernel.buffers[*index].access != Access::ReadWrite && overlap(other, &addresses)
+            })
+            .collect();
+        for &thread in active {
+            let range = access.locate(thread)?;
+            let written = addresses.start + range.start..addresses.start + range.end;
+            if let Some((index, _)) = read_only.iter().find(|(_, other)| overlap(other, &written)) {
+                return Err(access.fault(Cause::ReadOnly, thread, format_args!("which is passed as Read in g{index}")));
+            }
+            if let Some(shadow) = access.shadow {
+                for history in shadow.histories(written.start, written.len()) {
+                    history.write(self.clock, thread).map_err(|rival| access.fault(Cause::Race, thread, rival))?;
+                }
+            }
+            if let Some(flags) = access.region.initialised {
+                flags[range].iter().for_each(|flag| flag.set(true));
+            }
+        }
+        for (position, &value) in values.iter().enumerate() {
+            let lanes = registers.lanes(value);
+            match access.storage {
+                Storage::U8 | Storage::S8 => access.write(position, lanes, active, |x| [x as u8]),
+                Storage::U16 | Storage::S16 => access.write(position, lanes, active, |x| (x as u16).to_le_bytes()),
+                Storage::Bf16 => access.write(position, lanes, active, |x| ((x >> 16) as u16).to_le_bytes()),
+                Storage::I32 | Storage::F32 => access.write(position, lanes, active, |x| (x as u32).to_le_bytes()),
+                Storage::I64 | Storage::F64 => access.write(position, lanes, active, u64::to_le_bytes),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn tally(&self, registers: &Registers, at: Address, active: &[usize]) -> Result<(), Fault> {
+        let access = self.prepare(registers, "tallies", 1, at)?;
+        let (Array::Shared(_), Storage::I32, Some(shadow)) = (at.array, access.storage, access.shadow) else {
+            return Err(Fault::new(Cause::Malformed, format!("tallies {at}, which is not an I32 in shared memory")));
+        };
+        for &thread in active {
+            let cells = &access.region.bytes[access.locate(thread)?];
+            for history in shadow.histories(cells.as_ptr().addr(), cells.len()) {
+                if !history.is_written() {
+                    return Err(access.fault(Cause::Uninitialised, thread, "which is uninitialised"));
+                }
+                history.write(self.clock, TALLYING).map_err(|rival| access.fault(Cause::Race, thread, rival))?;
+            }
+            let count = u32::from_le_bytes(std::array::from_fn(|byte| cells[byte].get())).wrapping_add(1);
+            cells.iter().zip(count.to_le_bytes()).for_each(|(cell, byte)| cell.set(byte));
+        }
+        Ok(())
+    }
+
+    pub fn prefetch(&self, registers: &Registers, at: Address, active: &[usize]) -> Result<(), Fault> {
+        let access = self.prepare(registers, "prefetches", 1, at)?;
+        active.iter().try_for_each(|&thread| access.locate(thread).map(drop))
+    }
+
+    fn prepare<'s>(
+        &'s self,
+        registers: &'s Registers,
+        verb: &'static str,
+        count: usize,
+        address: Address,
+    ) -> Result<Transfer<'s>, Fault> {
+        let (storage, index_type) = (self.kernel.storage(address.array), registers.ty(address.index));
+        if !count.is_power_of_two() || count * storage.bytes() > 16 || !matches!(index_type, Type::I32 | Type::I64) {
+            let message = format!("{verb} {count} of {storage:?} at {address}, whose index is {index_type:?}");
+            return Err(Fault::new(Cause::Malformed, message));
+        }
+        let (region, shadow) = match address.array {
+            Array::Global(index) => {
+                let region = self.buffers[self.first_buffer + index as usize];
+                let start = region.addresses().start;
+                let is_writable = self.kernel.buffers[index as usize].access == Access::ReadWrite;
+                (region, self.global_shadows.iter().find(|shadow| is_writable && shadow.addresses.contains(&start)))
+            }
+            Array::Shared(index) => {
+                let (bytes, shadow) = &self.shared[index as usize];
+                (Region { bytes, initialised: None }, Some(shadow))
+            }
+        };
+        let (indices, spare_bits) = (registers.lanes(address.index), 64 - index_type.bits());
+        let length = region.bytes.len() / storage.bytes();
+        Ok(Transfer { verb, count, address, storage, region, length, shadow, indices, spare_bits })
+    }
+}
+
+pub(crate) fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
+    a.start.max(b.start) < a.end.min(b.end)
+}
+
+/// One load or store, with what is the same for every thread worked out.
+struct Transfer<'a> {
+    verb: &'static str,
+    count: usize,
+    address: Address,
+    storage: Storage,
+    region: Region<'a>,
+    length: usize,
+    shadow: Option<&'a Shadow>,
+    indices: &'a [Cell<u64>],
+    spare_bits: u32,
+}
+
+impl Transfer<'_> {
+    #[inline]
+    fn index(&self, thread: usize) -> i64 {
+        ((self.indices[thread].get() << self.spare_bits) as i64) >> self.spare_bits
+    }
+
+    #[inline]
+    fn element(&self, thread: usize) -> i64 {
+        self.index(thread).wrapping_add(self.address.offset.into())
+    }
+
+    /// The bytes of the region that `thread` touches.
+    #[inline]
+    fn locate(&self, thread: usize) -> Result<Range<usize>, Fault> {
+        let element = self.element(thread);
+        if self.index(thread) < 0 {
+            Err(self.fault(Cause::OutOfBounds, thread, format_args!("by the negative index {}", self.index(thread))))
+        } else if element < 0 || element as usize + self.count > self.length {
+            Err(self.fault(Cause::OutOfBounds, thread, format_args!("outside its {} elements", self.length)))
+        } else if element as usize & (self.count - 1) != 0 {
+            Err(self.fault(Cause::Misaligned, thread, "which is not aligned to the access"))
+        } else {
+            Ok(element as usize * self.storage.bytes()..(element as usize + self.count) * self.storage.bytes())
+        }
+    }
+
+    fn read<const N: usize>(
+        &self,
+        position: usize,
+        to: &[Cell<u64>],
+        active: &[usize],
+        widen: impl Fn([u8; N]) -> u64,
+    ) {
+        let elements = self.region.bytes.as_chunks::<N>().0;
+        for &thread in active {
+            let element = &elements[self.element(thread) as usize + position];
+            to[thread].set(widen(std::array::from_fn(|byte| element[byte].get())));
+        }
+    }
+
+    fn write<const N: usize>(
+        &self,
+        position: usize,
+        from: &[Cell<u64>],
+        active: &[usize],
+        cut: impl Fn(u64) -> [u8; N],
+    ) {
+        let elements = self.region.bytes.as_chunks::<N>().0;
+        for &thread in active {
+            let element = &elements[self.element(thread) as usize + position];
+            element.iter().zip(cut(from[thread].get())).for_each(|(cell, byte)| cell.set(byte));
+        }
+    }
+
+    #[cold]
+    fn fault(&self, cause: Cause, thread: usize, reason: impl fmt::Display) -> Fault {
+        let Self { verb, count, storage, address, .. } = self;
+        let element = self.element(thread);
+        Fault::in_thread(
+            cause,
+            thread,
+            format_args!("{verb} {count} {storage:?} at {address}, element {element}, {reason}"),
+        )
+    }
+}

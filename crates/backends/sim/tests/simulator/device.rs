@@ -1,0 +1,109 @@
+//! The checks that need to know allocations: what has been written, and which buffers overlap.
+
+use std::sync::Arc;
+
+use ferrox_ir::{ElementType, Precision, TensorType};
+use ferrox_kernel_ir::{Access, Builder, Storage, Type};
+use ferrox_program::{Allocation, AllocationKind, CompiledKernel, Gemm, Launch, Output, Program};
+use ferrox_program::{SequentialThunk, Slice, Thunk, ThunkInfo, ThunkKind};
+use ferrox_runtime::{ErrorKind, Result};
+
+use crate::at;
+
+const BYTES: usize = 256;
+const INPUT: Slice = Slice { allocation: 0, offset: 0, bytes: BYTES };
+const OUTPUT: Slice = Slice { allocation: 1, ..INPUT };
+const FIRST: Slice = Slice { allocation: 2, ..INPUT };
+const SECOND: Slice = Slice { offset: BYTES, ..FIRST };
+
+/// The program's kernels, in each of which a thread copies an element, by the kind of their source.
+#[derive(Clone, Copy)]
+enum Copier {
+    ReadOnly,
+    Writable,
+    /// Sees its source as bytes, and reads the last of each word.
+    Bytes,
+}
+
+fn launch(copier: Copier, blocks: u32, source: Slice, destination: Slice) -> ThunkKind {
+    ThunkKind::Kernel(Launch { kernel: copier as usize, blocks, buffers: vec![source, destination], scalars: vec![] })
+}
+
+fn run(thunks: impl IntoIterator<Item = ThunkKind>) -> Result<Vec<u8>> {
+    let sources = [(Storage::I32, Access::Read), (Storage::I32, Access::ReadWrite), (Storage::U8, Access::ReadWrite)];
+    let kernels = sources.map(|(storage, access)| {
+        let mut b = Builder::new("copy", BYTES as u32 / 4, true);
+        let (source, destination) = (b.buffer(storage, access), b.buffer(Storage::I32, Access::ReadWrite));
+        let (thread, per_word) = (b.thread(), 4 / storage.bytes() as i32);
+        let stride = b.int(Type::I32, per_word.into());
+        let index = b.mul(thread, stride);
+        crate::copy(&mut b, at(source, index, per_word - 1), at(destination, thread, 0));
+        Arc::new(CompiledKernel { ir: b.finish(), ptx: None })
+    });
+    let (device, ty) = (ferrox_sim::executor(0)?, TensorType::new(ElementType::U8, &[BYTES]));
+    let thunk = |(id, kind)| Thunk { info: ThunkInfo { id, ..ThunkInfo::default() }, kind };
+    let program = Program {
+        name: "test".into(),
+        partitioning: None,
+        target: device.target().clone(),
+        parameters: vec![ty.clone()],
+        results: vec![Output { ty: ty.clone(), allocation: 1 }],
+        allocations: vec![
+            Allocation { bytes: BYTES, kind: AllocationKind::Parameter { donated: false } },
+            Allocation { bytes: BYTES, kind: AllocationKind::Result },
+            Allocation { bytes: 2 * BYTES, kind: AllocationKind::Arena },
+        ],
+        kernels: kernels.into(),
+        root: SequentialThunk { thunks: thunks.into_iter().enumerate().map(thunk).collect() },
+    };
+    let mut arguments = vec![device.upload(ty, &[7; BYTES])?];
+    device.load(Arc::new(program))?.execute(&mut arguments, None)?.results[0].to_vec()
+}
+
+#[track_caller]
+fn fails(text: &str, thunks: impl IntoIterator<Item = ThunkKind>) {
+    let error = run(thunks).unwrap_err();
+    assert!(error.kind() == ErrorKind::DeviceFault && error.message().contains(text), "{error}");
+}
+
+fn copy(source: Slice, destination: Slice) -> ThunkKind {
+    ThunkKind::Copy { source, destination }
+}
+
+fn square(operand: Slice, result: Slice) -> ThunkKind {
+    let (operands, precision) = (ElementType::F32, Precision::Default);
+    let (transpose_lhs, transpose_rhs) = (false, false);
+    let gemm = Gemm { batch: 1, m: 8, n: 8, k: 8, transpose_lhs, transpose_rhs, operands, result: operands, precision };
+    ThunkKind::Gemm { gemm, lhs: operand, rhs: operand, result }
+}
+
+#[test]
+fn kernels_and_copies_initialise_what_they_write() {
+    let in_place = launch(Copier::Writable, 1, SECOND, SECOND);
+    let thunks = [launch(Copier::ReadOnly, 1, INPUT, FIRST), copy(FIRST, SECOND), in_place, copy(SECOND, OUTPUT)];
+    assert_eq!(run(thunks).unwrap(), [7; BYTES]);
+}
+
+#[test]
+fn nothing_may_read_what_was_never_written() {
+    fails("element 0, which is uninitialised", [copy(INPUT, FIRST), launch(Copier::ReadOnly, 1, SECOND, OUTPUT)]);
+    fails("on the left is uninitialised", [square(FIRST, OUTPUT)]);
+    fails("byte 0 is uninitialised", [copy(INPUT, OUTPUT), copy(FIRST, OUTPUT)]);
+    fails("byte 100 is uninitialised", [copy(Slice { bytes: 100, ..INPUT }, Slice { bytes: 100, ..OUTPUT })]);
+}
+
+#[test]
+fn bounds_are_those_of_the_slice() {
+    fails("outside its 32 elements", [launch(Copier::ReadOnly, 1, INPUT, Slice { bytes: 128, ..FIRST })]);
+    fails("not aligned to 16 bytes", [launch(Copier::ReadOnly, 1, INPUT, Slice { offset: 4, ..FIRST })]);
+}
+
+#[test]
+fn overlapping_buffers_are_one_memory() {
+    let shifted = Slice { offset: 16, ..FIRST };
+    fails("passed as Read in g0", [copy(INPUT, FIRST), launch(Copier::ReadOnly, 1, FIRST, FIRST)]);
+    fails("thread 4 read", [copy(INPUT, FIRST), launch(Copier::Writable, 1, FIRST, shifted)]);
+    fails("thread 4 read", [copy(INPUT, FIRST), launch(Copier::Bytes, 1, FIRST, shifted)]);
+    fails("another block wrote", [copy(INPUT, FIRST), launch(Copier::Bytes, 2, FIRST, FIRST)]);
+    fails("overlaps an operand", [copy(INPUT, FIRST), square(FIRST, shifted)]);
+}

@@ -1,0 +1,153 @@
+//! Generates each distinct kernel of a program once, in parallel.
+
+use std::sync::Arc;
+
+use ferrox_device_model::Target;
+use ferrox_fusion::{Estimate, Sharing};
+use ferrox_ir::{Graph, Node, Op, TensorType, Value};
+use ferrox_kernel_ir::{Kernel, Segments, Sequence, Slot, Step};
+use itertools::Itertools;
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
+
+use super::sizes;
+use crate::CompileError;
+
+/// An op and the types of its operands, which together decide its kernels.
+type Key = (Op, Vec<TensorType>);
+
+pub struct Generated {
+    pub sequence: Sequence,
+    /// For each step, the index of its kernel among the distinct ones.
+    pub kernels: Vec<usize>,
+    /// For each result; empty if no result may share memory with an operand.
+    pub sharing: Vec<Sharing>,
+    pub estimate: Option<Estimate>,
+}
+
+pub struct Kernels {
+    pub distinct: Vec<Arc<Kernel>>,
+    /// Whether they take their sizes as arguments, so that programs of other shapes share them.
+    pub take_sizes: bool,
+    generated: FxHashMap<Key, Generated>,
+}
+
+impl Kernels {
+    pub fn generate(graph: &Graph, target: &Target) -> Result<Self, CompileError> {
+        let _span = tracing::debug_span!("generate kernels").entered();
+        let mut keys = Vec::new();
+        collect_keys(graph, &mut keys);
+        let keys = keys.into_iter().unique().collect_vec();
+        let spare_seconds = sizes::spare_seconds(graph).filter(|_| target.is_gpu());
+        let generated = keys.par_iter().map(|key| generate(key, target, spare_seconds.unwrap_or(0.0)));
+        let mut generated = generated.collect::<Result<Vec<_>, _>>()?;
+        let take_sizes = spare_seconds.is_some() && sizes::lift(graph, &mut generated);
+
+        let (mut distinct, mut indices) = (Vec::new(), FxHashMap::<Arc<Kernel>, usize>::default());
+        for Generated { sequence, kernels, .. } in &mut generated {
+            kernels.extend(sequence.steps.iter().map(|step| {
+                *indices.entry(step.kernel.clone()).or_insert_with(|| {
+                    distinct.push(step.kernel.clone());
+                    distinct.len() - 1
+                })
+            }));
+        }
+        Ok(Self { distinct, take_sizes, generated: keys.into_iter().zip(generated).collect() })
+    }
+
+    pub fn of(&self, graph: &Graph, node: &Node) -> Option<&Generated> {
+        self.generated.get(&key(graph, node)?)
+    }
+
+    /// `value`, and in turn each value whose memory the last is meant to take over, without being copied.
+    pub fn update_chain(&self, graph: &Graph, value: Value) -> impl Iterator<Item = Value> {
+        ferrox_fusion::update_chain(graph, value, |node, position| self.updated(graph, node, position))
+    }
+
+    /// The parameter that `value` is, or is a chain of updates of.
+    pub fn updated_parameter(&self, graph: &Graph, value: Value) -> Option<usize> {
+        ferrox_fusion::updated_parameter(graph, value, |node, position| self.updated(graph, node, position))
+    }
+
+    fn updated(&self, graph: &Graph, node: &Node, position: usize) -> Option<usize> {
+        match &node.op {
+            Op::While { .. } | Op::Repeat { .. } => Some(position),
+            Op::Case(branches) => Some(
+                1 + branches.iter().find_map(|branch| self.updated_parameter(branch, branch.results()[position]))?,
+            ),
+            _ => match self.of(graph, node)?.sharing.get(position)? {
+                Sharing::InPlace(operand) => Some(*operand),
+                Sharing::Optional(_) => None,
+            },
+        }
+    }
+}
+
+fn key(graph: &Graph, node: &Node) -> Option<Key> {
+    match node.op {
+        Op::Attention(_) | Op::Fusion(_) | Op::Batch { .. } | Op::Slices { .. } => Some((node.op.clone(), Vec::new())),
+        Op::Sort { .. } => Some((node.op.clone(), graph.types(&node.operands))),
+        _ => None,
+    }
+}
+
+fn collect_keys(graph: &Graph, keys: &mut Vec<Key>) {
+    for (_, node) in graph.nodes() {
+        keys.extend(key(graph, node));
+        if node.op.is_control_flow() {
+            node.op.regions().into_iter().for_each(|region| collect_keys(region, keys));
+        }
+    }
+}
+
+fn generate((op, operands): &Key, target: &Target, spare_seconds: f64) -> Result<Generated, CompileError> {
+    let (sequence, sharing, estimate) = match op {
+        Op::Sort { axis, comparator } => (ferrox_sort::sort(operands, *axis, comparator, target), Vec::new(), None),
+        Op::Attention(op) => {
+            let sequence = ferrox_attention::attention(op, target);
+            (sequence.ok_or_else(|| CompileError::Internal(format!("no kernel for attention {op}")))?, Vec::new(), None)
+        }
+        Op::Fusion(body) | Op::Slices { body, .. } => {
+            let fused = match op {
+                Op::Slices { slicing, .. } => ferrox_fusion::emit_slices(slicing, body, target).ok(),
+                _ => ferrox_fusion::emit(body, target, spare_seconds),
+            };
+            let fused = fused.ok_or_else(|| CompileError::Internal(format!("no kernel for {body}")))?;
+            let buffers = (0..body.parameters().len())
+                .map(Slot::Input)
+                .chain((0..body.results().len()).map(Slot::Output))
+                .collect();
+            let step = Step { kernel: fused.kernel.into(), blocks: fused.blocks, buffers, scalars: Vec::new() };
+            (Sequence { steps: vec![step], scratch_bytes: Vec::new() }, fused.sharing, fused.estimate)
+        }
+        Op::Batch { count, body } => {
+            return Ok(batch(generate(&(Op::Fusion(body.clone()), Vec::new()), target, 0.0)?, *count, target));
+        }
+        _ => unreachable!("{} has no key", op.name()),
+    };
+    Ok(Generated { sequence, kernels: Vec::new(), sharing, estimate })
+}
+
+/// One launch for `count` of a fusion, whose operands and results follow one another.
+fn batch(mut single: Generated, count: usize, target: &Target) -> Generated {
+    let Step { kernel, blocks, buffers, .. } = &mut single.sequence.steps[0];
+    let (results, operands) = (single.sharing.len(), buffers.len() - single.sharing.len());
+    let kernel = Arc::make_mut(kernel);
+    kernel.buffers = kernel.buffers.repeat(count);
+    kernel.segments = Some(Segments { count: count as u32, blocks: *blocks });
+    *blocks = blocks.saturating_mul(count as u32);
+    let slots = |index: usize| {
+        let inputs = (index * operands..(index + 1) * operands).map(Slot::Input);
+        inputs.chain((index * results..(index + 1) * results).map(Slot::Output))
+    };
+    *buffers = (0..count).flat_map(slots).collect();
+    let sharing = (0..count).cartesian_product(&single.sharing).map(|(index, sharing)| match sharing {
+        Sharing::Optional(shared) => {
+            Sharing::Optional(shared.iter().map(|operand| index * operands + operand).collect())
+        }
+        Sharing::InPlace(operand) => Sharing::InPlace(index * operands + operand),
+    });
+    let estimate = single.estimate.map(|estimate| estimate.times(count, target));
+    kernel.is_short_running &= estimate.zip(single.estimate).is_some_and(|(all, one)| all.seconds < 2.0 * one.seconds);
+    Generated { sharing: sharing.collect(), estimate, ..single }
+}

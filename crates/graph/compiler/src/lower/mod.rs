@@ -1,0 +1,108 @@
+//! Turns the fused graph into thunks, and gives every value its place in memory.
+
+mod arena;
+mod buffers;
+mod in_flight;
+mod kernels;
+mod limits;
+mod moves;
+mod sizes;
+mod thunks;
+mod variants;
+
+use ferrox_device_model::Target;
+use ferrox_ir::{Donation, Graph, Module, TensorType};
+use ferrox_program::{Allocation, AllocationKind, Output, Program};
+use itertools::Itertools;
+
+use self::buffers::Buffers;
+use self::kernels::Kernels;
+use self::thunks::Lowering;
+use self::variants::Variants;
+use crate::CompileError;
+
+/// `graph` is the module's own after all passes, so its parameters and results have the same bytes.
+pub fn run(module: &Module, graph: &Graph, target: &Target) -> Result<Program, CompileError> {
+    let kernels = Kernels::generate(graph, target)?;
+    let (parameters, results) = (module.main.types(module.main.parameters()), module.main.types(module.main.results()));
+    let donors = donors(module, graph, &kernels);
+
+    let parameter = |(ty, donation): (&TensorType, &Donation)| Allocation {
+        bytes: ty.bytes(),
+        kind: AllocationKind::Parameter { donated: *donation != Donation::Kept },
+    };
+    let mut allocations = parameters.iter().zip_eq(&module.donations).map(parameter).collect_vec();
+    let output = |(ty, donor): (TensorType, Option<usize>)| {
+        let allocation = donor.unwrap_or_else(|| {
+            allocations.push(Allocation { bytes: ty.bytes(), kind: AllocationKind::Result });
+            allocations.len() - 1
+        });
+        Output { ty, allocation }
+    };
+    let results = results.into_iter().zip(donors).map(output).collect_vec();
+
+    let mut buffers = Buffers::default();
+    let whole =
+        allocations.iter().enumerate().map(|(index, allocation)| buffers.whole(index, allocation.bytes)).collect_vec();
+    let destinations = results.iter().map(|result| whole[result.allocation]).collect_vec();
+    let early_readable = whole.iter().zip(&module.donations).filter(|(_, donation)| **donation == Donation::Kept);
+    // Which buffers are worth reading early depends on their sizes.
+    let early_readable = early_readable.filter(|_| !kernels.take_sizes);
+    let (early_readable, variants) =
+        (early_readable.map(|(&buffer, _)| buffer).collect(), Variants::new(&kernels.distinct, target));
+    let mut lowering = Lowering {
+        kernels: &kernels,
+        variants,
+        buffers,
+        early_readable,
+        loops: 0,
+        overlaps: target.is_gpu(),
+        thunks: 0,
+    };
+    let mut root = lowering.region(graph, &whole[..parameters.len()], &destinations)?;
+    lowering.buffers.place(&mut allocations, &mut root);
+    let program = Program {
+        name: module.name.clone(),
+        target: target.clone(),
+        parameters,
+        results,
+        allocations,
+        kernels: lowering.variants.compile(),
+        root,
+        partitioning: module.partitioning.clone(),
+    };
+    limits::check(&program).map(|()| program)
+}
+
+/// For each result, the donated parameter whose memory it takes: the one that the caller paired it with, else the one
+/// that it is an update of, else the first of its size.
+fn donors(module: &Module, graph: &Graph, kernels: &Kernels) -> Vec<Option<usize>> {
+    let bytes =
+        |values: &[ferrox_ir::Value], position: usize| values.get(position).map(|&value| graph.ty(value).bytes());
+    let (mut donors, mut free) =
+        (vec![None; graph.results().len()], module.donations.iter().map(|d| *d != Donation::Kept).collect_vec());
+    let asked = module.donations.iter().enumerate().filter_map(|(parameter, donation)| match donation {
+        Donation::AliasedTo(result) => Some((parameter, *result)),
+        _ => None,
+    });
+    let updated = graph
+        .results()
+        .iter()
+        .enumerate()
+        .filter_map(|(result, &value)| Some((kernels.updated_parameter(graph, value)?, result)));
+    let mut by_size =
+        (0..graph.parameters().len()).rev().filter(|&p| free[p]).into_group_map_by(|&p| bytes(graph.parameters(), p));
+    for (parameter, result) in asked.chain(updated) {
+        if free[parameter]
+            && bytes(graph.parameters(), parameter) == bytes(graph.results(), result)
+            && donors[result].is_none()
+        {
+            (free[parameter], donors[result]) = (false, Some(parameter));
+        }
+    }
+    for (result, donor) in donors.iter_mut().enumerate().filter(|(_, donor)| donor.is_none()) {
+        let candidates = by_size.entry(bytes(graph.results(), result)).or_default();
+        *donor = std::iter::from_fn(|| candidates.pop()).find(|&parameter| free[parameter]);
+    }
+    donors
+}

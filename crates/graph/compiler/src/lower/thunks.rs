@@ -1,0 +1,205 @@
+//! Walks each region in order, choosing the buffer of every value and emitting the thunks that fill it.
+//!
+//! A region is given a destination for each result. A value that will become a result, perhaps after updates in
+//! place, is made in that destination if it is free by then. Whatever ends up elsewhere is copied at the end.
+
+mod calls;
+mod control;
+
+use cranelift_entity::SecondaryMap;
+use ferrox_fusion::Estimate;
+use ferrox_ir::{Graph, Node, NodeId, Op, Value};
+use ferrox_program::{SequentialThunk, Thunk, ThunkInfo, ThunkKind};
+use itertools::Itertools;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::buffers::{BufferId, Buffers};
+use super::in_flight::InFlight;
+use super::kernels::Kernels;
+use super::moves;
+use super::variants::Variants;
+use crate::CompileError;
+
+pub struct Lowering<'a> {
+    pub kernels: &'a Kernels,
+    pub variants: Variants<'a>,
+    pub buffers: Buffers,
+    /// What nothing writes in the innermost loop or, outside loops, in the program.
+    pub early_readable: FxHashSet<BufferId>,
+    /// How many loops are around the region that is being lowered.
+    pub loops: usize,
+    /// Whether collectives run beside the thunks that follow them.
+    pub overlaps: bool,
+    /// How many thunks have been numbered.
+    pub thunks: usize,
+}
+
+struct Region<'a, 'b> {
+    lowering: &'a mut Lowering<'b>,
+    graph: &'a Graph,
+    uses: SecondaryMap<Value, u32>,
+    homes: SecondaryMap<Value, Option<BufferId>>,
+    wishes: SecondaryMap<Value, Option<BufferId>>,
+    /// The uses still to come of whatever each buffer holds.
+    pending: FxHashMap<BufferId, u32>,
+    destinations: FxHashSet<BufferId>,
+    temporaries: FxHashSet<BufferId>,
+    /// What the current node reads, with how many of its operands each is, and what it has been given to write.
+    read: FxHashMap<BufferId, u32>,
+    claimed: FxHashSet<BufferId>,
+    /// What the last thunk may write, if it is a kernel.
+    just_written: Option<Vec<BufferId>>,
+    in_flight: InFlight,
+    thunks: Vec<Thunk>,
+}
+
+impl Lowering<'_> {
+    /// Only those `arguments` that are also `destinations` may be overwritten.
+    pub fn region(
+        &mut self,
+        graph: &Graph,
+        arguments: &[BufferId],
+        destinations: &[BufferId],
+    ) -> Result<SequentialThunk, CompileError> {
+        let mut wishes = SecondaryMap::new();
+        for (&result, &destination) in graph.results().iter().zip(destinations) {
+            for value in self.kernels.update_chain(graph, result) {
+                if Option::is_some(&wishes[value]) {
+                    break;
+                }
+                wishes[value] = Some(destination);
+            }
+        }
+        let (homes, pending, temporaries, read, claimed, thunks) = Default::default();
+        let (uses, all_destinations) = (graph.use_counts(), destinations.iter().copied().collect());
+        let mut region = Region {
+            lowering: self,
+            graph,
+            uses,
+            homes,
+            wishes,
+            pending,
+            destinations: all_destinations,
+            temporaries,
+            read,
+            claimed,
+            just_written: None,
+            in_flight: InFlight::default(),
+            thunks,
+        };
+        graph.parameters().iter().zip(arguments).for_each(|(&parameter, &buffer)| region.settle(parameter, buffer));
+        for (id, node) in graph.nodes().filter(|(_, node)| !matches!(node.op, Op::Parameter(..))) {
+            region.node(id, node)?;
+        }
+        let moves = region.homes_of(graph.results()).into_iter().zip(destinations.iter().copied()).collect();
+        for (source, destination) in moves::sequence(moves, &mut region.lowering.buffers) {
+            region.copy(source, destination);
+        }
+        Ok(SequentialThunk { thunks: region.thunks })
+    }
+}
+
+impl Region<'_, '_> {
+    fn node(&mut self, id: NodeId, node: &Node) -> Result<(), CompileError> {
+        let operands = self.homes_of(&node.operands);
+        self.read = operands.iter().counts().into_iter().map(|(&buffer, count)| (buffer, count as u32)).collect();
+        self.claimed.clear();
+        if node.op.is_control_flow() {
+            self.in_flight = InFlight::default();
+        } else if !matches!(node.op, Op::Reshape(_) | Op::Barrier | Op::Part(_)) {
+            self.in_flight.read(&operands);
+        }
+        let results = match (&node.op, self.lowering.kernels.of(self.graph, node)) {
+            (_, Some(generated)) => self.kernels(node, generated, &operands),
+            (Op::Reshape(_) | Op::Barrier | Op::Part(_), _) => operands.clone(),
+            (Op::Constant(literal), _) => vec![self.lowering.buffers.constant(literal)],
+            (op, _) if op.is_control_flow() => self.control_flow(node, &operands)?,
+            _ => {
+                let results = node.results().map(|result| self.fresh(result, &[])).collect_vec();
+                let unsupported = || CompileError::Unsupported(format!("{} is not supported", self.graph.describe(id)));
+                for kind in self.library_call(node, &operands, &results).ok_or_else(unsupported)? {
+                    let info = self.info(node, node.op.name(), None);
+                    self.push(info, kind);
+                }
+                if self.lowering.overlaps && node.op.collective().is_some() {
+                    self.in_flight.start(&operands, &results);
+                }
+                results
+            }
+        };
+        operands.iter().for_each(|operand| *self.pending.entry(*operand).or_default() -= 1);
+        node.results().zip(results).for_each(|(result, buffer)| self.settle(result, buffer));
+        Ok(())
+    }
+
+    /// A buffer for `result` that starts with the contents of `operand`: that one if it is free to take, else a copy.
+    fn take_over(&mut self, result: Value, operand: BufferId) -> BufferId {
+        if self.claim(operand) {
+            return operand;
+        }
+        let buffer = self.fresh(result, &[]);
+        self.copy(operand, buffer);
+        buffer
+    }
+
+    /// A buffer for `result`, which may be one of the `sharable` operands.
+    fn fresh(&mut self, result: Value, sharable: &[BufferId]) -> BufferId {
+        if let Some(wish) = self.wishes[result] {
+            let is_empty = self.pending.get(&wish).is_none_or(|&pending| pending == 0);
+            if (is_empty && self.claimed.insert(wish)) || (sharable.contains(&wish) && self.claim(wish)) {
+                return wish;
+            }
+        }
+        let spent = sharable.iter().copied().find(|&buffer| self.temporaries.contains(&buffer) && self.claim(buffer));
+        spent.unwrap_or_else(|| {
+            let buffer = self.lowering.buffers.temporary(self.graph.ty(result).bytes());
+            self.temporaries.insert(buffer);
+            buffer
+        })
+    }
+
+    /// Takes an operand's buffer for a result, if it is the region's to write and this one use is its last.
+    fn claim(&mut self, buffer: BufferId) -> bool {
+        let is_writable = self.temporaries.contains(&buffer) || self.destinations.contains(&buffer);
+        is_writable && self.read.get(&buffer) == Some(&1) && self.pending[&buffer] == 1 && self.claimed.insert(buffer)
+    }
+
+    fn settle(&mut self, value: Value, buffer: BufferId) {
+        self.homes[value] = Some(buffer);
+        *self.pending.entry(buffer).or_default() += self.uses[value];
+    }
+
+    fn homes_of(&self, values: &[Value]) -> Vec<BufferId> {
+        values.iter().map(|&value| self.homes[value].expect("an operand precedes its use")).collect()
+    }
+
+    fn copy(&mut self, source: BufferId, destination: BufferId) {
+        let (source, destination) = (self.lowering.buffers.slice(source), self.lowering.buffers.slice(destination));
+        if source.bytes > 0 {
+            let info = ThunkInfo { id: self.next_id(), annotation: "copy".into(), ..ThunkInfo::default() };
+            self.push(info, ThunkKind::Copy { source, destination });
+        }
+    }
+
+    fn info(&mut self, node: &Node, annotation: &str, estimate: Option<Estimate>) -> ThunkInfo {
+        ThunkInfo {
+            id: self.next_id(),
+            annotation: annotation.into(),
+            location: node.location.clone(),
+            predicted_seconds: estimate.map(|estimate| estimate.seconds),
+            predicted_bytes: estimate.map(|estimate| estimate.bytes),
+        }
+    }
+
+    fn next_id(&mut self) -> usize {
+        self.lowering.thunks += 1;
+        self.lowering.thunks - 1
+    }
+
+    fn push(&mut self, info: ThunkInfo, kind: ThunkKind) {
+        self.thunks.push(Thunk { info, kind });
+        self.just_written = None;
+        self.in_flight.keep_alive(&mut self.lowering.buffers);
+        self.lowering.buffers.advance();
+    }
+}

@@ -1,0 +1,62 @@
+//! Pads the matrices of a large product until their rows are whole vectors, as with a vocabulary of 50,257.
+//!
+//! The library's fastest kernels need that. The padding and the slicing usually fuse with their neighbours.
+
+use ferrox_device_model::Target;
+use ferrox_ir::{Builder, ElementType, Graph, Literal, Op, PadAxis, Precision, Value, rewrite_graph};
+use ferrox_kernel_ir::VECTOR_BYTES;
+use smallvec::smallvec;
+
+/// A smaller product would not win back the launches of its copies.
+const LEAST_MULTIPLICATIONS: f64 = 2e9;
+
+pub fn run(graph: &Graph, target: &Target) -> Graph {
+    if !target.has_tensor_cores() || !graph.any_node(&|_, node| matches!(node.op, Op::Gemm { .. })) {
+        return graph.clone();
+    }
+    rewrite_graph(graph, |b, node, operands| match aligned(b, &node.op, operands) {
+        Some(product) => smallvec![product],
+        None => b.push(node.op.with_bodies(|body| run(body, target)), operands),
+    })
+}
+
+fn aligned(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {
+    let Op::Gemm { transpose_lhs, transpose_rhs, precision, result } = *op else { return None };
+    let element = b.element(operands[0]);
+    // Multiplications whose speeding up pays for copying a byte, on an H200.
+    let worth_a_byte = match element {
+        ElementType::Bf16 | ElementType::F16 => 45.0,
+        ElementType::F32 if precision == Precision::Default => 50.0,
+        _ => return None,
+    };
+    // Which of m, n and k run along the rows and columns of each matrix.
+    let axes = [if transpose_lhs { [2, 0] } else { [0, 2] }, if transpose_rhs { [1, 2] } else { [2, 1] }, [0, 1]];
+    let (batch, mut sizes) = (b.ty(operands[0]).dims[0], [0; 3]);
+    for (&operand, [row, column]) in operands.iter().zip(axes) {
+        (sizes[row], sizes[column]) = (b.ty(operand).dims[1], b.ty(operand).dims[2]);
+    }
+    let mut padded = sizes;
+    for [_, column] in axes {
+        padded[column] = sizes[column].next_multiple_of(VECTOR_BYTES / element.bytes());
+    }
+    let copied =
+        axes.iter().zip([element, element, result]).filter(|(axes, _)| axes.iter().any(|&a| padded[a] > sizes[a]));
+    let bytes: usize = copied.map(|(&[row, column], element)| sizes[row] * sizes[column] * element.bytes()).sum();
+    let each: f64 = sizes.iter().map(|&size| size as f64).product();
+    let fits = padded.iter().all(|&size| size <= i32::MAX as usize);
+    if bytes == 0 || !fits || each < worth_a_byte * bytes as f64 || each * (batch as f64) < LEAST_MULTIPLICATIONS {
+        return None;
+    }
+
+    let zero = b.constant(Literal::scalar(element, 0.0));
+    let matrices = [0, 1].map(|side| {
+        let [rows, columns] =
+            axes[side].map(|axis| PadAxis { high: (padded[axis] - sizes[axis]) as i64, ..PadAxis::default() });
+        match rows.high + columns.high {
+            0 => operands[side],
+            _ => b.op(Op::Pad(vec![PadAxis::default(), rows, columns]), &[operands[side], zero]),
+        }
+    });
+    let product = b.op(op.clone(), &matrices);
+    Some((0..2).fold(product, |product, axis| b.slice_axis(product, 1 + axis, 0, sizes[axis])))
+}

@@ -1,0 +1,74 @@
+//! Finds attention and its gradients, and replaces the products that make them with [`Op::Attention`], or on the CPU
+//! with loops over [blocks].
+//!
+//! Nothing is matched by its spelling. From each product that might be the scores, [`trace`] follows every user, with
+//! [named axes](axes), and works out what each value means: a [function of one score](scalars), or a
+//! [polynomial](polynomial) in the softmax and its sums. The [site](site) is fused if all of those end in products
+//! whose polynomials are those of attention. Any other user, which would need the scores, leaves the program as it is.
+
+mod axes;
+mod blocks;
+mod emit;
+mod f16;
+mod masks;
+mod polynomial;
+mod scalars;
+mod site;
+mod skipping;
+mod trace;
+
+use cranelift_entity::SecondaryMap;
+use ferrox_device_model::Target;
+use ferrox_ir::{Graph, NodeId, Op, UnaryOp, Value, rewrite_graph};
+use rustc_hash::FxHashMap;
+use smallvec::{SmallVec, smallvec};
+
+use self::emit::Emitter;
+use self::site::Site;
+
+/// With fewer scores than this, the ordinary kernels take as long as their launches, and compile sooner.
+const FEWEST_SCORES: usize = 1 << 16;
+/// Fewer stay in a CPU's cache anyway.
+const FEWEST_CPU_SCORES: usize = 1 << 21;
+
+/// The nodes that use each value, where `None` stands for the graph's results.
+type Users = SecondaryMap<Value, SmallVec<[Option<NodeId>; 2]>>;
+
+pub fn run(graph: &Graph, target: &Target) -> Graph {
+    if !graph.any_node(&|_, node| node.op == Op::Unary(UnaryOp::Exp)) {
+        return graph.clone();
+    }
+    let mut emitters: Vec<_> = sites(graph, target).into_iter().map(|site| Emitter::new(site, target)).collect();
+    let mut exits = FxHashMap::default();
+    for (index, emitter) in emitters.iter().enumerate() {
+        exits.extend(emitter.exits().enumerate().map(|(exit, value)| (value, (index, exit))));
+    }
+    let mut translated = FxHashMap::default();
+    rewrite_graph(graph, |b, node, operands| {
+        let results = match node.results().next().and_then(|result| exits.get(&result)) {
+            Some(&(index, exit)) => {
+                let parameters = b.parameters().to_vec();
+                let translate =
+                    |value| graph.parameter_position(value).map_or_else(|| translated[&value], |at| parameters[at]);
+                smallvec![emitters[index].exit(b, exit, &translate)]
+            }
+            None => b.push(node.op.with_bodies(|body| run(body, target)), operands),
+        };
+        translated.extend(node.results().zip(results.iter().copied()));
+        results
+    })
+}
+
+fn sites(graph: &Graph, target: &Target) -> Vec<Site> {
+    let mut users = Users::new();
+    for (id, node) in graph.nodes() {
+        node.operands.iter().for_each(|&operand| users[operand].push(Some(id)));
+    }
+    graph.results().iter().for_each(|&result| users[result].push(None));
+    let fewest = if target.is_gpu() { FEWEST_SCORES } else { FEWEST_CPU_SCORES };
+    let products =
+        graph.nodes().filter(|(_, node)| matches!(node.op, Op::Dot(_)) && graph.ty(node.result()).count() >= fewest);
+    products
+        .filter_map(|(_, node)| Site::new(graph, &users, trace::follow(graph, &users, node.result())?, target))
+        .collect()
+}

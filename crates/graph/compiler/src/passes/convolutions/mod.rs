@@ -1,0 +1,229 @@
+//! Sends each large convolution to the library, as whichever of its three routines the convolution means.
+//!
+//! Along each spatial axis a convolution ties its arrays by `input * spacing = output * stride + kernel * dilation -
+//! low`, and the library by `input = output * stride + kernel * dilation - low`. So any array whose factor is 1 can
+//! play the library's input, and the other two then play its kernel and its output in either order.
+
+mod array;
+
+use ferrox_device_model::Target;
+use ferrox_ir::{Builder, Convolution, Correlation, Dims, ElementType, Graph, Library, Op, PadAxis};
+use ferrox_ir::{Precision, Routine, Sought, Value, WindowAxis, rewrite_graph};
+use ferrox_kernel_ir::VECTOR_BYTES;
+use itertools::{Itertools, chain};
+use smallvec::smallvec;
+
+use self::array::Array;
+
+/// With fewer multiplications a generated kernel ends within a few launches' time, and saves loading the library.
+const LEAST_WORK: f64 = (1 << 22) as f64;
+const LEAST_CPU_WORK: f64 = (1 << 16) as f64;
+const MOST_OVERHANGING_TAPS: usize = 7;
+const MOST_DEPTHWISE_TAPS: usize = 25;
+
+const INPUT: usize = 0;
+const KERNEL: usize = 1;
+const OUTPUT: usize = 2;
+
+pub fn run(graph: &Graph, target: &Target) -> Graph {
+    rewrite_graph(graph, |b, node, operands| {
+        if let Op::Convolution(spec) = &node.op
+            && target.libraries.contains(Library::Convolution)
+            && let Some(result) = call(b, spec, operands, &graph.ty(node.result()).dims, target)
+        {
+            return smallvec![result];
+        }
+        b.push(node.op.with_bodies(|body| run(body, target)), operands)
+    })
+}
+
+fn call(
+    b: &mut Builder,
+    spec: &Convolution,
+    operands: &[Value],
+    result_dims: &[usize],
+    target: &Target,
+) -> Option<Value> {
+    let (mut element, precision) = library_type(spec, [b.element(operands[INPUT]), b.element(operands[KERNEL])])?;
+    let mut arrays = Array::all(spec, [&b.dims(operands[INPUT]), &b.dims(operands[KERNEL]), result_dims]);
+    if !is_worthwhile(spec, &arrays, target) {
+        return None;
+    }
+    if !target.is_gpu() && element.bits() == 16 || element == ElementType::Bf16 && !target.libraries_take_bf16() {
+        element = ElementType::F32;
+    }
+    let (cast, window) = cast(spec, &mut arrays);
+    let [input, kernel, output] = arrays.get_disjoint_mut(cast).expect("each array has one part");
+    let sought = [Sought::Input, Sought::Kernel, Sought::Output][cast.iter().position(|&array| array == OUTPUT)?];
+
+    // Each part is named by the two of the three kinds of axis that it has, and shares one with each other part.
+    let [batch, inputs, outputs] = [KERNEL, OUTPUT, INPUT].map(|part| cast[part]);
+    let groups = spec.feature_groups * spec.batch_groups;
+    input.arrange(groups, batch, inputs, false);
+    kernel.arrange(groups, outputs, inputs, true);
+    output.arrange(groups, batch, outputs, false);
+    // The CPU reads the kernel again for each way in which a window overhangs the input. Padding can cost less.
+    let is_small = |axis: &WindowAxis| axis.size <= MOST_OVERHANGING_TAPS;
+    let padding = match target.is_gpu() {
+        true if sought == Sought::Kernel => LibraryPadding::EqualEnds,
+        true => LibraryPadding::Any,
+        false if window.iter().all(is_small) && input.count() > 2.0 * kernel.count() => LibraryPadding::Any,
+        false => LibraryPadding::None,
+    };
+    let window = share_padding(input, output, window, padding);
+    if groups == 1 && target.is_gpu() {
+        // Tensor cores read the features of one place in whole vectors.
+        let (unit, last) = (VECTOR_BYTES / element.bytes(), window.len() + 1);
+        [(&mut *input, last), (&mut *output, last)].into_iter().for_each(|(array, axis)| array.round_up(axis, unit));
+        [0, last].into_iter().for_each(|axis| kernel.round_up(axis, unit));
+    }
+
+    let correlation = Correlation {
+        sought,
+        element,
+        precision,
+        batch: input.dims[0],
+        groups,
+        inputs: kernel.dims[window.len() + 1],
+        outputs: kernel.dims[0] / groups,
+        sizes: input.spatial().into(),
+        window,
+    };
+    // The library's ready-made engines take a depthwise filter many times longer than its memory traffic does.
+    // Of its gradient, they are good only in f32 and at the common small sizes.
+    let is_generated = match sought {
+        _ if !target.is_gpu() => true,
+        Sought::Kernel => {
+            let taps: usize = correlation.window.iter().map(|axis| axis.size).product();
+            let is_features_last = spec.batch_groups > 1 && spec.input_layout[0] == spec.window.len() + 1;
+            is_features_last && (element != ElementType::F32 || taps > MOST_DEPTHWISE_TAPS)
+        }
+        _ => spec.batch_groups == 1,
+    };
+    if correlation.inputs.max(correlation.outputs) == 1 && is_generated || !is_within_library_limits(&correlation) {
+        return None;
+    }
+    let arguments = cast.into_iter().filter(|&array| array != OUTPUT).map(|array| {
+        let converted = b.convert(operands[array], element);
+        arrays[array].apply(b, converted)
+    });
+    let arguments = arguments.collect_vec();
+    let result = b.op(Op::Routine(Box::new(Routine::Convolution(correlation))), &arguments);
+    let result = arrays[OUTPUT].undo(b, result);
+    Some(b.convert(result, spec.result))
+}
+
+/// The library has one type for all three arrays. TF32 holds any narrower float exactly.
+fn library_type(spec: &Convolution, [input, kernel]: [ElementType; 2]) -> Option<(ElementType, Precision)> {
+    let all = [input, kernel, spec.result];
+    let element = match all {
+        _ if !all.iter().all(|element| element.is_float()) => return None,
+        _ if all.contains(&ElementType::F64) => return Some((ElementType::F64, Precision::Highest)),
+        _ if all.iter().all_equal() && input.bits() == 16 => input,
+        _ => ElementType::F32,
+    };
+    Some((element, if input.bits().max(kernel.bits()) < 32 { Precision::Default } else { spec.precision }))
+}
+
+/// Where windows do not overlap, the decomposition is a plain matrix product, which the GEMM library does best.
+fn is_worthwhile(spec: &Convolution, [input, kernel, output]: &[Array; 3], target: &Target) -> bool {
+    let sizes = input.spatial_sizes().into_iter().zip(output.spatial_sizes());
+    let overlaps = spec.window.iter().zip(sizes).any(|(axis, (size, positions))| {
+        axis.size > 1 && (axis.padding.interior > 0 || positions > 1 && positions.saturating_mul(axis.size) > size)
+    });
+    let work = output.count() * kernel.count() / kernel.dims[kernel.layout[0]] as f64;
+    // A filter over one or two features fuses with its neighbours, and would leave tensor cores nearly idle.
+    let is_filter =
+        kernel.dims[kernel.layout[0]].max(kernel.dims[kernel.layout[1]].min(input.dims[input.layout[0]])) <= 2;
+    let is_bounded = |axis: &WindowAxis| {
+        let PadAxis { low, high, interior } = axis.padding;
+        let counts = [axis.stride, axis.dilation, interior].map(|count| count as u64);
+        chain!(counts, [low, high].map(i64::unsigned_abs)).all(|count| count < 1 << 16)
+    };
+    (1..=3).contains(&spec.window.len())
+        && overlaps
+        && work >= if target.is_gpu() { LEAST_WORK } else { LEAST_CPU_WORK }
+        && !is_filter
+        && [input, kernel, output].iter().all(|array| (1.0..f64::from(i32::MAX)).contains(&array.count()))
+        && spec.window.iter().all(is_bounded)
+}
+
+fn is_within_library_limits(correlation: &Correlation) -> bool {
+    let fits = |dims: &Dims| (1.0..f64::from(i32::MAX)).contains(&dims.iter().map(|&size| size as f64).product());
+    correlation.dims().iter().all(fits)
+}
+
+/// Which arrays play the library's input, kernel and output, and the window that then ties them. Its high padding is
+/// left open.
+fn cast(spec: &Convolution, arrays: &mut [Array; 3]) -> ([usize; 3], Vec<WindowAxis>) {
+    let sizes = arrays.each_ref().map(Array::spatial_sizes);
+    // The factor of an axis of one element is free.
+    let factors = |array: usize, factor: fn(&WindowAxis) -> usize| {
+        spec.window.iter().zip(&sizes[array]).map(|(axis, &size)| if size > 1 { factor(axis) } else { 1 }).collect()
+    };
+    let mut factors: [Dims; 3] = [
+        factors(INPUT, |axis| axis.padding.interior + 1),
+        factors(KERNEL, |axis| axis.dilation),
+        factors(OUTPUT, |axis| axis.stride),
+    ];
+    // The library wants a small kernel. Near a tie, a feature axis that lies before the batch betrays a gradient.
+    let [taps, positions] = [KERNEL, OUTPUT].map(|array| sizes[array].iter().product::<usize>());
+    let is_swapped = spec.input_layout[1] < spec.input_layout[0];
+    let is_kernel_gradient = if is_swapped { 16 * taps > positions } else { taps > 16 * positions };
+    let (small, large) = if is_kernel_gradient { (OUTPUT, KERNEL) } else { (KERNEL, OUTPUT) };
+
+    let is_dense = |factors: &Dims| factors.iter().all(|&factor| factor == 1);
+    let is_transposed = !is_dense(&factors[INPUT]) && is_dense(&factors[large]);
+    let cast = if is_transposed { [large, small, INPUT] } else { [INPUT, small, large] };
+    if is_transposed {
+        arrays[small].reverse();
+    } else {
+        arrays[INPUT].spread(&std::mem::take(&mut factors[INPUT]));
+    }
+    let window = spec.window.iter().enumerate().map(|(index, axis)| {
+        let (size, dilation) = (sizes[small][index], factors[small][index]);
+        let low = if is_transposed { ((size - 1) * dilation) as i64 - axis.padding.low } else { axis.padding.low };
+        WindowAxis {
+            size,
+            stride: factors[cast[OUTPUT]][index],
+            dilation,
+            padding: PadAxis { low, ..PadAxis::default() },
+        }
+    });
+    (cast, window.collect())
+}
+
+/// The padding that is left to the library.
+#[derive(Clone, Copy)]
+enum LibraryPadding {
+    None,
+    /// Some of cuDNN's engines for the kernel's gradient accept ends that differ, and then give a wrong result.
+    EqualEnds,
+    Any,
+}
+
+/// The library pads each end by less than the window's span. More than that, or cutting, is done to its input.
+fn share_padding(
+    input: &mut Array,
+    output: &Array,
+    mut window: Vec<WindowAxis>,
+    padding: LibraryPadding,
+) -> Vec<WindowAxis> {
+    let mut outside = vec![PadAxis::default(); input.dims.len()];
+    for (index, axis) in window.iter_mut().enumerate() {
+        let (reach, low) = (((axis.size - 1) * axis.dilation) as i64, axis.padding.low);
+        let spanned = ((output.spatial()[index] - 1) * axis.stride + 1) as i64 + reach;
+        // Any high padding in a range of one stride gives the output its size. The most engines take equal ends.
+        let least = spanned - low - input.spatial()[index] as i64;
+        let high = low.clamp(0, reach).clamp(least, least + axis.stride as i64 - 1);
+        let most = match padding {
+            LibraryPadding::None => 0,
+            LibraryPadding::EqualEnds => low.min(high).clamp(0, reach),
+            LibraryPadding::Any => reach,
+        };
+        axis.padding = PadAxis { low: low.clamp(0, most), high: high.clamp(0, most), interior: 0 };
+        outside[index + 1] = PadAxis { low: low - axis.padding.low, high: high - axis.padding.high, interior: 0 };
+    }
+    input.pad(outside);
+    window
+}

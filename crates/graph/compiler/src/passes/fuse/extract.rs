@@ -1,0 +1,80 @@
+//! Writes the clusters out as a graph of fusions.
+
+use ferrox_fusion::Group;
+use ferrox_ir::{Builder, Graph, NodeId, Op, Value, Values};
+use itertools::Itertools;
+use rustc_hash::FxHashMap;
+
+use super::clusters::{ClusterId, Clusters};
+
+impl Clusters<'_> {
+    pub fn into_graph(mut self) -> Graph {
+        let graph = self.graph;
+        let (mut b, parameters) = Builder::with_parameters(graph.types(graph.parameters()));
+        let mut stored: FxHashMap<Value, Value> = graph.parameters().iter().copied().zip(parameters).collect();
+        let operand = |b: &mut Builder, stored: &FxHashMap<Value, Value>, value: Value| {
+            b.reshape(stored[&ferrox_fusion::strip_reshapes(graph, value)], &graph.ty(value).dims)
+        };
+        for id in self.final_order() {
+            let node = graph.node(self.all[id].roots[0]);
+            if self.all[id].kernel.is_some() {
+                let outputs = self.outputs(&[id]);
+                if !outputs.is_empty() {
+                    let results = self.push_fusion(&mut b, id, &outputs, &stored);
+                    stored.extend(outputs.into_iter().zip(results));
+                }
+            } else if !matches!(node.op, Op::Parameter(..)) {
+                b.locate(node.location.clone());
+                let operands: Values = node.operands.iter().map(|&value| operand(&mut b, &stored, value)).collect();
+                stored.extend(node.results().zip(b.push(node.op.clone(), &operands)));
+            }
+        }
+        let results: Values = graph.results().iter().map(|&value| operand(&mut b, &stored, value)).collect();
+        b.finish(&results)
+    }
+
+    /// The body's order follows only from its structure, so that equal layers give equal bodies, and one kernel.
+    fn push_fusion(
+        &self,
+        outer: &mut Builder,
+        id: ClusterId,
+        outputs: &[Value],
+        stored: &FxHashMap<Value, Value>,
+    ) -> Values {
+        let graph = self.graph;
+        let is_input = |value| self.is_input(value, &[id]);
+        let (nodes, inputs) = Group { graph, outputs, is_input: &is_input }.contents();
+        let (mut b, parameters) = Builder::with_parameters(graph.types(&inputs));
+        let mut inner: FxHashMap<Value, Value> = inputs.iter().copied().zip(parameters).collect();
+        for node in in_dependency_order(graph, &nodes).into_iter().map(|id| graph.node(id)) {
+            b.locate(node.location.clone());
+            let operands: Values = node.operands.iter().map(|operand| inner[operand]).collect();
+            inner.extend(node.results().zip(b.push(node.op.clone(), &operands)));
+        }
+        let body = b.finish(&outputs.iter().map(|output| inner[output]).collect_vec());
+
+        let work = |id: &&NodeId| {
+            graph.node(**id).operands.first().filter(|_| !graph.node(**id).op.is_view()).map(|&v| graph.ty(v).count())
+        };
+        let located = nodes.iter().filter(|&&id| graph.node(id).location.is_some());
+        outer.locate(located.max_by_key(work).and_then(|&id| graph.node(id).location.clone()));
+        outer.push(Op::Fusion(body.into()), &inputs.iter().map(|input| stored[input]).collect_vec())
+    }
+}
+
+/// `nodes` with each after its operands, and otherwise in the reverse of their order.
+fn in_dependency_order(graph: &Graph, nodes: &[NodeId]) -> Vec<NodeId> {
+    fn visit(graph: &Graph, id: NodeId, unplaced: &mut rustc_hash::FxHashSet<NodeId>, order: &mut Vec<NodeId>) {
+        if unplaced.remove(&id) {
+            graph
+                .node(id)
+                .operands
+                .iter()
+                .for_each(|&operand| visit(graph, graph.producer_id(operand), unplaced, order));
+            order.push(id);
+        }
+    }
+    let (mut unplaced, mut order) = (nodes.iter().copied().collect(), Vec::new());
+    nodes.iter().rev().for_each(|&id| visit(graph, id, &mut unplaced, &mut order));
+    order
+}

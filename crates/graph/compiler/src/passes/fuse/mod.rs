@@ -1,0 +1,64 @@
+//! Decides which values are stored, and which kernel computes each.
+//!
+//! A stored value is a *root* of some cluster; every other op is computed by whichever kernels need it. The first
+//! clusters come from structure alone, and compute nothing twice. From there the cost model has the say: a root goes
+//! when its readers can recompute it for less, and two clusters merge when one kernel would beat the two.
+
+mod clusters;
+mod extract;
+mod merge;
+mod order;
+mod recompute;
+
+use ferrox_device_model::Target;
+use ferrox_fusion::{in_place_targets, strip_reshapes};
+use ferrox_ir::{Builder, Graph, Op, Value, Values, rewrite_graph};
+
+use self::clusters::Clusters;
+use self::merge::Partners;
+use crate::CompileError;
+
+pub fn run(graph: &Graph, target: &Target) -> Result<Graph, CompileError> {
+    fuse(graph, target, false)
+}
+
+fn fuse(graph: &Graph, target: &Target, repeats: bool) -> Result<Graph, CompileError> {
+    let mut failure = None;
+    let graph = rewrite_graph(graph, |b, node, operands| {
+        let fuse_body = |body: &Graph| {
+            fuse(body, target, repeats || node.op.is_loop()).unwrap_or_else(|error| {
+                failure = Some(error);
+                body.clone()
+            })
+        };
+        let operands = with_distinct_targets(b, operands, in_place_targets(graph, node).len());
+        b.push(node.op.with_bodies(fuse_body), &operands)
+    });
+    if let Some(error) = failure {
+        return Err(error);
+    }
+
+    let mut clusters = Clusters::new(&graph, target, repeats, ferrox_fusion::roots(&graph))?;
+    // Launches do not count yet: merging saves them too, and without computing anything twice.
+    clusters.recompute(false);
+    clusters.merge(Partners::LongReaders);
+    clusters.merge(Partners::Readers);
+    clusters.merge(Partners::Siblings);
+    clusters.recompute(true);
+    clusters.tried.clear();
+    clusters.merge(Partners::Neighbours);
+    Ok(clusters.into_graph())
+}
+
+/// A kernel cannot update an array that it also reads, as `x.at[order].set(x)` would have it do. Behind a barrier the
+/// target is an input of its own, which the buffer plan copies.
+fn with_distinct_targets(b: &mut Builder, operands: &[Value], targets: usize) -> Values {
+    let mut distinct = Values::from_slice(operands);
+    for target in &mut distinct[..targets] {
+        let array = strip_reshapes(b, *target);
+        if operands[targets..].iter().any(|&other| strip_reshapes(b, other) == array) {
+            *target = b.op(Op::Barrier, &[*target]);
+        }
+    }
+    distinct
+}

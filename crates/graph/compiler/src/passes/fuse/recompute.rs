@@ -1,0 +1,76 @@
+//! Stops storing a value when its readers can compute it for less than it costs to write it and read it back.
+
+use ferrox_fusion::{UNROLLED, in_place_targets, launch_seconds};
+use ferrox_ir::{NodeId, Op};
+use itertools::Itertools;
+use rayon::prelude::*;
+
+use super::clusters::{Cluster, ClusterId, Clusters, MOST_CODE};
+
+impl Clusters<'_> {
+    /// Takes the roots in order, so that each decision knows what its value is computed from.
+    pub fn recompute(&mut self, counts_launches: bool) {
+        let _span = tracing::debug_span!("recompute").entered();
+        let roots = self.graph.nodes().map(|(id, _)| id).filter(|&id| self.owners[id].is_some()).collect_vec();
+        // Most decisions are out of reach of the earlier ones, so all are first made in parallel.
+        let decide = |&root: &NodeId| (root, self.involved(root), self.without(root, counts_launches));
+        let forecasts: Vec<_> = roots.par_iter().with_min_len(16).map(decide).collect();
+        for (root, involved, forecast) in forecasts {
+            let changes = if involved == self.involved(root) { forecast } else { self.without(root, counts_launches) };
+            for (id, replacement) in changes.unwrap_or_default() {
+                let rank = self.remove(id).rank;
+                replacement.map(|cluster| self.add(Cluster { rank, ..cluster }));
+            }
+        }
+    }
+
+    /// The clusters that the decision about a root depends on: its own, and those that read it.
+    fn involved(&self, root: NodeId) -> Vec<ClusterId> {
+        let readers = self.graph.node(root).results().flat_map(|result| &self.readers[result]);
+        self.owners[root].iter().chain(readers).copied().collect()
+    }
+
+    /// The clusters that would replace the root's own and its readers, if they would be faster.
+    fn without(&self, root: NodeId, counts_launches: bool) -> Option<Vec<(ClusterId, Option<Cluster>)>> {
+        let (graph, node, owner) = (self.graph, self.graph.node(root), self.owners[root]?);
+        let before = self.all[owner].kernel?.seconds;
+        let value = node.result();
+        // A long reduction is better shared by merging: inside a reader, it could no longer be stored for another.
+        let is_long = matches!(node.op, Op::Reduce { .. })
+            && graph.ty(node.operands[0]).count() > UNROLLED * graph.ty(value).count();
+        // What follows a product or a reduction is computed once behind it, but by many blocks in front of a product.
+        let follows =
+            |test: fn(&Op) -> bool| self.all[owner].inputs.iter().any(|&input| test(&graph.producer(input).op));
+        let feeds_product =
+            self.readers[value].iter().any(|&id| self.all[id].kernel.is_some_and(|kernel| kernel.has_products));
+        let should_merge =
+            follows(|op| matches!(op, Op::Dot(_))) || feeds_product && follows(|op| matches!(op, Op::Reduce { .. }));
+        if ((is_long || should_merge) && !counts_launches)
+            || matches!(node.op, Op::Dot(_))
+            || node.results().len() > 1
+            || self.pinned.contains(value)
+            || !in_place_targets(graph, node).is_empty()
+        {
+            return None;
+        }
+
+        let others: Vec<_> = self.outputs(&[owner]).into_iter().filter(|&output| output != value).collect();
+        let remainder = if others.is_empty() { None } else { Some(self.plan(&[owner], &others, None)?) };
+        let unsaved_launch = if counts_launches { 0.0 } else { launch_seconds(self.target) };
+        let mut gain = before - remainder.as_ref().map_or(unsaved_launch, Cluster::seconds);
+        let mut changes = vec![(owner, remainder)];
+        for &reader in &self.readers[value] {
+            let grown = self
+                .plan(&[reader], &self.outputs(&[reader]), Some(value))
+                .filter(|grown| grown.fits(&[&self.all[reader]], MOST_CODE))?;
+            gain -= grown.seconds() - self.all[reader].seconds();
+            if gain < 0.0 {
+                return None;
+            }
+            changes.push((reader, Some(grown)));
+        }
+        // Where little is at stake, a second copy of the code only lengthens compilation.
+        ((changes.len() <= 2 && (others.is_empty() || !feeds_product)) || gain > 0.5 * launch_seconds(self.target))
+            .then_some(changes)
+    }
+}

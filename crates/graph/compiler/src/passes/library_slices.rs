@@ -1,0 +1,64 @@
+//! Lets a library read a contiguous part of an array where it lies.
+//!
+//! A library's addresses are fixed when it is called, so a loop that gives it a slice of a scanned input, as a scan
+//! over layers does, is later written out in full.
+
+use ferrox_fusion::{is_fusible, strip_reshapes};
+use ferrox_ir::{Graph, Op, Part, Value, Values, rewrite_graph, row_major_strides};
+use ferrox_program::ALIGNMENT;
+
+use super::scans::form::Scan;
+
+/// The length, in steps and in ops, up to which a loop may be written out. Its steps share their kernels.
+const MOST_STEPS: usize = 128;
+const MOST_NODES: usize = 1 << 16;
+
+pub fn run(graph: &Graph) -> Graph {
+    within(graph, None)
+}
+
+/// `scan` is the loop of which `graph` is the body.
+fn within(graph: &Graph, scan: Option<&Scan>) -> Graph {
+    rewrite_graph(graph, |b, node, operands| {
+        let mut operands = Values::from_slice(operands);
+        if matches!(node.op, Op::Gemm { .. } | Op::Routine(_)) {
+            for (operand, &old) in operands.iter_mut().zip(&node.operands) {
+                if let Some(part) = part_of(graph, scan, old) {
+                    let whole = b.producer(strip_reshapes(b, *operand)).operands[0];
+                    *operand = b.op(Op::Part(Box::new(part)), &[whole]);
+                }
+            }
+        }
+        let inner = match &node.op {
+            Op::Repeat { count, body } if body.nodes().all(|(_, node)| !node.op.is_control_flow()) => {
+                let is_short = |scan: &Scan| scan.count <= MOST_STEPS.min(MOST_NODES / body.nodes().len());
+                Scan::of(graph, *count, body, &node.operands).filter(is_short)
+            }
+            _ => None,
+        };
+        b.push(node.op.with_bodies(|body| within(body, inner.as_ref())), &operands)
+    })
+}
+
+/// Where `value` lies in an array that is stored anyway, if it is as aligned there as it would be by itself.
+fn part_of(graph: &Graph, scan: Option<&Scan>, value: Value) -> Option<Part> {
+    let (slice, ty) = (strip_reshapes(graph, value), graph.ty(value));
+    let (node, sizes) = (graph.producer(slice), &graph.ty(slice).dims);
+    let &whole = node.operands.first()?;
+    let (offset, step) = match &node.op {
+        Op::Slice(axes) => {
+            let (dims, outermost) = (&graph.ty(whole).dims, sizes.iter().position(|&size| size > 1)?);
+            let is_contiguous = axes[outermost].stride == 1 && sizes[outermost + 1..] == dims[outermost + 1..];
+            let first: usize = axes.iter().zip(row_major_strides(dims)).map(|(axis, stride)| axis.start * stride).sum();
+            is_contiguous.then_some((first * ty.element.bytes(), 0))?
+        }
+        Op::DynamicSlice(_) => match scan.filter(|scan| scan.inputs.contains_key(&slice))? {
+            scan if scan.is_reversed => ((scan.count - 1) * ty.bytes(), -(ty.bytes() as isize)),
+            _ => (0, ty.bytes() as isize),
+        },
+        _ => return None,
+    };
+    let is_stored = !is_fusible(&graph.producer(strip_reshapes(graph, whole)).op);
+    let is_aligned = offset.is_multiple_of(ALIGNMENT) && step.unsigned_abs().is_multiple_of(ALIGNMENT);
+    (is_stored && is_aligned).then(|| Part { dims: ty.dims.clone(), offset, step })
+}

@@ -1,0 +1,20 @@
+//! The graph passes, each in a module of its name. [`crate::PASSES`] gives their order.
+
+pub mod align;
+pub mod attention;
+pub mod batch;
+pub mod convolutions;
+pub mod form_fma;
+pub mod fuse;
+pub mod library_slices;
+pub mod loop_starts;
+pub mod loops;
+pub mod merge_dots;
+pub mod merge_scatters;
+pub mod overlap;
+pub mod rotate;
+pub mod scans;
+pub mod select_matmul;
+pub mod simplify;
+pub mod split_reductions;
+pub mod unroll;

@@ -1,0 +1,106 @@
+//! Splits a reduction with too few results to fill the device into partial results and a second reduction.
+//!
+//! The split depends only on shapes and the target, so the order of a sum is the same on every run.
+
+use ferrox_device_model::Target;
+use ferrox_ir::{BinaryOp, Builder, Dims, Graph, Op, Region, Value, Values, other_axes, rewrite_graph};
+
+/// Bounds the search for a piece's length, which would otherwise take as long as the reduction.
+const FARTHEST_DIVISOR: usize = 1 << 20;
+
+/// A reduction as the choice of a split sees it.
+struct Shape {
+    kept: usize,
+    extent: usize,
+    keeps_minor_axis: bool,
+    reduces_leading_axes: bool,
+    /// Whether its input is a product of two broadcasts, and so far larger than what it reads.
+    is_product: bool,
+}
+
+/// About how many elements each partial result should cover, if the reduction should be split at all.
+type Policy<'a> = &'a dyn Fn(&Shape) -> Option<usize>;
+
+pub fn run(graph: &Graph, target: &Target) -> Graph {
+    split(graph, &|shape| piece_length(shape, target))
+}
+
+/// For a slice that runs on `threads`, each of which computes a result of a reduction alone.
+pub fn within_block(graph: &Graph, threads: usize) -> Graph {
+    split(graph, &|&Shape { kept, extent, .. }| {
+        let pieces = (threads / kept).min(2 * extent.isqrt());
+        (extent > 32 && pieces > 1).then(|| extent.div_ceil(pieces))
+    })
+}
+
+fn split(graph: &Graph, policy: Policy) -> Graph {
+    rewrite_graph(graph, |b, node, operands| match &node.op {
+        Op::Reduce { axes, body } => reduce(b, axes, body, operands, policy),
+        op => b.push(op.with_bodies(|body| split(body, policy)), operands),
+    })
+}
+
+fn reduce(b: &mut Builder, axes: &[usize], body: &Region, operands: &[Value], policy: Policy) -> Values {
+    let (inputs, initial) = operands.split_at(operands.len() / 2);
+    let ty = b.ty(inputs[0]).clone();
+    let kept_axes = other_axes(ty.rank(), &[axes]);
+    let kept_dims = ty.sizes_of(&kept_axes);
+    let kept: usize = kept_dims.iter().product();
+    let extent = ty.count() / kept;
+    let keeps_minor_axis = ty.dims.iter().rposition(|&size| size > 1).is_some_and(|axis| !axes.contains(&axis));
+    let reduces_leading_axes = axes.iter().copied().eq(0..axes.len());
+    let (input, is_broadcast) =
+        (b.producer(inputs[0]), |&factor| matches!(b.producer(factor).op, Op::Broadcast { .. }));
+    let is_product = input.op == Op::Binary(BinaryOp::Mul) && input.operands.iter().all(is_broadcast);
+    let Some(wanted) = policy(&Shape { kept, extent, keeps_minor_axis, reduces_leading_axes, is_product }) else {
+        return b.push(Op::Reduce { axes: axes.into(), body: body.clone() }, operands);
+    };
+    // Pieces that divide the extent need no padding, and those of whole vectors are read fastest.
+    let [below, above] = [wanted.div_ceil(2), wanted].map(|distance| distance.min(FARTHEST_DIVISOR));
+    let near =
+        ((wanted - below).max(2)..=wanted + above).filter(|length| extent.is_multiple_of(*length) && *length < extent);
+    let length =
+        near.min_by_key(|length| (length % 8 != 0, length.abs_diff(wanted))).unwrap_or(wanted.next_multiple_of(8));
+    let pieces = extent.div_ceil(length);
+
+    let (order, flat, axis, split) = match keeps_minor_axis {
+        true => ([axes, &kept_axes].concat(), [extent, kept], 0, [pieces, length, kept]),
+        false => ([&kept_axes, axes].concat(), [kept, extent], 1, [kept, pieces, length]),
+    };
+    let arrange = |(&input, &initial)| {
+        let ordered = b.transpose(input, &order);
+        let matrix = b.reshape(ordered, &flat);
+        let padded = b.pad_axis(matrix, initial, axis, 0, pieces * length - extent);
+        b.reshape(padded, &split)
+    };
+    let arranged: Values = inputs.iter().zip(initial).map(arrange).collect();
+    let partial =
+        b.push(Op::Reduce { axes: Dims::from_slice(&[axis + 1]), body: body.clone() }, &[&arranged, initial].concat());
+    let totals = reduce(b, &[axis], body, &[&partial, initial].concat(), policy);
+    totals.into_iter().map(|total| b.reshape(total, &kept_dims)).collect()
+}
+
+fn piece_length(shape: &Shape, target: &Target) -> Option<usize> {
+    let &Shape { kept, extent, keeps_minor_axis, reduces_leading_axes, is_product } = shape;
+    let (total, blocks) = (kept * extent, 4 * target.processors);
+    match (target.is_gpu(), keeps_minor_axis) {
+        // A piece is a block's run of rows. Short sums also keep rounding errors small.
+        (false, true) => {
+            let has_long_rows = reduces_leading_axes && !is_product && kept >= 32 && extent >= 64 && total >= 1 << 15;
+            (extent > 1024 || has_long_rows).then_some((extent / target.processors).clamp(16, 128))
+        }
+        // Each lane of a vector has a sum of its own, so only too few rows or very long ones need pieces.
+        (false, false) => (extent > if kept < target.processors { 1 << 14 } else { 1 << 16 }).then_some(4096),
+        (true, true) => {
+            let is_starved = extent >= 8 * kept && total >= 1 << 18;
+            // A piece of a large matrix is a block's run of rows, which the kernel that makes them can sum as it goes.
+            let is_large = total >= 6 << 20 && extent >= 4 * blocks && reduces_leading_axes;
+            (extent > 2 * blocks && (is_starved || is_large)).then_some((extent / blocks).max(16))
+        }
+        (true, false) => {
+            let longest = if kept <= 8 { 1 << 14 } else { 1 << 16 };
+            (extent > longest && kept < 2 * target.processors)
+                .then_some((total / (2 * blocks)).max(2048).min(extent / 2))
+        }
+    }
+}

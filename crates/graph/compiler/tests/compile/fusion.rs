@@ -1,0 +1,141 @@
+use crate::{arena_bytes, compile, kinds};
+
+const SOFTMAX: &str = "
+    %low = s.constant dense<0xFF800000> : <f32>
+    %zero = s.constant dense<0.0> : <f32>
+    %max = s.reduce(%x init: %low) applies s.maximum across dimensions = [1] : (<8192x1024xf32>, <f32>) -> <8192xf32>
+    %maxima = s.broadcast_in_dim %max, dims = [0] : (<8192xf32>) -> <8192x1024xf32>
+    %shifted = s.subtract %x, %maxima : <8192x1024xf32>
+    %exp = s.exponential %shifted : <8192x1024xf32>
+    %sum = s.reduce(%exp init: %zero) applies s.add across dimensions = [1] : (<8192x1024xf32>, <f32>) -> <8192xf32>
+    %total = s.broadcast_in_dim %sum, dims = [0] : (<8192xf32>) -> <8192x1024xf32>
+    %y = s.divide %exp, %total : <8192x1024xf32>";
+
+#[test]
+fn a_softmax_is_one_kernel_that_reads_each_element_once_in_vectors() {
+    let program =
+        compile(&format!("(%x: <8192x1024xf32>) -> <8192x1024xf32> {{ {SOFTMAX} return %y : <8192x1024xf32> }}"));
+    assert_eq!((kinds(&program), arena_bytes(&program)), (vec!["kernel"], 0));
+    let kernel = &program.kernels[0];
+    let count = |instruction: &str| {
+        kernel.ptx.as_ref().unwrap().lines().filter(|line| line.contains(instruction) && line.contains(".v4.")).count()
+    };
+    let vectors_per_thread = 8192 * 1024 / 4 / kernel.ir.threads as usize;
+    let ferrox_program::ThunkKind::Kernel(launch) = &program.root.thunks[0].kind else { unreachable!() };
+    assert_eq!([count("ld.global"), count("st.global")], [vectors_per_thread / launch.blocks as usize; 2]);
+}
+
+#[test]
+fn column_sums_are_taken_in_the_pass_that_makes_the_rows() {
+    let program = compile(&format!(
+        "(%x: <8192x1024xf32>) -> <1024xf32> {{ {SOFTMAX}
+        %down = s.reduce(%y init: %zero) applies s.add across dimensions = [0] : (<8192x1024xf32>, <f32>) -> <1024xf32>
+        return %down : <1024xf32> }}"
+    ));
+    assert_eq!(kinds(&program), ["kernel", "kernel"]);
+    assert!(arena_bytes(&program) <= 8192 * 1024 * 4 / 16);
+}
+
+#[test]
+fn a_sum_over_all_pairs_stores_no_pair() {
+    let program = compile(
+        "(%p: <4096x3xf32>) -> <4096xf32> {
+        %zero = s.constant dense<0.0> : <f32>
+        %a = s.broadcast_in_dim %p, dims = [0, 2] : (<4096x3xf32>) -> <4096x4096x3xf32>
+        %b = s.broadcast_in_dim %p, dims = [1, 2] : (<4096x3xf32>) -> <4096x4096x3xf32>
+        %d = s.subtract %a, %b : <4096x4096x3xf32>
+        %dd = s.multiply %d, %d : <4096x4096x3xf32>
+        %r = s.reduce(%dd init: %zero) applies s.add across dimensions = [2] : (<4096x4096x3xf32>, <f32>) -> <4096x4096xf32>
+        %e = s.rsqrt %r : <4096x4096xf32>
+        %t = s.reduce(%e init: %zero) applies s.add across dimensions = [1] : (<4096x4096xf32>, <f32>) -> <4096xf32>
+        return %t : <4096xf32> }",
+    );
+    assert_eq!((kinds(&program), arena_bytes(&program)), (vec!["kernel"], 0));
+}
+
+fn layers(rows: usize) -> String {
+    let ty = format!("<{rows}x512xf32>");
+    format!(
+        "(%x: {ty}, %w: <512x512xf32>) -> {ty} {{
+        %turned = s.transpose %w, dims = [1, 0] : (<512x512xf32>) -> <512x512xf32>
+        %a = s.dot_general %x, %turned, contracting_dims = [1] x [0] : ({ty}, <512x512xf32>) -> {ty}
+        %b = s.tanh %a : {ty}
+        %c = s.dot_general %b, %turned, contracting_dims = [1] x [0] : ({ty}, <512x512xf32>) -> {ty}
+        %d = s.tanh %c : {ty}
+        return %d : {ty} }}"
+    )
+}
+
+#[test]
+fn large_products_go_to_the_library_untransposed_and_equal_layers_share_a_kernel() {
+    let program = compile(&layers(4096));
+    assert_eq!((kinds(&program), program.kernels.len()), (vec!["gemm", "kernel", "gemm", "kernel"], 1));
+}
+
+#[test]
+fn a_matrix_vector_product_takes_its_activation_along() {
+    assert_eq!(kinds(&compile(&layers(1))), ["kernel", "kernel"]);
+}
+
+#[test]
+fn equal_leaves_are_updated_by_one_launch() {
+    let ty = "<1024x1024xf32>";
+    let each = |text: &dyn Fn(usize) -> String, separator| (0..6).map(text).collect::<Vec<_>>().join(separator);
+    let types = each(&|_| ty.into(), ", ");
+    let program = compile(&format!(
+        "({}) -> ({types}) {{ {} return {} : {types} }}",
+        each(&|i| format!("%w{i}: {ty} {{tf.aliasing_output = {i} : i32}}"), ", "),
+        each(&|i| format!("%new{i} = s.tanh %w{i} : {ty}"), "\n"),
+        each(&|i| format!("%new{i}"), ", "),
+    ));
+    assert_eq!((kinds(&program), arena_bytes(&program)), (vec!["kernel"], 0));
+}
+
+#[test]
+fn scatters_by_one_index_share_a_sort_and_a_loop_and_store_no_message() {
+    let scatter = |messages: &str| {
+        format!(
+            r#""s.scatter"(%table, %to, {messages})<{{scatter_dimension_numbers = #s.scatter<update_window_dims = [1],
+                inserted_window_dims = [0], scatter_dims_to_operand_dims = [0], index_vector_dim = 1>}}> ({{
+            ^bb0(%old: <f32>, %new: <f32>):
+                %sum = s.add %old, %new : <f32>
+                s.return %sum : <f32>
+            }}) : (<5000x128xf32>, <200000x1xi32>, <200000x128xf32>) -> <5000x128xf32>"#
+        )
+    };
+    let text = format!(
+        r#"(%table: <5000x128xf32>, %from: <200000x1xi32>, %to: <200000x1xi32>) -> (<5000x128xf32>, <5000x128xf32>) {{
+        %rows = "s.gather"(%table, %from)<{{dimension_numbers = #s.gather<offset_dims = [1], collapsed_slice_dims = [0],
+            start_index_map = [0], index_vector_dim = 1>, slice_sizes = array<i64: 1, 128>}}>
+            : (<5000x128xf32>, <200000x1xi32>) -> <200000x128xf32>
+        %x = s.tanh %rows : <200000x128xf32>
+        %y = s.multiply %x, %rows : <200000x128xf32>
+        %a = {}
+        %b = {}
+        return %a, %b : <5000x128xf32>, <5000x128xf32> }}"#,
+        scatter("%x"),
+        scatter("%y")
+    );
+    let graph = crate::after("merge-scatters", &text);
+    // Runs are cut twice. Each time the pieces and the rest are folded, and then the last pieces' totals.
+    assert_eq!(["= sort", "= segmented-reduce"].map(|op| graph.matches(op).count()), [1, 5]);
+    assert!(arena_bytes(&compile(&text)) < 200_000 * 128 * 4 / 8);
+}
+
+#[test]
+fn only_a_product_with_much_work_for_its_size_is_padded_to_whole_vectors() {
+    let product = |k: usize| {
+        let [x, w, y] =
+            [[8192, k], [50257, k], [8192, 50257]].map(|[rows, columns]| format!("<{rows}x{columns}xbf16>"));
+        crate::after(
+            "align",
+            &format!(
+                "(%x: {x}, %w: {w}) -> {y} {{
+                %y = s.dot_general %x, %w, contracting_dims = [1] x [1] : ({x}, {w}) -> {y}
+                return %y : {y} }}"
+            ),
+        )
+    };
+    assert!(product(768).contains("bf16[1,8192,50264] = gemm"));
+    assert!(product(64).contains("bf16[1,8192,50257] = gemm"));
+}

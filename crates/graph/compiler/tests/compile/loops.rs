@@ -1,0 +1,78 @@
+use ferrox_device_model::Target;
+
+use crate::{after, compile, kinds, module};
+
+/// Halves elements while any is above 1. Under `vmap`, `next` leaves alone those that are done.
+fn halving(next: &str) -> String {
+    let test = "%one = s.constant dense<1.0> : <100000xf32>
+        %above = s.compare GT, %v, %one : (<100000xf32>, <100000xf32>) -> <100000xi1>";
+    format!(
+        "(%x: <100000xf32>) -> <100000xf32> {{
+        %r = s.while(%v = %x) : <100000xf32>
+        cond {{ {test}
+            %no = s.constant dense<false> : <i1>
+            %any = s.reduce(%above init: %no) applies s.or across dimensions = [0] : (<100000xi1>, <i1>) -> <i1>
+            s.return %any : <i1>
+        }} do {{ {test}
+            %half = s.constant dense<0.5> : <100000xf32>
+            %halved = s.multiply %v, %half : <100000xf32>
+            %frozen = s.select %above, %halved, %v : <100000xi1>, <100000xf32>
+            s.return {next} : <100000xf32>
+        }}
+        return %r : <100000xf32> }}"
+    )
+}
+
+#[test]
+fn each_slice_of_a_vmapped_while_gets_a_thread_and_stops_by_itself() {
+    let graph = after("loops", &halving("%frozen"));
+    assert!(graph.contains("grid=[100000] threads=1") && !graph.contains("select"), "{graph}");
+    assert_eq!(kinds(&compile(&halving("%frozen"))), ["kernel"]);
+}
+
+#[test]
+fn slices_that_go_on_until_the_last_is_done_are_not_independent() {
+    assert!(kinds(&compile(&halving("%halved"))).contains(&"while"));
+}
+
+fn powers(size: usize) -> String {
+    let ty = format!("<{size}x{size}xf32>");
+    format!(
+        "(%x: {ty}) -> {ty} {{
+        %c0 = s.constant dense<0> : <i32>
+        %r:2 = s.while(%i = %c0, %m = %x) : <i32>, {ty}
+        cond {{
+            %n = s.constant dense<1000> : <i32>
+            %more = s.compare LT, %i, %n : (<i32>, <i32>) -> <i1>
+            s.return %more : <i1>
+        }} do {{
+            %c1 = s.constant dense<1> : <i32>
+            %next = s.add %i, %c1 : <i32>
+            %square = s.dot_general %m, %m, contracting_dims = [1] x [0] : ({ty}, {ty}) -> {ty}
+            s.return %next, %square : <i32>, {ty}
+        }}
+        return %r#1 : {ty} }}"
+    )
+}
+
+#[test]
+fn a_loop_of_small_products_runs_in_one_block_and_a_loop_of_large_ones_does_not() {
+    let program = compile(&powers(8));
+    assert_eq!(kinds(&program), ["kernel"]);
+    assert!(program.kernels[0].ir.threads >= 32);
+    assert_eq!(kinds(&compile(&powers(1024))), ["copy", "repeat", "gemm", "gemm"]);
+}
+
+#[test]
+fn a_short_body_takes_in_its_condition_and_runs_several_times_for_each_test() {
+    let text = compile(&halving("%halved")).to_string();
+    let (_, inside) = text.split_once("while").unwrap();
+    assert!(inside.contains("No thunks.\n  --") && inside.contains("repeat") && !inside.contains("copy"), "{text}");
+}
+
+#[test]
+fn each_loop_is_described_with_the_reason_for_a_slower_form() {
+    let described = |text: &str| ferrox_compiler::describe_loops(&module(text), &Target::h100()).unwrap();
+    assert!(described(&halving("%frozen")).ends_with(": one kernel, with 100000 slices of 1 thread\n"));
+    assert!(described(&powers(512)).contains(": a graph; not one kernel, because it has no independent slices"));
+}

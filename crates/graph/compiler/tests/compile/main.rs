@@ -1,0 +1,57 @@
+//! The compiler's decisions, from StableHLO text and without a device.
+
+mod attention;
+mod cards;
+mod fusion;
+mod loops;
+mod memory;
+mod op_costs;
+mod overlap;
+mod partition;
+mod products;
+mod scans;
+mod simplify;
+mod sizes;
+
+use ferrox_device_model::Target;
+use ferrox_ir::Module;
+use ferrox_program::{Program, ThunkKind};
+
+/// `<4xf32>` stands for a tensor, and `s.` for `stablehlo.`.
+fn expanded(text: &str) -> String {
+    let text = text.replace("s.", "stablehlo.");
+    [" <", "(<"].iter().fold(text, |text, before| text.replace(before, &before.replace('<', "tensor<")))
+}
+
+/// `text` is a function's signature and body, before it is [`expanded`].
+fn module(text: &str) -> Module {
+    ferrox_stablehlo::read(format!("func.func @main{}", expanded(text)).as_bytes(), "test").unwrap()
+}
+
+fn after(pass: &str, text: &str) -> String {
+    ferrox_compiler::graph_after(pass, &module(text), &Target::h100()).unwrap().unwrap().to_string()
+}
+
+fn compile(text: &str) -> Program {
+    ferrox_compiler::compile(&module(text), &Target::h100()).unwrap()
+}
+
+/// The kinds of all thunks, each before its children.
+fn kinds(program: &Program) -> Vec<&'static str> {
+    let mut kinds = Vec::new();
+    program.root.for_all(&mut |thunk| {
+        kinds.push(match thunk.kind {
+            ThunkKind::Kernel(_) => "kernel",
+            ThunkKind::Gemm { .. } => "gemm",
+            ThunkKind::Copy { .. } => "copy",
+            ThunkKind::Repeat { .. } => "repeat",
+            ThunkKind::While { .. } => "while",
+            _ => "other",
+        });
+    });
+    kinds
+}
+
+fn arena_bytes(program: &Program) -> usize {
+    program.allocations.last().unwrap().bytes
+}

@@ -1,0 +1,60 @@
+//! Elimination with partial pivoting.
+
+use ferrox_ir::formula::{Expr, formula};
+use ferrox_ir::{ElementType, Method, Op};
+use smallvec::smallvec;
+
+use super::library;
+use super::matrix::{COLUMNS, Matrices, ROWS, repeat};
+use crate::Options;
+use crate::shorthand::scalar_region;
+
+/// Up to this many exchanges are written out.
+const UNROLLED: usize = 8;
+
+/// Both factors in one matrix, and a row of pivots.
+pub(super) fn factor<'a>(matrix: Expr<'a>, options: &Options) -> [Expr<'a>; 2] {
+    if let Some(routine) = library::choose(Method::Lu, matrix, options) {
+        let mut results = library::call(routine, &[matrix.transposed()]);
+        return [results.matrix(matrix.element().is_complex()), results.row(false) - 1];
+    }
+    let rank = matrix.shape()[ROWS].min(matrix.shape()[COLUMNS]);
+    repeat(rank, [matrix, matrix.filled(ElementType::I32, 1, rank, 0.0)], [], |step, [matrix, pivots], []| {
+        let (row, column, candidates) = (matrix.indices(ROWS), matrix.indices(COLUMNS), matrix.at(COLUMNS, step));
+        let size = candidates.im().map_or(candidates.re().abs(), |im| candidates.re().abs() + im.abs());
+        let chosen = row.ge(step).select(size, -1.0).greatest_at(ROWS);
+        let (leading, displaced) = (matrix.picked(ROWS, chosen), matrix.at(ROWS, step));
+        let exchanged = row.eq(step).select(leading, row.eq(chosen).select(displaced, matrix));
+        // A singular matrix has finite factors.
+        let pivot = leading.at(COLUMNS, step);
+        let multipliers = exchanged.at(COLUMNS, step) / pivot.ne(0).select(pivot, 1);
+        let eliminated = column.eq(step).select(multipliers, exchanged - multipliers * leading);
+        let matrix = (row.gt(step) & column.ge(step)).select(eliminated, exchanged);
+        [matrix, pivots.indices(COLUMNS).eq(step).select(chosen, pivots)]
+    })
+}
+
+/// Each position finds its row alone, by undoing the exchanges from the last to the first.
+pub(super) fn permutation(pivots: Expr<'_>, size: usize) -> Expr<'_> {
+    fn undo<'a>(position: Expr<'a>, step: Expr<'a>, pivot: Expr<'a>) -> Expr<'a> {
+        position.eq(step).select(pivot, position.eq(pivot).select(step, position))
+    }
+    let [batch, _, count] = pivots.shape();
+    let positions = pivots.filled(ElementType::I32, 1, size, 0.0) + pivots.counting(COLUMNS, size);
+    if count <= UNROLLED {
+        return (0..count).rev().fold(positions, |positions, step| {
+            undo(positions, positions.like(step as f64), pivots.part(COLUMNS, step, step + 1))
+        });
+    }
+    let pivots = pivots.build(|b| b.op(Op::Reverse(smallvec![COLUMNS]), &[pivots.value()])).transposed();
+    let zeros = pivots.filled(ElementType::I32, count, size, 0.0);
+    let steps = zeros + (count - 1) - pivots.indices(ROWS);
+    let [steps, pivots] = [steps, zeros + pivots].map(|array| array.reshaped(&[batch * count, size]));
+    let (positions, starts) = (positions.reshaped(&[batch, size]), (zeros.indices(0) * count).reshaped(&[batch]));
+    // A fold has as many accumulators as inputs, so the second only comes along.
+    let body = scalar_region(&[ElementType::I32; 4], |b, values| {
+        smallvec![formula(b, [values[0], values[2], values[3]], |[at, step, pivot]| undo(at, step, pivot)), values[1]]
+    });
+    let operands = [positions, positions, steps, pivots, starts, starts + count].map(Expr::value);
+    positions.build(|b| b.push(Op::SegmentedReduce(body), &operands)[0])
+}

@@ -1,0 +1,122 @@
+//! The reference evaluator: the tests' oracle, and constant folding.
+//!
+//! Every op rounds to its element type, and ops that move elements keep their bits. Within one op, float sums and
+//! products are accumulated in f64.
+
+mod array;
+mod complex;
+mod elementwise;
+mod fft;
+mod linalg;
+mod movement;
+mod number;
+mod products;
+mod random;
+mod regions;
+
+use cranelift_entity::EntityRef;
+use ferrox_ir::{Graph, Literal, Op, TensorType};
+use itertools::Itertools;
+
+/// Why a graph has no value.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum EvalError {
+    #[error("{0} takes its value from outside the graph, so it cannot be evaluated")]
+    External(&'static str),
+    #[error("the graph takes ({expected}), but was given ({given})")]
+    Arguments { expected: String, given: String },
+}
+
+/// The results of `graph` for `arguments`.
+pub fn evaluate(graph: &Graph, arguments: &[Literal]) -> Result<Vec<Literal>, EvalError> {
+    let (mut expected, mut given) =
+        (graph.parameters().iter().map(|&p| graph.ty(p)), arguments.iter().map(Literal::ty));
+    if !expected.clone().eq(given.clone()) {
+        return Err(EvalError::Arguments { expected: expected.join(", "), given: given.join(", ") });
+    }
+
+    let mut uses_left = graph.use_counts();
+    let mut values: Vec<Option<Literal>> = Vec::with_capacity(graph.value_count());
+    let mut consume = |values: &mut [Option<Literal>], value| {
+        uses_left[value] -= 1;
+        let slot = &mut values[EntityRef::index(value)];
+        if uses_left[value] == 0 { slot.take() } else { slot.clone() }.expect("a value lives until its last use")
+    };
+    for (_, node) in graph.nodes() {
+        if let Op::Parameter(index, _) = node.op {
+            values.push(Some(arguments[index].clone()));
+            continue;
+        }
+        let operands = node.operands.iter().map(|&operand| consume(&mut values, operand)).collect_vec();
+        let types = node.results().map(|result| graph.ty(result).clone()).collect_vec();
+        values.extend(evaluate_op(&node.op, &operands, &types)?.into_iter().map(Some));
+    }
+    Ok(graph.results().iter().map(|&result| consume(&mut values, result)).collect())
+}
+
+/// The results of one well-typed op, whose types are `results`.
+pub fn evaluate_op(op: &Op, operands: &[Literal], results: &[TensorType]) -> Result<Vec<Literal>, EvalError> {
+    Ok(match op {
+        Op::Parameter(..) | Op::Shard(_) | Op::Manual { .. } | Op::Send { .. } | Op::Recv { .. } => {
+            return Err(EvalError::External(op.name()));
+        }
+        Op::Attention(_) | Op::Linalg(_) | Op::Routine(_) | Op::Part(_) | Op::Slices { .. } => {
+            return Err(EvalError::External(op.name()));
+        }
+        Op::Constant(literal) => vec![literal.clone()],
+        Op::Barrier => operands.to_vec(),
+        Op::AfterAll | Op::Undefined(_) => vec![Literal::new(results[0].clone(), vec![0; results[0].bytes()])],
+        Op::Fusion(body) => evaluate(body, operands)?,
+        Op::Batch { count, body } => {
+            let each = body.parameters().len();
+            let results = (0..*count).map(|index| evaluate(body, &operands[index * each..][..each]));
+            results.collect::<Result<Vec<_>, _>>()?.concat()
+        }
+        Op::Case(branches) => {
+            let index = usize::try_from(operands[0].integer_at(0)).unwrap_or(usize::MAX);
+            evaluate(&branches[index.min(branches.len() - 1)], &operands[1..])?
+        }
+        Op::Repeat { count, body } => {
+            let mut state = operands.to_vec();
+            for _ in 0..*count {
+                let carries = evaluate(body, &state)?;
+                state.splice(..carries.len(), carries);
+            }
+            state.truncate(results.len());
+            state
+        }
+        Op::While { condition, body } => {
+            let mut state = operands.to_vec();
+            while evaluate(condition, &state)?[0].bits_at(0) != 0 {
+                let carries = evaluate(body, &state)?;
+                state.splice(..carries.len(), carries);
+            }
+            state.truncate(results.len());
+            state
+        }
+
+        Op::Reduce { axes, body } => regions::reduce(axes, body, operands, results),
+        Op::ReduceWindow { window, body } => regions::reduce_window(window, body, operands, results),
+        Op::SelectAndScatter { window, select, scatter } => {
+            vec![regions::select_and_scatter(window, select, scatter, operands)]
+        }
+        Op::Scatter { indexing, body, .. } => regions::scatter(indexing, body, operands),
+        Op::Update(body) => regions::update(body, operands),
+        Op::SegmentedReduce(body) => regions::segmented_reduce(body, operands),
+        Op::Sort { axis, comparator } => regions::sort(*axis, comparator, operands),
+        Op::TopK(k) => regions::top_k(*k, &operands[0], results),
+
+        Op::Dot(spec) => vec![products::dot(spec, operands, &results[0])],
+        Op::Gemm { transpose_lhs, transpose_rhs, .. } => {
+            vec![products::gemm(*transpose_lhs, *transpose_rhs, operands, &results[0])]
+        }
+        Op::Convolution(spec) => vec![products::convolution(spec, operands, &results[0])],
+        Op::Fft { kind, lengths } => vec![fft::fft(*kind, lengths, &operands[0], &results[0])],
+        Op::Cholesky { lower } => vec![linalg::cholesky(*lower, &operands[0])],
+        Op::TriangularSolve(solve) => vec![linalg::triangular_solve(solve, &operands[0], &operands[1])],
+        Op::RngBits { algorithm, ty } => random::bits(*algorithm, &operands[0], ty),
+
+        _ if op.is_elementwise() => vec![elementwise::map(op, operands, &results[0])],
+        _ => vec![movement::evaluate(op, operands, &results[0])],
+    })
+}

@@ -1,0 +1,52 @@
+//! The graph IR: types, ops, source locations, verifier and printer.
+//!
+//! A [`Graph`] is immutable and in topological order. A pass makes a new one through a [`Builder`], which infers
+//! types and interns nodes, so an ill-typed or duplicate node never arises. Regions capture nothing: what a loop
+//! or a branch reads from outside is one of its operands.
+
+mod attention;
+mod attributes;
+mod axes;
+mod batching;
+mod builder;
+mod collective;
+mod correlation;
+mod float;
+pub mod formula;
+mod graph;
+mod infer;
+mod literal;
+mod location;
+mod monoid;
+mod op;
+mod print;
+mod regroup;
+mod rewrite;
+mod routine;
+mod sharding;
+mod shorthand;
+mod slicing;
+mod types;
+mod verify;
+
+pub use attention::{Attention, AttentionInput, AttentionOutput, Matrix, Role, Scale};
+pub use attributes::*;
+pub use axes::{inverse_permutation, other_axes, row_major_strides};
+pub use batching::{Batching, after_batch_axis, with_batch_axis};
+pub use builder::{Builder, region};
+pub use collective::{Collective, Exchange, are_groups};
+pub use correlation::{Correlation, Sought};
+pub use float::{FloatFormat, NonFinite};
+pub use graph::{Donation, Graph, Module, Node, NodeId, Region, Value, Values};
+pub use infer::TypeError;
+pub use literal::Literal;
+pub use location::Location;
+pub use monoid::Monoid;
+pub use op::Op;
+pub use regroup::regroup;
+pub use rewrite::{rewrite, rewrite_graph};
+pub use routine::*;
+pub use sharding::{Manual, MeshAxis, PartitionSpec, Partitioning, Sharding};
+pub use slicing::Slicing;
+pub use types::{Dims, ElementKind, ElementType, MAX_ELEMENTS, MAX_RANK, TensorType};
+pub use verify::verify;

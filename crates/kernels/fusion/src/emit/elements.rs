@@ -1,0 +1,253 @@
+//! The value of any element of any node, computed on demand and at most once in a scope.
+
+use ferrox_ir::{BinaryOp, ElementType, Graph, Monoid, Node, NodeId, Op, Value};
+use ferrox_kernel_ir::{Binary, Comparison, Reg, Regs, Type};
+use itertools::{Itertools, iproduct};
+use num_integer::Integer;
+use smallvec::{SmallVec, smallvec};
+
+use super::Emitter;
+use super::memory::Place;
+use crate::access::Choice;
+use crate::group::{FOLDED_TOGETHER, UNROLLED, reduced_extent, strip_reshapes};
+use crate::index::Index;
+
+/// Up to this many alternatives are all computed and one is selected, which keeps loads wide and in flight together.
+const MOST_SELECTED: usize = 4;
+
+impl Emitter<'_> {
+    pub(super) fn element(&mut self, value: Value, index: Index) -> Reg {
+        if let Some(&reg) = self.elements.get(&(value, index)).filter(|&&reg| self.b.is_visible(reg)) {
+            return reg;
+        }
+        let (graph, node) = (self.graph, self.graph.producer(value));
+        let reg = match &node.op {
+            _ if self.places.contains_key(&value) => match self.places[&value].clone() {
+                Place::Memory(memory) => return self.load(value, &memory, index),
+                Place::Registers(elements) => self.pick(index, |position| smallvec![elements[position]])[0],
+            },
+            Op::Constant(literal) => {
+                ferrox_elementwise::constant(&mut self.b, literal.ty().element, literal.bits_at(0) as u64)
+            }
+            Op::Iota { ty, axis } => {
+                let coordinate = self.indices.coordinate(index, &ty.dims, *axis);
+                let from = if self.index_type == Type::I32 { ElementType::I32 } else { ElementType::I64 };
+                let reg = self.register(coordinate);
+                if from == ty.element {
+                    reg
+                } else {
+                    ferrox_elementwise::lower(&mut self.b, &Op::Convert(ty.element), &[(from, reg)])
+                }
+            }
+            Op::DynamicSlice(_) | Op::Gather { .. } => {
+                let source = self.window_source(node, index);
+                self.element(node.operands[0], source)
+            }
+            Op::Pad(_) | Op::Concatenate(_) | Op::DynamicUpdateSlice => {
+                let starts =
+                    if node.op == Op::DynamicUpdateSlice { self.all_starts(node, index) } else { SmallVec::new() };
+                let choices = self.indices.choices(graph, node, index, &starts);
+                self.choose(&choices)
+            }
+            Op::Reduce { body, .. } => {
+                let results = self.reduction(graph.producer_id(value), body, index);
+                self.elements.extend(node.results().zip(&results).map(|(result, &reg)| ((result, index), reg)));
+                results[graph.result_index(value)]
+            }
+            Op::SegmentedReduce(body) => {
+                self.fold(node, body, index);
+                return self.elements[&(value, index)];
+            }
+            Op::Dot(_) => self.product_element(value, index),
+            op if op.is_view() => {
+                let source = self.indices.view_source(graph, node, index);
+                self.element(node.operands[0], source)
+            }
+            op => {
+                let operands: SmallVec<[_; 3]> =
+                    node.operands.iter().map(|&v| (graph.ty(v).element, self.element(v, index))).collect();
+                ferrox_elementwise::lower(&mut self.b, op, &operands)
+            }
+        };
+        self.elements.insert((value, index), reg);
+        reg
+    }
+
+    pub(super) fn all_elements(&mut self, values: &[Value], index: Index) -> Regs {
+        values.iter().map(|&value| self.element(value, index)).collect()
+    }
+
+    pub(super) fn window_source(&mut self, node: &Node, index: Index) -> Index {
+        let starts = self.all_starts(node, index);
+        self.indices.window_source(self.graph, node, index, &starts)
+    }
+
+    fn all_starts(&mut self, node: &Node, index: Index) -> SmallVec<[Index; 4]> {
+        self.indices.starts(self.graph, node, index).into_iter().map(|start| self.start(start)).collect()
+    }
+
+    fn choose(&mut self, choices: &[Choice]) -> Reg {
+        let (last, others) = choices.split_last().expect("there is always a last choice");
+        let mut result = self.element(last.value, last.index);
+        let variable = (choices.len() > MOST_SELECTED).then(|| self.b.variable(result));
+        for choice in others.iter().rev() {
+            let conditions = choice.conditions.iter().map(|&condition| self.holds(condition)).collect_vec();
+            let chosen =
+                conditions.into_iter().reduce(|a, b| self.b.and(a, b)).expect("only the last is unconditional");
+            if let Some(variable) = variable {
+                self.b.begin_if();
+                let element = self.element(choice.value, choice.index);
+                self.b.set(variable, element);
+                self.b.end_if(chosen);
+            } else {
+                let element = self.element(choice.value, choice.index);
+                result = self.b.select(chosen, element, result);
+            }
+        }
+        variable.map_or(result, |variable| self.b.get(variable))
+    }
+
+    fn reduction(&mut self, id: NodeId, body: &Graph, index: Index) -> Regs {
+        if let Some(in_row) = self.staged.get(&id).map(|rows| rows[self.current_row].clone()) {
+            let offset = self.indices.rem(index, in_row.len() as i64);
+            return self.pick(offset, |position| in_row[position].clone());
+        }
+        let (graph, node) = (self.graph, self.graph.node(id));
+        let extent = reduced_extent(graph, node);
+        let accumulate = |emitter: &mut Self, total: Regs, position: Index| {
+            let source = emitter.indices.reduction_source(graph, node, index, position);
+            emitter.accumulate(node, body, total, source)
+        };
+        let (total, done) = if extent > UNROLLED {
+            const UNROLL: usize = 4;
+            let (start, end, initial) = (self.integer(0), self.integer(extent / UNROLL), self.initial_values(node));
+            let total = self.carrying_loop(start, end, extent / UNROLL, initial, |emitter, total, trip| {
+                let first = emitter.indices.join(trip, UNROLL, Index::constant(0));
+                (0..UNROLL as i64).fold(total, |total, offset| accumulate(emitter, total, first.plus(offset)))
+            });
+            (total, extent - extent % UNROLL)
+        } else if Monoid::of(body).is_some() {
+            // A monoid's initial value is its identity, which the first element makes unnecessary.
+            let source = self.indices.reduction_source(graph, node, index, Index::constant(0));
+            (self.all_elements(&node.operands[..1], source), 1)
+        } else {
+            (self.initial_values(node), 0)
+        };
+        (done..extent).fold(total, |total, position| accumulate(self, total, Index::constant(position as i64)))
+    }
+
+    /// The registers at `index` of a table of them.
+    fn pick(&mut self, index: Index, table: impl Fn(usize) -> Regs) -> Regs {
+        let ((least, greatest), index) = (self.indices.range(index), self.register(index));
+        (least + 1..=greatest).fold(table(least as usize), |earlier, position| {
+            let is_this = self.b.compare_with(Comparison::Eq, index, position);
+            self.select_all(is_this, &table(position as usize), &earlier)
+        })
+    }
+
+    /// Computes and remembers the elements at `index`, and at the neighbours that the thread will want next.
+    fn fold(&mut self, node: &Node, body: &Graph, index: Index) {
+        /// Rows that are loaded before any is combined, to overlap their latencies.
+        const UNROLL: usize = 4;
+        let count = node.results().len();
+        let (dims, length) = (&self.graph.ty(node.result()).dims, self.graph.ty(node.operands[count]).dims[0]);
+        let wanted = (self.schedule.jam * self.schedule.width).min(FOLDED_TOGETHER);
+        let together = wanted.gcd(&dims[1]).gcd(&(self.indices.step(index) as usize)) as i64;
+        let first = index.plus(-index.constant.rem_euclid(together));
+        let coordinates = self.indices.coordinates(first, dims);
+        let initial =
+            (0..together).flat_map(|offset| self.all_elements(&node.operands[..count], first.plus(offset))).collect();
+        let [start, end] = [0, 1].map(|bound| {
+            let bound = self.element(node.operands[2 * count + bound], coordinates[0]);
+            let bound = self.b.convert(bound, self.index_type, true);
+            self.b.binary_with(Binary::MinUnsigned, bound, length as i64)
+        });
+
+        let unroll = if !self.schedule.in_lockstep && length > 2 * dims[0] { UNROLL } else { 1 };
+        let (zero, rows, last) = (self.integer(0), self.b.sub(end, start), self.b.binary_with(Binary::Sub, end, 1));
+        let trips = self.b.binary_with(Binary::Add, rows, unroll as i64 - 1);
+        let trips = self.b.binary_with(Binary::ShiftRight, trips, unroll.ilog2().into());
+        // No trip is special, so the variable's range must never be a single value.
+        let totals = self.carrying_loop(zero, trips, length + 1, initial, |emitter, totals, trip| {
+            (0..unroll as i64).fold(totals, |totals, step| {
+                let offset = emitter.indices.join(trip, unroll, Index::constant(step));
+                let offset = emitter.register(offset);
+                let row = emitter.b.add(start, offset);
+                let exists =
+                    if step == 0 { emitter.b.truth(true) } else { emitter.b.compare(Comparison::Lt, row, end) };
+                let row = if step == 0 { row } else { emitter.b.min(row, last) };
+                let row = emitter.bind(row, length);
+                let source = emitter.indices.join(row, dims[1], coordinates[1]);
+                let next = |(total, offset): (&[Reg], i64)| {
+                    let elements = emitter.all_elements(&node.operands[count..2 * count], source.plus(offset));
+                    let combined = emitter.combine(body, total, &elements);
+                    emitter.select_all(exists, &combined, total)
+                };
+                totals.chunks(count).zip(0..).flat_map(next).collect()
+            })
+        });
+        let places = iproduct!(0..together, node.results()).map(|(offset, result)| (result, first.plus(offset)));
+        self.elements.extend(places.zip(totals));
+    }
+
+    /// Calls `body` for each of `trips` trips: directly if there is one, and otherwise in a loop.
+    pub(super) fn repeat(
+        &mut self,
+        trips: usize,
+        initial: Regs,
+        body: impl FnOnce(&mut Self, Regs, Index) -> Regs,
+    ) -> Regs {
+        if trips == 1 {
+            return body(self, initial, Index::constant(0));
+        }
+        let (start, end) = (self.integer(0), self.integer(trips));
+        self.carrying_loop(start, end, trips, initial, body)
+    }
+
+    /// A loop over `start..end`, within `0..extent`, that passes values from each iteration to the next.
+    pub(super) fn carrying_loop(
+        &mut self,
+        start: Reg,
+        end: Reg,
+        extent: usize,
+        initial: Regs,
+        body: impl FnOnce(&mut Self, Regs, Index) -> Regs,
+    ) -> Regs {
+        let variables = initial.into_iter().map(|value| self.b.variable(value)).collect_vec();
+        let (counter, position) = self.b.begin_range(start, end);
+        let position = self.bind(position, extent);
+        let carried = variables.iter().map(|&variable| self.b.get(variable)).collect();
+        let next = body(self, carried, position);
+        variables.iter().zip(next).for_each(|(&variable, value)| self.b.set(variable, value));
+        self.b.end_range(counter, 1);
+        variables.into_iter().map(|variable| self.b.get(variable)).collect()
+    }
+
+    pub(super) fn initial_values(&mut self, reduction: &Node) -> Regs {
+        self.all_elements(&reduction.operands[reduction.results().len()..], Index::constant(0))
+    }
+
+    /// Combines a reduction's inputs at `source` into `total`. A sum of products uses fused multiply-adds.
+    pub(super) fn accumulate(&mut self, reduction: &Node, body: &Graph, total: Regs, source: Index) -> Regs {
+        let inputs = &reduction.operands[..reduction.results().len()];
+        let summand = strip_reshapes(self.graph, inputs[0]);
+        let product = self.graph.producer(summand);
+        if product.op == Op::Binary(BinaryOp::Mul)
+            && !self.places.contains_key(&summand)
+            && let Some(Monoid { op: BinaryOp::Add, element: ElementType::F32 | ElementType::F64 }) = Monoid::of(body)
+        {
+            let factors = self.all_elements(&product.operands, source);
+            return [self.b.fma(factors[0], factors[1], total[0])].into_iter().collect();
+        }
+        let elements = self.all_elements(inputs, source);
+        self.combine(body, &total, &elements)
+    }
+
+    pub(super) fn combine(&mut self, body: &Graph, earlier: &[Reg], later: &[Reg]) -> Regs {
+        ferrox_elementwise::apply(&mut self.b, body, &[earlier, later].concat())
+    }
+
+    pub(super) fn select_all(&mut self, condition: Reg, on_true: &[Reg], on_false: &[Reg]) -> Regs {
+        on_true.iter().zip(on_false).map(|(&a, &b)| self.b.select(condition, a, b)).collect()
+    }
+}

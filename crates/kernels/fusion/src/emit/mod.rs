@@ -1,0 +1,222 @@
+//! Turns a fusion into a kernel, as its plan says.
+
+mod elements;
+mod memory;
+mod outputs;
+mod rows;
+mod slices;
+mod stages;
+mod threads;
+mod tiles;
+
+use std::mem::{replace, take};
+
+use ferrox_device_model::Target;
+use ferrox_ir::{Graph, Node, NodeId, Op, Value};
+use ferrox_kernel_ir::{Access, Array, Builder, Kernel, Reg, Regs, Type};
+use itertools::Itertools;
+use rustc_hash::FxHashMap;
+
+use self::memory::{Memory, Place};
+use self::rows::KeptRow;
+pub use self::slices::{IN_REGISTERS, REPLICATED, emit_slices, is_updated_in_place};
+use crate::access::Start;
+use crate::cost::Estimate;
+use crate::group::{Group, in_place_targets, strip_reshapes};
+use crate::index::{Index, Indices, TermsId};
+use crate::plan::{Layout, Plan, plan};
+use crate::schedule::{BUSY_THREADS, Schedule};
+
+/// A longer kernel would not notice the half microsecond that an early start saves.
+const EARLY_START_SECONDS: f64 = 40e-6;
+/// After a longer kernel, the next loses more by crowding its blocks into what room is left than it gains by its start.
+const SHORT_RUNNING_SECONDS: f64 = 9e-6;
+/// Sums of indices overshoot before they are clamped, so 32 bits must hold more than the largest array.
+const MOST_NARROW_INDEX: usize = 3 << 29;
+
+/// The kernel of a fusion. Its buffers are the fusion's operands and then its results.
+pub struct FusedKernel {
+    pub kernel: Kernel,
+    pub blocks: u32,
+    pub estimate: Option<Estimate>,
+    /// For each result, how it may share memory with the operands.
+    pub sharing: Vec<Sharing>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    /// The result may take the memory of any one of these operands.
+    Optional(Vec<usize>),
+    /// Only part of the result is written: its memory must be that operand's, or start as a copy of it.
+    InPlace(usize),
+}
+
+struct Emitter<'a> {
+    graph: &'a Graph,
+    schedule: Schedule,
+    b: Builder,
+    indices: Indices,
+    index_type: Type,
+    /// Where the graph's parameters are, and whichever other values have been stored.
+    places: FxHashMap<Value, Place>,
+    /// The array of each of a fusion's results.
+    outputs: Vec<Array>,
+    /// The register of each index variable.
+    variables: Vec<Reg>,
+    sums: FxHashMap<TermsId, Reg>,
+    elements: FxHashMap<(Value, Index), Reg>,
+    starts: FxHashMap<Start, (Index, Reg)>,
+    /// The results of staged reductions: for each of the thread's rows, each element in the row, each result.
+    staged: FxHashMap<NodeId, Vec<Vec<Regs>>>,
+    /// The elements of products that the element being computed may use.
+    at_hand: Vec<(Value, Index, Reg)>,
+    kept: Vec<KeptRow>,
+    /// The thread's rows, and which of them the element being computed belongs to.
+    rows: Vec<Index>,
+    current_row: usize,
+    lane: Index,
+    slot: Index,
+    /// False in a thread that only repeats the last row.
+    has_rows: Reg,
+}
+
+/// `None` if the fusion has no plan; the fuser only makes fusions that do.
+///
+/// A short-running kernel may take up to `spare_seconds` longer, in order to differ only in constants from that of other sizes.
+pub fn emit(fusion: &Graph, target: &Target, spare_seconds: f64) -> Option<FusedKernel> {
+    let is_input = |value| matches!(fusion.producer(value).op, Op::Parameter(..));
+    let group = Group { graph: fusion, outputs: fusion.results(), is_input: &is_input };
+    let mut plan = plan(group, target)?;
+    if spare_seconds > 0.0 {
+        plan.generalise(group, (plan.estimate.seconds + spare_seconds).min(SHORT_RUNNING_SECONDS), target);
+    }
+    let sharing = (0..fusion.results().len()).map(|output| sharing(fusion, &mut plan, output)).collect_vec();
+
+    let (blocks, threads) = plan.launch();
+    let mut b = Builder::new(kernel_name(fusion), threads as u32, target.is_gpu());
+    let storage = |value| ferrox_elementwise::storage(fusion.ty(value).element);
+    let inputs = fusion.parameters().iter().enumerate().map(|(position, &input)| {
+        let overwritten = sharing.iter().any(|sharing| sharing.operands().contains(&position));
+        let array = b.buffer(storage(input), if overwritten { Access::ReadWrite } else { Access::Read });
+        (input, Place::Memory(Memory::dense(array, fusion.ty(input).count())))
+    });
+    let places = inputs.collect();
+    let outputs = fusion.results().iter().map(|&output| b.buffer(storage(output), Access::ReadWrite)).collect();
+    let mut emitter =
+        Emitter { places, outputs, ..Emitter::new(fusion, b, greatest_index(fusion) > MOST_NARROW_INDEX, target) };
+    match &plan.layout {
+        Layout::Rows { schedule, kept } => {
+            (emitter.schedule, emitter.kept) = (*schedule, kept.iter().copied().map(KeptRow::new).collect());
+            emitter.kernel(&plan.survey);
+        }
+        Layout::Tiles(products, tiling) => emitter.tile_kernel(&plan.survey, products, tiling),
+    }
+    let [starts_early, is_short_running] =
+        [EARLY_START_SECONDS, SHORT_RUNNING_SECONDS].map(|most| plan.estimate.seconds < most);
+    let mut kernel = Kernel { starts_early, is_short_running, ..emitter.b.finish() };
+    if target.is_gpu() && blocks * threads <= target.processors * BUSY_THREADS {
+        kernel.advance_loads();
+    }
+    Some(FusedKernel { kernel, blocks: blocks as u32, estimate: Some(plan.estimate), sharing })
+}
+
+/// What the emitter knows of the values of one graph.
+struct Scope<'a> {
+    graph: &'a Graph,
+    places: FxHashMap<Value, Place>,
+    elements: FxHashMap<(Value, Index), Reg>,
+    starts: FxHashMap<Start, (Index, Reg)>,
+}
+
+impl<'a> Emitter<'a> {
+    /// Until it is given another schedule, each thread computes its elements alone and one at a time.
+    fn new(graph: &'a Graph, mut b: Builder, has_large_arrays: bool, target: &Target) -> Self {
+        Self {
+            graph,
+            schedule: Schedule::plain(1, target),
+            has_rows: b.truth(true),
+            b,
+            indices: Indices::new(),
+            index_type: if has_large_arrays { Type::I64 } else { Type::I32 },
+            places: FxHashMap::default(),
+            outputs: Vec::new(),
+            variables: Vec::new(),
+            sums: FxHashMap::default(),
+            elements: FxHashMap::default(),
+            starts: FxHashMap::default(),
+            staged: FxHashMap::default(),
+            at_hand: Vec::new(),
+            kept: Vec::new(),
+            rows: Vec::new(),
+            current_row: 0,
+            lane: Index::constant(0),
+            slot: Index::constant(0),
+        }
+    }
+
+    /// Turns to a region, and returns the scope to go back to.
+    fn enter(&mut self, region: &'a Graph, arguments: Vec<Place>) -> Scope<'a> {
+        Scope {
+            graph: replace(&mut self.graph, region),
+            places: replace(&mut self.places, region.parameters().iter().copied().zip(arguments).collect()),
+            elements: take(&mut self.elements),
+            starts: take(&mut self.starts),
+        }
+    }
+
+    fn leave(&mut self, outside: Scope<'a>) {
+        Scope { graph: self.graph, places: self.places, elements: self.elements, starts: self.starts } = outside;
+    }
+}
+
+impl Sharing {
+    pub fn operands(&self) -> &[usize] {
+        match self {
+            Self::Optional(operands) => operands,
+            Self::InPlace(operand) => std::slice::from_ref(operand),
+        }
+    }
+}
+
+/// How far the indices of a graph and its regions reach. A pad may spread its operand over far more than it then keeps.
+fn greatest_index(graph: &Graph) -> usize {
+    let of = |node: &Node| {
+        let padding = if let Op::Pad(axes) = &node.op { &axes[..] } else { &[] };
+        let spread = padding.iter().enumerate().map(|(axis, padding)| {
+            graph.ty(node.operands[0]).dims[axis] * (padding.interior + 1) + padding.low.unsigned_abs() as usize
+        });
+        let inner = node.op.regions().into_iter().map(|region| greatest_index(region));
+        node.results().map(|result| graph.ty(result).count()).chain(spread).chain(inner).max()
+    };
+    graph.nodes().filter_map(|(_, node)| of(node)).max().unwrap_or(0)
+}
+
+fn sharing(fusion: &Graph, plan: &mut Plan, position: usize) -> Sharing {
+    let output = fusion.results()[position];
+    let mut inputs = fusion.parameters().iter().copied();
+    if let Some(&target) = in_place_targets(fusion, fusion.producer(output)).get(fusion.result_index(output)) {
+        let target = strip_reshapes(fusion, target);
+        return Sharing::InPlace(
+            inputs.position(|input| input == target).expect("the plan found the target to be an input"),
+        );
+    }
+    let shape = |value| (fusion.ty(value).count(), fusion.ty(value).element.bytes());
+    Sharing::Optional(
+        inputs.positions(|input| shape(input) == shape(output) && plan.may_overwrite(position, input)).collect(),
+    )
+}
+
+/// The most telling ops of the fusion, such as `reduce_exponential_divide`.
+fn kernel_name(fusion: &Graph) -> String {
+    let interest = |op: &Op| match op {
+        Op::Parameter(..) | Op::Constant(_) | Op::Reshape(_) | Op::Broadcast { .. } => 0,
+        Op::Dot(_) => 5,
+        Op::Unary(_) => 3,
+        Op::Binary(_) | Op::Fma => 2,
+        _ if op.is_elementwise() => 1,
+        _ => 4,
+    };
+    let ops = fusion.nodes().map(|(_, node)| &node.op).sorted_by_key(|op| -interest(op));
+    let telling = ops.filter(|op| interest(op) > 0).map(|op| op.name().replace('-', "")).unique().take(3).join("_");
+    format!("{}_kernel", if telling.is_empty() { "broadcast" } else { &telling })
+}

@@ -1,0 +1,196 @@
+//! The outline of a kernel: which rows and columns each thread takes, and in what order things happen.
+
+use ferrox_kernel_ir::{Binary, Comparison, Reg, Regs};
+use itertools::Itertools;
+
+use super::Emitter;
+use super::memory::{Memory, Place};
+use crate::access::Within;
+use crate::index::Index;
+use crate::survey::Survey;
+
+/// Neighbouring columns that a lane takes together.
+pub(super) struct Chunk {
+    pub columns: Vec<Index>,
+    /// False where the chunk is past the end of the row, and only repeats an earlier one.
+    pub exists: Reg,
+    /// Which of the row's chunks it is, counting on past the end.
+    pub position: Index,
+}
+
+impl Emitter<'_> {
+    pub(super) fn kernel(&mut self, survey: &Survey) {
+        let schedule = self.schedule;
+        let (thread, block) = (self.b.thread(), self.b.block());
+        let blocks = schedule.blocks().max(if schedule.is_general && schedule.slots > 1 { 2 } else { 1 });
+        let (thread, block) = (self.bind(thread, schedule.threads()), self.bind(block, blocks));
+        let minor = if schedule.rows_fastest { schedule.slots } else { schedule.lanes } as i64;
+        let (slow, fast) = (self.indices.div(thread, minor), self.indices.rem(thread, minor));
+        (self.slot, self.lane) = if schedule.rows_fastest { (fast, slow) } else { (slow, fast) };
+
+        // A lone block stores last, so that its outputs may overwrite its inputs.
+        let short = if schedule.is_single_phase() {
+            self.short_outputs(survey, thread)
+        } else {
+            self.store_short_outputs_in_first_block(survey, thread, block);
+            Vec::new()
+        };
+        let sums = self.initial_column_sums(survey);
+        let turns = schedule.groups().div_ceil(schedule.slots);
+        let sums = if schedule.rounds > 1 {
+            let first = self.indices.join(block, schedule.rounds, Index::constant(0));
+            let first = self.register(first);
+            let end = self.b.binary_with(Binary::Add, first, schedule.rounds as i64);
+            let end = self.b.binary_with(Binary::Min, end, turns as i64);
+            self.carrying_loop(first, end, turns, sums, |emitter, sums, turn| {
+                // Column sums take so many registers that few warps are left to hide the wait for memory.
+                emitter.prefetch_row(survey, turn.plus(1));
+                emitter.turn(survey, turn, sums)
+            })
+        } else {
+            self.turn(survey, block, sums)
+        };
+        self.store_column_sums(survey, block, sums);
+        short.into_iter().for_each(|stores| self.flush(stores));
+    }
+
+    /// Brings a row of each input that is laid out in rows into the cache.
+    fn prefetch_row(&mut self, survey: &Survey, row: Index) {
+        /// The rows that all blocks have in hand must fit in the cache together.
+        const MOST_BYTES: usize = 128 << 10;
+        if self.schedule.lanes == 1
+            || self.schedule.rows_fastest
+            || self.schedule.is_general
+            || self.schedule.in_lockstep
+        {
+            return;
+        }
+        let (graph, row) = (self.graph, self.indices.confine(row, survey.rows));
+        for load in survey.loads.iter().filter(|load| load.column_stride == 1.0).unique_by(|load| load.value) {
+            let extent = load.frequency.per_row as usize;
+            if let Place::Memory(Memory { array, .. }) = self.places[&load.value]
+                && survey.extents().contains(&extent)
+                && extent * load.element_bytes <= MOST_BYTES
+                && load.row_stride == extent as f64
+                && graph.ty(load.value).count() == survey.rows * extent
+            {
+                self.over_columns(extent, Regs::new(), |emitter, nothing, chunks| {
+                    for chunk in chunks {
+                        let index = emitter.indices.join(row, extent, chunk.columns[0]);
+                        let address = emitter.address(array, index);
+                        emitter.b.prefetch(address);
+                    }
+                    nothing
+                });
+            }
+        }
+    }
+
+    /// Gives each of the block's slots a group of rows.
+    fn turn(&mut self, survey: &Survey, turn: Index, sums: Regs) -> Regs {
+        let group = self.indices.join(turn, self.schedule.slots, self.slot);
+        if self.schedule.has_spare_threads() {
+            let group = self.register(group);
+            self.round_with_spare_threads(survey, group);
+            return sums;
+        }
+        // Lanes are known to be neighbours, or to agree, only while the slot is a term of its own.
+        if self.schedule.in_lockstep || self.schedule.rounds > 1 {
+            return self.round(survey, group, sums);
+        }
+        let group = self.register(group);
+        let group = self.bind(group, self.schedule.groups());
+        self.round(survey, group, sums)
+    }
+
+    fn round_with_spare_threads(&mut self, survey: &Survey, group: Reg) {
+        let groups = self.schedule.groups();
+        let exists = self.b.compare_with(Comparison::Lt, group, groups as i64);
+        if self.schedule.skips_spare_threads() {
+            self.b.begin_if();
+            let group = self.bind(group, groups);
+            self.round(survey, group, Regs::new());
+            self.b.end_if(exists);
+        } else {
+            self.has_rows = exists;
+            let group = self.b.binary_with(Binary::Min, group, groups as i64 - 1);
+            let group = self.bind(group, groups);
+            self.round(survey, group, Regs::new());
+        }
+    }
+
+    /// All the work of one group of rows. Returns the updated column sums.
+    fn round(&mut self, survey: &Survey, group: Index, sums: Regs) -> Regs {
+        self.rows = self.rows_of(group);
+        // The first pass over a long row has little to compute, and would wait for memory on each trip.
+        if survey.passes() > 1 && survey.extents().any(|extent| self.schedule.trips(extent) > 1) {
+            self.prefetch_row(survey, self.rows[0]);
+        }
+        for stage in 1..=survey.stages() {
+            self.stage(survey, stage);
+        }
+        let narrow = self.narrow_outputs(survey);
+        let sums = self.add_to_column_sums(survey, sums);
+        self.wide_outputs(survey);
+        self.scatter_outputs(survey);
+        // A later stage's barrier keeps the next round from overwriting the partial results of an earlier one.
+        let reuses_partials = self.schedule.rounds > 1 && survey.stages() == 1;
+        if self.schedule.threads() > 1 && (self.schedule.is_single_phase() || reuses_partials) {
+            self.b.barrier();
+        }
+        self.flush(narrow);
+        sums
+    }
+
+    fn rows_of(&mut self, group: Index) -> Vec<Index> {
+        let (rows, jam) = (self.schedule.rows, self.schedule.jam);
+        let Some(tile) = self.schedule.tile else {
+            let first = self.indices.join(group, jam, Index::constant(0));
+            return (0..jam as i64).map(|offset| first.plus(offset)).collect();
+        };
+        let (across, down) = (tile.stride / jam, tile.extent / tile.height);
+        let [patch_across, patch_down] = tile.patch;
+        let axes = [
+            (rows / (tile.stride * tile.extent), tile.stride * tile.extent),
+            (down / patch_down, tile.stride * tile.height * patch_down),
+            (across / patch_across, jam * patch_across),
+            (patch_down, tile.stride * tile.height),
+            (patch_across, jam),
+        ];
+        let first = self.indices.strided(group, axes.map(|(size, stride)| (size, stride as i64)));
+        (0..tile.height * jam).map(|offset| first.plus((offset / jam * tile.stride + offset % jam) as i64)).collect()
+    }
+
+    /// Calls `body` with the lane's chunks of `extent` columns: once, or in each iteration of a loop.
+    pub(super) fn over_columns(
+        &mut self,
+        extent: usize,
+        carried: Regs,
+        body: impl FnOnce(&mut Self, Regs, &[Chunk]) -> Regs,
+    ) -> Regs {
+        self.repeat(self.schedule.trips(extent), carried, |emitter, carried, trip| {
+            let chunks = emitter.chunks(extent, trip);
+            emitter.recall_rows(extent, &chunks);
+            let carried = body(emitter, carried, &chunks);
+            emitter.keep_rows(extent, &chunks);
+            carried
+        })
+    }
+
+    pub(super) fn chunks(&mut self, extent: usize, trip: Index) -> Vec<Chunk> {
+        let (lanes, width, unroll) = (self.schedule.lanes, self.schedule.width, self.schedule.unroll);
+        let size = extent / width;
+        let first = self.indices.join(trip, lanes * unroll, self.lane);
+        let chunk = |step: usize| {
+            let index = first.plus((step * lanes) as i64);
+            let inside = self.indices.confine(index, size);
+            let start = self.indices.join(inside, width, Index::constant(0));
+            Chunk {
+                columns: (0..width as i64).map(|offset| start.plus(offset)).collect(),
+                exists: self.holds(Within { index, size }),
+                position: index,
+            }
+        };
+        (0..unroll.min(size.div_ceil(lanes))).map(chunk).collect()
+    }
+}

@@ -1,0 +1,95 @@
+//! The ops that one kernel would compute.
+
+use ferrox_ir::{Graph, Node, NodeId, Op, Value};
+use rustc_hash::FxHashSet;
+
+/// Reductions and rows of up to this many elements are unrolled within one thread.
+pub const UNROLLED: usize = 8;
+
+/// Neighbouring columns of a segment that share one loop, and so its loads of indices.
+pub const FOLDED_TOGETHER: usize = 4;
+
+/// Part of a graph: whatever lies between some outputs and the nearest values that are in memory.
+#[derive(Clone, Copy)]
+pub struct Group<'a> {
+    pub graph: &'a Graph,
+    pub outputs: &'a [Value],
+    pub is_input: &'a dyn Fn(Value) -> bool,
+}
+
+impl Group<'_> {
+    /// The nodes in no particular order, and the inputs.
+    pub fn contents(&self) -> (Vec<NodeId>, Vec<Value>) {
+        let (mut nodes, mut inputs) = (Vec::new(), Vec::new());
+        let (mut seen, mut pending) = (FxHashSet::default(), self.outputs.to_vec());
+        while let Some(value) = pending.pop() {
+            let node = self.graph.producer(value);
+            if (self.is_input)(value) {
+                inputs.extend(seen.insert(value).then_some(value));
+            } else if seen.insert(node.result()) {
+                nodes.push(self.graph.producer_id(value));
+                pending.extend(&node.operands);
+            }
+        }
+        (nodes, inputs)
+    }
+}
+
+/// Whether a kernel can compute the node's elements. Constant arrays are read from memory.
+pub fn is_fusible(op: &Op) -> bool {
+    match op {
+        Op::Constant(literal) => literal.ty().rank() == 0,
+        Op::Iota { .. } | Op::Pad(_) | Op::Concatenate(_) | Op::Gather { .. } => true,
+        Op::DynamicSlice(_) | Op::DynamicUpdateSlice | Op::Update(_) => true,
+        Op::Reduce { .. } | Op::SegmentedReduce(_) | Op::Dot(_) => true,
+        _ => op.is_elementwise() || op.is_view(),
+    }
+}
+
+/// The operands whose memory the node's results take over, writing only what changes. Such a node is always an
+/// output of its kernel, and its targets are inputs.
+pub fn in_place_targets<'a>(graph: &Graph, node: &'a Node) -> &'a [Value] {
+    /// Rewriting a target this small costs no more than a launch, and lets the update fuse with its users.
+    const REWRITTEN: usize = 64;
+    match node.op {
+        Op::Update(_) => &node.operands[..node.results().len()],
+        Op::DynamicUpdateSlice if graph.ty(node.result()).count() > REWRITTEN => &node.operands[..1],
+        _ => &[],
+    }
+}
+
+/// `value`, and in turn each value whose memory the last takes over. For an op that is not a mere renaming, `updated`
+/// gives the operand that one of its results takes over, both by position.
+pub fn update_chain(
+    graph: &Graph,
+    value: Value,
+    updated: impl Fn(&Node, usize) -> Option<usize>,
+) -> impl Iterator<Item = Value> {
+    std::iter::successors(Some(value), move |&value| {
+        let (node, position) = (graph.producer(value), graph.result_index(value));
+        let is_renaming = matches!(node.op, Op::Reshape(_) | Op::Barrier);
+        Some(node.operands[if is_renaming { position } else { updated(node, position)? }])
+    })
+}
+
+/// The parameter in which that chain ends, if it does.
+pub fn updated_parameter(
+    graph: &Graph,
+    value: Value,
+    updated: impl Fn(&Node, usize) -> Option<usize>,
+) -> Option<usize> {
+    graph.parameter_position(update_chain(graph, value, updated).last()?)
+}
+
+/// The value whose memory `value` shares.
+pub fn strip_reshapes(graph: &Graph, mut value: Value) -> Value {
+    while let Node { op: Op::Reshape(_), operands, .. } = graph.producer(value) {
+        value = operands[0];
+    }
+    value
+}
+
+/// How many elements of its inputs a reduction combines into each result.
+pub fn reduced_extent(graph: &Graph, node: &Node) -> usize {
+    graph.ty(node.operands[0]).count() / graph.ty(node.result()).count()
+}

@@ -1,0 +1,184 @@
+//! The best way to run a group as one kernel.
+
+use ferrox_device_model::{Capability, Target};
+use ferrox_ir::{NodeId, Op, Value};
+use itertools::Itertools;
+use num_integer::Integer;
+
+use crate::cost::{Estimate, predict};
+use crate::group::{Group, UNROLLED, in_place_targets, reduced_extent, strip_reshapes};
+use crate::schedule::{MOST_SHARED_BYTES, Schedule, cpu};
+use crate::survey::{Domain, Products, Role, Survey, column_sum_shape, domain};
+use crate::tiling::MatmulTiling;
+
+/// Every GPU takes 4 KiB of kernel parameters.
+pub const MOST_BUFFERS: usize = 400;
+
+pub struct Plan {
+    pub estimate: Estimate,
+    /// The values that the kernel reads.
+    pub inputs: Vec<Value>,
+    pub(crate) survey: Survey,
+    pub(crate) layout: Layout,
+}
+
+/// How the work is given to blocks and threads.
+pub(crate) enum Layout {
+    Rows {
+        schedule: Schedule,
+        /// Values whose row one pass computes and later ones load.
+        kept: Vec<Value>,
+    },
+    /// For a group with products.
+    Tiles(Products, MatmulTiling),
+}
+
+/// `None` if no one kernel can compute the group.
+pub fn plan(group: Group, target: &Target) -> Option<Plan> {
+    let (nodes, inputs) = group.contents();
+    if inputs.len() + group.outputs.len() > MOST_BUFFERS {
+        return None;
+    }
+    let has_products = nodes.iter().any(|&id| matches!(group.graph.node(id).op, Op::Dot(_)));
+    let plans = match has_products {
+        true => Domain::candidates(group, &nodes)
+            .into_iter()
+            .find_map(|domain| plan_with_tiles(group, domain, target))
+            .into_iter()
+            .collect_vec(),
+        false => row_counts(group, &nodes, target)
+            .into_iter()
+            .filter_map(|rows| plan_with_rows(group, &nodes, rows, target))
+            .collect(),
+    };
+    let plans = plans.into_iter().filter_map(|mut plan| plan.updates_in_place(group).then_some(plan));
+    plans.min_by(|a, b| a.estimate.seconds.total_cmp(&b.estimate.seconds)).map(|plan| Plan { inputs, ..plan })
+}
+
+/// The numbers of rows worth trying: those that stage the largest reductions, and those that suit the outputs.
+fn row_counts(group: Group, nodes: &[NodeId], target: &Target) -> Vec<usize> {
+    let graph = group.graph;
+    let reductions = nodes.iter().map(|&id| graph.node(id)).filter(|node| matches!(node.op, Op::Reduce { .. }));
+    let largest_first = reductions
+        .filter(|node| reduced_extent(graph, node) > UNROLLED)
+        .map(|node| (graph.ty(node.operands[0]).count(), graph.ty(node.result())))
+        .sorted_by_key(|(work, result)| (std::cmp::Reverse(*work), result.count(), result.dims.clone()))
+        .dedup();
+    let mut counts = Vec::new();
+    for (_, result) in largest_first.take(3) {
+        counts.push(result.count());
+        let last = result.dims.iter().rev().find(|&&size| size > 1);
+        counts.extend(last.filter(|&&size| size <= UNROLLED).map(|size| result.count() / size));
+    }
+    let partial_sums =
+        group.outputs.iter().map(|&output| graph.producer(output)).find_map(|node| column_sum_shape(graph, node));
+    // A CPU reads whole rows fastest, even if it only sums them.
+    counts.extend(
+        partial_sums.filter(|_| group.outputs.len() > 1 || !target.is_gpu()).map(|[blocks, rows, _]| blocks * rows),
+    );
+    let domains = || group.outputs.iter().map(|&output| domain(graph, output));
+    let largest = domains().max().unwrap_or(1);
+    counts.push(domains().filter(|&count| count > 32 || count == largest).fold(0, |common, count| count.gcd(&common)));
+    if largest <= 1024 {
+        counts.push(domains().fold(0, |common, count| count.gcd(&common)));
+    }
+    // A thread for each short last axis resolves slices and concatenations along it at compile time.
+    let chooses = nodes.iter().any(|&id| matches!(graph.node(id).op, Op::Concatenate(_) | Op::Pad(_)));
+    if let Some(&last) = graph.ty(group.outputs[0]).dims.last().filter(|&&last| chooses && last <= UNROLLED) {
+        counts.push(graph.ty(group.outputs[0]).count() / last);
+    }
+    counts.into_iter().unique().collect()
+}
+
+fn plan_with_rows(group: Group, nodes: &[NodeId], rows: usize, target: &Target) -> Option<Plan> {
+    let graph = group.graph;
+    let survey = Survey::new(group, nodes, rows, &[], target)?;
+    let schedule = Schedule::choose(graph, &survey, target)?;
+    let scatters_alone =
+        !survey.roles.contains(&Role::Scatter) || group.outputs.iter().map(|&v| graph.producer_id(v)).all_equal();
+    if !scatters_alone || !can_launch(&survey, &schedule) {
+        return None;
+    }
+
+    let recomputes = survey.passes() > 1 && survey.extents().any(|extent| schedule.trips(extent) > 1);
+    let separate = if recomputes { Some(Survey::new(group, nodes, rows, &survey.staged, target)?) } else { None };
+    let keeps = separate.as_ref().is_some_and(|separate| cpu::keeps_rows(graph, &survey, separate, &schedule));
+    let executed = separate.as_ref().filter(|_| !keeps).unwrap_or(&survey);
+    let estimate = predict(graph, executed, &schedule, target);
+    let kept = if keeps { survey.repeated_rows.clone() } else { Vec::new() };
+    Some(Plan { estimate, inputs: Vec::new(), survey, layout: Layout::Rows { schedule, kept } })
+}
+
+fn can_launch(survey: &Survey, schedule: &Schedule) -> bool {
+    let warps_per_row = schedule.lanes / schedule.lanes_in_warp();
+    let shared_bytes =
+        if warps_per_row > 1 { survey.accumulator_bytes * schedule.jam * schedule.slots * warps_per_row } else { 0 };
+    shared_bytes <= MOST_SHARED_BYTES && schedule.blocks() <= Capability::MOST_BLOCKS as usize
+}
+
+fn plan_with_tiles(group: Group, domain: Domain, target: &Target) -> Option<Plan> {
+    let (survey, products) = Survey::of_products(group, domain, target)?;
+    let (tiling, estimate) = MatmulTiling::choose(group.graph, &survey, &products, target)?;
+    Some(Plan { estimate, inputs: Vec::new(), survey, layout: Layout::Tiles(products, tiling) })
+}
+
+impl Plan {
+    /// The kernel's blocks, and the threads in each.
+    pub(crate) fn launch(&self) -> (usize, usize) {
+        match &self.layout {
+            Layout::Tiles(products, tiling) => (tiling.blocks(products), tiling.threads()),
+            Layout::Rows { schedule, .. } => (schedule.blocks(), schedule.threads()),
+        }
+    }
+
+    /// Changes to a [general](Schedule::general) schedule, if one takes no more than `seconds`.
+    pub(crate) fn generalise(&mut self, group: Group, seconds: f64, target: &Target) {
+        if matches!(self.layout, Layout::Tiles(..)) {
+            return;
+        }
+        for schedule in Schedule::general(&self.survey, target).collect_vec() {
+            let estimate = predict(group.graph, &self.survey, &schedule, target);
+            let own = std::mem::replace(&mut self.layout, Layout::Rows { schedule, kept: Vec::new() });
+            if estimate.seconds <= seconds && can_launch(&self.survey, &schedule) && self.updates_in_place(group) {
+                self.estimate = estimate;
+                return;
+            }
+            self.layout = own;
+        }
+    }
+
+    /// Whether each output that is an update may be made in the memory of its target.
+    fn updates_in_place(&mut self, group: Group) -> bool {
+        let graph = group.graph;
+        group.outputs.iter().enumerate().all(|(position, &output)| {
+            let target = in_place_targets(graph, graph.producer(output)).get(graph.result_index(output));
+            let target = target.map(|&target| strip_reshapes(graph, target));
+            target.is_none_or(|target| (group.is_input)(target) && self.may_overwrite(position, target))
+        })
+    }
+
+    /// Whether the kernel reads all that it needs of `input` before it stores the same places of an output.
+    pub(crate) fn may_overwrite(&mut self, output: usize, input: Value) -> bool {
+        let Self { survey, layout, .. } = self;
+        let store = survey.stores[output];
+        let mut reads = survey.loads.iter().filter(|load| load.value == input).map(|load| load.index).peekable();
+        match (survey.roles[output], layout) {
+            _ if reads.peek().is_none() => true,
+            (Role::Narrow(_) | Role::Short, Layout::Rows { schedule, .. }) if schedule.is_single_phase() => true,
+            (Role::Narrow(count), Layout::Rows { schedule, .. }) if schedule.lanes == 1 => {
+                let is_dense = store.index == survey.indices.sum([(survey.row, count as i64)]);
+                let own = if is_dense { count as i64 } else { 1 };
+                reads.all(|read| {
+                    read.terms == store.index.terms && (0..own).contains(&(read.constant - store.index.constant))
+                })
+            }
+            (Role::Wide(extent, _), Layout::Rows { schedule, .. }) => {
+                schedule.reads_once(extent) && reads.all(|read| read == store.index)
+            }
+            (Role::Tiled, Layout::Tiles(products, tiling)) => {
+                tiling.is_exact(products) && reads.all(|read| read == store.index)
+            }
+            _ => false,
+        }
+    }
+}

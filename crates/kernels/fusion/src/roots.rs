@@ -1,0 +1,152 @@
+//! The first choice of stored values, from the graph's structure alone.
+
+use std::hash::BuildHasher;
+
+use cranelift_entity::{EntitySet, SecondaryMap};
+use ferrox_ir::{BinaryOp, Graph, Node, NodeId, Op, Value};
+use rustc_hash::FxBuildHasher;
+
+use crate::group::{in_place_targets, is_fusible, strip_reshapes};
+
+/// Operands in one first cluster, which bounds the length of its kernel and the number of its buffers.
+const MOST_OPERANDS: u32 = 380;
+/// Ops in an expression that every kernel recomputes without asking.
+const MOST_TRIVIAL_OPS: u32 = 12;
+/// Ops, counted as a tree, in an expression that each fold computes for itself.
+const MOST_FOLDED_OPS: u32 = 96;
+
+pub struct Seeds {
+    pub roots: EntitySet<NodeId>,
+    /// Values that must be in memory whatever is fused.
+    pub pinned: EntitySet<Value>,
+    /// Nodes that kernels recompute even when they are stored.
+    pub trivial: EntitySet<NodeId>,
+}
+
+/// How a node's elements are asked for.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Demand {
+    #[default]
+    None,
+    /// Each at most once, by one root, through the views that `path` sums up.
+    Once {
+        root: NodeId,
+        path: u64,
+    },
+    /// Only by folds of segments, which ask for rows in an order of their own.
+    Folded,
+    Repeated,
+}
+
+pub fn roots(graph: &Graph) -> Seeds {
+    let (mut pinned, mut targets) = (EntitySet::new(), EntitySet::new());
+    pinned.extend(graph.results().iter().map(|&result| strip_reshapes(graph, result)));
+    for (_, node) in graph.nodes() {
+        let in_place = in_place_targets(graph, node);
+        let stored = if is_fusible(&node.op) { in_place } else { &node.operands };
+        pinned.extend(stored.iter().map(|&operand| strip_reshapes(graph, operand)));
+        pinned.extend(node.results().filter(|_| matches!(node.op, Op::Update(_))));
+        targets.extend(in_place.iter().map(|&target| graph.producer_id(strip_reshapes(graph, target))));
+    }
+    let trivial = trivial_nodes(graph, &targets);
+    let tree_sizes = tree_sizes(graph, &pinned);
+
+    let (mut roots, mut demands, mut sizes) =
+        (EntitySet::new(), SecondaryMap::<NodeId, Demand>::new(), SecondaryMap::<NodeId, u32>::new());
+    for (id, node) in graph.nodes().rev() {
+        let is_in_place = !in_place_targets(graph, node).is_empty();
+        let is_root = match (&node.op, demands[id]) {
+            _ if !is_fusible(&node.op) || is_in_place || node.results().any(|result| pinned.contains(result)) => true,
+            (Op::Reduce { .. } | Op::SegmentedReduce(_) | Op::Dot(_), _) => true,
+            (Op::Reshape(_), _) => false,
+            _ if trivial.contains(id) => false,
+            (_, Demand::Folded) if tree_sizes[node.result()] <= MOST_FOLDED_OPS => false,
+            (_, Demand::Once { root, .. }) => sizes[root] + node.operands.len() as u32 > MOST_OPERANDS,
+            (op, _) => !op.is_view(),
+        };
+        if is_root {
+            roots.insert(id);
+        }
+        let demand = if is_root { Demand::Once { root: id, path: 0 } } else { demands[id] };
+        for (position, &operand) in node.operands.iter().enumerate() {
+            let asked = match demand {
+                _ if folds_wide_rows(graph, node, position) => Demand::Folded,
+                Demand::Folded if !repeats(graph, node, position) => Demand::Folded,
+                // What an in-place update reads may be its own target, which only the cost model's plan can tell.
+                Demand::Once { root, path } if !is_in_place && !repeats(graph, node, position) => {
+                    sizes[root] += 1;
+                    let keeps_order = node.op.is_elementwise() || matches!(node.op, Op::Reshape(_));
+                    Demand::Once {
+                        root,
+                        path: if keeps_order { path } else { FxBuildHasher.hash_one((path, id, position)) },
+                    }
+                }
+                _ => Demand::Repeated,
+            };
+            let so_far = &mut demands[graph.producer_id(operand)];
+            *so_far = if *so_far == Demand::None || *so_far == asked { asked } else { Demand::Repeated };
+        }
+    }
+    Seeds { roots, pinned, trivial }
+}
+
+/// Whether the operand is a fold's input whose rows fill sectors of memory, so that any order reads it as fast.
+fn folds_wide_rows(graph: &Graph, node: &Node, position: usize) -> bool {
+    let input = graph.ty(node.operands[position]);
+    matches!(node.op, Op::SegmentedReduce(_)) && position / node.results().len() == 1 && input.dims.get(1) >= Some(&8)
+}
+
+/// The ops of each value's expression, as far as arrays that are stored or smaller than it, with repeats.
+fn tree_sizes(graph: &Graph, pinned: &EntitySet<Value>) -> SecondaryMap<Value, u32> {
+    let mut sizes = SecondaryMap::new();
+    for (_, node) in graph.nodes().filter(|(_, node)| is_fusible(&node.op) && node.op.regions().is_empty()) {
+        let inline =
+            |&(position, &operand): &(usize, &Value)| !repeats(graph, node, position) && !pinned.contains(operand);
+        let operands = node.operands.iter().enumerate().filter(inline).map(|(_, &operand)| sizes[operand]);
+        sizes[node.result()] = operands.fold(1, u32::saturating_add);
+    }
+    sizes
+}
+
+/// Whether the node may ask for an element of an operand more than once.
+fn repeats(graph: &Graph, node: &Node, position: usize) -> bool {
+    // A loop or a branch that runs only for its effects has no result.
+    let Some(result) = node.results().next() else { return false };
+    let (operand, result) = (graph.ty(node.operands[position]).count(), graph.ty(result).count());
+    match node.op {
+        Op::SegmentedReduce(_) if (node.results().len()..2 * node.results().len()).contains(&position) => false,
+        Op::Dot(_) => true,
+        Op::Pad(_) if position == 0 => result > 2 * operand,
+        _ => result > operand,
+    }
+}
+
+/// Constants, iotas, and a few cheap ops on those and on scalars: masks and the arithmetic of loop counters.
+fn trivial_nodes(graph: &Graph, in_place_targets: &EntitySet<NodeId>) -> EntitySet<NodeId> {
+    let (mut trivial, mut ops) = (EntitySet::new(), SecondaryMap::<Value, Option<u32>>::new());
+    for (id, node) in graph.nodes() {
+        let own = match &node.op {
+            _ if in_place_targets.contains(id) => continue,
+            op if !is_fusible(op) => {
+                node.results().for_each(|result| ops[result] = (graph.ty(result).count() == 1).then_some(0));
+                continue;
+            }
+            Op::Constant(_) | Op::Broadcast { .. } | Op::Reshape(_) => 0,
+            Op::Binary(
+                BinaryOp::Add
+                | BinaryOp::Sub
+                | BinaryOp::Mul
+                | BinaryOp::And
+                | BinaryOp::Or
+                | BinaryOp::Min
+                | BinaryOp::Max,
+            ) => 1,
+            Op::Iota { .. } | Op::Compare { .. } | Op::Select | Op::Convert(_) => 1,
+            _ => continue,
+        };
+        let total = node.operands.iter().try_fold(own, |total, &operand| Some(total + ops[operand]?));
+        ops[node.result()] = total.filter(|&total| total <= MOST_TRIVIAL_OPS);
+        trivial.extend(ops[node.result()].map(|_| id));
+    }
+    trivial
+}

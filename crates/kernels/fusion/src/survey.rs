@@ -1,0 +1,149 @@
+//! What a group would compute, read and write if it were cut into a given number of rows.
+//!
+//! The survey follows the same accesses as the emitter, but once, with a variable for the row and for each column.
+
+mod products;
+mod roles;
+mod walk;
+
+use ferrox_device_model::Target;
+use ferrox_ir::{NodeId, Value};
+use rustc_hash::FxHashMap;
+
+pub use self::products::{Domain, Effort, Matrix, Products, Sweep};
+use self::roles::role;
+pub use self::roles::{Role, column_sum_shape, domain};
+use crate::access::Start;
+use crate::group::Group;
+use crate::index::{Frequency, Index, Indices};
+
+/// A reduction that a row's lanes compute together.
+#[derive(Clone, Copy, Debug)]
+pub struct Staged {
+    pub node: NodeId,
+    /// From 1; it uses only reductions of earlier stages.
+    pub stage: u32,
+    pub extent: usize,
+    pub results_per_row: usize,
+}
+
+/// A load or a store.
+#[derive(Clone, Copy, Debug)]
+pub struct Traffic {
+    pub value: Value,
+    pub index: Index,
+    pub frequency: Frequency,
+    pub element_bytes: usize,
+    /// The mean distance, in elements, between the accesses of neighbouring rows, and of neighbouring columns.
+    pub row_stride: f64,
+    pub column_stride: f64,
+}
+
+/// Instructions for one row.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Work {
+    /// Those that each lane executes.
+    pub repeated: f64,
+    /// Those that the lanes share out.
+    pub spread: f64,
+    /// The size of the code for the row itself, and for one of its columns.
+    pub row_code: f64,
+    pub column_code: f64,
+    /// The iterations of loops that one thread runs alone, split in the same way.
+    pub repeated_trips: f64,
+    pub spread_trips: f64,
+    /// Whether some such loop serves one element only, and could not serve its neighbours too.
+    pub has_lone_loops: bool,
+    /// Whether some rows may take many times as long as others.
+    pub has_uneven_loops: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Variable {
+    Row,
+    Column,
+    Other,
+    /// A coordinate that is loaded from this index.
+    Loaded(Index),
+}
+
+pub struct Survey {
+    pub rows: usize,
+    pub row: Index,
+    pub roles: Vec<Role>,
+    pub staged: Vec<Staged>,
+    /// The size of all that the staged reductions give for one row.
+    pub accumulator_bytes: usize,
+    pub work: Work,
+    pub loads: Vec<Traffic>,
+    /// The first element that a row stores to each output.
+    pub stores: Vec<Traffic>,
+    /// Values with a row for each row, that several of its loops compute.
+    pub repeated_rows: Vec<Value>,
+    pub indices: Indices,
+    variables: Vec<Variable>,
+}
+
+struct Walker<'a> {
+    group: Group<'a>,
+    target: &'a Target,
+    survey: Survey,
+    /// Stages from an earlier survey, if each is to have a loop of its own and share nothing with the others.
+    separate: &'a [Staged],
+    /// The last stage that each element depends on, and the first `reduction` that it was walked for.
+    visited: FxHashMap<(Value, Index), (u32, Option<NodeId>)>,
+    /// The staged reduction whose input is being walked.
+    reduction: Option<NodeId>,
+    columns: FxHashMap<(usize, u32), Index>,
+    starts: FxHashMap<Start, Index>,
+    looped: Vec<NodeId>,
+    /// Elements of products, whose operands are walked apart.
+    products: Vec<(Value, Index)>,
+    /// The frequency of the innermost loop that is being walked.
+    context: Frequency,
+    /// How many loops that one thread runs alone are around it.
+    serial_depth: usize,
+}
+
+impl Survey {
+    /// `None` if the group cannot be cut so.
+    pub fn new(group: Group, nodes: &[NodeId], rows: usize, separate: &[Staged], target: &Target) -> Option<Self> {
+        let roles = group.outputs.iter().map(|&output| role(group.graph, nodes, output, rows, target));
+        let mut walker = Walker::new(group, rows, roles.collect::<Option<_>>()?, separate, target);
+        walker.visited.reserve(nodes.len() * 2);
+        walker.survey.row = walker.variable(Variable::Row, rows, Frequency::ONCE);
+        for (position, &output) in group.outputs.iter().enumerate() {
+            walker.output(output, walker.survey.roles[position])?;
+        }
+        let consistent = walker.survey.staged.iter().all(|staged| !walker.looped.contains(&staged.node));
+        consistent.then_some(walker.survey)
+    }
+
+    /// The extent of each loop over columns, with repeats.
+    pub fn extents(&self) -> impl Iterator<Item = usize> {
+        let of_role = |role: &Role| match *role {
+            Role::Wide(extent, _) | Role::ColumnSums { columns: extent, .. } => Some(extent),
+            _ => None,
+        };
+        self.staged.iter().map(|staged| staged.extent).chain(self.roles.iter().filter_map(of_role))
+    }
+
+    pub fn stages(&self) -> u32 {
+        self.staged.iter().map(|staged| staged.stage).max().unwrap_or(0)
+    }
+
+    /// How many times the columns of a row are gone through.
+    pub fn passes(&self) -> u32 {
+        self.stages() + u32::from(self.extents().count() > self.staged.len())
+    }
+
+    /// The value of `index` at one row and column. Loaded coordinates are taken to be scattered.
+    pub fn probe(&self, index: Index, row: i64, column: i64) -> i64 {
+        self.indices.evaluate(index, &|number| match self.variables[number] {
+            Variable::Row => row,
+            Variable::Column => column,
+            Variable::Other => 0,
+            Variable::Loaded(source) => self.probe(source, row, column).saturating_mul(64),
+        })
+    }
+}

@@ -1,0 +1,66 @@
+//! The statements on tiles.
+
+use super::{Builder, Variable};
+use crate::{Address, Lhs, MmaInput, Reg, SharedTile, Statement, TileProduct, TileStatement, Type};
+
+impl Builder {
+    /// Allows the statements on tiles. See [`crate::Kernel::resident_blocks`].
+    pub fn use_tiles(&mut self, resident_blocks: u32) {
+        (self.kernel.resident_blocks, self.kernel.is_short_running) = (Some(resident_blocks), false);
+    }
+
+    pub fn start_copy(&mut self, to: Address, from: Address, words: usize, valid: Reg) {
+        self.emit(Statement::Tile(TileStatement::Copy { to, from, words, valid }));
+    }
+
+    pub fn group_copies(&mut self) {
+        self.emit(Statement::Tile(TileStatement::GroupCopies));
+    }
+
+    pub fn await_copies(&mut self, unfinished: usize) {
+        self.emit(Statement::Tile(TileStatement::AwaitCopies(unfinished)));
+    }
+
+    /// Starts to multiply each row of `lhs` with each of the first `columns` rows of `rhs`.
+    pub fn start_product(
+        &mut self,
+        format: MmaInput,
+        steps: usize,
+        tiles: [SharedTile; 2],
+        columns: usize,
+    ) -> Vec<Variable> {
+        let sums: Vec<_> = (0..columns / 2).map(|_| self.register(Type::F32, self.depth())).collect();
+        let (variables, [lhs, rhs]) = (sums.iter().copied().map(Variable).collect(), tiles);
+        self.multiply(TileProduct {
+            format,
+            steps,
+            sums,
+            accumulates: false,
+            lhs: Lhs::Shared(lhs),
+            rhs,
+            sums_rows: false,
+        });
+        variables
+    }
+
+    /// Starts to add the product of the words `lhs` and `rhs` to `sums`.
+    pub fn start_accumulation(
+        &mut self,
+        format: MmaInput,
+        sums: &[Variable],
+        lhs: Vec<Reg>,
+        rhs: SharedTile,
+        sums_rows: bool,
+    ) {
+        let (steps, sums) = (lhs.len() / 4, sums.iter().map(|sum| sum.0).collect());
+        self.multiply(TileProduct { format, steps, sums, accumulates: true, lhs: Lhs::Registers(lhs), rhs, sums_rows });
+    }
+
+    pub fn await_products(&mut self, unfinished: usize) {
+        self.emit(Statement::Tile(TileStatement::AwaitProducts(unfinished)));
+    }
+
+    fn multiply(&mut self, product: TileProduct) {
+        self.emit(Statement::Tile(TileStatement::Multiply(Box::new(product))));
+    }
+}

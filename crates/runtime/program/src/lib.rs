@@ -1,0 +1,104 @@
+//! Thunk programs and their buffer plans: what the compiler hands to the runtime.
+//!
+//! A program is plain data. It names memory only as slices of numbered allocations, never by address.
+
+mod check;
+mod gemm;
+mod print;
+pub mod proto;
+pub mod saved;
+mod thunk;
+
+use std::sync::Arc;
+
+use ferrox_device_model::Target;
+use ferrox_ir::{Literal, Partitioning, TensorType};
+use ferrox_kernel_ir::Kernel;
+
+pub use gemm::Gemm;
+pub use thunk::{Launch, SequentialThunk, Thunk, ThunkInfo, ThunkKind};
+
+/// Every allocation, and every slice's offset, is a multiple of this; cuBLASLt's fastest kernels ask for it.
+pub const ALIGNMENT: usize = 256;
+
+#[derive(Clone, Debug)]
+pub struct Program {
+    pub name: String,
+    pub target: Target,
+    /// Parameter `i` is allocation `i`.
+    pub parameters: Vec<TensorType>,
+    /// No two results share an allocation, and each fills its own: a `Result`, or a donated `Parameter`.
+    pub results: Vec<Output>,
+    pub allocations: Vec<Allocation>,
+    /// Each distinct kernel, once.
+    pub kernels: Vec<Arc<CompiledKernel>>,
+    pub root: SequentialThunk,
+    /// For several devices, which all run this program. Its types are those of one device's parts.
+    pub partitioning: Option<Partitioning>,
+}
+
+impl Program {
+    /// How many devices run it.
+    pub fn devices(&self) -> usize {
+        self.partitioning.as_ref().map_or(1, |partitioning| partitioning.devices)
+    }
+
+    /// For each kernel, the blocks of its largest launch.
+    pub fn most_blocks(&self) -> Vec<u32> {
+        let mut blocks = vec![0; self.kernels.len()];
+        self.root.for_all(&mut |thunk| {
+            if let ThunkKind::Kernel(launch) = &thunk.kind {
+                blocks[launch.kernel] = launch.blocks.max(blocks[launch.kernel]);
+            }
+        });
+        blocks
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Output {
+    pub ty: TensorType,
+    pub allocation: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Allocation {
+    /// May be zero.
+    pub bytes: usize,
+    pub kind: AllocationKind,
+}
+
+#[derive(Clone, Debug)]
+pub enum AllocationKind {
+    /// A donated one may be overwritten, so the runtime passes a copy of an argument that it may not consume.
+    Parameter { donated: bool },
+    /// Made for each execution, and handed to the caller.
+    Result,
+    /// Made once, with each literal at its offset, and never written.
+    Constants(Vec<(usize, Literal)>),
+    /// Every temporary. It holds nothing from one execution to the next.
+    Arena,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Slice {
+    pub allocation: usize,
+    pub offset: usize,
+    pub bytes: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct CompiledKernel {
+    pub ir: Kernel,
+    /// For a GPU target: a module whose one entry has the kernel's name, and takes its buffers and then its scalars,
+    /// 64 bits each.
+    pub ptx: Option<String>,
+}
+
+/// Machine code that the driver assembled from the PTX of some of a program's kernels.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cubin {
+    /// Indices into the program's kernels, in the order of the entries.
+    pub kernels: Vec<usize>,
+    pub image: Arc<[u8]>,
+}

@@ -1,0 +1,174 @@
+//! Thunks: the steps of a program.
+
+use std::sync::Arc;
+
+use ferrox_ir::{Location, Routine, TensorType};
+use ferrox_kernel_ir::Access;
+
+use crate::{CompiledKernel, Gemm, Slice};
+
+#[derive(Clone, Debug)]
+pub struct Thunk {
+    pub info: ThunkInfo,
+    pub kind: ThunkKind,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ThunkInfo {
+    /// Unique in the program, and counted from zero.
+    pub id: usize,
+    /// The ops that the thunk stands for, to label it in a profile.
+    pub annotation: String,
+    pub location: Option<Arc<Location>>,
+    /// The cost model's estimate, where it made one.
+    pub predicted_seconds: Option<f64>,
+    /// Its estimate of the bytes that move to and from main memory.
+    pub predicted_bytes: Option<f64>,
+}
+
+/// Thunks that run one after another.
+#[derive(Clone, Debug, Default)]
+pub struct SequentialThunk {
+    pub thunks: Vec<Thunk>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Launch {
+    /// An index into the program's kernels.
+    pub kernel: usize,
+    /// At least 1, and below 2^31.
+    pub blocks: u32,
+    pub buffers: Vec<Slice>,
+    pub scalars: Vec<i64>,
+}
+
+#[derive(Clone, Debug)]
+pub enum ThunkKind {
+    Sequential(SequentialThunk),
+    Kernel(Launch),
+    Gemm {
+        gemm: Gemm,
+        lhs: Slice,
+        rhs: Slice,
+        result: Slice,
+    },
+    /// The slices hold the types of the routine's signature. No result overlaps another slice.
+    Routine {
+        routine: Routine,
+        operands: Vec<Slice>,
+        results: Vec<Slice>,
+    },
+    /// The slices have one size, which is not zero, and do not overlap.
+    Copy {
+        source: Slice,
+        destination: Slice,
+    },
+    /// Runs `condition`, and then, while the byte that it leaves in `predicate` is not zero, `body` and it again.
+    While {
+        condition: SequentialThunk,
+        predicate: Slice,
+        body: SequentialThunk,
+    },
+    /// A loop whose trip count is known.
+    Repeat {
+        count: u64,
+        body: SequentialThunk,
+    },
+    /// Runs the branch that the s32 in `index` names, or the last one if that is out of range.
+    Conditional {
+        index: Slice,
+        branches: Vec<SequentialThunk>,
+    },
+    /// Hands an array to the caller's handler for `channel`.
+    HostSend {
+        channel: i64,
+        ty: TensorType,
+        source: Slice,
+    },
+    /// Waits for an array from the caller's handler for `channel`.
+    HostRecv {
+        channel: i64,
+        ty: TensorType,
+        destination: Slice,
+    },
+}
+
+impl Thunk {
+    /// The slices that the thunk itself names, without its children's.
+    pub fn slices(&self) -> Vec<Slice> {
+        match &self.kind {
+            ThunkKind::Kernel(launch) => launch.buffers.clone(),
+            ThunkKind::Gemm { lhs, rhs, result, .. } => vec![*lhs, *rhs, *result],
+            ThunkKind::Routine { operands, results, .. } => [&operands[..], results].concat(),
+            ThunkKind::Copy { source, destination } => vec![*source, *destination],
+            ThunkKind::While { predicate: slice, .. }
+            | ThunkKind::Conditional { index: slice, .. }
+            | ThunkKind::HostSend { source: slice, .. }
+            | ThunkKind::HostRecv { destination: slice, .. } => vec![*slice],
+            ThunkKind::Sequential(_) | ThunkKind::Repeat { .. } => Vec::new(),
+        }
+    }
+
+    /// Whether it may write the one at `index` among its [slices](Self::slices). `kernels` are its program's.
+    pub fn writes(&self, index: usize, kernels: &[Arc<CompiledKernel>]) -> bool {
+        match &self.kind {
+            ThunkKind::Kernel(launch) => kernels[launch.kernel].ir.buffers[index].access == Access::ReadWrite,
+            ThunkKind::Gemm { .. } => index == 2,
+            ThunkKind::Routine { operands, .. } => index >= operands.len(),
+            ThunkKind::Copy { .. } => index == 1,
+            kind => matches!(kind, ThunkKind::HostRecv { .. }),
+        }
+    }
+
+    /// The slices that it [may write](Self::writes).
+    pub fn written(&self, kernels: &[Arc<CompiledKernel>]) -> Vec<Slice> {
+        let slices = self.slices().into_iter().enumerate();
+        slices.filter(|&(index, _)| self.writes(index, kernels)).map(|(_, slice)| slice).collect()
+    }
+
+    pub fn children(&self) -> Vec<&SequentialThunk> {
+        match &self.kind {
+            ThunkKind::Sequential(body) | ThunkKind::Repeat { body, .. } => vec![body],
+            ThunkKind::While { condition, body, .. } => vec![condition, body],
+            ThunkKind::Conditional { branches, .. } => branches.iter().collect(),
+            _ => Vec::new(),
+        }
+    }
+}
+
+impl SequentialThunk {
+    /// Visits every slice that a thunk inside this one names.
+    pub fn for_each_slice_mut(&mut self, visit: &mut impl FnMut(&mut Slice)) {
+        for thunk in &mut self.thunks {
+            match &mut thunk.kind {
+                ThunkKind::Kernel(launch) => launch.buffers.iter_mut().for_each(&mut *visit),
+                ThunkKind::Gemm { lhs, rhs, result, .. } => [lhs, rhs, result].into_iter().for_each(&mut *visit),
+                ThunkKind::Routine { operands, results, .. } => {
+                    operands.iter_mut().chain(results).for_each(&mut *visit)
+                }
+                ThunkKind::Copy { source, destination } => [source, destination].into_iter().for_each(&mut *visit),
+                ThunkKind::HostSend { source: slice, .. } | ThunkKind::HostRecv { destination: slice, .. } => {
+                    visit(slice)
+                }
+                ThunkKind::Sequential(body) | ThunkKind::Repeat { body, .. } => body.for_each_slice_mut(visit),
+                ThunkKind::While { condition, predicate, body } => {
+                    visit(predicate);
+                    condition.for_each_slice_mut(visit);
+                    body.for_each_slice_mut(visit);
+                }
+                ThunkKind::Conditional { index, branches } => {
+                    visit(index);
+                    branches.iter_mut().for_each(|branch| branch.for_each_slice_mut(visit));
+                }
+            }
+        }
+    }
+
+    /// Visits every thunk inside this one, each before its children.
+    pub fn for_all<'a>(&'a self, visit: &mut impl FnMut(&'a Thunk)) {
+        for thunk in &self.thunks {
+            visit(thunk);
+            thunk.children().into_iter().for_each(|child| child.for_all(visit));
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! A device, as callers see it.
+
+use std::sync::Arc;
+
+use ferrox_device_model::Target;
+use ferrox_ir::TensorType;
+use ferrox_program::{Cubin, Program};
+
+use crate::device_time::DeviceType;
+use crate::executor::{Executor, Stream};
+use crate::memory::{Account, Charge, Holder, Memory, Region};
+use crate::queue::Queue;
+use crate::trace::ApiTrace;
+use crate::{Buffer, Error, ErrorKind, Event, LoadedProgram, MemoryStats, Result, catch_panic};
+
+/// An executor with its queue and API trace. Clones share them, and any thread may use them.
+#[derive(Clone)]
+pub struct Device(Arc<State>);
+
+struct State {
+    executor: Box<dyn Executor>,
+    queue: Queue,
+    trace: ApiTrace,
+}
+
+impl Device {
+    pub fn new(executor: impl Executor + 'static) -> Result<Self> {
+        let queue = Queue::new(executor.device_type() == DeviceType::Cpu)?;
+        let executor = Box::new(executor);
+        Ok(Self(Arc::new(State { executor, queue, trace: ApiTrace::default() })))
+    }
+
+    pub fn ordinal(&self) -> usize {
+        self.executor().ordinal()
+    }
+
+    pub fn target(&self) -> &Target {
+        self.executor().target()
+    }
+
+    pub fn memory_stats(&self) -> MemoryStats {
+        self.account().stats()
+    }
+
+    /// Waits for the work submitted so far, which may hold memory, and gives all that is idle back to the system.
+    pub fn release_memory(&self) -> Result<()> {
+        self.queue().drain();
+        self.executor().release_memory()
+    }
+
+    /// Calls are recorded as they are issued, so [synchronize](Self::synchronize) before extracting them.
+    pub fn api_trace(&self) -> &ApiTrace {
+        &self.0.trace
+    }
+
+    /// Waits for all the work submitted so far.
+    pub fn synchronize(&self) -> Result<()> {
+        let device = self.clone();
+        self.queue().submit(true, move || device.stream().fence()).wait()
+    }
+
+    /// Copies an array to the device. `bytes` is not needed after the call.
+    pub fn upload(&self, ty: TensorType, bytes: &[u8]) -> Result<Buffer> {
+        if !ty.is_within_limits() || bytes.len() != ty.bytes() {
+            return Err(Error::invalid_argument(format!("{} bytes do not make a {ty}", bytes.len())));
+        }
+        // No waiting job uses new memory, so this need not take its turn in the queue.
+        let memory = self.allocate(bytes.len(), &Holder::Upload(ty.clone()))?;
+        if !bytes.is_empty() {
+            catch_panic(|| self.stream().upload(bytes, Region::whole(&*memory)))?;
+        }
+        Ok(Buffer::new(self.clone(), ty, memory, Event::issued(self.stream().fence())))
+    }
+
+    /// Checks a program and starts to load it. A failure to load its code may surface only when it is executed.
+    pub fn load(&self, program: Arc<Program>) -> Result<LoadedProgram> {
+        catch_panic(|| LoadedProgram::new(self.clone(), program))
+    }
+
+    /// Offers what [`LoadedProgram::cubins`] gave for `program`, before that is loaded.
+    pub fn adopt(&self, program: &Program, cubins: &[Cubin]) {
+        cubins.iter().for_each(|cubin| self.executor().adopt(program, cubin));
+    }
+
+    pub fn account(&self) -> &Arc<Account> {
+        self.executor().account()
+    }
+
+    pub(crate) fn allocate(&self, bytes: usize, holder: &Holder) -> Result<Arc<dyn Memory>> {
+        let take = |charge| self.executor().allocate(charge);
+        self.with_room(bytes, holder, || self.account().admit(bytes, holder.clone(), take))
+    }
+
+    /// Counts memory that a library will take by itself.
+    pub(crate) fn reserve(&self, bytes: usize, holder: &Holder) -> Result<Charge> {
+        let charge = self.with_room(bytes, holder, || self.account().admit(bytes, holder.clone(), Ok))?;
+        self.executor().make_room();
+        Ok(charge)
+    }
+
+    /// Makes an `attempt` to take memory, and another if waiting may help.
+    pub(crate) fn with_room<T>(&self, bytes: usize, holder: &Holder, attempt: impl Fn() -> Result<T>) -> Result<T> {
+        let account = self.account();
+        let memory = attempt().or_else(|error| {
+            // A caller that runs ahead has dropped arrays which waiting jobs still hold.
+            if error.kind() != ErrorKind::OutOfMemory || bytes > account.limit() {
+                return Err(error);
+            }
+            self.queue().drain();
+            attempt()
+        });
+        memory.map_err(|error| self.recover(account.explain(error, bytes, holder)))
+    }
+
+    /// After a lack of memory, whatever is idle goes back to the system, where the next request may find it.
+    pub(crate) fn recover(&self, error: Error) -> Error {
+        if error.kind() == ErrorKind::OutOfMemory {
+            let _ = self.executor().release_memory();
+        }
+        error
+    }
+
+    pub(crate) fn executor(&self) -> &dyn Executor {
+        &*self.0.executor
+    }
+
+    pub(crate) fn stream(&self) -> &dyn Stream {
+        self.executor().stream()
+    }
+
+    pub(crate) fn queue(&self) -> &Queue {
+        &self.0.queue
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}

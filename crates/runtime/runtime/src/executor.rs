@@ -1,0 +1,132 @@
+//! What a back end implements.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrox_device_model::Target;
+use ferrox_ir::Routine;
+use ferrox_program::{Cubin, Gemm, Launch, Program, Slice, Thunk, ThunkKind};
+
+use crate::communicator::{Communicator, Group};
+use crate::device_time::DeviceType;
+use crate::memory::{Account, Bindings, Charge, Memory, Region};
+pub use crate::overlap::Joins;
+pub use crate::prepare::Requests;
+use crate::profile::{HostRecorder, Recorder};
+use crate::{Error, Result};
+
+/// One device: its memory, its compute stream and the code loaded on it.
+pub trait Executor: Send + Sync {
+    fn ordinal(&self) -> usize;
+
+    fn target(&self) -> &Target;
+
+    fn device_type(&self) -> DeviceType;
+
+    fn account(&self) -> &Arc<Account>;
+
+    /// Memory of the size of `charge`, which may be zero. Work issued from now on may use it.
+    ///
+    /// Idle memory is given back first, if the device would otherwise hold more than its limit.
+    fn allocate(&self, charge: Charge) -> Result<Arc<dyn Memory>>;
+
+    /// The most memory that a thunk's library takes by itself while it runs on `threads`. The runtime charges that to
+    /// the account before an execution starts.
+    fn scratch_bytes(&self, _thunk: &ThunkKind, _threads: usize) -> usize {
+        0
+    }
+
+    /// After such a charge, gives idle memory back if the device would otherwise hold more than its limit.
+    fn make_room(&self) {}
+
+    /// Gives idle memory back to the system.
+    fn release_memory(&self) -> Result<()>;
+
+    /// Starts to load a program that has passed the prepare stage. It may return before the code is ready.
+    fn load(&self, program: &Arc<Program>, requests: &Requests) -> Result<Box<dyn Module>>;
+
+    /// Takes machine code for some of a program's kernels, so that loading the program need not assemble them.
+    fn adopt(&self, _program: &Program, _cubin: &Cubin) {}
+
+    fn stream(&self) -> &dyn Stream;
+
+    /// This device's end of a group that spans cards or processes.
+    fn connect(&self, _group: Group) -> Result<Arc<dyn Communicator>> {
+        let name = &self.target().name;
+        Err(Error::unavailable(format!(
+            "a collective across processes needs GPUs and NCCL, but this is a {name} device"
+        )))
+    }
+}
+
+/// Gives the time that some work took on the device, once that work is done.
+pub type Stopwatch = Box<dyn FnOnce() -> Result<Duration> + Send>;
+
+/// Work is done in the order in which it is issued: at once on the host, later on a GPU.
+///
+/// The runtime passes regions of this executor's memory only, of matching sizes, and never empty. It orders
+/// conflicting accesses itself, but may transfer other regions from several threads at once.
+pub trait Stream: Send + Sync {
+    /// Returns when `source` is no longer needed.
+    fn upload(&self, source: &[u8], destination: Region) -> Result<()>;
+
+    /// Returns when `destination` is filled.
+    fn download(&self, source: Region, destination: &mut [u8]) -> Result<()>;
+
+    fn copy(&self, source: Region, destination: Region) -> Result<()>;
+
+    /// Says that what `memory` holds will not be read again.
+    fn discard(&self, _memory: &dyn Memory) {}
+
+    /// Marks the end of the work issued so far, or gives `None` if work is done as it is issued.
+    fn fence(&self) -> Result<Option<Arc<dyn Fence>>>;
+
+    /// Times the work that `issue` issues.
+    fn time(&self, issue: &mut dyn FnMut() -> Result<()>) -> Result<Stopwatch>;
+}
+
+pub type Callback = Box<dyn FnOnce(Result<()>) + Send>;
+
+/// A point in a stream.
+pub trait Fence: Send + Sync {
+    /// The outcome of the work before this point, if that work is over.
+    fn poll(&self) -> Option<Result<()>>;
+
+    fn wait(&self) -> Result<()>;
+
+    fn on_done(self: Arc<Self>, callback: Callback);
+}
+
+/// A program's code on a device. Its methods issue work to the executor's stream.
+pub trait Module: Send + Sync {
+    /// Whether an execution can be issued so soon that the caller should do it, and not the stream's thread.
+    /// `previous` is the time that issuing the last one took.
+    fn is_quick(&self, previous: Option<Duration>) -> bool;
+
+    /// The initialize stage, before each execution: waits for code that is still loading, and builds what is due.
+    fn initialize(&self, _bindings: &Bindings) -> Result<()> {
+        Ok(())
+    }
+
+    fn launch(&self, launch: &Launch, bindings: &Bindings) -> Result<()>;
+
+    /// `slices` are the left operand, the right one and the result.
+    fn gemm(&self, gemm: &Gemm, slices: [Slice; 3], bindings: &Bindings) -> Result<()>;
+
+    fn routine(&self, routine: &Routine, operands: &[Slice], results: &[Slice], bindings: &Bindings) -> Result<()>;
+
+    /// Starts to time the thunks of an execution that has been initialised. The default uses the host's clock.
+    fn recorder(&self, _bindings: &Bindings) -> Result<Box<dyn Recorder + '_>> {
+        Ok(Box::new(HostRecorder::default()))
+    }
+
+    /// Waits for the kernels to be assembled, and gives their machine code if it is worth saving.
+    fn cubins(&self) -> Result<Vec<Cubin>> {
+        Ok(Vec::new())
+    }
+
+    /// Issues any number of the first of `thunks` in one step, and says how many that was.
+    fn replay(&self, _thunks: &[Thunk], _bindings: &Bindings) -> Result<usize> {
+        Ok(0)
+    }
+}

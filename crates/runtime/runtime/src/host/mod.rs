@@ -1,0 +1,236 @@
+//! The executor for back ends that compute in host memory.
+
+mod bulk;
+mod capacity;
+mod memory;
+mod routines;
+mod scratch;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ferrox_device_model::Target;
+use ferrox_ir::{Correlation, Routine};
+use ferrox_program::{Gemm, Launch, Program, SequentialThunk, Slice, ThunkKind};
+use smallvec::SmallVec;
+
+use self::memory::Heap;
+pub use self::memory::HostSlice;
+use crate::device_time::DeviceType;
+use crate::executor::{Executor, Fence, Module, Requests, Stopwatch, Stream};
+use crate::memory::{Account, Bindings, Charge, Memory, Region};
+use crate::{Device, Result};
+
+/// Work shorter than this is not worth waking a thread for.
+const QUICK: Duration = Duration::from_micros(100);
+
+/// What the CPU back end and the simulator supply. Launches and GEMMs are done when they return, and a panic in one
+/// becomes its execution's error. One runs at a time on each device.
+pub trait HostBackend: Send + Sync + 'static {
+    /// A program's kernels, ready to launch.
+    type Kernels: Send + Sync + 'static;
+    type Shadow: Shadow;
+
+    fn load(&self, program: &Arc<Program>) -> Result<Self::Kernels>;
+
+    /// `buffers` stands for `launch.buffers`, whose number, like that of the scalars, is the kernel's.
+    fn launch(&self, kernels: &Self::Kernels, launch: &Launch, buffers: &[HostSlice<Self::Shadow>]) -> Result<()>;
+
+    /// `slices` are the left operand, the right one and the result, each large enough for `gemm`.
+    fn gemm(&self, gemm: &Gemm, slices: [HostSlice<Self::Shadow>; 3]) -> Result<()>;
+
+    /// The most memory that a GEMM or a convolution takes for itself on `threads`, if each of its `results` is a sum of
+    /// `k` terms.
+    fn matmul_scratch_bytes(&self, _results: usize, _k: usize, _threads: usize) -> usize {
+        0
+    }
+
+    /// The slices hold the types of the routine's signature. Only for the libraries that the target lists.
+    fn routine(
+        &self,
+        routine: &Routine,
+        operands: &[HostSlice<Self::Shadow>],
+        results: &[HostSlice<Self::Shadow>],
+    ) -> Result<()> {
+        match routine {
+            Routine::Solver(solver) => routines::solver(solver, operands, results),
+            Routine::Fft(fft) => routines::fft(fft, operands, results),
+            Routine::Collective(_) | Routine::DeviceIndex => {
+                Err(crate::Error::internal(format!("no back end runs the {routine}")))
+            }
+            Routine::Convolution(correlation) => self.convolution(correlation, operands, results),
+        }
+    }
+
+    fn convolution(
+        &self,
+        correlation: &Correlation,
+        _operands: &[HostSlice<Self::Shadow>],
+        _results: &[HostSlice<Self::Shadow>],
+    ) -> Result<()> {
+        Err(crate::Error::unavailable(format!("this back end has no library for the {correlation}")))
+    }
+}
+
+/// What a back end knows about each allocation's bytes, told of all that happens to them outside its own launches and
+/// GEMMs. `()` keeps nothing.
+pub trait Shadow: Send + Sync + 'static {
+    /// For a new allocation, which is uninitialised.
+    fn new(bytes: usize) -> Self;
+
+    /// The host has written `range`.
+    fn written(&self, _range: Range<usize>) {}
+
+    /// `range` now holds what `source`, which may be `self`, has from `source_offset` on.
+    fn copied(&self, _range: Range<usize>, _source: &Self, _source_offset: usize) {}
+
+    /// The host is about to read `range`.
+    fn check_read(&self, _range: Range<usize>) -> Result<()> {
+        Ok(())
+    }
+
+    /// The allocation is uninitialised again.
+    fn discarded(&self) {}
+}
+
+impl Shadow for () {
+    fn new(_bytes: usize) {}
+}
+
+/// A device that runs programs for `target` on `backend`.
+pub fn device(backend: impl HostBackend, target: Target, ordinal: usize) -> Result<Device> {
+    let account = Account::new(&target.name, capacity::capacity());
+    Device::new(HostExecutor { backend: Arc::new(backend), target, ordinal, account, heap: Arc::default() })
+}
+
+struct HostExecutor<B> {
+    backend: Arc<B>,
+    target: Target,
+    ordinal: usize,
+    account: Arc<Account>,
+    heap: Arc<Heap>,
+}
+
+impl<B: HostBackend> Executor for HostExecutor<B> {
+    fn ordinal(&self) -> usize {
+        self.ordinal
+    }
+
+    fn target(&self) -> &Target {
+        &self.target
+    }
+
+    fn device_type(&self) -> DeviceType {
+        DeviceType::Cpu
+    }
+
+    fn account(&self) -> &Arc<Account> {
+        &self.account
+    }
+
+    fn allocate(&self, charge: Charge) -> Result<Arc<dyn Memory>> {
+        self.heap.allocate::<B::Shadow>(charge)
+    }
+
+    fn scratch_bytes(&self, thunk: &ThunkKind, threads: usize) -> usize {
+        scratch::bytes(&*self.backend, thunk, threads)
+    }
+
+    fn make_room(&self) {
+        self.heap.release_if_excessive(&self.account);
+    }
+
+    fn release_memory(&self) -> Result<()> {
+        self.heap.release();
+        Ok(())
+    }
+
+    fn load(&self, program: &Arc<Program>, requests: &Requests) -> Result<Box<dyn Module>> {
+        let kernels = self.backend.load(program)?;
+        // The predictions are for the target, and a simulator is far slower.
+        let predicted = predicted_seconds(&program.root, &self.target).filter(|_| !self.target.is_gpu());
+        let seems_quick = predicted.is_some_and(|seconds| seconds < QUICK.as_secs_f64());
+        Ok(Box::new(HostModule { backend: self.backend.clone(), kernels, branches: requests.branches, seems_quick }))
+    }
+
+    fn stream(&self) -> &dyn Stream {
+        self
+    }
+}
+
+impl<B: HostBackend> Stream for HostExecutor<B> {
+    fn upload(&self, source: &[u8], destination: Region) -> Result<()> {
+        HostSlice::<B::Shadow>::of(destination).write(source);
+        Ok(())
+    }
+
+    fn download(&self, source: Region, destination: &mut [u8]) -> Result<()> {
+        HostSlice::<B::Shadow>::of(source).read(destination)
+    }
+
+    fn copy(&self, source: Region, destination: Region) -> Result<()> {
+        HostSlice::<B::Shadow>::of(destination).copy_from(HostSlice::of(source));
+        Ok(())
+    }
+
+    fn discard(&self, memory: &dyn Memory) {
+        HostSlice::<B::Shadow>::of(Region::whole(memory)).shadow.discarded();
+    }
+
+    fn fence(&self) -> Result<Option<Arc<dyn Fence>>> {
+        Ok(None)
+    }
+
+    fn time(&self, issue: &mut dyn FnMut() -> Result<()>) -> Result<Stopwatch> {
+        let start = Instant::now();
+        issue()?;
+        let elapsed = start.elapsed();
+        Ok(Box::new(move || Ok(elapsed)))
+    }
+}
+
+struct HostModule<B: HostBackend> {
+    backend: Arc<B>,
+    kernels: B::Kernels,
+    /// If so, one execution's time says nothing about the next.
+    branches: bool,
+    /// Decides until an execution has been timed.
+    seems_quick: bool,
+}
+
+/// `None` if any thunk's time is hard to tell.
+fn predicted_seconds(sequence: &SequentialThunk, target: &Target) -> Option<f64> {
+    let times = sequence.thunks.iter().map(|thunk| match &thunk.kind {
+        ThunkKind::Kernel(_) => thunk.info.predicted_seconds,
+        ThunkKind::Gemm { gemm, .. } => {
+            Some([gemm.batch, gemm.m, gemm.n, gemm.k].map(|size| size as f64).iter().product::<f64>() / target.clock_hz)
+        }
+        ThunkKind::Copy { source, .. } => Some(2.0 * source.bytes as f64 / target.bandwidth),
+        ThunkKind::Sequential(body) => predicted_seconds(body, target),
+        ThunkKind::Repeat { count, body } => Some(*count as f64 * predicted_seconds(body, target)?),
+        _ => None,
+    });
+    times.sum()
+}
+
+impl<B: HostBackend> Module for HostModule<B> {
+    fn is_quick(&self, previous: Option<Duration>) -> bool {
+        !self.branches && previous.map_or(self.seems_quick, |time| time < QUICK)
+    }
+
+    fn launch(&self, launch: &Launch, bindings: &Bindings) -> Result<()> {
+        let buffers = launch.buffers.iter().map(|&slice| HostSlice::of(bindings.region(slice)));
+        self.backend.launch(&self.kernels, launch, &buffers.collect::<SmallVec<[_; 8]>>())
+    }
+
+    fn gemm(&self, gemm: &Gemm, slices: [Slice; 3], bindings: &Bindings) -> Result<()> {
+        self.backend.gemm(gemm, slices.map(|slice| HostSlice::of(bindings.region(slice))))
+    }
+
+    fn routine(&self, routine: &Routine, operands: &[Slice], results: &[Slice], bindings: &Bindings) -> Result<()> {
+        let [operands, results] = [operands, results]
+            .map(|slices| slices.iter().map(|&slice| HostSlice::of(bindings.region(slice))).collect::<Vec<_>>());
+        self.backend.routine(routine, &operands, &results)
+    }
+}
