@@ -1,18 +1,20 @@
-//! The reference evaluator: the tests' oracle, and constant folding.
+//! The reference evaluator: the oracle of the tests and of `ferrox check`, and constant folding.
 //!
 //! Every op rounds to its element type, and ops that move elements keep their bits. Within one op, float sums and
 //! products are accumulated in f64.
 
 mod array;
+mod attention;
 mod complex;
 mod elementwise;
 mod fft;
 mod linalg;
+mod matmul;
 mod movement;
 mod number;
-mod products;
 mod random;
 mod regions;
+mod slices;
 
 use cranelift_entity::EntityRef;
 use ferrox_ir::{Graph, Literal, Op, TensorType};
@@ -23,12 +25,19 @@ use itertools::Itertools;
 pub enum EvalError {
     #[error("{0} takes its value from outside the graph, so it cannot be evaluated")]
     External(&'static str),
+    #[error("{0}")]
+    Unsupported(String),
     #[error("the graph takes ({expected}), but was given ({given})")]
     Arguments { expected: String, given: String },
 }
 
 /// The results of `graph` for `arguments`.
 pub fn evaluate(graph: &Graph, arguments: &[Literal]) -> Result<Vec<Literal>, EvalError> {
+    evaluate_iteration(graph, arguments, 0)
+}
+
+/// `iteration` counts the runs of a loop's body, which an [`Op::Part`] in it steps by.
+fn evaluate_iteration(graph: &Graph, arguments: &[Literal], iteration: u64) -> Result<Vec<Literal>, EvalError> {
     let (mut expected, mut given) =
         (graph.parameters().iter().map(|&p| graph.ty(p)), arguments.iter().map(Literal::ty));
     if !expected.clone().eq(given.clone()) {
@@ -49,7 +58,11 @@ pub fn evaluate(graph: &Graph, arguments: &[Literal]) -> Result<Vec<Literal>, Ev
         }
         let operands = node.operands.iter().map(|&operand| consume(&mut values, operand)).collect_vec();
         let types = node.results().map(|result| graph.ty(result).clone()).collect_vec();
-        values.extend(evaluate_op(&node.op, &operands, &types)?.into_iter().map(Some));
+        let results = match &node.op {
+            Op::Part(part) => vec![movement::part(part, iteration, &operands[0], &types[0])],
+            op => evaluate_op(op, &operands, &types)?,
+        };
+        values.extend(results.into_iter().map(Some));
     }
     Ok(graph.results().iter().map(|&result| consume(&mut values, result)).collect())
 }
@@ -57,29 +70,34 @@ pub fn evaluate(graph: &Graph, arguments: &[Literal]) -> Result<Vec<Literal>, Ev
 /// The results of one well-typed op, whose types are `results`.
 pub fn evaluate_op(op: &Op, operands: &[Literal], results: &[TensorType]) -> Result<Vec<Literal>, EvalError> {
     Ok(match op {
-        Op::Parameter(..) | Op::Shard(_) | Op::Manual { .. } | Op::Send { .. } | Op::Recv { .. } => {
-            return Err(EvalError::External(op.name()));
-        }
-        Op::Attention(_) | Op::Linalg(_) | Op::Routine(_) | Op::Part(_) | Op::Slices { .. } => {
+        Op::Parameter(..) | Op::Manual { .. } | Op::Recv { .. } | Op::Routine(_) => {
             return Err(EvalError::External(op.name()));
         }
         Op::Constant(literal) => vec![literal.clone()],
-        Op::Barrier => operands.to_vec(),
-        Op::AfterAll | Op::Undefined(_) => vec![Literal::new(results[0].clone(), vec![0; results[0].bytes()])],
+        Op::Barrier | Op::Shard(_) => operands.to_vec(),
+        // Nobody listens to what is sent, and a token has no contents.
+        Op::AfterAll | Op::Send { .. } => vec![Literal::new(results[0].clone(), vec![0; results[0].bytes()])],
+        // Contents that show in the results, if a pass is wrong to think that nothing reads them.
+        Op::Undefined(ty) => {
+            let poison = Literal::scalar(ty.element, if ty.element.is_float() { f64::NAN } else { 1.0 });
+            vec![Literal::new(ty.clone(), poison.bytes().repeat(ty.count()))]
+        }
         Op::Fusion(body) => evaluate(body, operands)?,
         Op::Batch { count, body } => {
             let each = body.parameters().len();
             let results = (0..*count).map(|index| evaluate(body, &operands[index * each..][..each]));
             results.collect::<Result<Vec<_>, _>>()?.concat()
         }
+        Op::Slices { slicing, body } => slices::slices(slicing, body, operands, results)?,
+        Op::Part(part) => vec![movement::part(part, 0, &operands[0], &results[0])],
         Op::Case(branches) => {
             let index = usize::try_from(operands[0].integer_at(0)).unwrap_or(usize::MAX);
             evaluate(&branches[index.min(branches.len() - 1)], &operands[1..])?
         }
         Op::Repeat { count, body } => {
             let mut state = operands.to_vec();
-            for _ in 0..*count {
-                let carries = evaluate(body, &state)?;
+            for iteration in 0..*count {
+                let carries = evaluate_iteration(body, &state, iteration)?;
                 state.splice(..carries.len(), carries);
             }
             state.truncate(results.len());
@@ -106,14 +124,16 @@ pub fn evaluate_op(op: &Op, operands: &[Literal], results: &[TensorType]) -> Res
         Op::Sort { axis, comparator } => regions::sort(*axis, comparator, operands),
         Op::TopK(k) => regions::top_k(*k, &operands[0], results),
 
-        Op::Dot(spec) => vec![products::dot(spec, operands, &results[0])],
+        Op::Dot(spec) => vec![matmul::dot(spec, operands, &results[0])],
         Op::Gemm { transpose_lhs, transpose_rhs, .. } => {
-            vec![products::gemm(*transpose_lhs, *transpose_rhs, operands, &results[0])]
+            vec![matmul::gemm(*transpose_lhs, *transpose_rhs, operands, &results[0])]
         }
-        Op::Convolution(spec) => vec![products::convolution(spec, operands, &results[0])],
+        Op::Convolution(spec) => vec![matmul::convolution(spec, operands, &results[0])],
         Op::Fft { kind, lengths } => vec![fft::fft(*kind, lengths, &operands[0], &results[0])],
         Op::Cholesky { lower } => vec![linalg::cholesky(*lower, &operands[0])],
         Op::TriangularSolve(solve) => vec![linalg::triangular_solve(solve, &operands[0], &operands[1])],
+        Op::Linalg(_) => linalg::by_expansion(op, operands, results)?,
+        Op::Attention(op) => attention::attention(op, operands, results),
         Op::RngBits { algorithm, ty } => random::bits(*algorithm, &operands[0], ty),
 
         _ if op.is_elementwise() => vec![elementwise::map(op, operands, &results[0])],

@@ -1,12 +1,27 @@
-//! Cholesky factors and triangular solves, by substitution in f64.
+//! Linear algebra. Cholesky factors and triangular solves are found by substitution in f64.
 
-use ferrox_ir::{BinaryOp, Literal, Transposition, TriangularSolve};
+use ferrox_ir::{BinaryOp, Builder, Libraries, Literal, Op, TensorType, Transposition, TriangularSolve};
 use itertools::Itertools;
 use num_complex::{Complex64, c64};
 
 use crate::array::{from_complex, to_complex};
-use crate::complex;
 use crate::elementwise::float_binary;
+use crate::{EvalError, complex, evaluate};
+
+/// A factorisation is not unique, as with the signs of eigenvectors, so it means what `decompose` makes of it.
+pub(crate) fn by_expansion(op: &Op, operands: &[Literal], types: &[TensorType]) -> Result<Vec<Literal>, EvalError> {
+    let (mut b, parameters) =
+        Builder::with_parameters(operands.iter().map(|operand| operand.ty().clone()).collect_vec());
+    let results = b.push(op.clone(), &parameters);
+    let options = ferrox_decompose::Options { libraries: Libraries::ALL, ..Default::default() };
+    let graph =
+        ferrox_decompose::decompose(&b.finish(&results), &options).map_err(|error| EvalError::Unsupported(error.0))?;
+    // The expansion takes and gives each complex number as two real ones.
+    let retyped = |arrays: &[Literal], types: &[TensorType]| {
+        arrays.iter().zip(types).map(|(array, ty)| array.reinterpreted(ty.clone())).collect_vec()
+    };
+    Ok(retyped(&evaluate(&graph, &retyped(operands, &graph.types(graph.parameters())))?, types))
+}
 
 pub(crate) fn cholesky(lower: bool, operand: &Literal) -> Literal {
     let n = operand.ty().dims[operand.ty().rank() - 1];

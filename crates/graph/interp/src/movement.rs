@@ -120,3 +120,8 @@ impl<'a> IndexedWindows<'a> {
         self.window_axis(axis).map_or(0, |axis| index[axis])
     }
 }
+
+pub(crate) fn part(part: &ferrox_ir::Part, iteration: u64, whole: &Literal, ty: &TensorType) -> Literal {
+    let start = part.offset.wrapping_add_signed(part.step * iteration as isize);
+    Literal::new(ty.clone(), whole.bytes()[start..][..ty.bytes()].to_vec())
+}

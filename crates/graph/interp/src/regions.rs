@@ -10,17 +10,17 @@ use crate::movement::IndexedWindows;
 use crate::number::{Bits, Number};
 
 /// A region of scalars, and room for its values.
-struct Function<'a> {
+pub(crate) struct Function<'a> {
     graph: &'a Graph,
     values: Vec<Bits>,
 }
 
 impl<'a> Function<'a> {
-    fn new(graph: &'a Graph) -> Self {
+    pub fn new(graph: &'a Graph) -> Self {
         Self { graph, values: vec![0; graph.value_count()] }
     }
 
-    fn call(&mut self, argument: impl Fn(usize) -> Bits) {
+    pub fn call(&mut self, argument: impl Fn(usize) -> Bits) {
         for (_, node) in self.graph.nodes() {
             let operand = |index: usize| self.values[node.operands[index].index()];
             self.values[node.result().index()] = match &node.op {
@@ -32,7 +32,7 @@ impl<'a> Function<'a> {
         }
     }
 
-    fn result(&self, index: usize) -> Bits {
+    pub fn result(&self, index: usize) -> Bits {
         self.values[self.graph.results()[index].index()]
     }
 

@@ -87,6 +87,6 @@ fn wrong_arguments_and_host_transfers_are_errors() {
     assert_eq!(error.to_string(), "the graph takes (s32[], s32[]), but was given (f32[])");
     let mut b = Builder::new();
     let token = b.op(Op::AfterAll, &[]);
-    b.push(Op::Send { channel: 1 }, &[token]);
-    assert!(matches!(evaluate(&b.finish(&[]), &[]), Err(EvalError::External("send"))));
+    b.push(Op::Recv { channel: 1, types: Vec::new() }, &[token]);
+    assert!(matches!(evaluate(&b.finish(&[]), &[]), Err(EvalError::External("recv"))));
 }
