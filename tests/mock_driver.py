@@ -7,7 +7,7 @@ from pathlib import Path
 
 from support import output_of
 
-EXECUTOR = Path(__file__).parents[1] / "crates" / "cuda" / "src"
+EXECUTOR = Path(__file__).parents[1] / "crates" / "backends" / "cuda" / "src"
 DRIVER = Path(__file__).with_name("fixtures") / "mock_driver.c"
 
 PRELUDE = """

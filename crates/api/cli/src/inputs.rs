@@ -27,11 +27,24 @@ pub struct Inputs {
 impl Inputs {
     /// An argument for each of the program's parameters.
     pub fn upload(&self, device: &Device, executable: &Executable) -> Result<Vec<Buffer>> {
+        self.arguments(executable.parameters(), |shape, bytes| Ok(device.upload_bytes(shape, bytes)?))
+    }
+
+    /// The same arguments, in the host's memory.
+    pub fn read(&self, parameters: &[TensorType]) -> Result<Vec<Literal>> {
+        let shapes: Vec<_> = parameters.iter().map(|ty| Shape::new(ty.element, &ty.dims)).try_collect()?;
+        self.arguments(&shapes, |shape, bytes| {
+            Ok(Literal::new(TensorType::new(shape.element(), shape.dims()), bytes.into()))
+        })
+    }
+
+    /// What `make` gives for the bytes of each argument. Only one is decoded at a time.
+    fn arguments<T>(&self, parameters: &[Shape], make: impl Fn(&Shape, &[u8]) -> Result<T>) -> Result<Vec<T>> {
         let inputs = self.inputs.iter().map(|input| split(input)).collect_vec();
         let contents: Vec<_> = inputs.iter().map(|(path, _)| files::read(path)).try_collect()?;
         let given = inputs.into_iter().zip(&contents).map(|((path, names), contents)| pick(path, names, contents));
         let given: Vec<_> = given.flatten_ok().try_collect()?;
-        let wanted = executable.parameters().iter().filter(|shape| shape.element() != ElementType::Token).collect_vec();
+        let wanted = parameters.iter().filter(|shape| shape.element() != ElementType::Token).collect_vec();
         if given.len() > wanted.len() || given.len() < wanted.len() && !self.inputs.is_empty() && self.seed.is_none() {
             let advice = if given.len() < wanted.len() { "; --seed N fills the rest with random values" } else { "" };
             let given = given.iter().map(|(_, array)| array).format(", ");
@@ -43,18 +56,18 @@ impl Inputs {
 
         let mut given = given.into_iter();
         let mut random = SmallRng::seed_from_u64(self.seed.unwrap_or(0));
-        let upload = |(index, shape): (usize, &Shape)| {
+        let argument = |(index, shape): (usize, &Shape)| {
             if shape.element() == ElementType::Token {
-                return Ok(device.upload_bytes(shape, &[])?);
+                return make(shape, &[]);
             }
             let Some((label, array)) = given.next() else {
-                return Ok(device.upload_bytes(shape, random_array(shape, &mut random)?.bytes())?);
+                return make(shape, random_array(shape, &mut random)?.bytes());
             };
             let fits = array.element.stands_for(shape.element()) && array.dims == shape.dims();
             ensure!(fits, "parameter {index} is {shape}, but {label} is {array}");
-            Ok(device.upload_bytes(shape, &array.bytes().with_context(|| format!("cannot read {label}"))?)?)
+            make(shape, &array.bytes().with_context(|| format!("cannot read {label}"))?)
         };
-        executable.parameters().iter().enumerate().map(upload).collect()
+        parameters.iter().enumerate().map(argument).collect()
     }
 }
 

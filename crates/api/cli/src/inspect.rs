@@ -13,8 +13,8 @@ use ferrox_program::saved::Saved;
 use ferrox_program::{AllocationKind, Program};
 use itertools::Itertools;
 
-use crate::note;
 use crate::program::{self, ProgramFile};
+use crate::{loops, note};
 
 /// The stage before the first pass.
 const INPUT: &str = "input";
@@ -39,7 +39,7 @@ pub struct Inspect {
 }
 
 fn stages() -> PossibleValuesParser {
-    PossibleValuesParser::new([INPUT].into_iter().chain(PASSES.iter().map(|&(name, _)| name)))
+    PossibleValuesParser::new([INPUT].into_iter().chain(PASSES.iter().map(|pass| pass.name)))
 }
 
 impl Inspect {
@@ -53,8 +53,8 @@ impl Inspect {
         if let Some(pass) = &self.ir {
             let mut module = unstable::read(&source, &self.program.name())?;
             if pass != INPUT {
-                let graph = ferrox_compiler::graph_after(pass, &module, &self.target(saved.as_ref())?);
-                module.main = graph.context("there is no such pass")??;
+                let options = unstable::compiler_options()?.ending_with(pass).context("there is no such pass")?;
+                module.main = ferrox_compiler::optimise(&module.main, &self.target(saved.as_ref())?, &options)?;
             }
             return Ok(format!("{module}\n"));
         }
@@ -70,12 +70,7 @@ impl Inspect {
         match (self.ptx, self.memory) {
             (true, _) => ptx(&program),
             (_, true) => Ok(memory_plan(&program)),
-            _ => {
-                let module = unstable::read(&source, &self.program.name())?;
-                Ok(thunk_tree(&program)
-                    + &shares(&program)
-                    + &ferrox_compiler::describe_loops(&module, &program.target)?)
-            }
+            _ => Ok(thunk_tree(&program) + &shares(&program) + &loops::describe(&program)),
         }
     }
 

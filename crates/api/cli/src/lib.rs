@@ -5,11 +5,13 @@
 mod arrays;
 mod bench;
 mod cache;
+mod check;
 mod compile;
 mod devices;
 mod files;
 mod inputs;
 mod inspect;
+mod loops;
 mod profile;
 mod profile_ops;
 mod program;
@@ -31,19 +33,21 @@ enum Command {
     Run(run::Run),
     Bench(bench::Bench),
     Inspect(inspect::Inspect),
+    Check(check::Check),
     Profile(profile::ProfileCommand),
     ProfileOps(profile_ops::ProfileOps),
     Cache(cache::Cache),
 }
 
 impl Command {
-    fn run(self, out: &mut dyn Write) -> anyhow::Result<()> {
+    fn run(self, out: &mut (dyn Write + Send)) -> anyhow::Result<()> {
         match self {
             Self::Devices(command) => command.run(out),
             Self::Compile(command) => command.run(out),
             Self::Run(command) => command.run(out),
             Self::Bench(command) => command.run(out),
             Self::Inspect(command) => command.run(out),
+            Self::Check(command) => command.run(out),
             Self::Profile(command) => command.run(out),
             Self::ProfileOps(command) => command.run(out),
             Self::Cache(command) => command.run(out),

@@ -56,7 +56,7 @@ impl Run {
     }
 }
 
-fn download(buffer: &Buffer) -> Result<Literal> {
+pub fn download(buffer: &Buffer) -> Result<Literal> {
     let shape = buffer.shape();
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(shape.bytes()).with_context(|| format!("the host has no room for a {shape}"))?;

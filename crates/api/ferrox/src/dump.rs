@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{env, fs, io, process};
 
+use ferrox_compiler::Stage;
 use ferrox_ir::Module;
 use ferrox_program::Program;
 
@@ -12,6 +13,7 @@ use crate::{Error, Result};
 /// One program's folder. Each stage is written as it ends, so a failed compilation leaves what led to it.
 pub(crate) struct Dump {
     folder: PathBuf,
+    passes: usize,
 }
 
 impl Dump {
@@ -21,7 +23,7 @@ impl Dump {
         let Some(root) = root() else { return Ok(None) };
         let folder = root.join(format!("{}-{:04}", process::id(), COUNT.fetch_add(1, Ordering::Relaxed)));
         fs::create_dir_all(&folder).map_err(|error| failure(&folder, &error))?;
-        Ok(Some(Self { folder }))
+        Ok(Some(Self { folder, passes: 0 }))
     }
 
     pub fn input(&self, source: &[u8]) -> Result<()> {
@@ -30,6 +32,14 @@ impl Dump {
 
     pub fn module(&self, module: &Module) -> Result<()> {
         self.write("ir.txt", module.to_string())
+    }
+
+    /// The graph after a pass, under a numbered list of the pass's rewrites.
+    pub fn stage(&mut self, stage: &Stage) -> Result<()> {
+        self.passes += 1;
+        let numbered = stage.rewrites.iter().zip(stage.earlier_rewrites + 1..);
+        let rewrites: String = numbered.map(|(rewrite, number)| format!("// rewrite {number}: {rewrite}\n")).collect();
+        self.write(&format!("pass-{:02}-{}.txt", self.passes, stage.pass), format!("{rewrites}{}\n", stage.graph))
     }
 
     pub fn program(&self, program: &Program) -> Result<()> {

@@ -12,7 +12,7 @@ use crate::cache::find_or_build;
 use crate::dump::Dump;
 use crate::error::{catch_panic, guarded, refuse_forked_child};
 use crate::saved::stablehlo_of;
-use crate::{Buffer, Device, Error, ErrorKind, Result, Shape};
+use crate::{Buffer, Device, Error, ErrorKind, Result, Shape, settings};
 
 /// The reader and the passes recurse into nested regions. Only the pages that they touch are ever committed.
 const COMPILER_STACK_BYTES: usize = 256 << 20;
@@ -82,11 +82,18 @@ impl fmt::Debug for Executable {
 
 /// Reads and compiles `source`, which needs a [large stack](with_large_stack).
 pub fn build(source: &[u8], origin: &str, target: &Target) -> Result<Program> {
-    let dump = Dump::from_environment()?;
+    let (options, mut dump) = (settings::compiler_options()?, Dump::from_environment()?);
     dump.as_ref().map(|dump| dump.input(source)).transpose()?;
     let module = tracing::info_span!("read").in_scope(|| read(source, origin))?;
     dump.as_ref().map(|dump| dump.module(&module)).transpose()?;
-    let program = ferrox_compiler::compile(&module, target).map_err(Error::from_compiler)?;
+    let mut dumped = Ok(());
+    let program = ferrox_compiler::compile_with(&module, target, &options, |stage| {
+        if let (Some(dump), Ok(())) = (&mut dump, &dumped) {
+            dumped = dump.stage(&stage);
+        }
+    });
+    dumped?;
+    let program = program.map_err(Error::from_compiler)?;
     dump.as_ref().map(|dump| dump.program(&program)).transpose()?;
     Ok(program)
 }

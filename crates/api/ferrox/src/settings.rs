@@ -1,8 +1,9 @@
-//! The variables of the environment that shape a client's devices.
+//! The variables of the environment that shape a client's devices and its compiler.
 
 use std::env;
 
 use bytesize::ByteSize;
+use ferrox_compiler::{Options, PASSES};
 
 use crate::{Error, Result};
 
@@ -43,6 +44,23 @@ pub(crate) fn memory_limit() -> Result<MemoryLimit> {
 pub(crate) fn logical_devices() -> Result<Option<usize>> {
     let parse = |text: &str| text.parse().ok().filter(|count| (1..=MOST_LOGICAL_DEVICES).contains(count));
     read("FERROX_DEVICE_COUNT", &format!("a number from 1 to {MOST_LOGICAL_DEVICES}"), parse)
+}
+
+/// The settings for finding a fault in the compiler.
+pub fn compiler_options() -> Result<Options> {
+    let optional: Vec<_> = PASSES.iter().filter(|pass| pass.is_optional).map(|pass| pass.name).collect();
+    let known = |name: &str| optional.iter().copied().find(|&known| known == name.trim());
+    let expected = format!("some of these, joined by commas: {}", optional.join(", "));
+    let skipped_passes = read("FERROX_SKIP_PASSES", &expected, |list| list.split(',').map(known).collect())?;
+    let most_rewrites = read("FERROX_MOST_REWRITES", "a whole number", |text| text.parse().ok())?;
+    let verifies = read("FERROX_VERIFY", "0 or 1", |text| ["0", "1"].contains(&text).then(|| text == "1"))?;
+    let usual = Options::default();
+    Ok(Options {
+        skipped_passes: skipped_passes.unwrap_or(usual.skipped_passes),
+        most_rewrites: most_rewrites.unwrap_or(usual.most_rewrites),
+        verifies: verifies.unwrap_or(usual.verifies),
+        passes: usual.passes,
+    })
 }
 
 /// `None` if the variable is unset or empty.

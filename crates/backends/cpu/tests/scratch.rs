@@ -31,6 +31,7 @@ fn program(Signature { operands, results }: Signature, thunk: impl FnOnce(&[Slic
     Program {
         name: "test".into(),
         partitioning: None,
+        loop_remarks: Vec::new(),
         target: Target::cpu(),
         results: results.into_iter().zip(operands.len()..).map(|(ty, allocation)| Output { ty, allocation }).collect(),
         parameters: operands,

@@ -1,7 +1,13 @@
-//! The passes from graph IR to a thunk program. [`PASSES`] lists them in order.
+//! The compiler: from a graph of ops to a program of thunks.
+//!
+//! [`PASSES`] lists the graph passes in order, and each has a module of its name under `passes/`. The last of them
+//! leaves only fusions, library calls and control flow. `lower/` turns those into thunks, has their kernels generated,
+//! and gives every value its place in memory.
 
+mod context;
 mod lower;
 mod passes;
+mod pipeline;
 mod readers;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -12,7 +18,8 @@ use ferrox_ir::{Graph, Module};
 use ferrox_program::Program;
 use rayon::{ThreadPool, ThreadPoolBuildError, ThreadPoolBuilder};
 
-use self::passes::*;
+pub use self::context::{Context, Rewrite};
+pub use self::pipeline::{Options, PASSES, Pass, Stage};
 
 #[derive(Debug, thiserror::Error)]
 pub enum CompileError {
@@ -27,68 +34,28 @@ pub enum CompileError {
     Internal(String),
 }
 
-type Pass = fn(&Graph, &Target) -> Result<Graph, CompileError>;
-
-/// The graph passes. The last leaves only fusions, library calls and control flow, which become thunks.
-pub const PASSES: &[(&str, Pass)] = &[
-    ("simplify", |graph, _| Ok(simplify::run(graph))),
-    ("loops", |graph, target| Ok(loops::run(graph, target))),
-    ("scans", |graph, target| Ok(loops::shorten(graph, target))),
-    ("convolutions", |graph, target| Ok(convolutions::run(graph, target))),
-    ("decompose", |graph, target| {
-        let options = ferrox_decompose::Options { serial: !target.is_gpu(), libraries: target.libraries };
-        ferrox_decompose::decompose(graph, &options).map_err(|error| CompileError::Unsupported(error.0))
-    }),
-    ("merge-dots", |graph, target| Ok(if target.is_gpu() { merge_dots::run(graph) } else { graph.clone() })),
-    ("simplify-core", |graph, _| Ok(simplify::run(graph))),
-    ("attention", |graph, target| Ok(attention::run(graph, target))),
-    ("select-matmul", |graph, target| Ok(simplify::run(&select_matmul::run(graph, target)))),
-    ("align", |graph, target| Ok(align::run(graph, target))),
-    ("merge-scatters", |graph, _| Ok(merge_scatters::run(graph))),
-    ("form-fma", |graph, _| Ok(form_fma::run(graph))),
-    ("split-reductions", |graph, target| Ok(split_reductions::run(graph, target))),
-    ("rotate", |graph, target| Ok(rotate::run(graph, target))),
-    ("library-slices", |graph, _| Ok(library_slices::run(graph))),
-    ("loop-starts", |graph, _| Ok(loop_starts::run(graph))),
-    ("fuse", fuse::run),
-    ("batch", |graph, target| Ok(batch::run(graph, target))),
-    ("unroll", |graph, _| Ok(unroll::run(graph))),
-    ("overlap", |graph, target| Ok(overlap::run(graph, target))),
-];
-
 /// Compiles `module` for `target`. Never panics.
 pub fn compile(module: &Module, target: &Target) -> Result<Program, CompileError> {
+    compile_with(module, target, &Options::default(), |_| ())
+}
+
+/// Like [`compile`], and shows `observe` the graph after every pass.
+pub fn compile_with(
+    module: &Module,
+    target: &Target,
+    options: &Options,
+    observe: impl FnMut(Stage) + Send,
+) -> Result<Program, CompileError> {
     guarded(|| {
-        let graph = run_passes(&module.main, target, PASSES)?;
-        tracing::info_span!("lower").in_scope(|| lower::run(module, &graph, target))
+        let (graph, loop_remarks) = pipeline::run(&module.main, target, options, observe)?;
+        let program = tracing::info_span!("lower").in_scope(|| lower::run(module, &graph, target))?;
+        Ok(Program { loop_remarks, ..program })
     })
 }
 
-/// The graph as the pass of that name leaves it, or `None` if there is no such pass.
-pub fn graph_after(pass: &str, module: &Module, target: &Target) -> Option<Result<Graph, CompileError>> {
-    let last = PASSES.iter().position(|(name, _)| *name == pass)?;
-    Some(guarded(|| run_passes(&module.main, target, &PASSES[..=last])))
-}
-
-/// A line for each loop of `module`: the form that it takes, and why that is not a faster one.
-pub fn describe_loops(module: &Module, target: &Target) -> Result<String, CompileError> {
-    guarded(|| {
-        let mut text = String::new();
-        loops::forms::describe(&simplify::run(&module.main), target, 0, &mut text);
-        Ok(text)
-    })
-}
-
-fn run_passes(graph: &Graph, target: &Target, passes: &[(&str, Pass)]) -> Result<Graph, CompileError> {
-    let mut latest = None;
-    for (name, pass) in passes {
-        let next = tracing::info_span!("pass", name).in_scope(|| pass(latest.as_ref().unwrap_or(graph), target))?;
-        if cfg!(debug_assertions) {
-            ferrox_ir::verify(&next).map_err(|error| CompileError::Internal(format!("after {name}: {error}")))?;
-        }
-        latest = Some(next);
-    }
-    Ok(latest.expect("there is a first pass"))
+/// The graph as the passes of `options` leave it.
+pub fn optimise(graph: &Graph, target: &Target, options: &Options) -> Result<Graph, CompileError> {
+    guarded(|| Ok(pipeline::run(graph, target, options, |_| ())?.0))
 }
 
 /// Runs `work` on the compiler's threads, and turns a panic into an error.

@@ -35,6 +35,22 @@ pub struct Program {
     pub root: SequentialThunk,
     /// For several devices, which all run this program. Its types are those of one device's parts.
     pub partitioning: Option<Partitioning>,
+    /// What the compiler decided about the loops of the source, in order, for `ferrox inspect`.
+    pub loop_remarks: Vec<LoopRemark>,
+}
+
+/// A decision about a loop, in words.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct LoopRemark {
+    /// Where the loop is in the user's program; empty if unknown.
+    pub place: String,
+    pub text: String,
+}
+
+impl LoopRemark {
+    pub fn new(location: Option<&ferrox_ir::Location>, text: impl ToString) -> Self {
+        Self { place: location.map(ToString::to_string).unwrap_or_default(), text: text.to_string() }
+    }
 }
 
 impl Program {

@@ -19,6 +19,7 @@ pub use crate::error::catch_panic;
 use crate::error::guarded;
 pub use crate::executable::{ORIGIN, build, read, with_large_stack};
 pub use crate::saved::{BUILD, compile_for_target, load_or_retarget, named_target, stablehlo_of};
+pub use crate::settings::compiler_options;
 use crate::{Buffer, Event, Executable, Result};
 pub use ferrox_cuda::{add_library_directories, finish_preparation};
 pub use ferrox_ir::{MAX_RANK, MeshAxis, PartitionSpec};

@@ -38,6 +38,7 @@ impl Plan {
         let mut plan = Self(Program {
             name: "test".into(),
             partitioning: None,
+            loop_remarks: Vec::new(),
             target: device().target().clone(),
             parameters: Vec::new(),
             results: Vec::new(),

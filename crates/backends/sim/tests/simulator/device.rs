@@ -45,6 +45,7 @@ fn run(thunks: impl IntoIterator<Item = ThunkKind>) -> Result<Vec<u8>> {
     let program = Program {
         name: "test".into(),
         partitioning: None,
+        loop_remarks: Vec::new(),
         target: device.target().clone(),
         parameters: vec![ty.clone()],
         results: vec![Output { ty: ty.clone(), allocation: 1 }],

@@ -2,21 +2,22 @@
 //!
 //! The library's fastest kernels need that. The padding and the slicing usually fuse with their neighbours.
 
-use ferrox_device_model::Target;
 use ferrox_ir::{Builder, ElementType, Graph, Literal, Op, PadAxis, Precision, Value, rewrite_graph};
 use ferrox_kernel_ir::VECTOR_BYTES;
 use smallvec::smallvec;
 
+use crate::Context;
+
 /// A smaller product would not win back the launches of its copies.
 const LEAST_MULTIPLICATIONS: f64 = 2e9;
 
-pub fn run(graph: &Graph, target: &Target) -> Graph {
-    if !target.has_tensor_cores() || !graph.any_node(&|_, node| matches!(node.op, Op::Gemm { .. })) {
+pub fn run(graph: &Graph, cx: &Context) -> Graph {
+    if !cx.target.has_tensor_cores() || !graph.any_node(&|_, node| matches!(node.op, Op::Gemm { .. })) {
         return graph.clone();
     }
     rewrite_graph(graph, |b, node, operands| match aligned(b, &node.op, operands) {
-        Some(product) => smallvec![product],
-        None => b.push(node.op.with_bodies(|body| run(body, target)), operands),
+        Some(padded) if cx.allows("pad a matmul", node) => smallvec![padded],
+        _ => b.push(node.op.with_bodies(|body| run(body, cx)), operands),
     })
 }
 

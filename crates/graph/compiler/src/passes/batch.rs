@@ -2,14 +2,19 @@
 //!
 //! A fusion that makes little but the program's results is put off until something needs it, and by then it may have
 //! been joined by others. The body is still assembled once, and finds its buffers in a table.
+//!
+//! ```text
+//! a = fusion(w1, g1) { .. }      =>      a, b = batch 2 (w1, g1, w2, g2) { .. }
+//! b = fusion(w2, g2) { .. }
+//! ```
 
 use cranelift_entity::SecondaryMap;
-use ferrox_device_model::Target;
 use ferrox_fusion::{MOST_BUFFERS, strip_reshapes};
 use ferrox_ir::{Graph, NodeId, Op, Value, regroup};
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::Context;
 use crate::readers::{Readers, may_replace};
 
 /// What waiting keeps in memory is at most the size of the parameters and results, over this.
@@ -40,13 +45,13 @@ struct Queue {
     held: usize,
 }
 
-pub fn run(graph: &Graph, target: &Target) -> Graph {
-    if !target.is_gpu() {
+pub fn run(graph: &Graph, cx: &Context) -> Graph {
+    if !cx.target.is_gpu() {
         return graph.clone();
     }
-    let graph = graph.with_bodies(|body| run(body, target));
+    let graph = graph.with_bodies(|body| run(body, cx));
     let order = order(&graph);
-    if order.iter().all(|members| members.len() == 1) {
+    if order.iter().all(|members| members.len() == 1) || !cx.allows("batch equal kernels", None) {
         return graph;
     }
     regroup(&graph, &order, |b, members| {

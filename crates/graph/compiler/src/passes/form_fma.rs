@@ -1,20 +1,29 @@
-//! Turns a product that is only added or subtracted into a fused multiply-add, and `1 / (1 + exp(-x))` into a logistic.
+//! Turns a multiplication that is only added or subtracted into a fused multiply-add, and `1 / (1 + exp(-x))` into a
+//! logistic.
 //!
 //! Doing this on the graph, and never in a back end, gives an element the same bits in whichever kernel computes it.
+//!
+//! ```text
+//! m = multiply a, b      =>      y = fma a, b, c
+//! y = add m, c
+//! ```
 
 use ferrox_ir::{BinaryOp, ElementType, Graph, Node, Op, UnaryOp, Value, rewrite_graph};
 
-pub fn run(graph: &Graph) -> Graph {
+use crate::Context;
+
+pub fn run(graph: &Graph, cx: &Context) -> Graph {
     let uses = graph.use_counts();
     rewrite_graph(graph, |b, node, operands| {
-        let is_lone_product = |side: &usize| {
+        let is_lone_multiply = |side: &usize| {
             let value = node.operands[*side];
             uses[value] == 1
                 && graph.producer(value).op == Op::Binary(BinaryOp::Mul)
                 && matches!(graph.ty(value).element, ElementType::F32 | ElementType::F64)
         };
         if let Op::Binary(op @ (BinaryOp::Add | BinaryOp::Sub)) = node.op
-            && let Some(side) = (0..2).rev().find(is_lone_product)
+            && let Some(side) = (0..2).rev().find(is_lone_multiply)
+            && cx.allows("form a multiply-add", node)
         {
             let factors = &b.producer(operands[side]).operands;
             let mut terms = [factors[0], factors[1], operands[1 - side]];
@@ -26,13 +35,14 @@ pub fn run(graph: &Graph) -> Graph {
         }
         if let Some(chain) = logistic_chain(graph, node)
             && chain.iter().all(|&value| uses[value] == 1)
+            && cx.allows("form a logistic", node)
         {
             let sum = &b.producer(operands[1]).operands;
             let power = sum[usize::from(b.splat(sum[0]).is_some())];
             let argument = b.producer(b.producer(power).operands[0]).operands[0];
             return b.push(Op::Unary(UnaryOp::Logistic), &[argument]);
         }
-        b.push(node.op.with_bodies(run), operands)
+        b.push(node.op.with_bodies(|body| run(body, cx)), operands)
     })
 }
 

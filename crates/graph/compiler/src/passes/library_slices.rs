@@ -8,22 +8,25 @@ use ferrox_ir::{Graph, Op, Part, Value, Values, rewrite_graph, row_major_strides
 use ferrox_program::ALIGNMENT;
 
 use super::scans::form::Scan;
+use crate::Context;
 
 /// The length, in steps and in ops, up to which a loop may be written out. Its steps share their kernels.
 const MOST_STEPS: usize = 128;
 const MOST_NODES: usize = 1 << 16;
 
-pub fn run(graph: &Graph) -> Graph {
-    within(graph, None)
+pub fn run(graph: &Graph, cx: &Context) -> Graph {
+    within(graph, None, cx)
 }
 
 /// `scan` is the loop of which `graph` is the body.
-fn within(graph: &Graph, scan: Option<&Scan>) -> Graph {
+fn within(graph: &Graph, scan: Option<&Scan>, cx: &Context) -> Graph {
     rewrite_graph(graph, |b, node, operands| {
         let mut operands = Values::from_slice(operands);
         if matches!(node.op, Op::Gemm { .. } | Op::Routine(_)) {
             for (operand, &old) in operands.iter_mut().zip(&node.operands) {
-                if let Some(part) = part_of(graph, scan, old) {
+                if let Some(part) = part_of(graph, scan, old)
+                    && cx.allows("read a slice in place", node)
+                {
                     let whole = b.producer(strip_reshapes(b, *operand)).operands[0];
                     *operand = b.op(Op::Part(Box::new(part)), &[whole]);
                 }
@@ -36,7 +39,7 @@ fn within(graph: &Graph, scan: Option<&Scan>) -> Graph {
             }
             _ => None,
         };
-        b.push(node.op.with_bodies(|body| within(body, inner.as_ref())), &operands)
+        b.push(node.op.with_bodies(|body| within(body, inner.as_ref(), cx)), &operands)
     })
 }
 

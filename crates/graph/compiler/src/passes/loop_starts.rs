@@ -1,19 +1,31 @@
 //! Gives loops' carries memory of their own: unfilled if the loop overwrites it all, and else filled where it lies.
+//!
+//! JAX starts every stacked output of a scan as zeros, which would cost a pass over memory that nothing reads.
+//!
+//! ```text
+//! ys = broadcast 0               =>      ys = undefined
+//! for t: ys[t] = step(..)                for t: ys[t] = step(..)
+//! ```
 
 use ferrox_fusion::{in_place_targets, is_updated_in_place};
 use ferrox_ir::{Builder, ElementType, Graph, Literal, Op, Value, Values, rewrite_graph};
 
 use super::scans::form::{Role, Scan};
+use crate::Context;
 
-pub fn run(graph: &Graph) -> Graph {
+pub fn run(graph: &Graph, cx: &Context) -> Graph {
     let uses = graph.use_counts();
     rewrite_graph(graph, |b, node, operands| {
-        let (op, mut operands) = (node.op.with_bodies(run), Values::from_slice(operands));
+        let (op, mut operands) = (node.op.with_bodies(|body| run(body, cx)), Values::from_slice(operands));
         let overwritten = overwritten_operands(graph, &node.op, &node.operands);
         for (position, (operand, &old)) in operands.iter_mut().zip(&node.operands).enumerate() {
-            if overwritten.contains(&position) {
+            if overwritten.contains(&position) && cx.allows("leave a carry unfilled", node) {
                 *operand = b.op(Op::Undefined(graph.ty(old).clone()), &[]);
-            } else if graph.splat(old).is_some() && uses[old] > 1 && is_carry(&op, position) {
+            } else if graph.splat(old).is_some()
+                && uses[old] > 1
+                && is_carry(&op, position)
+                && cx.allows("fill a carry in place", node)
+            {
                 *operand = own_copy(b, *operand);
             }
         }

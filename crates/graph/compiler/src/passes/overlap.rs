@@ -1,20 +1,30 @@
 //! Starts each collective early and reads it late, so that a GPU computes while the data travels.
+//!
+//! ```text
+//! g = gradient of layer 2              g = gradient of layer 2
+//! h = gradient of layer 1      =>      s = all-reduce g
+//! s = all-reduce g                     h = gradient of layer 1
+//! w = update with s                    w = update with s
+//! ```
 
 use cranelift_entity::{EntitySet, SecondaryMap};
-use ferrox_device_model::Target;
 use ferrox_ir::{Exchange, Graph, NodeId, Op, regroup};
 use itertools::Itertools;
 
+use crate::Context;
 use crate::readers::{Readers, may_replace, reads};
 
 /// How many kernels may overtake those that wait for a collective. What each makes stays in memory for longer.
 const MOST_OVERTAKERS: usize = 16;
 
-pub fn run(graph: &Graph, target: &Target) -> Graph {
-    if !target.is_gpu() || !graph.any_node(&|_, node| node.op.collective().is_some()) {
+pub fn run(graph: &Graph, cx: &Context) -> Graph {
+    if !cx.target.is_gpu() || !graph.any_node(&|_, node| node.op.collective().is_some()) {
         return graph.clone();
     }
-    let graph = graph.with_bodies(|body| run(body, target));
+    let graph = graph.with_bodies(|body| run(body, cx));
+    if !cx.allows("move collectives", None) {
+        return graph;
+    }
     let order = read_late(&graph, &start_early(&graph)).into_iter().map(|id| vec![id]).collect_vec();
     regroup(&graph, &order, |_, _| unreachable!("each group has one member"))
 }

@@ -2,28 +2,34 @@
 //!
 //! The condition moves to the end of the body, where it fuses, and becomes a carry. A short body is then run several
 //! times for each test of that carry, and changes nothing once it is false.
+//!
+//! ```text
+//! while test(x): x = step(x)      =>      go = test(x)
+//!                                         while go: repeat 4: x = select(go, step(x), x); go = test(x)
+//! ```
 
-use ferrox_device_model::Target;
 use ferrox_fusion::{in_place_targets, is_fusible};
 use ferrox_ir::{Builder, Graph, Op, Region, TensorType, Value, region, rewrite_graph};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::loops::estimate;
+use crate::Context;
 
-pub fn run(graph: &Graph, target: &Target) -> Graph {
-    rewrite_graph(graph, |b, node, operands| match node.op.with_bodies(|body| run(body, target)) {
-        Op::While { condition, body } if !condition.has_effects() => {
+pub fn run(graph: &Graph, cx: &Context) -> Graph {
+    rewrite_graph(graph, |b, node, operands| match node.op.with_bodies(|body| run(body, cx)) {
+        Op::While { condition, body } if !condition.has_effects() && cx.allows("rotate a loop", node) => {
             let goes_on = b.inline(&condition, operands)[0];
             let operands = [&[goes_on], operands].concat();
             let types = b.types(&operands);
             let count = if may_run_idle(&condition) && may_run_idle(&body) {
-                estimate::iterations_for_a_test(&body, target)
+                estimate::iterations_for_a_test(&body, cx.target)
             } else {
                 1
             };
             let mut body = rotated(&types, &condition, &body, count > 1);
             if count > 1 {
+                cx.remark(node, format!("its condition is tested once in {count} iterations"));
                 body = region(types.clone(), |b, state| b.push(Op::Repeat { count, body }, state));
             }
             let condition = region(types.clone(), |_, state| state[..1].into());

@@ -1,9 +1,16 @@
 //! Splits a reduction with too few results to fill the device into partial results and a second reduction.
 //!
 //! The split depends only on shapes and the target, so the order of a sum is the same on every run.
+//!
+//! ```text
+//! y = reduce x: f32[1048576]      =>      p = reduce reshape(x): f32[512,2048], along axis 1
+//!                                         y = reduce p: f32[512]
+//! ```
 
 use ferrox_device_model::Target;
 use ferrox_ir::{BinaryOp, Builder, Dims, Graph, Op, Region, Value, Values, other_axes, rewrite_graph};
+
+use crate::Context;
 
 /// Bounds the search for a piece's length, which would otherwise take as long as the reduction.
 const FARTHEST_DIVISOR: usize = 1 << 20;
@@ -14,29 +21,31 @@ struct Shape {
     extent: usize,
     keeps_minor_axis: bool,
     reduces_leading_axes: bool,
-    /// Whether its input is a product of two broadcasts, and so far larger than what it reads.
-    is_product: bool,
+    /// Whether its input multiplies two broadcasts, as a small matmul does, and so is far larger than what it reads.
+    is_matmul: bool,
 }
 
 /// About how many elements each partial result should cover, if the reduction should be split at all.
 type Policy<'a> = &'a dyn Fn(&Shape) -> Option<usize>;
 
-pub fn run(graph: &Graph, target: &Target) -> Graph {
-    split(graph, &|shape| piece_length(shape, target))
+pub fn run(graph: &Graph, cx: &Context) -> Graph {
+    split(graph, cx, &|shape| piece_length(shape, cx.target))
 }
 
 /// For a slice that runs on `threads`, each of which computes a result of a reduction alone.
-pub fn within_block(graph: &Graph, threads: usize) -> Graph {
-    split(graph, &|&Shape { kept, extent, .. }| {
+pub fn within_block(graph: &Graph, threads: usize, cx: &Context) -> Graph {
+    split(graph, cx, &|&Shape { kept, extent, .. }| {
         let pieces = (threads / kept).min(2 * extent.isqrt());
         (extent > 32 && pieces > 1).then(|| extent.div_ceil(pieces))
     })
 }
 
-fn split(graph: &Graph, policy: Policy) -> Graph {
+fn split(graph: &Graph, cx: &Context, policy: Policy) -> Graph {
     rewrite_graph(graph, |b, node, operands| match &node.op {
-        Op::Reduce { axes, body } => reduce(b, axes, body, operands, policy),
-        op => b.push(op.with_bodies(|body| split(body, policy)), operands),
+        Op::Reduce { axes, body } => {
+            reduce(b, axes, body, operands, &|shape| policy(shape).filter(|_| cx.allows("split a reduction", node)))
+        }
+        op => b.push(op.with_bodies(|body| split(body, cx, policy)), operands),
     })
 }
 
@@ -51,8 +60,8 @@ fn reduce(b: &mut Builder, axes: &[usize], body: &Region, operands: &[Value], po
     let reduces_leading_axes = axes.iter().copied().eq(0..axes.len());
     let (input, is_broadcast) =
         (b.producer(inputs[0]), |&factor| matches!(b.producer(factor).op, Op::Broadcast { .. }));
-    let is_product = input.op == Op::Binary(BinaryOp::Mul) && input.operands.iter().all(is_broadcast);
-    let Some(wanted) = policy(&Shape { kept, extent, keeps_minor_axis, reduces_leading_axes, is_product }) else {
+    let is_matmul = input.op == Op::Binary(BinaryOp::Mul) && input.operands.iter().all(is_broadcast);
+    let Some(wanted) = policy(&Shape { kept, extent, keeps_minor_axis, reduces_leading_axes, is_matmul }) else {
         return b.push(Op::Reduce { axes: axes.into(), body: body.clone() }, operands);
     };
     // Pieces that divide the extent need no padding, and those of whole vectors are read fastest.
@@ -81,12 +90,12 @@ fn reduce(b: &mut Builder, axes: &[usize], body: &Region, operands: &[Value], po
 }
 
 fn piece_length(shape: &Shape, target: &Target) -> Option<usize> {
-    let &Shape { kept, extent, keeps_minor_axis, reduces_leading_axes, is_product } = shape;
+    let &Shape { kept, extent, keeps_minor_axis, reduces_leading_axes, is_matmul } = shape;
     let (total, blocks) = (kept * extent, 4 * target.processors);
     match (target.is_gpu(), keeps_minor_axis) {
         // A piece is a block's run of rows. Short sums also keep rounding errors small.
         (false, true) => {
-            let has_long_rows = reduces_leading_axes && !is_product && kept >= 32 && extent >= 64 && total >= 1 << 15;
+            let has_long_rows = reduces_leading_axes && !is_matmul && kept >= 32 && extent >= 64 && total >= 1 << 15;
             (extent > 1024 || has_long_rows).then_some((extent / target.processors).clamp(16, 128))
         }
         // Each lane of a vector has a sum of its own, so only too few rows or very long ones need pieces.

@@ -4,19 +4,30 @@
 //! place. With two iterations in the body, the first writes to spare memory and the second writes back, so nothing
 //! is copied. The kernels are already fused, so both halves share them.
 //!
-//! A loop that gives a library another part of an array in each iteration is written out in full.
+//! ```text
+//! repeat 100: x = stencil(x)      =>      repeat 50: y = stencil(x); x = stencil(y)
+//! ```
+//!
+//! A loop that gives a library another part of an array in each iteration is always unrolled in full, because a library
+//! call's addresses are fixed. See `library_slices`.
 
 use ferrox_ir::{Builder, Graph, Op, Value, Values, rewrite_graph};
+
+use crate::Context;
 
 /// In a longer body a copy is lost among the kernels, and doubling would only lengthen the building of its graph.
 const MOST_NODES: usize = 64;
 
-pub fn run(graph: &Graph) -> Graph {
-    rewrite_graph(graph, |b, node, operands| match node.op.with_bodies(run) {
+pub fn run(graph: &Graph, cx: &Context) -> Graph {
+    rewrite_graph(graph, |b, node, operands| match node.op.with_bodies(|body| run(body, cx)) {
         Op::Repeat { count, body } if body.nodes().any(|(_, node)| has_step(&node.op)) => {
-            written_out(b, count, &body, operands)
+            cx.remark(node, "unrolled in full, so that library calls read their slices in place");
+            fully_unrolled(b, count, &body, operands)
         }
-        Op::Repeat { count, body } if (count == 2 || count >= 4) && length(&body) <= MOST_NODES => {
+        Op::Repeat { count, body }
+            if (count == 2 || count >= 4) && length(&body) <= MOST_NODES && cx.allows("unroll a loop twice", node) =>
+        {
+            cx.remark(node, "unrolled twice, so that its carries are not copied");
             let (mut twice, state) = Builder::with_parameters(body.types(body.parameters()));
             let halfway = step(&mut twice, &body, &state);
             let results = twice.inline(&body, &halfway);
@@ -36,7 +47,7 @@ fn has_step(op: &Op) -> bool {
     matches!(op, Op::Part(part) if part.step != 0)
 }
 
-fn written_out(b: &mut Builder, count: u64, body: &Graph, operands: &[Value]) -> Values {
+fn fully_unrolled(b: &mut Builder, count: u64, body: &Graph, operands: &[Value]) -> Values {
     let mut state = Values::from_slice(operands);
     for iteration in 0..count as isize {
         let carries = b.inline_with(body, &state, |b, node, operands| {

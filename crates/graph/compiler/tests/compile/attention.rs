@@ -105,9 +105,7 @@ fn the_cpu_loops_over_blocks_of_scores() {
 #[test]
 fn it_takes_tensor_cores() {
     let gpu = |major, minor| Target { architecture: Architecture::Gpu(Capability { major, minor }), ..Target::h100() };
-    let counts = [Target::cpu(), gpu(7, 5), gpu(8, 0), gpu(8, 9), gpu(12, 0)].map(|target| {
-        let graph = ferrox_compiler::graph_after("attention", &module(&program(256, TRAINING)), &target);
-        fused(&graph.unwrap().unwrap().to_string())
-    });
+    let targets = [Target::cpu(), gpu(7, 5), gpu(8, 0), gpu(8, 9), gpu(12, 0)];
+    let counts = targets.map(|target| fused(&crate::after_for(&target, "attention", &program(256, TRAINING))));
     assert_eq!(counts, [0, 0, 3, 3, 3]);
 }

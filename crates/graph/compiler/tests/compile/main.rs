@@ -13,6 +13,7 @@ mod scans;
 mod simplify;
 mod sizes;
 
+use ferrox_compiler::Options;
 use ferrox_device_model::Target;
 use ferrox_ir::Module;
 use ferrox_program::{Program, ThunkKind};
@@ -29,7 +30,12 @@ fn module(text: &str) -> Module {
 }
 
 fn after(pass: &str, text: &str) -> String {
-    ferrox_compiler::graph_after(pass, &module(text), &Target::h100()).unwrap().unwrap().to_string()
+    after_for(&Target::h100(), pass, text)
+}
+
+fn after_for(target: &Target, pass: &str, text: &str) -> String {
+    let options = Options::default().ending_with(pass).unwrap();
+    ferrox_compiler::optimise(&module(text).main, target, &options).unwrap().to_string()
 }
 
 fn compile(text: &str) -> Program {

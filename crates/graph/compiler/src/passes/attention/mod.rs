@@ -1,9 +1,15 @@
-//! Finds attention and its gradients, and replaces the products that make them with [`Op::Attention`], or on the CPU
-//! with loops over [blocks].
+//! Finds attention and its gradients, and replaces the matmuls that make them with [`Op::Attention`], or on the CPU
+//! with loops over [blocks]. Neither stores the matrix of scores, whose traffic is most of the cost otherwise.
 //!
-//! Nothing is matched by its spelling. From each product that might be the scores, [`trace`] follows every user, with
+//! ```text
+//! s = q @ transpose(k)
+//! p = softmax(select(mask, s * scale, -inf))      =>      o = attention q, k, v, packed(mask)
+//! o = p @ v
+//! ```
+//!
+//! Nothing is matched by its spelling. From each matmul that might be the scores, [`trace`] follows every user, with
 //! [named axes](axes), and works out what each value means: a [function of one score](scalars), or a
-//! [polynomial](polynomial) in the softmax and its sums. The [site](site) is fused if all of those end in products
+//! [polynomial](polynomial) in the softmax and its sums. The [site](site) is fused if all of those end in matmuls
 //! whose polynomials are those of attention. Any other user, which would need the scores, leaves the program as it is.
 
 mod axes;
@@ -18,13 +24,13 @@ mod skipping;
 mod trace;
 
 use cranelift_entity::SecondaryMap;
-use ferrox_device_model::Target;
-use ferrox_ir::{Graph, NodeId, Op, UnaryOp, Value, rewrite_graph};
+use ferrox_ir::{Graph, Node, NodeId, Op, UnaryOp, Value, rewrite_graph};
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
 use self::emit::Emitter;
 use self::site::Site;
+use crate::Context;
 
 /// With fewer scores than this, the ordinary kernels take as long as their launches, and compile sooner.
 const FEWEST_SCORES: usize = 1 << 16;
@@ -34,11 +40,11 @@ const FEWEST_CPU_SCORES: usize = 1 << 21;
 /// The nodes that use each value, where `None` stands for the graph's results.
 type Users = SecondaryMap<Value, SmallVec<[Option<NodeId>; 2]>>;
 
-pub fn run(graph: &Graph, target: &Target) -> Graph {
+pub fn run(graph: &Graph, cx: &Context) -> Graph {
     if !graph.any_node(&|_, node| node.op == Op::Unary(UnaryOp::Exp)) {
         return graph.clone();
     }
-    let mut emitters: Vec<_> = sites(graph, target).into_iter().map(|site| Emitter::new(site, target)).collect();
+    let mut emitters: Vec<_> = sites(graph, cx).into_iter().map(|site| Emitter::new(site, cx.target)).collect();
     let mut exits = FxHashMap::default();
     for (index, emitter) in emitters.iter().enumerate() {
         exits.extend(emitter.exits().enumerate().map(|(exit, value)| (value, (index, exit))));
@@ -52,23 +58,25 @@ pub fn run(graph: &Graph, target: &Target) -> Graph {
                     |value| graph.parameter_position(value).map_or_else(|| translated[&value], |at| parameters[at]);
                 smallvec![emitters[index].exit(b, exit, &translate)]
             }
-            None => b.push(node.op.with_bodies(|body| run(body, target)), operands),
+            None => b.push(node.op.with_bodies(|body| run(body, cx)), operands),
         };
         translated.extend(node.results().zip(results.iter().copied()));
         results
     })
 }
 
-fn sites(graph: &Graph, target: &Target) -> Vec<Site> {
+fn sites(graph: &Graph, cx: &Context) -> Vec<Site> {
     let mut users = Users::new();
     for (id, node) in graph.nodes() {
         node.operands.iter().for_each(|&operand| users[operand].push(Some(id)));
     }
     graph.results().iter().for_each(|&result| users[result].push(None));
-    let fewest = if target.is_gpu() { FEWEST_SCORES } else { FEWEST_CPU_SCORES };
-    let products =
+    let fewest = if cx.target.is_gpu() { FEWEST_SCORES } else { FEWEST_CPU_SCORES };
+    let matmuls =
         graph.nodes().filter(|(_, node)| matches!(node.op, Op::Dot(_)) && graph.ty(node.result()).count() >= fewest);
-    products
-        .filter_map(|(_, node)| Site::new(graph, &users, trace::follow(graph, &users, node.result())?, target))
-        .collect()
+    let site = |scores: &Node| {
+        let site = Site::new(graph, &users, trace::follow(graph, &users, scores.result())?, cx.target)?;
+        cx.allows("fuse attention", scores).then_some(site)
+    };
+    matmuls.filter_map(|(_, node)| site(node)).collect()
 }

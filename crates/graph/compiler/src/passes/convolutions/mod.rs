@@ -1,6 +1,13 @@
 //! Sends each large convolution to the library, as whichever of its three routines the convolution means.
 //!
-//! Along each spatial axis a convolution ties its arrays by `input * spacing = output * stride + kernel * dilation -
+//! JAX writes the gradients of a convolution as convolutions with dilated inputs or huge kernels, which the library's
+//! forward routine runs slowly. Those that this pass leaves are decomposed into generated kernels.
+//!
+//! ```text
+//! convolution dy, reverse(w), input dilation 2      =>      convolution-input-gradient w, dy, stride 2
+//! ```
+//!
+//! Along each spatial axis a convolution relates its arrays by `input * spacing = output * stride + kernel * dilation -
 //! low`, and the library by `input = output * stride + kernel * dilation - low`. So any array whose factor is 1 can
 //! play the library's input, and the other two then play its kernel and its output in either order.
 
@@ -14,6 +21,7 @@ use itertools::{Itertools, chain};
 use smallvec::smallvec;
 
 use self::array::Array;
+use crate::Context;
 
 /// With fewer multiplications a generated kernel ends within a few launches' time, and saves loading the library.
 const LEAST_WORK: f64 = (1 << 22) as f64;
@@ -25,15 +33,16 @@ const INPUT: usize = 0;
 const KERNEL: usize = 1;
 const OUTPUT: usize = 2;
 
-pub fn run(graph: &Graph, target: &Target) -> Graph {
+pub fn run(graph: &Graph, cx: &Context) -> Graph {
     rewrite_graph(graph, |b, node, operands| {
         if let Op::Convolution(spec) = &node.op
-            && target.libraries.contains(Library::Convolution)
-            && let Some(result) = call(b, spec, operands, &graph.ty(node.result()).dims, target)
+            && cx.target.libraries.contains(Library::Convolution)
+            && let Some(result) = call(b, spec, operands, &graph.ty(node.result()).dims, cx.target)
+            && cx.allows("call the convolution library", node)
         {
             return smallvec![result];
         }
-        b.push(node.op.with_bodies(|body| run(body, target)), operands)
+        b.push(node.op.with_bodies(|body| run(body, cx)), operands)
     })
 }
 

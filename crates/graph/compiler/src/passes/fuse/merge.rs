@@ -11,6 +11,7 @@ use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::clusters::{Cluster, ClusterId, Clusters, MOST_CODE};
+use crate::Context;
 
 /// Instructions up to which a kernel takes in unrelated work. Each such mixture is one more kernel to assemble.
 const MOST_UNRELATED_CODE: f64 = 400.0;
@@ -68,7 +69,7 @@ impl PartialEq for Offer {
 impl Eq for Offer {}
 
 impl Clusters<'_> {
-    pub fn merge(&mut self, partners: Partners) {
+    pub fn merge(&mut self, partners: Partners, cx: &Context) {
         let _span = tracing::debug_span!("merge").entered();
         loop {
             let fresh = self.pairs(partners).into_iter().filter(|&pair| self.tried.insert(pair)).collect_vec();
@@ -76,13 +77,13 @@ impl Clusters<'_> {
             if offers.is_empty() {
                 return;
             }
-            self.accept(offers.into());
+            self.accept(offers.into(), cx);
         }
     }
 
     /// An offer whose kernels have since grown is made again when its turn comes, and not at each change, so that a
     /// kernel with many neighbours costs one plan for each.
-    fn accept(&mut self, mut offers: BinaryHeap<Offer>) {
+    fn accept(&mut self, mut offers: BinaryHeap<Offer>, cx: &Context) {
         let mut merged_into = FxHashMap::<ClusterId, ClusterId>::default();
         while let Some(offer) = offers.pop() {
             let current = |id| successors(Some(id), |id| merged_into.get(id).copied()).last().unwrap_or(id);
@@ -90,9 +91,12 @@ impl Clusters<'_> {
             let renewed = if pair == offer.pair { Some(offer) } else { self.offer(pair) };
             match renewed {
                 Some(offer) if offers.peek().is_some_and(|next| next.gain > 1.25 * offer.gain) => offers.push(offer),
-                Some(offer) => merged_into
-                    .extend(self.replace(pair, offer.merged).into_iter().flat_map(|id| [(pair.0, id), (pair.1, id)])),
-                None => {}
+                Some(offer) if cx.allows("merge two kernels", self.graph.node(self.all[pair.1].roots[0])) => {
+                    merged_into.extend(
+                        self.replace(pair, offer.merged).into_iter().flat_map(|id| [(pair.0, id), (pair.1, id)]),
+                    )
+                }
+                _ => {}
             }
         }
     }

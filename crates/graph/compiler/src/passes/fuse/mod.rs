@@ -1,8 +1,17 @@
-//! Decides which values are stored, and which kernel computes each.
+//! Decides which values are stored, and which kernel computes each. Most programs are bound by memory traffic and by
+//! launches, and a value that is not stored costs neither.
+//!
+//! ```text
+//! m = reduce-max x
+//! e = exp(x - m)         =>      y = fusion(x) { all four ops }
+//! s = reduce-add e
+//! y = e / s
+//! ```
 //!
 //! A stored value is a *root* of some cluster; every other op is computed by whichever kernels need it. The first
-//! clusters come from structure alone, and compute nothing twice. From there the cost model has the say: a root goes
-//! when its readers can recompute it for less, and two clusters merge when one kernel would beat the two.
+//! clusters come from structure alone, and compute nothing twice; with the pass switched off, they are the kernels.
+//! From there the cost model has the say: a root goes when its readers can recompute it for less, and two clusters
+//! merge when one kernel would beat the two.
 
 mod clusters;
 mod extract;
@@ -10,23 +19,22 @@ mod merge;
 mod order;
 mod recompute;
 
-use ferrox_device_model::Target;
 use ferrox_fusion::{in_place_targets, strip_reshapes};
 use ferrox_ir::{Builder, Graph, Op, Value, Values, rewrite_graph};
 
 use self::clusters::Clusters;
 use self::merge::Partners;
-use crate::CompileError;
+use crate::{CompileError, Context};
 
-pub fn run(graph: &Graph, target: &Target) -> Result<Graph, CompileError> {
-    fuse(graph, target, false)
+pub fn run(graph: &Graph, cx: &Context) -> Result<Graph, CompileError> {
+    fuse(graph, cx, false)
 }
 
-fn fuse(graph: &Graph, target: &Target, repeats: bool) -> Result<Graph, CompileError> {
+fn fuse(graph: &Graph, cx: &Context, repeats: bool) -> Result<Graph, CompileError> {
     let mut failure = None;
     let graph = rewrite_graph(graph, |b, node, operands| {
         let fuse_body = |body: &Graph| {
-            fuse(body, target, repeats || node.op.is_loop()).unwrap_or_else(|error| {
+            fuse(body, cx, repeats || node.op.is_loop()).unwrap_or_else(|error| {
                 failure = Some(error);
                 body.clone()
             })
@@ -38,15 +46,15 @@ fn fuse(graph: &Graph, target: &Target, repeats: bool) -> Result<Graph, CompileE
         return Err(error);
     }
 
-    let mut clusters = Clusters::new(&graph, target, repeats, ferrox_fusion::roots(&graph))?;
+    let mut clusters = Clusters::new(&graph, cx.target, repeats, ferrox_fusion::roots(&graph))?;
     // Launches do not count yet: merging saves them too, and without computing anything twice.
-    clusters.recompute(false);
-    clusters.merge(Partners::LongReaders);
-    clusters.merge(Partners::Readers);
-    clusters.merge(Partners::Siblings);
-    clusters.recompute(true);
+    clusters.recompute(false, cx);
+    clusters.merge(Partners::LongReaders, cx);
+    clusters.merge(Partners::Readers, cx);
+    clusters.merge(Partners::Siblings, cx);
+    clusters.recompute(true, cx);
     clusters.tried.clear();
-    clusters.merge(Partners::Neighbours);
+    clusters.merge(Partners::Neighbours, cx);
     Ok(clusters.into_graph())
 }
 

@@ -6,10 +6,11 @@ use itertools::Itertools;
 use rayon::prelude::*;
 
 use super::clusters::{Cluster, ClusterId, Clusters, MOST_CODE};
+use crate::Context;
 
 impl Clusters<'_> {
     /// Takes the roots in order, so that each decision knows what its value is computed from.
-    pub fn recompute(&mut self, counts_launches: bool) {
+    pub fn recompute(&mut self, counts_launches: bool, cx: &Context) {
         let _span = tracing::debug_span!("recompute").entered();
         let roots = self.graph.nodes().map(|(id, _)| id).filter(|&id| self.owners[id].is_some()).collect_vec();
         // Most decisions are out of reach of the earlier ones, so all are first made in parallel.
@@ -17,6 +18,7 @@ impl Clusters<'_> {
         let forecasts: Vec<_> = roots.par_iter().with_min_len(16).map(decide).collect();
         for (root, involved, forecast) in forecasts {
             let changes = if involved == self.involved(root) { forecast } else { self.without(root, counts_launches) };
+            let changes = changes.filter(|_| cx.allows("recompute a value in its readers", self.graph.node(root)));
             for (id, replacement) in changes.unwrap_or_default() {
                 let rank = self.remove(id).rank;
                 replacement.map(|cluster| self.add(Cluster { rank, ..cluster }));

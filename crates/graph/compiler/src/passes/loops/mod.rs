@@ -1,22 +1,26 @@
-//! Runs a whole loop in one kernel where that beats a kernel for each step of its body.
+//! Runs a whole loop in one kernel, where that beats a kernel for each step of its body.
 //!
-//! The loop is cut into slices that never exchange data, if it has any, and a thread or a block takes each from the
-//! first iteration to the last. The outermost loop that gains is the one that is taken.
+//! A loop with a small body spends its time on launches. So the loop is cut into slices that never exchange data, if
+//! it has any, and a thread or a block takes each slice from the first iteration to the last. The outermost loop that
+//! gains is the one that is taken.
+//!
+//! ```text
+//! repeat 100 (x: f32[4096,3]) { .. }      =>      slices 4096 (x: f32[1,3]) { repeat 100 (x) { .. } }
+//! ```
 
 mod axes;
 pub mod estimate;
-pub mod forms;
 mod predicate;
 mod slice;
 mod sorts;
 
 use std::sync::Arc;
 
-use ferrox_device_model::Target;
-use ferrox_ir::{BinaryOp, Builder, Graph, Libraries, Op, Slicing, UnaryOp, Value, Values, rewrite_graph};
+use ferrox_ir::{BinaryOp, Builder, Graph, Libraries, Node, Op, Slicing, UnaryOp, Value, Values, rewrite_graph};
 
 use self::axes::{AxisClasses, Class};
 use super::{form_fma, scans, select_matmul, simplify, split_reductions};
+use crate::Context;
 
 /// No body longer than this fits the length of a kernel, so it is not worth looking at.
 const MOST_NODES: usize = 8000;
@@ -32,18 +36,27 @@ struct Offer {
 }
 
 /// The time of a lone loop if it does not become a kernel.
-type Rival = fn(&Graph, &Target) -> f64;
+type Rival = fn(&Graph, &Context) -> f64;
 
-pub fn run(graph: &Graph, target: &Target) -> Graph {
-    with_kernels(graph, shortened_seconds, target)
+pub fn run(graph: &Graph, cx: &Context) -> Graph {
+    with_kernels(graph, shortened_seconds, cx, &|node, reason| {
+        cx.remark(node, format!("not one kernel, because {reason}"))
+    })
 }
 
-fn with_kernels(graph: &Graph, rival: Rival, target: &Target) -> Graph {
+/// `decline` is told of each loop that does not become a kernel, and why.
+fn with_kernels(graph: &Graph, rival: Rival, cx: &Context, decline: &dyn Fn(&Node, &str)) -> Graph {
     rewrite_graph(graph, |b, node, operands| {
-        let is_loop = node.op.is_loop();
-        let Some(Ok((kernel, inputs))) = is_loop.then(|| as_kernel(b, &node.op, operands, rival, target)) else {
-            return b.push(node.op.with_bodies(|body| with_kernels(body, rival, target)), operands);
+        let choice = node.op.is_loop().then(|| {
+            let kernel = as_kernel(b, &node.op, operands, rival, &cx.trial())?;
+            cx.allows("run a loop as one kernel", node).then_some(kernel).ok_or("that rewrite is switched off")
+        });
+        let Some((slicing, body, inputs)) = choice.and_then(|choice| choice.inspect_err(|why| decline(node, why)).ok())
+        else {
+            return b.push(node.op.with_bodies(|body| with_kernels(body, rival, cx, decline)), operands);
         };
+        cx.remark(node, described(&slicing, &body));
+        let kernel = Op::Slices { slicing: Box::new(slicing), body: Arc::new(body) };
         let inputs: Values =
             inputs.into_iter().map(|(value, part)| part.map_or(value, |part| b.unary(part, value))).collect();
         let mut parts = b.push(kernel, &inputs).into_iter();
@@ -56,22 +69,31 @@ fn with_kernels(graph: &Graph, rival: Rival, target: &Target) -> Graph {
     })
 }
 
-/// Takes out of the loops that are left what their recurrences do not need. Some then fit a kernel after all.
-pub fn shorten(graph: &Graph, target: &Target) -> Graph {
-    match scans::run(graph) {
-        Some(shortened) => with_kernels(&simplify::run(&shortened), estimate::step_by_step, target),
+fn described(slicing: &Slicing, body: &Graph) -> String {
+    let counted = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+    let is_nested = |op: &Op| op.regions().iter().any(|region| region.any_node(&|_, node| node.op.is_loop()));
+    let inner = if body.nodes().any(|(_, node)| is_nested(&node.op)) { ", its inner loops included" } else { "" };
+    format!("one kernel{inner}, with {} of {}", counted(slicing.slices(), "slice"), counted(slicing.threads, "thread"))
+}
+
+/// The `scans` pass: takes out of the loops that are left what their recurrences do not need. Some then fit a kernel
+/// after all.
+pub fn shorten(graph: &Graph, cx: &Context) -> Graph {
+    let step_by_step: Rival = |whole, cx| estimate::step_by_step(whole, cx.target);
+    match scans::run(graph, cx) {
+        Some(shortened) => with_kernels(&simplify::run(&shortened, cx), step_by_step, cx, &|_, _| ()),
         None => graph.clone(),
     }
 }
 
-/// The loop as one kernel, and its inputs; or why it cannot be one, or should not.
+/// The slicing, the body and the inputs of the loop as one kernel; or why it cannot be one, or should not.
 fn as_kernel(
     outer: &Graph,
     op: &Op,
     operands: &[Value],
     rival: Rival,
-    target: &Target,
-) -> Result<(Op, Vec<Input>), &'static str> {
+    cx: &Context,
+) -> Result<(Slicing, Graph, Vec<Input>), &'static str> {
     if op.has_effects() {
         return Err("it calls the host");
     }
@@ -82,11 +104,11 @@ fn as_kernel(
         return Err("its body is too long");
     }
     let (whole, inputs) = isolated(outer, op, operands);
-    let (offers, mut reason) = offers(&whole, rival(&whole, target), target);
+    let (offers, mut reason) = offers(&whole, rival(&whole, cx), cx);
     for Offer { slicing, body, .. } in offers {
-        let body = form_fma::run(&split_reductions::within_block(&body, slicing.threads));
-        match ferrox_fusion::emit_slices(&slicing, &body, target) {
-            Ok(_) => return Ok((Op::Slices { slicing: Box::new(slicing), body: Arc::new(body) }, inputs)),
+        let body = form_fma::run(&split_reductions::within_block(&body, slicing.threads, cx), cx);
+        match ferrox_fusion::emit_slices(&slicing, &body, cx.target) {
+            Ok(_) => return Ok((slicing, body, inputs)),
             Err(obstacle) => reason = obstacle,
         }
     }
@@ -94,8 +116,8 @@ fn as_kernel(
 }
 
 /// The kernels for a lone loop that would take less than `rival` seconds, fastest first, and why there may be none.
-fn offers(whole: &Graph, rival: f64, target: &Target) -> (Vec<Offer>, &'static str) {
-    let classes = AxisClasses::of(whole);
+fn offers(whole: &Graph, rival: f64, cx: &Context) -> (Vec<Offer>, &'static str) {
+    let (classes, target) = (AxisClasses::of(whole), cx.target);
     let independent = classes.independent(whole);
     let (cuts, reason): (&[&[Class]], _) = match independent.is_empty() {
         true => (&[&[]], "it has no independent slices, and one block would be slower"),
@@ -107,7 +129,7 @@ fn offers(whole: &Graph, rival: f64, target: &Target) -> (Vec<Offer>, &'static s
         if !estimate::is_promising(&body, slicing.slices(), rival, target) {
             continue;
         }
-        let Some(body) = core_form(&body, target) else { continue };
+        let Some(body) = core_form(&body, cx) else { continue };
         for threads in estimate::thread_counts(&body, target) {
             let seconds = estimate::in_one_kernel(&body, slicing.slices(), threads, target);
             let offer = || Offer { seconds, slicing: Slicing { threads, ..slicing.clone() }, body: body.clone() };
@@ -119,17 +141,18 @@ fn offers(whole: &Graph, rival: f64, target: &Target) -> (Vec<Offer>, &'static s
 }
 
 /// The time of a lone loop if it is not taken as it is, but left for [`shorten`].
-fn shortened_seconds(whole: &Graph, target: &Target) -> f64 {
-    let has_products = whole.any_node(&|_, node| matches!(node.op, Op::Dot(_)));
-    let Some(shortened) = has_products.then(|| scans::run(whole)).flatten() else {
+fn shortened_seconds(whole: &Graph, cx: &Context) -> f64 {
+    let target = cx.target;
+    let has_matmuls = whole.any_node(&|_, node| matches!(node.op, Op::Dot(_)));
+    let Some(shortened) = has_matmuls.then(|| scans::run(whole, cx)).flatten() else {
         return estimate::step_by_step(whole, target);
     };
-    let shortened = simplify::run(&shortened);
+    let shortened = simplify::run(&shortened, cx);
     let loops = shortened.nodes().filter(|(_, node)| matches!(node.op, Op::Repeat { .. }));
     let savings = loops.filter_map(|(_, node)| {
         let (rest, _) = isolated(&shortened, &node.op, &node.operands);
         let step_by_step = estimate::step_by_step(&rest, target);
-        Some(step_by_step - offers(&rest, step_by_step, target).0.first()?.seconds)
+        Some(step_by_step - offers(&rest, step_by_step, cx).0.first()?.seconds)
     });
     estimate::step_by_step(&shortened, target) - savings.sum::<f64>()
 }
@@ -169,8 +192,9 @@ fn isolated(outer: &Graph, op: &Op, operands: &[Value]) -> (Graph, Vec<Input>) {
 }
 
 /// The graph in core ops alone, with no library to call.
-fn core_form(graph: &Graph, target: &Target) -> Option<Graph> {
+fn core_form(graph: &Graph, cx: &Context) -> Option<Graph> {
     let options = ferrox_decompose::Options { serial: true, libraries: Libraries::default() };
-    let core = ferrox_decompose::decompose(&simplify::run(graph), &options).ok()?;
-    Some(simplify::run(&select_matmul::as_reductions(&simplify::run(&sorts::by_counting(&core)), target)))
+    let core = ferrox_decompose::decompose(&simplify::run(graph, cx), &options).ok()?;
+    let core = simplify::run(&sorts::by_counting(&core), cx);
+    Some(simplify::run(&select_matmul::as_reductions(&core, cx.target), cx))
 }

@@ -1,7 +1,7 @@
-//! Puts the indices of gathered rows in a fold's order, rather than the rows.
+//! Puts the indices of gathered rows in a segmented reduction's order, rather than the rows.
 //!
-//! A fold reads `updates[order]`. Where those are computed from `table[ids]`, it then reads `table[ids[order]]`, with
-//! `ids[order]` stored once for all folds: a sequential load in place of a scattered one that waits for another.
+//! The reduction reads `updates[order]`. Where those are computed from `table[ids]`, it then reads `table[ids[order]]`, with
+//! `ids[order]` stored once for all of them: a sequential load in place of a scattered one that waits for another.
 
 use cranelift_entity::{EntitySet, SecondaryMap};
 use ferrox_ir::{Builder, Graph, Node, Op, Value, Values, rewrite_graph};
@@ -15,7 +15,7 @@ const LEAST_WIDTH: usize = 8;
 
 struct Reordering<'a> {
     graph: &'a Graph,
-    /// Values that something other than folds needs, and that are best read as they are.
+    /// Values that something other than those reductions needs, and that are best read as they are.
     needed: EntitySet<Value>,
     built: SecondaryMap<Value, Option<Value>>,
     reordered: FxHashMap<(Value, Value), Value>,

@@ -1,17 +1,17 @@
-//! Joins independent folds over the same segments, so that one loop loads the indices and computes what they share.
+//! Joins independent reductions over the same segments, so that one loop loads the indices and computes what they share.
 //!
-//! The gradient of every gather from one table of indices is such a fold.
+//! The gradient of every gather from one table of indices is such a reduction.
 
 use cranelift_entity::SecondaryMap;
 use ferrox_ir::{Builder, Graph, NodeId, Op, Value, Values, regroup};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-/// Each fold adds its totals and its loads in flight to a thread's registers.
+/// Each reduction adds its totals and its loads in flight to a thread's registers.
 const MOST_JOINED: usize = 3;
 
 pub fn run(graph: &Graph) -> Graph {
-    // Folds with as many other folds on the longest path to them cannot need one another.
+    // Reductions with as many others on the longest path to them cannot need one another.
     let mut depths = SecondaryMap::<NodeId, u32>::new();
     let (mut groups, mut open) = (Vec::<Vec<NodeId>>::new(), FxHashMap::default());
     for (id, node) in graph.nodes() {
@@ -33,18 +33,18 @@ pub fn run(graph: &Graph) -> Graph {
     regroup(graph, &groups, join)
 }
 
-fn join(b: &mut Builder, folds: &[(&Op, Values)]) -> Values {
-    let bodies = folds.iter().map(|(op, _)| op.regions()[0]).collect_vec();
+fn join(b: &mut Builder, reductions: &[(&Op, Values)]) -> Values {
+    let bodies = reductions.iter().map(|(op, _)| op.regions()[0]).collect_vec();
     let scalars = bodies.iter().flat_map(|body| body.types(body.results())).collect_vec();
     let (mut joined, parameters) = Builder::with_parameters([&scalars[..], &scalars].concat());
     let (mut results, mut initial, mut inputs) = (Vec::new(), Vec::<Value>::new(), Vec::<Value>::new());
-    for (body, (_, operands)) in bodies.into_iter().zip(folds) {
+    for (body, (_, operands)) in bodies.into_iter().zip(reductions) {
         let count = body.results().len();
         let sides = [0, scalars.len()].map(|side| &parameters[side + results.len()..][..count]);
         results.extend(joined.inline(body, &sides.concat()));
         initial.extend(&operands[..count]);
         inputs.extend(&operands[count..2 * count]);
     }
-    let bounds = &folds[0].1[folds[0].1.len() - 2..];
+    let bounds = &reductions[0].1[reductions[0].1.len() - 2..];
     b.push(Op::SegmentedReduce(joined.finish(&results).into()), &[&initial, &inputs, bounds].concat())
 }

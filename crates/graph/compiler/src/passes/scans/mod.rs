@@ -1,7 +1,11 @@
 //! Leaves in a counted loop only what its recurrence needs.
 //!
-//! A step of a recurrent network has few rows, so each of its products costs a launch and a reading of the weights.
-//! Those that do not feed the next step, or do not depend on the last, become one product over all the steps.
+//! A step of a recurrent network has few rows, so each of its matmuls costs a launch and a reading of the weights.
+//! Those that do not feed the next step, or do not depend on the last, become one matmul over all the steps.
+//!
+//! ```text
+//! for t: h = tanh(x[t] @ w + h @ u)      =>      xw = x @ w;  for t: h = tanh(xw[t] + h @ u)
+//! ```
 //!
 //! A sum over the steps moves only where its rounding errors stay as small as the loop's: see [`plan`].
 
@@ -20,6 +24,7 @@ use smallvec::smallvec;
 use self::form::{Role, Scan};
 use self::plan::{Plan, is_cheap};
 use self::stacks::Stacks;
+use crate::Context;
 
 /// A shorter loop has little to gain.
 const FEWEST_STEPS: u64 = 4;
@@ -27,21 +32,26 @@ const FEWEST_STEPS: u64 = 4;
 const MOST_RECOMPUTED: usize = 6;
 
 /// `None` if no loop changes.
-pub fn run(graph: &Graph) -> Option<Graph> {
+pub fn run(graph: &Graph, cx: &Context) -> Option<Graph> {
     let is_loop = |op: &Op| matches!(op, Op::Repeat { .. });
     let others = graph.nodes().filter(|(_, node)| !is_loop(&node.op)).flat_map(|(_, node)| &node.operands);
     let wanted_whole: FxHashSet<Value> = others.chain(graph.results()).copied().collect();
     let mut has_changed = false;
     let graph = rewrite_graph(graph, |b, node, operands| {
-        let op = node.op.with_bodies(|body| run(body).inspect(|_| has_changed = true).unwrap_or_else(|| body.clone()));
+        let op =
+            node.op.with_bodies(|body| run(body, cx).inspect(|_| has_changed = true).unwrap_or_else(|| body.clone()));
         let shortened = match &op {
             Op::Repeat { count, body } if *count >= FEWEST_STEPS && !body.has_effects() => {
                 let is_residual = node.results().map(|result| !wanted_whole.contains(&result)).collect_vec();
-                shortened(b, *count, body, operands, &is_residual)
+                let shortened = shortened(b, *count, body, operands, &is_residual);
+                shortened.filter(|_| cx.allows("move work out of a loop", node))
             }
             _ => None,
         };
-        has_changed |= shortened.is_some();
+        if shortened.is_some() {
+            cx.remark(node, "rebuilt to hold only what its recurrence needs");
+            has_changed = true;
+        }
         shortened.unwrap_or_else(|| b.push(op, operands))
     });
     has_changed.then_some(graph)

@@ -52,6 +52,8 @@ pub fn fold(b: &mut Builder, op: &Op, operands: &[Value], results: &[Value]) -> 
         },
         // A broadcast is smaller unfolded.
         Op::Constant(_) | Op::Iota { .. } | Op::Broadcast { .. } | Op::Windows(_) => return None,
+        // A library's or a kernel's own algorithm decides these results, or each device has its own.
+        Op::Attention(_) | Op::Linalg(_) | Op::Routine(_) | Op::Part(_) | Op::Shard(_) => return None,
         _ => {
             let is_known = |&value: &Value| b.splat(value).is_some() || matches!(b.producer(value).op, Op::Constant(_));
             if !operands.iter().all(is_known)

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::constants::MOST_FOLDED;
 use super::{emit_all, inline, translate};
+use crate::Context;
 
 /// Peeling an iteration gives the body a second set of kernels, so it is done to short bodies only.
 const MOST_PEELED_NODES: usize = 200;
@@ -24,13 +25,14 @@ enum Place {
 /// The regions of one op, which share a list of parameters: the carries, then what is captured from outside.
 struct Regions<'a> {
     outside: &'a mut Builder,
+    cx: &'a Context<'a>,
     builders: Vec<Builder>,
     carries: usize,
     captured: Vec<Value>,
     positions: FxHashMap<Value, usize>,
 }
 
-pub fn simplify_loop(b: &mut Builder, op: &Op, operands: &[Value], used: Vec<bool>) -> Values {
+pub fn simplify_loop(b: &mut Builder, cx: &Context, op: &Op, operands: &[Value], used: Vec<bool>) -> Values {
     let (condition, body, count) = match op {
         Op::While { condition, body } => (Some(condition), body, None),
         Op::Repeat { count, body } => (None, body, Some(*count)),
@@ -39,7 +41,7 @@ pub fn simplify_loop(b: &mut Builder, op: &Op, operands: &[Value], used: Vec<boo
     let mut results: Values = operands[..used.len()].into();
     match count {
         Some(0) => return results,
-        Some(1) => return inline(b, body, operands),
+        Some(1) => return inline(b, cx, body, operands),
         _ => {}
     }
     let (needed, reductions) = needed_carries(condition, body, used);
@@ -49,15 +51,15 @@ pub fn simplify_loop(b: &mut Builder, op: &Op, operands: &[Value], used: Vec<boo
         let read =
             needed.iter().zip(body.parameters()).map(|(&needed, &carry)| needed && uses[carry] > 0).collect_vec();
         if needed_carries(None, body, read.clone()).1 < reductions {
-            let earlier = simplify_loop(b, &Op::Repeat { count: count - 1, body: body.clone() }, operands, read);
-            return inline(b, body, &[&earlier, &operands[earlier.len()..]].concat());
+            let earlier = simplify_loop(b, cx, &Op::Repeat { count: count - 1, body: body.clone() }, operands, read);
+            return inline(b, cx, body, &[&earlier, &operands[earlier.len()..]].concat());
         }
     }
     let carried = (0..needed.len()).filter(|&i| needed[i] && body.results()[i] != body.parameters()[i]).collect_vec();
 
     let initial: Values = carried.iter().map(|&carry| operands[carry]).collect();
     let types = b.types(&initial);
-    let mut regions = Regions::new(b, 1 + usize::from(condition.is_some()), types);
+    let mut regions = Regions::new(b, cx, 1 + usize::from(condition.is_some()), types);
     let mut outputs = Vec::new();
     for (region, (graph, wanted)) in
         [(body, &carried[..])].into_iter().chain(condition.map(|graph| (graph, &[0][..]))).enumerate()
@@ -80,14 +82,14 @@ pub fn simplify_loop(b: &mut Builder, op: &Op, operands: &[Value], used: Vec<boo
     results
 }
 
-pub fn simplify_case(b: &mut Builder, branches: &[Region], operands: &[Value], used: &[bool]) -> Values {
+pub fn simplify_case(b: &mut Builder, cx: &Context, branches: &[Region], operands: &[Value], used: &[bool]) -> Values {
     let (index, last) = (operands[0], branches.len() - 1);
     if let Some(taken) = b.splat(index).map(|index| index.integer_at(0)).or((last == 0).then_some(0)) {
-        return inline(b, &branches[usize::try_from(taken).map_or(last, |taken| taken.min(last))], &operands[1..]);
+        return inline(b, cx, &branches[usize::try_from(taken).map_or(last, |taken| taken.min(last))], &operands[1..]);
     }
     let wanted = used.iter().positions(|&used| used).collect_vec();
     let arguments = operands[1..].iter().map(|&operand| Place::Outside(operand)).collect_vec();
-    let mut regions = Regions::new(b, branches.len(), Vec::new());
+    let mut regions = Regions::new(b, cx, branches.len(), Vec::new());
     let outputs = branches
         .iter()
         .enumerate()
@@ -142,9 +144,9 @@ fn trip_count(outside: &Graph, initial: &[Value], condition: &Graph, body: &Grap
 }
 
 impl<'a> Regions<'a> {
-    fn new(outside: &'a mut Builder, count: usize, carries: Vec<TensorType>) -> Self {
+    fn new(outside: &'a mut Builder, cx: &'a Context, count: usize, carries: Vec<TensorType>) -> Self {
         let builders = (0..count).map(|_| Builder::with_parameters(carries.clone()).0).collect();
-        Self { outside, builders, carries: carries.len(), captured: Vec::new(), positions: FxHashMap::default() }
+        Self { outside, cx, builders, carries: carries.len(), captured: Vec::new(), positions: FxHashMap::default() }
     }
 
     fn finish(self, results: &[Values]) -> (Vec<Region>, Vec<Value>) {
@@ -178,14 +180,17 @@ impl<'a> Regions<'a> {
                 _ => match self.hoisted_operands(graph, node, &operands).filter(|_| hoists) {
                     Some(operands) => {
                         self.outside.locate(node.location.clone());
-                        translate(self.outside, &uses, node, &operands).into_iter().map(Place::Outside).collect()
+                        translate(self.outside, self.cx, &uses, node, &operands)
+                            .into_iter()
+                            .map(Place::Outside)
+                            .collect()
                     }
                     None => {
                         self.builders[region].locate(node.location.clone());
                         let any_view = matches!(node.op, Op::Dot(_));
                         let operands: Values =
                             operands.iter().map(|&place| self.inside(region, place, any_view)).collect();
-                        translate(&mut self.builders[region], &uses, node, &operands)
+                        translate(&mut self.builders[region], self.cx, &uses, node, &operands)
                             .into_iter()
                             .map(Place::Inside)
                             .collect()
@@ -234,7 +239,7 @@ impl<'a> Regions<'a> {
             // A table that cannot be folded is read from memory, like any other array.
             Op::Constant(literal) => literal.ty().count() <= MOST_FOLDED,
             Op::Iota { .. } | Op::Broadcast { .. } | Op::Windows(_) => true,
-            // A product reads either order; any other rearrangement is best stored once.
+            // A matmul reads either order; any other rearrangement is best stored once.
             Op::Transpose(permutation) => permutation.len() == 2,
             Op::Reshape(_) => matches!(
                 self.outside.producer(strip_reshapes(self.outside, value)).op,

@@ -10,6 +10,13 @@ use super::{broadcast, emit, reshape};
 /// A kernel takes a bounded number of buffers, so longer concatenations become trees.
 const MOST_PIECES: usize = 64;
 
+pub fn concatenation_tree(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {
+    (matches!(op, Op::Concatenate(_)) && operands.len() > MOST_PIECES).then(|| {
+        let pieces: Values = operands.chunks(MOST_PIECES).map(|pieces| emit(b, op.clone(), pieces)).collect();
+        emit(b, op.clone(), &pieces)
+    })
+}
+
 pub fn simplify(b: &mut Builder, op: &Op, operands: &[Value], result: Value) -> Option<Value> {
     let (&operand, dims) = (operands.first()?, b.dims(result));
     let same_shape = b.ty(operand).dims == dims;
@@ -39,10 +46,6 @@ pub fn simplify(b: &mut Builder, op: &Op, operands: &[Value], result: Value) -> 
             Some(emit(b, Op::Slice(slice), &[operand]))
         }
         Op::Concatenate(_) if operands.len() == 1 => Some(operand),
-        Op::Concatenate(_) if operands.len() > MOST_PIECES => {
-            let pieces: Values = operands.chunks(MOST_PIECES).map(|pieces| emit(b, op.clone(), pieces)).collect();
-            Some(emit(b, op.clone(), &pieces))
-        }
         Op::Concatenate(axis) => rejoined(b, operands, *axis, &dims),
         _ => None,
     }

@@ -1,0 +1,30 @@
+//! What became of each loop: the decisions that the passes recorded, then the thunks that are left.
+
+use ferrox_program::{LoopRemark, Program, Thunk, ThunkKind};
+use itertools::Itertools;
+
+/// A paragraph for each place in the source that has, or had, a loop.
+pub fn describe(program: &Program) -> String {
+    let mut remarks = program.loop_remarks.clone();
+    program.root.for_all(&mut |thunk| {
+        if matches!(thunk.kind, ThunkKind::While { .. } | ThunkKind::Repeat { .. }) {
+            let text = format!("thunk {:03}: a kernel for each step{}", thunk.info.id, driver(program, thunk));
+            remarks.push(LoopRemark::new(thunk.info.location.as_deref(), text));
+        }
+    });
+    let by_place = remarks.iter().into_group_map_by(|remark| &remark.place);
+    let paragraph = |place: &String| {
+        let lines = by_place[place].iter().map(|remark| format!("  {}\n", remark.text)).join("");
+        if place.is_empty() {
+            format!("loops with no source line\n{lines}")
+        } else {
+            format!("loop at {place}\n{lines}")
+        }
+    };
+    remarks.iter().map(|remark| &remark.place).unique().map(paragraph).collect()
+}
+
+fn driver(program: &Program, thunk: &Thunk) -> String {
+    let _ = (program, thunk);
+    String::new()
+}
