@@ -3,9 +3,9 @@
 use std::borrow::Cow;
 
 use ferrox_device_model::Target;
-use ferrox_ir::Library;
+use ferrox_ir::Callee;
+use ferrox_program::Program;
 use ferrox_program::saved::{self, LoadError, Saved};
-use ferrox_program::{Program, ThunkKind};
 
 use crate::error::guarded;
 use crate::executable::{ORIGIN, build, with_large_stack};
@@ -72,11 +72,7 @@ fn load(device: &Device, bytes: &[u8], accepts: impl Fn(&Target) -> bool + Sync)
 
 fn require_libraries(program: &Program, target: &Target) -> Result<()> {
     let mut needed = Vec::new();
-    program.root.for_all(&mut |thunk| match &thunk.kind {
-        ThunkKind::Gemm { .. } => needed.push(Library::Gemm),
-        ThunkKind::Routine { routine, .. } => needed.extend(routine.library()),
-        _ => {}
-    });
+    program.root.for_all(&mut |thunk| needed.extend(thunk.kind.callee().and_then(Callee::library)));
     let Some(missing) = needed.into_iter().find(|&library| !target.libraries.contains(library)) else { return Ok(()) };
     let name = ferrox_cuda::library_name(missing);
     let remedy = format!("`ferrox devices` says how to install it, and {ADVICE}");

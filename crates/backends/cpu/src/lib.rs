@@ -12,8 +12,8 @@ use std::sync::Arc;
 
 use ferrox_cpu_jit::{Code, Processor};
 use ferrox_device_model::Target;
-use ferrox_ir::Correlation;
-use ferrox_program::{Gemm, Launch, Program};
+use ferrox_ir::{Correlation, Gemm};
+use ferrox_program::{Launch, Program};
 use ferrox_runtime::host::{self, HostBackend, HostSlice};
 use ferrox_runtime::{Device, Error, ErrorKind, Result};
 use rayon::prelude::*;

@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use ferrox_device_model::Target;
 use ferrox_ir::ElementType::{Bf16, C64, F32, F64};
-use ferrox_ir::{Fft, FftKind, Literal, Method, Precision, Routine, Signature, SingularVectors, Solver, TensorType};
+use ferrox_ir::{
+    Callee, Fft, FftKind, Gemm, Literal, Method, Precision, Signature, SingularVectors, Solver, TensorType,
+};
 use ferrox_ir::{Transposition, TriangularSolve};
-use ferrox_program::{Allocation, AllocationKind, Gemm, Output, Program};
+use ferrox_program::{Allocation, AllocationKind, Output, Program};
 use ferrox_program::{SequentialThunk, Slice, Thunk, ThunkInfo, ThunkKind};
 use ferrox_runtime::ErrorKind;
 use itertools::{Itertools, chain, iproduct};
@@ -20,14 +22,19 @@ static HEAP: PeakAlloc = PeakAlloc;
 /// What an execution allocates whatever its sizes, such as its events.
 const OVERHEAD_BYTES: usize = 64 << 10;
 
-fn program(Signature { operands, results }: Signature, thunk: impl FnOnce(&[Slice]) -> ThunkKind) -> Program {
+fn program(callee: Callee) -> Program {
+    let Signature { operands, results } = callee.signature().unwrap();
     let kinds = chain!(
         operands.iter().map(|ty| (ty, AllocationKind::Parameter { donated: false })),
         results.iter().map(|ty| (ty, AllocationKind::Result))
     );
     let allocations = kinds.map(|(ty, kind)| Allocation { bytes: ty.bytes(), kind }).collect_vec();
     let slices = allocations.iter().enumerate().map(|(allocation, a)| Slice { allocation, offset: 0, bytes: a.bytes });
-    let kind = thunk(&slices.collect_vec());
+    let kind = ThunkKind::Call {
+        callee,
+        operands: slices.clone().take(operands.len()).collect(),
+        results: slices.skip(operands.len()).collect(),
+    };
     Program {
         name: "test".into(),
         partitioning: None,
@@ -38,16 +45,6 @@ fn program(Signature { operands, results }: Signature, thunk: impl FnOnce(&[Slic
         root: SequentialThunk { thunks: vec![Thunk { info: ThunkInfo::default(), kind }] },
         allocations,
     }
-}
-
-fn routine(routine: Routine) -> Program {
-    let signature = routine.signature().unwrap();
-    let count = signature.operands.len();
-    program(signature, |slices| ThunkKind::Routine {
-        routine,
-        operands: slices[..count].into(),
-        results: slices[count..].into(),
-    })
 }
 
 fn transforms() -> impl Iterator<Item = Program> {
@@ -65,7 +62,7 @@ fn transforms() -> impl Iterator<Item = Program> {
     ];
     let kinds = [(FftKind::Forward, F32), (FftKind::RealForward, F32), (FftKind::RealInverse, F64)];
     iproduct!(shapes, kinds).map(|((batch, lengths), (kind, real))| {
-        routine(Routine::Fft(Fft { kind, real, batch, lengths: lengths.into() }))
+        program(Callee::Fft(Fft { kind, real, batch, lengths: lengths.into() }))
     })
 }
 
@@ -85,7 +82,7 @@ fn factorisations() -> impl Iterator<Item = Program> {
         (Method::Eig { vectors: true }, 80, 80),
     ];
     iproduct!(problems, [(F32, 3), (C64, 1)]).map(|((method, rows, columns), (element, batch))| {
-        routine(Routine::Solver(Solver { method, element, batch, rows, columns }))
+        program(Callee::Solver(Solver { method, element, batch, rows, columns }))
     })
 }
 
@@ -94,9 +91,7 @@ fn matmuls() -> impl Iterator<Item = Program> {
         let (transpose_lhs, transpose_rhs, precision) = (true, false, Precision::Default);
         let gemm =
             Gemm { batch: 1, m, n, k, transpose_lhs, transpose_rhs, operands: element, result: element, precision };
-        let [lhs, rhs, result] = [m * k, k * n, m * n].map(|count| TensorType::new(element, &[count]));
-        let signature = Signature { operands: vec![lhs, rhs], results: vec![result] };
-        program(signature, |slices| ThunkKind::Gemm { gemm, lhs: slices[0], rhs: slices[1], result: slices[2] })
+        program(Callee::Gemm(gemm))
     })
 }
 

@@ -4,7 +4,9 @@
 
 mod background;
 mod builtins;
+mod calls;
 mod clock;
+mod code;
 mod collectives;
 mod completion;
 mod convolution;

@@ -9,8 +9,8 @@ use ferrox_runtime::profile::{Recorder, Timings};
 use parking_lot::Mutex;
 
 use crate::clock::Clock;
+use crate::code::Code;
 use crate::graph::Graphs;
-use crate::module::Code;
 
 /// A program's graphs with the clock's kernels in them.
 pub struct TimedGraphs {

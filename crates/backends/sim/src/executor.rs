@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::{ptr, slice};
 
 use ferrox_device_model::Target;
-use ferrox_ir::Correlation;
-use ferrox_program::{CompiledKernel, Gemm, Launch, Program};
+use ferrox_ir::{Correlation, Gemm};
+use ferrox_program::{CompiledKernel, Launch, Program};
 use ferrox_runtime::host::{self, HostBackend, HostSlice, Shadow};
 use ferrox_runtime::{Device, Error, Result};
 use parking_lot::Mutex;

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::ops::{AddAssign, Mul};
 
 use ferrox_ir::ElementType::{Bf16, F16, F32, F64};
-use ferrox_program::Gemm;
+use ferrox_ir::Gemm;
 use half::{bf16, f16};
 
 use crate::memory::{Region, overlap};

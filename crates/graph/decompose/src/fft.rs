@@ -6,7 +6,7 @@
 use std::f64::consts::FRAC_PI_2;
 
 use ferrox_ir::formula::formula;
-use ferrox_ir::{BinaryOp, Builder, ElementType, Fft, FftKind, Library, Literal, Op, Routine, TensorType, Value};
+use ferrox_ir::{BinaryOp, Builder, Callee, ElementType, Fft, FftKind, Library, Literal, Op, TensorType, Value};
 use itertools::iproduct;
 use smallvec::smallvec;
 
@@ -26,7 +26,7 @@ pub(crate) fn expand(b: &mut Builder, kind: FftKind, lengths: &[usize], operand:
     let dims = b.dims(operand);
     let batch = &dims[..dims.len() - lengths.len()];
     let fft =
-        Routine::Fft(Fft { kind, real: b.element(operand).real(), batch: product(batch), lengths: lengths.into() });
+        Callee::Fft(Fft { kind, real: b.element(operand).real(), batch: product(batch), lengths: lengths.into() });
     if !options.libraries.contains(Library::Fft) || product(lengths) <= TINY || fft.signature().is_none() {
         return generate(b, kind, lengths, operand);
     }

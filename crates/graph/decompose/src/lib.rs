@@ -59,7 +59,6 @@ pub fn is_core(graph: &Graph, node: &Node) -> bool {
             | Op::SelectAndScatter { .. }
             | Op::Scatter { .. }
             | Op::TopK(_)
-            | Op::Gemm { .. }
             | Op::Convolution(_)
             | Op::Fft { .. }
             | Op::Cholesky { .. }
@@ -67,7 +66,7 @@ pub fn is_core(graph: &Graph, node: &Node) -> bool {
             | Op::Linalg(_)
             | Op::RngBits { .. }
             | Op::Fusion(_) => false,
-            _ => true,
+            _ => node.op.gemm().is_none(),
         }
 }
 
@@ -115,7 +114,7 @@ fn expand(b: &mut Builder, op: Op, operands: &[Value], options: &Options) -> Val
         Op::Unary(UnaryOp::Real) if !b.element(operands[0]).is_complex() => operands.into(),
         Op::Unary(UnaryOp::Imag) if !b.element(operands[0]).is_complex() => smallvec![b.like(operands[0], 0.0)],
         Op::Fusion(body) => b.inline(&body, operands),
-        Op::Gemm { transpose_lhs, transpose_rhs, precision, result } => {
+        _ if let Some(&ferrox_ir::Gemm { transpose_lhs, transpose_rhs, precision, result, .. }) = op.gemm() => {
             let dot = Dot {
                 lhs_batch: smallvec![0],
                 rhs_batch: smallvec![0],

@@ -1,16 +1,16 @@
 //! Calls to library routines, which take and give complex numbers interleaved.
 
-use ferrox_ir::{BinaryOp, Builder, Op, Routine, UnaryOp, Value, Values};
+use ferrox_ir::{BinaryOp, Builder, Callee, Op, UnaryOp, Value, Values};
 
 /// The operands may be complex, and of any shape with the right number of elements. The results are left interleaved.
-pub(crate) fn call(b: &mut Builder, routine: Routine, operands: &[Value]) -> Values {
+pub(crate) fn call(b: &mut Builder, routine: Callee, operands: &[Value]) -> Values {
     let signature = routine.signature().expect("the routine is sound");
     let operands = operands.iter().zip(&signature.operands).map(|(&operand, ty)| {
         let array = if b.element(operand).is_complex() { interleaved(b, operand) } else { operand };
         b.reshape(array, &ty.dims)
     });
     let operands: Values = operands.collect();
-    b.push(Op::Routine(Box::new(routine)), &operands)
+    b.push(Op::Call(Box::new(routine)), &operands)
 }
 
 /// The complex numbers that lie interleaved in `array`.

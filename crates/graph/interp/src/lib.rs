@@ -60,7 +60,10 @@ pub fn evaluate_op(op: &Op, operands: &[Literal], results: &[TensorType]) -> Res
         Op::Parameter(..) | Op::Shard(_) | Op::Manual { .. } | Op::Send { .. } | Op::Recv { .. } => {
             return Err(EvalError::External(op.name()));
         }
-        Op::Attention(_) | Op::Linalg(_) | Op::Routine(_) | Op::Part(_) | Op::Slices { .. } => {
+        _ if let Some(gemm) = op.gemm() => {
+            vec![products::gemm(gemm.transpose_lhs, gemm.transpose_rhs, operands, &results[0])]
+        }
+        Op::Attention(_) | Op::Linalg(_) | Op::Call(_) | Op::Part(_) | Op::Slices { .. } => {
             return Err(EvalError::External(op.name()));
         }
         Op::Constant(literal) => vec![literal.clone()],
@@ -107,9 +110,6 @@ pub fn evaluate_op(op: &Op, operands: &[Literal], results: &[TensorType]) -> Res
         Op::TopK(k) => regions::top_k(*k, &operands[0], results),
 
         Op::Dot(spec) => vec![products::dot(spec, operands, &results[0])],
-        Op::Gemm { transpose_lhs, transpose_rhs, .. } => {
-            vec![products::gemm(*transpose_lhs, *transpose_rhs, operands, &results[0])]
-        }
         Op::Convolution(spec) => vec![products::convolution(spec, operands, &results[0])],
         Op::Fft { kind, lengths } => vec![fft::fft(*kind, lengths, &operands[0], &results[0])],
         Op::Cholesky { lower } => vec![linalg::cholesky(*lower, &operands[0])],

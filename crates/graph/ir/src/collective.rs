@@ -5,7 +5,7 @@ use std::fmt;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::{BinaryOp, Builder, ElementType, Literal, Monoid, Op, Routine, Signature, TensorType, UnaryOp, Value};
+use crate::{BinaryOp, Builder, Callee, ElementType, Literal, Monoid, Op, Signature, TensorType, UnaryOp, Value};
 
 /// Every device of a group must reach it, and all reach their collectives in one order.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -92,7 +92,7 @@ pub fn are_groups(groups: &[Vec<usize>]) -> bool {
 
 impl From<Collective> for Op {
     fn from(collective: Collective) -> Self {
-        Self::Routine(Box::new(Routine::Collective(collective)))
+        Callee::Collective(collective).into()
     }
 }
 
@@ -106,7 +106,7 @@ impl fmt::Display for Collective {
 impl Builder {
     /// A u32: which of the program's devices this is.
     pub fn device_index(&mut self) -> Value {
-        self.op(Op::Routine(Box::new(Routine::DeviceIndex)), &[])
+        self.op(Callee::DeviceIndex.into(), &[])
     }
 
     /// Exchanges an array of any type, by any monoid. Where it or the result has a piece for each rank, they lie along

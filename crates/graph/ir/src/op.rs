@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use crate::attributes::*;
 use crate::{
-    Attention, Collective, Dims, ElementType, Literal, Manual, Region, Routine, Sharding, Slicing, TensorType,
+    Attention, Callee, Collective, Dims, ElementType, Gemm, Literal, Manual, Region, Sharding, Slicing, TensorType,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -93,14 +93,6 @@ pub enum Op {
     TopK(usize),
 
     Dot(Box<Dot>),
-    /// The library form of a product: `[batch, m, k]` by `[batch, k, n]`; a transposed operand has its last two
-    /// axes swapped.
-    Gemm {
-        transpose_lhs: bool,
-        transpose_rhs: bool,
-        precision: Precision,
-        result: ElementType,
-    },
     /// Neighbouring elements of an array, which a library reads where they lie.
     Part(Box<Part>),
     Attention(Box<Attention>),
@@ -115,8 +107,8 @@ pub enum Op {
     },
     TriangularSolve(TriangularSolve),
     Linalg(Linalg),
-    /// The library form of any op but a product.
-    Routine(Box<Routine>),
+    /// A call to a library, which takes and gives the types of the callee's signature.
+    Call(Box<Callee>),
     RngBits {
         algorithm: RngAlgorithm,
         ty: TensorType,
@@ -202,7 +194,6 @@ impl Op {
             Self::Sort { .. } => "sort",
             Self::TopK(_) => "topk",
             Self::Dot(_) => "dot",
-            Self::Gemm { .. } => "gemm",
             Self::Part(_) => "part",
             Self::Attention(_) => "attention",
             Self::Convolution(_) => "convolution",
@@ -210,7 +201,7 @@ impl Op {
             Self::Cholesky { .. } => "cholesky",
             Self::TriangularSolve(_) => "triangular-solve",
             Self::Linalg(op) => op.name(),
-            Self::Routine(routine) => routine.name(),
+            Self::Call(callee) => callee.name(),
             Self::RngBits { .. } => "rng-bit-generator",
             Self::While { .. } => "while",
             Self::Repeat { .. } => "repeat",
@@ -251,17 +242,25 @@ impl Op {
         matches!(self, Self::While { .. } | Self::Repeat { .. })
     }
 
+    pub fn callee(&self) -> Option<&Callee> {
+        if let Self::Call(callee) = self { Some(callee) } else { None }
+    }
+
+    pub fn gemm(&self) -> Option<&Gemm> {
+        if let Callee::Gemm(gemm) = self.callee()? { Some(gemm) } else { None }
+    }
+
     pub fn collective(&self) -> Option<&Collective> {
-        match self {
-            Self::Routine(routine) if let Routine::Collective(collective) = &**routine => Some(collective),
-            _ => None,
-        }
+        if let Callee::Collective(collective) = self.callee()? { Some(collective) } else { None }
     }
 
     /// Whether the op must run, once and in order, even if nothing uses its results.
     pub fn has_effects(&self) -> bool {
-        matches!(self, Self::Send { .. } | Self::Recv { .. })
-            || self.regions().iter().any(|region| region.has_effects())
+        match self {
+            Self::Send { .. } | Self::Recv { .. } => true,
+            Self::Call(callee) => callee.has_effects(),
+            _ => self.regions().iter().any(|region| region.has_effects()),
+        }
     }
 
     pub fn regions(&self) -> SmallVec<[&Region; 2]> {

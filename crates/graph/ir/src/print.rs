@@ -4,7 +4,7 @@ use std::fmt::{self, Formatter};
 
 use itertools::Itertools;
 
-use crate::{Graph, Module, Monoid, Node, NodeId, Op, PadAxis, WindowAxis};
+use crate::{Callee, Graph, Module, Monoid, Node, NodeId, Op, PadAxis, WindowAxis};
 
 impl fmt::Display for Module {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -100,10 +100,6 @@ fn attributes(op: &Op) -> String {
             dot.rhs_contracting,
             dot.precision.name()
         ),
-        Op::Gemm { transpose_lhs, transpose_rhs, precision, .. } => {
-            let letter = |transposed: &bool| if *transposed { 't' } else { 'n' };
-            format!("{}{} {}", letter(transpose_lhs), letter(transpose_rhs), precision.name())
-        }
         Op::Convolution(conv) => format!(
             "{:?}x{:?}->{:?} {} groups={}x{} {}",
             conv.input_layout,
@@ -121,8 +117,12 @@ fn attributes(op: &Op) -> String {
         Op::Cholesky { lower } => format!("lower={lower}"),
         Op::TriangularSolve(solve) => format!("{solve:?}"),
         Op::Linalg(op) => format!("{op:?}"),
-        _ if let Some(collective) = op.collective() => format!("{:?}", collective.groups),
-        Op::Routine(routine) => format!("{routine:?}"),
+        Op::Call(callee) => match &**callee {
+            Callee::Gemm(gemm) => format!("{} {}", gemm.transpositions(), gemm.precision.name()),
+            Callee::Collective(collective) => format!("{:?}", collective.groups),
+            Callee::Foreign(foreign) => format!("{:?}", foreign.name),
+            callee => format!("{callee:?}"),
+        },
         Op::RngBits { algorithm, .. } => algorithm.name().into(),
         Op::Send { channel } | Op::Recv { channel, .. } => format!("channel={channel}"),
         _ => String::new(),

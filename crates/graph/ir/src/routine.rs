@@ -1,51 +1,8 @@
-//! Library routines: calls that an executor hands whole to a numerical library.
-//!
-//! A routine is plain data that fixes the types of all its operands and results, none of which is empty. It never
-//! writes an operand, and fills every result. Complex numbers lie interleaved, along a last axis of size 2.
+//! The library forms of factorisations and Fourier transforms.
 
-use std::fmt;
-
-use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::{Collective, Correlation, Dims, ElementType, FftKind, SingularVectors, TensorType, TriangularSolve};
-
-/// A family of routines, which an executor has all or none of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Library {
-    /// Matrix products, which have a thunk of their own.
-    Gemm,
-    Solver,
-    Fft,
-    Convolution,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Libraries(u32);
-
-impl Libraries {
-    pub const ALL: Self = Self(u32::MAX);
-
-    pub fn contains(self, library: Library) -> bool {
-        self.0 >> library as u32 & 1 == 1
-    }
-}
-
-impl FromIterator<Library> for Libraries {
-    fn from_iter<I: IntoIterator<Item = Library>>(libraries: I) -> Self {
-        Self(libraries.into_iter().fold(0, |bits, library| bits | 1 << library as u32))
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Routine {
-    Solver(Solver),
-    Fft(Fft),
-    Convolution(Correlation),
-    Collective(Collective),
-    /// Gives a u32: which of the program's devices this is.
-    DeviceIndex,
-}
+use crate::{Dims, ElementType, FftKind, Signature, SingularVectors, TensorType, TriangularSolve};
 
 /// One method, applied to each of a batch of matrices.
 ///
@@ -95,55 +52,6 @@ pub struct Fft {
     pub lengths: Dims,
 }
 
-/// The types of a routine's operands and results.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Signature {
-    pub operands: Vec<TensorType>,
-    pub results: Vec<TensorType>,
-}
-
-impl Routine {
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Solver(solver) => solver.method.name(),
-            Self::Fft(fft) => fft.kind.name(),
-            Self::Convolution(correlation) => correlation.name(),
-            Self::Collective(collective) => collective.exchange.name(),
-            Self::DeviceIndex => "partition-id",
-        }
-    }
-
-    /// Whether it may wait for the device or compute on the host, so that a graph cannot hold it.
-    pub fn needs_host(&self) -> bool {
-        !matches!(self, Self::Convolution(_))
-    }
-
-    /// `None` if every executor can run it.
-    pub fn library(&self) -> Option<Library> {
-        match self {
-            Self::Solver(_) => Some(Library::Solver),
-            Self::Fft(_) => Some(Library::Fft),
-            Self::Convolution(_) => Some(Library::Convolution),
-            Self::Collective(_) | Self::DeviceIndex => None,
-        }
-    }
-
-    /// `None` if the routine breaks its own rules, as one read from a damaged file may.
-    pub fn signature(&self) -> Option<Signature> {
-        let signature = match self {
-            Self::Solver(solver) => solver.signature(),
-            Self::Fft(fft) => fft.signature(),
-            Self::Convolution(correlation) => correlation.signature(),
-            Self::Collective(collective) => collective.signature(),
-            Self::DeviceIndex => {
-                Some(Signature { operands: Vec::new(), results: vec![TensorType::scalar(ElementType::U32)] })
-            }
-        }?;
-        let is_sound = |ty: &TensorType| ty.is_within_limits() && ty.count() > 0;
-        signature.operands.iter().chain(&signature.results).all(is_sound).then_some(signature)
-    }
-}
-
 impl Method {
     pub fn name(self) -> &'static str {
         match self {
@@ -160,7 +68,7 @@ impl Method {
 }
 
 impl Solver {
-    fn signature(&self) -> Option<Signature> {
+    pub(crate) fn signature(&self) -> Option<Signature> {
         let &Self { method, element, batch, rows, columns } = self;
         let matrix = |rows, columns| interleaved(element, &[batch, columns, rows]);
         let vector = |element, length| interleaved(element, &[batch, length]);
@@ -197,7 +105,7 @@ impl Solver {
 }
 
 impl Fft {
-    fn signature(&self) -> Option<Signature> {
+    pub(crate) fn signature(&self) -> Option<Signature> {
         let complex = self.real.complex().filter(|&complex| complex != self.real && self.lengths.len() <= 3)?;
         let full = [&[self.batch], &self.lengths[..]].concat();
         let half = [&full[..self.lengths.len()], &[self.lengths.last()? / 2 + 1]].concat();
@@ -213,20 +121,4 @@ impl Fft {
 fn interleaved(element: ElementType, dims: &[usize]) -> TensorType {
     let dims = dims.iter().copied().chain(element.is_complex().then_some(2)).collect();
     TensorType { element: element.real(), dims }
-}
-
-impl fmt::Display for Routine {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Solver(Solver { method, element, batch, rows, columns }) => {
-                write!(f, "{} {batch}x{rows}x{columns} {element}", method.name())
-            }
-            Self::Fft(Fft { kind, real, batch, lengths }) => {
-                write!(f, "{} {batch}x{} {real}", kind.name(), lengths.iter().format("x"))
-            }
-            Self::Convolution(correlation) => correlation.fmt(f),
-            Self::Collective(collective) => collective.fmt(f),
-            Self::DeviceIndex => f.write_str(self.name()),
-        }
-    }
 }

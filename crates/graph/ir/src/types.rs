@@ -146,7 +146,7 @@ impl fmt::Display for ElementType {
 }
 
 /// A dense, row-major array of a static shape.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TensorType {
     pub element: ElementType,
     pub dims: Dims,

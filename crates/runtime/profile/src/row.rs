@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrox_ir::Location;
+use ferrox_ir::{Callee, Location};
 use ferrox_program::{Program, Thunk, ThunkKind};
 use ferrox_runtime::profile::Timing;
 use serde_json::{Value, json};
@@ -42,11 +42,11 @@ impl Row {
             ThunkKind::Kernel(launch) => {
                 Self { kind: "kernel", launch: Some((launch.blocks, program.kernels[launch.kernel].ir.threads)), ..row }
             }
-            ThunkKind::Gemm { gemm, .. } => {
+            ThunkKind::Call { callee: callee @ Callee::Gemm(gemm), .. } => {
                 let flops = [2, gemm.batch, gemm.m, gemm.n, gemm.k].iter().map(|&size| size as f64).product();
-                Self { kind: "gemm", name: format!("gemm {gemm}"), flops: Some(flops), ..row }
+                Self { kind: "gemm", name: callee.to_string(), flops: Some(flops), ..row }
             }
-            ThunkKind::Routine { routine, .. } => Self { name: routine.to_string(), ..row },
+            ThunkKind::Call { callee, .. } => Self { name: callee.to_string(), ..row },
             ThunkKind::Copy { .. } => Self { kind: "copy", ..row },
             _ => row,
         }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use ferrox_device_model::Capability;
-use ferrox_ir::{Collective, MeshAxis, Routine, TensorType};
+use ferrox_ir::{Callee, Collective, MeshAxis, TensorType};
 use itertools::chain;
 
 use crate::proto::Malformed;
@@ -21,7 +21,7 @@ impl Program {
 fn check_thunks(program: &Program, sequence: &SequentialThunk) -> Result<(), Malformed> {
     sequence.thunks.iter().try_for_each(|thunk| {
         require(is_consistent(program, thunk), || format!("thunk {} does not fit its slices", thunk.info.id))?;
-        if let ThunkKind::Routine { routine: Routine::Collective(Collective { groups, .. }), .. } = &thunk.kind {
+        if let Some(Callee::Collective(Collective { groups, .. })) = thunk.kind.callee() {
             let members: usize = groups.iter().map(Vec::len).sum();
             require(members == program.devices(), || format!("thunk {} is for {members} devices", thunk.info.id))?;
         }
@@ -78,16 +78,14 @@ fn is_consistent(program: &Program, thunk: &Thunk) -> bool {
                 && launch.scalars.len() == kernel.ir.scalars as usize
                 && launch.buffers.iter().all(|slice| holds(slice, 0))
         }),
-        ThunkKind::Gemm { gemm, lhs, rhs, result } => {
-            let sizes = gemm.bytes();
-            [lhs, rhs, result].into_iter().zip(sizes).all(|(slice, bytes)| bytes > 0 && holds(slice, bytes))
-        }
-        ThunkKind::Routine { routine, operands, results } => routine.signature().is_some_and(|signature| {
+        ThunkKind::Call { callee, operands, results } => callee.signature().is_some_and(|signature| {
             let hold = |slices: &[Slice], types: &[TensorType]| {
                 let fits = |(slice, ty): (&Slice, &TensorType)| slice.bytes == ty.bytes() && holds(slice, 1);
                 slices.len() == types.len() && slices.iter().zip(types).all(fits)
             };
-            hold(operands, &signature.operands) && hold(results, &signature.results)
+            hold(operands, &signature.operands)
+                && hold(results, &signature.results)
+                && callee.aliases().iter().all(|alias| operands[alias.operand] == results[alias.result])
         }),
         ThunkKind::Copy { source, destination } => {
             source.bytes == destination.bytes && holds(source, 1) && holds(destination, 1)

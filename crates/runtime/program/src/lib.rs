@@ -3,7 +3,6 @@
 //! A program is plain data. It names memory only as slices of numbered allocations, never by address.
 
 mod check;
-mod gemm;
 mod print;
 pub mod proto;
 pub mod saved;
@@ -15,7 +14,6 @@ use ferrox_device_model::Target;
 use ferrox_ir::{Literal, Partitioning, TensorType};
 use ferrox_kernel_ir::Kernel;
 
-pub use gemm::Gemm;
 pub use thunk::{Launch, SequentialThunk, Thunk, ThunkInfo, ThunkKind};
 
 /// Every allocation, and every slice's offset, is a multiple of this; cuBLASLt's fastest kernels ask for it.

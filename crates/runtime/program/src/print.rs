@@ -2,9 +2,10 @@
 
 use std::fmt::{self, Formatter};
 
+use ferrox_ir::Callee;
 use itertools::Itertools;
 
-use crate::{AllocationKind, Gemm, Program, SequentialThunk, Slice, Thunk, ThunkKind};
+use crate::{AllocationKind, Program, SequentialThunk, Slice, Thunk, ThunkKind};
 
 impl fmt::Display for Program {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -37,14 +38,6 @@ impl fmt::Display for Slice {
     }
 }
 
-impl fmt::Display for Gemm {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Self { batch, m, n, k, operands, result, .. } = self;
-        let letters = [self.transpose_lhs, self.transpose_rhs].map(|transposed| if transposed { 't' } else { 'n' });
-        write!(f, "{batch}x{m}x{n}x{k} {}{} {operands}->{result}", letters[0], letters[1])
-    }
-}
-
 impl SequentialThunk {
     /// A line for each thunk, with its id, kind and description; `indent` counts levels of two spaces.
     pub fn to_text(&self, indent: usize) -> String {
@@ -67,9 +60,10 @@ fn description(thunk: &Thunk) -> String {
         ThunkKind::Kernel(launch) => {
             format!("kernel {} x{} ({})", thunk.info.annotation, launch.blocks, launch.buffers.iter().format(", "))
         }
-        ThunkKind::Gemm { gemm, lhs, rhs, result } => format!("gemm {gemm} ({lhs}, {rhs}, {result})"),
-        ThunkKind::Routine { routine, operands, results } => {
-            format!("routine {routine} ({})", operands.iter().chain(results).format(", "))
+        ThunkKind::Call { callee, operands, results } => {
+            // A GEMM's own text starts with its kind.
+            let kind = if matches!(callee, Callee::Gemm(_)) { "" } else { "routine " };
+            format!("{kind}{callee} ({})", operands.iter().chain(results).format(", "))
         }
         ThunkKind::Copy { source, destination } => format!("copy {} bytes, {source} to {destination}", source.bytes),
         ThunkKind::While { predicate, .. } => format!("while {predicate}"),

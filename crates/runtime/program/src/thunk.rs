@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use ferrox_ir::{Location, Routine, TensorType};
+use ferrox_ir::{Callee, Location, TensorType};
 use ferrox_kernel_ir::Access;
 
-use crate::{CompiledKernel, Gemm, Slice};
+use crate::{CompiledKernel, Slice};
 
 #[derive(Clone, Debug)]
 pub struct Thunk {
@@ -46,15 +46,10 @@ pub struct Launch {
 pub enum ThunkKind {
     Sequential(SequentialThunk),
     Kernel(Launch),
-    Gemm {
-        gemm: Gemm,
-        lhs: Slice,
-        rhs: Slice,
-        result: Slice,
-    },
-    /// The slices hold the types of the routine's signature. No result overlaps another slice.
-    Routine {
-        routine: Routine,
+    /// The slices hold the types of the callee's signature. A result that aliases an operand is the same slice as that
+    /// operand, and otherwise no result overlaps another slice.
+    Call {
+        callee: Callee,
         operands: Vec<Slice>,
         results: Vec<Slice>,
     },
@@ -93,13 +88,18 @@ pub enum ThunkKind {
     },
 }
 
+impl ThunkKind {
+    pub fn callee(&self) -> Option<&Callee> {
+        if let Self::Call { callee, .. } = self { Some(callee) } else { None }
+    }
+}
+
 impl Thunk {
     /// The slices that the thunk itself names, without its children's.
     pub fn slices(&self) -> Vec<Slice> {
         match &self.kind {
             ThunkKind::Kernel(launch) => launch.buffers.clone(),
-            ThunkKind::Gemm { lhs, rhs, result, .. } => vec![*lhs, *rhs, *result],
-            ThunkKind::Routine { operands, results, .. } => [&operands[..], results].concat(),
+            ThunkKind::Call { operands, results, .. } => [&operands[..], results].concat(),
             ThunkKind::Copy { source, destination } => vec![*source, *destination],
             ThunkKind::While { predicate: slice, .. }
             | ThunkKind::Conditional { index: slice, .. }
@@ -113,8 +113,7 @@ impl Thunk {
     pub fn writes(&self, index: usize, kernels: &[Arc<CompiledKernel>]) -> bool {
         match &self.kind {
             ThunkKind::Kernel(launch) => kernels[launch.kernel].ir.buffers[index].access == Access::ReadWrite,
-            ThunkKind::Gemm { .. } => index == 2,
-            ThunkKind::Routine { operands, .. } => index >= operands.len(),
+            ThunkKind::Call { callee, operands, .. } => index >= operands.len() || callee.overwrites(index),
             ThunkKind::Copy { .. } => index == 1,
             kind => matches!(kind, ThunkKind::HostRecv { .. }),
         }
@@ -142,10 +141,7 @@ impl SequentialThunk {
         for thunk in &mut self.thunks {
             match &mut thunk.kind {
                 ThunkKind::Kernel(launch) => launch.buffers.iter_mut().for_each(&mut *visit),
-                ThunkKind::Gemm { lhs, rhs, result, .. } => [lhs, rhs, result].into_iter().for_each(&mut *visit),
-                ThunkKind::Routine { operands, results, .. } => {
-                    operands.iter_mut().chain(results).for_each(&mut *visit)
-                }
+                ThunkKind::Call { operands, results, .. } => operands.iter_mut().chain(results).for_each(&mut *visit),
                 ThunkKind::Copy { source, destination } => [source, destination].into_iter().for_each(&mut *visit),
                 ThunkKind::HostSend { source: slice, .. } | ThunkKind::HostRecv { destination: slice, .. } => {
                     visit(slice)

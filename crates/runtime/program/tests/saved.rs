@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ferrox_device_model::Target;
-use ferrox_ir::{ElementType, Fft, FftKind, Literal, Location, Precision, Routine, TensorType};
+use ferrox_ir::{Callee, ElementType, Fft, FftKind, Gemm, Literal, Location, Precision, TensorType};
 use ferrox_kernel_ir::{Builder, Expr, Statement, Type};
 use ferrox_program::proto::{self, Kind, Malformed};
 use ferrox_program::saved::{self, HEADER_BYTES, LoadError};
@@ -30,12 +30,12 @@ fn every_kind() -> SequentialThunk {
     let (ty, operands, result) = (TensorType::new(ElementType::Bf16, &[2, 0]), ElementType::F16, ElementType::F32);
     let (transpose_lhs, transpose_rhs, precision) = (true, false, Precision::Highest);
     let gemm = Gemm { batch: 2, m: 3, n: 4, k: 5, transpose_lhs, transpose_rhs, operands, result, precision };
-    let routine = Routine::Fft(Fft { kind: FftKind::Inverse, real: result, batch: 3, lengths: [4, 8][..].into() });
+    let fft = Callee::Fft(Fft { kind: FftKind::Inverse, real: result, batch: 3, lengths: [4, 8][..].into() });
     let mut all = sequence([
         ThunkKind::Sequential(copies(0)),
         ThunkKind::Kernel(Launch { kernel: 1, blocks: 7, buffers: vec![slice(0), slice(2)], scalars: vec![i64::MIN] }),
-        ThunkKind::Gemm { gemm, lhs: slice(1), rhs: slice(2), result: slice(3) },
-        ThunkKind::Routine { routine, operands: vec![slice(1)], results: vec![slice(2), slice(3)] },
+        ThunkKind::Call { callee: Callee::Gemm(gemm), operands: vec![slice(1), slice(2)], results: vec![slice(3)] },
+        ThunkKind::Call { callee: fft, operands: vec![slice(1)], results: vec![slice(2), slice(3)] },
         ThunkKind::Copy { source: slice(3), destination: slice(0) },
         ThunkKind::While { condition: copies(1), predicate: slice(2), body: copies(2) },
         ThunkKind::Repeat { count: u64::MAX, body: sequence([ThunkKind::Sequential(copies(2))]) },

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrox_device_model::Target;
-use ferrox_ir::Routine;
-use ferrox_program::{Cubin, Gemm, Launch, Program, Slice, Thunk, ThunkKind};
+use ferrox_ir::Callee;
+use ferrox_program::{Cubin, Launch, Program, Slice, Thunk, ThunkKind};
 
 use crate::communicator::{Communicator, Group};
 use crate::device_time::DeviceType;
@@ -110,10 +110,8 @@ pub trait Module: Send + Sync {
 
     fn launch(&self, launch: &Launch, bindings: &Bindings) -> Result<()>;
 
-    /// `slices` are the left operand, the right one and the result.
-    fn gemm(&self, gemm: &Gemm, slices: [Slice; 3], bindings: &Bindings) -> Result<()>;
-
-    fn routine(&self, routine: &Routine, operands: &[Slice], results: &[Slice], bindings: &Bindings) -> Result<()>;
+    /// The slices hold the types of the callee's signature. The runtime itself does collectives and the device index.
+    fn call(&self, callee: &Callee, operands: &[Slice], results: &[Slice], bindings: &Bindings) -> Result<()>;
 
     /// Starts to time the thunks of an execution that has been initialised. The default uses the host's clock.
     fn recorder(&self, _bindings: &Bindings) -> Result<Box<dyn Recorder + '_>> {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use ferrox_ir::Routine;
+use ferrox_ir::Callee;
 use ferrox_program::{CompiledKernel, Slice, Thunk, ThunkKind};
 use rustc_hash::FxHashMap;
 
@@ -29,7 +29,7 @@ impl Joins {
                 in_flight.drain(..=last);
                 self.0.insert(thunk.info.id, in_flight.len());
             }
-            if let ThunkKind::Routine { routine: Routine::Collective(_), operands, results } = &thunk.kind {
+            if let ThunkKind::Call { callee: Callee::Collective(_), operands, results } = &thunk.kind {
                 in_flight.push_back((operands, results));
             }
         }
@@ -62,7 +62,7 @@ mod tests {
     fn collective(operand: usize, result: usize) -> ThunkKind {
         let collective = Collective { exchange: Exchange::AllToAll, groups: Vec::new(), pieces: Vec::new() };
         let (operands, results) = (vec![at(operand)], vec![at(result)]);
-        ThunkKind::Routine { routine: Routine::Collective(collective), operands, results }
+        ThunkKind::Call { callee: Callee::Collective(collective), operands, results }
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use ferrox_ir::{Collective, Literal, Routine, TensorType};
+use ferrox_ir::{Callee, Collective, Literal, TensorType};
 use ferrox_program::{Slice, Thunk, ThunkKind};
 
 use crate::communicator::Underway;
@@ -87,21 +87,20 @@ impl Run<'_> {
         match &thunk.kind {
             ThunkKind::Sequential(body) => self.sequence(&body.thunks),
             ThunkKind::Kernel(launch) => self.module.launch(launch, bindings).map_err(name),
-            ThunkKind::Gemm { gemm, lhs, rhs, result } => {
-                if self.traces {
-                    self.device.api_trace().append_gemm(gemm);
-                }
-                self.module.gemm(gemm, [*lhs, *rhs, *result], bindings).map_err(name)
-            }
-            ThunkKind::Routine { routine: Routine::Collective(collective), operands, results } => {
+            ThunkKind::Call { callee: Callee::Collective(collective), operands, results } => {
                 self.exchange(collective, operands, results).map(|started| in_flight.push_back(started)).map_err(name)
             }
-            ThunkKind::Routine { routine: Routine::DeviceIndex, results, .. } => {
+            ThunkKind::Call { callee: Callee::DeviceIndex, results, .. } => {
                 let index = self.place.map_or(0, Place::index) as u32;
                 stream.upload(&index.to_le_bytes(), bindings.region(results[0]))
             }
-            ThunkKind::Routine { routine, operands, results } => {
-                self.module.routine(routine, operands, results, bindings).map_err(name)
+            ThunkKind::Call { callee, operands, results } => {
+                if let Callee::Gemm(gemm) = callee
+                    && self.traces
+                {
+                    self.device.api_trace().append_gemm(gemm);
+                }
+                self.module.call(callee, operands, results, bindings).map_err(name)
             }
             ThunkKind::Copy { source, destination } => {
                 stream.copy(bindings.region(*source), bindings.region(*destination))

@@ -2,7 +2,8 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use ferrox_program::{Gemm, Thunk, ThunkKind};
+use ferrox_ir::{Callee, Gemm};
+use ferrox_program::{Thunk, ThunkKind};
 use parking_lot::Mutex;
 
 /// The bit of the logging mode that has GEMMs recorded.
@@ -90,7 +91,7 @@ impl ApiTrace {
 
 fn calls_of(thunks: &[Thunk]) -> Vec<GemmCall> {
     let calls = |thunk: &Thunk| match &thunk.kind {
-        ThunkKind::Gemm { gemm, .. } => vec![gemm.into()],
+        ThunkKind::Call { callee: Callee::Gemm(gemm), .. } => vec![gemm.into()],
         ThunkKind::Sequential(body) => calls_of(&body.thunks),
         ThunkKind::Repeat { count, body } => calls_of(&body.thunks).repeat(*count as usize),
         _ => Vec::new(),

@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use ferrox_device_model::Target;
 use ferrox_ir::{
-    BinaryOp, Collective, ElementType, Exchange, Literal, PartitionSpec, Partitioning, Precision, Routine, TensorType,
+    Alias, BinaryOp, Callee, Collective, ElementType, Exchange, Foreign, Gemm, Literal, PartitionSpec, Partitioning,
+    Precision, Signature, TensorType,
 };
 use ferrox_kernel_ir::{Access, Builder, Storage};
 use ferrox_program::*;
@@ -266,7 +267,7 @@ fn threads_share_a_program_and_its_arena() {
 #[test]
 fn gemms_are_traced_while_the_mode_is_on() {
     let device = device();
-    let gemm = ThunkKind::Gemm { gemm: GEMM, lhs: at(2), rhs: at(2), result: at(1) };
+    let gemm = ThunkKind::Call { callee: Callee::Gemm(GEMM), operands: vec![at(2); 2], results: vec![at(1)] };
     let (program, trace) =
         (load(&device, [ThunkKind::Repeat { count: 2, body: sequence([gemm]) }]), device.api_trace());
     for mode in [0, LOG_GEMM, 2] {
@@ -280,6 +281,22 @@ fn gemms_are_traced_while_the_mode_is_on() {
         [GemmCall { kind: GemmKind::BlasLt, flags: 0, lhs_bytes: 4, rhs_bytes: 4, gemm: GEMM }; 2]
     );
     assert_eq!((trace.extract(), trace.mode()), (Vec::new(), 2));
+}
+
+#[test]
+fn a_foreign_call_is_checked_against_its_aliases_and_then_refused_by_name() {
+    let signature = Signature { operands: vec![scalar()], results: vec![scalar()] };
+    let aliases = vec![Alias { operand: 0, result: 0 }];
+    let foreign = Foreign { name: "my_kernel".into(), signature, aliases, has_effects: false, can_be_captured: true };
+    let refusal = |result| {
+        let call =
+            ThunkKind::Call { callee: Callee::Foreign(foreign.clone()), operands: vec![at(0)], results: vec![result] };
+        let root = sequence([ThunkKind::Repeat { count: 2, body: sequence([call]) }]);
+        device().load(Arc::new(program(root))).err().unwrap()
+    };
+    assert_eq!(refusal(at(1)).message(), "the program toy is malformed: thunk 0 does not fit its slices");
+    let message = "toy calls the foreign function \"my_kernel\", which is not supported";
+    assert_eq!(refusal(at(0)), Error::new(ErrorKind::Unimplemented, message));
 }
 
 #[test]
@@ -311,13 +328,13 @@ fn measurements_nest_and_leave_out_other_threads() {
 /// Sums allocation 0 over three devices.
 fn sum() -> ThunkKind {
     let (exchange, groups) = (Exchange::AllReduce(BinaryOp::Add), vec![vec![0, 1, 2]]);
-    let routine = Routine::Collective(Collective { exchange, groups, pieces: vec![(ElementType::I32, 1)] });
-    ThunkKind::Routine { routine, operands: vec![at(0)], results: vec![at(0)] }
+    let callee = Callee::Collective(Collective { exchange, groups, pieces: vec![(ElementType::I32, 1)] });
+    ThunkKind::Call { callee, operands: vec![at(0)], results: vec![at(0)] }
 }
 
 /// Device 0 runs `first`, and the others `rest`.
 fn by_device(first: SequentialThunk, rest: SequentialThunk) -> [ThunkKind; 2] {
-    let index = ThunkKind::Routine { routine: Routine::DeviceIndex, operands: vec![], results: vec![at(1)] };
+    let index = ThunkKind::Call { callee: Callee::DeviceIndex, operands: vec![], results: vec![at(1)] };
     [index, ThunkKind::Conditional { index: at(1), branches: vec![first, rest] }]
 }
 

@@ -62,8 +62,7 @@ impl Costs {
         executable.0.loaded.program().root.for_all(&mut |thunk| {
             let bytes = match &thunk.kind {
                 ThunkKind::Kernel(launch) => launch.buffers.iter().map(|slice| slice.bytes).sum(),
-                ThunkKind::Gemm { lhs, rhs, result, .. } => lhs.bytes + rhs.bytes + result.bytes,
-                ThunkKind::Routine { operands, results, .. } => {
+                ThunkKind::Call { operands, results, .. } => {
                     operands.iter().chain(results).map(|slice| slice.bytes).sum()
                 }
                 ThunkKind::Copy { source, destination } => source.bytes + destination.bytes,

@@ -12,8 +12,7 @@ mod tests;
 mod vector;
 mod walk;
 
-use ferrox_ir::{Correlation, ElementType};
-use ferrox_program::Gemm;
+use ferrox_ir::{Correlation, ElementType, Gemm};
 use ferrox_runtime::host::HostSlice;
 use ferrox_runtime::{Error, Result};
 use half::{bf16, f16};

@@ -1,7 +1,6 @@
 //! Every set of routines that this processor can run, against plain sums. The operands are small whole numbers.
 
-use ferrox_ir::{Correlation, ElementType, PadAxis, Precision, Sought, WindowAxis};
-use ferrox_program::Gemm;
+use ferrox_ir::{Correlation, ElementType, Gemm, PadAxis, Precision, Sought, WindowAxis};
 use ferrox_runtime::host::HostSlice;
 use half::{bf16, f16};
 use itertools::{Itertools, iproduct};

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use ferrox_ir::Callee;
 use ferrox_ir::ElementType::{self, Bf16, F16, F32, F64};
-use ferrox_ir::{Precision, TensorType};
+use ferrox_ir::{Gemm, Precision, TensorType};
 use ferrox_kernel_ir::{Access, Builder, Kernel, Storage, Type};
-use ferrox_program::{Allocation, AllocationKind, CompiledKernel, Gemm, Launch, Output, Program};
+use ferrox_program::{Allocation, AllocationKind, CompiledKernel, Launch, Output, Program};
 use ferrox_program::{SequentialThunk, Slice, Thunk, ThunkInfo, ThunkKind};
 use ferrox_runtime::host::HostSlice;
 use ferrox_runtime::{Device, ErrorKind, Result};
@@ -100,7 +101,11 @@ fn products_are_exact() {
         });
         let (expected, arguments) = (encode(result, &sums.collect_vec()), [&lhs, &rhs].map(|x| encode(operands, x)));
         for device in &devices {
-            let thunk = |s: Vec<Slice>| ThunkKind::Gemm { gemm, lhs: s[0], rhs: s[1], result: s[2] };
+            let thunk = |s: Vec<Slice>| ThunkKind::Call {
+                callee: Callee::Gemm(gemm),
+                operands: s[..2].into(),
+                results: s[2..].into(),
+            };
             let actual = run(device, &[], &arguments, expected.len(), thunk).unwrap();
             assert!(actual == expected, "{gemm} on {}", device.target().name);
         }

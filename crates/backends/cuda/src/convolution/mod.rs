@@ -1,5 +1,4 @@
-//! Convolutions through cuDNN, which is loaded when a program first has one. They wait for nothing, so unlike other
-//! routines they can be captured in graphs.
+//! Convolutions through cuDNN, which is loaded when a program first has one.
 
 mod api;
 mod plan;
@@ -7,7 +6,7 @@ mod plan;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock, Weak};
 
-use ferrox_ir::{Correlation, Routine};
+use ferrox_ir::Correlation;
 use ferrox_runtime::{Error, Result};
 use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
@@ -94,13 +93,8 @@ impl ConvolutionLibrary {
 }
 
 impl Convolutions {
-    /// Starts to plan those among `routines`, and does not wait.
-    pub fn request<'a>(gpu: &'static Gpu, routines: impl IntoIterator<Item = &'a Routine>) -> Result<Self> {
-        let correlations = routines.into_iter().filter_map(|routine| match routine {
-            Routine::Convolution(correlation) => Some(correlation.clone()),
-            _ => None,
-        });
-        let correlations: Vec<_> = correlations.collect();
+    /// Starts to plan them, and does not wait.
+    pub fn request(gpu: &'static Gpu, correlations: Vec<Correlation>) -> Result<Self> {
         let plans = HeldPlans::new(correlations.iter().cloned());
         let (threads, queue) = (correlations.len().min(PLANNING_THREADS), Arc::new(Mutex::new(correlations)));
         for _ in 0..threads {

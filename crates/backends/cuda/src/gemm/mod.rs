@@ -6,8 +6,7 @@ mod plan;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use ferrox_ir::{ElementType, Precision};
-use ferrox_program::Gemm;
+use ferrox_ir::{ElementType, Gemm, Precision};
 use ferrox_runtime::{Error, Result};
 use once_cell::sync::OnceCell;
 use parking_lot::Mutex;

@@ -11,8 +11,8 @@ use cudarc::cublaslt::sys::{
     cublasComputeType_t::*, cublasLtMatmulDescAttributes_t::*, cublasLtMatmulPreferenceAttributes_t::*,
     cublasLtMatrixLayoutAttribute_t::*, cublasLtReductionScheme_t::*, cudaDataType_t::*, *,
 };
-use ferrox_ir::{ElementType, Precision};
-use ferrox_program::{ALIGNMENT, Gemm};
+use ferrox_ir::{ElementType, Gemm, Precision};
+use ferrox_program::ALIGNMENT;
 use ferrox_runtime::{Error, ErrorKind, Result};
 
 use super::Addresses;

@@ -1,6 +1,5 @@
 //! Turning thunks into a graph's nodes.
 
-use ferrox_ir::Routine;
 use ferrox_program::{Thunk, ThunkKind};
 use ferrox_runtime::memory::Bindings;
 use ferrox_runtime::profile::is_timed;
@@ -10,10 +9,10 @@ use super::instance::{Argument, BoundGraph, Call, Nodes};
 use super::partition::{Round, rounds};
 use crate::builtins::Control;
 use crate::clock::Clock;
+use crate::code::Code;
 use crate::driver::code::Grid;
 use crate::driver::graph::{Chain, Graph, OVERLAPPING_KERNELS};
 use crate::memory::Block;
-use crate::module::Code;
 
 /// A graph of `thunks`, `copies` times over, each timed by `clock` if there is one.
 pub fn graph(
@@ -64,12 +63,9 @@ impl<'a> Builder<'a> {
                     && self.code.gpu.driver >= OVERLAPPING_KERNELS;
                 self.nodes.add_kernel(chain, self.code.grid(launch)?, arguments, self.bindings, overlaps)
             }
-            ThunkKind::Gemm { gemm, lhs, rhs, result } => {
-                self.nodes.add_call(chain, self.code, (Call::Gemm(*gemm), [*lhs, *rhs, *result]), self.bindings)
-            }
-            ThunkKind::Routine { routine: Routine::Convolution(correlation), operands, results } => {
-                let product = (Call::Convolution(correlation.clone()), [operands[0], operands[1], results[0]]);
-                self.nodes.add_call(chain, self.code, product, self.bindings)
+            ThunkKind::Call { callee, .. } => {
+                let call = Call { callee: callee.clone(), slices: thunk.slices() };
+                self.nodes.add_call(chain, self.code, call, self.bindings)
             }
             &ThunkKind::Copy { source, destination } => {
                 let grid = self.code.gpu.builtins()?.copy(source.bytes);
@@ -100,8 +96,8 @@ impl<'a> Builder<'a> {
                 }
                 Ok(())
             }
-            ThunkKind::HostSend { .. } | ThunkKind::HostRecv { .. } | ThunkKind::Routine { .. } => {
-                Err(Error::internal("a host transfer or a routine cannot be part of a graph"))
+            ThunkKind::HostSend { .. } | ThunkKind::HostRecv { .. } => {
+                Err(Error::internal("a host transfer cannot be part of a graph"))
             }
         }
     }

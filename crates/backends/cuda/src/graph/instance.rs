@@ -2,20 +2,20 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use ferrox_ir::Correlation;
-use ferrox_program::{Gemm, Slice};
+use ferrox_ir::Callee;
+use ferrox_program::Slice;
 use ferrox_runtime::Result;
 use ferrox_runtime::memory::Bindings;
 use rustc_hash::FxHashMap;
 
+use crate::calls::{Addresses, addresses};
+use crate::code::Code;
 use crate::driver::code::{Arguments, Grid};
 use crate::driver::graph::{Chain, Graph, Instance, Node};
 use crate::driver::stream::Stream;
-use crate::gemm::Addresses;
 use crate::memory::Block;
-use crate::module::Code;
 
-/// A training loop's arrays go round a few sets of addresses, and capturing a product costs far more than updating it.
+/// A training loop's arrays go round a few sets of addresses, and capturing a call costs far more than updating it.
 const KEPT_CAPTURES: usize = 8;
 
 #[derive(Clone, Copy)]
@@ -35,21 +35,20 @@ pub struct Nodes {
 
 enum Work {
     Kernel(Grid, Vec<Argument>),
-    /// The library's arguments are opaque, so a product is a child graph that is replaced as a whole.
-    Call(Product),
+    /// A library's kernel arguments are opaque, so a call is a child graph that is replaced as a whole.
+    Call(Call),
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub enum Call {
-    Gemm(Gemm),
-    Convolution(Correlation),
+pub struct Call {
+    pub callee: Callee,
+    /// The operands, and then the results.
+    pub slices: Vec<Slice>,
 }
 
-type Product = (Call, [Slice; 3]);
-
-/// Each product's graphs, for the addresses that it has lately had.
+/// Each call's graphs, for the addresses that it has lately had.
 #[derive(Default)]
-struct Captures(FxHashMap<Product, VecDeque<(Addresses, Graph)>>);
+struct Captures(FxHashMap<Call, VecDeque<(Addresses, Graph)>>);
 
 pub struct BoundGraph {
     instance: Instance,
@@ -86,10 +85,10 @@ impl Nodes {
         Ok(())
     }
 
-    pub fn add_call(&mut self, chain: &mut Chain, code: &Code, product: Product, bindings: &Bindings) -> Result<()> {
-        let node = chain.child(self.captures.get(code, &product, bindings)?)?;
-        product.1.iter().for_each(|slice| self.next_uses(slice));
-        self.nodes.push((node, Work::Call(product)));
+    pub fn add_call(&mut self, chain: &mut Chain, code: &Code, call: Call, bindings: &Bindings) -> Result<()> {
+        let node = chain.child(self.captures.get(code, &call, bindings)?)?;
+        call.slices.iter().for_each(|slice| self.next_uses(slice));
+        self.nodes.push((node, Work::Call(call)));
         Ok(())
     }
 
@@ -99,17 +98,14 @@ impl Nodes {
 }
 
 impl Captures {
-    fn get(&mut self, code: &Code, product: &Product, bindings: &Bindings) -> Result<&Graph> {
-        let addresses = product.1.map(|slice| bindings.region(slice).address());
-        let captures = self.0.entry(product.clone()).or_default();
+    fn get(&mut self, code: &Code, call: &Call, bindings: &Bindings) -> Result<&Graph> {
+        let addresses = addresses(&call.slices, bindings);
+        let captures = self.0.entry(call.clone()).or_default();
         if let Some(position) = captures.iter().position(|(captured, _)| *captured == addresses) {
             return Ok(&captures[position].1);
         }
         captures.truncate(KEPT_CAPTURES - 1);
-        let graph = match &product.0 {
-            Call::Gemm(gemm) => code.gpu.gemms.capture(code.gpu, code.plan(gemm)?, addresses)?,
-            Call::Convolution(correlation) => code.convolutions.capture(correlation, addresses)?,
-        };
+        let graph = code.calls.capture(&call.callee, &addresses)?;
         captures.push_front((addresses, graph));
         Ok(&captures[0].1)
     }
@@ -138,9 +134,7 @@ impl BoundGraph {
             (node, Work::Kernel(grid, arguments)) => {
                 self.instance.update_kernel(*node, *grid, &resolve(arguments, bindings))
             }
-            (node, Work::Call(product)) => {
-                self.instance.update_child(*node, self.captures.get(code, product, bindings)?)
-            }
+            (node, Work::Call(call)) => self.instance.update_child(*node, self.captures.get(code, call, bindings)?),
         })
     }
 

@@ -14,7 +14,7 @@ use rustc_hash::FxHashMap;
 use self::instance::BoundGraph;
 use self::partition::{FEWEST_NODES, Piece, partition};
 use crate::clock::Clock;
-use crate::module::Code;
+use crate::code::Code;
 
 /// A program's graphs. Whatever has none is left to the runtime, which issues it thunk by thunk.
 #[derive(Default)]

@@ -87,8 +87,8 @@ impl<'a> Partition<'a, '_> {
 
     fn is_inline(&self, thunk: &Thunk) -> bool {
         match &thunk.kind {
-            ThunkKind::Kernel(_) | ThunkKind::Gemm { .. } | ThunkKind::Copy { .. } => true,
-            ThunkKind::HostSend { .. } | ThunkKind::HostRecv { .. } | ThunkKind::Routine { .. } => !uses_host(thunk),
+            ThunkKind::Kernel(_) | ThunkKind::Copy { .. } => true,
+            ThunkKind::HostSend { .. } | ThunkKind::HostRecv { .. } | ThunkKind::Call { .. } => !uses_host(thunk),
             ThunkKind::While { .. } | ThunkKind::Conditional { .. } => self.conditionals && !uses_host(thunk),
             ThunkKind::Repeat { count, body } if count.saturating_mul(nodes(&body.thunks)) > UNROLLED_NODES => false,
             ThunkKind::Repeat { body, .. } | ThunkKind::Sequential(body) => {
@@ -117,7 +117,7 @@ fn branches(thunk: &Thunk) -> bool {
 
 fn uses_host(thunk: &Thunk) -> bool {
     contains(thunk, |kind| match kind {
-        ThunkKind::Routine { routine, .. } => routine.needs_host(),
+        ThunkKind::Call { callee, .. } => !callee.can_be_captured(),
         _ => matches!(kind, ThunkKind::HostSend { .. } | ThunkKind::HostRecv { .. }),
     })
 }
@@ -128,7 +128,7 @@ fn contains(thunk: &Thunk, test: fn(&ThunkKind) -> bool) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use ferrox_ir::{ElementType, TensorType};
+    use ferrox_ir::{Callee, ElementType, Foreign, Signature, TensorType};
     use ferrox_program::{SequentialThunk, Slice, ThunkInfo};
 
     use super::*;
@@ -165,6 +165,20 @@ mod tests {
     fn straight_code_is_one_graph_unless_it_is_tiny() {
         assert!(summary(&steps(2), true).is_empty());
         assert_eq!(summary(&[steps(2), repeat(100, steps(1)), steps(1)].concat(), true), ["4 1x1"]);
+    }
+
+    #[test]
+    fn a_call_ends_a_graph_unless_it_can_be_captured() {
+        let around_call = |can_be_captured| {
+            let signature = Signature { operands: vec![TensorType::scalar(ElementType::F32); 5], results: Vec::new() };
+            let foreign =
+                Foreign { name: "f".into(), signature, aliases: Vec::new(), has_effects: true, can_be_captured };
+            let call =
+                ThunkKind::Call { callee: Callee::Foreign(foreign), operands: vec![SLICE; 5], results: Vec::new() };
+            summary(&[steps(3), one(call), steps(4)].concat(), true)
+        };
+        assert_eq!(around_call(true), ["8 1x1"]);
+        assert_eq!(around_call(false), ["3 1x1", "4 1x1"]);
     }
 
     #[test]

@@ -6,7 +6,7 @@ mod solver;
 
 use std::path::{Path, PathBuf};
 
-use ferrox_ir::{Library, Routine, TensorType};
+use ferrox_ir::{Callee, Library};
 use ferrox_runtime::{Error, Result};
 use parking_lot::Mutex;
 
@@ -57,26 +57,27 @@ impl Routines {
     }
 
     /// Does ahead of time what makes the first call slow. A failure recurs in that call.
-    pub fn warm(&self, gpu: &'static Gpu, routine: &Routine) {
+    pub fn warm(&self, gpu: &'static Gpu, callee: &Callee) {
         let Ok(_active) = gpu.context.activate() else { return };
-        drop(match routine {
-            Routine::Solver(_) => self.solver.with(gpu, |_| Ok(())),
-            Routine::Fft(fft) => self.fft.with(gpu, |library| library.warm(gpu, fft)),
+        drop(match callee {
+            Callee::Solver(_) => self.solver.with(gpu, |_| Ok(())),
+            Callee::Fft(fft) => self.fft.with(gpu, |library| library.warm(gpu, fft)),
             _ => Ok(()),
         });
     }
 
-    /// Issues `routine` to the compute stream, given the address of each array. The context must be active.
-    pub fn run(&self, gpu: &'static Gpu, routine: &Routine, operands: &[u64], results: &[u64]) -> Result<()> {
-        let signature = routine.signature().ok_or_else(|| Error::invalid_argument(format!("there is no {routine}")))?;
-        let arrays = |addresses: &[u64], types: &[TensorType]| {
-            addresses.iter().zip(types).map(|(&address, ty)| Array { address, bytes: ty.bytes() }).collect::<Vec<_>>()
-        };
-        let (operands, results) = (arrays(operands, &signature.operands), arrays(results, &signature.results));
-        match routine {
-            Routine::Solver(solver) => self.solver.with(gpu, |library| library.run(gpu, solver, &operands, &results)),
-            Routine::Fft(fft) => self.fft.with(gpu, |library| library.run(gpu, fft, operands[0], results[0])),
-            _ => Err(Error::internal(format!("no shared library runs the {routine}"))),
+    /// Issues the call to the compute stream, given the addresses of its operands and then its results. The context
+    /// must be active.
+    pub fn run(&self, gpu: &'static Gpu, callee: &Callee, addresses: &[u64]) -> Result<()> {
+        let signature = callee.signature().ok_or_else(|| Error::invalid_argument(format!("there is no {callee}")))?;
+        let types = signature.operands.iter().chain(&signature.results);
+        let arrays: Vec<_> =
+            addresses.iter().zip(types).map(|(&address, ty)| Array { address, bytes: ty.bytes() }).collect();
+        let (operands, results) = arrays.split_at(signature.operands.len());
+        match callee {
+            Callee::Solver(solver) => self.solver.with(gpu, |library| library.run(gpu, solver, operands, results)),
+            Callee::Fft(fft) => self.fft.with(gpu, |library| library.run(gpu, fft, operands[0], results[0])),
+            _ => Err(Error::internal(format!("no shared library runs the {callee}"))),
         }
     }
 }

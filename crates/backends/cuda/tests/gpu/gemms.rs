@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use ferrox_ir::ElementType::{self, Bf16, F16, F32, F64};
-use ferrox_ir::{Literal, Precision, TensorType};
-use ferrox_program::{Gemm, Slice, Thunk, ThunkKind};
+use ferrox_ir::{Callee, Gemm, Literal, Precision, TensorType};
+use ferrox_program::{Slice, Thunk, ThunkKind};
 use ferrox_runtime::Buffer;
 use ferrox_runtime::device_time::{DeviceType, Measurement};
 use ferrox_runtime::trace::LOG_GEMM;
@@ -24,7 +24,7 @@ pub fn types(&Gemm { batch, m, n, k, operands, result, .. }: &Gemm) -> [TensorTy
 pub fn product(plan: &mut Plan, gemm: Gemm) -> Thunk {
     let [lhs, rhs, result] = types(&gemm);
     let [lhs, rhs]: [Slice; 2] = [lhs, rhs].map(|ty| plan.parameter(ty, false));
-    thunk(ThunkKind::Gemm { gemm, lhs, rhs, result: plan.result(result) })
+    thunk(ThunkKind::Call { callee: Callee::Gemm(gemm), operands: vec![lhs, rhs], results: vec![plan.result(result)] })
 }
 
 /// Small integers, whose products and sums are exact in f32.

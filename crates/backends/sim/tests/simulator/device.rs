@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use ferrox_ir::{ElementType, Precision, TensorType};
+use ferrox_ir::{ElementType, Gemm, Precision, TensorType};
 use ferrox_kernel_ir::{Access, Builder, Storage, Type};
-use ferrox_program::{Allocation, AllocationKind, CompiledKernel, Gemm, Launch, Output, Program};
+use ferrox_program::{Allocation, AllocationKind, CompiledKernel, Launch, Output, Program};
 use ferrox_program::{SequentialThunk, Slice, Thunk, ThunkInfo, ThunkKind};
 use ferrox_runtime::{ErrorKind, Result};
 
@@ -74,7 +74,7 @@ fn square(operand: Slice, result: Slice) -> ThunkKind {
     let (operands, precision) = (ElementType::F32, Precision::Default);
     let (transpose_lhs, transpose_rhs) = (false, false);
     let gemm = Gemm { batch: 1, m: 8, n: 8, k: 8, transpose_lhs, transpose_rhs, operands, result: operands, precision };
-    ThunkKind::Gemm { gemm, lhs: operand, rhs: operand, result }
+    ThunkKind::Call { callee: ferrox_ir::Callee::Gemm(gemm), operands: vec![operand; 2], results: vec![result] }
 }
 
 #[test]

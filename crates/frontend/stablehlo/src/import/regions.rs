@@ -199,7 +199,7 @@ impl Emitter<'_> {
             "its region must map scalars to scalars"
         );
         if body.any_node(&|region, node| node.results().any(|value| region.ty(value).element == ElementType::Token))
-            || body.any_node(&|_, node| matches!(node.op, Op::Routine(_) | Op::Manual { .. } | Op::Shard(_)))
+            || body.any_node(&|_, node| matches!(node.op, Op::Call(_) | Op::Manual { .. } | Op::Shard(_)))
         {
             return Err(unsupported!("its region calls the host, or involves other devices"));
         }

@@ -72,6 +72,7 @@ impl Kernels {
     fn updated(&self, graph: &Graph, node: &Node, position: usize) -> Option<usize> {
         match &node.op {
             Op::While { .. } | Op::Repeat { .. } => Some(position),
+            Op::Call(callee) => callee.aliased_operand(position),
             Op::Case(branches) => Some(
                 1 + branches.iter().find_map(|branch| self.updated_parameter(branch, branch.results()[position]))?,
             ),

@@ -114,18 +114,11 @@ impl Region<'_, '_> {
             (Op::Reshape(_) | Op::Barrier | Op::Part(_), _) => operands.clone(),
             (Op::Constant(literal), _) => vec![self.lowering.buffers.constant(literal)],
             (op, _) if op.is_control_flow() => self.control_flow(node, &operands)?,
-            _ => {
-                let results = node.results().map(|result| self.fresh(result, &[])).collect_vec();
-                let unsupported = || CompileError::Unsupported(format!("{} is not supported", self.graph.describe(id)));
-                for kind in self.library_call(node, &operands, &results).ok_or_else(unsupported)? {
-                    let info = self.info(node, node.op.name(), None);
-                    self.push(info, kind);
-                }
-                if self.lowering.overlaps && node.op.collective().is_some() {
-                    self.in_flight.start(&operands, &results);
-                }
-                results
+            (Op::Call(callee), _) => self.call(node, callee, &operands),
+            (Op::Send { .. } | Op::Recv { .. } | Op::AfterAll | Op::Undefined(_), _) => {
+                self.host_transfers(node, &operands)
             }
+            _ => return Err(CompileError::Unsupported(format!("{} is not supported", self.graph.describe(id)))),
         };
         operands.iter().for_each(|operand| *self.pending.entry(*operand).or_default() -= 1);
         node.results().zip(results).for_each(|(result, buffer)| self.settle(result, buffer));

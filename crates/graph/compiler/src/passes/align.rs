@@ -3,7 +3,7 @@
 //! The library's fastest kernels need that. The padding and the slicing usually fuse with their neighbours.
 
 use ferrox_device_model::Target;
-use ferrox_ir::{Builder, ElementType, Graph, Literal, Op, PadAxis, Precision, Value, rewrite_graph};
+use ferrox_ir::{Builder, ElementType, Gemm, Graph, Literal, Op, PadAxis, Precision, Value, rewrite_graph};
 use ferrox_kernel_ir::VECTOR_BYTES;
 use smallvec::smallvec;
 
@@ -11,7 +11,7 @@ use smallvec::smallvec;
 const LEAST_MULTIPLICATIONS: f64 = 2e9;
 
 pub fn run(graph: &Graph, target: &Target) -> Graph {
-    if !target.has_tensor_cores() || !graph.any_node(&|_, node| matches!(node.op, Op::Gemm { .. })) {
+    if !target.has_tensor_cores() || !graph.any_node(&|_, node| node.op.gemm().is_some()) {
         return graph.clone();
     }
     rewrite_graph(graph, |b, node, operands| match aligned(b, &node.op, operands) {
@@ -21,8 +21,8 @@ pub fn run(graph: &Graph, target: &Target) -> Graph {
 }
 
 fn aligned(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {
-    let Op::Gemm { transpose_lhs, transpose_rhs, precision, result } = *op else { return None };
-    let element = b.element(operands[0]);
+    let gemm = *op.gemm()?;
+    let Gemm { batch, m, n, k, transpose_lhs, transpose_rhs, operands: element, result, precision } = gemm;
     // Multiplications whose speeding up pays for copying a byte, on an H200.
     let worth_a_byte = match element {
         ElementType::Bf16 | ElementType::F16 => 45.0,
@@ -31,10 +31,7 @@ fn aligned(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {
     };
     // Which of m, n and k run along the rows and columns of each matrix.
     let axes = [if transpose_lhs { [2, 0] } else { [0, 2] }, if transpose_rhs { [1, 2] } else { [2, 1] }, [0, 1]];
-    let (batch, mut sizes) = (b.ty(operands[0]).dims[0], [0; 3]);
-    for (&operand, [row, column]) in operands.iter().zip(axes) {
-        (sizes[row], sizes[column]) = (b.ty(operand).dims[1], b.ty(operand).dims[2]);
-    }
+    let sizes = [m, n, k];
     let mut padded = sizes;
     for [_, column] in axes {
         padded[column] = sizes[column].next_multiple_of(VECTOR_BYTES / element.bytes());
@@ -57,6 +54,7 @@ fn aligned(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {
             _ => b.op(Op::Pad(vec![PadAxis::default(), rows, columns]), &[operands[side], zero]),
         }
     });
-    let product = b.op(op.clone(), &matrices);
+    let [m, n, k] = padded;
+    let product = b.op(Gemm { m, n, k, ..gemm }.into(), &matrices);
     Some((0..2).fold(product, |product, axis| b.slice_axis(product, 1 + axis, 0, sizes[axis])))
 }

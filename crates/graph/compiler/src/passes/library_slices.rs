@@ -21,9 +21,10 @@ pub fn run(graph: &Graph) -> Graph {
 fn within(graph: &Graph, scan: Option<&Scan>) -> Graph {
     rewrite_graph(graph, |b, node, operands| {
         let mut operands = Values::from_slice(operands);
-        if matches!(node.op, Op::Gemm { .. } | Op::Routine(_)) {
-            for (operand, &old) in operands.iter_mut().zip(&node.operands) {
-                if let Some(part) = part_of(graph, scan, old) {
+        if let Op::Call(callee) = &node.op {
+            for (position, (operand, &old)) in operands.iter_mut().zip(&node.operands).enumerate() {
+                // An operand that is overwritten needs a buffer of its own.
+                if let Some(part) = part_of(graph, scan, old).filter(|_| !callee.overwrites(position)) {
                     let whole = b.producer(strip_reshapes(b, *operand)).operands[0];
                     *operand = b.op(Op::Part(Box::new(part)), &[whole]);
                 }

@@ -1,6 +1,6 @@
 use ferrox_compiler::CompileError;
 use ferrox_device_model::Target;
-use ferrox_ir::{ElementType, Routine};
+use ferrox_ir::{Callee, ElementType};
 use ferrox_program::{Program, ThunkKind};
 use itertools::Itertools;
 
@@ -22,8 +22,8 @@ fn turing_gives_the_libraries_no_bf16() {
     for (card, expected) in [("sm_75", ElementType::F32), ("sm_80", ElementType::Bf16)] {
         let mut elements = Vec::new();
         compile_for(card, &text).unwrap().root.for_all(&mut |thunk| match &thunk.kind {
-            ThunkKind::Gemm { gemm, .. } => elements.push(gemm.operands),
-            ThunkKind::Routine { routine: Routine::Convolution(spec), .. } => elements.push(spec.element),
+            ThunkKind::Call { callee: Callee::Gemm(gemm), .. } => elements.push(gemm.operands),
+            ThunkKind::Call { callee: Callee::Convolution(spec), .. } => elements.push(spec.element),
             _ => {}
         });
         assert_eq!(elements, [expected; 2], "{card}");

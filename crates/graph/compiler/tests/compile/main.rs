@@ -1,6 +1,7 @@
 //! The compiler's decisions, from StableHLO text and without a device.
 
 mod attention;
+mod calls;
 mod cards;
 mod fusion;
 mod loops;
@@ -42,7 +43,7 @@ fn kinds(program: &Program) -> Vec<&'static str> {
     program.root.for_all(&mut |thunk| {
         kinds.push(match thunk.kind {
             ThunkKind::Kernel(_) => "kernel",
-            ThunkKind::Gemm { .. } => "gemm",
+            ThunkKind::Call { callee: ferrox_ir::Callee::Gemm(_), .. } => "gemm",
             ThunkKind::Copy { .. } => "copy",
             ThunkKind::Repeat { .. } => "repeat",
             ThunkKind::While { .. } => "while",

@@ -35,7 +35,7 @@ fn independent_work_runs_during_a_reduction_and_leaves_its_memory_alone() {
     });
     assert_eq!(steps(&program)[..3], ["kernel 3000017", "other 3000017", "kernel 2000003"]);
     let [_, collective, other, ..] = &program.root.thunks[..] else { unreachable!() };
-    assert!(matches!(collective.kind, ThunkKind::Routine { .. }));
+    assert!(matches!(collective.kind, ThunkKind::Call { .. }));
     for (a, b) in itertools::iproduct!(collective.slices(), other.slices()) {
         assert!(a.allocation != b.allocation || a.offset + a.bytes <= b.offset || b.offset + b.bytes <= a.offset);
     }

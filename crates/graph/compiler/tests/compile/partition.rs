@@ -9,7 +9,7 @@ fn traffic(text: &str) -> String {
     );
     let module = ferrox_partition::partition(ferrox_stablehlo::read(text.as_bytes(), "test").unwrap()).unwrap();
     let exchanges = module.main.nodes().filter_map(|(_, node)| match &node.op {
-        ferrox_ir::Op::Routine(routine) if !node.operands.is_empty() => Some(routine.to_string()),
+        ferrox_ir::Op::Call(routine) if !node.operands.is_empty() => Some(routine.to_string()),
         _ => None,
     });
     let results = module.main.results().iter().map(|&result| format!("gives {}", module.main.ty(result)));

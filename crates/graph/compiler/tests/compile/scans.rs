@@ -95,7 +95,8 @@ fn a_scanned_output_is_neither_filled_nor_copied() {
 fn first_operand_offsets(program: &Program) -> Vec<(usize, usize)> {
     let mut offsets = Vec::new();
     program.root.for_all(&mut |thunk| {
-        if let ThunkKind::Gemm { lhs, .. } = thunk.kind {
+        if let ThunkKind::Call { operands, .. } = &thunk.kind {
+            let lhs = operands[0];
             offsets.extend((lhs.allocation == 0).then_some((lhs.offset, lhs.bytes)));
         }
     });

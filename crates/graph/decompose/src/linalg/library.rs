@@ -1,7 +1,7 @@
 //! Which factorisations go to the solver library, and the calls to it.
 
 use ferrox_ir::formula::Expr;
-use ferrox_ir::{Library, Method, Routine, Solver};
+use ferrox_ir::{Callee, Library, Method, Solver};
 
 use super::matrix::Matrices;
 use crate::{Options, routine};
@@ -14,7 +14,7 @@ const SMALL_ELIMINATION: usize = 16;
 const LARGE_BATCH: (usize, usize) = (8, 64);
 
 /// The routine that applies `method` to `matrices`, if that is the better way.
-pub(super) fn choose(method: Method, matrices: Expr<'_>, options: &Options) -> Option<Routine> {
+pub(super) fn choose(method: Method, matrices: Expr<'_>, options: &Options) -> Option<Callee> {
     let [batch, rows, columns] = matrices.shape();
     let rank = match method {
         Method::TriangularSolve(solve) if solve.left_side => rows,
@@ -34,7 +34,7 @@ pub(super) fn choose(method: Method, matrices: Expr<'_>, options: &Options) -> O
         Method::Eigh | Method::Svd(_) => rank <= SMALL,
         _ => rank <= SMALL_ELIMINATION,
     };
-    let routine = Routine::Solver(Solver { method, element: matrices.element(), batch, rows, columns });
+    let routine = Callee::Solver(Solver { method, element: matrices.element(), batch, rows, columns });
     (options.libraries.contains(Library::Solver) && !is_small && routine.signature().is_some()).then_some(routine)
 }
 
@@ -42,7 +42,7 @@ pub(super) fn choose(method: Method, matrices: Expr<'_>, options: &Options) -> O
 pub(super) struct Results<'a>(std::vec::IntoIter<Expr<'a>>);
 
 /// The operands are as the routine's signature has them, but for complex numbers and axes of one element.
-pub(super) fn call<'a>(routine: Routine, operands: &[Expr<'a>]) -> Results<'a> {
+pub(super) fn call<'a>(routine: Callee, operands: &[Expr<'a>]) -> Results<'a> {
     let values: Vec<_> = operands.iter().map(|operand| operand.value()).collect();
     Results(operands[0].build_all(|b| routine::call(b, routine, &values)).into_iter())
 }

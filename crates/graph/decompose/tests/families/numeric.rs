@@ -82,8 +82,8 @@ fn long_transforms_have_short_tables() {
 fn gemms_become_dots() {
     let (mut random, both) = (Random::new(0), [false, true]);
     for (transpose_lhs, transpose_rhs) in iproduct!(both, both) {
-        let gemm = Op::Gemm { transpose_lhs, transpose_rhs, precision: Precision::Highest, result: C64 };
         let arguments = [(); 2].map(|()| random.integers(C64, &[2, 3, 3], -9, 9));
-        check(Op::Fusion(single(gemm, &arguments).into()), &arguments, 0.0);
+        let gemm = ferrox_ir::Gemm::of([arguments[0].ty(); 2], [transpose_lhs, transpose_rhs], Precision::Highest, C64);
+        check(Op::Fusion(single(gemm.into(), &arguments).into()), &arguments, 0.0);
     }
 }

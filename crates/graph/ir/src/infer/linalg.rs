@@ -1,15 +1,9 @@
-//! Typing of factorisations and library routines.
+//! Typing of factorisations.
 
 use smallvec::smallvec;
 
 use super::{Rule, Types, exactly};
-use crate::{ElementType, Linalg, Routine, SingularVectors, TensorType};
-
-pub(super) fn routine(routine: &Routine, operands: &[&TensorType]) -> Rule<Types> {
-    let signature = routine.signature().ok_or_else(|| format!("there is no {routine}"))?;
-    ensure!(signature.operands.iter().eq(operands.iter().copied()), "the operands do not fit {routine}");
-    Ok(signature.results.into())
-}
+use crate::{ElementType, Linalg, SingularVectors, TensorType};
 
 pub(super) fn results(op: Linalg, operands: &[&TensorType]) -> Rule<Types> {
     if let Linalg::Permutation { size } = op {

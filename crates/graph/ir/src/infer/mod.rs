@@ -88,10 +88,13 @@ fn results(op: &Op, operands: &[&TensorType]) -> Rule<Types> {
             op.result_types().collect()
         }
         Op::Linalg(op) => linalg::results(*op, operands)?,
-        Op::Routine(routine) => linalg::routine(routine, operands)?,
+        Op::Call(callee) => {
+            let signature = callee.signature().ok_or_else(|| format!("there is no {callee}"))?;
+            ensure!(signature.operands.iter().eq(operands.iter().copied()), "the operands do not fit {callee}");
+            signature.results.into()
+        }
         Op::TopK(_)
         | Op::Dot(_)
-        | Op::Gemm { .. }
         | Op::Convolution(_)
         | Op::Fft { .. }
         | Op::Cholesky { .. }

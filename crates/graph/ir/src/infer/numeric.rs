@@ -17,22 +17,6 @@ pub(super) fn results(op: &Op, operands: &[&TensorType]) -> Rule<Types> {
             smallvec![values.clone(), values.with_element(ElementType::I32)]
         }
         Op::Dot(spec) => smallvec![dot(spec, exactly(operands)?)?],
-        Op::Gemm { transpose_lhs, transpose_rhs, precision, result } => {
-            let [lhs, rhs] = exactly(operands)?;
-            ensure!(
-                lhs.rank() == 3 && rhs.rank() == 3 && lhs.element == rhs.element,
-                "it takes two like batches of matrices"
-            );
-            let spec = Dot {
-                lhs_batch: smallvec![0],
-                rhs_batch: smallvec![0],
-                lhs_contracting: smallvec![2 - usize::from(*transpose_lhs)],
-                rhs_contracting: smallvec![1 + usize::from(*transpose_rhs)],
-                precision: *precision,
-                result: *result,
-            };
-            smallvec![dot(&spec, [lhs, rhs])?]
-        }
         Op::Convolution(spec) => smallvec![convolution(spec, exactly(operands)?)?],
         Op::Fft { kind, lengths } => smallvec![fft(*kind, lengths, exactly::<1>(operands)?[0])?],
         Op::Cholesky { .. } => {

@@ -1,6 +1,6 @@
 //! Programs as protocol buffers.
 //!
-//! What changes often (kernels, routines, products and targets) travels as bytes that serde's derive macros write.
+//! What changes often (kernels, callees and targets) travels as bytes that serde's derive macros write.
 //! So these messages hold only within one build, which the [saved format](crate::saved) checks.
 
 mod program;

@@ -15,7 +15,7 @@ pub const MAX_DEPTH: usize = 1024;
 pub struct Thunk {
     #[prost(message, required, tag = 1)]
     pub info: Info,
-    #[prost(oneof = "Kind", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11")]
+    #[prost(oneof = "Kind", tags = "2, 3, 4, 6, 7, 8, 9, 10, 11")]
     pub kind: Option<Kind>,
 }
 
@@ -26,9 +26,7 @@ pub enum Kind {
     #[prost(message, tag = 3)]
     Kernel(Launch),
     #[prost(message, tag = 4)]
-    Gemm(Call),
-    #[prost(message, tag = 5)]
-    Routine(Call),
+    Call(Call),
     #[prost(message, tag = 6)]
     Copy(Transfer),
     #[prost(message, tag = 7)]
@@ -102,7 +100,7 @@ pub struct Launch {
 #[derive(Clone, PartialEq, Message)]
 pub struct Call {
     #[prost(bytes, tag = 1)]
-    description: Vec<u8>,
+    callee: Vec<u8>,
     #[prost(message, repeated, tag = 2)]
     operands: Vec<Slice>,
     #[prost(message, repeated, tag = 3)]
@@ -168,11 +166,6 @@ impl SequentialThunk {
 impl crate::Thunk {
     pub fn to_proto(&self) -> Thunk {
         let list = |slices: &[crate::Slice]| slices.iter().map(Slice::from).collect();
-        let call = |description, operands: &[_], results: &[_]| Call {
-            description,
-            operands: list(operands),
-            results: list(results),
-        };
         let kind = match &self.kind {
             ThunkKind::Sequential(body) => Kind::Sequential(body.to_proto()),
             ThunkKind::Kernel(crate::Launch { kernel, blocks, buffers, scalars }) => Kind::Kernel(Launch {
@@ -181,8 +174,9 @@ impl crate::Thunk {
                 buffers: list(buffers),
                 scalars: scalars.clone(),
             }),
-            ThunkKind::Gemm { gemm, lhs, rhs, result } => Kind::Gemm(call(pack(gemm), &[*lhs, *rhs], &[*result])),
-            ThunkKind::Routine { routine, operands, results } => Kind::Routine(call(pack(routine), operands, results)),
+            ThunkKind::Call { callee, operands, results } => {
+                Kind::Call(Call { callee: pack(callee), operands: list(operands), results: list(results) })
+            }
             ThunkKind::Copy { source, destination } => {
                 Kind::Copy(Transfer { source: source.into(), destination: destination.into() })
             }
@@ -223,15 +217,8 @@ impl crate::Thunk {
             Kind::Kernel(Launch { kernel, blocks, buffers, scalars }) => {
                 ThunkKind::Kernel(crate::Launch { kernel: kernel as usize, blocks, buffers: list(buffers), scalars })
             }
-            Kind::Gemm(Call { description, operands, results }) => {
-                let (&[lhs, rhs], &[result]) = (&operands[..], &results[..]) else {
-                    return Err(malformed("has the wrong number of slices"));
-                };
-                let gemm = unpack(&description, "a product")?;
-                ThunkKind::Gemm { gemm, lhs: lhs.into(), rhs: rhs.into(), result: result.into() }
-            }
-            Kind::Routine(Call { description, operands, results }) => ThunkKind::Routine {
-                routine: unpack(&description, "a routine")?,
+            Kind::Call(Call { callee, operands, results }) => ThunkKind::Call {
+                callee: unpack(&callee, "a callee")?,
                 operands: list(operands),
                 results: list(results),
             },

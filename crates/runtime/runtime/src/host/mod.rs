@@ -11,8 +11,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ferrox_device_model::Target;
-use ferrox_ir::{Correlation, Routine};
-use ferrox_program::{Gemm, Launch, Program, SequentialThunk, Slice, ThunkKind};
+use ferrox_ir::{Callee, Correlation, Gemm};
+use ferrox_program::{Launch, Program, SequentialThunk, Slice, ThunkKind};
 use smallvec::SmallVec;
 
 use self::memory::Heap;
@@ -20,7 +20,7 @@ pub use self::memory::HostSlice;
 use crate::device_time::DeviceType;
 use crate::executor::{Executor, Fence, Module, Requests, Stopwatch, Stream};
 use crate::memory::{Account, Bindings, Charge, Memory, Region};
-use crate::{Device, Result};
+use crate::{Device, Error, Result};
 
 /// Work shorter than this is not worth waking a thread for.
 const QUICK: Duration = Duration::from_micros(100);
@@ -46,30 +46,14 @@ pub trait HostBackend: Send + Sync + 'static {
         0
     }
 
-    /// The slices hold the types of the routine's signature. Only for the libraries that the target lists.
-    fn routine(
-        &self,
-        routine: &Routine,
-        operands: &[HostSlice<Self::Shadow>],
-        results: &[HostSlice<Self::Shadow>],
-    ) -> Result<()> {
-        match routine {
-            Routine::Solver(solver) => routines::solver(solver, operands, results),
-            Routine::Fft(fft) => routines::fft(fft, operands, results),
-            Routine::Collective(_) | Routine::DeviceIndex => {
-                Err(crate::Error::internal(format!("no back end runs the {routine}")))
-            }
-            Routine::Convolution(correlation) => self.convolution(correlation, operands, results),
-        }
-    }
-
+    /// The slices hold the types of its signature. Only called if the target lists the library.
     fn convolution(
         &self,
         correlation: &Correlation,
         _operands: &[HostSlice<Self::Shadow>],
         _results: &[HostSlice<Self::Shadow>],
     ) -> Result<()> {
-        Err(crate::Error::unavailable(format!("this back end has no library for the {correlation}")))
+        Err(Error::unavailable(format!("this back end has no library for the {correlation}")))
     }
 }
 
@@ -203,7 +187,7 @@ struct HostModule<B: HostBackend> {
 fn predicted_seconds(sequence: &SequentialThunk, target: &Target) -> Option<f64> {
     let times = sequence.thunks.iter().map(|thunk| match &thunk.kind {
         ThunkKind::Kernel(_) => thunk.info.predicted_seconds,
-        ThunkKind::Gemm { gemm, .. } => {
+        ThunkKind::Call { callee: Callee::Gemm(gemm), .. } => {
             Some([gemm.batch, gemm.m, gemm.n, gemm.k].map(|size| size as f64).iter().product::<f64>() / target.clock_hz)
         }
         ThunkKind::Copy { source, .. } => Some(2.0 * source.bytes as f64 / target.bandwidth),
@@ -220,17 +204,23 @@ impl<B: HostBackend> Module for HostModule<B> {
     }
 
     fn launch(&self, launch: &Launch, bindings: &Bindings) -> Result<()> {
-        let buffers = launch.buffers.iter().map(|&slice| HostSlice::of(bindings.region(slice)));
-        self.backend.launch(&self.kernels, launch, &buffers.collect::<SmallVec<[_; 8]>>())
+        self.backend.launch(&self.kernels, launch, &host_slices(&launch.buffers, bindings))
     }
 
-    fn gemm(&self, gemm: &Gemm, slices: [Slice; 3], bindings: &Bindings) -> Result<()> {
-        self.backend.gemm(gemm, slices.map(|slice| HostSlice::of(bindings.region(slice))))
+    fn call(&self, callee: &Callee, operands: &[Slice], results: &[Slice], bindings: &Bindings) -> Result<()> {
+        let [operands, results] = [operands, results].map(|slices| host_slices(slices, bindings));
+        match callee {
+            Callee::Gemm(gemm) => self.backend.gemm(gemm, [operands[0], operands[1], results[0]]),
+            Callee::Convolution(correlation) => self.backend.convolution(correlation, &operands, &results),
+            Callee::Solver(solver) => routines::solver(solver, &operands, &results),
+            Callee::Fft(fft) => routines::fft(fft, &operands, &results),
+            Callee::Collective(_) | Callee::DeviceIndex | Callee::Foreign(_) => {
+                Err(Error::internal(format!("no back end runs the {callee}")))
+            }
+        }
     }
+}
 
-    fn routine(&self, routine: &Routine, operands: &[Slice], results: &[Slice], bindings: &Bindings) -> Result<()> {
-        let [operands, results] = [operands, results]
-            .map(|slices| slices.iter().map(|&slice| HostSlice::of(bindings.region(slice))).collect::<Vec<_>>());
-        self.backend.routine(routine, &operands, &results)
-    }
+fn host_slices<'a, S: Shadow>(slices: &[Slice], bindings: &'a Bindings) -> SmallVec<[HostSlice<'a, S>; 8]> {
+    slices.iter().map(|&slice| HostSlice::of(bindings.region(slice))).collect()
 }

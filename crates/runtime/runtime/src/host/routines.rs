@@ -7,7 +7,7 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use ferrox_host_fft::Transform;
 use ferrox_host_linalg::{self as numerics, Matrix, Triangle};
-use ferrox_ir::{ElementType, Fft, FftKind, Method, Routine, SingularVectors, Solver, Transposition};
+use ferrox_ir::{Callee, ElementType, Fft, FftKind, Method, SingularVectors, Solver, Transposition};
 use rayon::prelude::*;
 
 use super::{HostSlice, Shadow};
@@ -47,8 +47,8 @@ pub fn solver<S: Shadow>(solver: &Solver, operands: &[HostSlice<S>], results: &[
 
 /// Where a problem fails, each of its results is filled with ones.
 fn solve_batch(solver: &Solver, operands: &[&[u8]], results: Vec<&mut [u8]>) -> Result<()> {
-    let (routine, batch) = (Routine::Solver(*solver), solver.batch);
-    let signature = routine.signature().ok_or_else(|| Error::invalid_argument(format!("there is no {routine}")))?;
+    let (callee, batch) = (Callee::Solver(*solver), solver.batch);
+    let signature = callee.signature().ok_or_else(|| Error::invalid_argument(format!("there is no {callee}")))?;
     let mut parts: Vec<_> = results.into_iter().map(|bytes| bytes.chunks_mut(bytes.len() / batch)).collect();
     let problems: Vec<Vec<_>> = (0..batch).map(|_| parts.iter_mut().flat_map(Iterator::next).collect()).collect();
     let fewest = TASK_NUMBERS.div_ceil(signature.operands[0].count() / batch);

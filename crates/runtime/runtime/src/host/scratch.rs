@@ -2,8 +2,8 @@
 //!
 //! `tests/scratch.rs` in the CPU back end holds them to what the calls really allocate.
 
-use ferrox_ir::{Method, Routine, Signature, Solver, TensorType};
-use ferrox_program::{Gemm, ThunkKind};
+use ferrox_ir::{Callee, Gemm, Method, Signature, Solver, TensorType};
+use ferrox_program::ThunkKind;
 
 use super::{HostBackend, routines};
 
@@ -18,24 +18,19 @@ const COLLECTIVE_COPIES: usize = 3;
 
 /// What a thunk takes while it runs on `threads`, besides its operands and results.
 pub(super) fn bytes(backend: &impl HostBackend, thunk: &ThunkKind, threads: usize) -> usize {
-    let routine = match thunk {
-        &ThunkKind::Gemm { gemm: Gemm { batch, m, n, k, .. }, .. } => {
-            return backend.matmul_scratch_bytes(batch * m * n, k, threads);
-        }
-        ThunkKind::Routine { routine, .. } => routine,
-        _ => return 0,
-    };
-    let Some(signature) = routine.signature() else { return 0 };
-    match routine {
-        Routine::Fft(fft) => routines::transform(fft).scratch_bytes(fft.batch, fft.real.bytes(), threads),
-        Routine::Solver(solver) => of_solver(solver, &signature, threads),
-        Routine::Convolution(correlation) => {
+    let Some(callee) = thunk.callee() else { return 0 };
+    let Some(signature) = callee.signature() else { return 0 };
+    match callee {
+        &Callee::Gemm(Gemm { batch, m, n, k, .. }) => backend.matmul_scratch_bytes(batch * m * n, k, threads),
+        Callee::Fft(fft) => routines::transform(fft).scratch_bytes(fft.batch, fft.real.bytes(), threads),
+        Callee::Solver(solver) => of_solver(solver, &signature, threads),
+        Callee::Convolution(correlation) => {
             let ([_, kernel, output], results) = (correlation.dims(), signature.results[0].count());
             let multiplications = output.iter().chain(&kernel[1..]).copied().fold(1, usize::saturating_mul);
             backend.matmul_scratch_bytes(results, multiplications / results, threads)
         }
-        Routine::Collective(_) => COLLECTIVE_COPIES * signature.operands.iter().map(TensorType::bytes).sum::<usize>(),
-        Routine::DeviceIndex => 0,
+        Callee::Collective(_) => COLLECTIVE_COPIES * signature.operands.iter().map(TensorType::bytes).sum::<usize>(),
+        Callee::DeviceIndex | Callee::Foreign(_) => 0,
     }
 }
 

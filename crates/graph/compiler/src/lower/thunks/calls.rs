@@ -1,9 +1,9 @@
 //! The thunks of a node that launches kernels, or calls a library or the host.
 
 use ferrox_fusion::Sharing;
-use ferrox_ir::{Node, Op};
+use ferrox_ir::{Callee, Node, Op};
 use ferrox_kernel_ir::{Access, Slot};
-use ferrox_program::{Gemm, Launch, ThunkKind};
+use ferrox_program::{Launch, Slice, ThunkKind};
 use itertools::Itertools;
 
 use super::Region;
@@ -64,43 +64,57 @@ impl Region<'_, '_> {
         results
     }
 
-    pub(super) fn library_call(
-        &mut self,
-        node: &Node,
-        operands: &[BufferId],
-        results: &[BufferId],
-    ) -> Option<Vec<ThunkKind>> {
-        let (graph, buffers) = (self.graph, &mut self.lowering.buffers);
-        // All of them are alive from the first of the thunks to the last.
-        let [mut operands, results] =
-            [operands, results].map(|ids| ids.iter().map(|&id| buffers.slice(id)).collect_vec());
-        for (slice, &operand) in operands.iter_mut().zip(&node.operands) {
-            if let Op::Part(part) = &graph.producer(operand).op {
-                (slice.offset, slice.bytes) = (part.offset, graph.ty(operand).bytes());
+    /// A result that aliases an operand takes that operand's buffer, or a copy of it if the operand is needed later.
+    pub(super) fn call(&mut self, node: &Node, callee: &Callee, operands: &[BufferId]) -> Vec<BufferId> {
+        let (values, mut operands) = (node.results().collect_vec(), operands.to_vec());
+        for alias in callee.aliases() {
+            operands[alias.operand] = self.take_over(values[alias.result], operands[alias.operand]);
+        }
+        let buffer = |(position, result)| match callee.aliased_operand(position) {
+            Some(operand) => operands[operand],
+            None => self.fresh(result, &[]),
+        };
+        let results = values.into_iter().enumerate().map(buffer).collect_vec();
+
+        let mut operand_slices = self.slices(&operands);
+        for (slice, &operand) in operand_slices.iter_mut().zip(&node.operands) {
+            if let Op::Part(part) = &self.graph.producer(operand).op {
+                (slice.offset, slice.bytes) = (part.offset, self.graph.ty(operand).bytes());
             }
         }
-        Some(match node.op {
-            Op::Gemm { transpose_lhs, transpose_rhs, precision, result } => {
-                let (lhs, product) = (graph.ty(node.operands[0]), &graph.ty(node.result()).dims);
-                let (batch, m, n, k) = (product[0], product[1], product[2], lhs.dims[2 - usize::from(transpose_lhs)]);
-                let gemm =
-                    Gemm { batch, m, n, k, transpose_lhs, transpose_rhs, operands: lhs.element, result, precision };
-                vec![ThunkKind::Gemm { gemm, lhs: operands[0], rhs: operands[1], result: results[0] }]
-            }
-            Op::Routine(ref routine) => vec![ThunkKind::Routine { routine: (**routine).clone(), operands, results }],
+        let kind = ThunkKind::Call { callee: callee.clone(), operands: operand_slices, results: self.slices(&results) };
+        let info = self.info(node, callee.name(), None);
+        self.push(info, kind);
+        if self.lowering.overlaps && matches!(callee, Callee::Collective(_)) {
+            self.in_flight.start(&operands, &results);
+        }
+        results
+    }
+
+    /// A thunk for each array that the node sends or receives. A node that does neither only gets its buffers.
+    pub(super) fn host_transfers(&mut self, node: &Node, operands: &[BufferId]) -> Vec<BufferId> {
+        let results = node.results().map(|result| self.fresh(result, &[])).collect_vec();
+        // All the buffers count as alive at the first thunk, so none of them shares memory with another.
+        let (sources, destinations) = (self.slices(operands), self.slices(&results));
+        let transfers = match node.op {
             Op::Send { channel } => {
-                let arrays = node.operands[..operands.len() - 1].iter().zip(operands);
-                arrays
-                    .map(|(&value, source)| ThunkKind::HostSend { channel, ty: graph.ty(value).clone(), source })
-                    .collect()
+                let arrays = self.graph.types(&node.operands[..operands.len() - 1]).into_iter().zip(sources);
+                arrays.map(|(ty, source)| ThunkKind::HostSend { channel, ty, source }).collect()
             }
-            Op::Recv { channel, ref types } => types
-                .iter()
-                .zip(results)
-                .map(|(ty, destination)| ThunkKind::HostRecv { channel, ty: ty.clone(), destination })
-                .collect(),
-            Op::AfterAll | Op::Undefined(_) => Vec::new(),
-            _ => return None,
-        })
+            Op::Recv { channel, ref types } => {
+                let arrays = types.iter().cloned().zip(destinations);
+                arrays.map(|(ty, destination)| ThunkKind::HostRecv { channel, ty, destination }).collect()
+            }
+            _ => Vec::new(),
+        };
+        for kind in transfers {
+            let info = self.info(node, node.op.name(), None);
+            self.push(info, kind);
+        }
+        results
+    }
+
+    fn slices(&mut self, buffers: &[BufferId]) -> Vec<Slice> {
+        buffers.iter().map(|&id| self.lowering.buffers.slice(id)).collect()
     }
 }

@@ -8,7 +8,7 @@ mod array;
 
 use ferrox_device_model::Target;
 use ferrox_ir::{Builder, Convolution, Correlation, Dims, ElementType, Graph, Library, Op, PadAxis};
-use ferrox_ir::{Precision, Routine, Sought, Value, WindowAxis, rewrite_graph};
+use ferrox_ir::{Callee, Precision, Sought, Value, WindowAxis, rewrite_graph};
 use ferrox_kernel_ir::VECTOR_BYTES;
 use itertools::{Itertools, chain};
 use smallvec::smallvec;
@@ -108,7 +108,7 @@ fn call(
         arrays[array].apply(b, converted)
     });
     let arguments = arguments.collect_vec();
-    let result = b.op(Op::Routine(Box::new(Routine::Convolution(correlation))), &arguments);
+    let result = b.op(Op::Call(Box::new(Callee::Convolution(correlation))), &arguments);
     let result = arrays[OUTPUT].undo(b, result);
     Some(b.convert(result, spec.result))
 }

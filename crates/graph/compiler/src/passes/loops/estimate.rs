@@ -47,7 +47,7 @@ fn work(graph: &Graph, node: &Node, target: &Target) -> (usize, f64) {
             count(node.result()) * graph.ty(node.operands[0]).sizes_of(&dot.lhs_contracting).iter().product::<usize>(),
             1.0 / LIBRARY_ADVANTAGE,
         ),
-        Op::Gemm { .. } => (count(node.operands[0]) * graph.ty(node.result()).dims[2], 1.0 / LIBRARY_ADVANTAGE),
+        op if let Some(gemm) = op.gemm() => (count(node.operands[0]) * gemm.n, 1.0 / LIBRARY_ADVANTAGE),
         Op::Scatter { .. } | Op::Update(_) => (count(node.operands[node.operands.len() - 1]), 6.0),
         _ if !in_place_targets(graph, node).is_empty() => (count(node.operands[1]), 2.0),
         op => (count(node.result()), target.op_cost(op, graph.ty(node.result()).element)),
@@ -70,7 +70,7 @@ pub fn step_by_step(graph: &Graph, target: &Target) -> f64 {
         Op::While { .. } | Op::Case(_) => LAUNCHES_FOR_A_TEST + 1.0,
         // Every body has a first parameter, and at least one kernel.
         Op::Parameter(0, _) | Op::Dot(_) | Op::Scatter { .. } | Op::Sort { .. } | Op::Convolution(_) => 1.0,
-        Op::Gemm { .. } | Op::TopK(_) => 1.0,
+        op if op.gemm().is_some() || matches!(op, Op::TopK(_)) => 1.0,
         Op::Cholesky { .. } | Op::TriangularSolve(_) | Op::Linalg(_) | Op::Fft { .. } => 4.0,
         Op::Reduce { .. } if graph.ty(node.operands[0]).count() > UNROLLED * graph.ty(node.result()).count() => 0.5,
         _ => 0.0,

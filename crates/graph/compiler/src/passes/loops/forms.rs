@@ -56,7 +56,7 @@ fn slower_form(graph: &Graph, node: &Node, target: &Target, reason: &str) -> Str
 fn host_routine(graph: &Graph, node: &Node, target: &Target) -> Option<&'static str> {
     fn find(graph: &Graph) -> Option<&'static str> {
         graph.nodes().find_map(|(_, node)| match &node.op {
-            Op::Routine(routine) => routine.needs_host().then(|| routine.name()),
+            Op::Call(callee) => (!callee.can_be_captured()).then(|| callee.name()),
             op => op.regions().into_iter().find_map(|region| find(region)),
         })
     }

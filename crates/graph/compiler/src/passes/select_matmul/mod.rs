@@ -8,8 +8,8 @@ mod form;
 
 use ferrox_device_model::Target;
 use ferrox_ir::{
-    BinaryOp, Builder, Dims, Dot, ElementType, Graph, Literal, Op, Precision, Value, inverse_permutation, other_axes,
-    rewrite_graph,
+    BinaryOp, Builder, Dims, Dot, ElementType, Gemm, Graph, Literal, Op, Precision, Value, inverse_permutation,
+    other_axes, rewrite_graph,
 };
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
@@ -150,10 +150,10 @@ fn as_matrices(
     b.transpose(product, &inverse_permutation(&axes))
 }
 
-fn library(b: &mut Builder, matrices: [Value; 2], [transpose_lhs, transpose_rhs]: [bool; 2], dot: &Dot) -> Value {
+fn library(b: &mut Builder, matrices: [Value; 2], transposed: [bool; 2], dot: &Dot) -> Value {
     let element = b.element(matrices[0]);
     let result = if dot.result == element { element } else { accumulator(element, element, element) };
-    b.op(Op::Gemm { transpose_lhs, transpose_rhs, precision: dot.precision, result }, &matrices)
+    b.op(Gemm::of(matrices.map(|matrix| b.ty(matrix)), transposed, dot.precision, result).into(), &matrices)
 }
 
 /// A dot of `[batch, m, k]` by `[batch, k, n]` into f32, with the depth in `pieces` that are then summed.

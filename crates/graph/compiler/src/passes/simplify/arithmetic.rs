@@ -2,7 +2,7 @@
 
 use ferrox_fusion::strip_reshapes;
 use ferrox_ir::{
-    BinaryOp, Builder, Dims, ElementType, Literal, Monoid, Node, NonFinite, Op, UnaryOp, Value, Values,
+    BinaryOp, Builder, Dims, ElementType, Gemm, Literal, Monoid, Node, NonFinite, Op, UnaryOp, Value, Values,
     inverse_permutation, other_axes,
 };
 
@@ -126,8 +126,8 @@ fn before_transpose(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Valu
 
 /// Lets a library product read a transposed operand as it lies.
 pub fn gemm(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {
-    let Op::Gemm { transpose_lhs, transpose_rhs, precision, result } = *op else { return None };
-    let (mut operands, mut transposed) = ([operands[0], operands[1]], [transpose_lhs, transpose_rhs]);
+    let gemm = *op.gemm()?;
+    let (mut operands, mut transposed) = ([operands[0], operands[1]], [gemm.transpose_lhs, gemm.transpose_rhs]);
     let (side, source) = operands.iter().enumerate().find_map(|(side, &operand)| {
         let (dims, node) = (&b.ty(operand).dims, b.producer(strip_reshapes(b, operand)));
         let Op::Transpose(order) = &node.op else { return None };
@@ -137,7 +137,7 @@ pub fn gemm(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {
     })?;
     let dims = b.dims(operands[side]);
     (operands[side], transposed[side]) = (reshape(b, source, &[dims[0], dims[2], dims[1]]), !transposed[side]);
-    Some(emit(b, Op::Gemm { transpose_lhs: transposed[0], transpose_rhs: transposed[1], precision, result }, &operands))
+    Some(emit(b, Gemm { transpose_lhs: transposed[0], transpose_rhs: transposed[1], ..gemm }.into(), &operands))
 }
 
 /// Leaves a monoid's reduction with sorted axes, more than one element to combine, and the identity to start from.

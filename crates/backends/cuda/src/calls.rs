@@ -1,0 +1,83 @@
+//! A program's library calls: their plans, and which library runs each callee.
+
+use ferrox_ir::{Callee, Gemm};
+use ferrox_program::Slice;
+use ferrox_runtime::memory::Bindings;
+use ferrox_runtime::{Error, Result};
+use rustc_hash::FxHashSet;
+use smallvec::SmallVec;
+
+use crate::convolution::Convolutions;
+use crate::driver::graph::Graph;
+use crate::executor::{Gpu, spawn};
+use crate::gemm::Plan;
+use crate::plans::HeldPlans;
+
+/// Where a call's operands are on the card, and then its results.
+pub type Addresses = SmallVec<[u64; 4]>;
+
+pub fn addresses<'a>(slices: impl IntoIterator<Item = &'a Slice>, bindings: &Bindings) -> Addresses {
+    slices.into_iter().map(|&slice| bindings.region(slice).address()).collect()
+}
+
+pub struct Calls {
+    gpu: &'static Gpu,
+    gemms: HeldPlans<Gemm, Plan>,
+    convolutions: Convolutions,
+}
+
+impl Calls {
+    /// Starts to load the libraries and to make the plans, and does not wait.
+    pub fn request(gpu: &'static Gpu, callees: &FxHashSet<Callee>) -> Result<Self> {
+        let (mut gemms, mut convolutions, mut routines) = (Vec::new(), Vec::new(), Vec::new());
+        for callee in callees.iter().cloned() {
+            match callee {
+                Callee::Gemm(gemm) => gemms.push(gemm),
+                Callee::Convolution(correlation) => convolutions.push(correlation),
+                callee => routines.push(callee),
+            }
+        }
+        let convolutions = Convolutions::request(gpu, convolutions)?;
+        let calls = Self { gpu, gemms: HeldPlans::new(gemms.iter().copied()), convolutions };
+        if !gemms.is_empty() {
+            spawn("ferrox-plan", move || gemms.iter().for_each(|gemm| drop(gpu.gemms.plan(gpu, gemm))))?;
+        }
+        if !routines.is_empty() {
+            spawn("ferrox-plan", move || routines.iter().for_each(|callee| gpu.routines.warm(gpu, callee)))?;
+        }
+        Ok(calls)
+    }
+
+    /// Waits for the plans of the calls that can be captured.
+    pub fn wait(&self) -> Result<()> {
+        self.gemms.keys().try_for_each(|gemm| self.gemm_plan(gemm).map(drop))?;
+        self.convolutions.workspace().map(drop)
+    }
+
+    /// Issues the call to the compute stream. The context must be active, here and in [`Self::capture`].
+    pub fn run(&self, callee: &Callee, addresses: &[u64]) -> Result<()> {
+        let gpu = self.gpu;
+        match callee {
+            Callee::Gemm(gemm) => gpu.gemms.run(gpu, self.gemm_plan(gemm)?, exactly(addresses)?),
+            Callee::Convolution(correlation) => self.convolutions.run(correlation, exactly(addresses)?),
+            _ => gpu.routines.run(gpu, callee, addresses),
+        }
+    }
+
+    /// A graph that makes the call, which must be one that [can be captured](Callee::can_be_captured).
+    pub fn capture(&self, callee: &Callee, addresses: &[u64]) -> Result<Graph> {
+        match callee {
+            Callee::Gemm(gemm) => self.gpu.gemms.capture(self.gpu, self.gemm_plan(gemm)?, exactly(addresses)?),
+            Callee::Convolution(correlation) => self.convolutions.capture(correlation, exactly(addresses)?),
+            _ => Err(Error::internal(format!("the {callee} cannot be part of a graph"))),
+        }
+    }
+
+    fn gemm_plan(&self, gemm: &Gemm) -> Result<&Plan> {
+        self.gemms.get(gemm, || self.gpu.gemms.plan(self.gpu, gemm))
+    }
+}
+
+fn exactly<const N: usize>(addresses: &[u64]) -> Result<[u64; N]> {
+    addresses.try_into().map_err(|_| Error::internal(format!("a call of {N} buffers was given {}", addresses.len())))
+}
