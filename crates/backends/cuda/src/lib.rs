@@ -1,8 +1,9 @@
 //! The GPU executor: contexts, memory, graphs and libraries.
 //!
-//! The driver and cuBLASLt are loaded at run time, so this builds, and fails with a clear error, without them.
+//! The driver and the libraries are loaded at run time, so this builds, and fails with a clear error, without them.
 
 mod background;
+mod binding;
 mod builtins;
 mod calls;
 mod clock;

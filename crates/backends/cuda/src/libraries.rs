@@ -1,19 +1,13 @@
 //! Finding NVIDIA's libraries without loading them.
 
-#![expect(unsafe_code, reason = "loads libraries")]
-
-use std::error::Error as _;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use ferrox_runtime::{Error, Result};
-use libloading::Library;
 use parking_lot::Mutex;
 
 use crate::driver::Version;
-use crate::shutdown;
 
 const USUAL_DIRECTORIES: [&str; 3] = ["/usr/local/cuda/lib64", "/usr/lib64", "/usr/lib"];
 
@@ -38,40 +32,6 @@ pub fn find(names: &[String]) -> Option<PathBuf> {
     in_directories(&listed, names)
         .or_else(|| in_loader_cache(&fs::read("/etc/ld.so.cache").ok()?, names))
         .or_else(|| in_directories(&USUAL_DIRECTORIES, names))
-}
-
-/// Loads one of NVIDIA's libraries for the rest of the process's life.
-pub fn open(path: &Path) -> Result<&'static Library> {
-    // SAFETY: the initialisers of NVIDIA's libraries may run on any thread.
-    let library = unsafe { Library::new(path) }.map_err(|error| unusable(path, &error))?;
-    shutdown::install();
-    Ok(Box::leak(Box::new(library)))
-}
-
-/// Declares `Functions`, a library's functions as `field = symbol(parameters) -> result;`. The types must be those in
-/// the library's header, except that a device address is a `u64`, which is passed as a pointer is.
-macro_rules! functions {
-    ($($field:ident = $symbol:ident($($parameter:ty),*) -> $result:ty;)*) => {
-        pub struct Functions {
-            $(pub $field: unsafe extern "C" fn($($parameter),*) -> $result,)*
-        }
-
-        impl Functions {
-            fn load(path: &std::path::Path) -> ferrox_runtime::Result<Self> {
-                let library = $crate::libraries::open(path)?;
-                let unusable = |error| $crate::libraries::unusable(path, &error);
-                // SAFETY: each field has its function's type, and the library is never unloaded.
-                unsafe { Ok(Self { $($field: *library.get(stringify!($symbol)).map_err(unusable)?,)* }) }
-            }
-        }
-    };
-}
-pub(crate) use functions;
-
-/// The error for a library that does not load, or lacks a function.
-pub fn unusable(path: &Path, error: &libloading::Error) -> Error {
-    let cause = error.source().map_or_else(|| error.to_string(), ToString::to_string);
-    Error::unavailable(format!("cannot load {}: {cause}", path.display()))
 }
 
 /// An empty entry would stand for the working directory, from which no code should be loaded by accident.

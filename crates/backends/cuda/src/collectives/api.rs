@@ -2,33 +2,33 @@
 
 #![expect(unsafe_code, reason = "calls NCCL")]
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int};
 use std::path::PathBuf;
 use std::ptr;
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::CUstream;
+use cudarc::nccl::sys::{
+    self, cudaStream_t, ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t, ncclResult_t, ncclUniqueId,
+};
 use ferrox_ir::{BinaryOp, Collective, ElementType, Exchange};
 use ferrox_runtime::{Error, Result};
 
+use crate::binding::{self, Address, PassedAs, functions};
 use crate::driver::stream::Stream;
-use crate::libraries::{self, functions};
-use crate::shutdown;
+use crate::{libraries, shutdown};
 
-const IN_PROGRESS: Status = 7;
-const BYTES: c_int = 1;
+const IN_PROGRESS: u32 = ncclResult_t::ncclInProgress as u32;
+const BYTES: ncclDataType_t = ncclDataType_t::ncclUint8;
 
-type Status = c_int;
-type Raw = *mut c_void;
-type Reduce = unsafe extern "C" fn(u64, u64, usize, c_int, c_int, Raw, CUstream) -> Status;
-type Transfer = unsafe extern "C" fn(u64, usize, c_int, c_int, Raw, CUstream) -> Status;
+type Status = binding::Status<ncclResult_t>;
+type Reduce =
+    unsafe extern "C" fn(Address, Address, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, cudaStream_t) -> Status;
+type Transfer = unsafe extern "C" fn(Address, usize, ncclDataType_t, c_int, ncclComm_t, cudaStream_t) -> Status;
 
 /// What the members of a communicator must all be told.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct UniqueId(pub [u8; 128]);
+pub type UniqueId = [u8; size_of::<ncclUniqueId>()];
 
-/// `ncclConfig_t` as version 2.14 has it. Later ones fill in the rest.
+/// `ncclConfig_t` as version 2.14 has it, which is older than any in `cudarc`. Later versions fill in the rest.
 #[repr(C)]
 pub struct Config {
     size: usize,
@@ -38,28 +38,34 @@ pub struct Config {
     cluster_size: c_int,
 }
 
+// SAFETY: both are pointers, and NCCL reads only as many bytes of a configuration as its first field gives.
+unsafe impl PassedAs<*mut ncclConfig_t> for *mut Config {}
+
 functions! {
+    Nccl from sys;
     error_string = ncclGetErrorString(Status) -> *const c_char;
-    last_error = ncclGetLastError(Raw) -> *const c_char;
-    unique_id = ncclGetUniqueId(*mut UniqueId) -> Status;
-    init_rank = ncclCommInitRankConfig(*mut Raw, c_int, UniqueId, c_int, *mut Config) -> Status;
-    async_error = ncclCommGetAsyncError(Raw, *mut Status) -> Status;
-    abort = ncclCommAbort(Raw) -> Status;
+    last_error = ncclGetLastError(ncclComm_t) -> *const c_char;
+    unique_id = ncclGetUniqueId(*mut ncclUniqueId) -> Status;
+    init_rank = ncclCommInitRankConfig(*mut ncclComm_t, c_int, ncclUniqueId, c_int, *mut Config) -> Status;
+    async_error = ncclCommGetAsyncError(ncclComm_t, *mut Status) -> Status;
+    abort = ncclCommAbort(ncclComm_t) -> Status;
     group_start = ncclGroupStart() -> Status;
     group_end = ncclGroupEnd() -> Status;
-    all_reduce = ncclAllReduce(u64, u64, usize, c_int, c_int, Raw, CUstream) -> Status;
-    reduce_scatter = ncclReduceScatter(u64, u64, usize, c_int, c_int, Raw, CUstream) -> Status;
-    all_gather = ncclAllGather(u64, u64, usize, c_int, Raw, CUstream) -> Status;
-    send = ncclSend(u64, usize, c_int, c_int, Raw, CUstream) -> Status;
-    receive = ncclRecv(u64, usize, c_int, c_int, Raw, CUstream) -> Status;
+    all_reduce = ncclAllReduce(
+        Address, Address, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, cudaStream_t
+    ) -> Status;
+    reduce_scatter = ncclReduceScatter(
+        Address, Address, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, cudaStream_t
+    ) -> Status;
+    all_gather = ncclAllGather(Address, Address, usize, ncclDataType_t, ncclComm_t, cudaStream_t) -> Status;
+    send = ncclSend(Address, usize, ncclDataType_t, c_int, ncclComm_t, cudaStream_t) -> Status;
+    receive = ncclRecv(Address, usize, ncclDataType_t, c_int, ncclComm_t, cudaStream_t) -> Status;
 }
-
-pub type Nccl = Functions;
 
 /// One rank's end of a communicator. Unless it is aborted, it lasts as long as the process.
 pub struct Handle {
     nccl: &'static Nccl,
-    raw: Raw,
+    raw: ncclComm_t,
     rank: usize,
 }
 
@@ -85,14 +91,15 @@ impl Nccl {
     }
 
     pub fn unique_id(&self) -> Result<UniqueId> {
-        let mut id = UniqueId([0; _]);
+        let mut id = ncclUniqueId { internal: [0; _] };
         // SAFETY: NCCL writes one id.
         shutdown::guarded(|| self.check(unsafe { (self.unique_id)(&mut id) }))?;
-        Ok(id)
+        Ok(id.internal.map(|byte| byte as u8))
     }
 
     /// Starts to connect the card whose context is active.
     pub fn connect(&'static self, id: UniqueId, rank: usize, size: usize) -> Result<Handle> {
+        let id = ncclUniqueId { internal: id.map(|byte| byte as c_char) };
         let (mut raw, unset) = (ptr::null_mut(), c_int::MIN);
         let mut config =
             Config { size: size_of::<Config>(), magic: 0xcafe_beef, version: 21400, blocking: 0, cluster_size: unset };
@@ -104,7 +111,7 @@ impl Nccl {
     }
 
     fn check(&self, status: Status) -> Result<()> {
-        if status == 0 || status == IN_PROGRESS {
+        if status.0 == 0 || status.0 == IN_PROGRESS {
             return Ok(());
         }
         // SAFETY: both give static strings, and the second ignores its argument.
@@ -119,10 +126,10 @@ impl Handle {
     /// Whether the last call is over on the host, so that its work is in its stream. Also reports a failure of any
     /// earlier work.
     pub fn is_ready(&mut self) -> Result<bool> {
-        let mut state = 0;
+        let mut state = Status::SUCCESS;
         // SAFETY: the handle is live, and NCCL writes one status.
         shutdown::guarded(|| self.nccl.check(unsafe { (self.nccl.async_error)(self.raw, &mut state) }))?;
-        self.nccl.check(state).map(|()| state != IN_PROGRESS)
+        self.nccl.check(state).map(|()| state.0 != IN_PROGRESS)
     }
 
     /// Starts to issue all the pieces as one group, given their addresses. A rank that fetches from nobody gets nothing.
@@ -146,7 +153,7 @@ impl Handle {
         to: u64,
         stream: &Stream,
     ) -> Result<()> {
-        let (&Self { nccl, raw, rank }, stream, bytes) = (self, stream.raw(), count * element.bytes());
+        let (&Self { nccl, raw, rank }, stream, bytes) = (self, stream.raw().cast(), count * element.bytes());
         let reduce = |function: Reduce, op| {
             let (element, op) = reduction(element, op)?;
             // SAFETY: the handles are live, and a wrong address is only a fault on the card.
@@ -157,18 +164,18 @@ impl Handle {
             nccl.check(unsafe { function(at, bytes, BYTES, peer as c_int, raw, stream) })
         };
         match &collective.exchange {
-            Exchange::AllReduce(op) => reduce(nccl.all_reduce, *op),
-            Exchange::ReduceScatter(op) => reduce(nccl.reduce_scatter, *op),
+            Exchange::AllReduce(op) => reduce(*nccl.all_reduce, *op),
+            Exchange::ReduceScatter(op) => reduce(*nccl.reduce_scatter, *op),
             // SAFETY: as above.
             Exchange::AllGather => nccl.check(unsafe { (nccl.all_gather)(from, to, bytes, BYTES, raw, stream) }),
             Exchange::AllToAll => (0..collective.group_size()).try_for_each(|peer| {
-                transfer(nccl.send, from + (peer * bytes) as u64, peer)?;
-                transfer(nccl.receive, to + (peer * bytes) as u64, peer)
+                transfer(*nccl.send, from + (peer * bytes) as u64, peer)?;
+                transfer(*nccl.receive, to + (peer * bytes) as u64, peer)
             }),
             Exchange::Fetch(sources) => {
                 let mut takers = (0..sources.len()).filter(|&peer| sources[peer] == Some(rank));
-                takers.try_for_each(|peer| transfer(nccl.send, from, peer))?;
-                sources[rank].map_or(Ok(()), |peer| transfer(nccl.receive, to, peer))
+                takers.try_for_each(|peer| transfer(*nccl.send, from, peer))?;
+                sources[rank].map_or(Ok(()), |peer| transfer(*nccl.receive, to, peer))
             }
         }
     }
@@ -180,11 +187,28 @@ impl Handle {
     }
 }
 
-/// An `ncclDataType_t` and an `ncclRedOp_t`.
-fn reduction(element: ElementType, op: BinaryOp) -> Result<(c_int, c_int)> {
-    use ElementType::*;
-    let ty = [I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16].iter().position(|&other| other == element);
-    let code = [BinaryOp::Add, BinaryOp::Mul, BinaryOp::Max, BinaryOp::Min].iter().position(|&other| other == op);
-    let codes = ty.zip(code).map(|(ty, code)| (ty as c_int, code as c_int));
-    codes.ok_or_else(|| Error::internal(format!("NCCL cannot reduce {element} by {op:?}")))
+fn reduction(element: ElementType, op: BinaryOp) -> Result<(ncclDataType_t, ncclRedOp_t)> {
+    use ncclDataType_t::*;
+    let refusal = || Error::internal(format!("NCCL cannot reduce {element} by {op:?}"));
+    let ty = match element {
+        ElementType::I8 => ncclInt8,
+        ElementType::U8 => ncclUint8,
+        ElementType::I32 => ncclInt32,
+        ElementType::U32 => ncclUint32,
+        ElementType::I64 => ncclInt64,
+        ElementType::U64 => ncclUint64,
+        ElementType::F16 => ncclFloat16,
+        ElementType::F32 => ncclFloat32,
+        ElementType::F64 => ncclFloat64,
+        ElementType::Bf16 => ncclBfloat16,
+        _ => return Err(refusal()),
+    };
+    let op = match op {
+        BinaryOp::Add => ncclRedOp_t::ncclSum,
+        BinaryOp::Mul => ncclRedOp_t::ncclProd,
+        BinaryOp::Max => ncclRedOp_t::ncclMax,
+        BinaryOp::Min => ncclRedOp_t::ncclMin,
+        _ => return Err(refusal()),
+    };
+    Ok((ty, op))
 }

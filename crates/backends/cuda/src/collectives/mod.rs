@@ -12,7 +12,7 @@ use ferrox_runtime::{Error, Result};
 use parking_lot::Mutex;
 
 pub use self::api::find as find_nccl;
-use self::api::{Handle, Nccl, UniqueId};
+use self::api::{Handle, Nccl};
 pub use self::lane::Lane;
 use crate::driver::memory;
 use crate::driver::stream::{Event, Stream};
@@ -39,8 +39,8 @@ impl Link {
         let _active = gpu.context.activate()?;
         let start = || {
             let nccl = Nccl::get()?;
-            let id = group.broadcast(|| Ok(nccl.unique_id()?.0.into()))?;
-            let id = UniqueId(id.try_into().map_err(|_| Error::internal("a communicator's id has the wrong size"))?);
+            let id = group.broadcast(|| Ok(nccl.unique_id()?.into()))?;
+            let id = id.try_into().map_err(|_| Error::internal("a communicator's id has the wrong size"))?;
             Ok((Lane::of(gpu)?, nccl.connect(id, group.rank(), group.size())?))
         };
         let (lane, handle) = start().map_err(|error| group.leave(&error))?;

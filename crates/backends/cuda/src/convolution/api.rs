@@ -1,4 +1,4 @@
-//! cuDNN's graph interface, loaded from a chosen file. Everything in it is a descriptor with numbered attributes.
+//! cuDNN's graph interface. Everything in it is a descriptor with a list of attributes.
 
 #![expect(unsafe_code, reason = "calls cuDNN")]
 
@@ -6,45 +6,38 @@ use std::ffi::{CStr, c_char, c_void};
 use std::path::Path;
 use std::{ptr, slice};
 
-use cudarc::driver::sys::CUstream;
+use cudarc::cudnn::sys::cudnnBackendAttributeType_t::{self as AttributeType, *};
+use cudarc::cudnn::sys::cudnnStatus_t::{self, *};
+use cudarc::cudnn::sys::{
+    self, cudaStream_t, cudnnBackendDescriptor_t, cudnnBackendHeurMode_t, cudnnContext, cudnnConvolutionMode_t,
+    cudnnDataType_t, cudnnHandle_t,
+};
+pub use cudarc::cudnn::sys::{cudnnBackendAttributeName_t as Attribute, cudnnBackendDescriptorType_t as Kind};
 use ferrox_runtime::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 
+use crate::binding::{self, Address, functions};
 use crate::driver::stream::Stream;
 use crate::driver::{Handle, Version};
-use crate::libraries::functions;
 use crate::shutdown;
 
-type Raw = *mut c_void;
+type Status = binding::Status<cudnnStatus_t>;
 
 functions! {
+    Functions from sys;
     cuda_version = cudnnGetCudartVersion() -> usize;
-    create_session = cudnnCreate(*mut Raw) -> u32;
-    set_stream = cudnnSetStream(Raw, CUstream) -> u32;
-    status_text = cudnnGetErrorString(u32) -> *const c_char;
+    create_session = cudnnCreate(*mut cudnnHandle_t) -> Status;
+    set_stream = cudnnSetStream(cudnnHandle_t, cudaStream_t) -> Status;
+    status_text = cudnnGetErrorString(Status) -> *const c_char;
     last_error = cudnnGetLastErrorString(*mut c_char, usize) -> ();
-    create = cudnnBackendCreateDescriptor(Kind, *mut Raw) -> u32;
-    destroy = cudnnBackendDestroyDescriptor(Raw) -> u32;
-    set = cudnnBackendSetAttribute(Raw, u32, u32, i64, *const c_void) -> u32;
-    get = cudnnBackendGetAttribute(Raw, u32, u32, i64, *mut i64, *mut c_void) -> u32;
-    finalize = cudnnBackendFinalize(Raw) -> u32;
-    execute = cudnnBackendExecute(Raw, Raw, Raw) -> u32;
-}
-
-#[derive(Clone, Copy)]
-#[repr(u32)]
-pub enum Kind {
-    Convolution = 1,
-    Engine = 2,
-    Configuration = 3,
-    Heuristic = 4,
-    Plan = 5,
-    Forward = 10,
-    BackwardFilter = 11,
-    BackwardData = 12,
-    Graph = 15,
-    Arguments = 16,
-    Tensor = 17,
+    create = cudnnBackendCreateDescriptor(Kind, *mut cudnnBackendDescriptor_t) -> Status;
+    destroy = cudnnBackendDestroyDescriptor(cudnnBackendDescriptor_t) -> Status;
+    set = cudnnBackendSetAttribute(cudnnBackendDescriptor_t, Attribute, AttributeType, i64, *const c_void) -> Status;
+    get = cudnnBackendGetAttribute(
+        cudnnBackendDescriptor_t, Attribute, AttributeType, i64, *mut i64, *mut c_void
+    ) -> Status;
+    finalize = cudnnBackendFinalize(cudnnBackendDescriptor_t) -> Status;
+    execute = cudnnBackendExecute(cudnnHandle_t, cudnnBackendDescriptor_t, cudnnBackendDescriptor_t) -> Status;
 }
 
 /// The contents of an attribute.
@@ -52,17 +45,14 @@ pub enum Kind {
 pub enum Setting<'a> {
     Session(&'a Session),
     Descriptor(&'a Descriptor),
-    DataType(u32),
-    ConvolutionMode(u32),
-    HeuristicMode(u32),
+    DataType(cudnnDataType_t),
+    ConvolutionMode(cudnnConvolutionMode_t),
+    HeuristicMode(cudnnBackendHeurMode_t),
     Integers(&'a [i64]),
-    Addresses(&'a [u64]),
+    Addresses(&'a [Address]),
     Float(f32),
     Double(f64),
 }
-
-const INTEGER: u32 = 3;
-const DESCRIPTOR: u32 = 15;
 
 pub struct Api {
     functions: Functions,
@@ -70,7 +60,7 @@ pub struct Api {
 }
 
 /// One of the library's handles, which serves one thread at a time. It is never destroyed.
-pub struct Session(Handle<c_void>);
+pub struct Session(Handle<cudnnContext>);
 
 pub struct Descriptor {
     api: &'static Api,
@@ -102,26 +92,26 @@ impl Api {
         let idle = self.idle_sessions.lock().pop();
         let session = idle.map_or_else(|| self.new_session(), Ok)?;
         // SAFETY: both handles are live.
-        let status = unsafe { (self.functions.set_stream)(session.0.0, stream.raw()) };
+        let status = unsafe { (self.functions.set_stream)(session.0.0, stream.raw().cast()) };
         let outcome = self.check(status).and_then(|()| work(&session));
         self.idle_sessions.lock().push(session);
         outcome
     }
 
     /// A finished descriptor with these attributes. Those that it names must outlive it.
-    pub fn describe(&'static self, kind: Kind, attributes: &[(u32, Setting)]) -> Result<Descriptor> {
+    pub fn describe(&'static self, kind: Kind, attributes: &[(Attribute, Setting)]) -> Result<Descriptor> {
         let descriptor = self.blank(kind)?;
         for (attribute, setting) in attributes {
             let (ty, (values, count)) = match setting {
-                Setting::Session(session) => (0, erased(slice::from_ref(&session.0.0))),
-                Setting::DataType(value) => (1, erased(slice::from_ref(value))),
-                Setting::Integers(values) => (INTEGER, erased(values)),
-                Setting::Float(value) => (4, erased(slice::from_ref(value))),
-                Setting::Double(value) => (5, erased(slice::from_ref(value))),
-                Setting::Addresses(values) => (6, erased(values)),
-                Setting::ConvolutionMode(value) => (7, erased(slice::from_ref(value))),
-                Setting::HeuristicMode(value) => (8, erased(slice::from_ref(value))),
-                Setting::Descriptor(other) => (DESCRIPTOR, erased(slice::from_ref(&other.handle.0))),
+                Setting::Session(session) => (CUDNN_TYPE_HANDLE, erased(slice::from_ref(&session.0.0))),
+                Setting::DataType(value) => (CUDNN_TYPE_DATA_TYPE, erased(slice::from_ref(value))),
+                Setting::Integers(values) => (CUDNN_TYPE_INT64, erased(values)),
+                Setting::Float(value) => (CUDNN_TYPE_FLOAT, erased(slice::from_ref(value))),
+                Setting::Double(value) => (CUDNN_TYPE_DOUBLE, erased(slice::from_ref(value))),
+                Setting::Addresses(values) => (CUDNN_TYPE_VOID_PTR, erased(values)),
+                Setting::ConvolutionMode(value) => (CUDNN_TYPE_CONVOLUTION_MODE, erased(slice::from_ref(value))),
+                Setting::HeuristicMode(value) => (CUDNN_TYPE_HEUR_MODE, erased(slice::from_ref(value))),
+                Setting::Descriptor(other) => (CUDNN_TYPE_BACKEND_DESCRIPTOR, erased(slice::from_ref(&other.handle.0))),
             };
             // SAFETY: the descriptor is live, and there are `count` values of that type.
             self.check(unsafe { (self.functions.set)(descriptor.handle.0, *attribute, ty, count, values) })?;
@@ -149,13 +139,22 @@ impl Api {
         Ok(Descriptor { api: self, handle })
     }
 
-    fn check(&self, status: u32) -> Result<()> {
-        let kind = match status {
-            0 => return Ok(()),
-            1000..2000 => ErrorKind::Unavailable,
-            3000..4000 => ErrorKind::Unimplemented,
-            4003 | 4004 => ErrorKind::OutOfMemory,
-            _ => ErrorKind::Internal,
+    fn check(&self, status: Status) -> Result<()> {
+        let is = |known: cudnnStatus_t| status.0 == known as u32;
+        // The thousands give a status's category.
+        let is_like = |known: cudnnStatus_t| status.0 / 1000 == known as u32 / 1000;
+        let kind = if is(CUDNN_STATUS_SUCCESS) {
+            return Ok(());
+        } else if is_like(CUDNN_STATUS_NOT_INITIALIZED) {
+            ErrorKind::Unavailable
+        } else if is_like(CUDNN_STATUS_NOT_SUPPORTED) {
+            ErrorKind::Unimplemented
+        } else if is(CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED)
+            || is(CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED)
+        {
+            ErrorKind::OutOfMemory
+        } else {
+            ErrorKind::Internal
         };
         let mut detail = [0; 512];
         // SAFETY: the library gives a static string for any status, and leaves the last zero of `detail` alone.
@@ -168,26 +167,26 @@ impl Api {
 }
 
 impl Descriptor {
-    pub fn integer(&self, attribute: u32) -> Result<i64> {
+    pub fn integer(&self, attribute: Attribute) -> Result<i64> {
         let mut value = [0];
-        self.read(attribute, INTEGER, &mut value).map(|_| value[0])
+        self.read(attribute, CUDNN_TYPE_INT64, &mut value).map(|_| value[0])
     }
 
-    /// A list of enumerated values of type `ty`, as a set of bits.
-    pub fn flags(&self, attribute: u32, ty: u32) -> Result<u32> {
+    /// A list of enumerated values of type `ty`, as a set of bits. They stay numbers, since a newer library has more.
+    pub fn flags(&self, attribute: Attribute, ty: AttributeType) -> Result<u32> {
         let mut values = [0u32; 32];
         let count = self.read(attribute, ty, &mut values)?;
         Ok(values.iter().take(count).fold(0, |bits, &value| bits | 1u32.unbounded_shl(value)))
     }
 
-    pub fn descriptors(&self, attribute: u32, kind: Kind, most: usize) -> Result<Vec<Self>> {
+    pub fn descriptors(&self, attribute: Attribute, kind: Kind, most: usize) -> Result<Vec<Self>> {
         let mut descriptors = (0..most).map(|_| self.api.blank(kind)).collect::<Result<Vec<_>>>()?;
         let mut handles: Vec<_> = descriptors.iter().map(|descriptor| descriptor.handle.0).collect();
-        descriptors.truncate(self.read(attribute, DESCRIPTOR, &mut handles)?);
+        descriptors.truncate(self.read(attribute, CUDNN_TYPE_BACKEND_DESCRIPTOR, &mut handles)?);
         Ok(descriptors)
     }
 
-    fn read<T>(&self, attribute: u32, ty: u32, values: &mut [T]) -> Result<usize> {
+    fn read<T>(&self, attribute: Attribute, ty: AttributeType, values: &mut [T]) -> Result<usize> {
         let (room, mut count) = (values.len() as i64, 0);
         // SAFETY: the descriptor is live, and each caller has room for values of the type that it names.
         self.api.check(unsafe {

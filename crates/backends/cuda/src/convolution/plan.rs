@@ -2,60 +2,40 @@
 
 use std::iter;
 
+use cudarc::cudnn::sys::{
+    cudnnBackendAttributeName_t::*,
+    cudnnBackendAttributeType_t::*,
+    cudnnBackendBehaviorNote_t::*,
+    cudnnBackendDescriptorType_t::*,
+    cudnnBackendHeurMode_t::{self, *},
+    cudnnBackendNumericalNote_t::{self, *},
+    cudnnConvolutionMode_t::*,
+    cudnnDataType_t::{self, *},
+};
 use ferrox_ir::{Correlation, ElementType, Precision, Sought, WindowAxis, row_major_strides};
 use ferrox_runtime::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 
-use self::attribute::*;
 use super::api::Setting::*;
-use super::api::{Api, Descriptor, Kind, Session, Setting};
+use super::api::{Api, Attribute, Descriptor, Kind, Session, Setting};
 use crate::driver::stream::Stream;
 use crate::gemm::Addresses;
 use crate::shutdown;
 
-/// The numbers that `cudnn_graph.h` gives them.
-mod attribute {
-    pub const COMPUTE_TYPE: u32 = 100;
-    pub const MODE: u32 = 101;
-    pub const DILATIONS: u32 = 102;
-    pub const STRIDES: u32 = 103;
-    pub const HIGH_PADDING: u32 = 104;
-    pub const LOW_PADDING: u32 = 105;
-    pub const SPATIAL_RANK: u32 = 106;
-    pub const HEURISTIC_MODE: u32 = 200;
-    pub const HEURISTIC_GRAPH: u32 = 201;
-    pub const HEURISTIC_RESULTS: u32 = 202;
-    pub const ENGINE: u32 = 300;
-    pub const PLAN_SESSION: u32 = 400;
-    pub const PLAN_CONFIGURATION: u32 = 401;
-    pub const PLAN_WORKSPACE: u32 = 402;
-    pub const GRAPH_SESSION: u32 = 800;
-    pub const GRAPH_OPERATIONS: u32 = 801;
-    pub const TENSOR_ALIGNMENT: u32 = 900;
-    pub const TENSOR_TYPE: u32 = 901;
-    pub const TENSOR_DIMS: u32 = 902;
-    pub const TENSOR_STRIDES: u32 = 903;
-    pub const TENSOR_ID: u32 = 906;
-    pub const ARGUMENT_IDS: u32 = 1000;
-    pub const ARGUMENT_ADDRESSES: u32 = 1001;
-    pub const ARGUMENT_WORKSPACE: u32 = 1003;
-    /// Each with the number of its type.
-    pub const NUMERICAL_NOTES: (u32, u32) = (1303, 11);
-    pub const BEHAVIOUR_NOTES: (u32, u32) = (1305, 19);
-}
-
-const TENSOR_CORE: u32 = 1 << 0;
-const NARROWS_OPERANDS: u32 = 1 << 1;
-const NARROW_SUMS: u32 = 1 << 2;
-const FFT: u32 = 1 << 3;
-const NONDETERMINISTIC: u32 = 1 << 4;
-/// An engine may carry only the note for the size of its tiles: 4x4, 6x6 or 13x13.
-const WINOGRAD: u32 = 0b1111 << 5;
-const COMPILES_AT_RUN_TIME: u32 = 1 << 0;
-
-const CROSS_CORRELATION: u32 = 1;
+/// The numerical notes that rule an engine out; [`is_fit`] says why.
+const UNFIT_NOTES: [cudnnBackendNumericalNote_t; 8] = [
+    CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC,
+    CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS,
+    CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION,
+    CUDNN_NUMERICAL_NOTE_FFT,
+    // A Winograd engine may carry only the note for the size of its tiles.
+    CUDNN_NUMERICAL_NOTE_WINOGRAD,
+    CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_4x4,
+    CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_6x6,
+    CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_13x13,
+];
 /// The learnt model of speed, which is the better on unusual shapes; the quick one; and the engines that take anything.
-const HEURISTICS: [u32; 3] = [1, 3, 2];
+const HEURISTICS: [cudnnBackendHeurMode_t; 3] = [CUDNN_HEUR_MODE_B, CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK];
 const MOST_CANDIDATES: usize = 64;
 /// An engine may have this much workspace, and as much again as its three arrays take.
 const SPARE_WORKSPACE_BYTES: usize = 128 << 20;
@@ -78,20 +58,30 @@ impl Plan {
         let most_bytes = SPARE_WORKSPACE_BYTES + elements * correlation.element.bytes();
         let mut refusal = Error::new(ErrorKind::Unimplemented, "cuDNN has no deterministic engine for it");
         // The choice, and so the result's bits, must not depend on how much memory is free.
-        let mut attempt = |kind, attributes: &[(u32, Setting<'_>)]| match api.describe(kind, attributes) {
+        let mut attempt = |kind, attributes: &[(Attribute, Setting<'_>)]| match api.describe(kind, attributes) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => Err(error),
             outcome => Ok(outcome.map_err(|error| refusal = error).ok()),
         };
         for mode in HEURISTICS {
-            let attributes = [(HEURISTIC_MODE, HeuristicMode(mode)), (HEURISTIC_GRAPH, Descriptor(&sources[0]))];
-            let Some(heuristic) = attempt(Kind::Heuristic, &attributes)? else { continue };
-            for candidate in heuristic.descriptors(HEURISTIC_RESULTS, Kind::Configuration, MOST_CANDIDATES)? {
+            let attributes = [
+                (CUDNN_ATTR_ENGINEHEUR_MODE, HeuristicMode(mode)),
+                (CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, Descriptor(&sources[0])),
+            ];
+            let Some(heuristic) = attempt(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR, &attributes)? else { continue };
+            for candidate in heuristic.descriptors(
+                CUDNN_ATTR_ENGINEHEUR_RESULTS,
+                CUDNN_BACKEND_ENGINECFG_DESCRIPTOR,
+                MOST_CANDIDATES,
+            )? {
                 if !is_fit(&candidate, correlation)? {
                     continue;
                 }
-                let attributes = [(PLAN_SESSION, Session(session)), (PLAN_CONFIGURATION, Descriptor(&candidate))];
-                let Some(plan) = attempt(Kind::Plan, &attributes)? else { continue };
-                let workspace_bytes = plan.integer(PLAN_WORKSPACE)? as usize;
+                let attributes = [
+                    (CUDNN_ATTR_EXECUTION_PLAN_HANDLE, Session(session)),
+                    (CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, Descriptor(&candidate)),
+                ];
+                let Some(plan) = attempt(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR, &attributes)? else { continue };
+                let workspace_bytes = plan.integer(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE)? as usize;
                 if workspace_bytes <= most_bytes {
                     let mut ids = [0, 1, 2];
                     ids[correlation.sought as usize..].rotate_left(1);
@@ -109,25 +99,32 @@ impl Plan {
 
     pub fn issue(&self, stream: &Stream, addresses: Addresses, workspace: u64) -> Result<()> {
         let attributes = [
-            (ARGUMENT_IDS, Integers(&self.ids)),
-            (ARGUMENT_ADDRESSES, Addresses(&addresses)),
-            (ARGUMENT_WORKSPACE, Addresses(&[workspace])),
+            (CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, Integers(&self.ids)),
+            (CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, Addresses(&addresses)),
+            (CUDNN_ATTR_VARIANT_PACK_WORKSPACE, Addresses(&[workspace])),
         ];
         let plan = self.plan.lock();
-        shutdown::guarded(|| self.api.execute(stream, &plan, &self.api.describe(Kind::Arguments, &attributes)?))
+        shutdown::guarded(|| {
+            self.api.execute(stream, &plan, &self.api.describe(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR, &attributes)?)
+        })
     }
 }
 
 /// An engine that narrows its operands works in f16, which overflows; TF32 is marked only as a use of tensor cores.
 /// Transforms lose precision, and spread one NaN over its neighbours. No first result should wait for a compiler.
 fn is_fit(configuration: &Descriptor, correlation: &Correlation) -> Result<bool> {
-    let mut unfit = NONDETERMINISTIC | NARROWS_OPERANDS | NARROW_SUMS | FFT | WINOGRAD;
-    if (correlation.element, correlation.precision) == (ElementType::F32, Precision::Highest) {
-        unfit |= TENSOR_CORE;
-    }
-    let Some(engine) = configuration.descriptors(ENGINE, Kind::Engine, 1)?.pop() else { return Ok(false) };
-    let [numerical, behaviour] = [NUMERICAL_NOTES, BEHAVIOUR_NOTES].map(|(attribute, ty)| engine.flags(attribute, ty));
-    Ok(numerical? & unfit == 0 && behaviour? & COMPILES_AT_RUN_TIME == 0)
+    let Some(engine) =
+        configuration.descriptors(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1)?.pop()
+    else {
+        return Ok(false);
+    };
+    let numerical = engine.flags(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE)?;
+    let behaviour = engine.flags(CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, CUDNN_TYPE_BEHAVIOR_NOTE)?;
+    let has = |notes: u32, note: u32| notes >> note & 1 == 1;
+    let refuses_tf32 = (correlation.element, correlation.precision) == (ElementType::F32, Precision::Highest);
+    let mut unfit = UNFIT_NOTES.into_iter().chain(refuses_tf32.then_some(CUDNN_NUMERICAL_NOTE_TENSOR_CORE));
+    Ok(!unfit.any(|note| has(numerical, note as u32))
+        && !has(behaviour, CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION as u32))
 }
 
 /// The graph of one operation, and then the descriptors that it names.
@@ -140,30 +137,72 @@ fn describe_graph(api: &'static Api, session: &Session, correlation: &Correlatio
     let window: Vec<_> = unit.chain(correlation.window.iter().copied()).collect();
     let along = |number: fn(&WindowAxis) -> i64| window.iter().map(number).collect::<Vec<_>>();
     let convolution = api.describe(
-        Kind::Convolution,
+        CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR,
         &[
-            (COMPUTE_TYPE, DataType(data_type(if is_f64 { ElementType::F64 } else { ElementType::F32 }))),
-            (MODE, ConvolutionMode(CROSS_CORRELATION)),
-            (SPATIAL_RANK, Integers(&[window.len() as i64])),
-            (DILATIONS, Integers(&along(|axis| axis.dilation as i64))),
-            (STRIDES, Integers(&along(|axis| axis.stride as i64))),
-            (LOW_PADDING, Integers(&along(|axis| axis.padding.low))),
-            (HIGH_PADDING, Integers(&along(|axis| axis.padding.high))),
+            (
+                CUDNN_ATTR_CONVOLUTION_COMP_TYPE,
+                DataType(data_type(if is_f64 { ElementType::F64 } else { ElementType::F32 })),
+            ),
+            (CUDNN_ATTR_CONVOLUTION_CONV_MODE, ConvolutionMode(CUDNN_CROSS_CORRELATION)),
+            (CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, Integers(&[window.len() as i64])),
+            (CUDNN_ATTR_CONVOLUTION_DILATIONS, Integers(&along(|axis| axis.dilation as i64))),
+            (CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, Integers(&along(|axis| axis.stride as i64))),
+            (CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, Integers(&along(|axis| axis.padding.low))),
+            (CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, Integers(&along(|axis| axis.padding.high))),
         ],
     )?;
 
-    // Each kind of operation numbers the same six attributes, in the same order.
-    let (kind, first_attribute) = match correlation.sought {
-        Sought::Output => (Kind::Forward, 700),
-        Sought::Input => (Kind::BackwardData, 706),
-        Sought::Kernel => (Kind::BackwardFilter, 712),
-    };
+    let (kind, attributes) = operation_attributes(correlation.sought);
     let scales = if is_f64 { [Double(1.0), Double(0.0)] } else { [Float(1.0), Float(0.0)] };
     let settings = scales.into_iter().chain([&convolution, &kernel, &input, &output].map(Descriptor));
-    let operation = api.describe(kind, &(first_attribute..).zip(settings).collect::<Vec<_>>())?;
-    let graph =
-        api.describe(Kind::Graph, &[(GRAPH_SESSION, Session(session)), (GRAPH_OPERATIONS, Descriptor(&operation))])?;
+    let operation = api.describe(kind, &attributes.into_iter().zip(settings).collect::<Vec<_>>())?;
+    let graph = api.describe(
+        CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR,
+        &[
+            (CUDNN_ATTR_OPERATIONGRAPH_HANDLE, Session(session)),
+            (CUDNN_ATTR_OPERATIONGRAPH_OPS, Descriptor(&operation)),
+        ],
+    )?;
     Ok(vec![graph, operation, convolution, input, kernel, output])
+}
+
+/// The kind of operation, and its attributes for the two scales, the convolution, the kernel, the input and the output.
+fn operation_attributes(sought: Sought) -> (Kind, [Attribute; 6]) {
+    match sought {
+        Sought::Output => (
+            CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
+            [
+                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y,
+            ],
+        ),
+        Sought::Input => (
+            CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,
+            [
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY,
+            ],
+        ),
+        Sought::Kernel => (
+            CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR,
+            [
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY,
+            ],
+        ),
+    }
 }
 
 /// The library lists the features second, wherever they lie.
@@ -176,13 +215,13 @@ fn describe_tensor(api: &'static Api, correlation: &Correlation, id: usize) -> R
         numbers
     });
     api.describe(
-        Kind::Tensor,
+        CUDNN_BACKEND_TENSOR_DESCRIPTOR,
         &[
-            (TENSOR_TYPE, DataType(data_type(correlation.element))),
-            (TENSOR_DIMS, Integers(&dims)),
-            (TENSOR_STRIDES, Integers(&strides)),
-            (TENSOR_ID, Integers(&[id as i64])),
-            (TENSOR_ALIGNMENT, Integers(&[16])),
+            (CUDNN_ATTR_TENSOR_DATA_TYPE, DataType(data_type(correlation.element))),
+            (CUDNN_ATTR_TENSOR_DIMENSIONS, Integers(&dims)),
+            (CUDNN_ATTR_TENSOR_STRIDES, Integers(&strides)),
+            (CUDNN_ATTR_TENSOR_UNIQUE_ID, Integers(&[id as i64])),
+            (CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, Integers(&[16])),
         ],
     )
 }
@@ -192,11 +231,11 @@ fn missing_axes(correlation: &Correlation) -> usize {
     2usize.saturating_sub(correlation.window.len())
 }
 
-fn data_type(element: ElementType) -> u32 {
+fn data_type(element: ElementType) -> cudnnDataType_t {
     match element {
-        ElementType::F64 => 1,
-        ElementType::F16 => 2,
-        ElementType::Bf16 => 9,
-        _ => 0,
+        ElementType::F64 => CUDNN_DATA_DOUBLE,
+        ElementType::F16 => CUDNN_DATA_HALF,
+        ElementType::Bf16 => CUDNN_DATA_BFLOAT16,
+        _ => CUDNN_DATA_FLOAT,
     }
 }

@@ -1,12 +1,14 @@
-//! One product's descriptors, and the algorithm that the library's heuristic picks for it.
+//! One GEMM's descriptors, and the algorithm that the library's heuristic picks for it.
 //!
 //! The library is column-major, so it is asked for the transposed result: the right operand is its A, the left its B.
 
 #![expect(unsafe_code, reason = "calls cuBLASLt")]
 
 use std::ffi::c_void;
-use std::{mem, ptr};
+use std::mem::MaybeUninit;
+use std::ptr;
 
+use cudarc::cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
 use cudarc::cublaslt::sys::{
     cublasComputeType_t::*, cublasLtMatmulDescAttributes_t::*, cublasLtMatmulPreferenceAttributes_t::*,
     cublasLtMatrixLayoutAttribute_t::*, cublasLtReductionScheme_t::*, cudaDataType_t::*, *,
@@ -16,23 +18,25 @@ use ferrox_program::ALIGNMENT;
 use ferrox_runtime::{Error, ErrorKind, Result};
 
 use super::Addresses;
-use super::api::{Api, Functions};
+use super::api::{Api, Functions, Status};
+use crate::binding::Function;
 use crate::driver::Handle;
 use crate::driver::stream::Stream;
 use crate::shutdown;
 
 pub struct Plan {
     api: &'static Api,
-    product: Descriptor<cublasLtMatmulDescOpaque_t>,
+    matmul: Descriptor<cublasLtMatmulDescOpaque_t>,
     /// Of A, B and the result.
     layouts: [Descriptor<cublasLtMatrixLayoutOpaque_t>; 3],
-    choice: cublasLtMatmulHeuristicResult_t,
+    algorithm: cublasLtMatmulAlgo_t,
+    workspace_bytes: usize,
     is_f64: bool,
 }
 
 struct Descriptor<T> {
     handle: Handle<T>,
-    destroy: unsafe extern "C" fn(*mut T) -> u32,
+    destroy: Function<unsafe extern "C" fn(*mut T) -> Status>,
 }
 
 /// A dense, column-major matrix.
@@ -54,57 +58,60 @@ impl Plan {
             matrix(gemm.operands, gemm.k, gemm.m, gemm.transpose_lhs),
             matrix(gemm.result, gemm.n, gemm.m, false),
         ];
-        let product = describe_product(functions, gemm)?;
+        let matmul = describe_matmul(functions, gemm)?;
         let [a, b, d] = matrices.each_ref().map(|matrix| describe_layout(functions, matrix, gemm.batch));
         let layouts = [a?, b?, d?];
         let preference = describe_preference(functions, gemm, &matrices, workspace_bytes)?;
 
         let [a, b, d] = layouts.each_ref().map(Descriptor::raw);
-        // SAFETY: zeros are valid for every field.
-        let (mut choice, mut found) = (unsafe { mem::zeroed() }, 0);
+        // The whole is never read, since it holds a status, which may be one that `cudarc`'s enum lacks.
+        let mut choice = MaybeUninit::zeroed();
+        let (choice, mut found) = (choice.as_mut_ptr(), 0);
         // SAFETY: the descriptors are live, and there is room for the one result that is asked for.
         functions.check(unsafe {
-            (functions.heuristic)(api.handle.0, product.raw(), a, b, d, d, preference.raw(), 1, &mut choice, &mut found)
+            (functions.heuristic)(api.handle.0, matmul.raw(), a, b, d, d, preference.raw(), 1, choice, &mut found)
         })?;
         if found == 0 {
             return Err(Error::new(ErrorKind::Unimplemented, "cuBLASLt has no algorithm for it"));
         }
-        Ok(Self { api, product, layouts, choice, is_f64: gemm.operands == ElementType::F64 })
+        // SAFETY: these fields are initialised, and any bits are valid for them.
+        let (algorithm, workspace_bytes) = unsafe { ((*choice).algo, (*choice).workspaceSize) };
+        Ok(Self { api, matmul, layouts, algorithm, workspace_bytes, is_f64: gemm.operands == ElementType::F64 })
     }
 
     pub fn workspace_bytes(&self) -> usize {
-        self.choice.workspaceSize
+        self.workspace_bytes
     }
 
     pub(super) fn issue(&self, stream: &Stream, [lhs, rhs, result]: Addresses, workspace: u64) -> Result<()> {
         let Api { functions, handle } = self.api;
         let (one, zero) = if self.is_f64 { (erased(&1f64), erased(&0f64)) } else { (erased(&1f32), erased(&0f32)) };
         let [a, b, d] = self.layouts.each_ref().map(Descriptor::raw);
-        let (product, algorithm, bytes) = (self.product.raw(), &self.choice.algo, self.workspace_bytes());
-        // SAFETY: the descriptors are live, the factors have the product's scale type, and the rest is on the card.
+        let (matmul, algorithm, bytes) = (self.matmul.raw(), &self.algorithm, self.workspace_bytes());
+        // SAFETY: the descriptors are live, the factors have the matmul's scale type, and the rest is on the card.
         let multiply = || unsafe {
-            let stream = stream.raw();
+            let stream = stream.raw().cast();
             (functions.multiply)(
-                handle.0, product, one, rhs, a, lhs, b, zero, result, d, result, d, algorithm, workspace, bytes, stream,
+                handle.0, matmul, one, rhs, a, lhs, b, zero, result, d, result, d, algorithm, workspace, bytes, stream,
             )
         };
         shutdown::guarded(|| functions.check(multiply()))
     }
 }
 
-fn describe_product(functions: &Functions, gemm: &Gemm) -> Result<Descriptor<cublasLtMatmulDescOpaque_t>> {
+fn describe_matmul(functions: &Functions, gemm: &Gemm) -> Result<Descriptor<cublasLtMatmulDescOpaque_t>> {
     let (compute, scale) = match (gemm.operands, gemm.precision) {
         (ElementType::F64, _) => (CUBLAS_COMPUTE_64F, CUDA_R_64F),
         (ElementType::F32, Precision::Default) => (CUBLAS_COMPUTE_32F_FAST_TF32, CUDA_R_32F),
         _ => (CUBLAS_COMPUTE_32F, CUDA_R_32F),
     };
     // SAFETY: the library writes one handle.
-    let create = |handle| functions.check(unsafe { (functions.create_product)(handle, compute, scale) });
-    let product = Descriptor { handle: Handle::from_call(create)?, destroy: functions.destroy_product };
-    // The operation is 0 for "as it lies" and 1 for "transposed".
-    product.set(functions, functions.set_product, CUBLASLT_MATMUL_DESC_TRANSA, i32::from(gemm.transpose_rhs))?;
-    product.set(functions, functions.set_product, CUBLASLT_MATMUL_DESC_TRANSB, i32::from(gemm.transpose_lhs))?;
-    Ok(product)
+    let create = |handle| functions.check(unsafe { (functions.create_matmul)(handle, compute, scale) });
+    let matmul = Descriptor { handle: Handle::from_call(create)?, destroy: functions.destroy_matmul };
+    let operation = |transposed| if transposed { CUBLAS_OP_T } else { CUBLAS_OP_N };
+    matmul.set(functions, functions.set_matmul, CUBLASLT_MATMUL_DESC_TRANSA, operation(gemm.transpose_rhs))?;
+    matmul.set(functions, functions.set_matmul, CUBLASLT_MATMUL_DESC_TRANSB, operation(gemm.transpose_lhs))?;
+    Ok(matmul)
 }
 
 fn describe_layout(
@@ -166,7 +173,7 @@ impl<T> Descriptor<T> {
     fn set<Attribute, Value>(
         &self,
         functions: &Functions,
-        set: unsafe extern "C" fn(*mut T, Attribute, *const c_void, usize) -> u32,
+        set: Function<unsafe extern "C" fn(*mut T, Attribute, *const c_void, usize) -> Status>,
         attribute: Attribute,
         value: Value,
     ) -> Result<()> {

@@ -1,7 +1,6 @@
 //! Library routines. Each library is found when the card starts, and loaded when a program first calls it.
 
 mod fft;
-mod shared_object;
 mod solver;
 
 use std::path::{Path, PathBuf};

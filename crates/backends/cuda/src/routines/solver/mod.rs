@@ -2,44 +2,46 @@
 
 #![expect(unsafe_code, reason = "calls cuSOLVER")]
 
+mod cublas;
+mod cusolver;
 mod factors;
 mod spectral;
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::ops::Range;
 use std::path::Path;
 
+use cudarc::cublas::sys::cublasContext;
+use cudarc::cusolver::sys::{
+    cublasFillMode_t, cudaDataType, cusolverDnContext, cusolverDnParams, gesvdjInfo, syevjInfo,
+};
 use ferrox_ir::{ElementType, Method, Solver};
 use ferrox_runtime::{Error, ErrorKind, Result};
 
 use super::Array;
-use super::shared_object::{SharedObject, call};
 use crate::driver::Handle;
 use crate::driver::memory::copy;
 use crate::executor::Gpu;
 use crate::memory::Block;
 
-/// `CUBLAS_FILL_MODE_LOWER`.
-const LOWER: c_int = 0;
+const LOWER: cublasFillMode_t = cublasFillMode_t::CUBLAS_FILL_MODE_LOWER;
 /// The most matrices for one call. Kernels lay them along an axis of the grid that ends at 65,535.
 const MOST_MATRICES: usize = 1 << 15;
 /// The most numbers for one call on a batch, since kernels reckon their offsets in 32 bits.
 const MOST_NUMBERS: usize = i32::MAX as usize;
 
-/// Calls one of cuSOLVER's 64-bit functions with the workspaces that it asks for. The arguments are those between its
-/// options and its workspaces, then its status, then any that follow.
+/// Calls one of cuSOLVER's 64-bit functions with the workspaces that `query` asks for. The arguments are those between
+/// its options and its workspaces, then its status, then any that follow.
 macro_rules! call_with_workspace {
-    ($job:expr, $name:literal, ($($argument:expr),*), $status:expr $(, $last:expr)?) => {{
-        let (library, solver, options) = ($job.library(), $job.handles.solver.0, $job.handles.options.0);
-        let (mut bytes, mut host_bytes) = (0usize, 0usize);
-        let (query, sizes) = (concat!($name, "_bufferSize"), (&raw mut bytes, &raw mut host_bytes));
-        call!(library, query, solver, options, $($argument,)* sizes.0, sizes.1 $(, $last)?)?;
+    ($job:expr, $function:expr, $query:expr, ($($argument:expr),*), $status:expr $(, $last:expr)?) => {{
+        let (function, solver, options) = ($function, $job.library.solver.0, $job.library.options.0);
+        let (mut bytes, mut host_bytes) = (0, 0);
+        $query.checked(|f| f(solver, options, $($argument,)* &raw mut bytes, &raw mut host_bytes $(, $last)?))?;
         let (workspace, mut host) = ($job.scratch(bytes)?, vec![0u128; host_bytes.div_ceil(16)]);
-        let (address, host_address) = (workspace.address(), host.as_mut_ptr());
-        let issued = call!(
-            library, $name, solver, options, $($argument,)*
-            address, bytes, host_address, host_bytes, $status $(, $last)?
-        );
+        let (address, host_address) = (workspace.address(), host.as_mut_ptr().cast());
+        let issued = function.checked(|f| {
+            f(solver, options, $($argument,)* address, bytes, host_address, host_bytes, $status $(, $last)?)
+        });
         // Even a call that fails may have issued work that uses the host's workspace.
         issued.and(if host_bytes > 0 { $job.gpu.stream.synchronize() } else { Ok(()) })
     }};
@@ -48,17 +50,18 @@ use call_with_workspace;
 
 /// The libraries, with handles that issue work to the compute stream.
 pub struct Cusolver {
-    library: SharedObject,
-    solver: Handle<c_void>,
-    blas: Handle<c_void>,
-    options: Handle<c_void>,
-    eigh_options: Handle<c_void>,
-    svd_options: Handle<c_void>,
+    cusolver: cusolver::Functions,
+    cublas: cublas::Functions,
+    solver: Handle<cusolverDnContext>,
+    blas: Handle<cublasContext>,
+    options: Handle<cusolverDnParams>,
+    eigh_options: Handle<syevjInfo>,
+    svd_options: Handle<gesvdjInfo>,
 }
 
 /// One routine being issued. The sizes are those of its [`Solver`].
 struct Job<'a> {
-    handles: &'a Cusolver,
+    library: &'a Cusolver,
     gpu: &'static Gpu,
     element: ElementType,
     batch: usize,
@@ -68,31 +71,24 @@ struct Job<'a> {
 
 impl Cusolver {
     pub fn load(gpu: &Gpu, path: &Path) -> Result<Self> {
-        let describe = |name: &str, status| match (name.starts_with("cublas"), status) {
-            (true, 3) | (false, 2) => (ErrorKind::OutOfMemory, "out of memory"),
-            (true, 13) | (false, 6) => (ErrorKind::DeviceFault, "a kernel failed"),
-            (true, 7 | 15) | (false, 3 | 9) => (ErrorKind::Unimplemented, "this size is not supported"),
-            (true, 8) | (false, 4) => (ErrorKind::Unavailable, "this release of the library does not support the card"),
-            _ => (ErrorKind::Internal, "the call failed"),
-        };
-        let library = SharedObject::load(path, describe)?;
-        // SAFETY: each of these functions writes one handle.
-        let create = |name: &str| Handle::<c_void>::from_call(|handle| unsafe { call!(library, name, handle) });
-        let (solver, blas) = (create("cusolverDnCreate")?, create("cublasCreate_v2")?);
-        let options = create("cusolverDnCreateParams")?;
-        let (eigh_options, svd_options) = (create("cusolverDnCreateSyevjInfo")?, create("cusolverDnCreateGesvdjInfo")?);
-        // SAFETY: the handles are live, and the stream lasts as long as they do.
+        let (cusolver, cublas) = (cusolver::Functions::load(path)?, cublas::Functions::load(path)?);
+        // SAFETY: each function that creates a handle writes one, and the stream lasts as long as the handles do.
         unsafe {
-            call!(library, "cusolverDnSetStream", solver.0, gpu.stream.raw())?;
-            call!(library, "cublasSetStream_v2", blas.0, gpu.stream.raw())?;
+            let solver = Handle::from_call(|handle| cusolver.create.checked(|f| f(handle)))?;
+            let blas = Handle::from_call(|handle| cublas.create.checked(|f| f(handle)))?;
+            let options = Handle::from_call(|handle| cusolver.create_params.checked(|f| f(handle)))?;
+            let eigh_options = Handle::from_call(|handle| cusolver.create_syevj_info.checked(|f| f(handle)))?;
+            let svd_options = Handle::from_call(|handle| cusolver.create_gesvdj_info.checked(|f| f(handle)))?;
+            cusolver.set_stream.checked(|f| f(solver.0, gpu.stream.raw().cast()))?;
+            cublas.set_stream.checked(|f| f(blas.0, gpu.stream.raw().cast()))?;
+            Ok(Self { cusolver, cublas, solver, blas, options, eigh_options, svd_options })
         }
-        Ok(Self { library, solver, blas, options, eigh_options, svd_options })
     }
 
     /// The arrays must fit the routine's signature.
     pub fn run(&self, gpu: &'static Gpu, solver: &Solver, operands: &[Array], results: &[Array]) -> Result<()> {
         let &Solver { method, element, batch, rows, columns } = solver;
-        let job = Job { handles: self, gpu, element, batch, rows: rows as c_int, columns: columns as c_int };
+        let job = Job { library: self, gpu, element, batch, rows: rows as c_int, columns: columns as c_int };
         // The libraries overwrite their input, so they are given the first result, or scratch, with a copy of it.
         let input = operands[usize::from(matches!(method, Method::TriangularSolve(_)))];
         let scratch = matches!(method, Method::Svd(_) | Method::Eig { .. }).then(|| job.scratch(input.bytes));
@@ -113,21 +109,6 @@ impl Cusolver {
 }
 
 impl Job<'_> {
-    fn library(&self) -> &SharedObject {
-        &self.handles.library
-    }
-
-    /// The name of a function for this element type.
-    fn typed(&self, prefix: &str, stem: &str) -> String {
-        let letter = match self.element {
-            ElementType::F32 => 'S',
-            ElementType::F64 => 'D',
-            ElementType::C64 => 'C',
-            _ => 'Z',
-        };
-        format!("{prefix}{letter}{stem}")
-    }
-
     /// Whether a function for a whole batch, which gives each matrix few threads, beats one call for each.
     fn is_many(&self) -> bool {
         self.batch > 1 && self.rows.max(self.columns) as usize / self.batch <= 128
@@ -175,11 +156,6 @@ impl Job<'_> {
             |_| Error::new(ErrorKind::Unimplemented, "its workspace is too large for cuSOLVER's 32-bit sizes");
         Ok((self.scratch(usize::try_from(count).map_err(overflow)? * self.element.bytes())?, count))
     }
-
-    /// A number of this element type, for a pointer to the host's memory.
-    fn number(&self, real: f32) -> u128 {
-        if self.element.real() == ElementType::F32 { real.to_bits().into() } else { f64::from(real).to_bits().into() }
-    }
 }
 
 /// `0..batch` in pieces of at most `most`, which one call can take.
@@ -188,13 +164,12 @@ fn runs(batch: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
     (0..batch).step_by(length).map(move |first| first..batch.min(first + length))
 }
 
-/// The `cudaDataType`.
-fn data_type(element: ElementType) -> c_int {
+fn data_type(element: ElementType) -> cudaDataType {
     match element {
-        ElementType::F32 => 0,
-        ElementType::F64 => 1,
-        ElementType::C64 => 4,
-        _ => 5,
+        ElementType::F32 => cudaDataType::CUDA_R_32F,
+        ElementType::F64 => cudaDataType::CUDA_R_64F,
+        ElementType::C64 => cudaDataType::CUDA_C_32F,
+        _ => cudaDataType::CUDA_C_64F,
     }
 }
 

@@ -2,14 +2,16 @@
 
 use std::ffi::{c_int, c_schar};
 
+use cudarc::cublas::sys::cublasOperation_t::CUBLAS_OP_C;
+use cudarc::cusolver::sys::cusolverEigMode_t;
 use ferrox_ir::SingularVectors;
 use ferrox_runtime::Result;
 
-use super::{Array, Job, LOWER, call, call_with_workspace, data_type};
+use super::cublas::Number;
+use super::{Array, Cusolver, Job, LOWER, call_with_workspace, data_type};
 
-/// The two values of `cusolverEigMode_t`.
-const NO_VECTORS: c_int = 0;
-const VECTORS: c_int = 1;
+const NO_VECTORS: cusolverEigMode_t = cusolverEigMode_t::CUSOLVER_EIG_MODE_NOVECTOR;
+const VECTORS: cusolverEigMode_t = cusolverEigMode_t::CUSOLVER_EIG_MODE_VECTOR;
 /// The most numbers for one call on a batch, which keeps its workspace small.
 const BATCH_NUMBERS: usize = 1 << 24;
 /// Jacobi's method is used up to these many rows, as in JAX's own CUDA back end.
@@ -23,34 +25,34 @@ impl Job<'_> {
         }
         let (n, ty, real) = (i64::from(self.rows), data_type(self.element), data_type(self.element.real()));
         let fit_together = BATCH_NUMBERS / (n * n) as usize > 1;
-        if self.is_many() && fit_together && self.library().has("cusolverDnXsyevBatched") {
-            // SAFETY: the types are the function's, and the arrays fit these sizes.
+        let cusolver = &self.library.cusolver;
+        if self.is_many()
+            && fit_together
+            && let Ok(syev) = cusolver.syev_batched.get()
+        {
+            let query = cusolver.syev_batched_size.get()?;
+            // SAFETY: the handles are live, and the arrays fit these sizes.
             return self.in_runs([matrices, values, status], BATCH_NUMBERS, |[a, w, status], count| unsafe {
                 let count = i64::from(count);
-                call_with_workspace!(
-                    self,
-                    "cusolverDnXsyevBatched",
-                    (VECTORS, LOWER, n, ty, a, n, real, w, ty),
-                    status,
-                    count
-                )
+                call_with_workspace!(self, syev, query, (VECTORS, LOWER, n, ty, a, n, real, w, ty), status, count)
             });
         }
+        let (syevd, query) = (cusolver.syevd, cusolver.syevd_size);
         // SAFETY: as above.
         self.each([matrices, values, status], |[a, w, status]| unsafe {
-            call_with_workspace!(self, "cusolverDnXsyevd", (VECTORS, LOWER, n, ty, a, n, real, w, ty), status)
+            call_with_workspace!(self, syevd, query, (VECTORS, LOWER, n, ty, a, n, real, w, ty), status)
         })
     }
 
     fn eigh_by_jacobi(&self, matrices: Array, values: Array, status: Array) -> Result<()> {
-        let (library, solver, options) = (self.library(), self.handles.solver.0, self.handles.eigh_options.0);
-        let name = self.typed("cusolverDn", if self.element.is_complex() { "heevjBatched" } else { "syevjBatched" });
-        let (query, n) = (format!("{name}_bufferSize"), self.rows);
-        // SAFETY: the types are the functions', the arrays fit these sizes, and the workspace is as asked for.
+        let (cusolver, solver, options) = (&self.library.cusolver, self.library.solver.0, self.library.eigh_options.0);
+        let (syevj, query) = (cusolver.syevj_batched.of(self.element), cusolver.syevj_batched_size.of(self.element));
+        let n = self.rows;
+        // SAFETY: the handles are live, the arrays fit these sizes, and the workspace is as asked for.
         self.in_runs([matrices, values, status], BATCH_NUMBERS, |[a, w, status], batch| unsafe {
             let (work, count) = self
-                .workspace(|count| call!(library, query, solver, VECTORS, LOWER, n, a, n, w, count, options, batch))?;
-            call!(library, name, solver, VECTORS, LOWER, n, a, n, w, work.address(), count, status, options, batch)
+                .workspace(|count| query.checked(|f| f(solver, VECTORS, LOWER, n, a, n, w, count, options, batch)))?;
+            syevj.checked(|f| f(solver, VECTORS, LOWER, n, a, n, w, work.address(), count, status, options, batch))
         })
     }
 
@@ -70,21 +72,23 @@ impl Job<'_> {
     }
 
     fn svd_by_jacobi(&self, vectors: SingularVectors, [a, s, u, v, status]: [u64; 5]) -> Result<()> {
-        let (library, solver, options) = (self.library(), self.handles.solver.0, self.handles.svd_options.0);
-        let (name, query) = (self.typed("cusolverDn", "gesvdj"), self.typed("cusolverDn", "gesvdj_bufferSize"));
-        let [mode, thin] = [SingularVectors::None, SingularVectors::Full].map(|other| c_int::from(vectors != other));
+        let (cusolver, solver, options) = (&self.library.cusolver, self.library.solver.0, self.library.svd_options.0);
+        let (gesvdj, query) = (cusolver.gesvdj.of(self.element), cusolver.gesvdj_size.of(self.element));
+        let mode = if vectors == SingularVectors::None { NO_VECTORS } else { VECTORS };
+        let thin = c_int::from(vectors != SingularVectors::Full);
         let (m, n) = (self.rows, self.columns);
-        // SAFETY: the types are the functions', the arrays fit these sizes, and the workspace is as asked for.
+        // SAFETY: the handles are live, the arrays fit these sizes, and the workspace is as asked for.
         unsafe {
             let (workspace, count) = self.workspace(|count| {
-                call!(library, query, solver, mode, thin, m, n, a, m, s, u, m, v, n, count, options)
+                query.checked(|f| f(solver, mode, thin, m, n, a, m, s, u, m, v, n, count, options))
             })?;
             let work = workspace.address();
-            call!(library, name, solver, mode, thin, m, n, a, m, s, u, m, v, n, work, count, status, options)
+            gesvdj.checked(|f| f(solver, mode, thin, m, n, a, m, s, u, m, v, n, work, count, status, options))
         }
     }
 
     fn svd_by_bidiagonal(&self, vectors: SingularVectors, [a, s, u, v, status]: [u64; 5]) -> Result<()> {
+        let Cusolver { cusolver, cublas, blas, .. } = self.library;
         let (ty, real) = (data_type(self.element), data_type(self.element.real()));
         let (m, n) = (i64::from(self.rows), i64::from(self.columns));
         let job = match vectors {
@@ -93,34 +97,36 @@ impl Job<'_> {
             SingularVectors::Full => b'A',
         } as c_schar;
         let adjoint = self.scratch((n * n) as usize * self.element.bytes())?;
-        let (vh, one, zero) = (adjoint.address(), self.number(1.0), self.number(0.0));
-        // SAFETY: the types are the functions', and the arrays fit these sizes.
+        let (vh, one, zero) = (adjoint.address(), Number::new(self.element, 1.0), Number::new(self.element, 0.0));
+        // SAFETY: the handles are live, and the arrays fit these sizes.
         unsafe {
             call_with_workspace!(
                 self,
-                "cusolverDnXgesvd",
+                cusolver.gesvd,
+                cusolver.gesvd_size,
                 (job, job, m, n, ty, a, m, real, s, ty, u, m, ty, vh, n, ty),
                 status
             )?;
             if vectors == SingularVectors::None {
                 return Ok(());
             }
-            let (name, blas, n, conjugate) = (self.typed("cublas", "geam"), self.handles.blas.0, self.columns, 2);
-            let (one, zero) = (&raw const one, &raw const zero);
-            call!(self.library(), name, blas, conjugate, conjugate, n, n, one, vh, n, zero, vh, n, v, n)
+            let (geam, n) = (cublas.geam.of(self.element), self.columns);
+            geam.checked(|f| f(blas.0, CUBLAS_OP_C, CUBLAS_OP_C, n, n, &one, vh, n, &zero, vh, n, v, n))
         }
     }
 
     pub(super) fn eig(&self, matrices: Array, results: &[Array]) -> Result<()> {
         let (n, ty, none) = (i64::from(self.rows), data_type(self.element), Array { address: 0, bytes: 0 });
+        let (geev, query) = (self.library.cusolver.geev.get()?, self.library.cusolver.geev_size.get()?);
         let complex = data_type(self.element.complex().unwrap_or(self.element));
         let (mode, vectors) = if let &[_, vectors, _] = results { (VECTORS, vectors) } else { (NO_VECTORS, none) };
-        // SAFETY: the types are the function's, and the arrays fit these sizes.
+        // SAFETY: the handles are live, and the arrays fit these sizes.
         self.each([matrices, results[0], vectors, results[results.len() - 1]], |[a, w, v, status]| unsafe {
             call_with_workspace!(
                 self,
-                "cusolverDnXgeev",
-                (NO_VECTORS, mode, n, ty, a, n, complex, w, ty, 0u64, n, ty, v, n, ty),
+                geev,
+                query,
+                (NO_VECTORS, mode, n, ty, a, n, complex, w, ty, 0, n, ty, v, n, ty),
                 status
             )
         })
