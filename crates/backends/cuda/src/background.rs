@@ -31,6 +31,11 @@ pub fn counted(work: impl FnOnce() + Send) -> impl FnOnce() + Send {
     }
 }
 
+/// Prepares something on a thread of its own.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+    start_thread(name, counted(work))
+}
+
 pub fn start_thread(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
     let thread = thread::Builder::new().name(name.into()).spawn(work);
     thread.map(drop).map_err(|error| Error::unavailable(format!("cannot start a thread: {error}")))

@@ -4,7 +4,7 @@ use ferrox_runtime::Result;
 
 use crate::driver::code::{self, Function, Grid, Image};
 use crate::driver::graph::CONDITIONAL_NODES;
-use crate::executor::Gpu;
+use crate::gpu::Gpu;
 
 const COPY_THREADS: usize = 256;
 

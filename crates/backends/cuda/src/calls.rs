@@ -7,10 +7,11 @@ use ferrox_runtime::{Error, Result};
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
+use crate::background::spawn;
 use crate::convolution::Convolutions;
 use crate::driver::graph::Graph;
-use crate::executor::{Gpu, spawn};
 use crate::gemm::Plan;
+use crate::gpu::Gpu;
 use crate::plans::HeldPlans;
 
 /// Where a call's operands are on the card, and then its results.

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use crate::driver::code::{self, Grid, Image};
 use crate::driver::graph::{Chain, Graph, Instance};
-use crate::executor::Gpu;
+use crate::gpu::Gpu;
 use crate::memory::Block;
 
 /// The state and each tally, which `clock.ptx` describes, have a slot of this many u64.

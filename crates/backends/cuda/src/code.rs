@@ -8,7 +8,7 @@ use ferrox_runtime::executor::{Joins, Requests};
 
 use crate::calls::Calls;
 use crate::driver::code::Grid;
-use crate::executor::Gpu;
+use crate::gpu::Gpu;
 use crate::kernels::Kernel;
 
 pub struct Code {

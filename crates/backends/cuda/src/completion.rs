@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use crate::collectives::Lane;
 use crate::driver::stream::Event;
-use crate::executor::Gpu;
+use crate::gpu::Gpu;
 use crate::{background, shutdown};
 
 /// The thread stays awake this long after a callback: waking it would cost a run of small calls more than they take.

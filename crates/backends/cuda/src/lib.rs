@@ -14,6 +14,7 @@ mod convolution;
 mod driver;
 mod executor;
 mod gemm;
+mod gpu;
 mod graph;
 mod inventory;
 mod kernels;
@@ -53,6 +54,6 @@ pub fn logical_executor(ordinal: usize, index: usize) -> Result<Device> {
     if let Some(device) = &*slot {
         return Ok(device.clone());
     }
-    let device = catch_panic(|| Device::new(executor::Gpu::start(ordinal)?))?;
+    let device = catch_panic(|| Device::new(gpu::Gpu::start(ordinal)?))?;
     Ok(slot.insert(device).clone())
 }

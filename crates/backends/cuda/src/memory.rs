@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use crate::driver::Card;
 use crate::driver::memory::{Pool, free_bytes};
-use crate::executor::Gpu;
+use crate::gpu::Gpu;
 
 /// Requests this large are first compared with what is free: the pool would spend seconds taking all of that, and
 /// starve other processes, before it refused.

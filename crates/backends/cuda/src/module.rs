@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use crate::calls::addresses;
 use crate::code::Code;
 use crate::driver::code::Arguments;
-use crate::executor::Gpu;
+use crate::gpu::Gpu;
 use crate::graph::Graphs;
 use crate::recorder::{GpuRecorder, TimedGraphs};
 

@@ -9,7 +9,7 @@ use ferrox_runtime::memory::Region;
 use crate::completion::EventFence;
 use crate::driver::memory;
 use crate::driver::stream::Event;
-use crate::executor::Gpu;
+use crate::gpu::Gpu;
 
 impl Stream for &'static Gpu {
     fn upload(&self, source: &[u8], destination: Region) -> Result<()> {

@@ -17,7 +17,7 @@ use super::api::Handle;
 use crate::background::start_thread;
 use crate::driver::log_failure;
 use crate::driver::stream::{Counter, Event, Stream};
-use crate::executor::Gpu;
+use crate::gpu::Gpu;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(20);
 

@@ -16,7 +16,7 @@ use self::api::{Handle, Nccl};
 pub use self::lane::Lane;
 use crate::driver::memory;
 use crate::driver::stream::{Event, Stream};
-use crate::executor::Gpu;
+use crate::gpu::Gpu;
 
 /// One card's end of a group. Clones share it.
 #[derive(Clone)]

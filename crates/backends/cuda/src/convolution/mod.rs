@@ -13,10 +13,11 @@ use parking_lot::Mutex;
 
 use self::api::Api;
 use self::plan::Plan;
+use crate::background::spawn;
 use crate::driver::graph::Graph;
 use crate::driver::stream::Stream;
-use crate::executor::{Gpu, spawn};
 use crate::gemm::Addresses;
+use crate::gpu::Gpu;
 use crate::memory::Block;
 use crate::plans::{HeldPlans, PlanCache};
 use crate::{libraries, shutdown};

@@ -1,4 +1,4 @@
-//! Matrix products through cuBLASLt.
+//! GEMMs through cuBLASLt.
 
 mod api;
 mod plan;
@@ -13,14 +13,15 @@ use parking_lot::Mutex;
 
 use self::api::Api;
 pub use self::plan::Plan;
+use crate::background::spawn;
 use crate::driver::graph::Graph;
 use crate::driver::stream::Stream;
-use crate::executor::{Gpu, spawn};
+use crate::gpu::Gpu;
 use crate::memory::Block;
 use crate::plans::PlanCache;
 use crate::shutdown;
 
-/// What NVIDIA recommends for Hopper. Products run one at a time, so one workspace serves them all.
+/// What NVIDIA recommends for Hopper. GEMMs run one at a time, so one workspace serves them all.
 const WORKSPACE_BYTES: usize = 32 << 20;
 const CACHED_PLANS: usize = 4096;
 
@@ -89,7 +90,7 @@ impl GemmLibrary {
     fn make_plan(&'static self, gpu: &Gpu, gemm: &Gemm) -> Result<Plan> {
         let _active = gpu.context.activate()?;
         let api = self.api()?;
-        let _span = tracing::debug_span!("plan a product", %gemm).entered();
+        let _span = tracing::debug_span!("plan a GEMM", %gemm).entered();
         // Before Ampere there is no TF32 to ask for.
         let precision = if gpu.target.has_tensor_cores() { gemm.precision } else { Precision::Highest };
         let plan = shutdown::guarded(|| Plan::new(api, &Gemm { precision, ..*gemm }, WORKSPACE_BYTES))?;

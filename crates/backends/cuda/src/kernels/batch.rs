@@ -10,7 +10,7 @@ use ferrox_program::CompiledKernel;
 use ferrox_runtime::{Error, Result, catch_panic};
 
 use crate::driver::code::{self, Function, Image};
-use crate::executor::Gpu;
+use crate::gpu::Gpu;
 
 const ENTRY: &str = ".visible .entry ";
 

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 
 use super::batch::{self, Batch, Source};
 use super::{Kernel, KernelCache};
-use crate::executor::Gpu;
+use crate::gpu::Gpu;
 
 impl KernelCache {
     /// Cubins that hold these kernels and no other program's.

@@ -20,7 +20,7 @@ use self::disk::Assembler;
 use crate::background;
 use crate::driver::Version;
 use crate::driver::code::Function;
-use crate::executor::Gpu;
+use crate::gpu::Gpu;
 
 /// The cache holds two generations, each of about this much PTX.
 const GENERATION_BYTES: usize = 32 << 20;

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use self::fft::Cufft;
 use self::solver::Cusolver;
 use crate::driver::Version;
-use crate::executor::Gpu;
+use crate::gpu::Gpu;
 use crate::{libraries, shutdown};
 
 pub struct Routines {

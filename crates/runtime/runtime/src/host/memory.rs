@@ -11,7 +11,7 @@ use std::{ptr, slice};
 use ferrox_program::ALIGNMENT;
 use parking_lot::Mutex;
 
-use super::{Shadow, bulk};
+use super::bulk;
 use crate::memory::{Account, Charge, FreeList, Memory, Region};
 use crate::{Error, ErrorKind, Result};
 
@@ -39,6 +39,31 @@ pub struct HostSlice<'a, S> {
     pub shadow: &'a S,
     /// Where the slice starts in the allocation.
     pub offset: usize,
+}
+
+/// What a back end knows about each allocation's bytes, told of all that happens to them outside its own launches and
+/// GEMMs. `()` keeps nothing.
+pub trait Shadow: Send + Sync + 'static {
+    /// For a new allocation, which is uninitialised.
+    fn new(bytes: usize) -> Self;
+
+    /// The host has written `range`.
+    fn written(&self, _range: Range<usize>) {}
+
+    /// `range` now holds what `source`, which may be `self`, has from `source_offset` on.
+    fn copied(&self, _range: Range<usize>, _source: &Self, _source_offset: usize) {}
+
+    /// The host is about to read `range`.
+    fn check_read(&self, _range: Range<usize>) -> Result<()> {
+        Ok(())
+    }
+
+    /// The allocation is uninitialised again.
+    fn discarded(&self) {}
+}
+
+impl Shadow for () {
+    fn new(_bytes: usize) {}
 }
 
 impl Heap {

@@ -1,22 +1,23 @@
 //! The executor for back ends that compute in host memory.
 
+mod backend;
 mod bulk;
 mod capacity;
 mod memory;
 mod routines;
 mod scratch;
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ferrox_device_model::Target;
-use ferrox_ir::{Callee, Correlation, Gemm};
+use ferrox_ir::Callee;
 use ferrox_program::{Launch, Program, SequentialThunk, Slice, ThunkKind};
 use smallvec::SmallVec;
 
+pub use self::backend::HostBackend;
 use self::memory::Heap;
-pub use self::memory::HostSlice;
+pub use self::memory::{HostSlice, Shadow};
 use crate::device_time::DeviceType;
 use crate::executor::{Executor, Fence, Module, Requests, Stopwatch, Stream};
 use crate::memory::{Account, Bindings, Charge, Memory, Region};
@@ -24,63 +25,6 @@ use crate::{Device, Error, Result};
 
 /// Work shorter than this is not worth waking a thread for.
 const QUICK: Duration = Duration::from_micros(100);
-
-/// What the CPU back end and the simulator supply. Launches and GEMMs are done when they return, and a panic in one
-/// becomes its execution's error. One runs at a time on each device.
-pub trait HostBackend: Send + Sync + 'static {
-    /// A program's kernels, ready to launch.
-    type Kernels: Send + Sync + 'static;
-    type Shadow: Shadow;
-
-    fn load(&self, program: &Arc<Program>) -> Result<Self::Kernels>;
-
-    /// `buffers` stands for `launch.buffers`, whose number, like that of the scalars, is the kernel's.
-    fn launch(&self, kernels: &Self::Kernels, launch: &Launch, buffers: &[HostSlice<Self::Shadow>]) -> Result<()>;
-
-    /// `slices` are the left operand, the right one and the result, each large enough for `gemm`.
-    fn gemm(&self, gemm: &Gemm, slices: [HostSlice<Self::Shadow>; 3]) -> Result<()>;
-
-    /// The most memory that a GEMM or a convolution takes for itself on `threads`, if each of its `results` is a sum of
-    /// `k` terms.
-    fn matmul_scratch_bytes(&self, _results: usize, _k: usize, _threads: usize) -> usize {
-        0
-    }
-
-    /// The slices hold the types of its signature. Only called if the target lists the library.
-    fn convolution(
-        &self,
-        correlation: &Correlation,
-        _operands: &[HostSlice<Self::Shadow>],
-        _results: &[HostSlice<Self::Shadow>],
-    ) -> Result<()> {
-        Err(Error::unavailable(format!("this back end has no library for the {correlation}")))
-    }
-}
-
-/// What a back end knows about each allocation's bytes, told of all that happens to them outside its own launches and
-/// GEMMs. `()` keeps nothing.
-pub trait Shadow: Send + Sync + 'static {
-    /// For a new allocation, which is uninitialised.
-    fn new(bytes: usize) -> Self;
-
-    /// The host has written `range`.
-    fn written(&self, _range: Range<usize>) {}
-
-    /// `range` now holds what `source`, which may be `self`, has from `source_offset` on.
-    fn copied(&self, _range: Range<usize>, _source: &Self, _source_offset: usize) {}
-
-    /// The host is about to read `range`.
-    fn check_read(&self, _range: Range<usize>) -> Result<()> {
-        Ok(())
-    }
-
-    /// The allocation is uninitialised again.
-    fn discarded(&self) {}
-}
-
-impl Shadow for () {
-    fn new(_bytes: usize) {}
-}
 
 /// A device that runs programs for `target` on `backend`.
 pub fn device(backend: impl HostBackend, target: Target, ordinal: usize) -> Result<Device> {

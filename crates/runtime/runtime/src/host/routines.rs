@@ -10,7 +10,7 @@ use ferrox_host_linalg::{self as numerics, Matrix, Triangle};
 use ferrox_ir::{Callee, ElementType, Fft, FftKind, Method, SingularVectors, Solver, Transposition};
 use rayon::prelude::*;
 
-use super::{HostSlice, Shadow};
+use super::memory::{HostSlice, Shadow};
 use crate::{Error, Result};
 
 /// Fewer numbers than this take less time than waking a thread.

@@ -5,7 +5,8 @@
 use ferrox_ir::{Callee, Gemm, Method, Signature, Solver, TensorType};
 use ferrox_program::ThunkKind;
 
-use super::{HostBackend, routines};
+use super::backend::HostBackend;
+use super::routines;
 
 /// A factorisation holds its operands and results in f64, and its library's workspace is at most this many more
 /// copies of the matrix, or of a square of its shorter side.

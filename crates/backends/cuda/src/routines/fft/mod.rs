@@ -17,7 +17,7 @@ use self::api::{CUFFT_FORWARD, CUFFT_INVERSE, Functions};
 use super::Array;
 use crate::driver::log_failure;
 use crate::driver::memory::copy;
-use crate::executor::Gpu;
+use crate::gpu::Gpu;
 use crate::memory::Block;
 
 /// Each holds its tables in the card's memory.

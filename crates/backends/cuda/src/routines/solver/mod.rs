@@ -21,7 +21,7 @@ use ferrox_runtime::{Error, ErrorKind, Result};
 use super::Array;
 use crate::driver::Handle;
 use crate::driver::memory::copy;
-use crate::executor::Gpu;
+use crate::gpu::Gpu;
 use crate::memory::Block;
 
 const LOWER: cublasFillMode_t = cublasFillMode_t::CUBLAS_FILL_MODE_LOWER;

@@ -1,0 +1,91 @@
+//! A card, with everything that its programs share.
+
+use std::sync::Arc;
+
+use ferrox_device_model::Target;
+use ferrox_ir::Library;
+use ferrox_runtime::Result;
+use once_cell::sync::OnceCell;
+
+use crate::background::spawn;
+use crate::builtins::Builtins;
+use crate::collectives::Lane;
+use crate::completion::Completions;
+use crate::convolution::ConvolutionLibrary;
+use crate::driver::stream::Stream;
+use crate::driver::{self, Card, Version};
+use crate::gemm::GemmLibrary;
+use crate::kernels::KernelCache;
+use crate::memory::Allocator;
+use crate::routines::Routines;
+use crate::transfer::Transfers;
+use crate::{Context, libraries, shutdown};
+
+/// It is never dropped, so memory and events refer to it without counting.
+pub struct Gpu {
+    pub driver: Version,
+    pub target: Target,
+    /// All work and every release of memory is ordered by this one stream.
+    pub stream: Stream,
+    pub allocator: Allocator,
+    pub transfers: Transfers,
+    pub completions: Completions,
+    pub kernels: KernelCache,
+    pub gemms: GemmLibrary,
+    pub convolutions: ConvolutionLibrary,
+    pub routines: Routines,
+    pub lane: OnceCell<Lane>,
+    builtins: OnceCell<Builtins>,
+    /// Last, so that it outlives the rest if starting fails.
+    pub context: Arc<Context>,
+}
+
+impl Gpu {
+    pub fn start(ordinal: usize) -> Result<&'static Self> {
+        let driver = driver::start()?;
+        let gemm_library = libraries::find_cublas_lt(driver);
+        let routines = Routines::find(driver);
+        let libraries = routines.libraries().chain(gemm_library.is_some().then_some(Library::Gemm));
+        let convolutions = ConvolutionLibrary::find();
+        let libraries = libraries.chain(convolutions.path().map(|_| Library::Convolution));
+        let target = Card::get(ordinal)?.target(libraries.collect())?;
+        let context = Context::create(ordinal)?;
+        let _active = context.activate()?;
+        let gpu: &'static Self = Box::leak(Box::new(Self {
+            driver,
+            stream: Stream::new()?,
+            allocator: Allocator::new(context.card(), &target.name)?,
+            transfers: Transfers::default(),
+            completions: Completions::start()?,
+            kernels: KernelCache::new(&target.name, driver)?,
+            target,
+            gemms: GemmLibrary::new(gemm_library)?,
+            convolutions,
+            routines,
+            lane: OnceCell::new(),
+            builtins: OnceCell::new(),
+            context: context.clone(),
+        }));
+        shutdown::install();
+        // Each of these is slow the first time. A failure here recurs when the thing is needed.
+        spawn("ferrox-warm", || drop(gpu.warm_memory()))?;
+        spawn("ferrox-warm", || drop(gpu.builtins()))?;
+        gpu.gemms.warm(gpu)?;
+        Ok(gpu)
+    }
+
+    pub fn builtins(&self) -> Result<&Builtins> {
+        self.builtins.get_or_try_init(|| Builtins::load(self))
+    }
+
+    /// `None` until there has been a collective with another card.
+    pub fn used_lane(&self) -> Option<&Lane> {
+        self.lane.get()
+    }
+
+    fn warm_memory(&self) -> Result<()> {
+        let _active = self.context.activate()?;
+        self.allocator.warm(self)?;
+        self.transfers.warm()
+    }
+}
