@@ -15,7 +15,7 @@ use crate::{Dims, ElementType, Precision, Signature, TensorType, WindowAxis};
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Correlation {
     pub sought: Sought,
-    /// f16, bf16, f32 or f64. Sums are kept in at least f32.
+    /// f16, bf16, f32 or f64. The accumulator is at least f32.
     pub element: ElementType,
     pub precision: Precision,
     pub batch: usize,

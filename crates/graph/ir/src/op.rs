@@ -82,7 +82,7 @@ pub enum Op {
     /// whose offset is outside the target. No two lanes may touch one element.
     Update(Region),
     /// Takes `n` initial values `[segments, width]`, `n` inputs `[rows, width]`, and s32 starts and ends `[segments]`
-    /// within `0..=rows`. Folds rows `start..end` of the inputs, in order, into each segment's initial values.
+    /// within `0..=rows`. Reduces rows `start..end` of the inputs, in order, into each segment's initial values.
     SegmentedReduce(Region),
     /// Always stable.
     Sort {

@@ -51,7 +51,7 @@ pub struct Measurement {
 #[derive(Default)]
 struct Accumulator {
     state: Mutex<Totals>,
-    settled: Condvar,
+    finished: Condvar,
 }
 
 #[derive(Default)]
@@ -91,7 +91,7 @@ impl Measurement {
 
     pub fn totals(&self) -> BTreeMap<DeviceType, Duration> {
         let mut state = self.accumulator.state.lock();
-        self.accumulator.settled.wait_while(&mut state, |state| state.in_flight > 0);
+        self.accumulator.finished.wait_while(&mut state, |state| state.in_flight > 0);
         state.by_type.clone()
     }
 }
@@ -175,7 +175,7 @@ impl Drop for Interval {
     fn drop(&mut self) {
         for accumulator in &self.accumulators {
             accumulator.state.lock().in_flight -= 1;
-            accumulator.settled.notify_all();
+            accumulator.finished.notify_all();
         }
     }
 }

@@ -1,15 +1,16 @@
-//! A convolution or one of its gradients, as a few products.
+//! A convolution or one of its gradients, as a few matmuls.
 //!
 //! Places that meet the same taps form a **region**: the interior, an edge, a corner, or in the gradient of a strided
-//! layer one phase of those. Each is one product whose matrices walk the arrays, so that no window is stored and no
+//! layer one phase of those. Each is one matmul whose matrices walk the arrays, so that no window is stored and no
 //! padding is multiplied.
 
 use std::iter::once;
 
 use ferrox_ir::{Correlation, Sought, WindowAxis, row_major_strides};
 
-use super::product::{Batch, Product, TASK_WORK, in_parallel};
-use super::routines::Routines;
+use super::microkernels::Microkernels;
+use super::partition::{Batch, TASK_WORK, in_parallel};
+use super::problem::Matmul;
 use super::vector::Element;
 use super::walk::{Matrix, Walk};
 
@@ -29,9 +30,13 @@ struct Span {
 
 /// # Safety
 ///
-/// The arrays, each given as one row, are the operands and the result of the routine's signature. No one else uses
-/// the result, and the processor can run the routines.
-pub unsafe fn compute<E: Element>(correlation: &Correlation, arrays: [Matrix<E>; 3], routines: &'static Routines<E>) {
+/// The arrays, each given as one row, are the operands and the result of the correlation's signature. No one else uses
+/// the result, and the processor can run the microkernels.
+pub unsafe fn compute<E: Element>(
+    correlation: &Correlation,
+    arrays: [Matrix<E>; 3],
+    microkernels: &'static Microkernels<E>,
+) {
     let (&Correlation { sought, batch, groups, inputs, outputs, .. }, dims) = (correlation, correlation.dims());
     let (result, mut arrays) = (arrays[2], arrays);
     arrays[sought as usize..].rotate_right(1);
@@ -77,9 +82,9 @@ pub unsafe fn compute<E: Element>(correlation: &Correlation, arrays: [Matrix<E>;
                 ([OUTPUT, KERNEL, INPUT], [lhs, rhs, Matrix { columns: Walk::line(inputs, 1), ..windows }])
             }
         };
-        let product = Product { lhs, rhs, result, accumulates: sought == Sought::Kernel, routines };
+        let matmul = Matmul { lhs, rhs, result, accumulates: sought == Sought::Kernel, microkernels };
         // SAFETY: a span ties only indices that are within the arrays. Regions that run together write different places.
-        unsafe { product.compute(Batch(groups, parts.map(|array| [inputs, outputs * filter, outputs][array]))) }
+        unsafe { matmul.compute(Batch(groups, parts.map(|array| [inputs, outputs * filter, outputs][array]))) }
     };
     let regions = axes.iter().map(Vec::len).product();
     let work = dims[OUTPUT].iter().fold(strides[KERNEL][0], |work, &size| work.saturating_mul(size));

@@ -1,12 +1,13 @@
-//! Library matrix products, and convolutions as products that read their windows where they lie.
+//! GEMMs on the CPU, and convolutions as matmuls that read their windows where they lie.
 //!
-//! They take the widest vectors that the processor has. Narrow operands are widened as they are read, so no product
+//! They take the widest vectors that the processor has. 16-bit operands are widened as they are read, so no matmul
 //! copies a whole operand.
 
 mod block;
 mod convolution;
-mod product;
-mod routines;
+mod microkernels;
+mod partition;
+mod problem;
 #[cfg(test)]
 mod tests;
 mod vector;
@@ -17,9 +18,10 @@ use ferrox_runtime::host::HostSlice;
 use ferrox_runtime::{Error, Result};
 use half::{bf16, f16};
 
-pub(crate) use self::product::scratch_bytes;
-use self::product::{Batch, Product};
-use self::routines::Routines;
+use self::microkernels::{Dispatch, Microkernels};
+use self::partition::Batch;
+pub(crate) use self::partition::scratch_bytes;
+use self::problem::Matmul;
 use self::vector::Element;
 use self::walk::{Matrix, Walk};
 
@@ -35,7 +37,7 @@ pub(crate) fn multiply(gemm: &Gemm, slices: [HostSlice<()>; 3]) -> Result<()> {
     }
 }
 
-/// The slices hold the types of the routine's signature.
+/// The slices hold the types of the correlation's signature.
 pub(crate) fn convolve(correlation: &Correlation, operands: &[HostSlice<()>], results: &[HostSlice<()>]) -> Result<()> {
     let slices = [operands[0], operands[1], results[0]];
     if !are_usable(&slices, [correlation.element.bytes(); 3]) {
@@ -52,29 +54,29 @@ pub(crate) fn convolve(correlation: &Correlation, operands: &[HostSlice<()>], re
     Ok(())
 }
 
-fn fastest<E: Element>() -> &'static Routines<E> {
-    E::routines().next().expect("some routines run on any processor")
+fn fastest<E: Dispatch>() -> &'static Microkernels<E> {
+    E::microkernels().next().expect("some microkernels run on any processor")
 }
 
-fn multiply_with<E: Element, R: Element<Sum = E::Sum>>(
+fn multiply_with<E: Element, R: Element<Accumulator = E::Accumulator>>(
     gemm: &Gemm,
     slices @ [lhs, rhs, result]: [HostSlice<()>; 3],
-    routines: &'static Routines<E>,
+    microkernels: &'static Microkernels<E>,
 ) -> Result<()> {
     if !are_usable(&slices, [size_of::<E>(), size_of::<E>(), size_of::<R>()]) {
         return Err(Error::invalid_argument(format!("gemm {gemm}: the arrays are misaligned, or overlap")));
     }
     let Gemm { batch, m, n, k, .. } = *gemm;
-    let product = Product::<E, R> {
+    let matmul = Matmul::<E, R> {
         lhs: if gemm.transpose_lhs { dense(lhs, k, m).transposed() } else { dense(lhs, m, k) },
         rhs: if gemm.transpose_rhs { dense(rhs, n, k).transposed() } else { dense(rhs, k, n) },
         result: dense(result, m, n),
         accumulates: false,
-        routines,
+        microkernels,
     };
     // SAFETY: the runtime passes slices that are valid, and large enough for `gemm`, which is not empty. They are
-    // aligned, the result is apart, and only routines that the processor can run are ever handed out.
-    unsafe { product.compute(Batch(batch, [m * k, k * n, m * n])) };
+    // aligned, the result is apart, and only microkernels that the processor can run are ever handed out.
+    unsafe { matmul.compute(Batch(batch, [m * k, k * n, m * n])) };
     Ok(())
 }
 

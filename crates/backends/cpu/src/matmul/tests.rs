@@ -1,4 +1,4 @@
-//! Every set of routines that this processor can run, against plain sums. The operands are small whole numbers.
+//! Every set of microkernels that this processor can run, against plain loops. The operands are small whole numbers.
 
 use ferrox_ir::{Correlation, ElementType, Gemm, PadAxis, Precision, Sought, WindowAxis};
 use ferrox_runtime::host::HostSlice;
@@ -8,6 +8,7 @@ use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
+use super::microkernels::Dispatch;
 use super::vector::Element;
 
 fn slice<E>(elements: &mut [E]) -> HostSlice<'static, ()> {
@@ -18,24 +19,28 @@ fn integers(rng: &mut SmallRng, count: usize) -> Vec<f32> {
     (0..count).map(|_| rng.random_range(-7i8..8).into()).collect()
 }
 
-fn narrowed<E: Element<Sum: From<f32>>>(numbers: &[f32]) -> Vec<E> {
+fn narrowed<E: Element<Accumulator: From<f32>>>(numbers: &[f32]) -> Vec<E> {
     let mut elements = vec![E::default(); numbers.len()];
     E::narrow(&numbers.iter().map(|&number| number.into()).collect_vec(), &mut elements);
     elements
 }
 
-fn check<E: Element<Sum: From<f32>>, R: Element<Sum = E::Sum> + PartialEq>(gemm: &Gemm, arrays: &[Vec<f32>; 3]) {
+fn check<E: Dispatch<Accumulator: From<f32>>, R: Element<Accumulator = E::Accumulator> + PartialEq>(
+    gemm: &Gemm,
+    arrays: &[Vec<f32>; 3],
+) {
     let [mut lhs, mut rhs] = [&arrays[0], &arrays[1]].map(|numbers| narrowed::<E>(numbers));
     let expected = narrowed::<R>(&arrays[2]);
-    for routines in E::routines() {
+    for microkernels in E::microkernels() {
         let mut result = narrowed::<R>(&vec![f32::NAN; expected.len()]);
-        super::multiply_with::<E, R>(gemm, [slice(&mut lhs), slice(&mut rhs), slice(&mut result)], routines).unwrap();
-        assert!(result == expected, "{gemm} of {} in {} lanes", std::any::type_name::<(E, R)>(), routines.lanes);
+        super::multiply_with::<E, R>(gemm, [slice(&mut lhs), slice(&mut rhs), slice(&mut result)], microkernels)
+            .unwrap();
+        assert!(result == expected, "{gemm} of {} in {} lanes", std::any::type_name::<(E, R)>(), microkernels.lanes);
     }
 }
 
 #[test]
-fn products_of_any_shape() {
+fn matmuls_of_any_shape() {
     let mut rng = SmallRng::seed_from_u64(5);
     let small = (0..40).map(|_| [2, 1, 1, 1].map(|batch| if batch > 1 { 2 } else { rng.random_range(1..50) }));
     let large = [
@@ -75,7 +80,7 @@ fn correlation(
     Correlation { sought, element, precision, batch, groups, inputs, outputs, sizes, window }
 }
 
-/// Each of the three arrays, as the routine computes it from the other two.
+/// Each of the three arrays, as `convolve` computes it from the other two.
 fn convolved(correlation: &Correlation, arrays: &[Vec<f32>; 3]) -> [Vec<f32>; 3] {
     [Sought::Input, Sought::Kernel, Sought::Output].map(|sought| {
         let mut operands = arrays.to_vec();

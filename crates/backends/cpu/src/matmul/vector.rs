@@ -1,29 +1,27 @@
-//! The few vector operations that products need, for each family of processors.
+//! The few vector operations that matmuls need, for each family of processors.
 
 use std::ops::{Add, Mul};
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::routines::Routines;
-
 /// A float in memory.
 pub trait Element: Copy + Default + Send + Sync + 'static {
-    /// The type in which its products are summed.
-    type Sum: Element<Sum = Self::Sum> + Add<Output = Self::Sum> + Mul<Output = Self::Sum>;
-    const IS_SUM: bool = size_of::<Self>() == size_of::<Self::Sum>();
+    /// The type in which a matmul of these accumulates.
+    type Accumulator: Element<Accumulator = Self::Accumulator>
+        + Add<Output = Self::Accumulator>
+        + Mul<Output = Self::Accumulator>;
+    const IS_ACCUMULATOR: bool = size_of::<Self>() == size_of::<Self::Accumulator>();
 
-    fn widen(self) -> Self::Sum;
-    fn narrow(sums: &[Self::Sum], elements: &mut [Self]);
-    /// Those that this processor can run, from the fastest.
-    fn routines() -> impl Iterator<Item = &'static Routines<Self>>;
+    fn widen(self) -> Self::Accumulator;
+    fn narrow(accumulators: &[Self::Accumulator], elements: &mut [Self]);
 }
 
 /// # Safety
 ///
 /// Its methods may be called only within `enabled`, and that only on a processor that has the instructions.
 pub trait Vector: Copy {
-    type Lane: Element<Sum = Self::Lane>;
+    type Lane: Element<Accumulator = Self::Lane>;
     const LANES: usize = size_of::<Self>() / size_of::<Self::Lane>();
     const REGISTERS: usize;
 
@@ -42,37 +40,26 @@ pub trait Load<E>: Vector {
 }
 
 macro_rules! element {
-    ($element:ty, $sum:ty, $narrow:ident, $avx512:ident, $avx2:ident) => {
+    ($element:ty, $accumulator:ty, $narrow:ident) => {
         impl Element for $element {
-            type Sum = $sum;
+            type Accumulator = $accumulator;
 
             #[inline(always)]
-            fn widen(self) -> $sum {
+            fn widen(self) -> $accumulator {
                 self.into()
             }
 
-            fn narrow(sums: &[$sum], elements: &mut [Self]) {
-                elements.$narrow(sums)
-            }
-
-            fn routines() -> impl Iterator<Item = &'static Routines<Self>> {
-                #[cfg(target_arch = "x86_64")]
-                let wide = [
-                    x86::has_avx512().then_some(&const { Routines::new::<std::arch::x86_64::$avx512>() }),
-                    x86::has_avx2().then_some(&const { Routines::new::<std::arch::x86_64::$avx2>() }),
-                ];
-                #[cfg(not(target_arch = "x86_64"))]
-                let wide = [None];
-                wide.into_iter().flatten().chain([&const { Routines::new::<[$sum; 16 / size_of::<$sum>()]>() }])
+            fn narrow(accumulators: &[$accumulator], elements: &mut [Self]) {
+                elements.$narrow(accumulators)
             }
         }
     };
 }
 
-element!(f64, f64, copy_from_slice, __m512d, __m256d);
-element!(f32, f32, copy_from_slice, __m512, __m256);
-element!(bf16, f32, convert_from_f32_slice, __m512, __m256);
-element!(f16, f32, convert_from_f32_slice, __m512, __m256);
+element!(f64, f64, copy_from_slice);
+element!(f32, f32, copy_from_slice);
+element!(bf16, f32, convert_from_f32_slice);
+element!(f16, f32, convert_from_f32_slice);
 
 /// Arrays of 128 bits, which the Rust compiler keeps in the vectors that every processor has: NEON's, or SSE2's.
 macro_rules! baseline {
@@ -110,7 +97,7 @@ macro_rules! baseline {
             }
         }
 
-        impl<E: Element<Sum = $lane>> Load<E> for [$lane; $lanes] {
+        impl<E: Element<Accumulator = $lane>> Load<E> for [$lane; $lanes] {
             #[inline(always)]
             unsafe fn load(source: *const E) -> Self {
                 // SAFETY: the caller has an element for each lane there.
@@ -124,7 +111,7 @@ baseline!(f32, 4);
 baseline!(f64, 2);
 
 #[cfg(target_arch = "x86_64")]
-mod x86 {
+pub mod x86 {
     use std::arch::x86_64::*;
 
     use super::{Load, Vector, bf16, f16};

@@ -85,7 +85,7 @@ fn gemm([batch, m, n, k]: [usize; 4], transposed: [bool; 2], operands: ElementTy
 
 /// The operands are small integers, whose sums f32 holds exactly and 16 bits do not.
 #[test]
-fn products_are_exact() {
+fn gemms_are_exact() {
     let (devices, mut rng) = (devices(), SmallRng::seed_from_u64(3));
     let types = [(F32, F32), (F64, F64), (Bf16, Bf16), (Bf16, F32), (F16, F16), (F16, F32)];
     let shapes = [[1, 1, 1, 1], [3, 5, 7, 2], [2, 1, 9, 33], [2, 9, 1, 33], [2, 17, 35, 300]];
@@ -113,7 +113,7 @@ fn products_are_exact() {
 }
 
 #[test]
-fn products_do_not_depend_on_the_number_of_threads() {
+fn gemms_do_not_depend_on_the_number_of_threads() {
     let mut rng = SmallRng::seed_from_u64(4);
     let pools = [1, 2, 5].map(|threads| rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap());
     let shapes = [[1, 130, 150, 1100], [3, 70, 90, 600], [40, 30, 50, 70], [1, 1, 2000, 600], [1, 20, 30, 9000]];

@@ -8,7 +8,7 @@ use ferrox_ir::ElementType;
 use ferrox_program::CompiledKernel;
 use ferrox_runtime::ErrorKind;
 
-use crate::gemms::{on_card, operands, product, shape};
+use crate::gemms::{gemm_thunk, on_card, operands, shape};
 use crate::programs::*;
 
 /// Runs the calling test again in a new process, which calls `test` and must exit cleanly.
@@ -65,7 +65,7 @@ fn the_process_may_end_with_work_in_flight() {
     in_own_process(|| {
         let gemm = shape([1, 512, 512, 512], ElementType::F32);
         let mut plan = Plan::new();
-        let step = product(&mut plan, gemm);
+        let step = gemm_thunk(&mut plan, gemm);
         let (program, arguments) = (plan.load([repeat(10_000, [step])]), operands(&gemm, 0).each_ref().map(on_card));
         run(&program, arguments.clone())[0].ready().wait().unwrap();
         (0..4).for_each(|_| run(&program, arguments.clone())[0].ready().on_ready(drop));

@@ -1,4 +1,4 @@
-//! Library products.
+//! GEMMs.
 
 use std::time::{Duration, Instant};
 
@@ -21,7 +21,7 @@ pub fn types(&Gemm { batch, m, n, k, operands, result, .. }: &Gemm) -> [TensorTy
         .map(|(element, size)| TensorType::new(element, &[batch * size]))
 }
 
-pub fn product(plan: &mut Plan, gemm: Gemm) -> Thunk {
+pub fn gemm_thunk(plan: &mut Plan, gemm: Gemm) -> Thunk {
     let [lhs, rhs, result] = types(&gemm);
     let [lhs, rhs]: [Slice; 2] = [lhs, rhs].map(|ty| plan.parameter(ty, false));
     thunk(ThunkKind::Call { callee: Callee::Gemm(gemm), operands: vec![lhs, rhs], results: vec![plan.result(result)] })
@@ -41,7 +41,7 @@ pub fn on_card(literal: &Literal) -> Buffer {
     device().upload(literal.ty().clone(), literal.bytes()).unwrap()
 }
 
-fn assert_product(gemm: &Gemm, [lhs, rhs]: &[Literal; 2], result: &Buffer) {
+fn assert_result(gemm: &Gemm, [lhs, rhs]: &[Literal; 2], result: &Buffer) {
     let &Gemm { m, n, k, .. } = gemm;
     let result = Literal::new(result.ty().clone(), result.to_vec().unwrap());
     let count = result.ty().count();
@@ -67,12 +67,12 @@ fn products_are_right_in_every_layout_and_type_as_their_memory_moves() {
             let gemm =
                 Gemm { transpose_lhs: layout & 1 != 0, transpose_rhs: layout & 2 != 0, result, ..shape(size, operand) };
             let mut plan = Plan::new();
-            let step = product(&mut plan, gemm);
+            let step = gemm_thunk(&mut plan, gemm);
             let program = plan.load([repeat(3, [step])]);
             let literals = [0, 1, 2].map(|seed| operands(&gemm, seed));
             let arguments = literals.each_ref().map(|pair| pair.each_ref().map(on_card));
             let results = arguments.clone().map(|arguments| run(&program, arguments));
-            literals.iter().zip(&results).for_each(|(pair, results)| assert_product(&gemm, pair, &results[0]));
+            literals.iter().zip(&results).for_each(|(pair, results)| assert_result(&gemm, pair, &results[0]));
         }
     }
 }
@@ -85,7 +85,7 @@ fn the_highest_precision_keeps_every_bit_of_f32() {
     let identity = Literal::from_f64(ty.clone(), (0..128 * 128).map(|index| f64::from(index % 129 == 0)));
     let thirds = Literal::from_f64(ty, (0..128 * 128).map(|index| f64::from(index) / 3.0));
     let mut plan = Plan::new();
-    let step = product(&mut plan, gemm);
+    let step = gemm_thunk(&mut plan, gemm);
     assert_eq!(run(&plan.load([step]), [on_card(&thirds), on_card(&identity)])[0].to_vec().unwrap(), thirds.bytes());
 }
 
@@ -96,7 +96,7 @@ fn products_run_inside_loops_and_are_traced() {
         for in_while in [false, true] {
             let mut plan = Plan::new();
             let counter = plan.parameter(integers(1), true);
-            let steps = repeat(150, [product(&mut plan, gemm)]);
+            let steps = repeat(150, [gemm_thunk(&mut plan, gemm)]);
             let root = if in_while { count_up(&mut plan, counter, 2, [steps]) } else { steps };
             let (program, device) = (plan.load([root]), device());
             let mut kept = Vec::new();
@@ -105,7 +105,7 @@ fn products_run_inside_loops_and_are_traced() {
                 let pair = operands(&gemm, seed);
                 let arguments = [upload(&[0]), on_card(&pair[0]), on_card(&pair[1])];
                 let results = run(&program, arguments.clone());
-                assert_product(&gemm, &pair, &results[1]);
+                assert_result(&gemm, &pair, &results[1]);
                 kept.push((arguments, results));
             }
             let calls = device.api_trace().extract();
@@ -119,7 +119,7 @@ fn products_run_inside_loops_and_are_traced() {
 fn device_time_counts_work_in_flight_and_no_sleep() {
     let gemm = shape([1, 2048, 2048, 2048], F32);
     let mut plan = Plan::new();
-    let step = product(&mut plan, gemm);
+    let step = gemm_thunk(&mut plan, gemm);
     let (program, arguments) = (plan.load([repeat(50, [step])]), operands(&gemm, 0).each_ref().map(on_card));
     let (measurement, pause, start) = (Measurement::new(), Duration::from_millis(50), Instant::now());
     let scope = measurement.key().enter();

@@ -87,7 +87,7 @@ impl Lowering<'_> {
             in_flight: InFlight::default(),
             thunks,
         };
-        graph.parameters().iter().zip(arguments).for_each(|(&parameter, &buffer)| region.settle(parameter, buffer));
+        graph.parameters().iter().zip(arguments).for_each(|(&parameter, &buffer)| region.assign(parameter, buffer));
         for (id, node) in graph.nodes().filter(|(_, node)| !matches!(node.op, Op::Parameter(..))) {
             region.node(id, node)?;
         }
@@ -121,7 +121,7 @@ impl Region<'_, '_> {
             _ => return Err(CompileError::Unsupported(format!("{} is not supported", self.graph.describe(id)))),
         };
         operands.iter().for_each(|operand| *self.pending.entry(*operand).or_default() -= 1);
-        node.results().zip(results).for_each(|(result, buffer)| self.settle(result, buffer));
+        node.results().zip(results).for_each(|(result, buffer)| self.assign(result, buffer));
         Ok(())
     }
 
@@ -157,7 +157,7 @@ impl Region<'_, '_> {
         is_writable && self.read.get(&buffer) == Some(&1) && self.pending[&buffer] == 1 && self.claimed.insert(buffer)
     }
 
-    fn settle(&mut self, value: Value, buffer: BufferId) {
+    fn assign(&mut self, value: Value, buffer: BufferId) {
         self.homes[value] = Some(buffer);
         *self.pending.entry(buffer).or_default() += self.uses[value];
     }

@@ -1,21 +1,32 @@
-//! Pads the matrices of a large product until their rows are whole vectors, as with a vocabulary of 50,257.
+//! Pads the matrices of a large GEMM until each row is a whole number of 16-byte vectors.
 //!
-//! The library's fastest kernels need that. The padding and the slicing usually fuse with their neighbours.
+//! cuBLASLt's fastest kernels need that alignment, which a vocabulary of 50,257 tokens lacks. The padding is zeros, so
+//! it adds nothing to a sum, and the pads and slices usually fuse with their neighbours.
+//!
+//! ```text
+//! before:  y: bf16[1,4096,50257] = gemm x, w
+//! after:   p: bf16[1,768,50264]  = pad w
+//!          q: bf16[1,4096,50264] = gemm x, p
+//!          y: bf16[1,4096,50257] = slice q
+//! ```
 
 use ferrox_device_model::Target;
 use ferrox_ir::{Builder, ElementType, Gemm, Graph, Literal, Op, PadAxis, Precision, Value, rewrite_graph};
 use ferrox_kernel_ir::VECTOR_BYTES;
 use smallvec::smallvec;
 
-/// A smaller product would not win back the launches of its copies.
+/// A smaller GEMM would not win back the launches of its copies.
 const LEAST_MULTIPLICATIONS: f64 = 2e9;
+/// How many multiplications must run faster to pay for copying one byte, on an H200.
+const MULTIPLICATIONS_PER_BYTE_16_BIT: f64 = 45.0;
+const MULTIPLICATIONS_PER_BYTE_TF32: f64 = 50.0;
 
 pub fn run(graph: &Graph, target: &Target) -> Graph {
     if !target.has_tensor_cores() || !graph.any_node(&|_, node| node.op.gemm().is_some()) {
         return graph.clone();
     }
     rewrite_graph(graph, |b, node, operands| match aligned(b, &node.op, operands) {
-        Some(product) => smallvec![product],
+        Some(result) => smallvec![result],
         None => b.push(node.op.with_bodies(|body| run(body, target)), operands),
     })
 }
@@ -23,10 +34,9 @@ pub fn run(graph: &Graph, target: &Target) -> Graph {
 fn aligned(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {
     let gemm = *op.gemm()?;
     let Gemm { batch, m, n, k, transpose_lhs, transpose_rhs, operands: element, result, precision } = gemm;
-    // Multiplications whose speeding up pays for copying a byte, on an H200.
     let worth_a_byte = match element {
-        ElementType::Bf16 | ElementType::F16 => 45.0,
-        ElementType::F32 if precision == Precision::Default => 50.0,
+        ElementType::Bf16 | ElementType::F16 => MULTIPLICATIONS_PER_BYTE_16_BIT,
+        ElementType::F32 if precision == Precision::Default => MULTIPLICATIONS_PER_BYTE_TF32,
         _ => return None,
     };
     // Which of m, n and k run along the rows and columns of each matrix.
@@ -55,6 +65,6 @@ fn aligned(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {
         }
     });
     let [m, n, k] = padded;
-    let product = b.op(Gemm { m, n, k, ..gemm }.into(), &matrices);
-    Some((0..2).fold(product, |product, axis| b.slice_axis(product, 1 + axis, 0, sizes[axis])))
+    let output = b.op(Gemm { m, n, k, ..gemm }.into(), &matrices);
+    Some((0..2).fold(output, |output, axis| b.slice_axis(output, 1 + axis, 0, sizes[axis])))
 }

@@ -1,7 +1,16 @@
-//! Lets a library read a contiguous part of an array where it lies.
+//! Lets a library call read a contiguous slice of an array in place, which saves the kernel that would copy it.
 //!
-//! A library's addresses are fixed when it is called, so a loop that gives it a slice of a scanned input, as a scan
-//! over layers does, is later written out in full.
+//! The slice becomes an [`Op::Part`], which the buffer plan turns into an offset into the whole array:
+//!
+//! ```text
+//! before:  s: f32[1,512,512] = slice w [2:3, 0:512, 0:512]
+//!          y = gemm x, s
+//! after:   s: f32[1,512,512] = part w offset=2097152 step=0
+//!          y = gemm x, s
+//! ```
+//!
+//! In a scan over layers, the slice moves with each iteration, by the part's `step`. A call's addresses are fixed in
+//! its thunk, so the `unroll` pass later unrolls such a loop completely.
 
 use ferrox_fusion::{is_fusible, strip_reshapes};
 use ferrox_ir::{Graph, Op, Part, Value, Values, rewrite_graph, row_major_strides};
@@ -9,7 +18,7 @@ use ferrox_program::ALIGNMENT;
 
 use super::scans::form::Scan;
 
-/// The length, in steps and in ops, up to which a loop may be written out. Its steps share their kernels.
+/// The length, in steps and in ops, up to which a loop may be unrolled completely. Its steps share their kernels.
 const MOST_STEPS: usize = 128;
 const MOST_NODES: usize = 1 << 16;
 

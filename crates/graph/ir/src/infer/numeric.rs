@@ -1,4 +1,4 @@
-//! Typing of products, transforms and factorisations.
+//! Typing of matmuls, convolutions, transforms and factorisations.
 
 use smallvec::smallvec;
 

@@ -53,7 +53,7 @@ pub(super) fn results(op: &Op, operands: &[&TensorType]) -> Rule<Types> {
             let (initial, inputs) = arrays.split_at(arrays.len() / 2);
             check_combiner(body, initial, inputs)?;
             let (&[segments, width], &[_, input_width]) = (&initial[0].dims[..], &inputs[0].dims[..]) else {
-                return Err("it folds matrices".into());
+                return Err("it reduces matrices".into());
             };
             let bounds = TensorType::new(ElementType::I32, &[segments]);
             ensure!(width == input_width && **starts == bounds && **ends == bounds, "the shapes do not match");

@@ -8,15 +8,15 @@ use half::{bf16, f16};
 
 use crate::{Error, Result};
 
-/// Folds `pieces` in their order, so that every device gets the same bits. 16-bit floats are rounded once, from f32.
+/// Combines `pieces` in their order, so that every device gets the same bits. 16-bit floats are rounded once, from f32.
 pub(super) fn reduce(op: BinaryOp, element: ElementType, pieces: &[&[u8]]) -> Result<Vec<u8>> {
     macro_rules! integers {
         ($ty:ty) => {
             match op {
-                BinaryOp::Add => Some(fold(pieces, identity, <$ty>::wrapping_add, identity)),
-                BinaryOp::Mul => Some(fold(pieces, identity, <$ty>::wrapping_mul, identity)),
-                BinaryOp::Min => Some(fold(pieces, identity, <$ty>::min, identity)),
-                BinaryOp::Max => Some(fold(pieces, identity, <$ty>::max, identity)),
+                BinaryOp::Add => Some(combine(pieces, identity, <$ty>::wrapping_add, identity)),
+                BinaryOp::Mul => Some(combine(pieces, identity, <$ty>::wrapping_mul, identity)),
+                BinaryOp::Min => Some(combine(pieces, identity, <$ty>::min, identity)),
+                BinaryOp::Max => Some(combine(pieces, identity, <$ty>::max, identity)),
                 _ => None,
             }
         };
@@ -24,8 +24,8 @@ pub(super) fn reduce(op: BinaryOp, element: ElementType, pieces: &[&[u8]]) -> Re
     macro_rules! floats {
         ($widen:expr, $narrow:expr) => {
             match op {
-                BinaryOp::Add => Some(fold(pieces, $widen, |total, next| total + next, $narrow)),
-                BinaryOp::Mul => Some(fold(pieces, $widen, |total, next| total * next, $narrow)),
+                BinaryOp::Add => Some(combine(pieces, $widen, |total, next| total + next, $narrow)),
+                BinaryOp::Mul => Some(combine(pieces, $widen, |total, next| total * next, $narrow)),
                 _ => None,
             }
         };
@@ -46,7 +46,7 @@ pub(super) fn reduce(op: BinaryOp, element: ElementType, pieces: &[&[u8]]) -> Re
     reduced.ok_or_else(|| Error::internal(format!("no collective reduces {element} by {op:?}")))
 }
 
-fn fold<T: Pod, Wide: Copy>(
+fn combine<T: Pod, Wide: Copy>(
     pieces: &[&[u8]],
     widen: impl Fn(T) -> Wide,
     combine: impl Fn(Wide, Wide) -> Wide,

@@ -1,9 +1,38 @@
-//! Whether a product goes to the library, to a generated kernel or to a reduction, by its sizes and types.
+//! Whether a matmul goes to the library, to a generated kernel or to a reduction, by its sizes and types.
 
 use ferrox_device_model::Target;
 use ferrox_ir::{Builder, Dot, ElementType, Library, Precision};
 
 use super::{Factor, accumulator};
+
+// Work is counted in multiply-adds.
+
+/// With less work in each matrix of the batch, a matmul is a reduction on any device.
+const LEAST_MATMUL_WORK: usize = 1 << 12;
+/// On a GPU, the work of the whole batch from which tensor cores, and above which the library, replace a reduction.
+const LEAST_TENSOR_CORE_WORK: usize = 1 << 16;
+const LEAST_LIBRARY_WORK: usize = 1 << 21;
+/// The work, times the bytes of an element, that fits in the time that the library spends on starting and ending.
+const MOST_GENERATED_WORK_BYTES: usize = 1 << 30;
+/// An M or N up to this is treated as a matrix times a vector, which never goes to a GPU's library.
+const VECTOR_SIDE: usize = 2;
+/// On a GPU, a K up to this stays a reduction.
+const SHORT_K: usize = 8;
+/// With an M or N up to this, a matmul only streams its other operand. With up to twice as many, the small operand
+/// must stay in the cache, so K or the long side must be at most `CACHED_LENGTH`.
+const SKINNY_SIDE: usize = 16;
+const CACHED_LENGTH: usize = 512;
+
+/// The tile that a split of K assumes for each block, along the shorter and the longer side of the result.
+const TILE: [usize; 2] = [32, 64];
+/// A split of K aims for this many blocks on each processor.
+const BLOCKS_PER_PROCESSOR: usize = 2;
+/// Up to here a block's own warps share out K in less time than the second kernel of a split takes.
+const MOST_UNSPLIT_K_BYTES: usize = 6 << 10;
+const LEAST_PIECE_BYTES: usize = 1 << 10;
+const FEWEST_PIECES: usize = 3;
+/// A split prefers pieces whose length is a multiple of this, and which need no padding.
+const PREFERRED_PIECE_MULTIPLE: usize = 32;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {
@@ -11,7 +40,7 @@ pub enum Form {
     Generated,
 }
 
-/// A product as the choice of its form sees it.
+/// A matmul as the choice of its form sees it.
 pub(super) struct Shape {
     batch: usize,
     m: usize,
@@ -40,47 +69,43 @@ impl Shape {
         Self { batch, m, n, k, element, result: dot.result, precision: dot.precision }
     }
 
-    /// How many pieces the depth should be cut into, so that a product with few results fills the device.
+    /// How many pieces to split the K dimension into, so that a matmul with few results fills the device.
     pub fn pieces(&self, target: &Target) -> usize {
-        /// Up to here a block's own warps share out the depth in less time than a second kernel takes.
-        const DEEPEST_BYTES: usize = 6 << 10;
-        const SHALLOWEST_BYTES: usize = 1 << 10;
-        let tiles = self.batch * self.m.min(self.n).div_ceil(32) * self.m.max(self.n).div_ceil(64);
+        let tiles = self.batch * self.m.min(self.n).div_ceil(TILE[0]) * self.m.max(self.n).div_ceil(TILE[1]);
         let bytes = self.k * self.element.bytes();
-        let wanted = (2 * target.processors / tiles).min(bytes / SHALLOWEST_BYTES);
-        if bytes <= DEEPEST_BYTES || wanted < 3 {
+        let wanted = (BLOCKS_PER_PROCESSOR * target.processors / tiles).min(bytes / LEAST_PIECE_BYTES);
+        if bytes <= MOST_UNSPLIT_K_BYTES || wanted < FEWEST_PIECES {
             return 1;
         }
-        let fitting = (wanted.div_ceil(2)..=wanted).rev().find(|&pieces| self.k.is_multiple_of(32 * pieces));
+        let fitting = (wanted.div_ceil(2)..=wanted)
+            .rev()
+            .find(|&pieces| self.k.is_multiple_of(PREFERRED_PIECE_MULTIPLE * pieces));
         fitting.unwrap_or(wanted)
     }
 }
 
 /// `None` for a reduction.
 pub fn choose(shape: &Shape, prefers_library: bool, target: &Target) -> Option<Form> {
-    /// Multiply-adds, times the bytes of an element, in the time that the library spends on starting and ending.
-    const MOST_GENERATED: usize = 1 << 30;
     let &Shape { batch, m, n, k, element, .. } = shape;
     let each = m.saturating_mul(n).saturating_mul(k);
-    if !element.is_float() || !shape.result.is_float() || each < 1 << 12 {
+    if !element.is_float() || !shape.result.is_float() || each < LEAST_MATMUL_WORK {
         return None;
     }
     let has_library = target.libraries.contains(Library::Gemm) && batch.max(m).max(n).max(k) <= i32::MAX as usize;
     if !target.is_gpu() {
         return (has_library && m.max(n) > 1 && k > 1).then_some(Form::Library);
     }
-    // A reduction streams a matrix against a vector as fast as anything, and ends small products within the time of a
+    // A reduction streams a matrix against a vector as fast as anything, and ends small matmuls within the time of a
     // launch. It also keeps all the bits of an f32, which tensor cores do not.
     let (all, is_narrow) = (each.saturating_mul(batch), element.bytes() == 2);
-    let suits_library = m.min(n) > 2 && k > 8 && all > 1 << 21;
+    let suits_library = m.min(n) > VECTOR_SIDE && k > SHORT_K && all > LEAST_LIBRARY_WORK;
     let suits_tensor_cores = match element {
         _ if !target.has_tensor_cores() => false,
         ElementType::F32 => suits_library && shape.precision == Precision::Default,
-        _ => is_narrow && k > 8 && all >= 1 << 16,
+        _ => is_narrow && k > SHORT_K && all >= LEAST_TENSOR_CORE_WORK,
     };
-    // With few lines on one side, a product only streams the other. With more, the short side must stay in the cache.
-    let is_skinny = m.min(n) <= 16 || (m.min(n) <= 32 && k.min(m.max(n)) <= 512);
-    let is_small = is_skinny || all.saturating_mul(element.bytes()) <= MOST_GENERATED;
+    let is_skinny = m.min(n) <= SKINNY_SIDE || (m.min(n) <= 2 * SKINNY_SIDE && k.min(m.max(n)) <= CACHED_LENGTH);
+    let is_small = is_skinny || all.saturating_mul(element.bytes()) <= MOST_GENERATED_WORK_BYTES;
     match suits_library && has_library {
         true if prefers_library || !suits_tensor_cores || !is_small => Some(Form::Library),
         _ => suits_tensor_cores.then_some(Form::Generated),

@@ -1,8 +1,18 @@
-//! Gives each product the form in which it is computed.
+//! Chooses how each `dot` is computed, since no one way is fastest at every size. [`form::choose`] has the rules.
 //!
-//! A large one goes to the GEMM library, in the layout that moves the least data. A small or skinny one stays a dot of
-//! batched matrices, for a generated kernel on the tensor cores, and the least become reductions. Those two kinds fuse
-//! with their neighbours.
+//! - A large matmul becomes a call to the GEMM library, in the layout that moves the least data.
+//! - A small or skinny one stays a `dot`, of `[batch, m, k]` by `[batch, k, n]`, for a kernel that is generated for
+//!   the tensor cores. If it has few results and a long K dimension, K is split and the partial results are summed.
+//! - The smallest, and those of integers, become a multiplication and a reduction.
+//!
+//! The last two fuse with their neighbours. For example, a transposed operand costs a GEMM nothing:
+//!
+//! ```text
+//! before:  t: f32[4096,2048]   = transpose w
+//!          y: f32[1024,2048]   = dot x, t
+//! after:   g: f32[1,1024,2048] = gemm (reshape x), (reshape w) nt
+//!          y: f32[1024,2048]   = reshape g
+//! ```
 
 mod form;
 
@@ -17,7 +27,10 @@ use smallvec::smallvec;
 
 use self::form::{Form, Shape};
 
-/// An operand as it lies in memory: a transpose in front of it is folded into the lists of axes.
+/// The length of each piece of a split K dimension is a multiple of this.
+const PIECE_MULTIPLE: usize = 8;
+
+/// An operand as it lies in memory: a transpose in front of it is absorbed into the lists of axes.
 struct Factor {
     value: Value,
     batch: Dims,
@@ -27,14 +40,14 @@ struct Factor {
 }
 
 pub fn run(graph: &Graph, target: &Target) -> Graph {
-    // A program of one product has nothing to fuse, and the library needs no assembly for a new shape.
+    // A program of one matmul has nothing to fuse, and the library needs no assembly for a new shape.
     let is_work = |op: &Op| !matches!(op, Op::Parameter(..)) && !op.is_view();
     let work = graph.nodes().map(|(_, node)| &node.op).filter(|op| is_work(op)).exactly_one();
     let prefers_library = matches!(work, Ok(Op::Dot(_)));
     rewrite(graph, &|shape| form::choose(shape, prefers_library, target), target)
 }
 
-/// For a kernel that runs a whole loop, and so can hold neither a library call nor tiles.
+/// For a kernel that runs a whole loop, and so can hold neither a library call nor tensor-core tiles.
 pub fn as_reductions(graph: &Graph, target: &Target) -> Graph {
     rewrite(graph, &|_| None, target)
 }
@@ -144,10 +157,10 @@ fn as_matrices(
         let arranged = b.transpose(converted, &groups.iter().flatten().copied().collect::<Dims>());
         b.reshape(arranged, &sizes)
     });
-    let product = multiply(b, matrices, [!contracts_minor[0], contracts_minor[1]]);
-    let product = b.reshape(product, &dims);
+    let output = multiply(b, matrices, [!contracts_minor[0], contracts_minor[1]]);
+    let output = b.reshape(output, &dims);
     let axes = batch_order.iter().chain(result_axes.iter().flatten()).copied().collect::<Dims>();
-    b.transpose(product, &inverse_permutation(&axes))
+    b.transpose(output, &inverse_permutation(&axes))
 }
 
 fn library(b: &mut Builder, matrices: [Value; 2], transposed: [bool; 2], dot: &Dot) -> Value {
@@ -156,23 +169,23 @@ fn library(b: &mut Builder, matrices: [Value; 2], transposed: [bool; 2], dot: &D
     b.op(Gemm::of(matrices.map(|matrix| b.ty(matrix)), transposed, dot.precision, result).into(), &matrices)
 }
 
-/// A dot of `[batch, m, k]` by `[batch, k, n]` into f32, with the depth in `pieces` that are then summed.
+/// A dot of `[batch, m, k]` by `[batch, k, n]` into f32, with K split into `pieces` whose results are then summed.
 fn generated(b: &mut Builder, matrices: [Value; 2], transposed: [bool; 2], pieces: usize) -> Value {
     let batch = b.ty(matrices[0]).dims[0];
     let [lhs, rhs] = [0, 1].map(|side| {
-        let depth_axis = if transposed[side] { 1 + side } else { 2 - side };
+        let k_axis = if transposed[side] { 1 + side } else { 2 - side };
         let (dims, mut matrix) = (b.dims(matrices[side]), matrices[side]);
-        let (depth, lines) = (dims[depth_axis], dims[3 - depth_axis]);
-        let length = if pieces == 1 { depth } else { depth.div_ceil(pieces).next_multiple_of(8) };
-        if pieces * length > depth {
+        let (k, free) = (dims[k_axis], dims[3 - k_axis]);
+        let length = if pieces == 1 { k } else { k.div_ceil(pieces).next_multiple_of(PIECE_MULTIPLE) };
+        if pieces * length > k {
             let zero = b.constant(Literal::scalar(b.element(matrix), 0.0));
-            matrix = b.pad_axis(matrix, zero, depth_axis, 0, pieces * length - depth);
+            matrix = b.pad_axis(matrix, zero, k_axis, 0, pieces * length - k);
         }
-        let (split, order) = match (depth_axis, side) {
-            (1, 0) => ([batch, pieces, length, lines], [0, 1, 3, 2]),
-            (1, _) => ([batch, pieces, length, lines], [0, 1, 2, 3]),
-            (_, 0) => ([batch, lines, pieces, length], [0, 2, 1, 3]),
-            _ => ([batch, lines, pieces, length], [0, 2, 3, 1]),
+        let (split, order) = match (k_axis, side) {
+            (1, 0) => ([batch, pieces, length, free], [0, 1, 3, 2]),
+            (1, _) => ([batch, pieces, length, free], [0, 1, 2, 3]),
+            (_, 0) => ([batch, free, pieces, length], [0, 2, 1, 3]),
+            _ => ([batch, free, pieces, length], [0, 2, 3, 1]),
         };
         let matrix = b.reshape(matrix, &split);
         let matrix = b.transpose(matrix, &order);
@@ -187,9 +200,9 @@ fn generated(b: &mut Builder, matrices: [Value; 2], transposed: [bool; 2], piece
         precision: Precision::Default,
         result: ElementType::F32,
     };
-    let product = b.op(Op::Dot(Box::new(dot)), &[lhs, rhs]);
-    let dims = b.dims(product);
-    let partial = b.reshape(product, &[batch, pieces, dims[1], dims[2]]);
+    let output = b.op(Op::Dot(Box::new(dot)), &[lhs, rhs]);
+    let dims = b.dims(output);
+    let partial = b.reshape(output, &[batch, pieces, dims[1], dims[2]]);
     b.reduce(BinaryOp::Add, partial, &[1])
 }
 

@@ -1,21 +1,27 @@
-//! The inner loops of a product, written once for all vectors: a tile of sums in registers, dot products, and
+//! The inner loops of a matmul, written once for all vectors: a tile of accumulators in registers, dot products, and
 //! two ways to pack.
 
+use half::{bf16, f16};
+
+#[cfg(target_arch = "x86_64")]
+use super::vector::x86;
 use super::vector::{Element, Load, Vector, prefetch};
 use super::walk::Run;
 
-/// Of a tile. With four vectors in each its sums take 24 of 32 registers, and with two 12 of 16.
+/// The rows of a tile. With four vectors in each, its accumulators take 24 of 32 registers, and with two 12 of 16.
 pub const ROWS: usize = 6;
+/// The rows of the left operand that share one pass of dot products.
 pub const DOT_ROWS: usize = 4;
+/// The f32s in a 512-bit vector.
 pub const MOST_LANES: usize = 16;
 
-pub struct Routines<E: Element> {
+pub struct Microkernels<E: Element> {
     pub lanes: usize,
     /// The columns of a whole tile.
     pub width: usize,
-    pub multiply: unsafe fn(&MicroTile<E::Sum>),
+    pub multiply: unsafe fn(&MicroTile<E::Accumulator>),
     /// For a right operand that is not packed, and so has elements of type `E`.
-    pub multiply_unpacked: unsafe fn(&MicroTile<E::Sum>),
+    pub multiply_unpacked: unsafe fn(&MicroTile<E::Accumulator>),
     pub dot: unsafe fn(&Dots<E>),
     pub copy: unsafe fn(&Packing<E>, &[Piece]),
     pub transpose: unsafe fn(&Packing<E>, &[Run]),
@@ -26,7 +32,7 @@ pub struct MicroTile<'a, T> {
     pub vectors: usize,
     /// Beyond `rows`, these repeat a valid row.
     pub lhs: [*const T; ROWS],
-    /// Where the depth lies in each of those, with `lhs_step` between the elements of a run.
+    /// Where the K dimension lies in each of those, with `lhs_step` between the elements of a run.
     pub runs: &'a [Run],
     pub lhs_step: isize,
     pub rhs: *const u8,
@@ -36,15 +42,15 @@ pub struct MicroTile<'a, T> {
     pub accumulates: bool,
 }
 
-/// The products of a few dense rows with each of many lines, which lie along the depth.
+/// The dot products of a few dense rows with each of many lines, which lie along the K dimension.
 pub struct Dots<'a, E: Element> {
     pub rows: usize,
     /// Beyond `rows`, these repeat a valid row.
-    pub lhs: [*const E::Sum; DOT_ROWS],
+    pub lhs: [*const E::Accumulator; DOT_ROWS],
     pub rhs: *const E,
     pub lines: &'a [isize],
     pub runs: &'a [Run],
-    pub result: [*mut E::Sum; DOT_ROWS],
+    pub result: [*mut E::Accumulator; DOT_ROWS],
     pub accumulates: bool,
 }
 
@@ -54,7 +60,7 @@ pub struct Packing<'a, E: Element> {
     pub source: *const E,
     pub end: *const E,
     pub lines: &'a [isize],
-    pub destination: *mut E::Sum,
+    pub destination: *mut E::Accumulator,
     /// Between the destination's rows.
     pub stride: usize,
 }
@@ -65,12 +71,12 @@ pub struct Piece {
     pub place: usize,
 }
 
-impl<E: Element> Routines<E> {
-    pub const fn new<V: Vector<Lane = E::Sum> + Load<E> + Load<E::Sum>>() -> Self {
+impl<E: Element> Microkernels<E> {
+    pub const fn new<V: Vector<Lane = E::Accumulator> + Load<E> + Load<E::Accumulator>>() -> Self {
         Self {
             lanes: V::LANES,
             width: V::REGISTERS / 8 * V::LANES,
-            multiply: multiply::<V, E::Sum>,
+            multiply: multiply::<V, E::Accumulator>,
             multiply_unpacked: multiply::<V, E>,
             dot: dot::<V, E>,
             copy: copy::<V, E>,
@@ -78,6 +84,36 @@ impl<E: Element> Routines<E> {
         }
     }
 }
+
+/// An element type that has microkernels.
+pub trait Dispatch: Element {
+    /// Those that this processor can run, from the fastest.
+    fn microkernels() -> impl Iterator<Item = &'static Microkernels<Self>>;
+}
+
+macro_rules! dispatch {
+    ($element:ty, $accumulator:ty, $avx512:ident, $avx2:ident) => {
+        impl Dispatch for $element {
+            fn microkernels() -> impl Iterator<Item = &'static Microkernels<Self>> {
+                #[cfg(target_arch = "x86_64")]
+                let wide = [
+                    x86::has_avx512().then_some(&const { Microkernels::new::<std::arch::x86_64::$avx512>() }),
+                    x86::has_avx2().then_some(&const { Microkernels::new::<std::arch::x86_64::$avx2>() }),
+                ];
+                #[cfg(not(target_arch = "x86_64"))]
+                let wide = [None];
+                wide.into_iter()
+                    .flatten()
+                    .chain([&const { Microkernels::new::<[$accumulator; 16 / size_of::<$accumulator>()]>() }])
+            }
+        }
+    };
+}
+
+dispatch!(f64, f64, __m512d, __m256d);
+dispatch!(f32, f32, __m512, __m256);
+dispatch!(bf16, f32, __m512, __m256);
+dispatch!(f16, f32, __m512, __m256);
 
 unsafe fn multiply<V: Load<<V as Vector>::Lane> + Load<E>, E>(tile: &MicroTile<V::Lane>) {
     // SAFETY: the caller's promises are passed on.
@@ -115,7 +151,7 @@ unsafe fn with_vectors<V: Load<<V as Vector>::Lane> + Load<E>, E, const VECTORS:
     }
 }
 
-/// Each sum takes its products in order, so it is the same in a tile of any size.
+/// Each accumulator adds its terms in order, so it is the same in a tile of any size.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "counted loops unroll, and so keep the arrays in registers")]
 unsafe fn sum<V: Load<<V as Vector>::Lane> + Load<E>, E, const HEIGHT: usize, const VECTORS: usize>(
@@ -124,7 +160,7 @@ unsafe fn sum<V: Load<<V as Vector>::Lane> + Load<E>, E, const HEIGHT: usize, co
     // SAFETY: the caller has found the instructions, and vouches for every address that the tile describes.
     unsafe {
         let zero = V::splat(V::Lane::default());
-        let (mut sums, mut rhs) = ([[zero; VECTORS]; HEIGHT], tile.rhs.cast::<E>());
+        let (mut accumulators, mut rhs) = ([[zero; VECTORS]; HEIGHT], tile.rhs.cast::<E>());
         for row in 0..HEIGHT {
             for vector in 0..VECTORS {
                 prefetch(tile.result[row].add(vector * V::LANES));
@@ -140,7 +176,7 @@ unsafe fn sum<V: Load<<V as Vector>::Lane> + Load<E>, E, const HEIGHT: usize, co
                 for row in 0..HEIGHT {
                     let element = V::splat(*tile.lhs[row].offset(offset));
                     for vector in 0..VECTORS {
-                        sums[row][vector] = element.mul_add(factors[vector], sums[row][vector]);
+                        accumulators[row][vector] = element.mul_add(factors[vector], accumulators[row][vector]);
                     }
                 }
                 (offset, rhs) = (offset + tile.lhs_step, rhs.wrapping_byte_offset(tile.rhs_step));
@@ -150,7 +186,7 @@ unsafe fn sum<V: Load<<V as Vector>::Lane> + Load<E>, E, const HEIGHT: usize, co
         for row in 0..HEIGHT {
             if row < rows {
                 for vector in 0..VECTORS {
-                    let (place, sum) = (result[row].add(vector * V::LANES), sums[row][vector]);
+                    let (place, sum) = (result[row].add(vector * V::LANES), accumulators[row][vector]);
                     place.cast::<V>().write_unaligned(if accumulates {
                         V::load(place.cast_const()).add(sum)
                     } else {
@@ -162,7 +198,7 @@ unsafe fn sum<V: Load<<V as Vector>::Lane> + Load<E>, E, const HEIGHT: usize, co
     }
 }
 
-unsafe fn dot<V: Vector<Lane = E::Sum> + Load<E> + Load<E::Sum>, E: Element>(dots: &Dots<E>) {
+unsafe fn dot<V: Vector<Lane = E::Accumulator> + Load<E> + Load<E::Accumulator>, E: Element>(dots: &Dots<E>) {
     // SAFETY: the caller's promises are passed on.
     unsafe {
         match dots.rows {
@@ -180,7 +216,11 @@ unsafe fn dot<V: Vector<Lane = E::Sum> + Load<E> + Load<E::Sum>, E: Element>(dot
 
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "counted loops unroll, and so keep the arrays in registers")]
-unsafe fn sum_along<V: Vector<Lane = E::Sum> + Load<E> + Load<E::Sum>, E: Element, const HEIGHT: usize>(
+unsafe fn sum_along<
+    V: Vector<Lane = E::Accumulator> + Load<E> + Load<E::Accumulator>,
+    E: Element,
+    const HEIGHT: usize,
+>(
     dots: &Dots<E>,
 ) {
     const LINES: usize = 3;
@@ -188,16 +228,16 @@ unsafe fn sum_along<V: Vector<Lane = E::Sum> + Load<E> + Load<E::Sum>, E: Elemen
     unsafe {
         for (group, lines) in dots.lines.chunks(LINES).enumerate() {
             let starts: [_; LINES] = std::array::from_fn(|line| dots.rhs.offset(lines[line.min(lines.len() - 1)]));
-            let mut sums = [[V::splat(E::Sum::default()); LINES]; HEIGHT];
-            let (mut tails, mut depth) = ([[E::Sum::default(); LINES]; HEIGHT], 0);
+            let mut accumulators = [[V::splat(E::Accumulator::default()); LINES]; HEIGHT];
+            let (mut tails, mut k) = ([[E::Accumulator::default(); LINES]; HEIGHT], 0);
             for run in dots.runs {
                 let whole = run.length / V::LANES;
                 for done in (0..whole).map(|vector| vector * V::LANES) {
                     for line in 0..LINES {
                         let factors = V::load(starts[line].offset(run.offset).add(done));
                         for row in 0..HEIGHT {
-                            sums[row][line] =
-                                V::load(dots.lhs[row].add(depth + done)).mul_add(factors, sums[row][line]);
+                            accumulators[row][line] =
+                                V::load(dots.lhs[row].add(k + done)).mul_add(factors, accumulators[row][line]);
                         }
                     }
                 }
@@ -205,20 +245,20 @@ unsafe fn sum_along<V: Vector<Lane = E::Sum> + Load<E> + Load<E::Sum>, E: Elemen
                     for line in 0..LINES {
                         let factor = (*starts[line].offset(run.offset).add(done)).widen();
                         for row in 0..HEIGHT {
-                            tails[row][line] = tails[row][line] + *dots.lhs[row].add(depth + done) * factor;
+                            tails[row][line] = tails[row][line] + *dots.lhs[row].add(k + done) * factor;
                         }
                     }
                 }
-                depth += run.length;
+                k += run.length;
             }
             for row in 0..HEIGHT {
                 for line in 0..LINES {
-                    let mut sum = sums[row][line];
+                    let mut sum = accumulators[row][line];
                     for _ in 0..V::LANES.ilog2() {
                         let [low, high] = sum.zip(sum);
                         sum = low.add(high);
                     }
-                    tails[row][line] = tails[row][line] + std::mem::transmute_copy::<V, E::Sum>(&sum);
+                    tails[row][line] = tails[row][line] + std::mem::transmute_copy::<V, E::Accumulator>(&sum);
                 }
             }
             for (result, totals) in dots.result.iter().zip(tails).take(dots.rows) {
@@ -247,7 +287,7 @@ unsafe fn load_before<V: Load<E>, E: Element>(source: *const E, end: *const E) -
 }
 
 /// Each line becomes a row, which may spill by a vector.
-unsafe fn copy<V: Vector<Lane = E::Sum> + Load<E>, E: Element>(packing: &Packing<E>, pieces: &[Piece]) {
+unsafe fn copy<V: Vector<Lane = E::Accumulator> + Load<E>, E: Element>(packing: &Packing<E>, pieces: &[Piece]) {
     /// Lines lie too far apart for the processor to foresee them.
     const LINES_AHEAD: usize = 4;
     let &Packing { source, end, lines, destination, stride } = packing;
@@ -275,7 +315,9 @@ unsafe fn copy<V: Vector<Lane = E::Sum> + Load<E>, E: Element>(packing: &Packing
 
 /// Each line becomes a column, which may spill by as many rows as a vector has lanes.
 #[expect(clippy::needless_range_loop, reason = "counted loops unroll, and so keep the arrays in registers")]
-unsafe fn transpose<V: Vector<Lane = E::Sum> + Load<E>, E: Element>(packing: &Packing<E>, runs: &[Run]) {
+unsafe fn transpose<V: Vector<Lane = E::Accumulator> + Load<E>, E: Element>(packing: &Packing<E>, runs: &[Run]) {
+    /// Each line is prefetched three cache lines ahead.
+    const BYTES_AHEAD: usize = 192;
     let &Packing { source, end, lines, destination, stride } = packing;
     // SAFETY: the caller has found the instructions, and vouches for the lines and for room with a margin.
     unsafe {
@@ -289,10 +331,10 @@ unsafe fn transpose<V: Vector<Lane = E::Sum> + Load<E>, E: Element>(packing: &Pa
                     for run in runs {
                         for done in (0..run.length).step_by(V::LANES) {
                             let from = source.wrapping_offset(run.offset + done as isize);
-                            let mut square = [V::splat(E::Sum::default()); MOST_LANES];
+                            let mut square = [V::splat(E::Accumulator::default()); MOST_LANES];
                             if from.wrapping_offset(last).wrapping_add(V::LANES) <= end {
                                 for lane in 0..V::LANES {
-                                    prefetch(from.wrapping_offset(starts[lane]).wrapping_byte_add(192));
+                                    prefetch(from.wrapping_offset(starts[lane]).wrapping_byte_add(BYTES_AHEAD));
                                     square[lane] = V::load(from.wrapping_offset(starts[lane]));
                                 }
                             } else {

@@ -1,14 +1,15 @@
-//! Cuts a product into blocks, and shares them among threads.
+//! Cuts a matmul into blocks, and shares them among threads.
 //!
-//! The cuts across the depth follow from the shape alone, and no other cut changes a sum. So the bits do not depend on
-//! the number of threads.
+//! The cuts along the K dimension follow from the shape alone, and no other cut changes the order of a sum. So the bits
+//! do not depend on the number of threads.
 
 use std::ops::Range;
 
 use rayon::prelude::*;
 
 use super::block::Block;
-use super::routines::{DOT_ROWS, ROWS, Routines};
+use super::microkernels::{DOT_ROWS, MOST_LANES, ROWS};
+use super::problem::Matmul;
 use super::vector::Element;
 use super::walk::{Matrix, Walk};
 
@@ -16,53 +17,49 @@ use super::walk::{Matrix, Walk};
 pub const TASK_WORK: usize = 1 << 21;
 /// Reading an element of an operand takes about as long as this many multiplications.
 const READING_WORK: usize = 12;
-const DEEPEST_SLAB: usize = 384;
-const DEEPEST_DOT: usize = 4096;
+/// The longest K of a slab (BLIS's `KC`): in general, for dot products, and where the right operand is only streamed.
+const MOST_SLAB_K: usize = 384;
+const MOST_DOT_K: usize = 4096;
+const MOST_STREAMED_K: usize = 16;
+/// A right operand is streamed only if it has more columns than this.
+const UNSTREAMED_COLUMNS: usize = 64;
+/// The size of a packed slab, with 512-bit vectors and without. Processors with wider vectors have larger caches.
+const WIDE_SLAB_BYTES: usize = 512 << 10;
+const NARROW_SLAB_BYTES: usize = 256 << 10;
 /// Enough rows that packing a slab costs little beside them.
 const MOST_ROWS: usize = 128 * ROWS;
 const MOST_COLUMNS: usize = 1024;
-/// A product with few results splits its K dimension into at most this many pieces, with this many sums in all.
+/// A matmul with few results splits its K dimension into at most this many pieces, with this many partial sums in all.
 const MOST_PIECES: usize = 32;
 const MOST_PARTIAL_SUMS: usize = 1 << 19;
+const LEAST_PIECE_K: usize = 2048;
 /// A thread's slab of the right operand and its rows of the left one, packed, fit in this.
 const PACKED_BYTES: usize = 1 << 20;
-
-#[derive(Clone, Copy)]
-pub struct Product<E: Element, R> {
-    pub lhs: Matrix<E>,
-    pub rhs: Matrix<E>,
-    pub result: Matrix<R>,
-    /// Whether the product is added to what the result holds.
-    pub accumulates: bool,
-    pub routines: &'static Routines<E>,
-}
 
 /// The number of problems, and the distance between them in the left operand, the right one and the result.
 #[derive(Clone, Copy)]
 pub struct Batch(pub usize, pub [usize; 3]);
 
-impl<E: Element, R: Element<Sum = E::Sum>> Product<E, R> {
+impl<E: Element, R: Element<Accumulator = E::Accumulator>> Matmul<E, R> {
     /// # Safety
     ///
     /// The sizes agree and none is zero. Each matrix of the batch lies within its array, the result's elements are
-    /// distinct and no one else uses them, and the processor can run the routines.
+    /// distinct and no one else uses them, and the processor can run the microkernels.
     pub unsafe fn compute(self, Batch(count, mut strides): Batch) {
-        let mut product = self;
+        let mut matmul = self;
         if self.is_better_transposed() {
             let (lhs, rhs, result) = (self.rhs.transposed(), self.lhs.transposed(), self.result.transposed());
-            product = Self { lhs, rhs, result, ..self };
+            matmul = Self { lhs, rhs, result, ..self };
             strides.swap(0, 1);
         }
-        let ([m, n, k], batch) = (product.sizes(), Batch(count, strides));
-        // With few results, threads share out the depth.
-        let pieces =
-            (k / 2048).min(MOST_PARTIAL_SUMS / (count * m * n)).min(product.work(count) / TASK_WORK).min(MOST_PIECES);
+        let ([m, n, k], batch) = (matmul.sizes(), Batch(count, strides));
+        // With few results, threads share out the K dimension.
+        let pieces = (k / LEAST_PIECE_K)
+            .min(MOST_PARTIAL_SUMS / (count * m * n))
+            .min(matmul.work(count) / TASK_WORK)
+            .min(MOST_PIECES);
         // SAFETY: the caller's promises are passed on.
-        unsafe { if pieces > 1 { product.in_pieces(batch, 1 << pieces.ilog2()) } else { product.in_blocks(batch, 1) } }
-    }
-
-    fn sizes(&self) -> [usize; 3] {
-        [self.lhs.rows.count(), self.rhs.columns.count(), self.lhs.columns.count()]
+        unsafe { if pieces > 1 { matmul.in_pieces(batch, 1 << pieces.ilog2()) } else { matmul.in_blocks(batch, 1) } }
     }
 
     fn work(&self, count: usize) -> usize {
@@ -73,13 +70,9 @@ impl<E: Element, R: Element<Sum = E::Sum>> Product<E, R> {
     /// Vectors lie along the result's rows, which should fill them. And a small operand is the cheaper to transpose.
     fn is_better_transposed(&self) -> bool {
         let [m, n, k] = self.sizes();
-        let spares_packing = E::IS_SUM && !self.rhs.is_row_major() && m.is_multiple_of(16) && n >= 4 * m && k >= 8 * m;
+        let spares_packing =
+            E::IS_ACCUMULATOR && !self.rhs.is_row_major() && m.is_multiple_of(16) && n >= 4 * m && k >= 8 * m;
         (n <= DOT_ROWS && m > n) || spares_packing
-    }
-
-    /// Whether vectors lie along the depth instead, because too few rows would share the cost of transposing.
-    pub(super) fn is_dotted(&self) -> bool {
-        self.lhs.rows.count() <= DOT_ROWS && self.rhs.rows.run() >= 32
     }
 
     fn problem(&self, index: usize, Batch(_, [lhs, rhs, result]): Batch) -> Self {
@@ -89,10 +82,10 @@ impl<E: Element, R: Element<Sum = E::Sum>> Product<E, R> {
 
     unsafe fn in_pieces(&self, batch @ Batch(count, [lhs_stride, rhs_stride, _]): Batch, pieces: usize) {
         let [m, n, k] = self.sizes();
-        let mut sums = vec![E::Sum::default(); count * pieces * m * n];
-        let (all, &Self { lhs, rhs, routines, .. }) = (sums.as_mut_ptr_range(), self);
+        let mut sums = vec![E::Accumulator::default(); count * pieces * m * n];
+        let (all, &Self { lhs, rhs, microkernels, .. }) = (sums.as_mut_ptr_range(), self);
         let result = Matrix { start: all.start, end: all.end, rows: Walk::line(m, n), columns: Walk::line(n, 1) };
-        let partial = Product { lhs, rhs, result, accumulates: false, routines };
+        let partial = Matmul { lhs, rhs, result, accumulates: false, microkernels };
         // SAFETY: the caller vouches for the operands, and `sums` has a matrix for each piece of each problem.
         unsafe { partial.in_blocks(Batch(count, [lhs_stride, rhs_stride, pieces * m * n]), pieces) };
         for (index, sums) in sums.chunks_mut(pieces * m * n).enumerate() {
@@ -102,35 +95,42 @@ impl<E: Element, R: Element<Sum = E::Sum>> Product<E, R> {
             }
             // SAFETY: the caller vouches for the result.
             unsafe {
-                self.problem(index, batch).deliver(&Block { rows: 0..m, columns: 0..n, depth: 0..k, step: k }, total, n)
+                self.problem(index, batch).deliver(
+                    &Block { rows: 0..m, columns: 0..n, k_range: 0..k, step: k },
+                    total,
+                    n,
+                )
             };
         }
     }
 
-    /// The result of each piece of the depth lies after that of the one before.
+    /// The result of each piece of the K dimension lies after that of the one before.
     unsafe fn in_blocks(&self, batch @ Batch(count, _): Batch, pieces: usize) {
-        let ([m, n, k], width, work) = (self.sizes(), self.routines.width, self.work(count));
+        let ([m, n, k], width, work) = (self.sizes(), self.microkernels.width, self.work(count));
         // A few rows only stream the right operand, which memory delivers fastest a few whole rows at a time.
-        let is_streamed = m <= 2 * ROWS && n > 64 && self.rhs.is_row_major();
-        let depth = k.div_ceil(pieces);
-        let deepest = match is_streamed {
-            _ if self.is_dotted() => DEEPEST_DOT,
-            true => 16,
-            false => DEEPEST_SLAB,
+        let is_streamed = m <= 2 * ROWS && n > UNSTREAMED_COLUMNS && self.rhs.is_row_major();
+        let piece_k = k.div_ceil(pieces);
+        let most_k = match is_streamed {
+            _ if self.uses_dot_products() => MOST_DOT_K,
+            true => MOST_STREAMED_K,
+            false => MOST_SLAB_K,
         };
-        let step = depth.div_ceil(depth.div_ceil(deepest)).next_multiple_of(16);
-        // Processors with wider vectors have larger caches.
-        let slab_bytes = if self.routines.lanes * size_of::<E::Sum>() == 64 { 512 << 10 } else { 256 << 10 };
+        let step = piece_k.div_ceil(piece_k.div_ceil(most_k)).next_multiple_of(MOST_LANES);
+        let slab_bytes = if self.microkernels.lanes * size_of::<E::Accumulator>() == 64 {
+            WIDE_SLAB_BYTES
+        } else {
+            NARROW_SLAB_BYTES
+        };
         let widest = match m <= 2 * ROWS && !self.rhs.is_row_major() {
-            _ if self.is_dotted() => MOST_COLUMNS,
+            _ if self.uses_dot_products() => MOST_COLUMNS,
             true => width,
-            false => (slab_bytes / size_of::<E::Sum>() / step).min(MOST_COLUMNS) / width * width,
+            false => (slab_bytes / size_of::<E::Accumulator>() / step).min(MOST_COLUMNS) / width * width,
         };
 
         let [tiles, panels] = [m.div_ceil(ROWS), n.div_ceil(width)];
         let [mut down, mut across] = [m.div_ceil(MOST_ROWS), n.div_ceil(widest)];
         let threads = if work < 2 * TASK_WORK { 1 } else { rayon::current_num_threads() };
-        // Smaller blocks pack more often, so only a long product has spare ones to even out the threads.
+        // Smaller blocks pack more often, so only a long matmul has spare ones to even out the threads.
         let wanted = (work / TASK_WORK).min(threads).max((work / (16 * TASK_WORK)).min(4 * threads));
         while threads > 1 && count * pieces * down * across < wanted {
             match [2 * down <= tiles, 2 * across <= panels] {
@@ -141,16 +141,18 @@ impl<E: Element, R: Element<Sum = E::Sum>> Product<E, R> {
         }
         let tasks = count * pieces * down * across;
         let task = |index: usize| {
-            // Dividing takes a tenth of a small product's time.
+            // Dividing takes a tenth of a small matmul's time.
             let split = |index: usize, count| if count == 1 { (index, 0) } else { (index / count, index % count) };
             let (index, column) = split(index, across);
             let (index, row) = split(index, down);
             let (index, piece) = split(index, pieces);
-            let mut product = self.problem(index, batch);
-            product.result = product.result.moved(piece * m * n);
+            let mut matmul = self.problem(index, batch);
+            matmul.result = matmul.result.moved(piece * m * n);
             let (rows, columns) = (share(row, down, m, ROWS), share(column, across, n, width));
             // SAFETY: the caller vouches for the matrices, and each task has a block of its own.
-            unsafe { product.compute_block(&Block { rows, columns, depth: share(piece, pieces, k, 16), step }) }
+            unsafe {
+                matmul.compute_block(&Block { rows, columns, k_range: share(piece, pieces, k, MOST_LANES), step })
+            }
         };
         match threads {
             1 => (0..tasks).for_each(task),
@@ -159,9 +161,9 @@ impl<E: Element, R: Element<Sum = E::Sum>> Product<E, R> {
     }
 }
 
-/// The most memory that products take for themselves, if each of their `results` is a sum of `k` terms.
+/// The most memory that matmuls take for themselves, if each of their `results` is a sum of `k` terms.
 pub fn scratch_bytes(results: usize, k: usize, threads: usize) -> usize {
-    // A product of a matrix and a vector has the most reading for each multiplication.
+    // A matrix times a vector has the most reading for each multiplication.
     let work = results.saturating_mul(k).saturating_mul(1 + READING_WORK);
     let threads = threads.min(work.div_ceil(TASK_WORK));
     let sums = results.min(threads * MOST_ROWS * MOST_COLUMNS) + MOST_PARTIAL_SUMS.min(results * MOST_PIECES);
