@@ -1,16 +1,20 @@
 //! The GPU executor: contexts, memory, graphs and libraries.
 //!
-//! The driver and cuBLASLt are loaded at run time, so this builds, and fails with a clear error, without them.
+//! The driver and the libraries are loaded at run time, so this builds, and fails with a clear error, without them.
 
 mod background;
+mod binding;
 mod builtins;
+mod calls;
 mod clock;
+mod code;
 mod collectives;
 mod completion;
 mod convolution;
 mod driver;
 mod executor;
 mod gemm;
+mod gpu;
 mod graph;
 mod inventory;
 mod kernels;
@@ -50,6 +54,6 @@ pub fn logical_executor(ordinal: usize, index: usize) -> Result<Device> {
     if let Some(device) = &*slot {
         return Ok(device.clone());
     }
-    let device = catch_panic(|| Device::new(executor::Gpu::start(ordinal)?))?;
+    let device = catch_panic(|| Device::new(gpu::Gpu::start(ordinal)?))?;
     Ok(slot.insert(device).clone())
 }

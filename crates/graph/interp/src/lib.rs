@@ -5,6 +5,7 @@
 
 mod array;
 mod attention;
+mod calls;
 mod complex;
 mod elementwise;
 mod fft;
@@ -70,7 +71,7 @@ fn evaluate_iteration(graph: &Graph, arguments: &[Literal], iteration: u64) -> R
 /// The results of one well-typed op, whose types are `results`.
 pub fn evaluate_op(op: &Op, operands: &[Literal], results: &[TensorType]) -> Result<Vec<Literal>, EvalError> {
     Ok(match op {
-        Op::Parameter(..) | Op::Manual { .. } | Op::Recv { .. } | Op::Routine(_) => {
+        Op::Parameter(..) | Op::Manual { .. } | Op::Recv { .. } => {
             return Err(EvalError::External(op.name()));
         }
         Op::Constant(literal) => vec![literal.clone()],
@@ -125,9 +126,7 @@ pub fn evaluate_op(op: &Op, operands: &[Literal], results: &[TensorType]) -> Res
         Op::TopK(k) => regions::top_k(*k, &operands[0], results),
 
         Op::Dot(spec) => vec![matmul::dot(spec, operands, &results[0])],
-        Op::Gemm { transpose_lhs, transpose_rhs, .. } => {
-            vec![matmul::gemm(*transpose_lhs, *transpose_rhs, operands, &results[0])]
-        }
+        Op::Call(callee) => calls::call(callee, operands, results)?,
         Op::Convolution(spec) => vec![matmul::convolution(spec, operands, &results[0])],
         Op::Fft { kind, lengths } => vec![fft::fft(*kind, lengths, &operands[0], &results[0])],
         Op::Cholesky { lower } => vec![linalg::cholesky(*lower, &operands[0])],

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use ferrox_ir::Callee;
 use ferrox_ir::ElementType::{self, Bf16, F16, F32, F64};
-use ferrox_ir::{Precision, TensorType};
+use ferrox_ir::{Gemm, Precision, TensorType};
 use ferrox_kernel_ir::{Access, Builder, Kernel, Storage, Type};
-use ferrox_program::{Allocation, AllocationKind, CompiledKernel, Gemm, Launch, Output, Program};
+use ferrox_program::{Allocation, AllocationKind, CompiledKernel, Launch, Output, Program};
 use ferrox_program::{SequentialThunk, Slice, Thunk, ThunkInfo, ThunkKind};
 use ferrox_runtime::host::HostSlice;
 use ferrox_runtime::{Device, ErrorKind, Result};
@@ -85,7 +86,7 @@ fn gemm([batch, m, n, k]: [usize; 4], transposed: [bool; 2], operands: ElementTy
 
 /// The operands are small integers, whose sums f32 holds exactly and 16 bits do not.
 #[test]
-fn products_are_exact() {
+fn gemms_are_exact() {
     let (devices, mut rng) = (devices(), SmallRng::seed_from_u64(3));
     let types = [(F32, F32), (F64, F64), (Bf16, Bf16), (Bf16, F32), (F16, F16), (F16, F32)];
     let shapes = [[1, 1, 1, 1], [3, 5, 7, 2], [2, 1, 9, 33], [2, 9, 1, 33], [2, 17, 35, 300]];
@@ -101,7 +102,11 @@ fn products_are_exact() {
         });
         let (expected, arguments) = (encode(result, &sums.collect_vec()), [&lhs, &rhs].map(|x| encode(operands, x)));
         for device in &devices {
-            let thunk = |s: Vec<Slice>| ThunkKind::Gemm { gemm, lhs: s[0], rhs: s[1], result: s[2] };
+            let thunk = |s: Vec<Slice>| ThunkKind::Call {
+                callee: Callee::Gemm(gemm),
+                operands: s[..2].into(),
+                results: s[2..].into(),
+            };
             let actual = run(device, &[], &arguments, expected.len(), thunk).unwrap();
             assert!(actual == expected, "{gemm} on {}", device.target().name);
         }
@@ -109,7 +114,7 @@ fn products_are_exact() {
 }
 
 #[test]
-fn products_do_not_depend_on_the_number_of_threads() {
+fn gemms_do_not_depend_on_the_number_of_threads() {
     let mut rng = SmallRng::seed_from_u64(4);
     let pools = [1, 2, 5].map(|threads| rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap());
     let shapes = [[1, 130, 150, 1100], [3, 70, 90, 600], [40, 30, 50, 70], [1, 1, 2000, 600], [1, 20, 30, 9000]];

@@ -87,7 +87,7 @@ impl Lowering<'_> {
             in_flight: InFlight::default(),
             thunks,
         };
-        graph.parameters().iter().zip(arguments).for_each(|(&parameter, &buffer)| region.settle(parameter, buffer));
+        graph.parameters().iter().zip(arguments).for_each(|(&parameter, &buffer)| region.assign(parameter, buffer));
         for (id, node) in graph.nodes().filter(|(_, node)| !matches!(node.op, Op::Parameter(..))) {
             region.node(id, node)?;
         }
@@ -114,21 +114,14 @@ impl Region<'_, '_> {
             (Op::Reshape(_) | Op::Barrier | Op::Part(_), _) => operands.clone(),
             (Op::Constant(literal), _) => vec![self.lowering.buffers.constant(literal)],
             (op, _) if op.is_control_flow() => self.control_flow(node, &operands)?,
-            _ => {
-                let results = node.results().map(|result| self.fresh(result, &[])).collect_vec();
-                let unsupported = || CompileError::Unsupported(format!("{} is not supported", self.graph.describe(id)));
-                for kind in self.library_call(node, &operands, &results).ok_or_else(unsupported)? {
-                    let info = self.info(node, node.op.name(), None);
-                    self.push(info, kind);
-                }
-                if self.lowering.overlaps && node.op.collective().is_some() {
-                    self.in_flight.start(&operands, &results);
-                }
-                results
+            (Op::Call(callee), _) => self.call(node, callee, &operands),
+            (Op::Send { .. } | Op::Recv { .. } | Op::AfterAll | Op::Undefined(_), _) => {
+                self.host_transfers(node, &operands)
             }
+            _ => return Err(CompileError::Unsupported(format!("{} is not supported", self.graph.describe(id)))),
         };
         operands.iter().for_each(|operand| *self.pending.entry(*operand).or_default() -= 1);
-        node.results().zip(results).for_each(|(result, buffer)| self.settle(result, buffer));
+        node.results().zip(results).for_each(|(result, buffer)| self.assign(result, buffer));
         Ok(())
     }
 
@@ -164,7 +157,7 @@ impl Region<'_, '_> {
         is_writable && self.read.get(&buffer) == Some(&1) && self.pending[&buffer] == 1 && self.claimed.insert(buffer)
     }
 
-    fn settle(&mut self, value: Value, buffer: BufferId) {
+    fn assign(&mut self, value: Value, buffer: BufferId) {
         self.homes[value] = Some(buffer);
         *self.pending.entry(buffer).or_default() += self.uses[value];
     }

@@ -1,18 +1,29 @@
-//! Pads the matrices of a large product until their rows are whole vectors, as with a vocabulary of 50,257.
+//! Pads the matrices of a large GEMM until each row is a whole number of 16-byte vectors.
 //!
-//! The library's fastest kernels need that. The padding and the slicing usually fuse with their neighbours.
+//! cuBLASLt's fastest kernels need that alignment, which a vocabulary of 50,257 tokens lacks. The padding is zeros, so
+//! it adds nothing to a sum, and the pads and slices usually fuse with their neighbours.
+//!
+//! ```text
+//! before:  y: bf16[1,4096,50257] = gemm x, w
+//! after:   p: bf16[1,768,50264]  = pad w
+//!          q: bf16[1,4096,50264] = gemm x, p
+//!          y: bf16[1,4096,50257] = slice q
+//! ```
 
-use ferrox_ir::{Builder, ElementType, Graph, Literal, Op, PadAxis, Precision, Value, rewrite_graph};
+use ferrox_ir::{Builder, ElementType, Gemm, Graph, Literal, Op, PadAxis, Precision, Value, rewrite_graph};
 use ferrox_kernel_ir::VECTOR_BYTES;
 use smallvec::smallvec;
 
 use crate::Context;
 
-/// A smaller product would not win back the launches of its copies.
+/// A smaller GEMM would not win back the launches of its copies.
 const LEAST_MULTIPLICATIONS: f64 = 2e9;
+/// How many multiplications must run faster to pay for copying one byte, on an H200.
+const MULTIPLICATIONS_PER_BYTE_16_BIT: f64 = 45.0;
+const MULTIPLICATIONS_PER_BYTE_TF32: f64 = 50.0;
 
 pub fn run(graph: &Graph, cx: &Context) -> Graph {
-    if !cx.target.has_tensor_cores() || !graph.any_node(&|_, node| matches!(node.op, Op::Gemm { .. })) {
+    if !cx.target.has_tensor_cores() || !graph.any_node(&|_, node| node.op.gemm().is_some()) {
         return graph.clone();
     }
     rewrite_graph(graph, |b, node, operands| match aligned(b, &node.op, operands) {
@@ -22,20 +33,16 @@ pub fn run(graph: &Graph, cx: &Context) -> Graph {
 }
 
 fn aligned(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {
-    let Op::Gemm { transpose_lhs, transpose_rhs, precision, result } = *op else { return None };
-    let element = b.element(operands[0]);
-    // Multiplications whose speeding up pays for copying a byte, on an H200.
+    let gemm = *op.gemm()?;
+    let Gemm { batch, m, n, k, transpose_lhs, transpose_rhs, operands: element, result, precision } = gemm;
     let worth_a_byte = match element {
-        ElementType::Bf16 | ElementType::F16 => 45.0,
-        ElementType::F32 if precision == Precision::Default => 50.0,
+        ElementType::Bf16 | ElementType::F16 => MULTIPLICATIONS_PER_BYTE_16_BIT,
+        ElementType::F32 if precision == Precision::Default => MULTIPLICATIONS_PER_BYTE_TF32,
         _ => return None,
     };
     // Which of m, n and k run along the rows and columns of each matrix.
     let axes = [if transpose_lhs { [2, 0] } else { [0, 2] }, if transpose_rhs { [1, 2] } else { [2, 1] }, [0, 1]];
-    let (batch, mut sizes) = (b.ty(operands[0]).dims[0], [0; 3]);
-    for (&operand, [row, column]) in operands.iter().zip(axes) {
-        (sizes[row], sizes[column]) = (b.ty(operand).dims[1], b.ty(operand).dims[2]);
-    }
+    let sizes = [m, n, k];
     let mut padded = sizes;
     for [_, column] in axes {
         padded[column] = sizes[column].next_multiple_of(VECTOR_BYTES / element.bytes());
@@ -58,6 +65,7 @@ fn aligned(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {
             _ => b.op(Op::Pad(vec![PadAxis::default(), rows, columns]), &[operands[side], zero]),
         }
     });
-    let product = b.op(op.clone(), &matrices);
-    Some((0..2).fold(product, |product, axis| b.slice_axis(product, 1 + axis, 0, sizes[axis])))
+    let [m, n, k] = padded;
+    let output = b.op(Gemm { m, n, k, ..gemm }.into(), &matrices);
+    Some((0..2).fold(output, |output, axis| b.slice_axis(output, 1 + axis, 0, sizes[axis])))
 }

@@ -1,7 +1,16 @@
-//! Lets a library read a contiguous part of an array where it lies.
+//! Lets a library call read a contiguous slice of an array in place, which saves the kernel that would copy it.
 //!
-//! A library's addresses are fixed when it is called, so a loop that gives it a slice of a scanned input, as a scan
-//! over layers does, is later written out in full.
+//! The slice becomes an [`Op::Part`], which the buffer plan turns into an offset into the whole array:
+//!
+//! ```text
+//! before:  s: f32[1,512,512] = slice w [2:3, 0:512, 0:512]
+//!          y = gemm x, s
+//! after:   s: f32[1,512,512] = part w offset=2097152 step=0
+//!          y = gemm x, s
+//! ```
+//!
+//! In a scan over layers, the slice moves with each iteration, by the part's `step`. A call's addresses are fixed in
+//! its thunk, so the `unroll` pass later unrolls such a loop completely.
 
 use ferrox_fusion::{is_fusible, strip_reshapes};
 use ferrox_ir::{Graph, Op, Part, Value, Values, rewrite_graph, row_major_strides};
@@ -10,7 +19,7 @@ use ferrox_program::ALIGNMENT;
 use super::scans::form::Scan;
 use crate::Context;
 
-/// The length, in steps and in ops, up to which a loop may be written out. Its steps share their kernels.
+/// The length, in steps and in ops, up to which a loop may be unrolled completely. Its steps share their kernels.
 const MOST_STEPS: usize = 128;
 const MOST_NODES: usize = 1 << 16;
 
@@ -22,11 +31,10 @@ pub fn run(graph: &Graph, cx: &Context) -> Graph {
 fn within(graph: &Graph, scan: Option<&Scan>, cx: &Context) -> Graph {
     rewrite_graph(graph, |b, node, operands| {
         let mut operands = Values::from_slice(operands);
-        if matches!(node.op, Op::Gemm { .. } | Op::Routine(_)) {
-            for (operand, &old) in operands.iter_mut().zip(&node.operands) {
-                if let Some(part) = part_of(graph, scan, old)
-                    && cx.allows("read a slice in place", node)
-                {
+        if let Op::Call(callee) = &node.op {
+            for (position, (operand, &old)) in operands.iter_mut().zip(&node.operands).enumerate() {
+                // An operand that is overwritten needs a buffer of its own.
+                if let Some(part) = part_of(graph, scan, old).filter(|_| !callee.overwrites(position)) && cx.allows("read a slice in place", node) {
                     let whole = b.producer(strip_reshapes(b, *operand)).operands[0];
                     *operand = b.op(Op::Part(Box::new(part)), &[whole]);
                 }

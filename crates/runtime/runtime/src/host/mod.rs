@@ -1,102 +1,30 @@
 //! The executor for back ends that compute in host memory.
 
+mod backend;
 mod bulk;
 mod capacity;
 mod memory;
 mod routines;
 mod scratch;
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ferrox_device_model::Target;
-use ferrox_ir::{Correlation, Routine};
-use ferrox_program::{Gemm, Launch, Program, SequentialThunk, Slice, ThunkKind};
+use ferrox_ir::Callee;
+use ferrox_program::{Launch, Program, SequentialThunk, Slice, ThunkKind};
 use smallvec::SmallVec;
 
+pub use self::backend::HostBackend;
 use self::memory::Heap;
-pub use self::memory::HostSlice;
+pub use self::memory::{HostSlice, Shadow};
 use crate::device_time::DeviceType;
 use crate::executor::{Executor, Fence, Module, Requests, Stopwatch, Stream};
 use crate::memory::{Account, Bindings, Charge, Memory, Region};
-use crate::{Device, Result};
+use crate::{Device, Error, Result};
 
 /// Work shorter than this is not worth waking a thread for.
 const QUICK: Duration = Duration::from_micros(100);
-
-/// What the CPU back end and the simulator supply. Launches and GEMMs are done when they return, and a panic in one
-/// becomes its execution's error. One runs at a time on each device.
-pub trait HostBackend: Send + Sync + 'static {
-    /// A program's kernels, ready to launch.
-    type Kernels: Send + Sync + 'static;
-    type Shadow: Shadow;
-
-    fn load(&self, program: &Arc<Program>) -> Result<Self::Kernels>;
-
-    /// `buffers` stands for `launch.buffers`, whose number, like that of the scalars, is the kernel's.
-    fn launch(&self, kernels: &Self::Kernels, launch: &Launch, buffers: &[HostSlice<Self::Shadow>]) -> Result<()>;
-
-    /// `slices` are the left operand, the right one and the result, each large enough for `gemm`.
-    fn gemm(&self, gemm: &Gemm, slices: [HostSlice<Self::Shadow>; 3]) -> Result<()>;
-
-    /// The most memory that a GEMM or a convolution takes for itself on `threads`, if each of its `results` is a sum of
-    /// `k` terms.
-    fn matmul_scratch_bytes(&self, _results: usize, _k: usize, _threads: usize) -> usize {
-        0
-    }
-
-    /// The slices hold the types of the routine's signature. Only for the libraries that the target lists.
-    fn routine(
-        &self,
-        routine: &Routine,
-        operands: &[HostSlice<Self::Shadow>],
-        results: &[HostSlice<Self::Shadow>],
-    ) -> Result<()> {
-        match routine {
-            Routine::Solver(solver) => routines::solver(solver, operands, results),
-            Routine::Fft(fft) => routines::fft(fft, operands, results),
-            Routine::Collective(_) | Routine::DeviceIndex => {
-                Err(crate::Error::internal(format!("no back end runs the {routine}")))
-            }
-            Routine::Convolution(correlation) => self.convolution(correlation, operands, results),
-        }
-    }
-
-    fn convolution(
-        &self,
-        correlation: &Correlation,
-        _operands: &[HostSlice<Self::Shadow>],
-        _results: &[HostSlice<Self::Shadow>],
-    ) -> Result<()> {
-        Err(crate::Error::unavailable(format!("this back end has no library for the {correlation}")))
-    }
-}
-
-/// What a back end knows about each allocation's bytes, told of all that happens to them outside its own launches and
-/// GEMMs. `()` keeps nothing.
-pub trait Shadow: Send + Sync + 'static {
-    /// For a new allocation, which is uninitialised.
-    fn new(bytes: usize) -> Self;
-
-    /// The host has written `range`.
-    fn written(&self, _range: Range<usize>) {}
-
-    /// `range` now holds what `source`, which may be `self`, has from `source_offset` on.
-    fn copied(&self, _range: Range<usize>, _source: &Self, _source_offset: usize) {}
-
-    /// The host is about to read `range`.
-    fn check_read(&self, _range: Range<usize>) -> Result<()> {
-        Ok(())
-    }
-
-    /// The allocation is uninitialised again.
-    fn discarded(&self) {}
-}
-
-impl Shadow for () {
-    fn new(_bytes: usize) {}
-}
 
 /// A device that runs programs for `target` on `backend`.
 pub fn device(backend: impl HostBackend, target: Target, ordinal: usize) -> Result<Device> {
@@ -203,7 +131,7 @@ struct HostModule<B: HostBackend> {
 fn predicted_seconds(sequence: &SequentialThunk, target: &Target) -> Option<f64> {
     let times = sequence.thunks.iter().map(|thunk| match &thunk.kind {
         ThunkKind::Kernel(_) => thunk.info.predicted_seconds,
-        ThunkKind::Gemm { gemm, .. } => {
+        ThunkKind::Call { callee: Callee::Gemm(gemm), .. } => {
             Some([gemm.batch, gemm.m, gemm.n, gemm.k].map(|size| size as f64).iter().product::<f64>() / target.clock_hz)
         }
         ThunkKind::Copy { source, .. } => Some(2.0 * source.bytes as f64 / target.bandwidth),
@@ -220,17 +148,23 @@ impl<B: HostBackend> Module for HostModule<B> {
     }
 
     fn launch(&self, launch: &Launch, bindings: &Bindings) -> Result<()> {
-        let buffers = launch.buffers.iter().map(|&slice| HostSlice::of(bindings.region(slice)));
-        self.backend.launch(&self.kernels, launch, &buffers.collect::<SmallVec<[_; 8]>>())
+        self.backend.launch(&self.kernels, launch, &host_slices(&launch.buffers, bindings))
     }
 
-    fn gemm(&self, gemm: &Gemm, slices: [Slice; 3], bindings: &Bindings) -> Result<()> {
-        self.backend.gemm(gemm, slices.map(|slice| HostSlice::of(bindings.region(slice))))
+    fn call(&self, callee: &Callee, operands: &[Slice], results: &[Slice], bindings: &Bindings) -> Result<()> {
+        let [operands, results] = [operands, results].map(|slices| host_slices(slices, bindings));
+        match callee {
+            Callee::Gemm(gemm) => self.backend.gemm(gemm, [operands[0], operands[1], results[0]]),
+            Callee::Convolution(correlation) => self.backend.convolution(correlation, &operands, &results),
+            Callee::Solver(solver) => routines::solver(solver, &operands, &results),
+            Callee::Fft(fft) => routines::fft(fft, &operands, &results),
+            Callee::Collective(_) | Callee::DeviceIndex | Callee::Foreign(_) => {
+                Err(Error::internal(format!("no back end runs the {callee}")))
+            }
+        }
     }
+}
 
-    fn routine(&self, routine: &Routine, operands: &[Slice], results: &[Slice], bindings: &Bindings) -> Result<()> {
-        let [operands, results] = [operands, results]
-            .map(|slices| slices.iter().map(|&slice| HostSlice::of(bindings.region(slice))).collect::<Vec<_>>());
-        self.backend.routine(routine, &operands, &results)
-    }
+fn host_slices<'a, S: Shadow>(slices: &[Slice], bindings: &'a Bindings) -> SmallVec<[HostSlice<'a, S>; 8]> {
+    slices.iter().map(|&slice| HostSlice::of(bindings.region(slice))).collect()
 }
