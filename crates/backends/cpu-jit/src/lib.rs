@@ -80,6 +80,9 @@ impl Processor {
 
     fn generate(&self, kernel: &Kernel) -> Result<Machine, Error> {
         let _span = tracing::debug_span!("generate machine code").entered();
+        if cfg!(debug_assertions) {
+            ferrox_kernel_ir::verify(kernel).map_err(|error| Error::Internal(error.to_string()))?;
+        }
         // Some processors slow their clock for a millisecond after AVX-512, which a short-running kernel never earns back.
         let wide_vectors = self.wide_vectors.map(|bytes| if kernel.is_short_running { bytes.min(32) } else { bytes });
         let (bytes, has_masks) = (wide_vectors.unwrap_or(portable::VECTOR_BYTES), wide_vectors.is_some());

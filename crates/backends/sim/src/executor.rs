@@ -37,7 +37,7 @@ impl HostBackend for Simulator {
     type Shadow = Initialised;
 
     fn load(&self, program: &Arc<Program>) -> Result<Self::Kernels> {
-        Ok(program.kernels.clone())
+        crate::load::check(program).map(|()| program.kernels.clone())
     }
 
     fn launch(&self, kernels: &Self::Kernels, launch: &Launch, buffers: &[HostSlice<Initialised>]) -> Result<()> {

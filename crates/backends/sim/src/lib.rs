@@ -8,6 +8,7 @@ mod correlation;
 mod executor;
 mod fault;
 mod gemm;
+mod load;
 mod machine;
 mod memory;
 mod mma;
@@ -17,14 +18,15 @@ mod tiles;
 
 use std::cell::Cell;
 
-use ferrox_kernel_ir::Kernel;
+use ferrox_kernel_ir::{Kernel, verify};
 
 pub use executor::{executor, executor_for};
 pub use fault::{Cause, Fault};
 use memory::Region;
 
-/// Runs `blocks` blocks of `kernel`. The buffers count as initialised, and as aligned to 16 bytes.
+/// Verifies `kernel`, and runs `blocks` blocks of it. The buffers count as initialised, and as aligned to 16 bytes.
 pub fn launch(kernel: &Kernel, blocks: u32, buffers: &mut [&mut [u8]], scalars: &[i64]) -> Result<(), Fault> {
+    verify(kernel).map_err(|error| Fault::new(Cause::Malformed, error.to_string()))?;
     let regions: Vec<_> = buffers
         .iter_mut()
         .map(|buffer| Region { bytes: Cell::from_mut(&mut **buffer).as_slice_of_cells(), initialised: None })

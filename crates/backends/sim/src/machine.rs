@@ -10,10 +10,10 @@ use crate::registers::Registers;
 use crate::tiles::Unfinished;
 use crate::{Cause, Fault, mma};
 
-const MAX_THREADS: u32 = 1024;
 const MAX_SHARED_BYTES: usize = 48 << 10;
 const MAX_DYNAMIC_SHARED_BYTES: usize = 227 << 10;
 
+/// `kernel` must have passed [`ferrox_kernel_ir::verify`].
 pub(crate) fn run(kernel: &Kernel, blocks: u32, buffers: &[Region<'_>], scalars: &[i64]) -> Result<(), Fault> {
     let name = &kernel.name;
     check_launch(kernel, buffers.len(), scalars.len()).map_err(|fault| fault.within(format_args!("kernel {name}")))?;
@@ -35,8 +35,6 @@ fn check_launch(kernel: &Kernel, buffers: usize, scalars: usize) -> Result<(), F
     let most_shared_bytes = if kernel.resident_blocks.is_some() { MAX_DYNAMIC_SHARED_BYTES } else { MAX_SHARED_BYTES };
     let complaint = if (buffers, scalars) != expected {
         format!("given {buffers} buffers and {scalars} scalars for {} and {}", expected.0, expected.1)
-    } else if !(1..=MAX_THREADS).contains(&kernel.threads) {
-        format!("{} threads in a block", kernel.threads)
     } else if kernel.shared_bytes() > most_shared_bytes {
         format!("{} bytes of shared memory", kernel.shared_bytes())
     } else {
@@ -95,7 +93,7 @@ impl Machine<'_> {
                 self.run(otherwise, &others)
             }
             Statement::Loop(body) => self.repeat(body, active),
-            Statement::BreakIf(_) => Err(Fault::new(Cause::Malformed, "a break that is not directly in a loop")),
+            Statement::BreakIf(_) => unreachable!("a verified break is directly in a loop"),
         }
     }
 
@@ -111,7 +109,7 @@ impl Machine<'_> {
                 _ => self.step(statement, &active)?,
             }
         }
-        Err(Fault::new(Cause::Malformed, "an empty loop"))
+        unreachable!("a verified loop is not empty")
     }
 
     /// The active threads in which `condition` is `wanted`; borrowed if that is all or none of them.
@@ -145,9 +143,6 @@ impl Machine<'_> {
     }
 
     fn tile(&mut self, statement: &TileStatement, active: &[usize]) -> Result<(), Fault> {
-        if self.kernel.resident_blocks.is_none() {
-            return Err(Fault::new(Cause::Malformed, "a statement on tiles in a kernel that is not made for them"));
-        }
         let is_private = matches!(statement, TileStatement::Copy { .. });
         if !is_private && active.len() < self.kernel.threads as usize {
             let message = format_args!("works on tiles without thread {}", first_absent(0, active));
@@ -157,9 +152,6 @@ impl Machine<'_> {
     }
 
     fn shuffle(&self, result: Reg, value: Reg, mask: usize, active: &[usize]) -> Result<(), Fault> {
-        if mask >= WARP {
-            return Err(Fault::new(Cause::Malformed, format!("a shuffle with mask {mask}")));
-        }
         check_whole_warps(active, format_args!("shuffles {value}"))?;
         let (result, value) = (self.registers.lanes(result), self.registers.lanes(value));
         active.iter().for_each(|&thread| result[thread].set(value[thread ^ mask].get()));

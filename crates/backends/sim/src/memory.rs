@@ -6,7 +6,7 @@ use std::cell::{Cell, OnceCell};
 use std::fmt;
 use std::ops::Range;
 
-use ferrox_kernel_ir::{Access, Address, Array, Kernel, Reg, Storage, Type};
+use ferrox_kernel_ir::{Access, Address, Array, Kernel, Reg, Storage};
 
 use crate::races::{Clock, History, TALLYING};
 use crate::registers::Registers;
@@ -102,7 +102,7 @@ impl<'a> Memory<'a> {
     }
 
     pub fn load(&self, registers: &Registers, results: &[Reg], at: Address, active: &[usize]) -> Result<(), Fault> {
-        let access = self.prepare(registers, "loads", results.len(), at)?;
+        let access = self.prepare(registers, "loads", results.len(), at);
         let Region { bytes, initialised } = access.region;
         let is_shared = matches!(at.array, Array::Shared(_));
         for &thread in active {
@@ -134,7 +134,7 @@ impl<'a> Memory<'a> {
     }
 
     pub fn store(&self, registers: &Registers, values: &[Reg], at: Address, active: &[usize]) -> Result<(), Fault> {
-        let access = self.prepare(registers, "stores", values.len(), at)?;
+        let access = self.prepare(registers, "stores", values.len(), at);
         let addresses = access.region.addresses();
         let read_only: Vec<_> = (self.buffers.iter().map(Region::addresses).enumerate())
             .filter(|(index, other)| {
@@ -170,10 +170,8 @@ impl<'a> Memory<'a> {
     }
 
     pub fn tally(&self, registers: &Registers, at: Address, active: &[usize]) -> Result<(), Fault> {
-        let access = self.prepare(registers, "tallies", 1, at)?;
-        let (Array::Shared(_), Storage::I32, Some(shadow)) = (at.array, access.storage, access.shadow) else {
-            return Err(Fault::new(Cause::Malformed, format!("tallies {at}, which is not an I32 in shared memory")));
-        };
+        let access = self.prepare(registers, "tallies", 1, at);
+        let shadow = access.shadow.expect("a verified tally is in shared memory");
         for &thread in active {
             let cells = &access.region.bytes[access.locate(thread)?];
             for history in shadow.histories(cells.as_ptr().addr(), cells.len()) {
@@ -189,7 +187,7 @@ impl<'a> Memory<'a> {
     }
 
     pub fn prefetch(&self, registers: &Registers, at: Address, active: &[usize]) -> Result<(), Fault> {
-        let access = self.prepare(registers, "prefetches", 1, at)?;
+        let access = self.prepare(registers, "prefetches", 1, at);
         active.iter().try_for_each(|&thread| access.locate(thread).map(drop))
     }
 
@@ -199,12 +197,8 @@ impl<'a> Memory<'a> {
         verb: &'static str,
         count: usize,
         address: Address,
-    ) -> Result<Transfer<'s>, Fault> {
+    ) -> Transfer<'s> {
         let (storage, index_type) = (self.kernel.storage(address.array), registers.ty(address.index));
-        if !count.is_power_of_two() || count * storage.bytes() > 16 || !matches!(index_type, Type::I32 | Type::I64) {
-            let message = format!("{verb} {count} of {storage:?} at {address}, whose index is {index_type:?}");
-            return Err(Fault::new(Cause::Malformed, message));
-        }
         let (region, shadow) = match address.array {
             Array::Global(index) => {
                 let region = self.buffers[self.first_buffer + index as usize];
@@ -219,7 +213,7 @@ impl<'a> Memory<'a> {
         };
         let (indices, spare_bits) = (registers.lanes(address.index), 64 - index_type.bits());
         let length = region.bytes.len() / storage.bytes();
-        Ok(Transfer { verb, count, address, storage, region, length, shadow, indices, spare_bits })
+        Transfer { verb, count, address, storage, region, length, shadow, indices, spare_bits }
     }
 }
 

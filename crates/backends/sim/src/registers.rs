@@ -138,9 +138,8 @@ impl Step<'_> {
         Ok(())
     }
 
-    fn ill_typed(&self, operand: Reg) -> Result<(), Fault> {
-        let (from, to) = (self.registers.ty(operand), self.registers.ty(self.result));
-        Err(Fault::new(Cause::Malformed, format!("{} = {:?} cannot take {from:?} to {to:?}", self.result, self.expr)))
+    fn ill_typed(&self) -> ! {
+        unreachable!("the verifier rejects the types of {} = {:?}", self.result, self.expr)
     }
 
     fn unary(&self, op: Unary, a: Reg) -> Result<(), Fault> {
@@ -152,7 +151,7 @@ impl Step<'_> {
                     Unary::Not => self.map(a, |x: $signed| !x),
                     Unary::Popcount => self.map(a, <$signed>::count_ones),
                     Unary::LeadingZeros => self.map(a, <$signed>::leading_zeros),
-                    _ => self.ill_typed(a),
+                    _ => self.ill_typed(),
                 }
             };
         }
@@ -166,7 +165,7 @@ impl Step<'_> {
                     Unary::Ceil => self.map(a, <$float>::ceil),
                     Unary::Trunc => self.map(a, <$float>::trunc),
                     Unary::RoundEven => self.map(a, <$float>::round_ties_even),
-                    _ => self.ill_typed(a),
+                    _ => self.ill_typed(),
                 }
             };
         }
@@ -179,7 +178,7 @@ impl Step<'_> {
             (Type::F32, Unary::Log2Approx) => self.map(a, special(f64::log2)),
             (Type::F32, Unary::RsqrtApprox) => self.map(a, special(|x| x.sqrt().recip())),
             (Type::F32, Unary::RecipApprox) => self.map(a, special(f64::recip)),
-            (Type::Pred, _) => self.ill_typed(a),
+            (Type::Pred, _) => self.ill_typed(),
             (Type::I32, _) => integer!(i32),
             (Type::I64, _) => integer!(i64),
             (Type::F32, _) => float!(f32),
@@ -208,7 +207,7 @@ impl Step<'_> {
                     Binary::ShiftLeft => self.partial(Cause::Shift, a, b, <$signed>::checked_shl),
                     Binary::ShiftRight => self.partial(Cause::Shift, a, b, <$signed>::checked_shr),
                     Binary::ShiftRightUnsigned => self.partial(Cause::Shift, a, b, <$unsigned>::checked_shr),
-                    _ => self.ill_typed(a),
+                    _ => self.ill_typed(),
                 }
             };
         }
@@ -226,7 +225,7 @@ impl Step<'_> {
                         if x.is_nan() || y.is_nan() { x + y } else { std::cmp::max_by(x, y, <$float>::total_cmp) }
                     }),
                     Binary::CopySign => self.map2(a, b, <$float>::copysign),
-                    _ => self.ill_typed(a),
+                    _ => self.ill_typed(),
                 }
             };
         }
@@ -237,7 +236,7 @@ impl Step<'_> {
             (_, Binary::And) => self.map2(a, b, |x: u64, y: u64| x & y),
             (_, Binary::Or) => self.map2(a, b, |x: u64, y: u64| x | y),
             (_, Binary::Xor) => self.map2(a, b, |x: u64, y: u64| x ^ y),
-            (Type::Pred, _) => self.ill_typed(a),
+            (Type::Pred, _) => self.ill_typed(),
             (Type::I32, _) => integer!(i32, u32),
             (Type::I64, _) => integer!(i64, u64),
         }
@@ -251,7 +250,7 @@ impl Step<'_> {
             (Type::I64, _) => self.compare_as::<i64>(comparison, a, b),
             (Type::F32, _) => self.compare_as::<f32>(comparison, a, b),
             (Type::F64, _) => self.compare_as::<f64>(comparison, a, b),
-            (Type::Pred, _) => self.ill_typed(a),
+            (Type::Pred, _) => self.ill_typed(),
         }
     }
 
@@ -261,7 +260,7 @@ impl Step<'_> {
             Comparison::Ne => self.map2(a, b, |x: T, y: T| x != y),
             Comparison::Lt => self.map2(a, b, |x: T, y: T| x < y),
             Comparison::Le => self.map2(a, b, |x: T, y: T| x <= y),
-            Comparison::LtUnsigned | Comparison::LeUnsigned => self.ill_typed(a),
+            Comparison::LtUnsigned | Comparison::LeUnsigned => self.ill_typed(),
         }
     }
 
@@ -271,7 +270,7 @@ impl Step<'_> {
             ($($types:pat => $from:ty as $to:ty,)*) => {
                 match (self.registers.ty(a), self.registers.ty(self.result), signed) {
                     $($types => self.map(a, |x: $from| x as $to),)*
-                    _ => self.ill_typed(a),
+                    _ => self.ill_typed(),
                 }
             };
         }

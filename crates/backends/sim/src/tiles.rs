@@ -71,9 +71,6 @@ fn multiply(product: &TileProduct, registers: &Registers, memory: &Memory, activ
     let &TileProduct { format, sums_rows, .. } = product;
     let (columns, words) = (product.columns(), product.steps * STEP_WORDS);
     let depth = words * format.per_fragment();
-    if !active.len().is_multiple_of(WARPGROUP) || columns % 16 != 0 || (sums_rows && format == MmaInput::Tf32) {
-        return Err(Fault::new(Cause::Malformed, format!("a {format:?} product of {columns} columns")));
-    }
     let (mut matrix, mut windows) = (vec![0.0; active.len() / 2 * columns], Vec::new());
     for (sum, thread, position) in fragments(&product.sums, active) {
         let before = f32::from_bits(registers.lanes(sum)[thread].replace(f32::NAN.to_bits().into()) as u32);

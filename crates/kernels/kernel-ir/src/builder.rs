@@ -147,12 +147,7 @@ impl Builder {
     }
 
     pub fn unary(&mut self, op: Unary, operand: Reg) -> Reg {
-        let ty = match op {
-            Unary::EncodeF16 => Type::I32,
-            Unary::DecodeF16 => Type::F32,
-            _ => self.ty(operand),
-        };
-        self.compute(ty, Expr::Unary(op, operand))
+        self.compute(op.result(self.ty(operand)), Expr::Unary(op, operand))
     }
 
     binary!(add Add, sub Sub, mul Mul, min Min, max Max, and And, or Or, xor Xor);
@@ -160,8 +155,7 @@ impl Builder {
     #[track_caller]
     pub fn binary(&mut self, op: Binary, lhs: Reg, rhs: Reg) -> Reg {
         let ty = self.ty(lhs);
-        let is_shift = matches!(op, Binary::ShiftLeft | Binary::ShiftRight | Binary::ShiftRightUnsigned);
-        assert_eq!(self.ty(rhs), if is_shift { Type::I32 } else { ty }, "the second operand of {op:?}");
+        assert_eq!(self.ty(rhs), op.second_operand(ty), "the second operand of {op:?}");
         match (op, self.constants[lhs], self.constants[rhs]) {
             _ if ty.is_float() => self.compute(ty, Expr::Binary(op, lhs, rhs)),
             (Binary::Add | Binary::Or | Binary::Xor, Some(0), _) | (Binary::Mul, Some(1), _) => rhs,
@@ -174,8 +168,7 @@ impl Builder {
 
     /// `lhs op rhs`, for an integer `lhs` and a constant `rhs`.
     pub fn binary_with(&mut self, op: Binary, lhs: Reg, rhs: i64) -> Reg {
-        let is_shift = matches!(op, Binary::ShiftLeft | Binary::ShiftRight | Binary::ShiftRightUnsigned);
-        let rhs = self.int(if is_shift { Type::I32 } else { self.ty(lhs) }, rhs);
+        let rhs = self.int(op.second_operand(self.ty(lhs)), rhs);
         self.binary(op, lhs, rhs)
     }
 

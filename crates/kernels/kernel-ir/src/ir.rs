@@ -6,7 +6,8 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::{TileStatement, nesting};
 
-/// A register. One that [`Statement::Assign`] writes may change; any other is written once, before its uses.
+/// A register. It is either a *variable*, which [`Statement::Assign`] and tile matmuls may write any number of times,
+/// or a *value*, which one other statement defines. Both are written before they are read.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Reg(u32);
 entity_impl!(Reg, "r");
@@ -337,6 +338,10 @@ impl Type {
         matches!(self, Self::F32 | Self::F64)
     }
 
+    pub fn is_integer(self) -> bool {
+        matches!(self, Self::I32 | Self::I64)
+    }
+
     pub fn bits(self) -> u32 {
         match self {
             Self::Pred => 1,
@@ -364,6 +369,24 @@ impl Storage {
             Self::Bf16 | Self::F32 => Type::F32,
             Self::F64 => Type::F64,
         }
+    }
+}
+
+impl Unary {
+    /// The type of the result, for an operand of type `operand`.
+    pub(crate) fn result(self, operand: Type) -> Type {
+        match self {
+            Self::EncodeF16 => Type::I32,
+            Self::DecodeF16 => Type::F32,
+            _ => operand,
+        }
+    }
+}
+
+impl Binary {
+    /// The type of the second operand, for a first of type `first`.
+    pub(crate) fn second_operand(self, first: Type) -> Type {
+        if matches!(self, Self::ShiftLeft | Self::ShiftRight | Self::ShiftRightUnsigned) { Type::I32 } else { first }
     }
 }
 

@@ -12,12 +12,14 @@ mod print;
 mod prune;
 mod sequence;
 mod tiles;
+mod verify;
 
 pub use builder::{Builder, Variable};
 pub use early::EarlyLoad;
 pub use ir::*;
 pub use sequence::{Sequence, Slot, Step};
 pub use tiles::*;
+pub use verify::{VerifyError, verify};
 
 /// The threads that a shuffle, a ballot or a product on the tensor cores joins.
 pub const WARP: usize = 32;

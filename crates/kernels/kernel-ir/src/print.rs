@@ -30,46 +30,51 @@ impl fmt::Display for Address {
 impl Kernel {
     fn write_block(&self, f: &mut Formatter<'_>, block: &[Statement], indent: usize) -> fmt::Result {
         let nested = |f: &mut Formatter<'_>, block: &[Statement]| {
-            writeln!(f, "{{")?;
+            writeln!(f, " {{")?;
             self.write_block(f, block, indent + 2)?;
             write!(f, "{:indent$}}}", "")
         };
         for statement in block {
-            write!(f, "{:indent$}", "")?;
+            write!(f, "{:indent$}{}", "", self.first_line(statement))?;
             match statement {
-                Statement::Let(result, expr) => {
-                    let ty = self.registers[*result];
-                    write!(f, "{result}: {ty:?} = {}", expr_text(expr, ty))?;
-                }
-                Statement::Assign(variable, value) => write!(f, "{variable} <- {value}")?,
-                Statement::Load(results, address) => write!(f, "{} = {address}", results.iter().format(", "))?,
-                Statement::Store(address, values) => write!(f, "{address} <- {}", values.iter().format(", "))?,
-                Statement::Tally(address) => write!(f, "tally {address}")?,
-                Statement::Prefetch(address) => write!(f, "prefetch {address}")?,
-                Statement::Ballot { result, condition } => write!(f, "{result} = Ballot {condition}")?,
-                Statement::Shuffle { result, value, mask } => write!(f, "{result} = Shuffle {value} xor {mask}")?,
-                Statement::Mma(mma) => write!(
-                    f,
-                    "{} = Mma {:?} {}",
-                    mma.result.iter().format(", "),
-                    mma.input,
-                    mma.operands().format(", ")
-                )?,
-                Statement::ShuffleFrom { result, value, lane } => write!(f, "{result} = Shuffle {value} from {lane}")?,
-                Statement::Tile(statement) => write!(f, "{statement:?}")?,
-                Statement::Barrier => write!(f, "barrier")?,
-                Statement::BreakIf(condition) => write!(f, "break if {condition}")?,
-                Statement::Loop(body) => write!(f, "loop ").and_then(|()| nested(f, body))?,
-                Statement::If { condition, then, otherwise } => {
-                    write!(f, "if {condition} ").and_then(|()| nested(f, then))?;
+                Statement::Loop(body) => nested(f, body)?,
+                Statement::If { then, otherwise, .. } => {
+                    nested(f, then)?;
                     if !otherwise.is_empty() {
-                        write!(f, " else ").and_then(|()| nested(f, otherwise))?;
+                        write!(f, " else").and_then(|()| nested(f, otherwise))?;
                     }
                 }
+                _ => {}
             }
             writeln!(f)?;
         }
         Ok(())
+    }
+
+    /// A statement without the blocks inside it. The statement need not be valid.
+    pub(crate) fn first_line(&self, statement: &Statement) -> impl fmt::Display {
+        fmt::from_fn(move |f| match statement {
+            Statement::Let(result, expr) => match self.registers.get(*result) {
+                Some(&ty) => write!(f, "{result}: {ty:?} = {}", expr_text(expr, ty)),
+                None => write!(f, "{result} = {expr:?}"),
+            },
+            Statement::Assign(variable, value) => write!(f, "{variable} <- {value}"),
+            Statement::Load(results, address) => write!(f, "{} = {address}", results.iter().format(", ")),
+            Statement::Store(address, values) => write!(f, "{address} <- {}", values.iter().format(", ")),
+            Statement::Tally(address) => write!(f, "tally {address}"),
+            Statement::Prefetch(address) => write!(f, "prefetch {address}"),
+            Statement::Ballot { result, condition } => write!(f, "{result} = Ballot {condition}"),
+            Statement::Shuffle { result, value, mask } => write!(f, "{result} = Shuffle {value} xor {mask}"),
+            Statement::Mma(mma) => {
+                write!(f, "{} = Mma {:?} {}", mma.result.iter().format(", "), mma.input, mma.operands().format(", "))
+            }
+            Statement::ShuffleFrom { result, value, lane } => write!(f, "{result} = Shuffle {value} from {lane}"),
+            Statement::Tile(statement) => write!(f, "{statement:?}"),
+            Statement::Barrier => write!(f, "barrier"),
+            Statement::BreakIf(condition) => write!(f, "break if {condition}"),
+            Statement::Loop(_) => write!(f, "loop"),
+            Statement::If { condition, .. } => write!(f, "if {condition}"),
+        })
     }
 }
 

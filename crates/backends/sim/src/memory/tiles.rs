@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use ferrox_kernel_ir::{Access, Address, Array, Reg, SharedTile};
+use ferrox_kernel_ir::{Address, Array, Reg, SharedTile};
 
 use super::Memory;
 use crate::registers::Registers;
@@ -37,15 +37,8 @@ impl Memory<'_> {
         active: &[usize],
     ) -> Result<Vec<Delivery>, Fault> {
         let (source, target) =
-            (self.prepare(registers, "copies", words, from)?, self.prepare(registers, "fills", words, to)?);
-        let (Array::Shared(array), Array::Global(buffer), 4, 4) =
-            (to.array, from.array, source.storage.bytes(), target.storage.bytes())
-        else {
-            return Err(Fault::new(Cause::Malformed, format!("a copy from {from} to {to}")));
-        };
-        if self.kernel.buffers[buffer as usize].access == Access::ReadWrite {
-            return Err(Fault::new(Cause::Malformed, format!("a copy from {from}, which may be written")));
-        }
+            (self.prepare(registers, "copies", words, from), self.prepare(registers, "fills", words, to));
+        let Array::Shared(array) = to.array else { unreachable!("a verified copy is to shared memory") };
         let start = |&thread: &usize| {
             // Until it is awaited a copy leaves NaNs of every format.
             let first_word = target.locate(thread)?.start / 4;
@@ -83,15 +76,13 @@ impl Memory<'_> {
         [rows, words]: [usize; 2],
         group: &[usize],
     ) -> Result<Window, Fault> {
-        let access = self.prepare(registers, "multiplies", 1, tile.start)?;
+        let access = self.prepare(registers, "multiplies", 1, tile.start);
         let (first_thread, first_word) = (group[0], access.locate(group[0])?.start / 4);
-        let Array::Shared(array) = tile.start.array else {
-            return Err(Fault::new(Cause::Malformed, format!("a tile at {}", tile.start)));
-        };
+        let Array::Shared(array) = tile.start.array else { unreachable!("a verified tile is in shared memory") };
         if let Some(&thread) = group.iter().find(|&&thread| access.index(thread) != access.index(first_thread)) {
             return Err(access.fault(Cause::Divergence, thread, "which is not its warpgroup's tile"));
         }
-        if first_word % 256 != 0 || !tile.height.is_multiple_of(8) {
+        if first_word % 256 != 0 {
             return Err(access.fault(Cause::Misaligned, first_thread, "where no tile may start"));
         }
         if first_word + (tile.position(rows - 1, words - 1) | 31) >= access.length {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ferrox_ir::{ElementType, Precision, TensorType};
-use ferrox_kernel_ir::{Access, Builder, Storage, Type};
+use ferrox_kernel_ir::{Access, Builder, Kernel, Storage, Type};
 use ferrox_program::{Allocation, AllocationKind, CompiledKernel, Gemm, Launch, Output, Program};
 use ferrox_program::{SequentialThunk, Slice, Thunk, ThunkInfo, ThunkKind};
 use ferrox_runtime::{ErrorKind, Result};
@@ -30,6 +30,11 @@ fn launch(copier: Copier, blocks: u32, source: Slice, destination: Slice) -> Thu
 }
 
 fn run(thunks: impl IntoIterator<Item = ThunkKind>) -> Result<Vec<u8>> {
+    run_with(|_| {}, thunks)
+}
+
+/// Lets `change` edit each of the kernels first.
+fn run_with(change: impl Fn(&mut Kernel), thunks: impl IntoIterator<Item = ThunkKind>) -> Result<Vec<u8>> {
     let sources = [(Storage::I32, Access::Read), (Storage::I32, Access::ReadWrite), (Storage::U8, Access::ReadWrite)];
     let kernels = sources.map(|(storage, access)| {
         let mut b = Builder::new("copy", BYTES as u32 / 4, true);
@@ -38,7 +43,9 @@ fn run(thunks: impl IntoIterator<Item = ThunkKind>) -> Result<Vec<u8>> {
         let stride = b.int(Type::I32, per_word.into());
         let index = b.mul(thread, stride);
         crate::copy(&mut b, at(source, index, per_word - 1), at(destination, thread, 0));
-        Arc::new(CompiledKernel { ir: b.finish(), ptx: None })
+        let mut ir = b.finish();
+        change(&mut ir);
+        Arc::new(CompiledKernel { ir, ptx: None })
     });
     let (device, ty) = (ferrox_sim::executor(0)?, TensorType::new(ElementType::U8, &[BYTES]));
     let thunk = |(id, kind)| Thunk { info: ThunkInfo { id, ..ThunkInfo::default() }, kind };
@@ -82,6 +89,12 @@ fn kernels_and_copies_initialise_what_they_write() {
     let in_place = launch(Copier::Writable, 1, SECOND, SECOND);
     let thunks = [launch(Copier::ReadOnly, 1, INPUT, FIRST), copy(FIRST, SECOND), in_place, copy(SECOND, OUTPUT)];
     assert_eq!(run(thunks).unwrap(), [7; BYTES]);
+}
+
+#[test]
+fn even_a_kernel_that_never_runs_is_verified() {
+    let error = run_with(|kernel| kernel.body.reverse(), [copy(INPUT, OUTPUT)]).unwrap_err();
+    assert!(error.message().contains("kernel copy, statement 0"), "{error}");
 }
 
 #[test]

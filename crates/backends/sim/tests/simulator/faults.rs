@@ -53,7 +53,7 @@ fn a_read_buffer_takes_no_store() {
     let mut b = Builder::new("example", 1, true);
     let (array, zero) = (b.buffer(Storage::I32, Access::Read), b.thread());
     b.store(at(array, zero, 0), &[zero]);
-    assert_eq!(launch(&b.finish(), 1, &mut [&mut [0; 4]], &[]).unwrap_err().cause, Cause::ReadOnly);
+    assert_eq!(launch(&b.finish(), 1, &mut [&mut [0; 4]], &[]).unwrap_err().cause, Cause::Malformed);
 }
 
 #[test]
@@ -130,7 +130,7 @@ fn malformed_kernels() {
         let root = b.unary(Unary::Sqrt, thread);
         b.store(at(array, thread, 0), &[root]);
     });
-    fails(1, Cause::Malformed, "stores 8", |b, array, thread| b.store(at(array, thread, 0), &[thread; 8]));
+    fails(1, Cause::Malformed, "moves 8 I32", |b, array, thread| b.store(at(array, thread, 0), &[thread; 8]));
     fails(1, Cause::Malformed, "shared memory", |b, _, _| _ = b.shared(Storage::F64, 8192));
     fails(1, Cause::Malformed, "0 scalars", |b, _, _| _ = b.scalar());
 }
