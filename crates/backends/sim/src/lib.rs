@@ -5,6 +5,7 @@
 //! shuffles, bad integer divisions and oversized shifts.
 
 mod correlation;
+mod early_loads;
 mod executor;
 mod fault;
 mod gemm;

@@ -1,5 +1,7 @@
 //! The checks that need to know allocations: what has been written, and which buffers overlap.
 
+mod early_loads;
+
 use std::sync::Arc;
 
 use ferrox_ir::{ElementType, Precision, TensorType};
@@ -23,6 +25,8 @@ enum Copier {
     Writable,
     /// Sees its source as bytes, and reads the last of each word.
     Bytes,
+    /// Loads its source while the kernel before it may still be running.
+    Early,
 }
 
 fn launch(copier: Copier, blocks: u32, source: Slice, destination: Slice) -> ThunkKind {
@@ -35,7 +39,12 @@ fn run(thunks: impl IntoIterator<Item = ThunkKind>) -> Result<Vec<u8>> {
 
 /// Lets `change` edit each of the kernels first.
 fn run_with(change: impl Fn(&mut Kernel), thunks: impl IntoIterator<Item = ThunkKind>) -> Result<Vec<u8>> {
-    let sources = [(Storage::I32, Access::Read), (Storage::I32, Access::ReadWrite), (Storage::U8, Access::ReadWrite)];
+    let sources = [
+        (Storage::I32, Access::Read),
+        (Storage::I32, Access::ReadWrite),
+        (Storage::U8, Access::ReadWrite),
+        (Storage::I32, Access::EarlyRead),
+    ];
     let kernels = sources.map(|(storage, access)| {
         let mut b = Builder::new("copy", BYTES as u32 / 4, true);
         let (source, destination) = (b.buffer(storage, access), b.buffer(Storage::I32, Access::ReadWrite));
