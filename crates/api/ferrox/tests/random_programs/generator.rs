@@ -1,41 +1,42 @@
 //! Random graphs whose results are exact in any order of evaluation: integers wrap, and floats hold small integers.
 
+mod control;
+mod convolution;
+mod matmul;
+
 use std::sync::Arc;
 
 use ferrox_ir::ElementType::{self, Bf16, Bool, F16, F32, F64, I8, I32, I64, U16};
-use ferrox_ir::{BinaryOp, Builder, Dims, Direction, Donation, Dot, Indexing, Literal, Module, Monoid, Op, PadAxis};
-use ferrox_ir::{Precision, Region, SliceAxis, TensorType, Value, WindowAxis, other_axes};
+use ferrox_ir::{BinaryOp, Builder, Dims, Direction, Donation, Dot, Indexing, Literal, Monoid, Op, PadAxis};
+use ferrox_ir::{Precision, SliceAxis, TensorType, Value, WindowAxis, other_axes};
 use rand::rngs::SmallRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 
+pub use self::convolution::convolution;
+pub use self::matmul::matmul;
+use crate::case::Case;
+
 const SIZES: &[usize] = &[1, 2, 3, 4, 5, 7, 8, 12, 16, 24, 33, 64, 100, 128, 520, 1500, 4096];
 const ELEMENTS: &[ElementType] = &[I32, I32, I32, F32, F32, Bf16, F16, F64, I8, U16, I64, Bool];
 
-pub fn program(seed: u64) -> (Module, Vec<Literal>) {
+/// A mixture of all kinds of op.
+pub fn mixed(seed: u64) -> Case {
     let mut random = SmallRng::seed_from_u64(seed);
     // Wide accesses, tiles and split reductions appear only in programs that fill the GPU.
     let limit = if seed % 25 == 24 { 300_000 } else { *[60, 2000, 20_000].choose(&mut random).unwrap() };
-    let mut generator = Generator { b: Builder::new(), pool: Vec::new(), random: &mut random, limit, depth: 0 };
-    let mut arguments = Vec::new();
+    let (mut generator, mut arguments) = (Generator::new(&mut random, limit), Vec::new());
     let mut dims = generator.dims();
     for _ in 0..generator.random.random_range(1..4) {
         if generator.random.random_bool(0.3) {
             dims = generator.dims();
         }
-        let ty = TensorType::new(*ELEMENTS.choose(generator.random).unwrap(), &dims);
-        arguments
-            .push(Literal::from_f64(ty.clone(), (0..ty.count()).map(|_| generator.random.random_range(-7..8).into())));
-        generator.pool.push(generator.b.parameter(ty));
+        let element = generator.pick(ELEMENTS);
+        generator.parameter(element, &dims, &mut arguments);
     }
     let steps = generator.random.random_range(2..if limit > 20_000 { 9 } else { 24 });
     generator.grow(steps);
-    let mut results: Vec<_> = (0..generator.random.random_range(0..4)).map(|_| generator.any()).collect();
-    results.extend(generator.pool.last());
-    let main = generator.b.finish(&results);
-    let donations =
-        arguments.iter().map(|_| if random.random() { Donation::Donated } else { Donation::Kept }).collect();
-    (Module { name: format!("seed_{seed}"), main, donations, partitioning: None }, arguments)
+    generator.finish(arguments, 3)
 }
 
 struct Generator<'a> {
@@ -44,10 +45,37 @@ struct Generator<'a> {
     random: &'a mut SmallRng,
     /// The most elements in an array.
     limit: usize,
+    /// How many loops and branches are around the graph.
     depth: usize,
 }
 
-impl Generator<'_> {
+impl<'a> Generator<'a> {
+    fn new(random: &'a mut SmallRng, limit: usize) -> Self {
+        Self { b: Builder::new(), pool: Vec::new(), random, limit, depth: 0 }
+    }
+
+    /// Adds a parameter to the graph and to the pool, and its random value to `arguments`.
+    fn parameter(&mut self, element: ElementType, dims: &[usize], arguments: &mut Vec<Literal>) -> Value {
+        let ty = TensorType::new(element, dims);
+        arguments.push(Literal::from_f64(ty.clone(), (0..ty.count()).map(|_| self.random.random_range(-7..8).into())));
+        let parameter = self.b.parameter(ty);
+        self.pool.push(parameter);
+        parameter
+    }
+
+    /// The program returns the newest value of the pool, and up to `most_others` more.
+    fn finish(mut self, arguments: Vec<Literal>, most_others: i32) -> Case {
+        let mut results: Vec<_> = (0..self.random.random_range(0..most_others + 1)).map(|_| self.any()).collect();
+        results.extend(self.pool.last());
+        let donation = |_| if self.random.random() { Donation::Donated } else { Donation::Kept };
+        let donations = arguments.iter().map(donation).collect();
+        Case::exact(self.b.finish(&results), donations, arguments)
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        *choices.choose(self.random).unwrap()
+    }
+
     fn grow(&mut self, steps: usize) {
         for _ in 0..steps {
             let x = self.any();
@@ -63,7 +91,7 @@ impl Generator<'_> {
                 14 => self.pad_or_concatenate(x),
                 15..17 => self.dynamic_window(x),
                 17 => self.gather_or_scatter(x),
-                18 => self.product(x),
+                18 => self.dot(x),
                 19 => self.sort_or_window(x),
                 20 => self.column_sums(x),
                 21 if self.depth < 2 && self.limit <= 20_000 && self.b.ty(x).dims[0] <= 33 => self.scan(x),
@@ -82,7 +110,7 @@ impl Generator<'_> {
 
     fn dims(&mut self) -> Dims {
         loop {
-            let dims: Dims = (0..self.random.random_range(1..4)).map(|_| *SIZES.choose(self.random).unwrap()).collect();
+            let dims: Dims = (0..self.random.random_range(1..4)).map(|_| self.pick(SIZES)).collect();
             if (self.limit / 8..=self.limit).contains(&dims.iter().product()) {
                 return dims;
             }
@@ -126,12 +154,12 @@ impl Generator<'_> {
     }
 
     fn monoid(&mut self, value: Value) -> Monoid {
-        let op = *[BinaryOp::Add, BinaryOp::Add, BinaryOp::Max, BinaryOp::Min].choose(self.random).unwrap();
+        let op = self.pick(&[BinaryOp::Add, BinaryOp::Add, BinaryOp::Max, BinaryOp::Min]);
         Monoid::new(op, self.b.element(value)).unwrap()
     }
 
     fn arithmetic(&mut self, x: Value) -> Value {
-        let (element, dims) = (*ELEMENTS.choose(self.random).unwrap(), self.b.dims(x));
+        let (element, dims) = (self.pick(ELEMENTS), self.b.dims(x));
         let (x, y) = (self.small(x, element), self.some(element, &dims));
         match self.below(6) {
             0 => {
@@ -191,7 +219,7 @@ impl Generator<'_> {
 
     /// Sums over both axes of a tall matrix, as in the gradient of a norm.
     fn column_sums(&mut self, x: Value) -> Value {
-        let columns = *[32, 40, 96].choose(self.random).unwrap();
+        let columns = self.pick(&[32, 40, 96]);
         let tall = self.some(self.b.element(x), &[(self.limit / columns).max(1).next_multiple_of(16), columns]);
         let normalised = self.normalisation(tall);
         self.pool.push(normalised);
@@ -242,7 +270,7 @@ impl Generator<'_> {
             return self.b.op(Op::Pad(padding), &[x, filler]);
         }
         let mut pieces = vec![x];
-        for _ in 0..*[1, 1, 2, 6].choose(self.random).unwrap() {
+        for _ in 0..self.pick(&[1, 1, 2, 6]) {
             dims[axis] = if self.random.random() { dims[axis] } else { 1 + self.below(dims[axis]) };
             pieces.push(self.some(element, &dims));
         }
@@ -265,8 +293,7 @@ impl Generator<'_> {
 
     fn gather_or_scatter(&mut self, x: Value) -> Value {
         let (x, mut dims) = (self.summable(x), self.b.dims(x));
-        let count =
-            (*[1, 5, 40, 300].choose(self.random).unwrap()).min(self.limit * dims[0] / self.b.ty(x).count()).max(1);
+        let count = self.pick(&[1, 5, 40, 300]).min(self.limit * dims[0] / self.b.ty(x).count()).max(1);
         let indices = self.some(I32, &[count]);
         if self.random.random() {
             return self.b.take(x, indices);
@@ -285,13 +312,13 @@ impl Generator<'_> {
         self.b.op(Op::Scatter { indexing: Box::new(indexing), unique: false, body }, &[x, indices, updates])
     }
 
-    fn product(&mut self, x: Value) -> Value {
-        let (element, dims) = (*[F32, F32, Bf16, I32].choose(self.random).unwrap(), self.b.dims(x));
+    fn dot(&mut self, x: Value) -> Value {
+        let (element, dims) = (self.pick(&[F32, F32, Bf16, I32]), self.b.dims(x));
         let mut axes: Dims = (0..dims.len()).collect();
         axes.shuffle(self.random);
         let batch: Dims = axes[1..].iter().copied().take(self.below(2)).collect();
         let others = self.b.ty(x).count() / dims[axes[0]];
-        let free = (*[1, 3, 16, 130].choose(self.random).unwrap()).min(self.limit / others.max(dims[axes[0]])).max(1);
+        let free = self.pick(&[1, 3, 16, 130]).min(self.limit / others.max(dims[axes[0]])).max(1);
         let contracting = batch.len() + self.below(2);
         let mut other_dims = self.b.ty(x).sizes_of(&batch);
         other_dims.push(free);
@@ -325,89 +352,5 @@ impl Generator<'_> {
         let monoid = self.monoid(x);
         let identity = self.b.constant(monoid.identity());
         self.b.op(Op::ReduceWindow { window, body: monoid.region() }, &[x, identity])
-    }
-
-    fn control_flow(&mut self, x: Value) -> Value {
-        let like_x = self.some(self.b.element(x), &self.b.dims(x));
-        let (counter, bound) = (self.b.constant(Literal::integer(I32, 0)), self.some(I32, &[]));
-        let bound = if self.random.random() {
-            self.b.binary_with(BinaryOp::And, bound, 3.0)
-        } else {
-            self.b.like(bound, self.random.random_range(0..7).into())
-        };
-        let state = [counter, x, like_x, self.any(), self.any(), bound];
-        let types = self.b.types(&state);
-        let results = if self.random.random_bool(0.3) {
-            let branches = (0..2 + self.below(2)).map(|_| self.region(&types)).collect();
-            self.b.push(Op::Case(branches), &[&[bound], &state[..]].concat())
-        } else {
-            let (mut condition, p) = Builder::with_parameters(types.clone());
-            let goes_on = condition.compare(Direction::Lt, p[0], p[5]);
-            let op = Op::While { condition: Arc::new(condition.finish(&[goes_on])), body: self.region(&types) };
-            self.b.push(op, &state)
-        };
-        self.pool.extend(&results[2..]);
-        results[1]
-    }
-
-    /// Takes the slices of `x` in turn, with a state, two stacked outputs and a sum of outer products.
-    fn scan(&mut self, x: Value) -> Value {
-        let (dims, is_reversed) = (self.b.dims(x), self.random.random_bool(0.5));
-        let (rows, width) = (1 + self.below(4), 1 + self.below(24));
-        let stacked = [dims[0], rows, width];
-        let counter = self.b.constant(Literal::integer(I32, 0));
-        let [state, first, second, sum, weights] =
-            [&[rows, width][..], &stacked, &stacked, &[width, width], &[2 * width, width]].map(|d| self.some(F32, d));
-        let operands = [counter, state, first, second, sum, weights, self.some(F32, &stacked), x];
-
-        let (mut b, p) = Builder::with_parameters(self.b.types(&operands));
-        let last = b.like(p[0], dims[0] as f64 - 1.0);
-        let starts = [vec![if is_reversed { b.sub(last, p[0]) } else { p[0] }], vec![b.like(p[0], 0.0); 8]].concat();
-        let [input, slice] = [p[6], p[7]].map(|array| {
-            let sizes: Dims = [&[1], &b.dims(array)[1..]].concat().into();
-            let slice = b.op(Op::DynamicSlice(sizes.clone()), &[&[array], &starts[..sizes.len()]].concat());
-            b.reshape(slice, &sizes[1..])
-        });
-        let product = |b: &mut Builder, operands: [Value; 2], axis: usize| {
-            let (lhs_batch, rhs_batch, precision) = (Dims::new(), Dims::new(), Precision::Default);
-            let (lhs_contracting, rhs_contracting) = ([axis][..].into(), [0][..].into());
-            let dot = Dot { lhs_batch, rhs_batch, lhs_contracting, rhs_contracting, precision, result: F32 };
-            b.op(Op::Dot(Box::new(dot)), &operands)
-        };
-        let joined = b.concatenate(&[input, p[1]], 1);
-        let pool = vec![p[5], p[1], input, slice, product(&mut b, [joined, p[5]], 1)];
-        let mut inner = Generator { b, pool, random: self.random, limit: self.limit, depth: self.depth + 1 };
-        let steps = inner.below(7);
-        inner.grow(steps);
-        let next = inner.some(F32, &[rows, width]);
-        let choices = [p[1], input, next, inner.some(F32, &[rows, width])];
-        let [first, second, left, right] = [(); 4].map(|_| choices[inner.below(4)]);
-        let b = &mut inner.b;
-        let mut results = vec![b.binary_with(BinaryOp::Add, p[0], 1.0), next];
-        for (target, value) in [(p[2], first), (p[3], second)] {
-            let update = b.reshape(value, &[1, rows, width]);
-            results.push(b.op(Op::DynamicUpdateSlice, &[&[target, update], &starts[..3]].concat()));
-        }
-        let term = product(b, [left, right], 0);
-        results.push(b.add(p[4], term));
-        let body = Arc::new(inner.b.finish(&results));
-        let results = self.b.push(Op::Repeat { count: dims[0] as u64, body }, &operands);
-        self.pool.extend(&results[1..4]);
-        results[4]
-    }
-
-    /// Counts up its first parameter, and passes on, swaps or replaces the next three.
-    fn region(&mut self, types: &[TensorType]) -> Region {
-        let (b, pool) = Builder::with_parameters(types.to_vec());
-        let mut inner = Generator { b, pool, random: self.random, limit: self.limit, depth: self.depth + 1 };
-        let steps = inner.below(7);
-        inner.grow(steps);
-        let mut results = vec![inner.b.binary_with(BinaryOp::Add, inner.pool[0], 1.0)];
-        for ty in &types[1..4] {
-            let same: Vec<_> = inner.pool.iter().copied().filter(|&value| inner.b.ty(value) == ty).collect();
-            let chosen = *same.choose(inner.random).unwrap();
-            results.push(if inner.random.random() { chosen } else { inner.some(ty.element, &ty.dims) });
-        }
-        Arc::new(inner.b.finish(&results))
     }
 }

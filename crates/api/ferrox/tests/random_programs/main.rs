@@ -1,73 +1,138 @@
 //! Seeded random programs, compiled for each back end and compared with the interpreter.
 //!
-//! `FERROX_TEST_SEEDS=FIRST..END` chooses the programs; a failure prints its seed and its graph.
+//! `FERROX_TEST_SEEDS=FIRST..END` chooses the programs of every family; a failure prints its seed and its graph.
 
+mod attention;
+mod case;
+mod coverage;
+mod einsum;
 mod generator;
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use ferrox_device_model::Target;
-use ferrox_ir::{Literal, Module};
 use ferrox_runtime::Device;
 
-#[test]
-fn cpu_agrees_with_the_interpreter() {
-    check(&ferrox_cpu::executor(0).unwrap(), 0..150);
+use crate::case::Case;
+use crate::coverage::Coverage;
+
+/// A kind of random program.
+#[derive(Clone, Copy, Debug)]
+enum Family {
+    Mixed,
+    Matmul,
+    Convolution,
+    Attention,
+}
+
+impl Family {
+    const ALL: [Self; 4] = [Self::Mixed, Self::Matmul, Self::Convolution, Self::Attention];
+
+    fn case(self, seed: u64) -> Case {
+        match self {
+            Self::Mixed => generator::mixed(seed),
+            Self::Matmul => generator::matmul(seed),
+            Self::Convolution => generator::convolution(seed),
+            Self::Attention => attention::attention(seed),
+        }
+    }
+
+    /// How many seeds a default run takes.
+    fn seeds(self) -> u64 {
+        match self {
+            Self::Mixed => 150,
+            Self::Matmul => 40,
+            Self::Convolution => 27,
+            Self::Attention => 10,
+        }
+    }
 }
 
 #[test]
-fn the_simulated_gpu_agrees_with_the_interpreter() {
-    check(&ferrox_sim::executor(0).unwrap(), 0..150);
+fn cpu_agrees_with_the_interpreter() {
+    check_all(&ferrox_cpu::executor(0).unwrap());
+}
+
+#[test]
+fn the_simulated_gpu_agrees_on_mixed_programs() {
+    check_on_simulator(Family::Mixed, ["early load"]);
+}
+
+#[test]
+fn the_simulated_gpu_agrees_on_tensor_core_matmuls() {
+    check_on_simulator(Family::Matmul, ["mma in Tf32", "mma in Bf16", "mma in F16"]);
+}
+
+#[test]
+fn the_simulated_gpu_agrees_on_convolutions() {
+    let routines = ["Output", "Input", "Kernel"].map(|sought| format!("library convolution for the {sought}"));
+    check_on_simulator(Family::Convolution, routines.into_iter().chain(["no library convolution".into()]));
+}
+
+#[test]
+fn the_simulated_gpu_agrees_on_attention() {
+    let kernels = ["attention_kernel", "attention_query_gradient_kernel", "attention_key_value_gradient_kernel"];
+    let forms = kernels.into_iter().flat_map(|kernel| ["Tf32", "Bf16"].map(|format| format!("{kernel} in {format}")));
+    check_on_simulator(Family::Attention, forms);
 }
 
 #[test]
 fn other_simulated_cards_agree_with_the_interpreter() {
-    for (card, seeds) in [("sm_75", 150..180), ("sm_120", 180..210)] {
-        check(&ferrox_sim::executor_for(Target::named(card).unwrap(), 0).unwrap(), seeds);
+    for (index, card) in (0..).zip(["sm_75", "sm_120"]) {
+        let device = ferrox_sim::executor_for(Target::named(card).unwrap(), 0).unwrap();
+        for family in Family::ALL {
+            // Each card takes a fifth as many seeds, and new ones.
+            let count = family.seeds() / 5;
+            let first = family.seeds() + index * count;
+            check(&device, device.target(), family, chosen_seeds().unwrap_or(first..first + count));
+        }
     }
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn the_gpu_agrees_with_the_interpreter() {
-    check(&ferrox_cuda::executor(0).unwrap(), 0..150);
+    check_all(&ferrox_cuda::executor(0).unwrap());
 }
 
-fn check(device: &Device, default_seeds: Range<u64>) {
-    let seeds = std::env::var("FERROX_TEST_SEEDS").map_or(default_seeds, |text| {
-        let (first, end) = text.split_once("..").expect("FERROX_TEST_SEEDS is FIRST..END");
-        first.parse().unwrap()..end.parse().unwrap()
-    });
-    let mut failures = Vec::new();
+fn chosen_seeds() -> Option<Range<u64>> {
+    let text = std::env::var("FERROX_TEST_SEEDS").ok()?;
+    let (first, end) = text.split_once("..").expect("FERROX_TEST_SEEDS is FIRST..END");
+    Some(first.parse().unwrap()..end.parse().unwrap())
+}
+
+fn check_all(device: &Device) {
+    for family in Family::ALL {
+        check(device, device.target(), family, chosen_seeds().unwrap_or(0..family.seeds()));
+    }
+}
+
+/// The default seeds must also reach each of `forms`, so that a change of a threshold cannot end their testing unseen.
+#[track_caller]
+fn check_on_simulator(family: Family, forms: impl IntoIterator<Item = impl Into<String>>) {
+    let device = ferrox_sim::executor(0).unwrap();
+    let coverage = check(&device, device.target(), family, chosen_seeds().unwrap_or(0..family.seeds()));
+    if chosen_seeds().is_none() {
+        coverage.assert_reaches(forms);
+    }
+}
+
+/// Compiles each program for `target`, which must have the architecture of `device`, and runs it there.
+fn check(device: &Device, target: &Target, family: Family, seeds: Range<u64>) -> Coverage {
+    let (mut coverage, mut failures) = (Coverage::default(), Vec::new());
     for seed in seeds {
-        let (module, arguments) = generator::program(seed);
-        if let Err(reason) = run(device, &module, &arguments) {
+        let case = family.case(seed);
+        let outcome = ferrox_compiler::compile(&case.module, target).map_err(Into::into).and_then(|program| {
+            coverage.add(&program);
+            case.run(device, program)
+        });
+        if let Err(reason) = outcome {
             if failures.is_empty() {
-                eprintln!("{module}");
+                eprintln!("{}", case.module);
             }
-            failures.push(format!("seed {seed}: {reason}"));
+            failures.push(format!("{family:?} seed {seed} on {}: {reason}", target.name));
         }
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
-}
-
-fn run(device: &Device, module: &Module, arguments: &[Literal]) -> Result<(), Box<dyn std::error::Error>> {
-    let expected = ferrox_interp::evaluate(&module.main, arguments)?;
-    let program = device.load(Arc::new(ferrox_compiler::compile(module, device.target())?))?;
-    // Later calls may replay a graph, and find the arena as an earlier one left it.
-    for _ in 0..if device.target().name == "sim" { 1 } else { 3 } {
-        let mut buffers =
-            arguments.iter().map(|a| device.upload(a.ty().clone(), a.bytes())).collect::<Result<_, _>>()?;
-        for (position, (result, expected)) in
-            program.execute(&mut buffers, None)?.results.iter().zip(&expected).enumerate()
-        {
-            let actual = Literal::new(result.ty().clone(), result.to_vec()?);
-            if let Some(at) = (0..actual.ty().count()).find(|&at| actual.f64_at(at) != expected.f64_at(at)) {
-                let (got, wanted) = (actual.f64_at(at), expected.f64_at(at));
-                return Err(format!("element {at} of result {position} is {got}, not {wanted}").into());
-            }
-        }
-    }
-    Ok(())
+    coverage
 }
