@@ -36,7 +36,8 @@ impl Builder {
             Unary::RoundEven => self.op(Op::Round(Rounding::Nearest), ty, &[x]),
             Unary::Popcount => self.popcount(ty, x),
             Unary::LeadingZeros => {
-                let filled = (0..ty.bits().ilog2()).fold(x, |x, step| self.fold_down(Op::Or, ty, x, 1 << step));
+                let filled =
+                    (0..ty.bits().ilog2()).fold(x, |x, step| self.combine_with_shifted(Op::Or, ty, x, 1 << step));
                 let zeros = self.with(Op::Xor, ty, filled, u64::MAX);
                 self.popcount(ty, zeros)
             }
@@ -113,7 +114,7 @@ impl Builder {
     }
 
     /// `x op (x >> distance)`.
-    fn fold_down(&mut self, op: Op, ty: Type, x: Value, distance: u64) -> Value {
+    fn combine_with_shifted(&mut self, op: Op, ty: Type, x: Value, distance: u64) -> Value {
         let shifted = self.with(SHIFT_RIGHT, ty, x, distance);
         self.op(op, ty, &[x, shifted])
     }
@@ -165,7 +166,7 @@ impl Builder {
         self.op(Op::Add, I64, &[low, middle])
     }
 
-    /// Of the halves of each 64 bits, from the least significant to the most.
+    /// The four products of the 32-bit halves of `x` and `y`, from the least significant to the most.
     fn partial_products(&mut self, x: Value, y: Value) -> [Value; 4] {
         let [x_high, y_high] = [x, y].map(|value| self.with(SHIFT_RIGHT, I64, value, 32));
         [[x, y], [x_high, y], [x, y_high], [x_high, y_high]].map(|factors| self.op(Op::MulWide, I64, &factors))
@@ -219,7 +220,7 @@ impl Builder {
         self.op(Op::Sub, ty, &[x, multiple])
     }
 
-    /// By Granlund and Montgomery's method. A divisor of zero is in code that never runs.
+    /// Divides by a constant, by Granlund and Montgomery's method. A divisor of zero is in code that never runs.
     fn quotient(&mut self, ty: Type, x: Value, divisor: u64) -> Value {
         if divisor.count_ones() <= 1 {
             return self.with(SHIFT_RIGHT, ty, x, divisor.max(1).ilog2().into());

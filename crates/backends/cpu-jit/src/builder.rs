@@ -48,7 +48,7 @@ pub struct Loop {
 }
 
 impl Builder {
-    /// Also gives the function's parameters.
+    /// Returns the builder and the function's parameters.
     pub fn new(vector_bytes: usize) -> (Self, [Value; 3]) {
         let (nodes, mut blocks) = (PrimaryMap::new(), PrimaryMap::new());
         let block = blocks.push(BlockData::default());
@@ -199,7 +199,7 @@ impl Builder {
         self.not(opposite)
     }
 
-    /// Of a predicate.
+    /// Negates a predicate.
     pub fn not(&mut self, predicate: Value) -> Value {
         self.with(Op::Xor, Type::I32, predicate, u64::MAX)
     }
@@ -269,7 +269,7 @@ impl Builder {
         value
     }
 
-    /// An op that happens here and now, because it touches memory or may trap.
+    /// Appends an op that may be neither hoisted nor shared, because it touches memory or may trap.
     pub fn effect(&mut self, op: Op, ty: Type, is_vector: bool, operands: &[Value]) -> Value {
         let value = self.function.nodes.push(Node { op, ty, is_vector, operands: operands.into() });
         self.place(value, self.scopes.len() - 1);
@@ -308,7 +308,7 @@ impl Builder {
         block
     }
 
-    /// Gives the scope's last block.
+    /// Closes the innermost scope, and returns its last block.
     fn close(&mut self) -> Block {
         let scope = self.scopes.pop().expect("a scope is open");
         scope.computed.into_iter().for_each(|value| _ = self.computed.remove(&self.function.nodes[value]));
@@ -327,7 +327,7 @@ impl Builder {
             Exit::Branch(comparison, operands, if is_inverted { [no, yes] } else { [yes, no] });
     }
 
-    /// Goes on where `ends` meet, and gives what they bring.
+    /// Continues in a new block to which all of `ends` jump, and returns its parameters, which take their values.
     fn join(&mut self, ends: Vec<(Block, Vec<Value>)>) -> Vec<Value> {
         let block = self.continue_in_new_block();
         let results = self.parameters_like(&ends[0].1);
@@ -346,14 +346,14 @@ impl Builder {
         fork.first_blocks.push(self.open(true, is_cold));
     }
 
-    /// Gives the values of whichever arm ran.
+    /// Returns the values of whichever arm ran.
     pub fn end_if(&mut self, mut fork: Fork, values: Vec<Value>) -> Vec<Value> {
         fork.ends.push((self.close(), values));
         self.branch(fork.from, fork.condition, [fork.first_blocks[0], fork.first_blocks[1]]);
         self.join(fork.ends)
     }
 
-    /// Also gives the carried values as each iteration finds them.
+    /// Returns the loop, and its carried values as they are at the start of each iteration.
     pub fn begin_loop(&mut self, initial: Vec<Value>) -> (Loop, Vec<Value>) {
         let (from, head) = (self.scope().block, self.open(false, false));
         let carried = self.parameters_like(&initial);
@@ -361,18 +361,18 @@ impl Builder {
         (Loop { head, ends: Vec::new() }, carried)
     }
 
-    pub fn break_if(&mut self, looping: &mut Loop, condition: Value, results: Vec<Value>) {
+    pub fn break_if(&mut self, open_loop: &mut Loop, condition: Value, results: Vec<Value>) {
         let (from, leaves) = (self.scope().block, self.new_block(true));
         let stays = self.continue_in_new_block();
         self.branch(from, condition, [leaves, stays]);
-        looping.ends.push((leaves, results));
+        open_loop.ends.push((leaves, results));
     }
 
-    /// Gives the results of whichever break was taken. There must be one.
-    pub fn end_loop(&mut self, looping: Loop, carried: Vec<Value>) -> Vec<Value> {
+    /// Returns the results of whichever break was taken. There must be one.
+    pub fn end_loop(&mut self, open_loop: Loop, carried: Vec<Value>) -> Vec<Value> {
         let last = self.close();
-        self.function.blocks[last].exit = Exit::Jump(looping.head, carried);
-        self.join(looping.ends)
+        self.function.blocks[last].exit = Exit::Jump(open_loop.head, carried);
+        self.join(open_loop.ends)
     }
 }
 

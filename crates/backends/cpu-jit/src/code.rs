@@ -10,7 +10,9 @@ use ferrox_kernel_ir::Kernel;
 use parking_lot::Mutex;
 use rayon::prelude::*;
 
-use crate::{ALIGNMENT, Error, Machine, Processor};
+use crate::error::Error;
+use crate::machine::{ALIGNMENT, MachineCode};
+use crate::processor::Processor;
 
 type Function = unsafe extern "C" fn(arguments: *const u64, scratch: *mut Line, block: u32);
 
@@ -43,7 +45,7 @@ impl Code {
         let module = code.module.get_mut().insert(JITModule::new(builder));
         let ids: Vec<_> = machines.iter().map(|machine| define(module, machine)).collect::<Result<_, _>>()?;
         module.finalize_definitions().map_err(module_error)?;
-        let entry = |(id, machine): (FuncId, Machine)| Entry {
+        let entry = |(id, machine): (FuncId, MachineCode)| Entry {
             // SAFETY: both generators give each function that signature, in the platform's calling convention.
             function: unsafe { std::mem::transmute::<*const u8, Function>(module.get_finalized_function(id)) },
             scratch_lines: machine.scratch_bytes.div_ceil(ALIGNMENT),
@@ -82,7 +84,7 @@ impl Drop for Code {
     }
 }
 
-fn define(module: &mut JITModule, machine: &Machine) -> Result<FuncId, Error> {
+fn define(module: &mut JITModule, machine: &MachineCode) -> Result<FuncId, Error> {
     let id = module.declare_anonymous_function(&module.make_signature()).map_err(module_error)?;
     module.define_function_bytes(id, ALIGNMENT as u64, &machine.bytes, &[]).map_err(module_error)?;
     Ok(id)

@@ -70,7 +70,7 @@ impl Builder {
         self.op(Op::Fma, F32, &[high, scale, low])
     }
 
-    /// Each half becomes the low bits of a float, so that only their sum rounds.
+    /// Converts a 64-bit integer to an f64. Each half becomes the low bits of a float, so that only their sum rounds.
     fn double_from_integer(&mut self, x: Value, signed: bool) -> Value {
         let (low_bias, high_bias) = (2f64.powi(52), 2f64.powi(84) + if signed { 2f64.powi(63) } else { 0.0 });
         let (low, high) = (self.with(Op::And, I64, x, LOW_HALF), self.with(SHIFT_RIGHT, I64, x, 32));
@@ -99,7 +99,7 @@ impl Builder {
         self.saturated(F32, x, truncated, 31)
     }
 
-    /// To an integer of `bits`, in lanes of 64.
+    /// Converts an f64 to an integer of `bits` bits, which stays in a 64-bit lane.
     fn integer_from_double(&mut self, x: Value, bits: u32, signed: bool) -> Value {
         let magnitude_bits = bits - u32::from(signed);
         let least = self.float(F64, if signed { -2f64.powi(magnitude_bits as i32) } else { 0.0 });

@@ -28,24 +28,26 @@ pub enum Rounding {
     TowardZero,
 }
 
-/// Which elements an access reaches.
+/// Which elements a load or a store touches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Reach {
-    /// One. As a vector it fills every lane, or comes from the first.
+pub enum Addressing {
+    /// One element. A vector load puts it in every lane, and a vector store takes it from the first.
     One,
-    Neighbours,
-    /// Neighbours of 32 or 64 bits, under a mask.
+    /// A whole vector of neighbouring elements.
+    Contiguous,
+    /// Neighbouring elements of 32 or 64 bits, under a mask.
     Masked,
     /// Elements of 32 or 64 bits at a vector of indices as wide as they are, under a mask. Only loaded.
     Gathered,
 }
 
-/// Its operands are a pointer, a signed index, a mask if the reach has one, and any value to store.
+/// A load or a store. Its operands are a pointer, a signed index, a mask if its addressing has one, and any value to
+/// store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Access {
-    /// That of an integer.
+    /// Always an integer storage: floats are moved as their bits.
     pub storage: Storage,
-    pub reach: Reach,
+    pub addressing: Addressing,
     /// In bytes.
     pub offset: i32,
 }
@@ -74,8 +76,8 @@ pub enum Op {
     Div {
         signed: bool,
     },
-    /// The third operand where the first two compare so, and elsewhere the fourth. Vectors of integers have only `Eq`
-    /// and `Lt`. A vector's type is that of the comparison.
+    /// Compares and selects: `if a < b { c } else { d }` for `Lt` and the operands `[a, b, c, d]`. Vectors of integers
+    /// have only `Eq` and `Lt`. A vector's type is that of the comparison.
     Choose(Comparison),
     Load(Access),
     Store(Access),
@@ -86,7 +88,7 @@ pub enum Op {
     },
     MulHigh,
     TrailingZeros,
-    /// From the other integer type.
+    /// Extends an I32 to an I64, or truncates an I64 to an I32.
     Resize {
         signed: bool,
     },
@@ -104,7 +106,7 @@ pub enum Op {
     Sqrt,
     Round(Rounding),
     Fma,
-    /// As for `Choose`.
+    /// Gives a vector of predicates. It has the same comparisons as `Choose`.
     Compare(Comparison),
     /// I32 to F32.
     ToFloat,
@@ -119,10 +121,10 @@ pub enum Op {
     /// The words of the first operand that a pattern names.
     Permute,
 
-    // Between the two.
+    // Between scalars and vectors.
     Splat,
     First,
-    /// A bit for each lane of two vectors of a 32-bit type, which says whether they compare so.
+    /// Compares two vectors of a 32-bit type, and gives a scalar with one bit for each lane.
     Test(Comparison, Type),
 }
 
@@ -140,7 +142,8 @@ pub enum Exit {
     #[default]
     Return,
     Jump(Block, Vec<Value>),
-    /// To the first block if two scalars compare so. Nothing else leads to either block.
+    /// Goes to the first block if the comparison of two scalars holds, and otherwise to the second. Neither block has
+    /// another predecessor.
     Branch(Comparison, [Value; 2], [Block; 2]),
 }
 
@@ -149,7 +152,7 @@ pub struct BlockData {
     pub parameters: Vec<Value>,
     pub body: Vec<Value>,
     pub exit: Exit,
-    /// Whether it should lie out of the way.
+    /// Whether it rarely runs, and so should be placed away from the hot path.
     pub is_cold: bool,
 }
 

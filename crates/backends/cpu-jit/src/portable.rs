@@ -10,8 +10,9 @@ use ferrox_kernel_ir::{Comparison, Storage, Type};
 use itertools::Itertools;
 use smallvec::SmallVec;
 
-use crate::ir::{Access, Exit, Function, Node, Op, Reach, Rounding, Value};
-use crate::{Error, Machine};
+use crate::error::Error;
+use crate::ir::{Access, Addressing, Exit, Function, Node, Op, Rounding, Value};
+use crate::machine::MachineCode;
 
 pub const VECTOR_BYTES: usize = 16;
 /// Vectors are aligned only as their elements are.
@@ -23,7 +24,7 @@ struct Translation<'a> {
     values: SecondaryMap<Value, Option<ir::Value>>,
 }
 
-pub fn generate(function: &Function, isa: &dyn TargetIsa) -> Result<Machine, Error> {
+pub fn generate(function: &Function, isa: &dyn TargetIsa) -> Result<MachineCode, Error> {
     let (mut context, mut scratch) = (Context::new(), FunctionBuilderContext::new());
     context.func.signature.call_conv = isa.default_call_conv();
     context.func.signature.params.extend([types::I64, types::I64, types::I32].map(AbiParam::new));
@@ -40,7 +41,7 @@ pub fn generate(function: &Function, isa: &dyn TargetIsa) -> Result<Machine, Err
         };
         bytes[relocation.offset as usize..][..8].copy_from_slice(&address.expose_provenance().to_le_bytes());
     }
-    Ok(Machine { bytes, scratch_bytes: function.scratch_bytes })
+    Ok(MachineCode { bytes, scratch_bytes: function.scratch_bytes })
 }
 
 /// What Cranelift calls on a processor without FMA.
@@ -276,7 +277,7 @@ impl Translation<'_> {
     fn load(&mut self, access: Access, ty: ir::Type, x: &[ir::Value]) -> ir::Value {
         let ((pointer, element), offset) = (self.locate(access, x), access.offset);
         let is_signed = matches!(access.storage, Storage::S8 | Storage::S16);
-        if access.reach == Reach::One {
+        if access.addressing == Addressing::One {
             let value = self.b.ins().load(element, UNALIGNED, pointer, offset);
             return match (ty.is_vector(), element == ty, is_signed) {
                 (true, ..) => self.b.ins().splat(ty, value),
@@ -296,9 +297,9 @@ impl Translation<'_> {
     fn store(&mut self, access: Access, x: &[ir::Value]) {
         let (pointer, element) = self.locate(access, x);
         let (ty, size) = (self.b.func.dfg.value_type(x[2]), element.bytes() as usize);
-        let value = match (access.reach, packed_type(element)) {
-            (Reach::One, _) if ty.is_vector() => self.b.ins().extractlane(x[2], 0),
-            (Reach::One, Some(_)) => self.b.ins().ireduce(element, x[2]),
+        let value = match (access.addressing, packed_type(element)) {
+            (Addressing::One, _) if ty.is_vector() => self.b.ins().extractlane(x[2], 0),
+            (Addressing::One, Some(_)) => self.b.ins().ireduce(element, x[2]),
             (_, Some(whole)) => {
                 let packed = self.shuffle(x[2], filled(whole), |byte| byte / size % 4 * 4 + byte % size);
                 self.b.ins().extractlane(packed, 0)

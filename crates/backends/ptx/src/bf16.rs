@@ -12,14 +12,15 @@ use crate::writer::Writer;
 
 #[derive(Default)]
 pub(crate) struct Bf16s {
-    /// The registers that are known to hold one.
+    /// The F32 registers whose value is known to be a bfloat16.
     pub exact: HashSet<Reg>,
-    /// The unrounded results of arithmetic on those.
+    /// For each sum, difference or product of two of those, the instruction and its operands.
     results: HashMap<Reg, (&'static str, [Reg; 2])>,
 }
 
 impl Writer<'_> {
-    /// Notes what is known of `result`. Returns whether it is such a rounding, and has been written.
+    /// Records what is known of `result`. If it rounds such a sum, difference or product to bfloat16, this writes the one
+    /// instruction for both steps and returns true.
     pub fn native_bf16(&mut self, result: Reg, expr: Expr) -> bool {
         if !self.isa.is_hopper() || self.ty(result) != Type::F32 || self.uses.is_assigned(result) {
             return false;

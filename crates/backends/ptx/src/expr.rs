@@ -96,7 +96,7 @@ impl Writer<'_> {
         }
     }
 
-    /// PTX's counts of bits always have 32.
+    /// PTX's `popc` and `clz` give a 32-bit result, even for a 64-bit operand.
     fn count(&mut self, name: &str, ty: Type, d: Operand, a: Operand) {
         if ty == Type::I32 {
             return put!(self, "{name}.b32 {d}, {a}");

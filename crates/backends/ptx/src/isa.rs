@@ -15,9 +15,9 @@ const TARGETS: [(u32, Version); 11] = [
     (121, (8, 8)),
 ];
 
-/// That of CUDA 12.0, which is the oldest driver that Ferrox runs on.
+/// The version that kernels with tile statements declare. It is CUDA 12.0's, the oldest driver that Ferrox runs on.
 const TILES: Version = (8, 0);
-/// It raises the limit on a kernel's arguments from 4 KiB. It needs the driver of CUDA 12.1.
+/// The version that lets a kernel's arguments exceed 4 KiB. It needs the driver of CUDA 12.1.
 const MANY_ARGUMENTS: Version = (8, 1);
 
 type Version = (u32, u32);
@@ -48,7 +48,7 @@ impl Isa {
     }
 
     /// `wgmma` belongs to `sm_90a`, whose code runs on no other card.
-    pub fn has_warpgroup_products(self) -> bool {
+    pub fn has_wgmma(self) -> bool {
         self.sm == 90 && self.is_exact
     }
 
@@ -56,7 +56,7 @@ impl Isa {
     pub fn header(self, uses_tiles: bool, arguments: usize) -> String {
         let needed = [(uses_tiles, TILES), (8 * arguments > 4 << 10, MANY_ARGUMENTS)];
         let (major, minor) = needed.into_iter().filter(|need| need.0).map(|need| need.1).fold(self.version, Ord::max);
-        let features = if uses_tiles && self.has_warpgroup_products() { "a" } else { "" };
+        let features = if uses_tiles && self.has_wgmma() { "a" } else { "" };
         format!(".version {major}.{minor}\n.target sm_{}{features}\n.address_size 64\n", self.sm)
     }
 }

@@ -8,7 +8,7 @@ use itertools::Itertools;
 use crate::operand::{Class, Operand};
 use crate::writer::Writer;
 
-/// A register and a distance in bytes.
+/// A memory operand: a register that holds an address, and an offset in bytes.
 pub(crate) struct Place(pub Operand, pub i32);
 
 impl fmt::Display for Place {

@@ -1,4 +1,4 @@
-//! A warp's products on the tensor cores.
+//! A warp's matmuls on the tensor cores, and the fragments that they take.
 
 use ferrox_kernel_ir::{Mma, MmaInput, Reg};
 use itertools::Itertools;
@@ -8,9 +8,9 @@ use crate::writer::Writer;
 
 impl Writer<'_> {
     pub fn mma(&mut self, Mma { input, result, lhs, rhs, addend }: &Mma) {
-        let (depth, name) = (8 * input.per_fragment(), name(*input));
+        let (k, name) = (8 * input.per_fragment(), name(*input));
         let [d, a, b, c] = [&result[..], lhs, rhs, addend].map(|regs| regs.iter().map(|&r| self.operand(r)).join(", "));
-        put!(self, "mma.sync.aligned.m16n8k{depth}.row.col.f32.{name}.{name}.f32 {{{d}}}, {{{a}}}, {{{b}}}, {{{c}}}");
+        put!(self, "mma.sync.aligned.m16n8k{k}.row.col.f32.{name}.{name}.f32 {{{d}}}, {{{a}}}, {{{b}}}, {{{c}}}");
     }
 
     pub fn fragment(&mut self, d: Operand, input: MmaInput, low: Reg, high: Reg) {

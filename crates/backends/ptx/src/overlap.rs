@@ -1,7 +1,13 @@
-//! What a kernel does while the kernels before it are still running, and when the next may start.
+//! Programmatic dependent launch: what a kernel does while its predecessor is still running, and when the next may start.
 //!
-//! This is programmatic dependent launch. Letting the next kernel start before this one's own wait has ended was
-//! measured to be slower than no overlap at all: many kernels pile up, and their blocks crowd onto few multiprocessors.
+//! A kernel that starts early is written in this order:
+//! 1. Its early loads, from [`Access::EarlyRead`] buffers, and the arithmetic of their addresses.
+//! 2. `griddepcontrol.wait`, which returns when the predecessor has ended.
+//! 3. If it is short-running, the loads that depend on no other load, and then `griddepcontrol.launch_dependents`.
+//! 4. Everything else.
+//!
+//! Letting the next kernel start before this one's own wait has ended was measured to be slower than no overlap at all:
+//! many kernels pile up, and their blocks crowd onto few multiprocessors.
 
 use std::collections::HashSet;
 
@@ -10,7 +16,8 @@ use itertools::{Either, Itertools};
 
 use crate::writer::Writer;
 
-/// What a thread loads early stays in its registers while it waits, and other kernels need room beside it.
+/// The most bytes that a thread loads early. They stay in registers while it waits, and the kernel that is still running
+/// needs registers too.
 const MOST_EARLY_BYTES: usize = 320;
 
 impl Writer<'_> {
@@ -41,7 +48,7 @@ impl Writer<'_> {
 
 /// The kernel's statements in two parts, of which only the second must wait for earlier kernels to end.
 ///
-/// The first has the loads of settled memory, the arithmetic of their addresses, and any other that comes first.
+/// The first has the early loads, the arithmetic of their addresses, and any arithmetic that opens the kernel.
 fn split(kernel: &Kernel) -> (Vec<&Statement>, Vec<&Statement>) {
     let mut bytes = 0;
     let waves = kernel.waves(|load| {

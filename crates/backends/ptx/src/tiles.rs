@@ -1,4 +1,4 @@
-//! The statements on tiles. A product is Hopper's asynchronous `wgmma`, or elsewhere each warp's `mma.sync`.
+//! The statements on tiles. A matmul is Hopper's asynchronous `wgmma`, or elsewhere each warp's `mma.sync`.
 
 use ferrox_kernel_ir::{
     Lhs, MmaInput, PANEL_WORDS, Reg, STEP_WORDS, SharedTile, TileProduct, TileStatement, WARPGROUP_ROWS,
@@ -16,7 +16,7 @@ const DESCRIPTOR_HIGH: usize = 1 << 30 | (8 * ROW_BYTES / 16);
 impl Writer<'_> {
     /// The shuffle tells the assembler that a warp's threads agree, so that descriptors stay in uniform registers.
     pub fn locate_warpgroup(&mut self) {
-        if self.isa.has_warpgroup_products() && self.kernel.resident_blocks.is_some() {
+        if self.isa.has_wgmma() && self.kernel.resident_blocks.is_some() {
             let warpgroup = self.thread_bits(7, 3);
             put!(self, "shfl.sync.idx.b32 {warpgroup}, {warpgroup}, 0, 31, -1");
             self.warpgroup = Some(warpgroup);
@@ -34,25 +34,23 @@ impl Writer<'_> {
             TileStatement::GroupCopies => put!(self, "cp.async.commit_group"),
             TileStatement::AwaitCopies(unfinished) => {
                 put!(self, "cp.async.wait_group {unfinished}");
-                if self.isa.has_warpgroup_products() {
+                if self.isa.has_wgmma() {
                     put!(self, "fence.proxy.async.shared::cta");
                 }
             }
-            TileStatement::Multiply(ref product) if self.isa.has_warpgroup_products() => {
-                self.warpgroup_product(product)
-            }
-            TileStatement::Multiply(ref product) => self.warp_products(product),
-            TileStatement::AwaitProducts(unfinished) if self.isa.has_warpgroup_products() => {
+            TileStatement::Multiply(ref matmul) if self.isa.has_wgmma() => self.warpgroup_matmul(matmul),
+            TileStatement::Multiply(ref matmul) => self.warp_matmuls(matmul),
+            TileStatement::AwaitProducts(unfinished) if self.isa.has_wgmma() => {
                 put!(self, "wgmma.wait_group.sync.aligned {unfinished}");
             }
             TileStatement::AwaitProducts(_) => {}
         }
     }
 
-    fn warpgroup_product(&mut self, product: &TileProduct) {
-        let &TileProduct { format, rhs, sums_rows, .. } = product;
-        let (sums, rhs_start) = (self.list(&product.sums), self.descriptor_start(rhs));
-        let lhs_start = match product.lhs {
+    fn warpgroup_matmul(&mut self, matmul: &TileProduct) {
+        let &TileProduct { format, rhs, sums_rows, .. } = matmul;
+        let (accumulator, rhs_start) = (self.list(&matmul.sums), self.descriptor_start(rhs));
+        let lhs_start = match matmul.lhs {
             Lhs::Shared(tile) => {
                 let (start, warpgroup) = (self.descriptor_start(tile), self.warpgroup.expect("the kernel uses tiles"));
                 put!(self, "mad.lo.u32 {start}, {warpgroup}, {}, {start}", WARPGROUP_ROWS * ROW_BYTES / 16);
@@ -60,23 +58,23 @@ impl Writer<'_> {
             }
             Lhs::Registers(_) => rhs_start,
         };
-        let (ty, columns, depth) = (name(format), product.columns(), STEP_WORDS * format.per_fragment());
-        let transpositions = match (format, &product.lhs) {
+        let (ty, columns, k) = (name(format), matmul.columns(), STEP_WORDS * format.per_fragment());
+        let transpositions = match (format, &matmul.lhs) {
             (MmaInput::Tf32, _) => String::new(),
             (_, Lhs::Shared(_)) => format!(", 0, {}", u8::from(sums_rows)),
             (_, Lhs::Registers(_)) => format!(", {}", u8::from(sums_rows)),
         };
         put!(self, "wgmma.fence.sync.aligned");
-        for step in 0..product.steps {
-            let a = match &product.lhs {
+        for step in 0..matmul.steps {
+            let a = match &matmul.lhs {
                 Lhs::Registers(words) => self.list(&words[4 * step..][..4]),
                 Lhs::Shared(tile) => self.descriptor(lhs_start, tile, 0, step * STEP_WORDS).to_string(),
             };
-            let (row, word) = if sums_rows { (step * depth, 0) } else { (0, step * STEP_WORDS) };
-            let (b, keeps) = (self.descriptor(rhs_start, &rhs, row, word), u8::from(product.accumulates || step > 0));
+            let (row, word) = if sums_rows { (step * k, 0) } else { (0, step * STEP_WORDS) };
+            let (b, keeps) = (self.descriptor(rhs_start, &rhs, row, word), u8::from(matmul.accumulates || step > 0));
             put!(
                 self,
-                "wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{ty}.{ty} {sums}, {a}, {b}, {keeps}, 1, 1\
+                "wgmma.mma_async.sync.aligned.m64n{columns}k{k}.f32.{ty}.{ty} {accumulator}, {a}, {b}, {keeps}, 1, 1\
                  {transpositions}"
             );
         }
@@ -99,12 +97,12 @@ impl Writer<'_> {
         descriptor
     }
 
-    fn warp_products(&mut self, product: &TileProduct) {
-        let &TileProduct { format, rhs, sums_rows, .. } = product;
-        let (ty, depth) = (name(format), STEP_WORDS * format.per_fragment());
+    fn warp_matmuls(&mut self, matmul: &TileProduct) {
+        let &TileProduct { format, rhs, sums_rows, .. } = matmul;
+        let (ty, k) = (name(format), STEP_WORDS * format.per_fragment());
         // A load takes four 8 × 16-byte matrices. Bits 3 and 4 of a lane say which of them it gives a row of.
         let rhs_lanes = if sums_rows { self.lane_address(rhs, 3, 4) } else { self.lane_address(rhs, 4, 3) };
-        let lhs_lanes = match product.lhs {
+        let lhs_lanes = match matmul.lhs {
             Lhs::Shared(tile) => {
                 let (address, warp) = (self.lane_address(tile, 3, 4), self.thread_bits(5, 5));
                 put!(self, "mad.lo.u32 {address}, {warp}, {}, {address}", 16 * ROW_BYTES);
@@ -112,8 +110,8 @@ impl Writer<'_> {
             }
             Lhs::Registers(_) => rhs_lanes,
         };
-        for step in 0..product.steps {
-            let a = match &product.lhs {
+        for step in 0..matmul.steps {
+            let a = match &matmul.lhs {
                 Lhs::Registers(words) => self.list(&words[4 * step..][..4]),
                 Lhs::Shared(tile) => {
                     format!(
@@ -122,19 +120,19 @@ impl Writer<'_> {
                     )
                 }
             };
-            for (pair, sums) in product.sums.chunks(8).enumerate() {
+            for (pair, accumulator) in matmul.sums.chunks(8).enumerate() {
                 let b = match sums_rows {
-                    true => self.load_matrices(rhs_lanes, &rhs, [step * depth, pair * STEP_WORDS], ".trans"),
+                    true => self.load_matrices(rhs_lanes, &rhs, [step * k, pair * STEP_WORDS], ".trans"),
                     false => self.load_matrices(rhs_lanes, &rhs, [16 * pair, step * STEP_WORDS], ""),
                 };
-                for (sums, b) in sums.chunks(4).zip(b.chunks(2)) {
-                    let (d, b) = (self.list(sums), b.iter().format(", "));
-                    let c = if product.accumulates || step > 0 {
+                for (accumulator, b) in accumulator.chunks(4).zip(b.chunks(2)) {
+                    let (d, b) = (self.list(accumulator), b.iter().format(", "));
+                    let c = if matmul.accumulates || step > 0 {
                         &d
                     } else {
                         "{0f00000000, 0f00000000, 0f00000000, 0f00000000}"
                     };
-                    put!(self, "mma.sync.aligned.m16n8k{depth}.row.col.f32.{ty}.{ty}.f32 {d}, {a}, {{{b}}}, {c}");
+                    put!(self, "mma.sync.aligned.m16n8k{k}.row.col.f32.{ty}.{ty}.f32 {d}, {a}, {{{b}}}, {c}");
                 }
             }
         }

@@ -36,8 +36,8 @@ impl Uses {
                 Statement::Tally(_) | Statement::Prefetch(_) | Statement::Ballot { .. } => {}
                 Statement::Shuffle { value, .. } | Statement::ShuffleFrom { value, .. } => self.observe(&[*value]),
                 Statement::If { then, otherwise, .. } => [then, otherwise].into_iter().for_each(|arm| self.scan(arm)),
-                Statement::Tile(TileStatement::Multiply(product)) => {
-                    product.sums.iter().for_each(|sum| self.assigned[sum.as_u32() as usize] = true);
+                Statement::Tile(TileStatement::Multiply(matmul)) => {
+                    matmul.sums.iter().for_each(|reg| self.assigned[reg.as_u32() as usize] = true);
                 }
                 Statement::Tile(_) => {}
                 Statement::Loop(body) => self.scan(body),

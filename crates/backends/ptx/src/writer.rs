@@ -14,7 +14,7 @@ pub(crate) struct Writer<'a> {
     pub kernel: &'a Kernel,
     pub uses: Uses,
     pub isa: Isa,
-    /// The index of the thread's warpgroup, in a kernel that has warpgroup products.
+    /// The index of the thread's warpgroup, in a kernel that uses `wgmma`.
     pub warpgroup: Option<Operand>,
     /// Where each array starts.
     pub bases: HashMap<Array, Operand>,
@@ -102,7 +102,7 @@ impl<'a> Writer<'a> {
         *self.operands[slot].insert(operand)
     }
 
-    /// `exit` is the end of the loop whose body this is.
+    /// If `statements` are a loop's body, `exit` is the label after that loop.
     pub fn statements<'s>(&mut self, statements: impl IntoIterator<Item = &'s Statement>, exit: Option<Label>) {
         for statement in statements {
             match *statement {
@@ -136,7 +136,7 @@ impl<'a> Writer<'a> {
                 Statement::Loop(ref body) => self.repeat(body),
                 Statement::BreakIf(condition) => {
                     let condition = self.operand(condition);
-                    put!(self, "@{condition} bra {}", exit.expect("a break is a direct part of a loop"));
+                    put!(self, "@{condition} bra {}", exit.expect("a break is directly in a loop"));
                 }
             }
         }
@@ -160,7 +160,7 @@ impl<'a> Writer<'a> {
     fn repeat(&mut self, body: &[Statement]) {
         let (head, exit) = (self.label(), self.label());
         self.place(head);
-        // Unrolling is the generator's decision, and the assembler's time is the user's wait.
+        // Unrolling is the generator's decision, and would only make the assembler slower.
         put!(self, ".pragma \"nounroll\"");
         self.statements(body, Some(exit));
         put!(self, "bra {head}");

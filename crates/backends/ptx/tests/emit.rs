@@ -88,8 +88,8 @@ fn an_unknown_capability_gets_the_newest_known_before_it() {
 }
 
 #[test]
-fn only_hopper_itself_gets_warpgroup_products() {
-    let kernel = tile_products(MmaInput::Bf16);
+fn only_hopper_itself_gets_wgmma() {
+    let kernel = tile_matmuls(MmaInput::Bf16);
     for (major, minor) in [(8, 0), (8, 9), (9, 0), (9, 5), (10, 0), (12, 0), (13, 0)] {
         let (text, is_hopper) = (emit(&kernel, major, minor), (major, minor) == (9, 0));
         assert_eq!([text.contains("wgmma"), text.contains("sm_90a")], [is_hopper; 2], "{major}.{minor}");
@@ -208,8 +208,8 @@ fn every_access() -> Kernel {
     b.finish()
 }
 
-/// Multiplies settled weights by values that are loaded first, and by values that are computed.
-fn product(input: MmaInput, storage: Storage) -> Kernel {
+/// Multiplies early-read weights by values that are loaded first, and by values that are computed.
+fn matmul(input: MmaInput, storage: Storage) -> Kernel {
     let mut b = Builder::new("product", 32, true);
     let arrays = [Access::Read, Access::EarlyRead].map(|access| b.buffer(storage, access));
     let (output, thread, zero) = (b.buffer(Storage::F32, Access::ReadWrite), b.thread(), b.float(Type::F32, 0.0));
@@ -218,25 +218,25 @@ fn product(input: MmaInput, storage: Storage) -> Kernel {
     let (square, nought) = (b.mul(x[0], x[0]), b.constant(storage.register(), 0));
     let lhs = [[x[0], x[1]], [x[3], x[2]], [square, x[1]], [nought, nought]].map(|pair| b.fragment(input, &pair));
     let rhs = [[w[0], w[1]], [w[2], w[3]]].map(|pair| b.fragment(input, &pair));
-    let sums = b.mma(input, lhs, rhs, [zero; 4]);
-    b.store(at(output, index, 0), &sums);
+    let accumulator = b.mma(input, lhs, rhs, [zero; 4]);
+    b.store(at(output, index, 0), &accumulator);
     b.finish()
 }
 
 #[test]
-fn settled_weights_load_before_the_wait_and_stay_packed() {
-    insta::assert_snapshot!(emit(&product(MmaInput::Bf16, Storage::Bf16), 9, 0));
+fn weights_load_before_the_wait_and_stay_packed() {
+    insta::assert_snapshot!(emit(&matmul(MmaInput::Bf16, Storage::Bf16), 9, 0));
 }
 
 #[test]
 #[ignore = "needs ptxas"]
-fn every_product_assembles() {
+fn every_matmul_assembles() {
     let inputs = [(MmaInput::Tf32, Storage::F32), (MmaInput::Bf16, Storage::Bf16), (MmaInput::F16, Storage::U16)];
-    iproduct!(inputs, [8, 9, 12]).for_each(|((input, storage), major)| assemble(&product(input, storage), major, 0));
+    iproduct!(inputs, [8, 9, 12]).for_each(|((input, storage), major)| assemble(&matmul(input, storage), major, 0));
 }
 
-/// Both kinds of product, on a tile that is copied in.
-fn tile_products(format: MmaInput) -> Kernel {
+/// Both kinds of matmul, on a tile that is copied in.
+fn tile_matmuls(format: MmaInput) -> Kernel {
     let mut b = Builder::new(format!("tiles_{format:?}"), 128, true);
     b.use_tiles(2);
     let (global, shared) = (b.buffer(Storage::I32, Access::Read), b.shared(Storage::I32, 64 << 8));
@@ -247,20 +247,20 @@ fn tile_products(format: MmaInput) -> Kernel {
     b.await_copies(0);
     b.barrier();
     let tile = SharedTile { start: at(shared, zero, 0), height: 64 };
-    let sums = b.start_product(format, 2, [tile; 2], 16);
+    let accumulator = b.start_product(format, 2, [tile; 2], 16);
     b.await_products(0);
-    b.start_accumulation(format, &sums, vec![thread; 4], tile, format != MmaInput::Tf32);
+    b.start_accumulation(format, &accumulator, vec![thread; 4], tile, format != MmaInput::Tf32);
     b.await_products(0);
-    let values: Vec<_> = sums[..4].iter().map(|&sum| b.get(sum)).collect();
+    let values: Vec<_> = accumulator[..4].iter().map(|&variable| b.get(variable)).collect();
     b.store(at(out, index, 0), &values);
     b.finish()
 }
 
 #[test]
 #[ignore = "needs ptxas"]
-fn tile_products_assemble() {
+fn tile_matmuls_assemble() {
     let formats = [MmaInput::Tf32, MmaInput::Bf16, MmaInput::F16];
-    iproduct!(formats, [8, 9, 10, 12]).for_each(|(format, major)| assemble(&tile_products(format), major, 0));
+    iproduct!(formats, [8, 9, 10, 12]).for_each(|(format, major)| assemble(&tile_matmuls(format), major, 0));
 }
 
 fn assemble(kernel: &Kernel, major: u32, minor: u32) {

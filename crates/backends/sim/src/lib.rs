@@ -3,11 +3,14 @@
 //! A block's threads run in lockstep, a statement at a time. Whatever the kernel IR leaves undefined is a [`Fault`]:
 //! accesses out of bounds, misaligned, uninitialised or racing, stores to read-only memory, divergent barriers and
 //! shuffles, bad integer divisions and oversized shifts.
+//!
+//! Loading a program verifies each of its kernels, and checks that no early load races with the thunk before it.
 
 mod correlation;
 mod early_loads;
 mod executor;
 mod fault;
+mod fragment;
 mod gemm;
 mod load;
 mod machine;

@@ -73,9 +73,9 @@ impl Machine<'_> {
             Statement::Prefetch(address) => self.memory.prefetch(&self.registers, *address, active),
             Statement::Ballot { result, condition } => self.ballot(*result, *condition, active),
             Statement::Shuffle { result, value, mask } => self.shuffle(*result, *value, *mask as usize, active),
-            Statement::Mma(product) => {
-                check_whole_warps(active, format_args!("multiplies into {}", product.result[0]))?;
-                active.iter().step_by(WARP).for_each(|&first| mma::multiply(&self.registers, product, first));
+            Statement::Mma(matmul) => {
+                check_whole_warps(active, format_args!("multiplies into {}", matmul.result[0]))?;
+                active.iter().step_by(WARP).for_each(|&first| mma::multiply(&self.registers, matmul, first));
                 Ok(())
             }
             Statement::ShuffleFrom { result, value, lane } => {
@@ -88,7 +88,8 @@ impl Machine<'_> {
             Statement::Tile(statement) => self.tile(statement, active),
             Statement::Barrier => self.barrier(active),
             Statement::If { condition, then, otherwise } => {
-                let (taken, others) = (self.those(*condition, true, active), self.those(*condition, false, active));
+                let (taken, others) =
+                    (self.threads_where(*condition, true, active), self.threads_where(*condition, false, active));
                 self.run(then, &taken)?;
                 self.run(otherwise, &others)
             }
@@ -101,7 +102,7 @@ impl Machine<'_> {
         let mut active = Cow::Borrowed(active);
         for statement in body.iter().cycle() {
             match statement {
-                Statement::BreakIf(condition) => match self.those(*condition, false, &active) {
+                Statement::BreakIf(condition) => match self.threads_where(*condition, false, &active) {
                     Cow::Borrowed([]) => return Ok(()),
                     Cow::Borrowed(_) => {}
                     Cow::Owned(staying) => active = staying.into(),
@@ -113,7 +114,7 @@ impl Machine<'_> {
     }
 
     /// The active threads in which `condition` is `wanted`; borrowed if that is all or none of them.
-    fn those<'t>(&self, condition: Reg, wanted: bool, active: &'t [usize]) -> Cow<'t, [usize]> {
+    fn threads_where<'t>(&self, condition: Reg, wanted: bool, active: &'t [usize]) -> Cow<'t, [usize]> {
         let values = self.registers.lanes(condition);
         let chosen = active.iter().copied().filter(|&thread| (values[thread].get() != 0) == wanted);
         match chosen.clone().count() {
@@ -143,8 +144,8 @@ impl Machine<'_> {
     }
 
     fn tile(&mut self, statement: &TileStatement, active: &[usize]) -> Result<(), Fault> {
-        let is_private = matches!(statement, TileStatement::Copy { .. });
-        if !is_private && active.len() < self.kernel.threads as usize {
+        let is_per_thread = matches!(statement, TileStatement::Copy { .. });
+        if !is_per_thread && active.len() < self.kernel.threads as usize {
             let message = format_args!("works on tiles without thread {}", first_absent(0, active));
             return Err(Fault::in_thread(Cause::Divergence, active[0], message));
         }
@@ -159,9 +160,9 @@ impl Machine<'_> {
     }
 }
 
-fn check_whole_warps(active: &[usize], deed: fmt::Arguments<'_>) -> Result<(), Fault> {
+fn check_whole_warps(active: &[usize], action: fmt::Arguments<'_>) -> Result<(), Fault> {
     let Some(warp) = active.chunk_by(|a, b| a / WARP == b / WARP).find(|warp| warp.len() < WARP) else { return Ok(()) };
-    let message = format_args!("{deed} without thread {}", first_absent(warp[0] / WARP * WARP, warp));
+    let message = format_args!("{action} without thread {}", first_absent(warp[0] / WARP * WARP, warp));
     Err(Fault::in_thread(Cause::Divergence, warp[0], message))
 }
 

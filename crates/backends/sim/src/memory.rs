@@ -34,20 +34,20 @@ impl Region<'_> {
 struct Shadow {
     addresses: Range<usize>,
     /// The logarithm of the bytes that one history covers: the narrowest element there.
-    grain: u32,
+    log2_bytes: u32,
     pages: Vec<OnceCell<Box<[History]>>>,
 }
 
 impl Shadow {
-    fn new(addresses: Range<usize>, grain: u32) -> Self {
-        let pages = vec![OnceCell::new(); (addresses.len() >> grain).div_ceil(PAGE)];
-        Self { addresses, grain, pages }
+    fn new(addresses: Range<usize>, log2_bytes: u32) -> Self {
+        let pages = vec![OnceCell::new(); (addresses.len() >> log2_bytes).div_ceil(PAGE)];
+        Self { addresses, log2_bytes, pages }
     }
 
     #[inline]
     fn histories(&self, address: usize, bytes: usize) -> impl Iterator<Item = &History> {
-        let first = (address - self.addresses.start) >> self.grain;
-        (first..first + (bytes >> self.grain))
+        let first = (address - self.addresses.start) >> self.log2_bytes;
+        (first..first + (bytes >> self.log2_bytes))
             .map(|index| &self.pages[index / PAGE].get_or_init(|| vec![History::default(); PAGE].into())[index % PAGE])
     }
 }
@@ -69,10 +69,10 @@ impl<'a> Memory<'a> {
             .map(|(region, buffer)| (region.addresses(), buffer.storage.bytes().ilog2()))
             .collect();
         writable.sort_by_key(|(addresses, _)| addresses.start);
-        writable.dedup_by(|(next, next_grain), (merged, grain)| {
+        writable.dedup_by(|(next, next_log2_bytes), (merged, log2_bytes)| {
             let overlaps = next.start < merged.end;
             if overlaps {
-                (merged.end, *grain) = (merged.end.max(next.end), *next_grain.min(grain));
+                (merged.end, *log2_bytes) = (merged.end.max(next.end), *next_log2_bytes.min(log2_bytes));
             }
             overlaps
         });
@@ -85,7 +85,10 @@ impl<'a> Memory<'a> {
             kernel,
             buffers,
             first_buffer: 0,
-            global_shadows: writable.into_iter().map(|(addresses, grain)| Shadow::new(addresses, grain)).collect(),
+            global_shadows: writable
+                .into_iter()
+                .map(|(addresses, log2_bytes)| Shadow::new(addresses, log2_bytes))
+                .collect(),
             shared: shared.collect(),
             clock: Clock::default(),
         }
@@ -110,7 +113,7 @@ impl<'a> Memory<'a> {
             let mut is_initialised = initialised.is_none_or(|flags| flags[range.clone()].iter().all(Cell::get));
             if let Some(shadow) = access.shadow {
                 for history in shadow.histories(bytes.as_ptr().addr() + range.start, range.len()) {
-                    history.read(self.clock, thread).map_err(|rival| access.fault(Cause::Race, thread, rival))?;
+                    history.read(self.clock, thread).map_err(|conflict| access.fault(Cause::Race, thread, conflict))?;
                     is_initialised &= !is_shared || history.is_written();
                 }
             }
@@ -149,7 +152,9 @@ impl<'a> Memory<'a> {
             }
             if let Some(shadow) = access.shadow {
                 for history in shadow.histories(written.start, written.len()) {
-                    history.write(self.clock, thread).map_err(|rival| access.fault(Cause::Race, thread, rival))?;
+                    history
+                        .write(self.clock, thread)
+                        .map_err(|conflict| access.fault(Cause::Race, thread, conflict))?;
                 }
             }
             if let Some(flags) = access.region.initialised {
@@ -178,7 +183,7 @@ impl<'a> Memory<'a> {
                 if !history.is_written() {
                     return Err(access.fault(Cause::Uninitialised, thread, "which is uninitialised"));
                 }
-                history.write(self.clock, TALLYING).map_err(|rival| access.fault(Cause::Race, thread, rival))?;
+                history.write(self.clock, TALLYING).map_err(|conflict| access.fault(Cause::Race, thread, conflict))?;
             }
             let count = u32::from_le_bytes(std::array::from_fn(|byte| cells[byte].get())).wrapping_add(1);
             cells.iter().zip(count.to_le_bytes()).for_each(|(cell, byte)| cell.set(byte));

@@ -1,4 +1,6 @@
-//! Finds accesses to one element that nothing orders.
+//! Finds data races: two threads access one element, at least one writes it, and no barrier lies between the accesses.
+//!
+//! Barriers order only the threads of one block, so any such pair of accesses from different blocks is a race.
 
 use std::cell::Cell;
 use std::fmt;
@@ -24,7 +26,7 @@ pub(crate) struct History {
 }
 
 /// The earlier access in a race.
-pub(crate) struct Rival {
+pub(crate) struct Conflict {
     verb: &'static str,
     /// Nothing, for a thread of another block.
     thread: Option<u64>,
@@ -40,11 +42,11 @@ impl Clock {
         self.now += 1 << THREAD_BITS;
     }
 
-    fn check(self, earlier: u64, verb: &'static str, thread: usize) -> Result<(), Rival> {
+    fn check(self, earlier: u64, verb: &'static str, thread: usize) -> Result<(), Conflict> {
         if (1..self.block_start).contains(&earlier) {
-            Err(Rival { verb, thread: None })
+            Err(Conflict { verb, thread: None })
         } else if earlier >= self.now && earlier != self.now + thread as u64 {
-            Err(Rival { verb, thread: Some(earlier - self.now) })
+            Err(Conflict { verb, thread: Some(earlier - self.now) })
         } else {
             Ok(())
         }
@@ -57,24 +59,24 @@ impl History {
     }
 
     #[inline]
-    pub fn read(&self, clock: Clock, thread: usize) -> Result<(), Rival> {
+    pub fn read(&self, clock: Clock, thread: usize) -> Result<(), Conflict> {
         match clock.check(self.read.get(), "read", thread) {
             Ok(()) => self.read.set(clock.now + thread as u64),
-            Err(Rival { thread: Some(_), .. }) => self.read.set(clock.now + SEVERAL),
+            Err(Conflict { thread: Some(_), .. }) => self.read.set(clock.now + SEVERAL),
             // An earlier block's read already races with every write to come.
-            Err(Rival { thread: None, .. }) => {}
+            Err(Conflict { thread: None, .. }) => {}
         }
         clock.check(self.write.get(), "wrote", thread)
     }
 
     #[inline]
-    pub fn write(&self, clock: Clock, thread: usize) -> Result<(), Rival> {
+    pub fn write(&self, clock: Clock, thread: usize) -> Result<(), Conflict> {
         clock.check(self.write.replace(clock.now + thread as u64), "wrote", thread)?;
         clock.check(self.read.get(), "read", thread)
     }
 }
 
-impl fmt::Display for Rival {
+impl fmt::Display for Conflict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.thread {
             None => write!(f, "which another block {}", self.verb),

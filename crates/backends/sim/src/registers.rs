@@ -5,7 +5,7 @@ use std::cell::Cell;
 use ferrox_kernel_ir::{Binary, Comparison, Expr, Kernel, Reg, Type, Unary};
 use half::{bf16, f16};
 
-use crate::{Cause, Fault, mma};
+use crate::{Cause, Fault, fragment};
 
 /// Each register's bits in each thread, zero-extended.
 pub(crate) struct Registers<'a> {
@@ -81,7 +81,7 @@ impl<'a> Registers<'a> {
             Expr::Fma(a, b, c) if self.ty(a) == Type::F32 => step.map3(a, b, c, f32::mul_add),
             Expr::Fma(a, b, c) => step.map3(a, b, c, f64::mul_add),
             Expr::Select(condition, a, b) => step.map3(condition, a, b, |is, a: u64, b| if is { a } else { b }),
-            Expr::Fragment(input, low, high) => step.map2(low, high, |low, high| mma::fragment(input, low, high)),
+            Expr::Fragment(input, low, high) => step.map2(low, high, |low, high| fragment::pack(input, low, high)),
             Expr::Convert { value, signed } => step.convert(value, signed),
         }
     }

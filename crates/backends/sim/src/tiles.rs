@@ -7,22 +7,24 @@ use ferrox_kernel_ir::{
 };
 
 use crate::memory::Memory;
-use crate::memory::tiles::{Delivery, Window};
+use crate::memory::tiles::{PendingCopy, Window};
 use crate::registers::Registers;
-use crate::{Cause, Fault, mma};
+use crate::{Cause, Fault, fragment};
 
 /// The work that a block has started and not awaited.
 #[derive(Default)]
 pub(crate) struct Unfinished {
-    ungrouped: Vec<Delivery>,
-    groups: VecDeque<Vec<Delivery>>,
-    products: VecDeque<Product>,
+    ungrouped: Vec<PendingCopy>,
+    groups: VecDeque<Vec<PendingCopy>>,
+    matmuls: VecDeque<Matmul>,
 }
 
-struct Product {
+/// A matmul that has been started.
+struct Matmul {
+    /// What it reads, which is checked for races again when it is awaited.
     windows: Vec<Window>,
-    sums: Vec<Reg>,
-    /// The rows of all warpgroups.
+    accumulator: Vec<Reg>,
+    /// The result, row by row, for all warpgroups.
     matrix: Vec<f32>,
 }
 
@@ -41,16 +43,14 @@ impl Unfinished {
             TileStatement::GroupCopies => self.groups.push_back(std::mem::take(&mut self.ungrouped)),
             TileStatement::AwaitCopies(unfinished) => {
                 let finished = self.groups.drain(..self.groups.len().saturating_sub(unfinished));
-                finished.flatten().try_for_each(|delivery| memory.deliver(&delivery))?;
+                finished.flatten().try_for_each(|copy| memory.complete_copy(&copy))?;
             }
-            TileStatement::Multiply(ref product) => {
-                self.products.push_back(multiply(product, registers, memory, active)?)
-            }
+            TileStatement::Multiply(ref matmul) => self.matmuls.push_back(multiply(matmul, registers, memory, active)?),
             TileStatement::AwaitProducts(unfinished) => {
-                for product in self.products.drain(..self.products.len().saturating_sub(unfinished)) {
-                    product.windows.into_iter().try_for_each(|window| memory.read_window(window).map(drop))?;
-                    for (sum, thread, position) in fragments(&product.sums, active) {
-                        registers.lanes(sum)[thread].set(product.matrix[position].to_bits().into());
+                for matmul in self.matmuls.drain(..self.matmuls.len().saturating_sub(unfinished)) {
+                    matmul.windows.into_iter().try_for_each(|window| memory.read_window(window).map(drop))?;
+                    for (reg, thread, position) in fragments(&matmul.accumulator, active) {
+                        registers.lanes(reg)[thread].set(matmul.matrix[position].to_bits().into());
                     }
                 }
             }
@@ -59,47 +59,47 @@ impl Unfinished {
     }
 
     pub fn end_block(&mut self) -> Result<(), Fault> {
-        let Self { ungrouped, groups, products } = std::mem::take(self);
-        match ungrouped.is_empty() && groups.iter().all(Vec::is_empty) && products.is_empty() {
+        let Self { ungrouped, groups, matmuls } = std::mem::take(self);
+        match ungrouped.is_empty() && groups.iter().all(Vec::is_empty) && matmuls.is_empty() {
             true => Ok(()),
-            false => Err(Fault::new(Cause::Race, "it ends before its copies or products do")),
+            false => Err(Fault::new(Cause::Race, "it ends before its copies or matmuls do")),
         }
     }
 }
 
-fn multiply(product: &TileProduct, registers: &Registers, memory: &Memory, active: &[usize]) -> Result<Product, Fault> {
-    let &TileProduct { format, sums_rows, .. } = product;
-    let (columns, words) = (product.columns(), product.steps * STEP_WORDS);
-    let depth = words * format.per_fragment();
+fn multiply(matmul: &TileProduct, registers: &Registers, memory: &Memory, active: &[usize]) -> Result<Matmul, Fault> {
+    let &TileProduct { format, sums_rows, .. } = matmul;
+    let (columns, words) = (matmul.columns(), matmul.steps * STEP_WORDS);
+    let k = words * format.per_fragment();
     let (mut matrix, mut windows) = (vec![0.0; active.len() / 2 * columns], Vec::new());
-    for (sum, thread, position) in fragments(&product.sums, active) {
-        let before = f32::from_bits(registers.lanes(sum)[thread].replace(f32::NAN.to_bits().into()) as u32);
-        matrix[position] = if product.accumulates { before } else { 0.0 };
+    for (reg, thread, position) in fragments(&matmul.sums, active) {
+        let before = f32::from_bits(registers.lanes(reg)[thread].replace(f32::NAN.to_bits().into()) as u32);
+        matrix[position] = if matmul.accumulates { before } else { 0.0 };
     }
-    for (group, sums) in active.chunks(WARPGROUP).zip(matrix.chunks_mut(WARPGROUP_ROWS * columns)) {
+    for (group, accumulator) in active.chunks(WARPGROUP).zip(matrix.chunks_mut(WARPGROUP_ROWS * columns)) {
         let mut read = |tile: SharedTile, shape| {
             windows.push(memory.window(registers, tile, shape, group)?);
             memory.read_window(windows[windows.len() - 1])
         };
-        let lhs = match &product.lhs {
+        let lhs = match &matmul.lhs {
             Lhs::Shared(tile) => {
                 let offset = tile.start.offset + tile.position(first_row(group[0]), 0) as i32;
                 read(SharedTile { start: Address { offset, ..tile.start }, ..*tile }, [WARPGROUP_ROWS, words])?
             }
             Lhs::Registers(regs) => gather(regs, registers, group),
         };
-        let rhs = decode(format, &read(product.rhs, if sums_rows { [depth, columns / 2] } else { [columns, words] })?);
+        let rhs = decode(format, &read(matmul.rhs, if sums_rows { [k, columns / 2] } else { [columns, words] })?);
         let rhs = match sums_rows {
             true => rhs,
-            false => (0..depth * columns).map(|i| rhs[i % columns * depth + i / columns]).collect(),
+            false => (0..k * columns).map(|i| rhs[i % columns * k + i / columns]).collect(),
         };
-        for (sums, lhs) in sums.chunks_mut(columns).zip(decode(format, &lhs).chunks(depth)) {
+        for (accumulator, lhs) in accumulator.chunks_mut(columns).zip(decode(format, &lhs).chunks(k)) {
             for (factor, rhs) in lhs.iter().zip(rhs.chunks(columns)) {
-                sums.iter_mut().zip(rhs).for_each(|(sum, other)| *sum += factor * other);
+                accumulator.iter_mut().zip(rhs).for_each(|(sum, other)| *sum += factor * other);
             }
         }
     }
-    Ok(Product { windows, sums: product.sums.clone(), matrix })
+    Ok(Matmul { windows, accumulator: matmul.sums.clone(), matrix })
 }
 
 /// The first of a thread's two rows.
@@ -108,11 +108,11 @@ fn first_row(thread: usize) -> usize {
 }
 
 /// Each register in each thread, with its position in the block's matrix.
-fn fragments<'a>(sums: &'a [Reg], threads: &'a [usize]) -> impl Iterator<Item = (Reg, usize, usize)> + 'a {
-    sums.iter().enumerate().flat_map(move |(i, &sum)| {
+fn fragments<'a>(accumulator: &'a [Reg], threads: &'a [usize]) -> impl Iterator<Item = (Reg, usize, usize)> + 'a {
+    accumulator.iter().enumerate().flat_map(move |(i, &reg)| {
         threads.iter().map(move |&thread| {
             let (row, column) = (first_row(thread) + i / 2 % 2 * 8, i / 4 * 8 + thread % 4 * 2 + i % 2);
-            (sum, thread, row * 2 * sums.len() + column)
+            (reg, thread, row * 2 * accumulator.len() + column)
         })
     })
 }
@@ -130,5 +130,5 @@ fn gather(regs: &[Reg], registers: &Registers, group: &[usize]) -> Vec<u32> {
 }
 
 fn decode(format: MmaInput, words: &[u32]) -> Vec<f32> {
-    words.iter().flat_map(|&word| mma::values(format, word).into_iter().take(format.per_fragment())).collect()
+    words.iter().flat_map(|&word| fragment::unpack(format, word).into_iter().take(format.per_fragment())).collect()
 }

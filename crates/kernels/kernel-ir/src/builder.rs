@@ -33,7 +33,8 @@ pub struct Builder {
     special_functions: bool,
     scopes: Vec<Scope>,
     opened: usize,
-    homes: SecondaryMap<Reg, ScopeId>,
+    /// The scope in which each register is defined.
+    defined_in: SecondaryMap<Reg, ScopeId>,
     constants: SecondaryMap<Reg, Option<u64>>,
     computed: FxHashMap<(Type, Expr), Reg>,
 }
@@ -67,7 +68,7 @@ impl Builder {
             special_functions,
             scopes: vec![Scope { id: ScopeId::default(), floor: 0, statements: Vec::new() }],
             opened: 0,
-            homes: SecondaryMap::new(),
+            defined_in: SecondaryMap::new(),
             constants: SecondaryMap::new(),
             computed: FxHashMap::default(),
         }
@@ -99,8 +100,8 @@ impl Builder {
 
     /// Whether `reg` may still be used: it was not defined in a loop or a branch that has ended.
     pub fn is_visible(&self, reg: Reg) -> bool {
-        let home = self.homes[reg];
-        self.scopes.get(home.depth).is_some_and(|scope| scope.id == home)
+        let id = self.defined_in[reg];
+        self.scopes.get(id.depth).is_some_and(|scope| scope.id == id)
     }
 
     pub fn buffer(&mut self, storage: Storage, access: Access) -> Array {
@@ -214,12 +215,13 @@ impl Builder {
         }
     }
 
-    /// Loads here and now.
+    /// Loads `count` neighbouring elements at this point of the kernel. The load is never hoisted.
     pub fn load(&mut self, address: Address, count: usize) -> Regs {
         self.load_at(self.depth(), address, count)
     }
 
-    /// Loads as early as the address is known. It must be valid there, and the elements must not have been stored to.
+    /// As [`Builder::load`], but hoisted out of every loop that the address does not depend on. The address must be
+    /// valid even if those loops never run, and the kernel must not store to the elements.
     pub fn load_hoisted(&mut self, address: Address, count: usize) -> Regs {
         self.load_at(self.depth_for(&[address.index]), address, count)
     }
@@ -298,12 +300,12 @@ impl Builder {
     /// The outermost scope in which something may be computed from `operands`.
     fn depth_for(&self, operands: &[Reg]) -> usize {
         assert!(operands.iter().all(|&reg| self.is_visible(reg)), "a register is used outside its scope");
-        operands.iter().map(|&reg| self.homes[reg].depth).fold(self.scopes[self.depth()].floor, usize::max)
+        operands.iter().map(|&reg| self.defined_in[reg].depth).fold(self.scopes[self.depth()].floor, usize::max)
     }
 
     fn register(&mut self, ty: Type, depth: usize) -> Reg {
         let reg = self.kernel.registers.push(ty);
-        self.homes[reg] = self.scopes[depth].id;
+        self.defined_in[reg] = self.scopes[depth].id;
         reg
     }
 

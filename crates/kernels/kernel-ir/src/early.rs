@@ -1,18 +1,22 @@
-//! Which loads of a kernel could be issued at its very start.
+//! Finds the loads that could be issued at a kernel's very start, and moves them there.
+//!
+//! Loads are grouped in *waves* by how many other loads their addresses wait for. In `x[i]` and `y[index[i]]`, the loads
+//! of `x` and `index` are in wave 0, and that of `y` is in wave 1. The loads of one wave are in flight together.
 
 use cranelift_entity::SecondaryMap;
 
 use crate::{Access, Array, Kernel, Reg, Statement};
 
-/// What is held from the start of a kernel takes registers throughout.
+/// The most bytes that a thread loads ahead of a barrier, a loop or a shuffle. They occupy registers until they are used.
 const MOST_ADVANCED_BYTES: usize = 96;
 
-/// A load from global memory that is a direct part of a kernel's body.
+/// A load from global memory that is outside every loop and branch.
 #[derive(Clone, Copy)]
 pub struct EarlyLoad {
+    /// Its index in [`Kernel::body`].
     pub position: usize,
     pub access: Access,
-    /// Of the registers that it fills.
+    /// The bytes that it loads, counted as at least one register.
     pub bytes: usize,
     /// How many loads, one after another, its address waits for.
     pub wave: u32,

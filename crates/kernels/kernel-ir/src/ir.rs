@@ -4,7 +4,7 @@ use cranelift_entity::{PrimaryMap, entity_impl};
 use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
-use crate::{TileStatement, nesting};
+use crate::{TileStatement, encoding};
 
 /// A register. It is either a *variable*, which [`Statement::Assign`] and tile matmuls may write any number of times,
 /// or a *value*, which one other statement defines. Both are written before they are read.
@@ -44,7 +44,7 @@ pub enum Unary {
     /// Floats have their sign bit flipped; integers wrap.
     Neg,
     Abs,
-    /// Of a predicate or an integer.
+    /// Logical on a predicate, and bitwise on an integer.
     Not,
     Sqrt,
     Floor,
@@ -102,7 +102,8 @@ pub enum Binary {
     DivApprox,
 }
 
-/// Of integers, signed unless named otherwise, or of floats, where only `Ne` holds for a NaN.
+/// Compares two integers or two floats. Integers are signed unless the name says otherwise. If either float is a NaN,
+/// only `Ne` holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Comparison {
     Eq,
@@ -129,18 +130,19 @@ pub enum Expr {
     Binary(Binary, Reg, Reg),
     Compare(Comparison, Reg, Reg),
     Fma(Reg, Reg, Reg),
-    /// Of any type, predicates included.
+    /// `Select(condition, on_true, on_false)`, for values of any type, predicates included.
     Select(Reg, Reg, Reg),
-    /// Between two different types, neither a predicate; `signed` describes the integer source or, failing that, the
-    /// integer result. Floats round to nearest even, or become integers by truncation and saturation, NaN giving 0.
+    /// Converts between two different types, neither a predicate. `signed` describes the source if that is an integer,
+    /// and otherwise the result. A float result is rounded to nearest even. A float becomes an integer by truncation
+    /// and saturation, and a NaN becomes 0.
     Convert {
         value: Reg,
         signed: bool,
     },
-    /// Between an integer and a float of one width.
+    /// Reinterprets an integer as a float of the same width, or the reverse.
     Bitcast(Reg),
-    /// The I32 in which an [`Mma`] takes two values: F32s that are rounded to the nearest, for TF32 the first
-    /// alone, or for F16 two results of `EncodeF16`.
+    /// Packs one I32 register of an operand of the tensor cores. For Bf16 it rounds two F32 to the nearest. For TF32 it
+    /// rounds the first F32 and ignores the second. For F16 it packs two results of `EncodeF16`.
     Fragment(MmaInput, Reg, Reg),
 }
 
@@ -151,11 +153,15 @@ pub enum MmaInput {
     F16,
 }
 
-/// `result = lhs * rhs + addend` for 16 rows and 8 columns, by all 32 threads of a warp, from sm_80 on.
+/// PTX's `mma.sync`, from sm_80 on: all 32 threads of a warp compute `result = lhs × rhs + addend`, with M = 16, N = 8,
+/// and a K dimension of eight [fragments](Expr::Fragment), which is 8 values of TF32 or 16 of a 16-bit type.
 ///
-/// Thread `4g + t` has columns `2t` and `2t + 1` of row `g` of the sums, and then those of row `g + 8`. It has two
-/// [fragments](Expr::Fragment) of column `g` in `rhs`, and in `lhs` those that they multiply, of rows `g` and `g + 8`
-/// in turn. The sums are F32, added in an order of the device's own.
+/// Thread `4g + t` holds these (row, column) places, with K counted in fragments:
+/// - `lhs`: (g, t), (g + 8, t), (g, t + 4) and (g + 8, t + 4).
+/// - `rhs`: (t, g) and (t + 4, g).
+/// - `addend` and `result`: (g, 2t), (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t + 1).
+///
+/// The accumulator is F32, and the device chooses the order of the additions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Mma {
     pub input: MmaInput,
@@ -189,7 +195,7 @@ pub enum Statement {
     Load(Regs, Address),
     /// Writes neighbouring elements, under the rules of `Load`.
     Store(Address, Regs),
-    /// Adds one to an I32 in shared memory. Any number of threads may do so between two barriers.
+    /// Atomically adds one to an I32 in shared memory. Any number of threads may do so between two barriers.
     Tally(Address),
     /// Asks for the cache to be filled around a global element, which will soon be loaded.
     Prefetch(Address),
@@ -216,16 +222,16 @@ pub enum Statement {
     Barrier,
     If {
         condition: Reg,
-        #[serde(deserialize_with = "nesting::block")]
+        #[serde(deserialize_with = "encoding::nested")]
         then: Vec<Statement>,
-        #[serde(deserialize_with = "nesting::block")]
+        #[serde(deserialize_with = "encoding::nested")]
         otherwise: Vec<Statement>,
     },
     /// Repeats until a `BreakIf`. The generator has already unrolled it as far as it should be.
-    Loop(#[serde(deserialize_with = "nesting::block")] Vec<Statement>),
-    /// Leaves the innermost loop, of whose body it is a direct part.
+    Loop(#[serde(deserialize_with = "encoding::nested")] Vec<Statement>),
+    /// Leaves the loop if the predicate holds. It stands directly in the loop's body, and never inside an `If`.
     BreakIf(Reg),
-    /// Only in a kernel that has [`Kernel::resident_blocks`].
+    /// Allowed only in a kernel that has [`Kernel::resident_blocks`].
     Tile(TileStatement),
 }
 
@@ -233,7 +239,11 @@ pub enum Statement {
 pub enum Access {
     /// Nothing writes the memory during the launch.
     Read,
-    /// Nor does the launch before it, so it may be read before that one ends. All earlier ones have ended by then.
+    /// As `Read`, and the thunk just before this launch does not write the memory either.
+    ///
+    /// A kernel that [starts early](Kernel::starts_early) may therefore load from it while that thunk is still running:
+    /// these are its *early loads*. Only one thunk can be running then, as all earlier ones have ended. The usual
+    /// example is a matmul that loads its weights while the previous kernel computes its activations.
     EarlyRead,
     /// The launch may also write the memory, here or through another buffer at the same address.
     ReadWrite,
@@ -253,8 +263,10 @@ pub struct SharedArray {
     pub length: u32,
 }
 
-/// Several launches in one. Each segment has an equal share of the buffers, which the body numbers from zero, and a
-/// run of `blocks` blocks, which [`Expr::Block`] numbers from zero.
+/// Makes one launch do the work of `count` launches of the same code on different buffers.
+///
+/// Each segment has an equal share of the buffers, which the body numbers from zero, and a run of `blocks` blocks,
+/// which [`Expr::Block`] numbers from zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Segments {
     pub count: u32,
@@ -268,13 +280,15 @@ pub struct Kernel {
     pub name: String,
     /// Threads in a block. On a CPU there is one, or 16, 32 or 64 in lockstep.
     pub threads: u32,
-    /// Whether it may start before the previous kernel has ended. That costs it the loads that presume unchanging memory,
-    /// which the assembler schedules more freely.
+    /// Whether it uses programmatic dependent launch, on a card that has it: it may start before the previous kernel
+    /// has ended, and waits for that one before it touches any memory but [`Access::EarlyRead`] buffers. In return it
+    /// cannot use non-coherent loads (`ld.global.nc`), which the assembler schedules more freely.
     pub starts_early: bool,
-    /// Whether it ends so soon that the next kernel should be started as soon as this one is under way.
+    /// Whether it is predicted to take only microseconds. On a GPU, such a kernel lets the next one start as soon as its
+    /// own wait is over. On a CPU, it avoids AVX-512.
     pub is_short_running: bool,
     pub buffers: Vec<Buffer>,
-    /// Only on a GPU, and without scalars.
+    /// A kernel with segments runs only on a GPU, and takes no scalars.
     pub segments: Option<Segments>,
     /// How many I64 arguments follow the buffers.
     pub scalars: u32,
@@ -282,24 +296,9 @@ pub struct Kernel {
     /// In a kernel that works on tiles, how many blocks must fit in a multiprocessor. Such a kernel is given its shared
     /// memory at launch, so it may take as much as the card has.
     pub resident_blocks: Option<u32>,
-    #[serde(with = "registers")]
+    #[serde(with = "encoding::as_list")]
     pub registers: PrimaryMap<Reg, Type>,
     pub body: Vec<Statement>,
-}
-
-/// The registers' types as a plain list.
-mod registers {
-    use serde::{Deserializer, Serializer};
-
-    use super::{Deserialize, PrimaryMap, Reg, Type};
-
-    pub fn serialize<S: Serializer>(registers: &PrimaryMap<Reg, Type>, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(registers.values())
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PrimaryMap<Reg, Type>, D::Error> {
-        Vec::deserialize(deserializer).map(PrimaryMap::from_iter)
-    }
 }
 
 impl Kernel {

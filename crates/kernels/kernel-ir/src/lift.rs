@@ -8,13 +8,13 @@ use rustc_hash::FxHashMap;
 
 use crate::{Address, Array, Binary, Expr, Kernel, Reg, Statement, Type};
 
-/// Each argument adds to the cost of a launch.
+/// A kernel that would need more arguments than this keeps its constants, as each adds to the cost of a launch.
 const MOST_ARGUMENTS: usize = 192;
 
 struct Lifter<'a> {
     types: &'a PrimaryMap<Reg, Type>,
     constants: SecondaryMap<Reg, Option<u64>>,
-    /// What depends on nothing but the thread, the block and constants.
+    /// The registers that depend on nothing but the thread, the block and constants.
     positions: EntitySet<Reg>,
     renamed: SecondaryMap<Reg, Option<Reg>>,
     registers: PrimaryMap<Reg, Type>,
@@ -25,9 +25,11 @@ struct Lifter<'a> {
 }
 
 impl Kernel {
-    /// A kernel that computes the same when it is launched with the scalars that come with it, which start with
-    /// `scalars`, this one's own. `None` if it would take too many, or has segments or the
-    /// statements of specialised kernels, such as those for tensor cores.
+    /// Returns an equivalent kernel whose sizes are scalar arguments, and the scalars to launch it with. Those start
+    /// with `scalars`, which are this kernel's own.
+    ///
+    /// Returns `None` if that would take too many arguments, or if the kernel has segments or specialised statements,
+    /// such as those for tensor cores.
     pub fn with_sizes_as_arguments(&self, scalars: &[i64]) -> Option<(Self, Vec<i64>)> {
         let (constants, positions, renamed, registers, kept, prologue) = Default::default();
         let (types, scalars) = (&self.registers, scalars.to_vec());
@@ -132,7 +134,7 @@ impl Lifter<'_> {
         Address { index: self.define(ty, Expr::Binary(Binary::Add, index, offset), out), offset: 0, ..address }
     }
 
-    /// What stands for `reg` in a use that may be of a size.
+    /// Translates `reg` where a constant may be a size: a constant becomes an argument.
     fn lift(&mut self, reg: Reg) -> Reg {
         match self.constants[reg] {
             Some(bits) if self.types[reg] != Type::Pred => self.argument(self.types[reg], bits),
@@ -140,7 +142,8 @@ impl Lifter<'_> {
         }
     }
 
-    /// What stands for `reg` in any other use. Registers are numbered as they are met, so equal kernels compare equal.
+    /// Translates `reg` where a constant stays one. Registers are numbered as they are met, so that equal kernels
+    /// compare equal.
     fn keep(&mut self, reg: Reg) -> Reg {
         let ty = self.types[reg];
         let Some(bits) = self.constants[reg] else {

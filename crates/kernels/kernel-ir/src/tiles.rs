@@ -1,7 +1,8 @@
-//! Tiles of matrices in shared memory: the asynchronous copies that fill them, and the products that read them.
+//! Tiles of matrices in shared memory: the asynchronous copies that fill them, and the matmuls that read them.
 //!
 //! A **warpgroup** is 128 neighbouring threads. It holds a matrix of 64 rows in registers: in each of its warps, thread
-//! `4g + c` has rows `g` and `g + 8` of that warp's 16. These statements need sm_80, and overlap products only on sm_90.
+//! `4g + c` has rows `g` and `g + 8` of that warp's 16. These statements need sm_80. Only on sm_90 is a matmul really
+//! asynchronous.
 
 use serde::{Deserialize, Serialize};
 
@@ -12,13 +13,14 @@ pub const WARPGROUP: usize = 128;
 pub const WARPGROUP_ROWS: usize = 64;
 /// The 32-bit words in each row of a panel.
 pub const PANEL_WORDS: usize = 32;
-/// How many words of each row one step of a product consumes.
+/// How many words of the K dimension one step of a matmul consumes.
 pub const STEP_WORDS: usize = 8;
 
-/// A matrix of [fragments](crate::Expr::Fragment) in a shared I32 array, cut into panels that lie one after another. See [`SharedTile::position`].
+/// A matrix of [fragments](crate::Expr::Fragment) in a shared I32 array. Its columns are cut into *panels* of
+/// [`PANEL_WORDS`], which lie one after another. [`SharedTile::position`] gives the layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SharedTile {
-    /// A multiple of 256 words, which is the same in all threads.
+    /// It must be at a multiple of 256 words, and be the same in all threads.
     pub start: Address,
     /// The rows from the start of one panel to that of the next: a multiple of 8.
     pub height: usize,
@@ -28,26 +30,27 @@ pub struct SharedTile {
 pub enum Lhs {
     /// Four I32 for each step: word `c` of the thread's two rows, and then word `c + 4` of both.
     Registers(Vec<Reg>),
-    /// The rows of each warpgroup in turn.
+    /// A tile with 64 rows for the first warpgroup, then 64 for the second, and so on.
     Shared(SharedTile),
 }
 
-/// `sums (+)= lhs × rhs`, in each warpgroup.
+/// A matmul by each warpgroup: `sums = lhs × rhs`, or `sums += lhs × rhs` if it `accumulates`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TileProduct {
     pub format: MmaInput,
+    /// The length of the K dimension, in steps of [`STEP_WORDS`].
     pub steps: usize,
-    /// Four F32 for every 8 columns, of which there are a multiple of 16: columns `2c` and `2c + 1` of the thread's
-    /// first row, and then of its second.
+    /// The accumulator, whose columns are a multiple of 16. A thread has four F32 for every 8 of them: columns `2c` and
+    /// `2c + 1` of its first row, and then of its second.
     pub sums: Vec<Reg>,
     pub accumulates: bool,
     pub lhs: Lhs,
     pub rhs: SharedTile,
-    /// Whether the tile's rows are summed over, which only 16-bit formats allow. Otherwise each makes one column.
+    /// Whether `rhs` is stored as K × N, which only 16-bit formats allow. Otherwise it is stored as N × K.
     pub sums_rows: bool,
 }
 
-/// All of a block's threads must reach each of these but `Copy`.
+/// All of a block's threads must reach each of these statements, except for `Copy`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum TileStatement {
     /// Starts to copy one or four aligned words from a read-only buffer to shared memory. Where `valid` does not hold
@@ -57,14 +60,15 @@ pub enum TileStatement {
     GroupCopies,
     /// Waits until no more than this many of the thread's latest groups are unfinished.
     AwaitCopies(usize),
-    /// Starts a product. Until it is awaited its sums may not be touched, nor its tiles written.
+    /// Starts a matmul. Until it is awaited, its accumulator may not be touched, nor its tiles written.
     Multiply(Box<TileProduct>),
-    /// Waits until no more than this many of the latest products are unfinished.
+    /// Waits until no more than this many of the latest matmuls are unfinished.
     AwaitProducts(usize),
 }
 
 impl SharedTile {
-    /// How far a word is from the start. Each row permutes its 16-byte pieces, so that a column spans all banks.
+    /// How many words from the tile's start an element lies. This is the 128-byte swizzle: each row permutes its 16-byte
+    /// pieces, so that reading a column has no bank conflicts.
     pub fn position(&self, row: usize, word: usize) -> usize {
         (word / PANEL_WORDS * self.height + row) * PANEL_WORDS + ((word % PANEL_WORDS) ^ (row % 8 * 4))
     }
@@ -80,9 +84,9 @@ impl TileStatement {
     pub fn operands(&self) -> Vec<Reg> {
         match self {
             Self::Copy { to, from, valid, .. } => vec![to.index, from.index, *valid],
-            Self::Multiply(product) => match &product.lhs {
-                Lhs::Registers(words) => [&words[..], &[product.rhs.start.index]].concat(),
-                Lhs::Shared(tile) => vec![tile.start.index, product.rhs.start.index],
+            Self::Multiply(matmul) => match &matmul.lhs {
+                Lhs::Registers(words) => [&words[..], &[matmul.rhs.start.index]].concat(),
+                Lhs::Shared(tile) => vec![tile.start.index, matmul.rhs.start.index],
             },
             Self::GroupCopies | Self::AwaitCopies(_) | Self::AwaitProducts(_) => Vec::new(),
         }

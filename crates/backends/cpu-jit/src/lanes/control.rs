@@ -5,23 +5,23 @@ use itertools::{Itertools, izip};
 use smallvec::smallvec;
 
 use super::{Held, Lanes, Mask};
-use crate::Error;
 use crate::builder::Loop;
+use crate::error::Error;
 use crate::ir::{Op, Value, Values};
 
 /// The innermost loop, with the variables that it assigns.
-pub(super) struct Looping {
+pub(super) struct OpenLoop {
     built: Loop,
     variables: Vec<Reg>,
     diverges: bool,
 }
 
 impl Lanes<'_> {
-    /// `looping` is the loop whose body they are.
+    /// If `statements` are a loop's body, `open_loop` is that loop.
     pub(super) fn statements(
         &mut self,
         statements: &[Statement],
-        mut looping: Option<&mut Looping>,
+        mut open_loop: Option<&mut OpenLoop>,
     ) -> Result<(), Error> {
         for statement in statements {
             match *statement {
@@ -42,11 +42,11 @@ impl Lanes<'_> {
                 Statement::If { condition, ref then, ref otherwise } => self.branch(condition, then, otherwise)?,
                 Statement::Loop(ref body) => self.repeat(body)?,
                 Statement::BreakIf(condition) => {
-                    self.break_if(condition, looping.as_deref_mut().expect("a break is a direct part of a loop"))
+                    self.break_if(condition, open_loop.as_deref_mut().expect("a break is directly in a loop"))
                 }
                 Statement::Tally(_) => return Err(Error::needs_gpu(self.kernel, "a tally")),
                 Statement::Mma(_) | Statement::Tile(_) => {
-                    return Err(Error::needs_gpu(self.kernel, "a tensor-core product"));
+                    return Err(Error::needs_gpu(self.kernel, "a tensor-core matmul"));
                 }
                 Statement::Ballot { .. } | Statement::Shuffle { .. } | Statement::ShuffleFrom { .. } => {
                     return Err(Error::needs_gpu(self.kernel, "an exchange within a warp"));
@@ -103,9 +103,9 @@ impl Lanes<'_> {
         }
     }
 
-    fn nested(&mut self, statements: &[Statement], looping: Option<&mut Looping>) -> Result<(), Error> {
+    fn nested(&mut self, statements: &[Statement], open_loop: Option<&mut OpenLoop>) -> Result<(), Error> {
         self.depth += 1;
-        self.statements(statements, looping)?;
+        self.statements(statements, open_loop)?;
         self.depth -= 1;
         Ok(())
     }
@@ -151,20 +151,20 @@ impl Lanes<'_> {
         if diverges {
             self.mask = Some(Mask { parts: carried[count..].into(), depth: self.depth + 1 });
         }
-        let mut looping = Looping { built, variables, diverges };
-        self.nested(body, Some(&mut looping))?;
-        let mut next = self.state(&looping.variables);
+        let mut open_loop = OpenLoop { built, variables, diverges };
+        self.nested(body, Some(&mut open_loop))?;
+        let mut next = self.state(&open_loop.variables);
         if diverges {
             next.extend(self.running(Type::I32));
         }
-        let results = self.b.end_loop(looping.built, next);
-        self.restore(&looping.variables, &results);
+        let results = self.b.end_loop(open_loop.built, next);
+        self.restore(&open_loop.variables, &results);
         self.mask = outside;
         Ok(())
     }
 
-    fn break_if(&mut self, condition: Reg, looping: &mut Looping) {
-        let ends = if looping.diverges {
+    fn break_if(&mut self, condition: Reg, open_loop: &mut OpenLoop) {
+        let ends = if open_loop.diverges {
             let holds = self.parts(condition, Type::I32);
             let parts = self.running_where(&holds, true);
             let any = self.any(&parts);
@@ -173,8 +173,8 @@ impl Lanes<'_> {
         } else {
             self.first(condition)
         };
-        let state = self.state(&looping.variables);
-        self.b.break_if(&mut looping.built, ends, state);
+        let state = self.state(&open_loop.variables);
+        self.b.break_if(&mut open_loop.built, ends, state);
     }
 
     /// The mask in lanes as wide as `ty`'s, even if all threads are running.

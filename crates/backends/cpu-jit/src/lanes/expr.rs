@@ -4,8 +4,8 @@ use ferrox_kernel_ir::{Binary, Expr, Reg, Type, Unary};
 use smallvec::{SmallVec, smallvec};
 
 use super::{Held, Lanes};
-use crate::Error;
 use crate::builder::Builder;
+use crate::error::Error;
 use crate::ir::{Op, Value, Values, signed};
 
 impl Lanes<'_> {
@@ -99,7 +99,8 @@ impl Lanes<'_> {
         (0..count).map(|part| op(&mut self.b, &all.iter().map(|parts| parts[part]).collect::<Values>())).collect()
     }
 
-    /// What is likely to be the step of an index. Being wrong costs only time.
+    /// Guesses by how much an index grows from one thread to the next. The guess is tested at run time, so a wrong one
+    /// costs only time.
     fn usual_step(&self, expr: Expr) -> Option<i64> {
         let step = |reg| self.get(reg).usual_step();
         if expr.operands().into_iter().all(|reg| step(reg) == Some(0)) {
@@ -126,7 +127,7 @@ impl Lanes<'_> {
         }
     }
 
-    /// The result, if it rises evenly, given the step that it then has.
+    /// The result as a [`Held::Linear`] with that `step`, if it is one.
     fn linear(&mut self, op: Binary, x: Reg, y: Reg, step: Option<i64>) -> Option<Held> {
         let is_even = |reg| !matches!(self.get(reg), Held::Lanes { .. });
         let keeps_evenness = matches!(op, Binary::Add | Binary::Sub)

@@ -5,9 +5,9 @@ use ferrox_kernel_ir::{Address, Array, Comparison, Reg, Storage, Type};
 use super::{Held, Lanes};
 use crate::arithmetic::SHIFT_RIGHT;
 use crate::builder::{Builder, integer};
-use crate::ir::{Access, Op, Reach, Value, Values, signed};
+use crate::ir::{Access, Addressing, Op, Value, Values, signed};
 
-/// An array of integers, from an element on.
+/// A place in an array, whose elements are moved as integers of their width.
 #[derive(Clone, Copy)]
 struct Elements {
     pointer: Value,
@@ -25,7 +25,7 @@ impl Elements {
     }
 
     /// `rest` is the access's mask, and the value to store.
-    fn access(self, b: &mut Builder, reach: Reach, index: Value, rest: &[Value]) -> (Access, Values) {
+    fn access(self, b: &mut Builder, addressing: Addressing, index: Value, rest: &[Value]) -> (Access, Values) {
         let Self { mut pointer, mut offset, storage } = self;
         let mut index = index;
         if !b.is_vector(index) {
@@ -41,16 +41,23 @@ impl Elements {
         if offset.unsigned_abs() > 1 << 30 {
             pointer = b.with(Op::Add, Type::I64, pointer, std::mem::take(&mut offset) as u64);
         }
-        (Access { storage, reach, offset: offset as i32 }, [pointer, index].iter().chain(rest).copied().collect())
+        (Access { storage, addressing, offset: offset as i32 }, [pointer, index].iter().chain(rest).copied().collect())
     }
 
-    fn load(self, b: &mut Builder, reach: Reach, is_vector: bool, index: Value, mask: Option<Value>) -> Value {
-        let (access, operands) = self.access(b, reach, index, mask.as_slice());
+    fn load(
+        self,
+        b: &mut Builder,
+        addressing: Addressing,
+        is_vector: bool,
+        index: Value,
+        mask: Option<Value>,
+    ) -> Value {
+        let (access, operands) = self.access(b, addressing, index, mask.as_slice());
         b.effect(Op::Load(access), self.ty(), is_vector, &operands)
     }
 
-    fn store(self, b: &mut Builder, reach: Reach, index: Value, rest: &[Value]) {
-        let (access, operands) = self.access(b, reach, index, rest);
+    fn store(self, b: &mut Builder, addressing: Addressing, index: Value, rest: &[Value]) {
+        let (access, operands) = self.access(b, addressing, index, rest);
         b.effect(Op::Store(access), self.ty(), b.is_vector(rest[0]), &operands);
     }
 }
@@ -63,21 +70,26 @@ impl Lanes<'_> {
             _ => value,
         };
         if let Some(index) = self.shared_scalar(address.index) {
-            let value =
-                elements.load(&mut self.b, Reach::One, matches!(storage, Storage::F32 | Storage::F64), index, None);
+            let value = elements.load(
+                &mut self.b,
+                Addressing::One,
+                matches!(storage, Storage::F32 | Storage::F64),
+                index,
+                None,
+            );
             return Held::Uniform(decoded(&mut self.b, value));
         }
         let (ty, step) = (elements.ty(), self.get(address.index).usual_step());
         let anyhow = |lanes: &mut Self| lanes.gather(elements, address.index);
         let parts = match step {
             // The first thread's index is sure to be valid only if that thread is running.
-            Some(0) if self.mask.is_none() => self.if_even(address.index, elements, anyhow, |lanes, first| {
-                let value = elements.load(&mut lanes.b, Reach::One, elements.storage.bytes() >= 4, first, None);
+            Some(0) if self.mask.is_none() => self.if_strided(address.index, elements, anyhow, |lanes, first| {
+                let value = elements.load(&mut lanes.b, Addressing::One, elements.storage.bytes() >= 4, first, None);
                 Values::from_elem(lanes.b.splat(value), lanes.part_count(ty))
             }),
-            Some(1) => self.if_even(address.index, elements, anyhow, |lanes, first| {
+            Some(1) => self.if_strided(address.index, elements, anyhow, |lanes, first| {
                 let mask = lanes.mask_for_access(elements);
-                lanes.load_neighbours(elements, first, mask)
+                lanes.load_contiguous(elements, first, mask)
             }),
             _ => anyhow(self),
         };
@@ -95,21 +107,21 @@ impl Lanes<'_> {
         if let (Some(index), &Held::Uniform(value)) = (self.shared_scalar(address.index), self.get(value)) {
             let value = if storage.bytes() < 4 { self.b.first(value, ty) } else { value };
             let value = encoded(&mut self.b, value);
-            return elements.store(&mut self.b, Reach::One, index, &[value]);
+            return elements.store(&mut self.b, Addressing::One, index, &[value]);
         }
         let parts: Values = self.parts(value, ty).into_iter().map(|part| encoded(&mut self.b, part)).collect();
         let anyhow = |lanes: &mut Self| {
             let index_type = lanes.ty(address.index);
             let operands = [(index_type, lanes.parts(address.index, index_type)), (ty, parts.clone())];
             lanes.lane_by_lane(&operands, ty, |b, scalars| {
-                elements.store(b, Reach::One, scalars[0], &scalars[1..]);
+                elements.store(b, Addressing::One, scalars[0], &scalars[1..]);
                 None
             })
         };
         match self.get(address.index).usual_step() {
-            Some(1) => self.if_even(address.index, elements, anyhow, |lanes, first| {
+            Some(1) => self.if_strided(address.index, elements, anyhow, |lanes, first| {
                 let mask = lanes.mask_for_access(elements);
-                lanes.store_neighbours(elements, first, mask, &parts);
+                lanes.store_contiguous(elements, first, mask, &parts);
                 Values::new()
             }),
             _ => anyhow(self),
@@ -134,20 +146,21 @@ impl Lanes<'_> {
         self.vectors.has_masks && elements.storage.bytes() >= 4
     }
 
-    /// Where the processor cannot mask the access, [`Self::if_even`] has made sure that all threads are running.
+    /// Where the processor cannot mask the access, [`Self::if_strided`] has made sure that all threads are running.
     fn mask_for_access(&mut self, elements: Elements) -> Option<Values> {
         self.mask_for(elements.ty()).filter(|_| self.can_mask(elements))
     }
 
-    /// Runs `quickly`, with the first thread's index, if that of every running thread follows it by the usual step.
-    fn if_even(
+    /// Tests at run time whether every running thread's index is `first + thread * usual_step`. If so it runs
+    /// `fast_path`, which is given `first`.
+    fn if_strided(
         &mut self,
         index: Reg,
         elements: Elements,
         otherwise: impl FnOnce(&mut Self) -> Values,
-        quickly: impl FnOnce(&mut Self, Value) -> Values,
+        fast_path: impl FnOnce(&mut Self, Value) -> Values,
     ) -> Values {
-        let (ty, first, mut flaws) = (self.ty(index), self.first(index), Values::new());
+        let (ty, first, mut mismatches) = (self.ty(index), self.first(index), Values::new());
         if let Held::Lanes { parts, usual_step: Some(step) } = self.get(index).clone() {
             let (start, running) =
                 (self.b.permute(parts[0], |word| word % (ty.bits() as usize / 32)), self.running(ty));
@@ -155,41 +168,41 @@ impl Lanes<'_> {
                 let ramp = self.ramp(ty, position, step);
                 let expected = self.b.op(Op::Add, ty, &[start, ramp]);
                 let difference = self.b.op(Op::Xor, ty, &[part, expected]);
-                flaws.push(self.b.op(Op::And, ty, &[difference, running]));
+                mismatches.push(self.b.op(Op::And, ty, &[difference, running]));
             }
         }
         if let Some(mask) = self.mask_for(Type::I32).filter(|_| !self.can_mask(elements)) {
-            flaws.extend(mask.into_iter().map(|running| self.b.not(running)));
+            mismatches.extend(mask.into_iter().map(|running| self.b.not(running)));
         }
-        let Some(flaws) = flaws.into_iter().reduce(|x, y| self.b.op(Op::Or, Type::I32, &[x, y])) else {
-            return quickly(self, first);
+        let Some(mismatches) = mismatches.into_iter().reduce(|x, y| self.b.op(Op::Or, Type::I32, &[x, y])) else {
+            return fast_path(self, first);
         };
-        let (zero, all) = (self.b.like(flaws, Type::I32, 0), self.b.scalar(Type::I32, self.b.all_bits()));
-        let is_flawless = self.b.compare(Comparison::Eq, Type::I32, flaws, zero);
-        let flawless = self.b.bits(is_flawless);
-        let is_even = self.b.compare(Comparison::Eq, Type::I32, flawless, all);
-        let mut fork = self.b.begin_if(is_even);
-        let values = quickly(self, first);
+        let (zero, all) = (self.b.like(mismatches, Type::I32, 0), self.b.scalar(Type::I32, self.b.all_bits()));
+        let is_match = self.b.compare(Comparison::Eq, Type::I32, mismatches, zero);
+        let matches = self.b.bits(is_match);
+        let is_strided = self.b.compare(Comparison::Eq, Type::I32, matches, all);
+        let mut fork = self.b.begin_if(is_strided);
+        let values = fast_path(self, first);
         self.b.begin_else(&mut fork, values.into_vec(), true);
         let values = otherwise(self);
         self.b.end_if(fork, values.into_vec()).into()
     }
 
-    fn load_neighbours(&mut self, elements: Elements, first: Value, mask: Option<Values>) -> Values {
+    fn load_contiguous(&mut self, elements: Elements, first: Value, mask: Option<Values>) -> Values {
         let (lanes, count) = (self.lanes_in_part(elements.ty()), self.part_count(elements.ty()));
-        let reach = if mask.is_some() { Reach::Masked } else { Reach::Neighbours };
+        let addressing = if mask.is_some() { Addressing::Masked } else { Addressing::Contiguous };
         let load = |part: usize| {
-            elements.skip(part * lanes).load(&mut self.b, reach, true, first, mask.as_ref().map(|mask| mask[part]))
+            elements.skip(part * lanes).load(&mut self.b, addressing, true, first, mask.as_ref().map(|mask| mask[part]))
         };
         (0..count).map(load).collect()
     }
 
-    fn store_neighbours(&mut self, elements: Elements, first: Value, mask: Option<Values>, parts: &[Value]) {
+    fn store_contiguous(&mut self, elements: Elements, first: Value, mask: Option<Values>, parts: &[Value]) {
         for (position, &part) in parts.iter().enumerate() {
             let elements = elements.skip(position * self.lanes_in_part(elements.ty()));
             match &mask {
-                Some(mask) => elements.store(&mut self.b, Reach::Masked, first, &[mask[position], part]),
-                None => elements.store(&mut self.b, Reach::Neighbours, first, &[part]),
+                Some(mask) => elements.store(&mut self.b, Addressing::Masked, first, &[mask[position], part]),
+                None => elements.store(&mut self.b, Addressing::Contiguous, first, &[part]),
             }
         }
     }
@@ -198,11 +211,12 @@ impl Lanes<'_> {
         let (ty, index_type) = (elements.ty(), self.ty(index));
         if !self.can_mask(elements) || index_type.bits() > ty.bits() {
             let operands = [(index_type, self.parts(index, index_type))];
-            return self
-                .lane_by_lane(&operands, ty, |b, index| Some(elements.load(b, Reach::One, false, index[0], None)));
+            return self.lane_by_lane(&operands, ty, |b, index| {
+                Some(elements.load(b, Addressing::One, false, index[0], None))
+            });
         }
         let parts = self.parts(index, ty).into_iter().zip(self.running(ty));
-        parts.map(|(index, mask)| elements.load(&mut self.b, Reach::Gathered, true, index, Some(mask))).collect()
+        parts.map(|(index, mask)| elements.load(&mut self.b, Addressing::Gathered, true, index, Some(mask))).collect()
     }
 
     /// Calls `body` in a loop, with the scalars of each running thread in turn, and collects any result of type `ty`.
@@ -218,25 +232,25 @@ impl Lanes<'_> {
             Elements { pointer: scratch, offset: stages[position] as i64, storage }
         };
         for (position, (ty, parts)) in operands.iter().enumerate() {
-            self.store_neighbours(stage(position, *ty), zero, None, parts);
+            self.store_contiguous(stage(position, *ty), zero, None, parts);
         }
         let running = self.running_bits();
-        let (mut looping, carried) = self.b.begin_loop(vec![running]);
+        let (mut open_loop, carried) = self.b.begin_loop(vec![running]);
         let lane = self.b.op(Op::TrailingZeros, Type::I64, &carried);
         let scalar = |(position, (ty, _)): (usize, &(Type, Values))| {
-            stage(position, *ty).load(&mut self.b, Reach::One, false, lane, None)
+            stage(position, *ty).load(&mut self.b, Addressing::One, false, lane, None)
         };
         let scalars: Values = operands.iter().enumerate().map(scalar).collect();
         // An operand of another width would overlap the results of other lanes.
         let results = stage(usize::from(operands[0].0.bits() != ty.bits()), ty);
         let result = body(&mut self.b, &scalars);
-        result.inspect(|&result| results.store(&mut self.b, Reach::One, lane, &[result]));
+        result.inspect(|&result| results.store(&mut self.b, Addressing::One, lane, &[result]));
         let below = self.b.with(Op::Sub, Type::I64, carried[0], 1);
         let rest = self.b.op(Op::And, Type::I64, &[carried[0], below]);
         let is_done = self.b.compare(Comparison::Eq, Type::I64, rest, zero);
-        self.b.break_if(&mut looping, is_done, Vec::new());
-        self.b.end_loop(looping, vec![rest]);
-        result.map_or_else(Values::new, |_| self.load_neighbours(results, zero, None))
+        self.b.break_if(&mut open_loop, is_done, Vec::new());
+        self.b.end_loop(open_loop, vec![rest]);
+        result.map_or_else(Values::new, |_| self.load_contiguous(results, zero, None))
     }
 
     /// A bit for each running thread.

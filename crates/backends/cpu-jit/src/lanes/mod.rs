@@ -13,10 +13,18 @@ use ferrox_kernel_ir::{Kernel, Reg, Storage, Type};
 
 use self::uniform::Uniformity;
 use crate::builder::{Builder, integer};
-use crate::ir::{Access, Function, Op, Reach, Value, Values};
-use crate::{Error, Vectors};
+use crate::error::Error;
+use crate::ir::{Access, Addressing, Function, Op, Value, Values};
 
-/// How the threads' values of a register are held.
+/// What the processor's vectors can do.
+#[derive(Clone, Copy)]
+pub struct Vectors {
+    pub bytes: usize,
+    /// Whether they can be gathered, and loaded and stored under a mask.
+    pub has_masks: bool,
+}
+
+/// How the threads' values of a register are held. A register may take several vectors, which are its *parts*.
 #[derive(Clone)]
 enum Held {
     /// The same for all: a scalar, or a vector that has it in every lane.
@@ -35,7 +43,7 @@ enum Held {
 #[derive(Clone)]
 struct Mask {
     parts: Values,
-    /// Of the code in which the others were left behind.
+    /// The nesting depth of the loop or branch at which the other threads stopped running.
     depth: usize,
 }
 
@@ -54,7 +62,7 @@ struct Lanes<'a> {
     scratch: Value,
     /// Where in scratch memory each shared array starts.
     shared: Vec<usize>,
-    /// Where vectors are put to be taken lane by lane.
+    /// The offsets of two areas of scratch memory, to which vectors are spilled so that a loop can read them lane by lane.
     stages: [usize; 2],
 }
 
@@ -65,7 +73,7 @@ pub fn vectorise(kernel: &Kernel, vectors: Vectors) -> Result<Function, Error> {
     let (mut b, [table, scratch, block]) = Builder::new(if kernel.threads == 1 { 16 } else { vectors.bytes });
     let zero = b.scalar(Type::I64, 0);
     let argument = |position: usize| {
-        let access = Access { storage: Storage::I64, reach: Reach::One, offset: 8 * position as i32 };
+        let access = Access { storage: Storage::I64, addressing: Addressing::One, offset: 8 * position as i32 };
         b.effect(Op::Load(access), Type::I64, false, &[table, zero])
     };
     let arguments = (0..kernel.buffers.len() + kernel.scalars as usize).map(argument).collect();

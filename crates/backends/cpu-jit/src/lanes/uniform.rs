@@ -6,15 +6,15 @@ use ferrox_kernel_ir::{Expr, Kernel, Reg, Statement};
 pub struct Uniformity {
     varying: EntitySet<Reg>,
     /// How many loops and branches are around the outermost mention of each register.
-    homes: SecondaryMap<Reg, usize>,
+    outermost_depths: SecondaryMap<Reg, usize>,
     has_changed: bool,
 }
 
 impl Uniformity {
     pub fn of(kernel: &Kernel) -> Self {
-        let homes = SecondaryMap::with_default(usize::MAX);
-        let mut found = Self { varying: EntitySet::new(), homes, has_changed: kernel.threads > 1 };
-        found.find_homes(&kernel.body, 0);
+        let outermost_depths = SecondaryMap::with_default(usize::MAX);
+        let mut found = Self { varying: EntitySet::new(), outermost_depths, has_changed: kernel.threads > 1 };
+        found.find_outermost_depths(&kernel.body, 0);
         while std::mem::take(&mut found.has_changed) {
             found.spread(&kernel.body, 0, 0);
         }
@@ -32,19 +32,19 @@ impl Uniformity {
 
     /// Whether threads that skip the code at `depth` can see the variable.
     pub fn outlives(&self, variable: Reg, depth: usize) -> bool {
-        self.homes[variable] < depth
+        self.outermost_depths[variable] < depth
     }
 
-    fn find_homes(&mut self, statements: &[Statement], depth: usize) {
+    fn find_outermost_depths(&mut self, statements: &[Statement], depth: usize) {
         for statement in statements {
             match statement {
                 Statement::Assign(reg, _) | Statement::Let(_, Expr::Copy(reg)) => {
-                    self.homes[*reg] = self.homes[*reg].min(depth)
+                    self.outermost_depths[*reg] = self.outermost_depths[*reg].min(depth)
                 }
                 Statement::If { then, otherwise, .. } => {
-                    [then, otherwise].into_iter().for_each(|arm| self.find_homes(arm, depth + 1))
+                    [then, otherwise].into_iter().for_each(|arm| self.find_outermost_depths(arm, depth + 1))
                 }
-                Statement::Loop(body) => self.find_homes(body, depth + 1),
+                Statement::Loop(body) => self.find_outermost_depths(body, depth + 1),
                 _ => {}
             }
         }

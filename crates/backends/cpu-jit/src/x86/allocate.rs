@@ -5,10 +5,10 @@ use ferrox_kernel_ir::Type;
 use regalloc2::{InstRange, MachineEnv, Operand, Output, PReg, PRegSet, RegAllocError, RegClass, VReg};
 use smallvec::{SmallVec, smallvec};
 
-use super::{ARGUMENTS, FRAME, SPARE, SPARE_VECTOR, STACK};
-use crate::ir::{Access, Block, Exit, Function, Node, Op, Reach, Value, signed};
+use super::registers::{ARGUMENTS, FRAME, SPARE, SPARE_VECTOR, STACK};
+use crate::ir::{Access, Addressing, Block, Exit, Function, Node, Op, Value, signed};
 
-/// Spill slots are counted in these.
+/// The unit in which spill slots are counted.
 pub const SLOT_BYTES: usize = 8;
 
 #[derive(Clone, Copy)]
@@ -22,9 +22,9 @@ pub enum Task {
 
 pub struct Instruction {
     pub task: Task,
-    /// For each of the op's operands, the constant that it is, unless it takes the next of `operands`.
+    /// For each of the op's operands, its value if it is a constant, or `None` if it takes the next of `operands`.
     pub constants: SmallVec<[Option<Value>; 4]>,
-    /// Any result is the last.
+    /// If the instruction has a result, that is the last of them.
     operands: SmallVec<[Operand; 4]>,
 }
 
@@ -38,7 +38,7 @@ enum Need {
     Kept,
     /// A register, or no operand at all for a constant.
     Immediate,
-    /// Memory and constants too.
+    /// A register, memory or a constant.
     Any,
 }
 
@@ -64,7 +64,7 @@ fn needs(function: &Function, node: &Node) -> SmallVec<[Need; 4]> {
     // Integers have only "greater than", so their operands change places.
     let compared = |ty: Type| if ty.is_float() { [Register, Any] } else { [Any, Register] };
     match node.op {
-        Op::Load(Access { reach: Reach::Gathered, .. }) => smallvec![Kept, Kept, Any],
+        Op::Load(Access { addressing: Addressing::Gathered, .. }) => smallvec![Kept, Kept, Any],
         Op::Load(_) | Op::Store(_) => smallvec![Register, Immediate, Register, Register],
         Op::Choose(_) if node.is_vector => compared(node.ty).into_iter().chain([Any, Register]).collect(),
         Op::Choose(_) => smallvec![Register, Any, Register, Overwritten],

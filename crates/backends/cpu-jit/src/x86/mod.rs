@@ -5,6 +5,7 @@
 
 mod allocate;
 mod encode;
+mod registers;
 mod scalar;
 mod vector;
 
@@ -15,23 +16,15 @@ use smallvec::SmallVec;
 
 use self::allocate::{SLOT_BYTES, Selection, Task, immediate};
 use self::encode::{Assembler, Memory, Place};
+use self::registers::FRAME;
+use crate::error::Error;
 use crate::ir::{Access, Block, Exit, Function, Op, Value};
-use crate::{ALIGNMENT, Error, Machine};
-
-const STACK: u8 = 4;
-/// Points at the spill slots.
-const FRAME: u8 = 5;
-/// Free for any instruction's own use, like `SPARE_VECTOR`.
-const SPARE: u8 = 11;
-const SPARE_VECTOR: u8 = 15;
-/// Where the System V convention passes the first integers, and what it has a function keep.
-const ARGUMENTS: [u8; 3] = [7, 6, 2];
-const PRESERVED: [u8; 6] = [3, FRAME, 12, 13, 14, 15];
+use crate::machine::{ALIGNMENT, MachineCode};
 
 struct Emitter<'a> {
     function: &'a Function,
     a: Assembler,
-    /// Where each jump's distance stands, and its target.
+    /// For each jump, where in the code its displacement must be patched, and its target.
     jumps: Vec<(usize, Block)>,
 }
 
@@ -47,7 +40,7 @@ pub fn widest_vectors() -> Option<usize> {
     None
 }
 
-pub fn generate(function: &Function) -> Result<Machine, Error> {
+pub fn generate(function: &Function) -> Result<MachineCode, Error> {
     let (selection, mut e) =
         (Selection::new(function), Emitter { function, a: Assembler::default(), jumps: Vec::new() });
     let output = selection.allocate(if e.is_evex() { 32 } else { 16 }).map_err(Error::internal)?;
@@ -88,7 +81,7 @@ pub fn generate(function: &Function) -> Result<Machine, Error> {
         });
         a.link(at, trailing, place);
     }
-    Ok(Machine { bytes: a.bytes, scratch_bytes: function.scratch_bytes + output.num_spillslots * SLOT_BYTES })
+    Ok(MachineCode { bytes: a.bytes, scratch_bytes: function.scratch_bytes + output.num_spillslots * SLOT_BYTES })
 }
 
 impl Emitter<'_> {
@@ -96,7 +89,7 @@ impl Emitter<'_> {
         self.function.vector_bytes == 64
     }
 
-    /// All but the block's exit, whose operands it gives.
+    /// Emits all of a block but its exit, and returns where the exit's operands are.
     fn block(&mut self, selection: &Selection, output: &Output, block: Block) -> SmallVec<[Place; 4]> {
         for step in output.block_insts_and_edits(selection, regalloc2::Block::new(block.index())) {
             let at = match step {

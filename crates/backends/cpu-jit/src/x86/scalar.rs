@@ -4,7 +4,8 @@ use ferrox_kernel_ir::{Comparison, Storage, Type};
 
 use super::allocate::immediate;
 use super::encode::{Map, Memory, Opcode, Place, Prefix};
-use super::{ARGUMENTS, Emitter, FRAME, PRESERVED, SPARE, address};
+use super::registers::{ARGUMENTS, FRAME, PRESERVED, SPARE};
+use super::{Emitter, address};
 use crate::ir::{Block, Node, Op};
 
 pub const LOAD: u8 = 0x8b;
@@ -25,7 +26,7 @@ enum Arithmetic {
     Compare,
 }
 
-/// Flipping its lowest bit gives the opposite.
+/// x86's condition code for a comparison. Flipping its lowest bit gives the opposite condition.
 fn condition_code(comparison: Comparison) -> u8 {
     match comparison {
         Comparison::LtUnsigned => 0x2,
@@ -168,7 +169,8 @@ impl Emitter<'_> {
         self.a.raw(&[count as u8]);
     }
 
-    /// These are rare and slow, so they save the two registers that they work in instead of asking for them.
+    /// Division and the high half of a product work in rax and rdx. They are rare and slow, so they save and restore
+    /// those two, and do not ask the allocator for them.
     fn double_width(&mut self, op: Op, is_wide: bool, result: u8, x: &[Place]) {
         self.a.legacy(&[LOAD], true, SPARE, x[1]);
         [RAX, RDX].into_iter().for_each(|register| self.in_opcode(PUSH, false, register));

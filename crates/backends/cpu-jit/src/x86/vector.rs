@@ -4,12 +4,13 @@ use ferrox_kernel_ir::{Comparison, Storage, Type};
 
 use super::encode::Map::{M0F, M3A, M38};
 use super::encode::{MASK, Map, Memory, Opcode, Place, Prefix};
-use super::{Emitter, SPARE_VECTOR, address};
-use crate::ir::{Access, Node, Op, Reach, Rounding};
+use super::registers::SPARE_VECTOR;
+use super::{Emitter, address};
+use crate::ir::{Access, Addressing, Node, Op, Rounding};
 
 pub const LOAD: Opcode = Opcode::new(Prefix::None, M0F, 0x10);
 pub const STORE: Opcode = Opcode::new(Prefix::None, M0F, 0x11);
-/// Between the first lane and a general register or memory.
+/// The moves between a vector's first lane and a general register or memory.
 const TO_LANE: Opcode = packed(M0F, 0x6e);
 const FROM_LANE: Opcode = packed(M0F, 0x7e);
 const XOR: Opcode = packed(M0F, 0xef);
@@ -23,7 +24,7 @@ fn on_floats(ty: Type, byte: u8) -> Opcode {
     Opcode::new(if ty == Type::F64 { Prefix::P66 } else { Prefix::None }, M0F, byte)
 }
 
-/// For an op on two vectors, of which the second may be in memory.
+/// The opcode of an op on two vectors, of which the second may be in memory.
 fn binary_opcode(op: Op, ty: Type) -> Option<Opcode> {
     Some(match (op, ty) {
         (Op::Add, Type::I32) => packed(M0F, 0xfe),
@@ -49,7 +50,7 @@ fn binary_opcode(op: Op, ty: Type) -> Option<Opcode> {
     })
 }
 
-/// For an op on one vector.
+/// The opcode of an op on one vector.
 fn unary_opcode(op: Op, ty: Type) -> Option<Opcode> {
     const WITHOUT_EXCEPTIONS: u8 = 8;
     let is_wide = ty.bits() == 64;
@@ -176,28 +177,30 @@ impl Emitter<'_> {
     }
 
     fn memory(&self, access: Access, x: &[Place]) -> Memory {
-        let bytes = match access.reach {
-            Reach::One | Reach::Gathered => access.storage.bytes(),
-            Reach::Neighbours | Reach::Masked => self.function.vector_bytes * access.storage.bytes().min(4) / 4,
+        let bytes = match access.addressing {
+            Addressing::One | Addressing::Gathered => access.storage.bytes(),
+            Addressing::Contiguous | Addressing::Masked => {
+                self.function.vector_bytes * access.storage.bytes().min(4) / 4
+            }
         };
         address(access, x, bytes)
     }
 
     fn load(&mut self, access: Access, result: u8, x: &[Place]) {
         let (memory, is_wide) = (Place::Memory(self.memory(access, x)), access.storage == Storage::I64);
-        match (access.reach, access.storage) {
-            (Reach::One, _) => self.broadcast(is_wide, result, memory),
-            (Reach::Neighbours, Storage::U8) => self.vector(packed(M38, 0x31), result, 0, memory),
-            (Reach::Neighbours, Storage::S8) => self.vector(packed(M38, 0x21), result, 0, memory),
-            (Reach::Neighbours, Storage::U16) => self.vector(packed(M38, 0x33), result, 0, memory),
-            (Reach::Neighbours, Storage::S16) => self.vector(packed(M38, 0x23), result, 0, memory),
-            (Reach::Neighbours, _) => self.vector(LOAD, result, 0, memory),
-            (Reach::Masked, _) if self.is_evex() => {
+        match (access.addressing, access.storage) {
+            (Addressing::One, _) => self.broadcast(is_wide, result, memory),
+            (Addressing::Contiguous, Storage::U8) => self.vector(packed(M38, 0x31), result, 0, memory),
+            (Addressing::Contiguous, Storage::S8) => self.vector(packed(M38, 0x21), result, 0, memory),
+            (Addressing::Contiguous, Storage::U16) => self.vector(packed(M38, 0x33), result, 0, memory),
+            (Addressing::Contiguous, Storage::S16) => self.vector(packed(M38, 0x23), result, 0, memory),
+            (Addressing::Contiguous, _) => self.vector(LOAD, result, 0, memory),
+            (Addressing::Masked, _) if self.is_evex() => {
                 self.set_mask(false, x[2]);
                 self.vector(LOAD.masked(true), result, 0, memory);
             }
-            (Reach::Masked, _) => self.vector(packed(M38, 0x8c), result, x[2].register(), memory),
-            (Reach::Gathered, _) => {
+            (Addressing::Masked, _) => self.vector(packed(M38, 0x8c), result, x[2].register(), memory),
+            (Addressing::Gathered, _) => {
                 let gather = packed(M38, 0x90 + u8::from(is_wide)).wide(is_wide).masked(false);
                 self.set_mask(is_wide, x[2]);
                 // A gather keeps the lanes that it skips, and so would wait for whatever wrote them.
@@ -210,13 +213,13 @@ impl Emitter<'_> {
     fn store(&mut self, access: Access, x: &[Place]) {
         let (memory, value, bytes) = (self.memory(access, x), x[x.len() - 1].register(), access.storage.bytes());
         let place = Place::Memory(memory);
-        match access.reach {
-            Reach::One => self.sized(FROM_LANE.wide(bytes == 8), 16, value, 0, place),
-            Reach::Masked if self.is_evex() => {
+        match access.addressing {
+            Addressing::One => self.sized(FROM_LANE.wide(bytes == 8), 16, value, 0, place),
+            Addressing::Masked if self.is_evex() => {
                 self.set_mask(false, x[2]);
                 self.vector(STORE.masked(false), value, 0, place);
             }
-            Reach::Masked => self.vector(packed(M38, 0x8e), value, x[2].register(), place),
+            Addressing::Masked => self.vector(packed(M38, 0x8e), value, x[2].register(), place),
             _ if bytes >= 4 => self.vector(STORE, value, 0, place),
             _ if self.is_evex() => {
                 self.vector(Opcode::new(Prefix::F3, M38, if bytes == 1 { 0x31 } else { 0x33 }), value, 0, place)

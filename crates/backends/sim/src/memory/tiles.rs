@@ -1,4 +1,6 @@
-//! The accesses of asynchronous copies and products. Each counts both when it starts and when it is awaited.
+//! The accesses of asynchronous copies and matmuls.
+//!
+//! One may happen at any time between its start and its wait, so it is checked for races at both.
 
 use std::cell::Cell;
 
@@ -9,7 +11,7 @@ use crate::registers::Registers;
 use crate::{Cause, Fault};
 
 /// One thread's copy, on its way to a shared array.
-pub(crate) struct Delivery {
+pub(crate) struct PendingCopy {
     array: usize,
     thread: usize,
     first_word: usize,
@@ -35,34 +37,41 @@ impl Memory<'_> {
         words: usize,
         valid: Reg,
         active: &[usize],
-    ) -> Result<Vec<Delivery>, Fault> {
+    ) -> Result<Vec<PendingCopy>, Fault> {
         let (source, target) =
             (self.prepare(registers, "copies", words, from), self.prepare(registers, "fills", words, to));
         let Array::Shared(array) = to.array else { unreachable!("a verified copy is to shared memory") };
         let start = |&thread: &usize| {
             // Until it is awaited a copy leaves NaNs of every format.
             let first_word = target.locate(thread)?.start / 4;
-            let mut delivery = Delivery { array: array as usize, thread, first_word, words: vec![u32::MAX; words] };
-            self.deliver(&delivery)?;
-            delivery.words.fill(0);
+            let mut copy = PendingCopy { array: array as usize, thread, first_word, words: vec![u32::MAX; words] };
+            self.complete_copy(&copy)?;
+            copy.words.fill(0);
             if registers.lanes(valid)[thread].get() != 0 {
                 let range = source.locate(thread)?;
                 if source.region.initialised.is_some_and(|flags| !flags[range.clone()].iter().all(Cell::get)) {
                     return Err(source.fault(Cause::Uninitialised, thread, "which is uninitialised"));
                 }
-                delivery.words = source.region.bytes[range].as_chunks().0.iter().map(word).collect();
+                copy.words = source.region.bytes[range].as_chunks().0.iter().map(word).collect();
             }
-            Ok(delivery)
+            Ok(copy)
         };
         active.iter().map(start).collect()
     }
 
-    pub fn deliver(&self, &Delivery { array, thread, first_word, ref words }: &Delivery) -> Result<(), Fault> {
+    pub fn complete_copy(
+        &self,
+        &PendingCopy { array, thread, first_word, ref words }: &PendingCopy,
+    ) -> Result<(), Fault> {
         let (bytes, shadow) = &self.shared[array];
         let cells = &bytes[4 * first_word..][..4 * words.len()];
         for history in shadow.histories(cells.as_ptr().addr(), cells.len()) {
-            history.write(self.clock, thread).map_err(|rival| {
-                Fault::in_thread(Cause::Race, thread, format_args!("copies to word {first_word} of s{array}, {rival}"))
+            history.write(self.clock, thread).map_err(|conflict| {
+                Fault::in_thread(
+                    Cause::Race,
+                    thread,
+                    format_args!("copies to word {first_word} of s{array}, {conflict}"),
+                )
             })?;
         }
         cells.iter().zip(words.iter().flat_map(|word| word.to_le_bytes())).for_each(|(cell, byte)| cell.set(byte));
@@ -105,7 +114,7 @@ impl Memory<'_> {
             for history in shadow.histories(cells.as_ptr().addr(), 4) {
                 // Two threads stand for the whole warpgroup.
                 for thread in [first_thread, first_thread + 1] {
-                    history.read(self.clock, thread).map_err(|rival| fault(Cause::Race, &rival))?;
+                    history.read(self.clock, thread).map_err(|conflict| fault(Cause::Race, &conflict))?;
                 }
                 if !history.is_written() {
                     return Err(fault(Cause::Uninitialised, &"which is uninitialised"));

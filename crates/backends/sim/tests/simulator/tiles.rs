@@ -1,4 +1,4 @@
-//! Asynchronous copies and products give nothing early, and race like any other access.
+//! Asynchronous copies and matmuls give no result before they are awaited, and race like any other access.
 
 use ferrox_kernel_ir::{Access, Binary, Builder, MmaInput, SharedTile, Storage, Type};
 use ferrox_sim::{Cause, Fault};
@@ -11,7 +11,7 @@ enum Step {
     AwaitCopy,
     Barrier,
     Multiply,
-    AwaitProduct,
+    AwaitMatmul,
 }
 
 /// Copies 64 rows of ones and multiplies them with themselves, over 8 words. Returns each thread's first sum.
@@ -20,7 +20,7 @@ fn run(steps: &[Step]) -> Result<Vec<f32>, Fault> {
     b.use_tiles(1);
     let (ones, out) = (b.buffer(Storage::I32, Access::Read), b.buffer(Storage::F32, Access::ReadWrite));
     let (shared, thread, zero) = (b.shared(Storage::I32, 2048), b.thread(), b.int(Type::I32, 0));
-    let (index, always, mut sums) = (b.binary_with(Binary::Mul, thread, 4), b.truth(true), Vec::new());
+    let (index, always, mut accumulator) = (b.binary_with(Binary::Mul, thread, 4), b.truth(true), Vec::new());
     for step in steps {
         match step {
             Step::Copy => {
@@ -30,13 +30,13 @@ fn run(steps: &[Step]) -> Result<Vec<f32>, Fault> {
             Step::AwaitCopy => b.await_copies(0),
             Step::Barrier => b.barrier(),
             Step::Multiply => {
-                sums =
+                accumulator =
                     b.start_product(MmaInput::Tf32, 1, [SharedTile { start: at(shared, zero, 0), height: 64 }; 2], 16);
             }
-            Step::AwaitProduct => b.await_products(0),
+            Step::AwaitMatmul => b.await_products(0),
         }
     }
-    let sum = b.get(sums[0]);
+    let sum = b.get(accumulator[0]);
     b.store(at(out, thread, 0), &[sum]);
     let (mut ones, mut out) = (1f32.to_le_bytes().repeat(4), vec![0; 4 * 128]);
     ferrox_sim::launch(&b.finish(), 1, &mut [&mut ones, &mut out], &[])?;
@@ -46,12 +46,12 @@ fn run(steps: &[Step]) -> Result<Vec<f32>, Fault> {
 #[test]
 fn every_wait_is_needed() {
     use Step::*;
-    assert_eq!(run(&[Copy, AwaitCopy, Barrier, Multiply, AwaitProduct]).unwrap(), [8.0; 128]);
+    assert_eq!(run(&[Copy, AwaitCopy, Barrier, Multiply, AwaitMatmul]).unwrap(), [8.0; 128]);
     let racing: [&[Step]; 4] = [
-        &[Copy, AwaitCopy, Multiply, AwaitProduct],
-        &[Copy, Barrier, Multiply, AwaitProduct, AwaitCopy],
+        &[Copy, AwaitCopy, Multiply, AwaitMatmul],
+        &[Copy, Barrier, Multiply, AwaitMatmul, AwaitCopy],
         &[Copy, AwaitCopy, Barrier, Multiply],
-        &[Copy, AwaitCopy, Barrier, Multiply, Barrier, Copy, AwaitCopy, AwaitProduct],
+        &[Copy, AwaitCopy, Barrier, Multiply, Barrier, Copy, AwaitCopy, AwaitMatmul],
     ];
     for steps in racing {
         assert_eq!(run(steps).unwrap_err().cause, Cause::Race);

@@ -21,7 +21,7 @@ impl Builder {
         self.emit(Statement::Tile(TileStatement::AwaitCopies(unfinished)));
     }
 
-    /// Starts to multiply each row of `lhs` with each of the first `columns` rows of `rhs`.
+    /// Starts the matmul of an M × K tile and a `columns` × K tile, and returns its accumulator.
     pub fn start_product(
         &mut self,
         format: MmaInput,
@@ -29,12 +29,12 @@ impl Builder {
         tiles: [SharedTile; 2],
         columns: usize,
     ) -> Vec<Variable> {
-        let sums: Vec<_> = (0..columns / 2).map(|_| self.register(Type::F32, self.depth())).collect();
-        let (variables, [lhs, rhs]) = (sums.iter().copied().map(Variable).collect(), tiles);
+        let accumulator: Vec<_> = (0..columns / 2).map(|_| self.register(Type::F32, self.depth())).collect();
+        let (variables, [lhs, rhs]) = (accumulator.iter().copied().map(Variable).collect(), tiles);
         self.multiply(TileProduct {
             format,
             steps,
-            sums,
+            sums: accumulator,
             accumulates: false,
             lhs: Lhs::Shared(lhs),
             rhs,
@@ -43,16 +43,16 @@ impl Builder {
         variables
     }
 
-    /// Starts to add the product of the words `lhs` and `rhs` to `sums`.
+    /// Starts to add the matmul of the fragments `lhs` and the tile `rhs` to `accumulator`.
     pub fn start_accumulation(
         &mut self,
         format: MmaInput,
-        sums: &[Variable],
+        accumulator: &[Variable],
         lhs: Vec<Reg>,
         rhs: SharedTile,
         sums_rows: bool,
     ) {
-        let (steps, sums) = (lhs.len() / 4, sums.iter().map(|sum| sum.0).collect());
+        let (steps, sums) = (lhs.len() / 4, accumulator.iter().map(|variable| variable.0).collect());
         self.multiply(TileProduct { format, steps, sums, accumulates: true, lhs: Lhs::Registers(lhs), rhs, sums_rows });
     }
 
@@ -60,7 +60,7 @@ impl Builder {
         self.emit(Statement::Tile(TileStatement::AwaitProducts(unfinished)));
     }
 
-    fn multiply(&mut self, product: TileProduct) {
-        self.emit(Statement::Tile(TileStatement::Multiply(Box::new(product))));
+    fn multiply(&mut self, matmul: TileProduct) {
+        self.emit(Statement::Tile(TileStatement::Multiply(Box::new(matmul))));
     }
 }

@@ -1,0 +1,25 @@
+//! How the tensor cores' operands are packed in 32-bit words.
+
+use ferrox_kernel_ir::MmaInput;
+use half::{bf16, f16};
+
+/// The word that `Expr::Fragment` gives.
+pub(crate) fn pack(input: MmaInput, low: u32, high: u32) -> u32 {
+    let rounded = |bits| u32::from(bf16::from_f32(f32::from_bits(bits)).to_bits());
+    match input {
+        MmaInput::Tf32 if f32::from_bits(low).is_nan() => f32::NAN.to_bits(),
+        MmaInput::Tf32 => (low + 0xfff + (low >> 13 & 1)) & !0x1fff,
+        MmaInput::Bf16 => rounded(low) | rounded(high) << 16,
+        MmaInput::F16 => low & 0xffff | high << 16,
+    }
+}
+
+/// The values in a word. TF32 has only one, so the second is zero.
+pub(crate) fn unpack(input: MmaInput, word: u32) -> [f32; 2] {
+    let halves = [word as u16, (word >> 16) as u16];
+    match input {
+        MmaInput::Tf32 => [f32::from_bits(word & !0x1fff), 0.0],
+        MmaInput::Bf16 => halves.map(|half| bf16::from_bits(half).to_f32()),
+        MmaInput::F16 => halves.map(|half| f16::from_bits(half).to_f32()),
+    }
+}
