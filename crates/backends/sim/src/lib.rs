@@ -3,11 +3,16 @@
 //! A block's threads run in lockstep, a statement at a time. Whatever the kernel IR leaves undefined is a [`Fault`]:
 //! accesses out of bounds, misaligned, uninitialised or racing, stores to read-only memory, divergent barriers and
 //! shuffles, bad integer divisions and oversized shifts.
+//!
+//! Loading a program verifies each of its kernels, and checks that no early load races with the thunk before it.
 
 mod correlation;
+mod early_loads;
 mod executor;
 mod fault;
+mod fragment;
 mod gemm;
+mod load;
 mod machine;
 mod memory;
 mod mma;
@@ -17,14 +22,15 @@ mod tiles;
 
 use std::cell::Cell;
 
-use ferrox_kernel_ir::Kernel;
+use ferrox_kernel_ir::{Kernel, verify};
 
 pub use executor::{executor, executor_for};
 pub use fault::{Cause, Fault};
 use memory::Region;
 
-/// Runs `blocks` blocks of `kernel`. The buffers count as initialised, and as aligned to 16 bytes.
+/// Verifies `kernel`, and runs `blocks` blocks of it. The buffers count as initialised, and as aligned to 16 bytes.
 pub fn launch(kernel: &Kernel, blocks: u32, buffers: &mut [&mut [u8]], scalars: &[i64]) -> Result<(), Fault> {
+    verify(kernel).map_err(|error| Fault::new(Cause::Malformed, error.to_string()))?;
     let regions: Vec<_> = buffers
         .iter_mut()
         .map(|buffer| Region { bytes: Cell::from_mut(&mut **buffer).as_slice_of_cells(), initialised: None })

@@ -10,10 +10,10 @@ use crate::registers::Registers;
 use crate::tiles::Unfinished;
 use crate::{Cause, Fault, mma};
 
-const MAX_THREADS: u32 = 1024;
 const MAX_SHARED_BYTES: usize = 48 << 10;
 const MAX_DYNAMIC_SHARED_BYTES: usize = 227 << 10;
 
+/// `kernel` must have passed [`ferrox_kernel_ir::verify`].
 pub(crate) fn run(kernel: &Kernel, blocks: u32, buffers: &[Region<'_>], scalars: &[i64]) -> Result<(), Fault> {
     let name = &kernel.name;
     check_launch(kernel, buffers.len(), scalars.len()).map_err(|fault| fault.within(format_args!("kernel {name}")))?;
@@ -35,8 +35,6 @@ fn check_launch(kernel: &Kernel, buffers: usize, scalars: usize) -> Result<(), F
     let most_shared_bytes = if kernel.resident_blocks.is_some() { MAX_DYNAMIC_SHARED_BYTES } else { MAX_SHARED_BYTES };
     let complaint = if (buffers, scalars) != expected {
         format!("given {buffers} buffers and {scalars} scalars for {} and {}", expected.0, expected.1)
-    } else if !(1..=MAX_THREADS).contains(&kernel.threads) {
-        format!("{} threads in a block", kernel.threads)
     } else if kernel.shared_bytes() > most_shared_bytes {
         format!("{} bytes of shared memory", kernel.shared_bytes())
     } else {
@@ -75,9 +73,9 @@ impl Machine<'_> {
             Statement::Prefetch(address) => self.memory.prefetch(&self.registers, *address, active),
             Statement::Ballot { result, condition } => self.ballot(*result, *condition, active),
             Statement::Shuffle { result, value, mask } => self.shuffle(*result, *value, *mask as usize, active),
-            Statement::Mma(product) => {
-                check_whole_warps(active, format_args!("multiplies into {}", product.result[0]))?;
-                active.iter().step_by(WARP).for_each(|&first| mma::multiply(&self.registers, product, first));
+            Statement::Mma(matmul) => {
+                check_whole_warps(active, format_args!("multiplies into {}", matmul.result[0]))?;
+                active.iter().step_by(WARP).for_each(|&first| mma::multiply(&self.registers, matmul, first));
                 Ok(())
             }
             Statement::ShuffleFrom { result, value, lane } => {
@@ -90,12 +88,13 @@ impl Machine<'_> {
             Statement::Tile(statement) => self.tile(statement, active),
             Statement::Barrier => self.barrier(active),
             Statement::If { condition, then, otherwise } => {
-                let (taken, others) = (self.those(*condition, true, active), self.those(*condition, false, active));
+                let (taken, others) =
+                    (self.threads_where(*condition, true, active), self.threads_where(*condition, false, active));
                 self.run(then, &taken)?;
                 self.run(otherwise, &others)
             }
             Statement::Loop(body) => self.repeat(body, active),
-            Statement::BreakIf(_) => Err(Fault::new(Cause::Malformed, "a break that is not directly in a loop")),
+            Statement::BreakIf(_) => unreachable!("a verified break is directly in a loop"),
         }
     }
 
@@ -103,7 +102,7 @@ impl Machine<'_> {
         let mut active = Cow::Borrowed(active);
         for statement in body.iter().cycle() {
             match statement {
-                Statement::BreakIf(condition) => match self.those(*condition, false, &active) {
+                Statement::BreakIf(condition) => match self.threads_where(*condition, false, &active) {
                     Cow::Borrowed([]) => return Ok(()),
                     Cow::Borrowed(_) => {}
                     Cow::Owned(staying) => active = staying.into(),
@@ -111,11 +110,11 @@ impl Machine<'_> {
                 _ => self.step(statement, &active)?,
             }
         }
-        Err(Fault::new(Cause::Malformed, "an empty loop"))
+        unreachable!("a verified loop is not empty")
     }
 
     /// The active threads in which `condition` is `wanted`; borrowed if that is all or none of them.
-    fn those<'t>(&self, condition: Reg, wanted: bool, active: &'t [usize]) -> Cow<'t, [usize]> {
+    fn threads_where<'t>(&self, condition: Reg, wanted: bool, active: &'t [usize]) -> Cow<'t, [usize]> {
         let values = self.registers.lanes(condition);
         let chosen = active.iter().copied().filter(|&thread| (values[thread].get() != 0) == wanted);
         match chosen.clone().count() {
@@ -145,11 +144,8 @@ impl Machine<'_> {
     }
 
     fn tile(&mut self, statement: &TileStatement, active: &[usize]) -> Result<(), Fault> {
-        if self.kernel.resident_blocks.is_none() {
-            return Err(Fault::new(Cause::Malformed, "a statement on tiles in a kernel that is not made for them"));
-        }
-        let is_private = matches!(statement, TileStatement::Copy { .. });
-        if !is_private && active.len() < self.kernel.threads as usize {
+        let is_per_thread = matches!(statement, TileStatement::Copy { .. });
+        if !is_per_thread && active.len() < self.kernel.threads as usize {
             let message = format_args!("works on tiles without thread {}", first_absent(0, active));
             return Err(Fault::in_thread(Cause::Divergence, active[0], message));
         }
@@ -157,9 +153,6 @@ impl Machine<'_> {
     }
 
     fn shuffle(&self, result: Reg, value: Reg, mask: usize, active: &[usize]) -> Result<(), Fault> {
-        if mask >= WARP {
-            return Err(Fault::new(Cause::Malformed, format!("a shuffle with mask {mask}")));
-        }
         check_whole_warps(active, format_args!("shuffles {value}"))?;
         let (result, value) = (self.registers.lanes(result), self.registers.lanes(value));
         active.iter().for_each(|&thread| result[thread].set(value[thread ^ mask].get()));
@@ -167,9 +160,9 @@ impl Machine<'_> {
     }
 }
 
-fn check_whole_warps(active: &[usize], deed: fmt::Arguments<'_>) -> Result<(), Fault> {
+fn check_whole_warps(active: &[usize], action: fmt::Arguments<'_>) -> Result<(), Fault> {
     let Some(warp) = active.chunk_by(|a, b| a / WARP == b / WARP).find(|warp| warp.len() < WARP) else { return Ok(()) };
-    let message = format_args!("{deed} without thread {}", first_absent(warp[0] / WARP * WARP, warp));
+    let message = format_args!("{action} without thread {}", first_absent(warp[0] / WARP * WARP, warp));
     Err(Fault::in_thread(Cause::Divergence, warp[0], message))
 }
 

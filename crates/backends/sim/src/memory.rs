@@ -6,7 +6,7 @@ use std::cell::{Cell, OnceCell};
 use std::fmt;
 use std::ops::Range;
 
-use ferrox_kernel_ir::{Access, Address, Array, Kernel, Reg, Storage, Type};
+use ferrox_kernel_ir::{Access, Address, Array, Kernel, Reg, Storage};
 
 use crate::races::{Clock, History, TALLYING};
 use crate::registers::Registers;
@@ -34,20 +34,20 @@ impl Region<'_> {
 struct Shadow {
     addresses: Range<usize>,
     /// The logarithm of the bytes that one history covers: the narrowest element there.
-    grain: u32,
+    log2_bytes: u32,
     pages: Vec<OnceCell<Box<[History]>>>,
 }
 
 impl Shadow {
-    fn new(addresses: Range<usize>, grain: u32) -> Self {
-        let pages = vec![OnceCell::new(); (addresses.len() >> grain).div_ceil(PAGE)];
-        Self { addresses, grain, pages }
+    fn new(addresses: Range<usize>, log2_bytes: u32) -> Self {
+        let pages = vec![OnceCell::new(); (addresses.len() >> log2_bytes).div_ceil(PAGE)];
+        Self { addresses, log2_bytes, pages }
     }
 
     #[inline]
     fn histories(&self, address: usize, bytes: usize) -> impl Iterator<Item = &History> {
-        let first = (address - self.addresses.start) >> self.grain;
-        (first..first + (bytes >> self.grain))
+        let first = (address - self.addresses.start) >> self.log2_bytes;
+        (first..first + (bytes >> self.log2_bytes))
             .map(|index| &self.pages[index / PAGE].get_or_init(|| vec![History::default(); PAGE].into())[index % PAGE])
     }
 }
@@ -69,10 +69,10 @@ impl<'a> Memory<'a> {
             .map(|(region, buffer)| (region.addresses(), buffer.storage.bytes().ilog2()))
             .collect();
         writable.sort_by_key(|(addresses, _)| addresses.start);
-        writable.dedup_by(|(next, next_grain), (merged, grain)| {
+        writable.dedup_by(|(next, next_log2_bytes), (merged, log2_bytes)| {
             let overlaps = next.start < merged.end;
             if overlaps {
-                (merged.end, *grain) = (merged.end.max(next.end), *next_grain.min(grain));
+                (merged.end, *log2_bytes) = (merged.end.max(next.end), *next_log2_bytes.min(log2_bytes));
             }
             overlaps
         });
@@ -85,7 +85,10 @@ impl<'a> Memory<'a> {
             kernel,
             buffers,
             first_buffer: 0,
-            global_shadows: writable.into_iter().map(|(addresses, grain)| Shadow::new(addresses, grain)).collect(),
+            global_shadows: writable
+                .into_iter()
+                .map(|(addresses, log2_bytes)| Shadow::new(addresses, log2_bytes))
+                .collect(),
             shared: shared.collect(),
             clock: Clock::default(),
         }
@@ -102,7 +105,7 @@ impl<'a> Memory<'a> {
     }
 
     pub fn load(&self, registers: &Registers, results: &[Reg], at: Address, active: &[usize]) -> Result<(), Fault> {
-        let access = self.prepare(registers, "loads", results.len(), at)?;
+        let access = self.prepare(registers, "loads", results.len(), at);
         let Region { bytes, initialised } = access.region;
         let is_shared = matches!(at.array, Array::Shared(_));
         for &thread in active {
@@ -110,7 +113,7 @@ impl<'a> Memory<'a> {
             let mut is_initialised = initialised.is_none_or(|flags| flags[range.clone()].iter().all(Cell::get));
             if let Some(shadow) = access.shadow {
                 for history in shadow.histories(bytes.as_ptr().addr() + range.start, range.len()) {
-                    history.read(self.clock, thread).map_err(|rival| access.fault(Cause::Race, thread, rival))?;
+                    history.read(self.clock, thread).map_err(|conflict| access.fault(Cause::Race, thread, conflict))?;
                     is_initialised &= !is_shared || history.is_written();
                 }
             }
@@ -134,7 +137,7 @@ impl<'a> Memory<'a> {
     }
 
     pub fn store(&self, registers: &Registers, values: &[Reg], at: Address, active: &[usize]) -> Result<(), Fault> {
-        let access = self.prepare(registers, "stores", values.len(), at)?;
+        let access = self.prepare(registers, "stores", values.len(), at);
         let addresses = access.region.addresses();
         let read_only: Vec<_> = (self.buffers.iter().map(Region::addresses).enumerate())
             .filter(|(index, other)| {
@@ -149,7 +152,9 @@ impl<'a> Memory<'a> {
             }
             if let Some(shadow) = access.shadow {
                 for history in shadow.histories(written.start, written.len()) {
-                    history.write(self.clock, thread).map_err(|rival| access.fault(Cause::Race, thread, rival))?;
+                    history
+                        .write(self.clock, thread)
+                        .map_err(|conflict| access.fault(Cause::Race, thread, conflict))?;
                 }
             }
             if let Some(flags) = access.region.initialised {
@@ -170,17 +175,15 @@ impl<'a> Memory<'a> {
     }
 
     pub fn tally(&self, registers: &Registers, at: Address, active: &[usize]) -> Result<(), Fault> {
-        let access = self.prepare(registers, "tallies", 1, at)?;
-        let (Array::Shared(_), Storage::I32, Some(shadow)) = (at.array, access.storage, access.shadow) else {
-            return Err(Fault::new(Cause::Malformed, format!("tallies {at}, which is not an I32 in shared memory")));
-        };
+        let access = self.prepare(registers, "tallies", 1, at);
+        let shadow = access.shadow.expect("a verified tally is in shared memory");
         for &thread in active {
             let cells = &access.region.bytes[access.locate(thread)?];
             for history in shadow.histories(cells.as_ptr().addr(), cells.len()) {
                 if !history.is_written() {
                     return Err(access.fault(Cause::Uninitialised, thread, "which is uninitialised"));
                 }
-                history.write(self.clock, TALLYING).map_err(|rival| access.fault(Cause::Race, thread, rival))?;
+                history.write(self.clock, TALLYING).map_err(|conflict| access.fault(Cause::Race, thread, conflict))?;
             }
             let count = u32::from_le_bytes(std::array::from_fn(|byte| cells[byte].get())).wrapping_add(1);
             cells.iter().zip(count.to_le_bytes()).for_each(|(cell, byte)| cell.set(byte));
@@ -189,7 +192,7 @@ impl<'a> Memory<'a> {
     }
 
     pub fn prefetch(&self, registers: &Registers, at: Address, active: &[usize]) -> Result<(), Fault> {
-        let access = self.prepare(registers, "prefetches", 1, at)?;
+        let access = self.prepare(registers, "prefetches", 1, at);
         active.iter().try_for_each(|&thread| access.locate(thread).map(drop))
     }
 
@@ -199,12 +202,8 @@ impl<'a> Memory<'a> {
         verb: &'static str,
         count: usize,
         address: Address,
-    ) -> Result<Transfer<'s>, Fault> {
+    ) -> Transfer<'s> {
         let (storage, index_type) = (self.kernel.storage(address.array), registers.ty(address.index));
-        if !count.is_power_of_two() || count * storage.bytes() > 16 || !matches!(index_type, Type::I32 | Type::I64) {
-            let message = format!("{verb} {count} of {storage:?} at {address}, whose index is {index_type:?}");
-            return Err(Fault::new(Cause::Malformed, message));
-        }
         let (region, shadow) = match address.array {
             Array::Global(index) => {
                 let region = self.buffers[self.first_buffer + index as usize];
@@ -219,7 +218,7 @@ impl<'a> Memory<'a> {
         };
         let (indices, spare_bits) = (registers.lanes(address.index), 64 - index_type.bits());
         let length = region.bytes.len() / storage.bytes();
-        Ok(Transfer { verb, count, address, storage, region, length, shadow, indices, spare_bits })
+        Transfer { verb, count, address, storage, region, length, shadow, indices, spare_bits }
     }
 }
 

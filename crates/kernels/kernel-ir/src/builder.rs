@@ -33,7 +33,8 @@ pub struct Builder {
     special_functions: bool,
     scopes: Vec<Scope>,
     opened: usize,
-    homes: SecondaryMap<Reg, ScopeId>,
+    /// The scope in which each register is defined.
+    defined_in: SecondaryMap<Reg, ScopeId>,
     constants: SecondaryMap<Reg, Option<u64>>,
     computed: FxHashMap<(Type, Expr), Reg>,
 }
@@ -67,7 +68,7 @@ impl Builder {
             special_functions,
             scopes: vec![Scope { id: ScopeId::default(), floor: 0, statements: Vec::new() }],
             opened: 0,
-            homes: SecondaryMap::new(),
+            defined_in: SecondaryMap::new(),
             constants: SecondaryMap::new(),
             computed: FxHashMap::default(),
         }
@@ -99,8 +100,8 @@ impl Builder {
 
     /// Whether `reg` may still be used: it was not defined in a loop or a branch that has ended.
     pub fn is_visible(&self, reg: Reg) -> bool {
-        let home = self.homes[reg];
-        self.scopes.get(home.depth).is_some_and(|scope| scope.id == home)
+        let id = self.defined_in[reg];
+        self.scopes.get(id.depth).is_some_and(|scope| scope.id == id)
     }
 
     pub fn buffer(&mut self, storage: Storage, access: Access) -> Array {
@@ -147,12 +148,7 @@ impl Builder {
     }
 
     pub fn unary(&mut self, op: Unary, operand: Reg) -> Reg {
-        let ty = match op {
-            Unary::EncodeF16 => Type::I32,
-            Unary::DecodeF16 => Type::F32,
-            _ => self.ty(operand),
-        };
-        self.compute(ty, Expr::Unary(op, operand))
+        self.compute(op.result(self.ty(operand)), Expr::Unary(op, operand))
     }
 
     binary!(add Add, sub Sub, mul Mul, min Min, max Max, and And, or Or, xor Xor);
@@ -160,8 +156,7 @@ impl Builder {
     #[track_caller]
     pub fn binary(&mut self, op: Binary, lhs: Reg, rhs: Reg) -> Reg {
         let ty = self.ty(lhs);
-        let is_shift = matches!(op, Binary::ShiftLeft | Binary::ShiftRight | Binary::ShiftRightUnsigned);
-        assert_eq!(self.ty(rhs), if is_shift { Type::I32 } else { ty }, "the second operand of {op:?}");
+        assert_eq!(self.ty(rhs), op.second_operand(ty), "the second operand of {op:?}");
         match (op, self.constants[lhs], self.constants[rhs]) {
             _ if ty.is_float() => self.compute(ty, Expr::Binary(op, lhs, rhs)),
             (Binary::Add | Binary::Or | Binary::Xor, Some(0), _) | (Binary::Mul, Some(1), _) => rhs,
@@ -174,8 +169,7 @@ impl Builder {
 
     /// `lhs op rhs`, for an integer `lhs` and a constant `rhs`.
     pub fn binary_with(&mut self, op: Binary, lhs: Reg, rhs: i64) -> Reg {
-        let is_shift = matches!(op, Binary::ShiftLeft | Binary::ShiftRight | Binary::ShiftRightUnsigned);
-        let rhs = self.int(if is_shift { Type::I32 } else { self.ty(lhs) }, rhs);
+        let rhs = self.int(op.second_operand(self.ty(lhs)), rhs);
         self.binary(op, lhs, rhs)
     }
 
@@ -221,12 +215,13 @@ impl Builder {
         }
     }
 
-    /// Loads here and now.
+    /// Loads `count` neighbouring elements at this point of the kernel. The load is never hoisted.
     pub fn load(&mut self, address: Address, count: usize) -> Regs {
         self.load_at(self.depth(), address, count)
     }
 
-    /// Loads as early as the address is known. It must be valid there, and the elements must not have been stored to.
+    /// As [`Builder::load`], but hoisted out of every loop that the address does not depend on. The address must be
+    /// valid even if those loops never run, and the kernel must not store to the elements.
     pub fn load_hoisted(&mut self, address: Address, count: usize) -> Regs {
         self.load_at(self.depth_for(&[address.index]), address, count)
     }
@@ -305,12 +300,12 @@ impl Builder {
     /// The outermost scope in which something may be computed from `operands`.
     fn depth_for(&self, operands: &[Reg]) -> usize {
         assert!(operands.iter().all(|&reg| self.is_visible(reg)), "a register is used outside its scope");
-        operands.iter().map(|&reg| self.homes[reg].depth).fold(self.scopes[self.depth()].floor, usize::max)
+        operands.iter().map(|&reg| self.defined_in[reg].depth).fold(self.scopes[self.depth()].floor, usize::max)
     }
 
     fn register(&mut self, ty: Type, depth: usize) -> Reg {
         let reg = self.kernel.registers.push(ty);
-        self.homes[reg] = self.scopes[depth].id;
+        self.defined_in[reg] = self.scopes[depth].id;
         reg
     }
 

@@ -1,9 +1,11 @@
 //! The checks that need to know allocations: what has been written, and which buffers overlap.
 
+mod early_loads;
+
 use std::sync::Arc;
 
 use ferrox_ir::{ElementType, Gemm, Precision, TensorType};
-use ferrox_kernel_ir::{Access, Builder, Storage, Type};
+use ferrox_kernel_ir::{Access, Builder, Kernel, Storage, Type};
 use ferrox_program::{Allocation, AllocationKind, CompiledKernel, Launch, Output, Program};
 use ferrox_program::{SequentialThunk, Slice, Thunk, ThunkInfo, ThunkKind};
 use ferrox_runtime::{ErrorKind, Result};
@@ -23,6 +25,8 @@ enum Copier {
     Writable,
     /// Sees its source as bytes, and reads the last of each word.
     Bytes,
+    /// Loads its source while the kernel before it may still be running.
+    Early,
 }
 
 fn launch(copier: Copier, blocks: u32, source: Slice, destination: Slice) -> ThunkKind {
@@ -30,7 +34,17 @@ fn launch(copier: Copier, blocks: u32, source: Slice, destination: Slice) -> Thu
 }
 
 fn run(thunks: impl IntoIterator<Item = ThunkKind>) -> Result<Vec<u8>> {
-    let sources = [(Storage::I32, Access::Read), (Storage::I32, Access::ReadWrite), (Storage::U8, Access::ReadWrite)];
+    run_with(|_| {}, thunks)
+}
+
+/// Lets `change` edit each of the kernels first.
+fn run_with(change: impl Fn(&mut Kernel), thunks: impl IntoIterator<Item = ThunkKind>) -> Result<Vec<u8>> {
+    let sources = [
+        (Storage::I32, Access::Read),
+        (Storage::I32, Access::ReadWrite),
+        (Storage::U8, Access::ReadWrite),
+        (Storage::I32, Access::EarlyRead),
+    ];
     let kernels = sources.map(|(storage, access)| {
         let mut b = Builder::new("copy", BYTES as u32 / 4, true);
         let (source, destination) = (b.buffer(storage, access), b.buffer(Storage::I32, Access::ReadWrite));
@@ -38,7 +52,9 @@ fn run(thunks: impl IntoIterator<Item = ThunkKind>) -> Result<Vec<u8>> {
         let stride = b.int(Type::I32, per_word.into());
         let index = b.mul(thread, stride);
         crate::copy(&mut b, at(source, index, per_word - 1), at(destination, thread, 0));
-        Arc::new(CompiledKernel { ir: b.finish(), ptx: None })
+        let mut ir = b.finish();
+        change(&mut ir);
+        Arc::new(CompiledKernel { ir, ptx: None })
     });
     let (device, ty) = (ferrox_sim::executor(0)?, TensorType::new(ElementType::U8, &[BYTES]));
     let thunk = |(id, kind)| Thunk { info: ThunkInfo { id, ..ThunkInfo::default() }, kind };
@@ -83,6 +99,12 @@ fn kernels_and_copies_initialise_what_they_write() {
     let in_place = launch(Copier::Writable, 1, SECOND, SECOND);
     let thunks = [launch(Copier::ReadOnly, 1, INPUT, FIRST), copy(FIRST, SECOND), in_place, copy(SECOND, OUTPUT)];
     assert_eq!(run(thunks).unwrap(), [7; BYTES]);
+}
+
+#[test]
+fn even_a_kernel_that_never_runs_is_verified() {
+    let error = run_with(|kernel| kernel.body.reverse(), [copy(INPUT, OUTPUT)]).unwrap_err();
+    assert!(error.message().contains("kernel copy, statement 0"), "{error}");
 }
 
 #[test]
