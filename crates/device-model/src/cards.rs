@@ -2,7 +2,7 @@
 
 use ferrox_ir::Libraries;
 
-use crate::{Architecture, Capability, OpCosts, OpProfiles, Target};
+use crate::{Architecture, Capability, Multiprocessor, OpCosts, OpProfiles, Processor, Target};
 
 /// Name, compute capability, multiprocessors, MHz, GB/s and MiB of L2 cache.
 type Card = (&'static str, u32, usize, u32, u32, usize);
@@ -51,11 +51,15 @@ impl Target {
             name,
             architecture: Architecture::Gpu(capability),
             processors,
+            processor: Processor::Multiprocessor(Multiprocessor::typical()),
             clock_hz: f64::from(megahertz) * 1e6,
             bandwidth: f64::from(gigabytes_a_second) * 1e9,
             last_level_cache_bytes: cache_mebibytes << 20,
+            launch_seconds: 1.5e-6,
+            launches_per_condition: 3.0,
             libraries: Libraries::ALL,
             op_costs: OpCosts::default(),
+            schedule_seed: None,
         };
         target.with_op_profiles(OpProfiles::built_in())
     }

@@ -25,9 +25,9 @@ impl Target {
         self.op_costs.0[row(op)][element as usize].into()
     }
 
-    /// The same device, with the costs in its table. The tables describe GPUs, so a CPU keeps its estimates.
+    /// The same device, with the costs in its table. The tables time PTX, so a CPU keeps its estimates.
     pub fn with_op_profiles(self, profiles: &OpProfiles) -> Self {
-        if self.is_gpu() { Self { op_costs: OpCosts::new(profiles.get(&self)), ..self } } else { self }
+        if self.compiles_to_ptx() { Self { op_costs: OpCosts::new(profiles.get(&self)), ..self } } else { self }
     }
 
     /// The same device, with the costs from `FERROX_OP_PROFILES` if that is set, and otherwise the built-in ones.

@@ -1,15 +1,35 @@
-//! Device descriptions and op costs, as data.
+//! The device model: all that the compiler knows about the device that will run a program, as data.
+//!
+//! A [`Target`] comes from the driver, from a card's name ([`Target::named`]) or from [`Target::cpu`]. The compiler
+//! reads nothing else about the device, so every decision about speed can be tested without one.
+//!
+//! | To add | Edit |
+//! | --- | --- |
+//! | A card, or figures of its own for one | `cards.rs` |
+//! | A latency, rate or size that a cost model needs | A field of [`Multiprocessor`] or [`Core`], in `processor.rs` |
+//! | A property that a pass asks about, such as [`Target::has_warps`] | `capabilities.rs` |
+//! | A limit that a launch must not exceed | [`Capability`], in `compute_capability.rs` |
+//! | The cost of an elementwise op | `costs.rs`, or a measured row in `profiles/built_in.txtpb` |
+//!
+//! A constant that describes an algorithm and not the machine, such as how far to unroll, stays beside the algorithm.
 
-mod capability;
+mod capabilities;
 mod cards;
+mod chooser;
+mod compute_capability;
 mod costs;
+mod processor;
 mod profiles;
+
+use std::hash::Hash;
 
 use ferrox_ir::{Libraries, Library};
 use serde::{Deserialize, Serialize};
 
-pub use capability::Capability;
+pub use chooser::Chooser;
+pub use compute_capability::Capability;
 pub use costs::OpCosts;
+pub use processor::{AttentionTiling, Core, LinearTime, Multiprocessor, Processor, SortCycles, SortTimes};
 pub use profiles::{OpProfile, OpProfiles, OpTiming, ProfileError};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -36,15 +56,24 @@ pub struct Target {
     pub architecture: Architecture,
     /// Streaming multiprocessors, or cores.
     pub processors: usize,
+    /// What each of them is like.
+    pub processor: Processor,
     pub clock_hz: f64,
     /// Bytes a second, to and from main memory.
     pub bandwidth: f64,
     pub last_level_cache_bytes: usize,
+    /// The cost of one more kernel, however small.
+    pub launch_seconds: f64,
+    /// The cost, in launches, of testing a loop's or a branch's condition. A GPU does that between a graph's nodes.
+    pub launches_per_condition: f64,
     /// Those that the executor can call. Generated kernels do the work of the others.
     pub libraries: Libraries,
     /// Not saved with a program, since only the compiler reads them.
     #[serde(skip)]
     pub op_costs: OpCosts,
+    /// For tests. With a seed, kernels get pseudo-random legal schedules in place of the fastest ones. The order of a
+    /// floating-point reduction follows its schedule, so the last bits of results may change.
+    pub schedule_seed: Option<u64>,
 }
 
 impl Target {
@@ -52,13 +81,8 @@ impl Target {
     pub fn h100() -> Self {
         Self {
             name: "NVIDIA H100 80GB HBM3".into(),
-            architecture: Architecture::Gpu(Capability { major: 9, minor: 0 }),
-            processors: 132,
-            clock_hz: 1.98e9,
-            bandwidth: 3.35e12,
-            last_level_cache_bytes: 50 << 20,
             libraries: [Library::Gemm, Library::Solver, Library::Fft, Library::Convolution].into_iter().collect(),
-            op_costs: OpCosts::default(),
+            ..Self::named("H100").expect("it is in the table of cards")
         }
         .with_op_profiles(OpProfiles::built_in())
     }
@@ -69,30 +93,29 @@ impl Target {
             name: "cpu".into(),
             architecture: Architecture::Cpu,
             processors: 8,
+            processor: Processor::Core(Core::typical()),
             clock_hz: 3e9,
             bandwidth: 3e10,
             last_level_cache_bytes: 16 << 20,
+            launch_seconds: 1e-7,
+            launches_per_condition: 3.0,
             libraries: [Library::Gemm, Library::Solver, Library::Fft, Library::Convolution].into_iter().collect(),
             op_costs: OpCosts::default(),
+            schedule_seed: None,
         }
     }
 
-    /// Whether a kernel can start before the one that it follows has ended.
-    pub fn overlaps_kernels(&self) -> bool {
-        matches!(self.architecture, Architecture::Gpu(capability) if capability.major >= 9)
+    /// The threads that keep the whole device busy.
+    pub fn saturating_threads(&self) -> usize {
+        self.processors
+            * match &self.processor {
+                Processor::Multiprocessor(multiprocessor) => multiprocessor.saturating_threads,
+                Processor::Core(core) => core.lanes,
+            }
     }
 
-    /// Whether generated kernels can use tensor cores, for TF32 and both 16-bit types.
-    pub fn has_tensor_cores(&self) -> bool {
-        matches!(self.architecture, Architecture::Gpu(capability) if capability.major >= 8)
-    }
-
-    /// Whether the libraries multiply and convolve bfloat16. NVIDIA's promise that only from Ampere on.
-    pub fn libraries_take_bf16(&self) -> bool {
-        !self.is_gpu() || self.has_tensor_cores()
-    }
-
-    pub fn is_gpu(&self) -> bool {
-        self.architecture != Architecture::Cpu
+    /// What chooses the schedule of `subject`. Its choices depend only on that and on [`Self::schedule_seed`].
+    pub fn chooser(&self, subject: impl Hash) -> Chooser {
+        Chooser::new(self.schedule_seed, subject)
     }
 }
