@@ -13,7 +13,7 @@ pub fn emit(block: &mut Block) {
     let op = block.op;
     let pipeline = Pipeline::start(block, None);
     let masks = Masks::new(block, pipeline.range[0]);
-    let sums: Vec<_> = op.outputs.iter().map(|output| block.sums(output.summed())).collect();
+    let accumulators: Vec<_> = op.outputs.iter().map(|output| block.accumulators(output.summed())).collect();
     let (rows, scale) = (block.clamped_rows(), block.float(op.scale.0 * LOG2_E));
     let own_statistics = if op.rows_are_keys() { &[] } else { op.statistics() };
     let own_statistics: Vec<_> = own_statistics.iter().map(|&role| (role, block.load_each(role, rows))).collect();
@@ -24,32 +24,33 @@ pub fn emit(block: &mut Block) {
         Some((_, values)) => (0..block.tiling.columns / 2).map(|index| values[position(index).0]).collect(),
         None => pipeline.statistic(block, role, stage),
     };
-    let products = pipeline.start_products(block, stage);
+    let score_tiles = pipeline.start_scores(block, stage);
     pipeline.advance(block, stage, tile);
     let terms = Terms::load(block, &masks, tile);
 
-    block.b.await_products(products.len() - 1);
-    let scores = block.values(&products[0]);
+    block.b.await_products(score_tiles.len() - 1);
+    let scores = block.values(&score_tiles[0]);
     let logits = terms.logits(block, &scores);
-    let (peaks, log_sums) = (statistic(block, Role::RowMax), statistic(block, Role::LogSum));
-    let share = |index: usize| {
-        let (below, lowering) = (block.b.sub(logits[index], peaks[index]), block.b.unary(Unary::Neg, log_sums[index]));
+    let (row_maxima, log_sums) = (statistic(block, Role::RowMax), statistic(block, Role::LogSum));
+    let probability = |index: usize| {
+        let (below, lowering) =
+            (block.b.sub(logits[index], row_maxima[index]), block.b.unary(Unary::Neg, log_sums[index]));
         let exponent = block.b.fma(below, scale, lowering);
         block.b.unary(Unary::Exp2Approx, exponent)
     };
-    let shares: Vec<Reg> = (0..scores.len()).map(share).collect();
+    let probabilities: Vec<Reg> = (0..scores.len()).map(probability).collect();
     let weigh = |output: &AttentionOutput| {
         if output.gradient_of == Some(Matrix::Value) {
-            let weights = terms.weigh(block, &op.weights, &shares, &scores);
+            let weights = terms.weigh(block, &op.weights, &probabilities, &scores);
             return block.pack(&weights);
         }
         block.b.await_products(0);
-        let cotangents = block.values(&products[1]);
+        let cotangents = block.values(&score_tiles[1]);
         let cotangents = terms.weigh(block, &op.weights, &cotangents, &scores);
         let corrections = statistic(block, Role::Correction);
         let gradient = |index: usize| {
             let corrected = block.b.sub(cotangents[index], corrections[index]);
-            block.b.mul(shares[index], corrected)
+            block.b.mul(probabilities[index], corrected)
         };
         let gradients: Vec<_> = (0..scores.len()).map(gradient).collect();
         let mut gradients = terms.weigh(block, &op.gradient, &gradients, &scores);
@@ -60,8 +61,8 @@ pub fn emit(block: &mut Block) {
         block.pack(&gradients)
     };
     let weights: Vec<_> = op.outputs.iter().map(weigh).collect();
-    for ((output, weights), sums) in op.outputs.iter().zip(weights).zip(&sums) {
-        pipeline.start_sum(block, stage, output.summed(), weights, sums);
+    for ((output, weights), accumulators) in op.outputs.iter().zip(weights).zip(&accumulators) {
+        pipeline.start_accumulating(block, stage, output.summed(), weights, accumulators);
     }
     masks.advance(block, tile);
     block.b.await_products(0);
@@ -69,9 +70,9 @@ pub fn emit(block: &mut Block) {
 
     // Keys that no query sees leave the loop with their rows still on the way.
     block.b.await_copies(0);
-    for (result, (output, sums)) in op.outputs.iter().zip(&sums).enumerate() {
+    for (result, (output, accumulators)) in op.outputs.iter().zip(&accumulators).enumerate() {
         let factor = block.float(if scales_before_rounding(op, output) { 1.0 } else { output.scale.0 });
-        block.store_output(result, sums, [factor; 2]);
+        block.store_output(result, accumulators, [factor; 2]);
     }
 }
 

@@ -149,8 +149,8 @@ impl<'a> Block<'a> {
         })
     }
 
-    /// Zeros, in which to sum the rows of `matrix`.
-    pub fn sums(&mut self, matrix: Matrix) -> Vec<Variable> {
+    /// Zeroed accumulators, for a weighted sum of the rows of `matrix`.
+    pub fn accumulators(&mut self, matrix: Matrix) -> Vec<Variable> {
         let zero = self.float(0.0);
         (0..self.op.features(matrix).next_multiple_of(16) / 2).map(|_| self.b.variable(zero)).collect()
     }
@@ -159,7 +159,7 @@ impl<'a> Block<'a> {
         variables.iter().map(|&variable| self.b.get(variable)).collect()
     }
 
-    /// Rounds a tile of weights to the left operand of a product.
+    /// Rounds a tile of weights to the fragments of a matmul's A operand.
     pub fn pack(&mut self, weights: &[Reg]) -> Vec<Reg> {
         let (b, format) = (&mut self.b, self.format);
         match format {
@@ -175,16 +175,16 @@ impl<'a> Block<'a> {
         }
     }
 
-    /// Writes one of the op's outputs: its sums, times a factor for each of the thread's rows.
-    pub fn store_output(&mut self, result: usize, sums: &[Variable], factors: [Reg; 2]) {
+    /// Writes one of the op's outputs: its accumulators, times a factor for each of the thread's rows.
+    pub fn store_output(&mut self, result: usize, accumulators: &[Variable], factors: [Reg; 2]) {
         let (output, array) = (&self.op.outputs[result], self.results[result]);
-        let (sums, packing) = (self.values(sums), 4 / output.element.bytes());
+        let (accumulators, packing) = (self.values(accumulators), 4 / output.element.bytes());
         let mut strides = row_major_strides(&self.op.output_type(output).dims);
         strides.iter_mut().for_each(|stride| *stride /= packing);
         let (row_stride, features) = (strides.remove(output.row_axis), self.op.features(output.summed()));
         let start = divide(&mut self.b, self.lane_column, packing).0;
         self.for_own_rows(start, &strides, row_stride, |block, half, index| {
-            for (eighth, four) in sums.chunks(4).take(features / 8).enumerate() {
+            for (eighth, four) in accumulators.chunks(4).take(features / 8).enumerate() {
                 let pair = [0, 1].map(|column| block.b.mul(four[2 * half + column], factors[half]));
                 let words = if packing == 1 { pair.to_vec() } else { block.pack(&pair) };
                 block.b.store(Address { array, index, offset: (8 * eighth / packing) as i32 }, &words);

@@ -9,7 +9,7 @@ use crate::block::{Block, divide, offset};
 use crate::tiling::{STAGES, streamed};
 
 pub struct Pipeline {
-    held: Vec<Held>,
+    row_tiles: Vec<RowTile>,
     streams: Vec<Stream>,
     /// The tiles of columns that the block takes.
     pub range: [Reg; 2],
@@ -18,7 +18,7 @@ pub struct Pipeline {
 }
 
 /// The rows of one factor, and the matrix of columns that they are multiplied with.
-struct Held {
+struct RowTile {
     tile: SharedTile,
     partner: Matrix,
 }
@@ -41,9 +41,9 @@ impl Pipeline {
             let array = block.b.shared(Storage::I32, (shape[0] * shape[1]) as u32);
             let (to, first) = (Address { array, index: zero, offset: 0 }, block.first_row);
             copy_matrix(block, Role::Matrix(matrix), to, shape, (first, op.rows_and_columns()[0]), always);
-            Held { tile: SharedTile { start: to, height: shape[0] }, partner }
+            RowTile { tile: SharedTile { start: to, height: shape[0] }, partner }
         };
-        let held = op.factors().into_iter().map(hold).collect();
+        let row_tiles = op.factors().into_iter().map(hold).collect();
         let declare = |role| {
             let shape = tiling.tile_shape(op, role, tiling.columns);
             let storage = if shape[0] == 1 { Storage::F32 } else { Storage::I32 };
@@ -51,7 +51,7 @@ impl Pipeline {
             Stream { role, array, shape, lags: lagging == Some(role) }
         };
         let streams = streamed(op).into_iter().map(declare).collect();
-        let pipeline = Self { held, streams, range: block.live_tiles(), stage: block.b.variable(zero) };
+        let pipeline = Self { row_tiles, streams, range: block.live_tiles(), stage: block.b.variable(zero) };
         pipeline.fill(block, zero, pipeline.range[0], true);
         pipeline
     }
@@ -70,21 +70,28 @@ impl Pipeline {
         block.b.set(self.stage, other);
     }
 
-    /// Starts the products of rows and columns: the scores, and perhaps their gradients.
-    pub fn start_products(&self, block: &mut Block, stage: Reg) -> Vec<Vec<Variable>> {
-        let start = |held: &Held| {
-            let tiles = [held.tile, self.tile(block, Role::Matrix(held.partner), stage)];
-            let steps = block.op.features(held.partner).div_ceil(STEP_WORDS * block.format.per_fragment());
+    /// Starts the matmuls of rows and columns: the scores, and perhaps their gradients.
+    pub fn start_scores(&self, block: &mut Block, stage: Reg) -> Vec<Vec<Variable>> {
+        let start = |rows: &RowTile| {
+            let tiles = [rows.tile, self.tile(block, Role::Matrix(rows.partner), stage)];
+            let steps = block.op.features(rows.partner).div_ceil(STEP_WORDS * block.format.per_fragment());
             block.b.start_product(block.format, steps, tiles, block.tiling.columns)
         };
-        self.held.iter().map(start).collect()
+        self.row_tiles.iter().map(start).collect()
     }
 
-    /// Starts to add the stage's part of `matrix`, by [packed](Block::pack) weights, to `sums`.
-    pub fn start_sum(&self, block: &mut Block, stage: Reg, matrix: Matrix, weights: Vec<Reg>, sums: &[Variable]) {
+    /// Starts to add the stage's part of `matrix`, by [packed](Block::pack) weights, to `accumulators`.
+    pub fn start_accumulating(
+        &self,
+        block: &mut Block,
+        stage: Reg,
+        matrix: Matrix,
+        weights: Vec<Reg>,
+        accumulators: &[Variable],
+    ) {
         let role = block.op.summed_role(matrix);
         let tile = self.tile(block, role, stage);
-        block.b.start_accumulation(block.format, sums, weights, tile, role == Role::Matrix(matrix));
+        block.b.start_accumulation(block.format, accumulators, weights, tile, role == Role::Matrix(matrix));
     }
 
     /// A statistic of the columns, for each of the thread's scores.

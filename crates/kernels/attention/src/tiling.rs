@@ -60,19 +60,20 @@ impl AttentionTiling {
 
     fn shared_words(self, op: &Attention) -> usize {
         let words = |role, length| self.tile_shape(op, role, length).iter().product::<usize>();
-        let held = op.factors().into_iter().map(|[matrix, _]| words(Role::Matrix(matrix), self.rows()));
+        let row_tiles = op.factors().into_iter().map(|[matrix, _]| words(Role::Matrix(matrix), self.rows()));
         let streamed = streamed(op).into_iter().map(|role| (STAGES * words(role, self.columns)).next_multiple_of(256));
-        held.chain(streamed).sum()
+        row_tiles.chain(streamed).sum()
     }
 
     /// An estimate, for each thread.
     fn registers(self, op: &Attention) -> usize {
-        let sums: usize = op.outputs.iter().map(|output| op.features(output.summed()).next_multiple_of(16) / 2).sum();
+        let accumulators: usize =
+            op.outputs.iter().map(|output| op.features(output.summed()).next_multiple_of(16) / 2).sum();
         let (scores, masks) = (self.columns / 2, op.terms().filter(|&term| term == ElementType::Bool).count());
         let earlier_weights = if op.is_forward() { scores * op.element.bytes() / 4 } else { 0 };
         let keeps_scores = reads_score(&op.weights) || reads_score(&op.gradient);
         let tiles = op.factors().len() + usize::from(op.terms().count() > masks) + usize::from(keeps_scores);
-        sums + tiles * scores + earlier_weights + masks * self.columns / 16 + SPARE_REGISTERS
+        accumulators + tiles * scores + earlier_weights + masks * self.columns / 16 + SPARE_REGISTERS
     }
 }
 

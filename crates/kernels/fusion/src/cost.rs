@@ -30,7 +30,7 @@ pub struct Estimate {
     pub bytes: f64,
     /// The kernel's length, in instructions.
     pub code: f64,
-    pub has_products: bool,
+    pub has_matmuls: bool,
 }
 
 impl Estimate {
@@ -97,7 +97,7 @@ pub fn predict(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Tar
         seconds: launch_seconds(target) + seconds,
         bytes: memory_bytes,
         code,
-        has_products: false,
+        has_matmuls: false,
     };
     if !target.is_gpu() {
         return estimate(cpu::seconds(survey, schedule, memory_bytes, target));

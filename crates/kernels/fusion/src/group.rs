@@ -6,8 +6,8 @@ use rustc_hash::FxHashSet;
 /// Reductions and rows of up to this many elements are unrolled within one thread.
 pub const UNROLLED: usize = 8;
 
-/// Neighbouring columns of a segment that share one loop, and so its loads of indices.
-pub const FOLDED_TOGETHER: usize = 4;
+/// Neighbouring columns of a segmented reduction that share one loop, and so its loads of indices.
+pub const SEGMENT_COLUMNS: usize = 4;
 
 /// Part of a graph: whatever lies between some outputs and the nearest values that are in memory.
 #[derive(Clone, Copy)]

@@ -5,7 +5,7 @@
 //! compute it together before anything that uses it. Every other op is evaluated on demand, at whichever index its
 //! user asks for, so views and gathers cost only index arithmetic. An elementwise kernel has one lane and one column.
 //!
-//! A group with a product for the tensor cores is cut into tiles instead. Its other ops are evaluated in the same way.
+//! A group with a matmul for the tensor cores is cut into tiles instead. Its other ops are evaluated in the same way.
 //!
 //! [`plan`] surveys a group of ops under each plausible number of rows, schedules it and predicts its time. The fuser
 //! asks that of every merge it considers, and [`emit`] then follows the same plan.

@@ -8,7 +8,7 @@ use num_integer::Integer;
 use crate::cost::{Estimate, predict};
 use crate::group::{Group, UNROLLED, in_place_targets, reduced_extent, strip_reshapes};
 use crate::schedule::{MOST_SHARED_BYTES, Schedule, cpu};
-use crate::survey::{Domain, Products, Role, Survey, column_sum_shape, domain};
+use crate::survey::{Domain, Matmuls, Role, Survey, column_sum_shape, domain};
 use crate::tiling::MatmulTiling;
 
 /// Every GPU takes 4 KiB of kernel parameters.
@@ -29,8 +29,8 @@ pub(crate) enum Layout {
         /// Values whose row one pass computes and later ones load.
         kept: Vec<Value>,
     },
-    /// For a group with products.
-    Tiles(Products, MatmulTiling),
+    /// For a group with matmuls.
+    Tiles(Matmuls, MatmulTiling),
 }
 
 /// `None` if no one kernel can compute the group.
@@ -39,8 +39,8 @@ pub fn plan(group: Group, target: &Target) -> Option<Plan> {
     if inputs.len() + group.outputs.len() > MOST_BUFFERS {
         return None;
     }
-    let has_products = nodes.iter().any(|&id| matches!(group.graph.node(id).op, Op::Dot(_)));
-    let plans = match has_products {
+    let has_matmuls = nodes.iter().any(|&id| matches!(group.graph.node(id).op, Op::Dot(_)));
+    let plans = match has_matmuls {
         true => Domain::candidates(group, &nodes)
             .into_iter()
             .find_map(|domain| plan_with_tiles(group, domain, target))
@@ -117,16 +117,16 @@ fn can_launch(survey: &Survey, schedule: &Schedule) -> bool {
 }
 
 fn plan_with_tiles(group: Group, domain: Domain, target: &Target) -> Option<Plan> {
-    let (survey, products) = Survey::of_products(group, domain, target)?;
-    let (tiling, estimate) = MatmulTiling::choose(group.graph, &survey, &products, target)?;
-    Some(Plan { estimate, inputs: Vec::new(), survey, layout: Layout::Tiles(products, tiling) })
+    let (survey, matmuls) = Survey::of_matmuls(group, domain, target)?;
+    let (tiling, estimate) = MatmulTiling::choose(group.graph, &survey, &matmuls, target)?;
+    Some(Plan { estimate, inputs: Vec::new(), survey, layout: Layout::Tiles(matmuls, tiling) })
 }
 
 impl Plan {
     /// The kernel's blocks, and the threads in each.
     pub(crate) fn launch(&self) -> (usize, usize) {
         match &self.layout {
-            Layout::Tiles(products, tiling) => (tiling.blocks(products), tiling.threads()),
+            Layout::Tiles(matmuls, tiling) => (tiling.blocks(matmuls), tiling.threads()),
             Layout::Rows { schedule, .. } => (schedule.blocks(), schedule.threads()),
         }
     }
@@ -175,8 +175,8 @@ impl Plan {
             (Role::Wide(extent, _), Layout::Rows { schedule, .. }) => {
                 schedule.reads_once(extent) && reads.all(|read| read == store.index)
             }
-            (Role::Tiled, Layout::Tiles(products, tiling)) => {
-                tiling.is_exact(products) && reads.all(|read| read == store.index)
+            (Role::Tiled, Layout::Tiles(matmuls, tiling)) => {
+                tiling.is_exact(matmuls) && reads.all(|read| read == store.index)
             }
             _ => false,
         }

@@ -12,8 +12,8 @@ use crate::group::{in_place_targets, is_fusible, strip_reshapes};
 const MOST_OPERANDS: u32 = 380;
 /// Ops in an expression that every kernel recomputes without asking.
 const MOST_TRIVIAL_OPS: u32 = 12;
-/// Ops, counted as a tree, in an expression that each fold computes for itself.
-const MOST_FOLDED_OPS: u32 = 96;
+/// Ops, counted as a tree, in an expression that each segmented reduction computes for itself.
+const MOST_SEGMENTED_OPS: u32 = 96;
 
 pub struct Seeds {
     pub roots: EntitySet<NodeId>,
@@ -33,8 +33,8 @@ enum Demand {
         root: NodeId,
         path: u64,
     },
-    /// Only by folds of segments, which ask for rows in an order of their own.
-    Folded,
+    /// Only by segmented reductions, which ask for rows in an order of their own.
+    Segmented,
     Repeated,
 }
 
@@ -60,7 +60,7 @@ pub fn roots(graph: &Graph) -> Seeds {
             (Op::Reduce { .. } | Op::SegmentedReduce(_) | Op::Dot(_), _) => true,
             (Op::Reshape(_), _) => false,
             _ if trivial.contains(id) => false,
-            (_, Demand::Folded) if tree_sizes[node.result()] <= MOST_FOLDED_OPS => false,
+            (_, Demand::Segmented) if tree_sizes[node.result()] <= MOST_SEGMENTED_OPS => false,
             (_, Demand::Once { root, .. }) => sizes[root] + node.operands.len() as u32 > MOST_OPERANDS,
             (op, _) => !op.is_view(),
         };
@@ -70,8 +70,8 @@ pub fn roots(graph: &Graph) -> Seeds {
         let demand = if is_root { Demand::Once { root: id, path: 0 } } else { demands[id] };
         for (position, &operand) in node.operands.iter().enumerate() {
             let asked = match demand {
-                _ if folds_wide_rows(graph, node, position) => Demand::Folded,
-                Demand::Folded if !repeats(graph, node, position) => Demand::Folded,
+                _ if reduces_wide_segments(graph, node, position) => Demand::Segmented,
+                Demand::Segmented if !repeats(graph, node, position) => Demand::Segmented,
                 // What an in-place update reads may be its own target, which only the cost model's plan can tell.
                 Demand::Once { root, path } if !is_in_place && !repeats(graph, node, position) => {
                     sizes[root] += 1;
@@ -90,8 +90,9 @@ pub fn roots(graph: &Graph) -> Seeds {
     Seeds { roots, pinned, trivial }
 }
 
-/// Whether the operand is a fold's input whose rows fill sectors of memory, so that any order reads it as fast.
-fn folds_wide_rows(graph: &Graph, node: &Node, position: usize) -> bool {
+/// Whether the operand is the input of a segmented reduction, and has rows that fill sectors of memory, so that any
+/// order reads it as fast.
+fn reduces_wide_segments(graph: &Graph, node: &Node, position: usize) -> bool {
     let input = graph.ty(node.operands[position]);
     matches!(node.op, Op::SegmentedReduce(_)) && position / node.results().len() == 1 && input.dims.get(1) >= Some(&8)
 }

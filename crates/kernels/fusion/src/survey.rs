@@ -2,7 +2,7 @@
 //!
 //! The survey follows the same accesses as the emitter, but once, with a variable for the row and for each column.
 
-mod products;
+mod matmuls;
 mod roles;
 mod walk;
 
@@ -10,7 +10,7 @@ use ferrox_device_model::Target;
 use ferrox_ir::{NodeId, Value};
 use rustc_hash::FxHashMap;
 
-pub use self::products::{Domain, Effort, Matrix, Products, Sweep};
+pub use self::matmuls::{Domain, ElementWork, KLoop, Matmuls, Matrix};
 use self::roles::role;
 pub use self::roles::{Role, column_sum_shape, domain};
 use crate::access::Start;
@@ -97,12 +97,12 @@ struct Walker<'a> {
     columns: FxHashMap<(usize, u32), Index>,
     starts: FxHashMap<Start, Index>,
     looped: Vec<NodeId>,
-    /// Elements of products, whose operands are walked apart.
-    products: Vec<(Value, Index)>,
+    /// Elements of matmuls, whose operands are walked apart.
+    matmuls: Vec<(Value, Index)>,
     /// The frequency of the innermost loop that is being walked.
     context: Frequency,
     /// How many loops that one thread runs alone are around it.
-    serial_depth: usize,
+    serial_nesting: usize,
 }
 
 impl Survey {

@@ -1,8 +1,12 @@
-//! How the results of products are given to blocks and warps.
+//! How the results of a kernel's matmuls are given to blocks and warps.
+//!
+//! A block computes one *tile* of the results. Its warps split the tile, or K, among them. A *side* of a matmul is M (0)
+//! or N (1), and a side's *lines* are the result's rows or its columns. A *step* is the part of K that a warp covers
+//! with one vector load for each line.
 //!
 //! Operands go from memory straight to the registers of the threads that feed them to the tensor cores, and a block's
 //! warps share them through the cache. That has the least latency and takes any computation in front of it, but does
-//! not reach the library's rate on large products.
+//! not reach the library's rate on large matmuls.
 
 mod time;
 
@@ -13,13 +17,13 @@ use itertools::{Itertools, iproduct};
 use num_integer::Integer;
 
 use crate::cost::{Estimate, SECTOR_BYTES};
-use crate::survey::{Products, Survey, Sweep, Traffic};
+use crate::survey::{KLoop, Matmuls, Survey, Traffic};
 
-/// The threads of a warp lie in this many quads. A quad shares lines, and divides the depth.
+/// The threads of a warp lie in this many quads. The four threads of a quad have the same lines, and divide K.
 pub const QUADS: usize = 8;
 pub const QUAD: usize = WARP / QUADS;
 const MOST_WARPS: usize = 16;
-/// Instructions up to which the loop along the depth is unrolled.
+/// Instructions up to which the loop along K is unrolled.
 const CODE_BUDGET: f64 = 700.0;
 
 #[derive(Clone, Copy, Debug)]
@@ -30,53 +34,53 @@ pub struct MatmulTiling {
     pub per_thread: [usize; 2],
     /// For each side, the warps of a block that lie along it.
     pub warps: [usize; 2],
-    /// Warps that share out the depth of one tile.
-    pub slices: usize,
-    /// Steps along the depth in one iteration.
+    /// Warps that compute the same results, each over its own part of K.
+    pub k_splits: usize,
+    /// Steps along K in one iteration.
     pub unroll: usize,
 }
 
-impl Products {
-    /// The neighbouring positions along the depth that a thread takes in one step: a full vector.
+impl Matmuls {
+    /// The neighbouring positions along K that a thread takes in one step: a full vector.
     pub fn run(&self) -> usize {
         VECTOR_BYTES / self.element_bytes
     }
 
-    pub fn steps(&self, depth: usize) -> usize {
-        depth.div_ceil(QUAD * self.run())
+    pub fn steps(&self, k: usize) -> usize {
+        k.div_ceil(QUAD * self.run())
     }
 
     fn matrices(&self) -> usize {
-        self.sweeps.iter().map(|sweep| sweep.matrices.len()).sum()
+        self.k_loops.iter().map(|k_loop| k_loop.matrices.len()).sum()
     }
 }
 
 impl MatmulTiling {
-    pub fn choose(graph: &Graph, survey: &Survey, products: &Products, target: &Target) -> Option<(Self, Estimate)> {
+    pub fn choose(graph: &Graph, survey: &Survey, matmuls: &Matmuls, target: &Target) -> Option<(Self, Estimate)> {
         let values = survey.loads.iter().into_grouping_map_by(|load| load.value);
-        let touched = values.fold(0.0, |bytes, _, load| bytes + products.distinct(load) * load.element_bytes as f64);
+        let touched = values.fold(0.0, |bytes, _, load| bytes + matmuls.distinct(load) * load.element_bytes as f64);
         let read = touched.into_iter().sorted_by_key(|&(value, _)| value);
-        let written = survey.stores.iter().map(|store| (products.domain.count() * store.element_bytes, store.value));
+        let written = survey.stores.iter().map(|store| (matmuls.domain.count() * store.element_bytes, store.value));
         let bytes = read.map(|(value, bytes)| bytes.min(graph.ty(value).bytes() as f64)).sum::<f64>()
             + written.map(|(bytes, value)| bytes.min(graph.ty(value).bytes()) as f64).sum::<f64>();
 
-        let inner_sides = products.sweeps.iter().filter_map(|sweep| Some(sweep.inner.as_ref()?.0)).collect_vec();
-        let most_steps = products.sweeps.iter().map(|sweep| products.steps(sweep.depth)).max()?;
+        let inner_sides = matmuls.k_loops.iter().filter_map(|k_loop| Some(k_loop.inner.as_ref()?.0)).collect_vec();
+        let most_steps = matmuls.k_loops.iter().map(|k_loop| matmuls.steps(k_loop.k)).max()?;
         let mut best: Option<(Self, Estimate)> = None;
         for (tall_side, tall, short) in iproduct!(0..2, [2, 4, 8], [1, 2, 4, 8]) {
             let per_thread = if tall_side == 0 { [tall, short] } else { [short, tall] };
-            let plain = Self { tall_side, per_thread, warps: [1, 1], slices: 1, unroll: 1 };
-            if inner_sides.iter().any(|&side| side != tall_side) || plain.is_wasteful(products) {
+            let plain = Self { tall_side, per_thread, warps: [1, 1], k_splits: 1, unroll: 1 };
+            if inner_sides.iter().any(|&side| side != tall_side) || plain.is_wasteful(matmuls) {
                 continue;
             }
-            let steps = products.sweeps.iter().map(|sweep| plain.step(products, sweep)).collect_vec();
+            let steps = matmuls.k_loops.iter().map(|k_loop| plain.step(matmuls, k_loop)).collect_vec();
             let wholes =
                 iproduct!([1, 2, 4], [1, 2, 4]).map(|(rows, columns)| Self { warps: [rows, columns], ..plain });
-            for whole in wholes.filter(|whole| !whole.is_wasteful(products) && !whole.splits_sectors(products)) {
-                for slices in 1..=most_steps.min(MOST_WARPS * WARP / whole.threads()) {
-                    let offer = Self { slices, ..whole }
-                        .unrolled(products, &steps)
-                        .and_then(|tiling| Some((tiling, tiling.predict(products, &steps, bytes, target)?)));
+            for whole in wholes.filter(|whole| !whole.is_wasteful(matmuls) && !whole.splits_sectors(matmuls)) {
+                for k_splits in 1..=most_steps.min(MOST_WARPS * WARP / whole.threads()) {
+                    let offer = Self { k_splits, ..whole }
+                        .unrolled(matmuls, &steps)
+                        .and_then(|tiling| Some((tiling, tiling.predict(matmuls, &steps, bytes, target)?)));
                     best = best.into_iter().chain(offer).min_by(|a, b| a.1.seconds.total_cmp(&b.1.seconds));
                 }
             }
@@ -85,7 +89,7 @@ impl MatmulTiling {
     }
 
     pub fn threads(&self) -> usize {
-        self.warps[0] * self.warps[1] * self.slices * WARP
+        self.warps[0] * self.warps[1] * self.k_splits * WARP
     }
 
     /// The lines of each side that a block computes.
@@ -94,88 +98,88 @@ impl MatmulTiling {
     }
 
     /// How many tiles lie along each side.
-    pub fn grid(&self, products: &Products) -> [usize; 2] {
-        [0, 1].map(|side| products.domain.lines[side].div_ceil(self.tile()[side]))
+    pub fn grid(&self, matmuls: &Matmuls) -> [usize; 2] {
+        [0, 1].map(|side| matmuls.domain.lines[side].div_ceil(self.tile()[side]))
     }
 
-    pub fn blocks(&self, products: &Products) -> usize {
-        products.domain.batches * self.grid(products).iter().product::<usize>()
+    pub fn blocks(&self, matmuls: &Matmuls) -> usize {
+        matmuls.domain.batches * self.grid(matmuls).iter().product::<usize>()
     }
 
     /// The side along which the outputs are contiguous.
-    pub fn minor_side(products: &Products) -> usize {
-        usize::from(products.domain.strides[2] == 1)
+    pub fn minor_side(matmuls: &Matmuls) -> usize {
+        usize::from(matmuls.domain.strides[2] == 1)
     }
 
-    /// The lines of a tile, along the other side, whose sums are kept: a vector fills only one of them.
-    pub fn kept_lines(&self, products: &Products) -> usize {
-        let side = 1 - Self::minor_side(products);
-        self.tile()[side].min(products.domain.lines[side])
+    /// The lines of a tile, along the other side, whose accumulators are kept: a vector fills only one of them.
+    pub fn kept_lines(&self, matmuls: &Matmuls) -> usize {
+        let side = 1 - Self::minor_side(matmuls);
+        self.tile()[side].min(matmuls.domain.lines[side])
     }
 
-    fn kept_count(&self, products: &Products) -> usize {
-        self.kept_lines(products) * self.tile()[Self::minor_side(products)]
+    fn kept_count(&self, matmuls: &Matmuls) -> usize {
+        self.kept_lines(matmuls) * self.tile()[Self::minor_side(matmuls)]
     }
 
     /// The neighbouring elements of each output that a thread computes together.
-    pub fn output_width(&self, products: &Products) -> usize {
-        let affordable = (CODE_BUDGET / products.epilogue.instructions) as usize;
-        let most = (self.kept_count(products) / self.threads()).min(affordable).clamp(1, 4);
-        products.domain.lines[Self::minor_side(products)].gcd(&(1 << most.ilog2()))
+    pub fn output_width(&self, matmuls: &Matmuls) -> usize {
+        let affordable = (CODE_BUDGET / matmuls.epilogue.instructions) as usize;
+        let most = (self.kept_count(matmuls) / self.threads()).min(affordable).clamp(1, 4);
+        matmuls.domain.lines[Self::minor_side(matmuls)].gcd(&(1 << most.ilog2()))
     }
 
-    pub fn output_trips(&self, products: &Products) -> usize {
-        self.kept_count(products).div_ceil(self.threads() * self.output_width(products))
+    pub fn output_trips(&self, matmuls: &Matmuls) -> usize {
+        self.kept_count(matmuls).div_ceil(self.threads() * self.output_width(matmuls))
     }
 
     /// Whether no thread only repeats an element of the outputs that another stores.
-    pub fn is_exact(&self, products: &Products) -> bool {
-        let count = self.blocks(products) * self.output_trips(products) * self.threads() * self.output_width(products);
-        count == products.domain.count()
+    pub fn is_exact(&self, matmuls: &Matmuls) -> bool {
+        let count = self.blocks(matmuls) * self.output_trips(matmuls) * self.threads() * self.output_width(matmuls);
+        count == matmuls.domain.count()
     }
 
     /// The distance between the lines of a tile in shared memory, which keeps neighbouring quads in different banks.
-    pub fn pitch(&self, products: &Products) -> usize {
-        self.tile()[Self::minor_side(products)] + 4
+    pub fn pitch(&self, matmuls: &Matmuls) -> usize {
+        self.tile()[Self::minor_side(matmuls)] + 4
     }
 
-    /// The sums of one matrix that all slices leave in shared memory.
-    pub fn shared_length(&self, products: &Products) -> usize {
-        self.slices * self.kept_lines(products) * self.pitch(products)
+    /// The accumulators of one matrix that all splits of K leave in shared memory.
+    pub fn shared_length(&self, matmuls: &Matmuls) -> usize {
+        self.k_splits * self.kept_lines(matmuls) * self.pitch(matmuls)
     }
 
-    /// The iterations along `depth`, and the steps in each.
-    pub fn trips(&self, products: &Products, depth: usize) -> [usize; 2] {
-        let steps = products.steps(depth).div_ceil(self.slices);
+    /// The iterations along a K of size `k`, and the steps in each.
+    pub fn trips(&self, matmuls: &Matmuls, k: usize) -> [usize; 2] {
+        let steps = matmuls.steps(k).div_ceil(self.k_splits);
         let trips = steps.div_ceil(self.unroll);
         [trips, steps.div_ceil(trips)]
     }
 
     /// Whether neighbouring threads load neighbouring lines of a side, and then exchange them.
     ///
-    /// The tensor cores want neighbouring threads along the depth, and so each would read a sector of another row.
-    pub fn regroups(&self, sweep: &Sweep, side: usize) -> bool {
-        let has_inner = sweep.inner.as_ref().is_some_and(|(inner_side, _)| *inner_side == side);
+    /// The tensor cores want neighbouring threads along K, and so each would read a sector of another row.
+    pub fn regroups(&self, k_loop: &KLoop, side: usize) -> bool {
+        let has_inner = k_loop.inner.as_ref().is_some_and(|(inner_side, _)| *inner_side == side);
         let streamed =
-            || sweep.operands[side].loads.iter().filter(|load| load.row_stride > 0.0 && load.column_stride > 0.0);
+            || k_loop.operands[side].loads.iter().filter(|load| load.row_stride > 0.0 && load.column_stride > 0.0);
         let is_wide = |load: &Traffic| load.row_stride == 1.0 && self.per_thread[side] * load.element_bytes >= 8;
         !has_inner && streamed().next().is_some() && streamed().all(is_wide)
     }
 
     /// Whether half the tile would do as well.
-    fn is_wasteful(&self, products: &Products) -> bool {
+    fn is_wasteful(&self, matmuls: &Matmuls) -> bool {
         let least = |side| if side == self.tall_side { 2 * QUADS } else { QUADS };
-        (0..2).any(|side| self.tile()[side] > least(side) && self.tile()[side] >= 2 * products.domain.lines[side])
+        (0..2).any(|side| self.tile()[side] > least(side) && self.tile()[side] >= 2 * matmuls.domain.lines[side])
     }
 
     /// Whether a block would use only part of the sectors that it reads of some operand.
-    fn splits_sectors(&self, products: &Products) -> bool {
-        iproduct!(&products.sweeps, 0..2).any(|(sweep, side)| {
+    fn splits_sectors(&self, matmuls: &Matmuls) -> bool {
+        iproduct!(&matmuls.k_loops, 0..2).any(|(k_loop, side)| {
             let lines = self.tile()[side];
             let splits = |load: &Traffic| {
                 load.row_stride == 1.0 && load.column_stride > 1.0 && lines * load.element_bytes.max(2) < SECTOR_BYTES
             };
-            lines < products.domain.lines[side] && sweep.operands[side].loads.iter().any(splits)
+            lines < matmuls.domain.lines[side] && k_loop.operands[side].loads.iter().any(splits)
         })
     }
 }

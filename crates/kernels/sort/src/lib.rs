@@ -1,19 +1,19 @@
 //! A stable sort of several arrays: by [radix] if the comparator compares a [key] and that is quicker, and otherwise
-//! by merging. The CPU has [a radix sort of its own](cores), which takes several keys.
+//! by merging. The CPU has [a radix sort of its own](cpu_radix), which takes several keys.
 //!
-//! On a GPU one launch sorts [tiles](tile) in shared memory, and each further launch [merges](pass) pairs of sorted
+//! On a GPU one launch sorts [tiles](tile) in shared memory, and each further launch [merges](merge_pass) pairs of sorted
 //! runs. Threads and blocks find their shares of a merge by [searching its path](merge). An inconsistent comparator,
 //! such as `<` on NaNs, can make those shares overlap. That is always checked, and the elements concerned then stay
 //! in the order they had, so that the result is still a permutation.
 
-mod cores;
-mod items;
+mod cpu_items;
+mod cpu_radix;
 mod key;
 mod merge;
-mod pass;
+mod merge_pass;
+mod prefix_sum;
 mod problem;
 mod radix;
-mod scan;
 mod sequential;
 mod tile;
 mod workspace;
@@ -33,7 +33,7 @@ use tile::SortTiling;
 pub fn sort(operands: &[TensorType], axis: usize, comparator: &Graph, target: &Target) -> Sequence {
     let problem = Problem::new(operands, axis, comparator, target);
     if !target.is_gpu()
-        && let Some(sequence) = Key::in_turn(comparator).and_then(|keys| cores::sequence(&problem, &keys))
+        && let Some(sequence) = Key::in_turn(comparator).and_then(|keys| cpu_radix::sequence(&problem, &keys))
     {
         return sequence;
     }
@@ -43,7 +43,7 @@ pub fn sort(operands: &[TensorType], axis: usize, comparator: &Graph, target: &T
             if let Some(radix) = radix.filter(|radix| radix.beats_merging(tiling.tiles_per_row(&problem))) {
                 return radix.sequence(operands);
             }
-            [tile::launch(&problem, tiling)].into_iter().chain(pass::launches(&problem, tiling)).collect()
+            [tile::launch(&problem, tiling)].into_iter().chain(merge_pass::launches(&problem, tiling)).collect()
         }
         None => sequential::launches(&problem),
     };

@@ -11,8 +11,8 @@ use ferrox_kernel_ir::{Access, Address, Array, Binary, Builder, Comparison, Kern
 use ferrox_kernel_ir::{Storage, Type, Unary};
 
 use crate::key::Key;
+use crate::prefix_sum::prefix_sum;
 use crate::problem::{Problem, divide, load, store};
-use crate::scan::prefix_sum;
 use crate::slots;
 
 const MOST_DIGIT_BITS: u32 = 9;

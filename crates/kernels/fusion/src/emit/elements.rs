@@ -9,7 +9,7 @@ use smallvec::{SmallVec, smallvec};
 use super::Emitter;
 use super::memory::Place;
 use crate::access::Choice;
-use crate::group::{FOLDED_TOGETHER, UNROLLED, reduced_extent, strip_reshapes};
+use crate::group::{SEGMENT_COLUMNS, UNROLLED, reduced_extent, strip_reshapes};
 use crate::index::Index;
 
 /// Up to this many alternatives are all computed and one is selected, which keeps loads wide and in flight together.
@@ -55,10 +55,10 @@ impl Emitter<'_> {
                 results[graph.result_index(value)]
             }
             Op::SegmentedReduce(body) => {
-                self.fold(node, body, index);
+                self.segmented_reduction(node, body, index);
                 return self.elements[&(value, index)];
             }
-            Op::Dot(_) => self.product_element(value, index),
+            Op::Dot(_) => self.matmul_element(value, index),
             op if op.is_view() => {
                 let source = self.indices.view_source(graph, node, index);
                 self.element(node.operands[0], source)
@@ -146,12 +146,12 @@ impl Emitter<'_> {
     }
 
     /// Computes and remembers the elements at `index`, and at the neighbours that the thread will want next.
-    fn fold(&mut self, node: &Node, body: &Graph, index: Index) {
+    fn segmented_reduction(&mut self, node: &Node, body: &Graph, index: Index) {
         /// Rows that are loaded before any is combined, to overlap their latencies.
         const UNROLL: usize = 4;
         let count = node.results().len();
         let (dims, length) = (&self.graph.ty(node.result()).dims, self.graph.ty(node.operands[count]).dims[0]);
-        let wanted = (self.schedule.jam * self.schedule.width).min(FOLDED_TOGETHER);
+        let wanted = (self.schedule.jam * self.schedule.width).min(SEGMENT_COLUMNS);
         let together = wanted.gcd(&dims[1]).gcd(&(self.indices.step(index) as usize)) as i64;
         let first = index.plus(-index.constant.rem_euclid(together));
         let coordinates = self.indices.coordinates(first, dims);
@@ -231,12 +231,12 @@ impl Emitter<'_> {
     pub(super) fn accumulate(&mut self, reduction: &Node, body: &Graph, total: Regs, source: Index) -> Regs {
         let inputs = &reduction.operands[..reduction.results().len()];
         let summand = strip_reshapes(self.graph, inputs[0]);
-        let product = self.graph.producer(summand);
-        if product.op == Op::Binary(BinaryOp::Mul)
+        let multiply = self.graph.producer(summand);
+        if multiply.op == Op::Binary(BinaryOp::Mul)
             && !self.places.contains_key(&summand)
             && let Some(Monoid { op: BinaryOp::Add, element: ElementType::F32 | ElementType::F64 }) = Monoid::of(body)
         {
-            let factors = self.all_elements(&product.operands, source);
+            let factors = self.all_elements(&multiply.operands, source);
             return [self.b.fma(factors[0], factors[1], total[0])].into_iter().collect();
         }
         let elements = self.all_elements(inputs, source);

@@ -57,7 +57,7 @@ impl Emitter<'_> {
 
     /// All of `index` but its constant.
     fn terms_register(&mut self, index: Index) -> Reg {
-        if let Some(&reg) = self.sums.get(&index.terms).filter(|&&reg| self.b.is_visible(reg)) {
+        if let Some(&reg) = self.terms.get(&index.terms).filter(|&&reg| self.b.is_visible(reg)) {
             return reg;
         }
         let mut sum = self.integer(0);
@@ -66,7 +66,7 @@ impl Emitter<'_> {
             let term = self.b.binary_with(Binary::Mul, atom, coefficient);
             sum = self.b.add(sum, term);
         }
-        self.sums.insert(index.terms, sum);
+        self.terms.insert(index.terms, sum);
         sum
     }
 

@@ -1,13 +1,13 @@
 //! Turns a fusion into a kernel, as its plan says.
 
 mod elements;
+mod kept;
+mod matmul;
 mod memory;
 mod outputs;
-mod rows;
 mod slices;
 mod stages;
 mod threads;
-mod tiles;
 
 use std::mem::{replace, take};
 
@@ -17,8 +17,8 @@ use ferrox_kernel_ir::{Access, Array, Builder, Kernel, Reg, Regs, Type};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
+use self::kept::KeptRow;
 use self::memory::{Memory, Place};
-use self::rows::KeptRow;
 pub use self::slices::{IN_REGISTERS, REPLICATED, emit_slices, is_updated_in_place};
 use crate::access::Start;
 use crate::cost::Estimate;
@@ -63,13 +63,13 @@ struct Emitter<'a> {
     outputs: Vec<Array>,
     /// The register of each index variable.
     variables: Vec<Reg>,
-    sums: FxHashMap<TermsId, Reg>,
+    terms: FxHashMap<TermsId, Reg>,
     elements: FxHashMap<(Value, Index), Reg>,
     starts: FxHashMap<Start, (Index, Reg)>,
     /// The results of staged reductions: for each of the thread's rows, each element in the row, each result.
     staged: FxHashMap<NodeId, Vec<Vec<Regs>>>,
-    /// The elements of products that the element being computed may use.
-    at_hand: Vec<(Value, Index, Reg)>,
+    /// The elements of matmuls that the element being computed may use.
+    matmul_elements: Vec<(Value, Index, Reg)>,
     kept: Vec<KeptRow>,
     /// The thread's rows, and which of them the element being computed belongs to.
     rows: Vec<Index>,
@@ -109,7 +109,7 @@ pub fn emit(fusion: &Graph, target: &Target, spare_seconds: f64) -> Option<Fused
             (emitter.schedule, emitter.kept) = (*schedule, kept.iter().copied().map(KeptRow::new).collect());
             emitter.kernel(&plan.survey);
         }
-        Layout::Tiles(products, tiling) => emitter.tile_kernel(&plan.survey, products, tiling),
+        Layout::Tiles(matmuls, tiling) => emitter.matmul_kernel(&plan.survey, matmuls, tiling),
     }
     let [starts_early, is_short_running] =
         [EARLY_START_SECONDS, SHORT_RUNNING_SECONDS].map(|most| plan.estimate.seconds < most);
@@ -141,11 +141,11 @@ impl<'a> Emitter<'a> {
             places: FxHashMap::default(),
             outputs: Vec::new(),
             variables: Vec::new(),
-            sums: FxHashMap::default(),
+            terms: FxHashMap::default(),
             elements: FxHashMap::default(),
             starts: FxHashMap::default(),
             staged: FxHashMap::default(),
-            at_hand: Vec::new(),
+            matmul_elements: Vec::new(),
             kept: Vec::new(),
             rows: Vec::new(),
             current_row: 0,

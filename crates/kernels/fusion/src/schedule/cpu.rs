@@ -168,7 +168,7 @@ pub(crate) fn keeps_rows(graph: &Graph, survey: &Survey, separate: &Survey, sche
 }
 
 /// The stride and size of an axis of a sum's results along which whole vectors that it loads are the same, as a
-/// product's right factor is for each row of the left.
+/// matmul's right factor is for each row of the left.
 fn shared_axis(graph: &Graph, survey: &Survey) -> Option<(usize, usize)> {
     let staged = survey.staged.iter().find(|staged| staged.results_per_row == 1)?;
     let dims = &graph.ty(graph.node(staged.node).result()).dims;

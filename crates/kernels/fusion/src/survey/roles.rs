@@ -19,7 +19,7 @@ pub enum Role {
     ColumnSums { rows: usize, columns: usize },
     /// An [`Op::Update`], with a row for each of its lanes.
     Scatter,
-    /// Laid over the tiles of the kernel's products.
+    /// Laid over the tiles of the kernel's matmuls.
     Tiled,
 }
 

@@ -5,7 +5,7 @@ use ferrox_ir::{BinaryOp, Graph, Node, NodeId, Op, Value};
 use smallvec::SmallVec;
 
 use super::{Role, Staged, Survey, Traffic, Variable, Walker, Work, domain};
-use crate::group::{FOLDED_TOGETHER, Group, UNROLLED, in_place_targets, reduced_extent};
+use crate::group::{Group, SEGMENT_COLUMNS, UNROLLED, in_place_targets, reduced_extent};
 use crate::index::{Frequency, Index, Indices};
 
 /// Evaluations past which a group is too large for one kernel, whatever it would save.
@@ -34,7 +34,7 @@ impl<'a> Walker<'a> {
             indices: Indices::new(),
             variables: Vec::new(),
         };
-        let (visited, reduction, columns, starts, looped, products) = Default::default();
+        let (visited, reduction, columns, starts, looped, matmuls) = Default::default();
         let context = Frequency::ONCE;
         Self {
             group,
@@ -46,9 +46,9 @@ impl<'a> Walker<'a> {
             columns,
             starts,
             looped,
-            products,
+            matmuls,
             context,
-            serial_depth: 0,
+            serial_nesting: 0,
         }
     }
 
@@ -181,9 +181,9 @@ impl<'a> Walker<'a> {
                 Some(stage)
             }
             Op::Reduce { body, .. } => self.reduction(graph.producer_id(value), body, index),
-            Op::SegmentedReduce(body) => self.fold(node, body, index),
+            Op::SegmentedReduce(body) => self.segmented_reduction(node, body, index),
             Op::Dot(_) => {
-                self.products.push((value, index));
+                self.matmuls.push((value, index));
                 Some(0)
             }
             op if op.is_view() => {
@@ -227,9 +227,9 @@ impl<'a> Walker<'a> {
             self.looped.push(id);
             let position = self.serial_loop(Variable::Other, extent, extent);
             self.survey.work.has_lone_loops = true;
-            self.serial_depth += 1;
+            self.serial_nesting += 1;
             let stage = gather(self, index, position)?;
-            self.serial_depth -= 1;
+            self.serial_nesting -= 1;
             stage
         } else if let Some(staged) = self.survey.staged.iter().find(|staged| staged.node == id) {
             staged.stage
@@ -250,15 +250,15 @@ impl<'a> Walker<'a> {
         Some(stage)
     }
 
-    fn fold(&mut self, node: &Node, body: &Graph, index: Index) -> Option<u32> {
+    fn segmented_reduction(&mut self, node: &Node, body: &Graph, index: Index) -> Option<u32> {
         let (graph, count, outside) = (self.group.graph, node.results().len(), self.context);
         let (dims, length) = (&graph.ty(node.result()).dims, graph.ty(node.operands[count]).dims[0]);
         let coordinates = self.survey.indices.coordinates(index, dims);
         // Segments differ in length, so inside another loop the longest could hold up the whole kernel.
-        if self.serial_depth > 0 {
+        if self.serial_nesting > 0 {
             return None;
         }
-        // A lane of a row would fold a segment of its own, apart from the neighbours that read the same lines.
+        // A lane of a row would reduce a segment of its own, apart from the neighbours that read the same lines.
         if self.context.spread
             && self.survey.probe(coordinates[0], 0, i64::MAX) != self.survey.probe(coordinates[0], 0, 0)
             && dims[1] > 1
@@ -266,15 +266,15 @@ impl<'a> Walker<'a> {
             return None;
         }
         self.survey.work.has_uneven_loops |= length > 2 * dims[0];
-        self.survey.work.has_lone_loops |= !dims[1].is_multiple_of(FOLDED_TOGETHER);
+        self.survey.work.has_lone_loops |= !dims[1].is_multiple_of(SEGMENT_COLUMNS);
         let stage =
             self.all(&node.operands[..count], index)?.max(self.all(&node.operands[2 * count..], coordinates[0])?);
         let position = self.serial_loop(Variable::Loaded(coordinates[0]), length, length.div_ceil(dims[0]).max(2));
         let source = self.survey.indices.join(position, dims[1], coordinates[1]);
         self.count(source, self.region_cost(body));
-        self.serial_depth += 1;
+        self.serial_nesting += 1;
         let stage = stage.max(self.all(&node.operands[count..2 * count], source)?);
-        self.serial_depth -= 1;
+        self.serial_nesting -= 1;
         self.context = outside;
         Some(stage)
     }

@@ -157,7 +157,7 @@ impl Clusters<'_> {
         let is_shared = |&value: &Value| self.owner(value) == first || self.readers[value].contains(&first);
         let shared = self.all[last].inputs.iter().copied().filter(is_shared).map(count).max().unwrap_or(0);
         // However large a product's operands are, its results are best used where they are made.
-        let follows_product = self.all[first].kernel.is_some_and(|kernel| kernel.has_products)
+        let follows_product = self.all[first].kernel.is_some_and(|kernel| kernel.has_matmuls)
             && self.all[last].inputs.iter().any(|&input| self.owner(input) == first);
         follows_product || [first, last].into_iter().any(|id| touched(id).all(|value| count(value) <= 16 * shared))
     }

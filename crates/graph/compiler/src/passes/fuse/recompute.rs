@@ -42,7 +42,7 @@ impl Clusters<'_> {
         let follows =
             |test: fn(&Op) -> bool| self.all[owner].inputs.iter().any(|&input| test(&graph.producer(input).op));
         let feeds_product =
-            self.readers[value].iter().any(|&id| self.all[id].kernel.is_some_and(|kernel| kernel.has_products));
+            self.readers[value].iter().any(|&id| self.all[id].kernel.is_some_and(|kernel| kernel.has_matmuls));
         let should_merge =
             follows(|op| matches!(op, Op::Dot(_))) || feeds_product && follows(|op| matches!(op, Op::Reduce { .. }));
         if ((is_long || should_merge) && !counts_launches)

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ferrox_kernel_ir::{Access, Binary, Builder, Comparison, Kernel, Reg, Sequence, Slot, Step, Storage, Type};
 
-use crate::items::{Arrays, Digit, Place, WORD_BITS, Word, rank};
+use crate::cpu_items::{Arrays, Digit, Place, WORD_BITS, Word, rank};
 use crate::key::Key;
 use crate::merge::{Run, set_all};
 use crate::problem::{Problem, divide};
