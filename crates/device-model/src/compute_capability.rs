@@ -14,8 +14,6 @@ impl Capability {
     pub const OLDEST: Self = Self { major: 7, minor: 5 };
     pub const MOST_THREADS: u32 = 1024;
     pub const MOST_BLOCKS: u32 = i32::MAX as u32;
-    /// Those of a multiprocessor, which its resident threads share.
-    pub const REGISTERS: usize = 64 << 10;
     /// Of 64 bits each.
     pub const MOST_ARGUMENTS: usize = 32764 / 8;
     /// More than this must be asked for at launch.

@@ -29,7 +29,7 @@ use serde::{Deserialize, Serialize};
 pub use chooser::Chooser;
 pub use compute_capability::Capability;
 pub use costs::OpCosts;
-pub use processor::{AttentionTiling, Core, LinearTime, Multiprocessor, Processor, SortCycles, SortTimes};
+pub use processor::{AttentionBlock, Core, LinearTime, Multiprocessor, Processor, SortCycles, SortTimes};
 pub use profiles::{OpProfile, OpProfiles, OpTiming, ProfileError};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -61,11 +61,21 @@ pub struct Target {
     pub clock_hz: f64,
     /// Bytes a second, to and from main memory.
     pub bandwidth: f64,
+    /// The share of that which a streaming kernel reaches.
+    pub bandwidth_reached: f64,
     pub last_level_cache_bytes: usize,
+    /// The least that the caches are taken to move for one access.
+    pub sector_bytes: usize,
     /// The cost of one more kernel, however small.
     pub launch_seconds: f64,
     /// The cost, in launches, of testing a loop's or a branch's condition. A GPU does that between a graph's nodes.
     pub launches_per_condition: f64,
+    /// With programmatic dependent launch, a kernel that is shorter than this may start before the previous one has
+    /// ended. A longer one would not notice the half microsecond that this saves.
+    pub early_start_seconds: f64,
+    /// A kernel that is shorter than this lets the next one start early. After a longer one, the next loses more by
+    /// crowding its blocks into what room is left than it gains by its start.
+    pub short_kernel_seconds: f64,
     /// Those that the executor can call. Generated kernels do the work of the others.
     pub libraries: Libraries,
     /// Not saved with a program, since only the compiler reads them.
@@ -96,13 +106,22 @@ impl Target {
             processor: Processor::Core(Core::typical()),
             clock_hz: 3e9,
             bandwidth: 3e10,
+            bandwidth_reached: 1.0,
             last_level_cache_bytes: 16 << 20,
+            sector_bytes: 32,
             launch_seconds: 1e-7,
             launches_per_condition: 3.0,
+            early_start_seconds: 40e-6,
+            short_kernel_seconds: 9e-6,
             libraries: [Library::Gemm, Library::Solver, Library::Fft, Library::Convolution].into_iter().collect(),
             op_costs: OpCosts::default(),
             schedule_seed: None,
         }
+    }
+
+    /// The bytes a second that a streaming kernel moves.
+    pub fn streaming_bandwidth(&self) -> f64 {
+        self.bandwidth * self.bandwidth_reached
     }
 
     /// The threads that keep the whole device busy.

@@ -44,8 +44,7 @@ pub struct Multiprocessor {
     /// For one `mma.sync` of one warp, when all the tensor cores are busy.
     pub mma_cycles: f64,
 
-    /// The least that the caches move, and the size of their lines.
-    pub sector_bytes: usize,
+    /// The size of a line of the caches.
     pub line_bytes: usize,
     /// What a loop kernel can read in every iteration and still find in the L1 cache.
     pub l1_bytes: usize,
@@ -60,17 +59,15 @@ pub struct Multiprocessor {
     /// What it can draw from main memory in a cycle.
     pub memory_bytes_per_cycle: f64,
     pub memory_latency_cycles: f64,
-    /// The share of the device's nominal [`bandwidth`](crate::Target::bandwidth) that a streaming kernel reaches.
-    pub bandwidth_reached: f64,
 
-    /// The tilings of an attention kernel, fastest first. The first that fits is used.
-    pub attention_tilings: Vec<AttentionTiling>,
+    /// The shapes of an attention kernel's block, fastest first. The first that fits is used.
+    pub attention_blocks: Vec<AttentionBlock>,
     pub sort_times: SortTimes,
 }
 
-/// How an attention kernel's scores are cut into tiles.
+/// The shape of a block of an attention kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct AttentionTiling {
+pub struct AttentionBlock {
     /// Those in a block. Each takes 64 rows of scores.
     pub warpgroups: usize,
     /// The columns of scores in a tile: 32 or 64.
@@ -141,7 +138,7 @@ impl Multiprocessor {
     pub fn typical() -> Self {
         // Measured on Hopper. Small blocks that drift apart keep the tensor cores busier than large ones in step, and
         // their kernels assemble sooner.
-        let attention_tilings = [
+        let attention_blocks = [
             [1, 64, 4],
             [2, 64, 2],
             [1, 64, 3],
@@ -170,7 +167,6 @@ impl Multiprocessor {
             barrier_cycles: 80.0,
             mma_cycles: 1.7,
 
-            sector_bytes: 32,
             line_bytes: 128,
             l1_bytes: 128 << 10,
             l1_miss_bytes_per_cycle: 24.0,
@@ -179,10 +175,9 @@ impl Multiprocessor {
             l2_request_cycles: 2.3,
             memory_bytes_per_cycle: 40.0,
             memory_latency_cycles: 450.0,
-            bandwidth_reached: 0.88,
 
-            attention_tilings: attention_tilings
-                .map(|[warpgroups, columns, residents]| AttentionTiling { warpgroups, columns, residents })
+            attention_blocks: attention_blocks
+                .map(|[warpgroups, columns, residents]| AttentionBlock { warpgroups, columns, residents })
                 .into(),
             // Measured on an H200.
             sort_times: SortTimes {

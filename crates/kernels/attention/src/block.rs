@@ -3,7 +3,7 @@
 use ferrox_device_model::Target;
 use ferrox_ir::{Attention, AttentionInput, ElementType, Matrix, Role, row_major_strides};
 use ferrox_kernel_ir::{
-    Access, Address, Array, Binary, Builder, Comparison, MmaInput, Reg, Storage, Type, Unary, Variable,
+    Access, Address, Array, Binary, Builder, Comparison, MmaInput, Reg, Storage, Type, Unary, Variable, WARP,
 };
 
 use crate::tiling::AttentionTiling;
@@ -50,7 +50,7 @@ impl<'a> Block<'a> {
             Some(Matrix::Query) => "attention_query_gradient_kernel",
             Some(_) => "attention_key_value_gradient_kernel",
         };
-        let mut b = Builder::new(name, tiling.threads() as u32, true);
+        let mut b = Builder::new(name, tiling.threads() as u32, target.has_special_functions());
         b.use_tiles(tiling.residents as u32);
         let format = match op.element {
             ElementType::Bf16 => MmaInput::Bf16,
@@ -80,7 +80,7 @@ impl<'a> Block<'a> {
 
         let (coordinates, first_row) = locate(&mut b, op, tiling, target);
         let thread = b.thread();
-        let (warp, lane) = divide(&mut b, thread, 32);
+        let (warp, lane) = divide(&mut b, thread, WARP);
         let (lane_row, quarter) = divide(&mut b, lane, 4);
         let row = offset(&mut b, first_row, &[(warp, 16), (lane_row, 1)]);
         let (rows, lane_column) = ([row, b.binary_with(Binary::Add, row, 8)], b.binary_with(Binary::Mul, quarter, 2));

@@ -6,6 +6,7 @@ use ferrox_ir::{ElementType, Graph, Role};
 use ferrox_kernel_ir::{Address, Binary, Comparison, Reg, Type, Variable};
 
 use crate::block::{Block, Input, offset, position};
+use crate::tiling::reads_score;
 
 /// The words of each truth-valued term, for both of the thread's rows. They are read a tile ahead.
 pub struct Masks(Vec<[Vec<Variable>; 2]>);
@@ -108,10 +109,6 @@ impl Terms {
         let is_masked = block.b.compare(Comparison::Ne, common, all);
         replace_when(block, is_masked, numbers, |block, index| evaluate(block, index, false))
     }
-}
-
-pub fn reads_score(region: &Graph) -> bool {
-    region.use_counts()[region.parameters()[1]] > 0
 }
 
 fn replace_when(

@@ -1,10 +1,8 @@
 //! Which matrices a kernel holds, and how large their tiles are.
 
-use ferrox_device_model::{Architecture, Capability, Target};
-use ferrox_ir::{Attention, ElementType, Role};
+use ferrox_device_model::{Architecture, AttentionBlock, Processor, Target};
+use ferrox_ir::{Attention, ElementType, Graph, Role};
 use ferrox_kernel_ir::{PANEL_WORDS, WARPGROUP, WARPGROUP_ROWS};
-
-use crate::scores::reads_score;
 
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionTiling {
@@ -16,27 +14,27 @@ pub struct AttentionTiling {
 
 /// How many tiles of columns shared memory holds. A third was measured to gain nothing.
 pub const STAGES: usize = 2;
-/// Warpgroups, columns and residents, best first by measurement on Hopper. Small blocks that drift apart keep the
-/// tensor cores busier than large ones in step, and their kernels assemble sooner.
-const PREFERENCES: [[usize; 3]; 9] =
-    [[1, 64, 4], [2, 64, 2], [1, 64, 3], [1, 64, 2], [2, 64, 1], [1, 32, 2], [2, 32, 1], [1, 64, 1], [1, 32, 1]];
 /// Addresses, counters and the values in flight.
 const SPARE_REGISTERS: usize = 24;
+/// Room is left to align each streamed tile in shared memory to this many words.
+const ALIGNMENT_WORDS: usize = 256;
 
 impl AttentionTiling {
+    /// The device's fastest tiling for which `op` has enough registers and shared memory.
     pub fn choose(op: &Attention, target: &Target) -> Option<Self> {
-        let Architecture::Gpu(capability) = target.architecture else { return None };
-        if !target.has_tensor_cores() {
+        let (Architecture::Gpu(capability), Processor::Multiprocessor(sm), true) =
+            (target.architecture, &target.processor, target.has_tensor_cores())
+        else {
             return None;
-        }
+        };
         let fits = |tiling: &Self| {
-            tiling.registers(op) <= (Capability::REGISTERS / tiling.threads() / tiling.residents).min(256)
+            tiling.registers(op) <= (sm.registers / tiling.threads() / tiling.residents).min(sm.registers_per_thread)
                 && 4 * tiling.shared_words(op) <= capability.shared_bytes_per_block(tiling.residents)
         };
-        PREFERENCES
-            .into_iter()
-            .map(|[warpgroups, columns, residents]| Self { warpgroups, columns, residents })
-            .find(fits)
+        let tilings = sm.attention_blocks.iter();
+        let tilings =
+            tilings.map(|&AttentionBlock { warpgroups, columns, residents }| Self { warpgroups, columns, residents });
+        target.chooser(op).first(tilings.filter(fits))
     }
 
     pub fn rows(self) -> usize {
@@ -61,7 +59,8 @@ impl AttentionTiling {
     fn shared_words(self, op: &Attention) -> usize {
         let words = |role, length| self.tile_shape(op, role, length).iter().product::<usize>();
         let row_tiles = op.factors().into_iter().map(|[matrix, _]| words(Role::Matrix(matrix), self.rows()));
-        let streamed = streamed(op).into_iter().map(|role| (STAGES * words(role, self.columns)).next_multiple_of(256));
+        let streamed =
+            streamed(op).into_iter().map(|role| (STAGES * words(role, self.columns)).next_multiple_of(ALIGNMENT_WORDS));
         row_tiles.chain(streamed).sum()
     }
 
@@ -89,4 +88,9 @@ pub fn streamed(op: &Attention) -> Vec<Role> {
         roles.extend(op.statistics());
     }
     roles
+}
+
+/// Whether one of the op's regions needs the raw score, which must then stay in a register.
+pub fn reads_score(region: &Graph) -> bool {
+    region.use_counts()[region.parameters()[1]] > 0
 }

@@ -1,27 +1,26 @@
-//! The predicted time of a kernel: the greatest of its memory, cache, issue and latency bounds.
+//! The predicted time of a kernel that is cut into rows: the greatest of its memory, cache, issue and latency bounds.
 
-use ferrox_device_model::Target;
+use ferrox_device_model::{Multiprocessor, Processor, Target};
 use ferrox_ir::Graph;
 use ferrox_kernel_ir::WARP;
 use itertools::Itertools;
 
-use crate::schedule::{Schedule, cpu};
+use crate::group::SERIAL_UNROLL;
+use crate::schedule::Schedule;
 use crate::survey::{Role, Survey, Traffic};
 
-/// The least that the caches move.
-pub const SECTOR_BYTES: usize = 32;
-/// The share of the nominal bandwidth that a streaming kernel reaches.
-const BANDWIDTH_REACHED: f64 = 0.88;
-/// What a multiprocessor can draw from the caches in a cycle, and from main memory.
-const CACHE_BYTES_PER_CYCLE: f64 = 80.0;
-const MEMORY_BYTES_PER_CYCLE: f64 = 40.0;
-pub const WARP_INSTRUCTIONS_PER_CYCLE: f64 = 3.4;
-/// For a warp that has a scheduler to itself.
-pub const CYCLES_PER_INSTRUCTION: f64 = 2.5;
-pub const MEMORY_LATENCY_CYCLES: f64 = 450.0;
-const RESIDENT_THREADS: usize = 1536;
 /// The bounds never overlap perfectly; this share of the lesser ones is paid too.
 const EXPOSED: f64 = 0.15;
+/// For a thread to find its rows and columns.
+const SETUP_INSTRUCTIONS: f64 = 12.0;
+/// For each word of a reduction's accumulator: a shuffle and an addition at each level within a warp, and then the way
+/// through shared memory if a row has several warps.
+const SHUFFLE_INSTRUCTIONS: f64 = 2.0;
+const ACROSS_WARPS_INSTRUCTIONS: f64 = 14.0;
+/// The wait for the lanes to combine a stage's reductions, as a share of a wait for memory.
+const STAGE_WAIT: f64 = 0.4;
+/// Tiles read both a transposed array and a plain one as if neighbouring threads were at most this far apart.
+const TILED_STRIDE: f64 = 2.0;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Estimate {
@@ -37,44 +36,52 @@ impl Estimate {
     /// For `count` of the kernel in one launch.
     pub fn times(self, count: usize, target: &Target) -> Self {
         let bytes = self.bytes * count as f64;
-        let streaming = launch_seconds(target) + bytes / (target.bandwidth * BANDWIDTH_REACHED);
+        let streaming = target.launch_seconds + bytes / target.streaming_bandwidth();
         Self { seconds: streaming.max(self.seconds), bytes, ..self }
     }
 }
 
-/// The cost of one more kernel, however small.
-pub fn launch_seconds(target: &Target) -> f64 {
-    if target.is_gpu() { 1.5e-6 } else { 1e-7 }
-}
-
-/// Bytes that one access draws from the cache when neighbouring threads are `stride` elements apart.
-pub fn moved_bytes(traffic: &Traffic, stride: f64) -> f64 {
-    let bytes = traffic.element_bytes as f64;
-    (bytes * stride).clamp(bytes / 8.0, SECTOR_BYTES as f64)
-}
-
-/// Instructions with which each lane joins its totals for a row to those of the other lanes.
-fn combining_work(survey: &Survey, schedule: &Schedule) -> f64 {
-    let across_warps = if schedule.lanes > schedule.lanes_in_warp() { 14.0 } else { 0.0 };
-    (survey.accumulator_bytes / 4) as f64 * (2.0 * (schedule.lanes_in_warp() as f64).log2() + across_warps)
+/// The bytes that a kernel moves to and from each level of memory.
+struct Moved {
+    memory: f64,
+    cache: f64,
 }
 
 pub fn predict(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Target) -> Estimate {
-    let rows = survey.rows as f64;
-    let (mut memory_bytes, mut cache_bytes) = (0.0, 0.0);
+    let (work, moved) = (&survey.work, moved_bytes(graph, survey, schedule, target));
+    let seconds = match &target.processor {
+        Processor::Multiprocessor(sm) => gpu_cycles(survey, schedule, &moved, sm, target) / target.clock_hz,
+        Processor::Core(core) => {
+            let busy = schedule.blocks().min(target.processors) as f64;
+            schedule.core_cycles(survey, core) / (target.clock_hz * busy) + moved.memory / target.streaming_bandwidth()
+        }
+    };
+    let columns = (schedule.width * schedule.unroll) as f64;
+    let row_code = work.row_code + combining_instructions(survey, schedule) + columns * work.column_code;
+    Estimate {
+        seconds: target.launch_seconds + seconds,
+        bytes: moved.memory,
+        code: schedule.rows_per_thread() as f64 * row_code,
+        has_matmuls: false,
+    }
+}
+
+/// Every access draws on the cache, but no array comes from memory more than once.
+fn moved_bytes(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Target) -> Moved {
+    let (rows, mut moved) = (survey.rows as f64, Moved { memory: 0.0, cache: 0.0 });
     let mut account = |traffics: &mut dyn Iterator<Item = (&Traffic, f64)>| {
         let (mut touched, mut size) = (0.0, 0.0);
         for (traffic, share) in traffics {
             let stride = match schedule.tile {
-                Some(_) => traffic.row_stride.min(2.0),
+                Some(_) => traffic.row_stride.min(TILED_STRIDE),
                 None if traffic.frequency.spread && !schedule.rows_fastest => traffic.column_stride,
                 None => traffic.row_stride,
             };
-            let moved = rows * share * traffic.frequency.per_row as f64 * moved_bytes(traffic, stride);
-            (touched, size) = (touched + moved, graph.ty(traffic.value).bytes() as f64);
+            touched += rows * share * traffic.frequency.per_row as f64 * traffic.moved_bytes(stride, target);
+            size = graph.ty(traffic.value).bytes() as f64;
         }
-        memory_bytes += touched.min(size);
-        cache_bytes += touched;
+        moved.memory += touched.min(size);
+        moved.cache += touched;
     };
     for (_, loads) in &survey.loads.iter().sorted_unstable_by_key(|load| load.value).chunk_by(|load| load.value) {
         account(&mut loads.map(|load| (load, 1.0)));
@@ -83,45 +90,43 @@ pub fn predict(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Tar
         let share = if let Role::ColumnSums { rows, .. } = role { 1.0 / *rows as f64 } else { 1.0 };
         account(&mut [(store, share)].into_iter());
     }
+    moved
+}
 
+/// Those with which each lane joins its totals for a row to those of the other lanes.
+fn combining_instructions(survey: &Survey, schedule: &Schedule) -> f64 {
+    let in_warp = SHUFFLE_INSTRUCTIONS * (schedule.lanes_in_warp() as f64).log2();
+    let across_warps = if schedule.lanes > schedule.lanes_in_warp() { ACROSS_WARPS_INSTRUCTIONS } else { 0.0 };
+    survey.accumulator_words() as f64 * (in_warp + across_warps)
+}
+
+fn gpu_cycles(survey: &Survey, schedule: &Schedule, moved: &Moved, sm: &Multiprocessor, target: &Target) -> f64 {
     let (work, lanes, blocks) = (&survey.work, schedule.lanes as f64, schedule.blocks());
     // Lanes past the end of a short row repeat the work of others, which matters if that has loops.
     let shortest = survey.extents().min().filter(|_| work.spread_trips > 0.0);
     let lanes = shortest.map_or(lanes, |extent| lanes.min((extent / schedule.width) as f64));
-    let combining = combining_work(survey, schedule);
     let rows_in_turn = (schedule.rows_per_thread() * schedule.rounds) as f64;
-    let instructions = rows_in_turn * (work.repeated + work.spread / lanes + combining) + 12.0;
-    let columns = (schedule.width * schedule.unroll) as f64;
-    let code = schedule.rows_per_thread() as f64 * (work.row_code + combining + columns * work.column_code);
-    let estimate = |seconds: f64| Estimate {
-        seconds: launch_seconds(target) + seconds,
-        bytes: memory_bytes,
-        code,
-        has_matmuls: false,
-    };
-    if !target.is_gpu() {
-        return estimate(cpu::seconds(survey, schedule, memory_bytes, target));
-    }
+    let each_row = work.repeated + work.spread / lanes + combining_instructions(survey, schedule);
+    let instructions = rows_in_turn * each_row + SETUP_INSTRUCTIONS;
 
     let busy = blocks.min(target.processors) as f64;
     let warps_on_each = (blocks.div_ceil(target.processors) * schedule.threads().div_ceil(WARP)) as f64;
-    let waves = (blocks * schedule.threads()).div_ceil(target.processors * RESIDENT_THREADS) as f64;
+    let waves = (blocks * schedule.threads()).div_ceil(target.processors * sm.usual_resident_threads) as f64;
     let column_trips = survey.extents().map(|extent| schedule.trips(extent)).max().filter(|&trips| trips > 1);
     let trips = column_trips.map_or(1, |trips| trips * survey.passes() as usize) as f64;
-    let serial_trips = (work.repeated_trips + work.spread_trips / lanes) / 4.0;
-    let waits = schedule.rounds as f64 * (trips + serial_trips + 0.4 * f64::from(survey.stages()));
-    let cycles = [
-        memory_cycles(memory_bytes, busy, target),
-        cache_bytes / (busy * CACHE_BYTES_PER_CYCLE),
-        warps_on_each * instructions / WARP_INSTRUCTIONS_PER_CYCLE,
-        instructions * CYCLES_PER_INSTRUCTION + waves * waits * MEMORY_LATENCY_CYCLES,
-    ];
-    estimate(overlapped(&cycles) / target.clock_hz)
+    let serial_trips = (work.repeated_trips + work.spread_trips / lanes) / SERIAL_UNROLL as f64;
+    let waits = schedule.rounds as f64 * (trips + serial_trips + STAGE_WAIT * f64::from(survey.stages()));
+    overlapped(&[
+        memory_cycles(moved.memory, busy, sm, target),
+        moved.cache / (busy * sm.cache_bytes_per_cycle),
+        warps_on_each * instructions / sm.warp_instructions_per_cycle,
+        instructions * sm.lone_warp_instruction_cycles + waves * waits * sm.memory_latency_cycles,
+    ])
 }
 
 /// To move `bytes` to or from main memory, with `busy` multiprocessors.
-pub fn memory_cycles(bytes: f64, busy: f64, target: &Target) -> f64 {
-    bytes / (target.bandwidth * BANDWIDTH_REACHED / target.clock_hz).min(busy * MEMORY_BYTES_PER_CYCLE)
+pub fn memory_cycles(bytes: f64, busy: f64, sm: &Multiprocessor, target: &Target) -> f64 {
+    bytes / (target.streaming_bandwidth() / target.clock_hz).min(busy * sm.memory_bytes_per_cycle)
 }
 
 /// The cycles of a kernel that has these lower bounds.

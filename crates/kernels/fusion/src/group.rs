@@ -6,6 +6,10 @@ use rustc_hash::FxHashSet;
 /// Reductions and rows of up to this many elements are unrolled within one thread.
 pub const UNROLLED: usize = 8;
 
+/// A longer reduction that one thread runs alone loads this many elements before it combines any, to overlap their
+/// latencies.
+pub const SERIAL_UNROLL: usize = 4;
+
 /// Neighbouring columns of a segmented reduction that share one loop, and so its loads of indices.
 pub const SEGMENT_COLUMNS: usize = 4;
 

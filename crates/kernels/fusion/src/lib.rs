@@ -21,9 +21,10 @@ mod schedule;
 mod survey;
 mod tiling;
 
-pub use cost::{Estimate, launch_seconds};
-pub use emit::{FusedKernel, IN_REGISTERS, REPLICATED, Sharing, emit, emit_slices, is_updated_in_place};
+pub use cost::Estimate;
+pub use emit::{
+    FusedKernel, IN_REGISTERS, REPLICATED, Sharing, emit, emit_slices, is_updated_in_place, slices_in_block,
+};
 pub use group::{Group, UNROLLED, in_place_targets, is_fusible, strip_reshapes, update_chain, updated_parameter};
 pub use plan::{MOST_BUFFERS, Plan, plan};
 pub use roots::{Seeds, roots};
-pub use schedule::cpu;

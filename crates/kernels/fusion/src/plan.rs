@@ -1,6 +1,6 @@
 //! The best way to run a group as one kernel.
 
-use ferrox_device_model::{Capability, Target};
+use ferrox_device_model::{Capability, Chooser, Processor, Target};
 use ferrox_ir::{NodeId, Op, Value};
 use itertools::Itertools;
 use num_integer::Integer;
@@ -8,11 +8,17 @@ use num_integer::Integer;
 use crate::cost::{Estimate, predict};
 use crate::group::{Group, UNROLLED, in_place_targets, reduced_extent, strip_reshapes};
 use crate::schedule::{MOST_SHARED_BYTES, Schedule, cpu};
-use crate::survey::{Domain, Matmuls, Role, Survey, column_sum_shape, domain};
+use crate::survey::{Domain, MOST_SHORT, Matmuls, Role, Survey, column_sum_shape, domain};
 use crate::tiling::MatmulTiling;
 
 /// Every GPU takes 4 KiB of kernel parameters.
 pub const MOST_BUFFERS: usize = 400;
+/// How many of a group's largest reductions suggest a number of rows.
+const MOST_REDUCTIONS: usize = 3;
+/// If no output has more elements, it is also worth trying rows that divide even the shortest.
+const SMALL_OUTPUT: usize = 1024;
+/// How often a random plan is drawn, before the best one stands in for it.
+const MOST_DRAWS: usize = 16;
 
 pub struct Plan {
     pub estimate: Estimate,
@@ -33,26 +39,43 @@ pub(crate) enum Layout {
     Tiles(Matmuls, MatmulTiling),
 }
 
-/// `None` if no one kernel can compute the group.
+/// The plan with the least predicted time. `None` if no one kernel can compute the group.
 pub fn plan(group: Group, target: &Target) -> Option<Plan> {
+    choose_plan(group, target, &Chooser::default())
+}
+
+/// The plan to emit for a whole fusion, which is that of [`plan`] unless the target asks for random schedules.
+///
+/// The fuser never sees those, so a seed changes how each fusion is computed, and not what is fused. For
+/// `spare_seconds`, see [`emit`](crate::emit).
+pub(crate) fn final_plan(fusion: Group, target: &Target, spare_seconds: f64) -> Option<Plan> {
+    let (mut best, chooser) = (plan(fusion, target)?, target.chooser(fusion.graph));
+    if chooser.is_random() {
+        let mut draws = (0..MOST_DRAWS).filter_map(|_| choose_plan(fusion, target, &chooser));
+        return Some(draws.find(|drawn| drawn.is_comparable_to(&best)).unwrap_or(best));
+    }
+    if spare_seconds > 0.0 {
+        let seconds = (best.estimate.seconds + spare_seconds).min(target.short_kernel_seconds);
+        best.generalise(fusion, seconds, target);
+    }
+    Some(best)
+}
+
+fn choose_plan(group: Group, target: &Target, chooser: &Chooser) -> Option<Plan> {
     let (nodes, inputs) = group.contents();
     if inputs.len() + group.outputs.len() > MOST_BUFFERS {
         return None;
     }
     let has_matmuls = nodes.iter().any(|&id| matches!(group.graph.node(id).op, Op::Dot(_)));
-    let plans = match has_matmuls {
-        true => Domain::candidates(group, &nodes)
-            .into_iter()
-            .find_map(|domain| plan_with_tiles(group, domain, target))
-            .into_iter()
-            .collect_vec(),
-        false => row_counts(group, &nodes, target)
-            .into_iter()
-            .filter_map(|rows| plan_with_rows(group, &nodes, rows, target))
-            .collect(),
+    let plans = if has_matmuls {
+        let domains = Domain::candidates(group, &nodes).into_iter();
+        Vec::from_iter(chooser.first(domains.filter_map(|domain| plan_with_tiles(group, domain, target, chooser))))
+    } else {
+        let counts = row_counts(group, &nodes, target).into_iter();
+        counts.filter_map(|rows| plan_with_rows(group, &nodes, rows, target, chooser)).collect()
     };
     let plans = plans.into_iter().filter_map(|mut plan| plan.updates_in_place(group).then_some(plan));
-    plans.min_by(|a, b| a.estimate.seconds.total_cmp(&b.estimate.seconds)).map(|plan| Plan { inputs, ..plan })
+    chooser.cheapest(plans, |plan| plan.estimate.seconds).map(|plan| Plan { inputs, ..plan })
 }
 
 /// The numbers of rows worth trying: those that stage the largest reductions, and those that suit the outputs.
@@ -65,7 +88,7 @@ fn row_counts(group: Group, nodes: &[NodeId], target: &Target) -> Vec<usize> {
         .sorted_by_key(|(work, result)| (std::cmp::Reverse(*work), result.count(), result.dims.clone()))
         .dedup();
     let mut counts = Vec::new();
-    for (_, result) in largest_first.take(3) {
+    for (_, result) in largest_first.take(MOST_REDUCTIONS) {
         counts.push(result.count());
         let last = result.dims.iter().rev().find(|&&size| size > 1);
         counts.extend(last.filter(|&&size| size <= UNROLLED).map(|size| result.count() / size));
@@ -74,12 +97,16 @@ fn row_counts(group: Group, nodes: &[NodeId], target: &Target) -> Vec<usize> {
         group.outputs.iter().map(|&output| graph.producer(output)).find_map(|node| column_sum_shape(graph, node));
     // A CPU reads whole rows fastest, even if it only sums them.
     counts.extend(
-        partial_sums.filter(|_| group.outputs.len() > 1 || !target.is_gpu()).map(|[blocks, rows, _]| blocks * rows),
+        partial_sums
+            .filter(|_| group.outputs.len() > 1 || target.threads_are_vector_lanes())
+            .map(|[blocks, rows, _]| blocks * rows),
     );
     let domains = || group.outputs.iter().map(|&output| domain(graph, output));
     let largest = domains().max().unwrap_or(1);
-    counts.push(domains().filter(|&count| count > 32 || count == largest).fold(0, |common, count| count.gcd(&common)));
-    if largest <= 1024 {
+    counts.push(
+        domains().filter(|&count| count > MOST_SHORT || count == largest).fold(0, |common, count| count.gcd(&common)),
+    );
+    if largest <= SMALL_OUTPUT {
         counts.push(domains().fold(0, |common, count| count.gcd(&common)));
     }
     // A thread for each short last axis resolves slices and concatenations along it at compile time.
@@ -90,10 +117,10 @@ fn row_counts(group: Group, nodes: &[NodeId], target: &Target) -> Vec<usize> {
     counts.into_iter().unique().collect()
 }
 
-fn plan_with_rows(group: Group, nodes: &[NodeId], rows: usize, target: &Target) -> Option<Plan> {
+fn plan_with_rows(group: Group, nodes: &[NodeId], rows: usize, target: &Target, chooser: &Chooser) -> Option<Plan> {
     let graph = group.graph;
     let survey = Survey::new(group, nodes, rows, &[], target)?;
-    let schedule = Schedule::choose(graph, &survey, target)?;
+    let schedule = Schedule::choose(graph, &survey, target, chooser)?;
     let scatters_alone =
         !survey.roles.contains(&Role::Scatter) || group.outputs.iter().map(|&v| graph.producer_id(v)).all_equal();
     if !scatters_alone || !can_launch(&survey, &schedule) {
@@ -102,7 +129,12 @@ fn plan_with_rows(group: Group, nodes: &[NodeId], rows: usize, target: &Target) 
 
     let recomputes = survey.passes() > 1 && survey.extents().any(|extent| schedule.trips(extent) > 1);
     let separate = if recomputes { Some(Survey::new(group, nodes, rows, &survey.staged, target)?) } else { None };
-    let keeps = separate.as_ref().is_some_and(|separate| cpu::keeps_rows(graph, &survey, separate, &schedule));
+    let keeps = match (&separate, &target.processor) {
+        (Some(separate), Processor::Core(core)) => {
+            cpu::keeps_rows(graph, [&survey, separate], &schedule, core, chooser)
+        }
+        _ => false,
+    };
     let executed = separate.as_ref().filter(|_| !keeps).unwrap_or(&survey);
     let estimate = predict(graph, executed, &schedule, target);
     let kept = if keeps { survey.repeated_rows.clone() } else { Vec::new() };
@@ -116,9 +148,9 @@ fn can_launch(survey: &Survey, schedule: &Schedule) -> bool {
     shared_bytes <= MOST_SHARED_BYTES && schedule.blocks() <= Capability::MOST_BLOCKS as usize
 }
 
-fn plan_with_tiles(group: Group, domain: Domain, target: &Target) -> Option<Plan> {
+fn plan_with_tiles(group: Group, domain: Domain, target: &Target, chooser: &Chooser) -> Option<Plan> {
     let (survey, matmuls) = Survey::of_matmuls(group, domain, target)?;
-    let (tiling, estimate) = MatmulTiling::choose(group.graph, &survey, &matmuls, target)?;
+    let (tiling, estimate) = MatmulTiling::choose(group.graph, &survey, &matmuls, target, chooser)?;
     Some(Plan { estimate, inputs: Vec::new(), survey, layout: Layout::Tiles(matmuls, tiling) })
 }
 
@@ -131,8 +163,22 @@ impl Plan {
         }
     }
 
+    /// Whether the plan is close enough to the `best` that a test can afford to assemble and to simulate it.
+    fn is_comparable_to(&self, best: &Self) -> bool {
+        const FACTOR: f64 = 8.0;
+        /// Code, and instructions of all threads together, that are always affordable.
+        const SHORT_CODE: f64 = 2000.0;
+        const LITTLE_WORK: f64 = 1e6;
+        let instructions = |Self { survey: Survey { rows, work, .. }, layout, .. }: &Self| match layout {
+            Layout::Rows { schedule, .. } => *rows as f64 * (schedule.lanes as f64 * work.repeated + work.spread),
+            Layout::Tiles(..) => 0.0,
+        };
+        self.estimate.code <= (2.0 * best.estimate.code).max(SHORT_CODE)
+            && instructions(self) <= (FACTOR * instructions(best)).max(LITTLE_WORK)
+    }
+
     /// Changes to a [general](Schedule::general) schedule, if one takes no more than `seconds`.
-    pub(crate) fn generalise(&mut self, group: Group, seconds: f64, target: &Target) {
+    fn generalise(&mut self, group: Group, seconds: f64, target: &Target) {
         if matches!(self.layout, Layout::Tiles(..)) {
             return;
         }

@@ -1,24 +1,22 @@
-//! How rows and columns are given to blocks and threads.
+//! How rows and columns are given to blocks and threads: what a [`Schedule`] says, and what follows from that.
+//!
+//! [`gpu`] and [`cpu`] choose one.
 
 pub mod cpu;
+mod gpu;
+mod random;
 
-use ferrox_device_model::{Capability, Target};
+use ferrox_device_model::{Capability, Chooser, Processor, Target};
 use ferrox_ir::{Graph, row_major_strides};
-use ferrox_kernel_ir::{VECTOR_BYTES, WARP};
+use ferrox_kernel_ir::WARP;
+use itertools::Itertools;
 use num_integer::Integer;
 
-use crate::cost::moved_bytes;
-use crate::survey::{Role, Survey, Traffic};
+use crate::survey::{Role, Survey};
 
-/// Less than the 48 KiB of every GPU, to leave room for aligning each array.
-pub const MOST_SHARED_BYTES: usize = 40 << 10;
+/// What every GPU gives a block, less room for aligning each array.
+pub const MOST_SHARED_BYTES: usize = Capability::MOST_STATIC_SHARED_BYTES - (8 << 10);
 const MOST_THREADS: usize = Capability::MOST_THREADS as usize;
-/// Resident threads on each multiprocessor at which memory latency is hidden.
-pub const BUSY_THREADS: usize = 1024;
-/// Instructions up to which code is unrolled. Assembly time, which the user waits for, grows with them.
-const CODE_BUDGET: f64 = 900.0;
-/// A row that stays in registers is read once, which is worth more code.
-const RESIDENT_CODE_BUDGET: f64 = 2600.0;
 
 /// A thread takes `height` runs of rows, `stride` apart, so that it reads whole vectors of a transposed array.
 #[derive(Clone, Copy, Debug)]
@@ -31,10 +29,19 @@ pub struct TransposeTile {
     pub patch: [usize; 2],
 }
 
+impl TransposeTile {
+    /// A warp is a patch of 8 by 4 tiles of `jam` by `height` rows, so that it fills sectors in both directions.
+    fn for_warp(stride: usize, extent: usize, [jam, height]: [usize; 2]) -> Self {
+        Self { stride, extent, height, patch: [(stride / jam).gcd(&8), (extent / height).gcd(&4)] }
+    }
+}
+
+/// For example, a softmax of 4,096 rows of 512 floats might have `lanes: 32, width: 4, unroll: 4, slots: 8`. A warp then
+/// holds a row in registers, each thread loads four vectors of four floats, and a block has eight rows.
 #[derive(Clone, Copy, Debug)]
 pub struct Schedule {
     pub rows: usize,
-    /// Neighbouring rows that a thread takes together; it divides `rows`.
+    /// Neighbouring rows that a thread takes together, as in unroll-and-jam; it divides `rows`.
     pub jam: usize,
     pub tile: Option<TransposeTile>,
     /// Threads to a row: a power of two, or a multiple of a warp.
@@ -69,46 +76,20 @@ impl Schedule {
             width: 1,
             unroll: 1,
             is_general: false,
-            in_lockstep: !target.is_gpu(),
+            in_lockstep: target.threads_are_vector_lanes(),
         }
     }
 
-    /// Schedules for a GPU whose code is the same for all sizes but for its constants, the most widely useful first.
-    pub fn general(survey: &Survey, target: &Target) -> impl Iterator<Item = Self> {
+    /// `None` if the survey's column sums cannot be scheduled.
+    pub fn choose(graph: &Graph, survey: &Survey, target: &Target, chooser: &Chooser) -> Option<Self> {
         let plain = Self::plain(survey.rows, target);
-        let blocks: &[[usize; 2]] = match survey.extents().next() {
-            _ if survey.roles.iter().any(|role| matches!(role, Role::Short | Role::ColumnSums { .. })) => &[],
-            None => &[[1, 4 * WARP]],
-            Some(_) => &[[4 * WARP, 1], [WARP, 4], [MOST_THREADS, 1]],
-        };
-        blocks.iter().map(move |&[lanes, slots]| Self { lanes, slots, is_general: true, ..plain })
-    }
-
-    pub fn choose(graph: &Graph, survey: &Survey, target: &Target) -> Option<Self> {
-        let plain = Self::plain(survey.rows, target);
-        let spread = || survey.loads.iter().chain(&survey.stores).filter(|traffic| traffic.frequency.spread);
-        let moved = |stride: fn(&Traffic) -> f64| {
-            spread().map(|t| moved_bytes(t, stride(t)) * t.frequency.per_row as f64).sum::<f64>()
-        };
-        let rows_fastest = survey.rows > 1 && moved(|t| t.row_stride) < 0.9 * moved(|t| t.column_stride);
-        let mut sums = survey
-            .roles
-            .iter()
-            .filter_map(|role| if let Role::ColumnSums { rows, .. } = role { Some(*rows) } else { None });
-
-        Some(match (survey.extents().max(), sums.next()) {
-            (_, rounds) if !target.is_gpu() => {
-                let schedule = plain.for_cpu(graph, survey, rounds);
-                sums.all(|other| Some(other) == rounds).then_some(schedule)?
-            }
-            (None, _) => plain.without_columns(graph, survey, target),
-            (Some(extent), None) if rows_fastest => plain.across_rows(survey, extent, target),
-            (Some(extent), None) => plain.along_rows(survey, extent, target),
-            (Some(extent), Some(rounds)) => {
-                let resident = plain.resident(survey, extent, target).filter(|schedule| schedule.lanes >= WARP)?;
-                sums.all(|other| other == rounds).then_some(Self { rounds, slots: 1, ..resident })?
-            }
-        })
+        let summed_rows = |role: &Role| if let Role::ColumnSums { rows, .. } = role { Some(*rows) } else { None };
+        let rounds = survey.roles.iter().filter_map(summed_rows).dedup().at_most_one().ok()?;
+        match &target.processor {
+            Processor::Core(core) => Some(plain.for_cpu(graph, survey, rounds, core, chooser)),
+            _ if chooser.is_random() => plain.random_for_gpu(graph, survey, rounds, target, chooser),
+            Processor::Multiprocessor(_) => plain.for_gpu(graph, survey, rounds, target),
+        }
     }
 
     pub fn threads(&self) -> usize {
@@ -162,141 +143,22 @@ impl Schedule {
     pub fn lanes_in_warp(&self) -> usize {
         self.lanes.min(if self.rows_fastest { (WARP / self.slots).max(1) } else { WARP })
     }
-
-    fn without_columns(mut self, graph: &Graph, survey: &Survey, target: &Target) -> Self {
-        let narrow = |role: &Role| if let Role::Narrow(count) = role { *count } else { 1 };
-        let per_row = survey.roles.iter().map(narrow).max().unwrap_or(1);
-        let affordable = (CODE_BUDGET / survey.work.row_code) as usize;
-        let plentiful = self.rows / (target.processors * BUSY_THREADS / 4);
-        if !has_serial_loops(survey) && !survey.roles.contains(&Role::Scatter) {
-            self.jam = power_of_two_in(self.rows, (vector_length(survey) / per_row).min(affordable).min(plentiful));
-            if let Some((stride, extent)) = transposed_axis(graph, survey).filter(|_| per_row == 1 && plentiful > 0) {
-                self.jam = power_of_two_in(stride, 4.min(affordable.isqrt()).min(plentiful));
-                let height = power_of_two_in(extent, 4.min(affordable / self.jam));
-                // A warp is a patch of 4 by 8 tiles, so that it fills sectors in both directions.
-                let patch = [(stride / self.jam).gcd(&8), (extent / height).gcd(&4)];
-                self.tile = Some(TransposeTile { stride, extent, height, patch });
-            }
-        }
-        // A block keeps its place on a multiprocessor until its slowest warp ends.
-        let most = if survey.work.has_uneven_loops { 2 * WARP } else { MOST_THREADS };
-        self.slots = block_threads(self.groups(), target).min(most);
-        self
-    }
-
-    /// Neighbouring threads take neighbouring columns.
-    fn along_rows(mut self, survey: &Survey, extent: usize, target: &Target) -> Self {
-        let resident = self.resident(survey, extent, target);
-        let passes = survey.passes();
-        if let Some(resident) = resident.filter(|resident| passes > 1 || resident.lanes <= 4 * WARP) {
-            return resident;
-        }
-        self.width = chunk_width(survey, CODE_BUDGET);
-        let wanted = 2 * target.processors * BUSY_THREADS;
-        if passes == 1 && !has_serial_loops(survey) {
-            // Rows that read the same columns share those loads.
-            let shared = survey.loads.iter().filter(|load| load.frequency.spread).all(|load| load.row_stride == 0.0);
-            let affordable = (CODE_BUDGET / (survey.work.column_code * self.width as f64)) as usize;
-            self.jam = power_of_two_in(
-                self.rows,
-                if shared { 4.min(affordable).min(self.rows * WARP * 4 / wanted) } else { 1 },
-            );
-        }
-        // With several passes, few rows at a time let the later ones read from the cache.
-        let lanes = if passes > 1 { MOST_THREADS } else { (wanted / self.groups()).next_power_of_two() };
-        self.lanes = lanes.clamp(WARP, MOST_THREADS).min((extent / self.width).next_power_of_two());
-        self.slots = (block_threads(self.groups() * self.lanes, target) / self.lanes).max(1);
-        self.unrolled(survey, extent, 4)
-    }
-
-    /// Each lane keeps its columns in registers from the first pass to the last.
-    fn resident(mut self, survey: &Survey, extent: usize, target: &Target) -> Option<Self> {
-        self.width = chunk_width(survey, RESIDENT_CODE_BUDGET);
-        let chunks = extent / self.width;
-        let affordable = (RESIDENT_CODE_BUDGET / (survey.work.column_code * self.width as f64)) as usize;
-        let plentiful = self.rows * chunks / (target.processors * BUSY_THREADS);
-        let wanted = (16 / self.width).clamp(1, 4).min(plentiful).min(affordable / 2).min(chunks / WARP).max(1);
-        let lanes = chunks.div_ceil(power_of_two_in(0, wanted));
-        self.lanes =
-            if lanes <= WARP { lanes.next_power_of_two() } else { lanes.next_multiple_of(WARP).min(MOST_THREADS) };
-        self.unroll = chunks.div_ceil(self.lanes);
-        self.slots = (block_threads(self.rows * self.lanes, target) / self.lanes).max(1);
-        (self.unroll <= affordable.max(1) && self.unroll * self.width <= 16).then_some(self)
-    }
-
-    /// Neighbouring threads take neighbouring rows, as when the columns of a matrix are summed.
-    fn across_rows(mut self, survey: &Survey, extent: usize, target: &Target) -> Self {
-        const THREADS: usize = 512;
-        let wanted = target.processors * BUSY_THREADS;
-        if !has_serial_loops(survey) {
-            let affordable = (CODE_BUDGET / (survey.work.column_code + survey.work.row_code)) as usize;
-            let affordable = affordable.min(MOST_SHARED_BYTES / (THREADS * survey.accumulator_bytes.max(1)));
-            let plentiful = self.rows * extent / (wanted / 2);
-            self.jam =
-                power_of_two_in(self.rows, vector_length(survey).min(affordable).min(plentiful).min(self.rows / 8));
-        }
-        // A warp's accesses to one column must fill a sector of memory.
-        let least_slots = (2 * vector_length(survey) / self.jam).min(self.groups().next_power_of_two());
-        self.rows_fastest = true;
-        self.lanes = power_of_two_in(0, (wanted / self.groups()).min(extent / 2).min(THREADS / least_slots));
-        let threads = block_threads(self.groups() * self.lanes, target).next_power_of_two();
-        self.slots = (threads / self.lanes).max(least_slots);
-        self.unrolled(survey, extent, 8)
-    }
-
-    fn unrolled(mut self, survey: &Survey, extent: usize, most: usize) -> Self {
-        // With several passes, each loop has only a part of the code.
-        let budget = if survey.passes() > 1 { CODE_BUDGET } else { CODE_BUDGET / 2.0 };
-        let affordable = (budget / (survey.work.column_code * (self.width * self.jam) as f64)) as usize;
-        let most = if has_serial_loops(survey) { 1 } else { most.min(affordable.max(1)) };
-        let chunks = (extent / self.width).div_ceil(self.lanes);
-        self.unroll = chunks.div_ceil(chunks.div_ceil(most));
-        self
-    }
 }
 
-/// Each element would get a loop of its own, so there is nothing to gain by taking several.
-fn has_serial_loops(survey: &Survey) -> bool {
-    survey.work.has_lone_loops
-}
-
-/// The greatest power of two that divides `size` and is at most `limit`, or else 1.
+/// The greatest power of two that divides `size` and is at most `limit`, or else 1. Every power divides 0.
 fn power_of_two_in(size: usize, limit: usize) -> usize {
     1 << size.trailing_zeros().min(limit.max(1).ilog2())
 }
 
-/// Elements in a full vector of the narrowest of the arrays that are streamed most.
-fn vector_length(survey: &Survey) -> usize {
-    let streamed = || survey.loads.iter().chain(&survey.stores).filter(|t| t.row_stride + t.column_stride > 0.0);
-    let most = streamed().map(|traffic| traffic.frequency.per_row).max();
-    let narrowest =
-        streamed().filter(|traffic| Some(traffic.frequency.per_row) == most).map(|traffic| traffic.element_bytes).min();
-    VECTOR_BYTES / narrowest.unwrap_or(4).max(2)
-}
-
-fn chunk_width(survey: &Survey, budget: f64) -> usize {
-    let affordable = if has_serial_loops(survey) { 1 } else { (budget / survey.work.column_code) as usize };
-    let common = survey.extents().fold(0, |common, extent| extent.gcd(&common));
-    // A launch of a few warps ends soonest with an element for each thread.
-    let plentiful = survey.rows * survey.extents().max().unwrap_or(1) / 256;
-    power_of_two_in(common, vector_length(survey).min(affordable).min(plentiful))
-}
-
-/// Whole warps, and small enough that a small launch still reaches many multiprocessors.
-fn block_threads(threads: usize, target: &Target) -> usize {
-    match threads {
-        ..=256 => threads.next_power_of_two().max(WARP),
-        _ => power_of_two_in(0, threads / (2 * target.processors)).clamp(2 * WARP, 256),
-    }
-}
-
 /// The stride and size of an axis of the first output along which a badly strided load is contiguous.
 fn transposed_axis(graph: &Graph, survey: &Survey) -> Option<(usize, usize)> {
+    /// From this stride on, each f32 that is loaded lies in a sector of its own.
+    const BAD_STRIDE: f64 = 8.0;
     let dims = &graph.ty(survey.stores.iter().find(|store| graph.ty(store.value).count() == survey.rows)?.value).dims;
     let axes = || {
         row_major_strides(dims).into_iter().zip(dims.iter().copied()).filter(|&(stride, size)| stride > 1 && size > 1)
     };
-    survey.loads.iter().filter(|load| load.row_stride >= 8.0).find_map(|load| {
+    survey.loads.iter().filter(|load| load.row_stride >= BAD_STRIDE).find_map(|load| {
         let origin = survey.probe(load.index, 0, 0);
         axes().find(|&(stride, _)| survey.probe(load.index, stride as i64, 0) == origin + 1)
     })

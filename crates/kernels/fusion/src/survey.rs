@@ -8,11 +8,12 @@ mod walk;
 
 use ferrox_device_model::Target;
 use ferrox_ir::{NodeId, Value};
+use num_integer::Integer;
 use rustc_hash::FxHashMap;
 
 pub use self::matmuls::{Domain, ElementWork, KLoop, Matmuls, Matrix};
 use self::roles::role;
-pub use self::roles::{Role, column_sum_shape, domain};
+pub use self::roles::{MOST_SHORT, Role, column_sum_shape, domain};
 use crate::access::Start;
 use crate::group::Group;
 use crate::index::{Frequency, Index, Indices};
@@ -39,6 +40,16 @@ pub struct Traffic {
     pub column_stride: f64,
 }
 
+impl Traffic {
+    /// The bytes that one access draws from the cache when neighbouring threads are `stride` elements apart.
+    pub fn moved_bytes(&self, stride: f64, target: &Target) -> f64 {
+        /// Threads that all read one element still draw it once for every few of them.
+        const MOST_SHARERS: f64 = 8.0;
+        let bytes = self.element_bytes as f64;
+        (bytes * stride).clamp(bytes / MOST_SHARERS, target.sector_bytes as f64)
+    }
+}
+
 /// Instructions for one row.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Work {
@@ -52,7 +63,8 @@ pub struct Work {
     /// The iterations of loops that one thread runs alone, split in the same way.
     pub repeated_trips: f64,
     pub spread_trips: f64,
-    /// Whether some such loop serves one element only, and could not serve its neighbours too.
+    /// Whether some such loop serves one element only, and could not serve its neighbours too. A thread then gains
+    /// nothing by taking several elements.
     pub has_lone_loops: bool,
     /// Whether some rows may take many times as long as others.
     pub has_uneven_loops: bool,
@@ -126,6 +138,16 @@ impl Survey {
             _ => None,
         };
         self.staged.iter().map(|staged| staged.extent).chain(self.roles.iter().filter_map(of_role))
+    }
+
+    /// The greatest number that divides every extent.
+    pub fn common_extent(&self) -> usize {
+        self.extents().fold(0, |common, extent| extent.gcd(&common))
+    }
+
+    /// The 32-bit registers that the staged reductions of one row fill.
+    pub fn accumulator_words(&self) -> usize {
+        self.accumulator_bytes / 4
     }
 
     pub fn stages(&self) -> u32 {

@@ -10,19 +10,25 @@
 
 mod time;
 
-use ferrox_device_model::Target;
+use ferrox_device_model::{Chooser, Processor, Target};
 use ferrox_ir::Graph;
 use ferrox_kernel_ir::{VECTOR_BYTES, WARP};
 use itertools::{Itertools, iproduct};
 use num_integer::Integer;
 
-use crate::cost::{Estimate, SECTOR_BYTES};
+use self::time::Model;
+use crate::cost::Estimate;
 use crate::survey::{KLoop, Matmuls, Survey, Traffic};
 
 /// The threads of a warp lie in this many quads. The four threads of a quad have the same lines, and divide K.
 pub const QUADS: usize = 8;
 pub const QUAD: usize = WARP / QUADS;
+/// In a block.
 const MOST_WARPS: usize = 16;
+/// Accumulators are f32.
+const ACCUMULATOR_BYTES: usize = 4;
+/// Those that one vector access holds.
+const VECTOR_ACCUMULATORS: usize = VECTOR_BYTES / ACCUMULATOR_BYTES;
 /// Instructions up to which the loop along K is unrolled.
 const CODE_BUDGET: f64 = 700.0;
 
@@ -53,39 +59,56 @@ impl Matmuls {
     fn matrices(&self) -> usize {
         self.k_loops.iter().map(|k_loop| k_loop.matrices.len()).sum()
     }
+
+    /// About how many bytes the kernel moves to and from main memory.
+    fn memory_bytes(&self, graph: &Graph, survey: &Survey) -> f64 {
+        let values = survey.loads.iter().into_grouping_map_by(|load| load.value);
+        let touched = values.fold(0.0, |bytes, _, load| bytes + self.distinct(load) * load.element_bytes as f64);
+        let read = touched.into_iter().sorted_by_key(|&(value, _)| value);
+        let written = survey.stores.iter().map(|store| (self.domain.count() * store.element_bytes, store.value));
+        read.map(|(value, bytes)| bytes.min(graph.ty(value).bytes() as f64)).sum::<f64>()
+            + written.map(|(bytes, value)| bytes.min(graph.ty(value).bytes()) as f64).sum::<f64>()
+    }
+
+    /// About how many different elements a load reads in the whole kernel.
+    fn distinct(&self, load: &Traffic) -> f64 {
+        let lines = if load.row_stride > 0.0 { self.domain.lines[0].max(self.domain.lines[1]) } else { 1 };
+        (self.domain.batches * lines) as f64 * load.frequency.per_row as f64
+    }
 }
 
 impl MatmulTiling {
-    pub fn choose(graph: &Graph, survey: &Survey, matmuls: &Matmuls, target: &Target) -> Option<(Self, Estimate)> {
-        let values = survey.loads.iter().into_grouping_map_by(|load| load.value);
-        let touched = values.fold(0.0, |bytes, _, load| bytes + matmuls.distinct(load) * load.element_bytes as f64);
-        let read = touched.into_iter().sorted_by_key(|&(value, _)| value);
-        let written = survey.stores.iter().map(|store| (matmuls.domain.count() * store.element_bytes, store.value));
-        let bytes = read.map(|(value, bytes)| bytes.min(graph.ty(value).bytes() as f64)).sum::<f64>()
-            + written.map(|(bytes, value)| bytes.min(graph.ty(value).bytes()) as f64).sum::<f64>();
-
+    /// Predicts the time of every tiling that fits, and chooses among them.
+    pub fn choose(
+        graph: &Graph,
+        survey: &Survey,
+        matmuls: &Matmuls,
+        target: &Target,
+        chooser: &Chooser,
+    ) -> Option<(Self, Estimate)> {
+        let Processor::Multiprocessor(sm) = &target.processor else { return None };
+        let model = Model { matmuls, bytes: matmuls.memory_bytes(graph, survey), sm, target };
         let inner_sides = matmuls.k_loops.iter().filter_map(|k_loop| Some(k_loop.inner.as_ref()?.0)).collect_vec();
         let most_steps = matmuls.k_loops.iter().map(|k_loop| matmuls.steps(k_loop.k)).max()?;
-        let mut best: Option<(Self, Estimate)> = None;
+        let mut candidates = Vec::new();
         for (tall_side, tall, short) in iproduct!(0..2, [2, 4, 8], [1, 2, 4, 8]) {
             let per_thread = if tall_side == 0 { [tall, short] } else { [short, tall] };
             let plain = Self { tall_side, per_thread, warps: [1, 1], k_splits: 1, unroll: 1 };
             if inner_sides.iter().any(|&side| side != tall_side) || plain.is_wasteful(matmuls) {
                 continue;
             }
-            let steps = matmuls.k_loops.iter().map(|k_loop| plain.step(matmuls, k_loop)).collect_vec();
+            let steps = matmuls.k_loops.iter().map(|k_loop| model.step(&plain, k_loop)).collect_vec();
             let wholes =
                 iproduct!([1, 2, 4], [1, 2, 4]).map(|(rows, columns)| Self { warps: [rows, columns], ..plain });
-            for whole in wholes.filter(|whole| !whole.is_wasteful(matmuls) && !whole.splits_sectors(matmuls)) {
-                for k_splits in 1..=most_steps.min(MOST_WARPS * WARP / whole.threads()) {
-                    let offer = Self { k_splits, ..whole }
-                        .unrolled(matmuls, &steps)
-                        .and_then(|tiling| Some((tiling, tiling.predict(matmuls, &steps, bytes, target)?)));
-                    best = best.into_iter().chain(offer).min_by(|a, b| a.1.seconds.total_cmp(&b.1.seconds));
-                }
+            for whole in wholes.filter(|whole| !whole.is_wasteful(matmuls) && !whole.splits_sectors(matmuls, target)) {
+                candidates.extend((1..=most_steps.min(MOST_WARPS * WARP / whole.threads())).filter_map(|k_splits| {
+                    let mut tiling = Self { k_splits, ..whole };
+                    tiling.unroll = chooser.first((1..=model.most_unroll(&tiling, &steps)).rev())?;
+                    Some((tiling, model.predict(&tiling, &steps)?))
+                }));
             }
         }
-        best
+        chooser.cheapest(candidates, |(_, estimate)| estimate.seconds)
     }
 
     pub fn threads(&self) -> usize {
@@ -124,7 +147,7 @@ impl MatmulTiling {
     /// The neighbouring elements of each output that a thread computes together.
     pub fn output_width(&self, matmuls: &Matmuls) -> usize {
         let affordable = (CODE_BUDGET / matmuls.epilogue.instructions) as usize;
-        let most = (self.kept_count(matmuls) / self.threads()).min(affordable).clamp(1, 4);
+        let most = (self.kept_count(matmuls) / self.threads()).min(affordable).clamp(1, VECTOR_ACCUMULATORS);
         matmuls.domain.lines[Self::minor_side(matmuls)].gcd(&(1 << most.ilog2()))
     }
 
@@ -140,7 +163,7 @@ impl MatmulTiling {
 
     /// The distance between the lines of a tile in shared memory, which keeps neighbouring quads in different banks.
     pub fn pitch(&self, matmuls: &Matmuls) -> usize {
-        self.tile()[Self::minor_side(matmuls)] + 4
+        self.tile()[Self::minor_side(matmuls)] + VECTOR_ACCUMULATORS
     }
 
     /// The accumulators of one matrix that all splits of K leave in shared memory.
@@ -173,11 +196,13 @@ impl MatmulTiling {
     }
 
     /// Whether a block would use only part of the sectors that it reads of some operand.
-    fn splits_sectors(&self, matmuls: &Matmuls) -> bool {
+    fn splits_sectors(&self, matmuls: &Matmuls, target: &Target) -> bool {
         iproduct!(&matmuls.k_loops, 0..2).any(|(k_loop, side)| {
             let lines = self.tile()[side];
             let splits = |load: &Traffic| {
-                load.row_stride == 1.0 && load.column_stride > 1.0 && lines * load.element_bytes.max(2) < SECTOR_BYTES
+                load.row_stride == 1.0
+                    && load.column_stride > 1.0
+                    && lines * load.element_bytes.max(2) < target.sector_bytes
             };
             lines < matmuls.domain.lines[side] && k_loop.operands[side].loads.iter().any(splits)
         })

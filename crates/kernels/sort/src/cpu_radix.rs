@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use ferrox_device_model::{Chooser, SortCycles};
 use ferrox_kernel_ir::{Access, Binary, Builder, Comparison, Kernel, Reg, Sequence, Slot, Step, Storage, Type};
 
 use crate::cpu_items::{Arrays, Digit, Place, WORD_BITS, Word, rank};
@@ -21,16 +22,12 @@ const LEAST_PIECE: usize = 1 << 16;
 /// Each block has scratch memory of its own, and each piece reads the counts of all.
 const MOST_BLOCKS: usize = 32;
 const MOST_PIECES: usize = 16;
+/// Only fewer rows than this are cut into pieces.
 const FEW_ROWS: usize = 8;
+/// Ranking takes quadratic time, so it is not even a candidate for longer rows.
+const LONGEST_RANKED: usize = 1024;
 /// Each word lengthens the kernel.
 const MOST_WORDS: usize = 8;
-
-/// Cycles for an element in a pass, for a value of the digit in a pass, for a pair in [`rank`], and for an element in
-/// one level of merging.
-const ELEMENT_CYCLES: usize = 8;
-const VALUE_CYCLES: usize = 4;
-const PAIR_CYCLES: usize = 2;
-const MERGE_CYCLES: usize = 40;
 
 struct Plan<'a> {
     problem: &'a Problem<'a>,
@@ -40,23 +37,38 @@ struct Plan<'a> {
     by_rank: bool,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Method {
+    Digits,
+    Rank,
+    Merging,
+}
+
 /// `None` if merging is quicker.
-pub(crate) fn sequence(problem: &Problem, keys: &[Key]) -> Option<Sequence> {
+pub(crate) fn sequence(problem: &Problem, keys: &[Key], cycles: SortCycles, chooser: &Chooser) -> Option<Sequence> {
     let (words, length) = (Word::all(keys), problem.length);
     if words.len() > MOST_WORDS || length > i32::MAX as usize {
         return None;
     }
-    let cycles = |bits: u32| {
+    let by_digits = |bits: u32| {
         let passes: u32 = words.iter().map(|word| word.bits.div_ceil(bits)).sum();
-        passes as usize * (ELEMENT_CYCLES * length + (VALUE_CYCLES << bits))
+        passes as usize * (cycles.radix_element * length + (cycles.radix_bucket << bits))
     };
-    let digit_bits = (1..=MOST_DIGIT_BITS).min_by_key(|&bits| cycles(bits))?;
-    let by_rank = words.len() == 1 && PAIR_CYCLES * length * length < cycles(digit_bits);
-    if !by_rank && MERGE_CYCLES * length * (length.next_power_of_two().ilog2() as usize) < cycles(digit_bits) {
+    let digit_bits = chooser.cheapest(1..=MOST_DIGIT_BITS, |&bits| by_digits(bits) as f64)?;
+    let can_rank = words.len() == 1 && length <= LONGEST_RANKED;
+    let levels = length.next_power_of_two().ilog2() as usize;
+    let fastest = match by_digits(digit_bits) {
+        digits if can_rank && cycles.ranked_pair * length * length < digits => Method::Rank,
+        digits if cycles.merged_element * length * levels < digits => Method::Merging,
+        _ => Method::Digits,
+    };
+    let others = [Method::Digits, Method::Merging].into_iter().chain(can_rank.then_some(Method::Rank));
+    let method = chooser.usually(fastest, others);
+    if method == Method::Merging {
         return None;
     }
-    let plan = Plan { problem, words, digit_bits, by_rank };
-    Some(match (length / LEAST_PIECE).min(MOST_PIECES) {
+    let plan = Plan { problem, words, digit_bits, by_rank: method == Method::Rank };
+    Some(match chooser.usually((length / LEAST_PIECE).min(MOST_PIECES), [1, 2, 5]) {
         pieces @ 2.. if problem.rows < FEW_ROWS => plan.in_pieces(pieces),
         _ => plan.in_rows(),
     })

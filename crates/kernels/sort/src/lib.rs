@@ -9,6 +9,7 @@
 mod cpu_items;
 mod cpu_radix;
 mod key;
+mod launch;
 mod merge;
 mod merge_pass;
 mod prefix_sum;
@@ -16,66 +17,42 @@ mod problem;
 mod radix;
 mod sequential;
 mod tile;
+mod tiling;
 mod workspace;
 
-use std::sync::Arc;
-
-use ferrox_device_model::Target;
+use ferrox_device_model::{Processor, Target};
 use ferrox_ir::{Graph, TensorType};
-use ferrox_kernel_ir::{Kernel, Sequence, Slot, Step};
+use ferrox_kernel_ir::Sequence;
 
 use key::Key;
+use launch::chain;
 use problem::Problem;
 use radix::Radix;
-use tile::SortTiling;
+use tiling::SortTiling;
 
 /// Sorts `operands`, which are real and not empty, along `axis`. The comparator takes two elements of each in turn.
 pub fn sort(operands: &[TensorType], axis: usize, comparator: &Graph, target: &Target) -> Sequence {
     let problem = Problem::new(operands, axis, comparator, target);
-    if !target.is_gpu()
-        && let Some(sequence) = Key::in_turn(comparator).and_then(|keys| cpu_radix::sequence(&problem, &keys))
-    {
-        return sequence;
-    }
-    let launches = match SortTiling::choose(&problem).filter(|_| target.is_gpu()) {
-        Some(tiling) => {
-            let radix = Key::of(comparator).and_then(|key| Radix::new(&problem, key));
-            if let Some(radix) = radix.filter(|radix| radix.beats_merging(tiling.tiles_per_row(&problem))) {
-                return radix.sequence(operands);
-            }
-            [tile::launch(&problem, tiling)].into_iter().chain(merge_pass::launches(&problem, tiling)).collect()
+    let chooser = target.chooser((operands, axis, comparator));
+    let sequence = match &target.processor {
+        Processor::Core(core) => {
+            Key::in_turn(comparator).and_then(|keys| cpu_radix::sequence(&problem, &keys, core.sort_cycles, &chooser))
         }
-        None => sequential::launches(&problem),
+        Processor::Multiprocessor(sm) => SortTiling::choose(&problem, &chooser).map(|tiling| {
+            let runs = tiling.tiles_per_row(&problem);
+            let radix = Key::of(comparator).and_then(|key| Radix::new(&problem, key)).filter(|_| runs > 1);
+            let seconds = |radix: &Option<Radix>| match radix {
+                Some(radix) => radix.seconds(&sm.sort_times),
+                None => merge_pass::seconds(&problem, runs, &sm.sort_times),
+            };
+            match chooser.cheapest([None].into_iter().chain(radix.map(Some)), seconds).flatten() {
+                Some(radix) => radix.sequence(operands),
+                None => {
+                    let merges = merge_pass::launches(&problem, tiling);
+                    chain(operands, [tile::launch(&problem, tiling)].into_iter().chain(merges).collect())
+                }
+            }
+        }),
     };
-    chain(operands, launches)
-}
-
-/// A launch whose buffers are a source for each operand, and then a destination for each.
-struct Launch {
-    kernel: Arc<Kernel>,
-    blocks: usize,
-    scalars: Vec<i64>,
-}
-
-/// Where the arrays are after `done` of `count` passes: by turns in scratch memory and the outputs, ending in those.
-fn slots(operands: &[TensorType], done: usize, count: usize) -> impl Iterator<Item = Slot> + Clone + use<> {
-    let slot = match done {
-        0 => Slot::Input,
-        _ if (count - done).is_multiple_of(2) => Slot::Output,
-        _ => Slot::Scratch,
-    };
-    (0..operands.len()).map(slot)
-}
-
-fn chain(operands: &[TensorType], launches: Vec<Launch>) -> Sequence {
-    let count = launches.len();
-    let slots_after = |done| slots(operands, done, count);
-    let steps = launches.into_iter().enumerate().map(|(done, Launch { kernel, blocks, scalars })| Step {
-        kernel,
-        blocks: blocks.try_into().unwrap_or(u32::MAX),
-        buffers: slots_after(done).chain(slots_after(done + 1)).collect(),
-        scalars,
-    });
-    let scratch_bytes = if count > 1 { operands.iter().map(TensorType::bytes).collect() } else { Vec::new() };
-    Sequence { steps: steps.collect(), scratch_bytes }
+    sequence.unwrap_or_else(|| chain(operands, sequential::launches(&problem)))
 }

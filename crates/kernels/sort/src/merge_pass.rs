@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use ferrox_device_model::SortTimes;
 use ferrox_kernel_ir::{Binary, Builder, Comparison, Kernel, Reg, Regs, Storage, Type, WARP};
 
-use crate::Launch;
+use crate::launch::Launch;
 use crate::merge::{Merge, Run, set_all};
 use crate::problem::{Problem, divide, load, load_each, store};
-use crate::tile::SortTiling;
+use crate::tiling::SortTiling;
 use crate::workspace::{Transfer, Workspace, any_in_warp, write_out};
 
 pub(crate) fn launches(problem: &Problem, tiling: SortTiling) -> Vec<Launch> {
@@ -19,6 +20,12 @@ pub(crate) fn launches(problem: &Problem, tiling: SortTiling) -> Vec<Launch> {
     let launch =
         |level: u32| Launch { kernel: kernel.clone(), blocks: problem.rows * tiles, scalars: vec![level.into()] };
     (1..=tiles.next_power_of_two().ilog2()).map(launch).collect()
+}
+
+/// The predicted time to sort `runs` tiles in each row, and then to merge them.
+pub(crate) fn seconds(problem: &Problem, runs: usize, times: &SortTimes) -> f64 {
+    let (count, levels) = (problem.rows * problem.length, runs.next_power_of_two().ilog2());
+    times.tile_sort.seconds(count) + f64::from(levels) * times.merge.seconds(count)
 }
 
 /// Its scalar is the level: each merge makes a run of `2^level` tiles.

@@ -17,7 +17,7 @@ pub struct Problem<'a> {
     /// The operands that the comparator reads. Their values are always held as they are stored.
     pub keys: Vec<usize>,
     comparator: &'a Graph,
-    is_gpu: bool,
+    has_special_functions: bool,
 }
 
 /// A kernel's buffers.
@@ -40,7 +40,7 @@ impl<'a> Problem<'a> {
             elements: operands.iter().map(|operand| operand.element).collect(),
             keys: (0..operands.len()).filter(is_read).collect(),
             comparator,
-            is_gpu: target.is_gpu(),
+            has_special_functions: target.has_special_functions(),
         }
     }
 
@@ -49,7 +49,7 @@ impl<'a> Problem<'a> {
     }
 
     pub fn begin_kernel(&self, name: &str, threads: usize) -> (Builder, Buffers) {
-        let mut b = Builder::new(name, threads as u32, self.is_gpu);
+        let mut b = Builder::new(name, threads as u32, self.has_special_functions);
         let [sources, destinations] = [Access::Read, Access::ReadWrite]
             .map(|access| self.elements.iter().map(|&element| b.buffer(storage(element), access)).collect::<Vec<_>>());
         let keys = self.keys.iter().map(|&key| sources[key]).collect();

@@ -5,17 +5,22 @@
 
 use std::sync::Arc;
 
+use ferrox_device_model::{Capability, SortTimes};
 use ferrox_elementwise::{apply, constant, from_storage, storage};
 use ferrox_ir::TensorType;
 use ferrox_kernel_ir::{Access, Address, Array, Binary, Builder, Comparison, Kernel, Reg, Sequence, Slot, Step, WARP};
 use ferrox_kernel_ir::{Storage, Type, Unary};
 
 use crate::key::Key;
+use crate::launch::slots;
 use crate::prefix_sum::prefix_sum;
 use crate::problem::{Problem, divide, load, store};
-use crate::slots;
 
+/// A block has a thread for each value of a digit, but no fewer than `LEAST_THREADS`.
 const MOST_DIGIT_BITS: u32 = 9;
+const LEAST_THREADS: usize = 256;
+/// The elements of a tile if some have 64 bits, and so take twice the shared memory.
+const WIDE_TILE: usize = 2048;
 /// Elements for each thread. Twice as many would sort a fifth faster, and take twice as long to assemble.
 const ITEMS: usize = 8;
 /// Up to this many tiles in a row, each block sums their counts itself, which saves a launch in every pass.
@@ -48,9 +53,9 @@ impl<'a> Radix<'a> {
     pub fn new(problem: &'a Problem<'a>, key: Key) -> Option<Self> {
         let passes = key.bits.div_ceil(MOST_DIGIT_BITS);
         let digit_bits = key.bits.div_ceil(passes);
-        let threads = 1 << digit_bits.max(8);
+        let threads = 1 << digit_bits.max(LEAST_THREADS.ilog2());
         let is_wide = problem.elements.iter().any(|element| element.bytes() > 4);
-        let length = if is_wide { 2048 } else { ITEMS * threads };
+        let length = if is_wide { WIDE_TILE } else { ITEMS * threads };
         (problem.stride == 1 && problem.index == Type::I32).then(|| Self {
             problem,
             key,
@@ -63,13 +68,10 @@ impl<'a> Radix<'a> {
         })
     }
 
-    /// Whether it is quicker than sorting and merging `runs` tiles in each row, by times measured on an H200.
-    pub fn beats_merging(&self, runs: usize) -> bool {
-        let [count, padded] = [self.problem.length, self.tiles * self.length()].map(|n| (n * self.problem.rows) as f64);
-        let levels = f64::from(runs.next_power_of_two().ilog2());
-        let merging = 15e-6 + 30e-12 * count + levels * (5e-6 + 11e-12 * count);
-        let launches = if self.tiles > FEW_TILES { 8e-6 } else { 6e-6 };
-        runs > 1 && self.passes as f64 * (launches + 13e-12 * padded) < merging
+    /// The predicted time.
+    pub fn seconds(&self, times: &SortTimes) -> f64 {
+        let pass = if self.tiles > FEW_TILES { times.long_radix_pass } else { times.radix_pass };
+        self.passes as f64 * pass.seconds(self.problem.rows * self.tiles * self.length())
     }
 
     pub fn sequence(&self, operands: &[TensorType]) -> Sequence {
@@ -184,7 +186,7 @@ impl<'a> Radix<'a> {
     /// A block replaces each count of one digit by the sum of those before it.
     fn sum_kernel(&self) -> Kernel {
         let length = self.tiles + 1;
-        let threads = length.div_ceil(4).next_power_of_two().clamp(WARP, 1024);
+        let threads = length.div_ceil(4).next_power_of_two().clamp(WARP, Capability::MOST_THREADS as usize);
         let mut builder = Builder::new("sort_sum", threads as u32, true);
         let b = &mut builder;
         let counts = b.buffer(Storage::I32, Access::ReadWrite);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ferrox_kernel_ir::{Binary, Builder, Kernel, Reg};
 
-use crate::Launch;
+use crate::launch::Launch;
 use crate::merge::{Merge, Run};
 use crate::problem::{Problem, load_each, store_each};
 

@@ -4,70 +4,11 @@ use std::sync::Arc;
 
 use ferrox_kernel_ir::{Binary, Builder, Comparison, Reg, Type, Unary};
 
-use crate::Launch;
+use crate::launch::Launch;
 use crate::merge::{Merge, Run};
 use crate::problem::{Problem, divide, load, store};
+use crate::tiling::SortTiling;
 use crate::workspace::{Transfer, Workspace, write_out};
-
-/// How rows are dealt to threads.
-#[derive(Clone, Copy)]
-pub struct SortTiling {
-    /// In a block; a power of two, and at least two warps.
-    pub threads: usize,
-    /// The threads that share a tile; a power of two. Where a row has several tiles, a whole block.
-    pub group: usize,
-    /// For each thread. It is odd, which spreads the threads' shares over the banks of shared memory.
-    pub items: usize,
-}
-
-impl SortTiling {
-    /// Each thread begins with an insertion sort, which suits about this many items.
-    const USUAL_ITEMS: usize = 9;
-    /// It gets up to this many if that saves a launch.
-    const MOST_ITEMS: usize = 13;
-
-    /// None if too few keys fit in shared memory.
-    pub fn choose(problem: &Problem) -> Option<Self> {
-        let capacity = Workspace::capacity(problem);
-        let threads = [256, 128, 64].into_iter().find(|threads| 3 * threads <= capacity)?;
-        let most_items = ((capacity / threads - 1) | 1).min(Self::MOST_ITEMS);
-        let groups = |items: usize| problem.length.div_ceil(items).next_power_of_two();
-        let usual_group = groups(most_items.min(Self::USUAL_ITEMS));
-        // All that would be needed to sort a row as one tile.
-        let row_threads = if usual_group <= threads { usual_group } else { groups(most_items) };
-        let group = row_threads.min(threads);
-        Some(Self { threads: group.max(threads.min(128)), group, items: problem.length.div_ceil(row_threads) | 1 })
-    }
-
-    pub fn tile_length(self) -> usize {
-        self.group * self.items
-    }
-
-    pub fn tiles_per_row(self, problem: &Problem) -> usize {
-        problem.length.div_ceil(self.tile_length())
-    }
-
-    pub fn slots(self) -> usize {
-        self.threads * self.items
-    }
-
-    fn tiles_per_block(self) -> usize {
-        self.threads / self.group
-    }
-
-    /// The numbers below [`SortTiling::slots`] that fall to this thread when neighbours take neighbours.
-    pub fn striped(self, b: &mut Builder) -> Vec<Reg> {
-        let thread = b.thread();
-        (0..self.items).map(|item| b.binary_with(Binary::Add, thread, (item * self.threads) as i64)).collect()
-    }
-
-    /// The neighbouring slots below `limit` whose order this thread writes.
-    pub fn share(self, b: &mut Builder, limit: Reg) -> Run {
-        let (thread, items) = (b.thread(), b.int(Type::I32, self.items as i64));
-        let start = b.mul(thread, items);
-        Run::within(b, start, items, limit)
-    }
-}
 
 /// One of a block's tiles. Those beyond the last tile of all repeat it, and are not written out.
 struct MergeTile {

@@ -1,14 +1,11 @@
 //! A block's shared memory. Keys stay in the slots they were loaded to, and only an order of the slots is sorted.
 
 use ferrox_elementwise::storage;
-use ferrox_kernel_ir::{Array, Binary, Builder, Comparison, Reg, Regs, Storage, Type, VECTOR_BYTES, WARP};
+use ferrox_kernel_ir::{Array, Binary, Builder, Comparison, Reg, Regs, Storage, Type, WARP};
 
 use crate::merge::{Merge, Run};
 use crate::problem::{Buffers, Problem, divide, load, load_each, store, store_each};
-use crate::tile::SortTiling;
-
-/// What a kernel may have, less what the small arrays need.
-const SHARED_BYTES: usize = 46 << 10;
+use crate::tiling::SortTiling;
 
 pub struct Workspace {
     keys: Vec<Array>,
@@ -29,12 +26,6 @@ pub struct Transfer {
 }
 
 impl Workspace {
-    /// How many slots fit.
-    pub fn capacity(problem: &Problem) -> usize {
-        let alignment = VECTOR_BYTES * problem.key_elements().len();
-        SHARED_BYTES.saturating_sub(alignment) / (problem.key_elements().map(|key| key.bytes()).sum::<usize>() + 4)
-    }
-
     pub fn new(b: &mut Builder, problem: &Problem, threads: usize, slots: usize) -> Self {
         Self {
             keys: problem.key_elements().map(|key| b.shared(storage(key), slots as u32)).collect(),

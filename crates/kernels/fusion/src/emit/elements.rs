@@ -9,7 +9,7 @@ use smallvec::{SmallVec, smallvec};
 use super::Emitter;
 use super::memory::Place;
 use crate::access::Choice;
-use crate::group::{SEGMENT_COLUMNS, UNROLLED, reduced_extent, strip_reshapes};
+use crate::group::{SEGMENT_COLUMNS, SERIAL_UNROLL, UNROLLED, reduced_extent, strip_reshapes};
 use crate::index::Index;
 
 /// Up to this many alternatives are all computed and one is selected, which keeps loads wide and in flight together.
@@ -119,13 +119,13 @@ impl Emitter<'_> {
             emitter.accumulate(node, body, total, source)
         };
         let (total, done) = if extent > UNROLLED {
-            const UNROLL: usize = 4;
-            let (start, end, initial) = (self.integer(0), self.integer(extent / UNROLL), self.initial_values(node));
-            let total = self.carrying_loop(start, end, extent / UNROLL, initial, |emitter, total, trip| {
-                let first = emitter.indices.join(trip, UNROLL, Index::constant(0));
-                (0..UNROLL as i64).fold(total, |total, offset| accumulate(emitter, total, first.plus(offset)))
+            let (start, end, initial) =
+                (self.integer(0), self.integer(extent / SERIAL_UNROLL), self.initial_values(node));
+            let total = self.carrying_loop(start, end, extent / SERIAL_UNROLL, initial, |emitter, total, trip| {
+                let first = emitter.indices.join(trip, SERIAL_UNROLL, Index::constant(0));
+                (0..SERIAL_UNROLL as i64).fold(total, |total, offset| accumulate(emitter, total, first.plus(offset)))
             });
-            (total, extent - extent % UNROLL)
+            (total, extent - extent % SERIAL_UNROLL)
         } else if Monoid::of(body).is_some() {
             // A monoid's initial value is its identity, which the first element makes unnecessary.
             let source = self.indices.reduction_source(graph, node, index, Index::constant(0));
@@ -147,8 +147,6 @@ impl Emitter<'_> {
 
     /// Computes and remembers the elements at `index`, and at the neighbours that the thread will want next.
     fn segmented_reduction(&mut self, node: &Node, body: &Graph, index: Index) {
-        /// Rows that are loaded before any is combined, to overlap their latencies.
-        const UNROLL: usize = 4;
         let count = node.results().len();
         let (dims, length) = (&self.graph.ty(node.result()).dims, self.graph.ty(node.operands[count]).dims[0]);
         let wanted = (self.schedule.jam * self.schedule.width).min(SEGMENT_COLUMNS);
@@ -163,7 +161,7 @@ impl Emitter<'_> {
             self.b.binary_with(Binary::MinUnsigned, bound, length as i64)
         });
 
-        let unroll = if !self.schedule.in_lockstep && length > 2 * dims[0] { UNROLL } else { 1 };
+        let unroll = if !self.schedule.in_lockstep && length > 2 * dims[0] { SERIAL_UNROLL } else { 1 };
         let (zero, rows, last) = (self.integer(0), self.b.sub(end, start), self.b.binary_with(Binary::Sub, end, 1));
         let trips = self.b.binary_with(Binary::Add, rows, unroll as i64 - 1);
         let trips = self.b.binary_with(Binary::ShiftRight, trips, unroll.ilog2().into());

@@ -19,18 +19,14 @@ use rustc_hash::FxHashMap;
 
 use self::kept::KeptRow;
 use self::memory::{Memory, Place};
-pub use self::slices::{IN_REGISTERS, REPLICATED, emit_slices, is_updated_in_place};
+pub use self::slices::{IN_REGISTERS, REPLICATED, emit_slices, is_updated_in_place, slices_in_block};
 use crate::access::Start;
 use crate::cost::Estimate;
 use crate::group::{Group, in_place_targets, strip_reshapes};
 use crate::index::{Index, Indices, TermsId};
-use crate::plan::{Layout, Plan, plan};
-use crate::schedule::{BUSY_THREADS, Schedule};
+use crate::plan::{Layout, Plan, final_plan};
+use crate::schedule::Schedule;
 
-/// A longer kernel would not notice the half microsecond that an early start saves.
-const EARLY_START_SECONDS: f64 = 40e-6;
-/// After a longer kernel, the next loses more by crowding its blocks into what room is left than it gains by its start.
-const SHORT_RUNNING_SECONDS: f64 = 9e-6;
 /// Sums of indices overshoot before they are clamped, so 32 bits must hold more than the largest array.
 const MOST_NARROW_INDEX: usize = 3 << 29;
 
@@ -82,18 +78,15 @@ struct Emitter<'a> {
 
 /// `None` if the fusion has no plan; the fuser only makes fusions that do.
 ///
-/// A short-running kernel may take up to `spare_seconds` longer, in order to differ only in constants from that of other sizes.
+/// A short kernel may take up to `spare_seconds` longer, in order to differ only in constants from that of other sizes.
 pub fn emit(fusion: &Graph, target: &Target, spare_seconds: f64) -> Option<FusedKernel> {
     let is_input = |value| matches!(fusion.producer(value).op, Op::Parameter(..));
     let group = Group { graph: fusion, outputs: fusion.results(), is_input: &is_input };
-    let mut plan = plan(group, target)?;
-    if spare_seconds > 0.0 {
-        plan.generalise(group, (plan.estimate.seconds + spare_seconds).min(SHORT_RUNNING_SECONDS), target);
-    }
+    let mut plan = final_plan(group, target, spare_seconds)?;
     let sharing = (0..fusion.results().len()).map(|output| sharing(fusion, &mut plan, output)).collect_vec();
 
     let (blocks, threads) = plan.launch();
-    let mut b = Builder::new(kernel_name(fusion), threads as u32, target.is_gpu());
+    let mut b = Builder::new(kernel_name(fusion), threads as u32, target.has_special_functions());
     let storage = |value| ferrox_elementwise::storage(fusion.ty(value).element);
     let inputs = fusion.parameters().iter().enumerate().map(|(position, &input)| {
         let overwritten = sharing.iter().any(|sharing| sharing.operands().contains(&position));
@@ -112,9 +105,9 @@ pub fn emit(fusion: &Graph, target: &Target, spare_seconds: f64) -> Option<Fused
         Layout::Tiles(matmuls, tiling) => emitter.matmul_kernel(&plan.survey, matmuls, tiling),
     }
     let [starts_early, is_short_running] =
-        [EARLY_START_SECONDS, SHORT_RUNNING_SECONDS].map(|most| plan.estimate.seconds < most);
+        [target.early_start_seconds, target.short_kernel_seconds].map(|most| plan.estimate.seconds < most);
     let mut kernel = Kernel { starts_early, is_short_running, ..emitter.b.finish() };
-    if target.is_gpu() && blocks * threads <= target.processors * BUSY_THREADS {
+    if target.has_warps() && blocks * threads <= target.saturating_threads() {
         kernel.advance_loads();
     }
     Some(FusedKernel { kernel, blocks: blocks as u32, estimate: Some(plan.estimate), sharing })

@@ -4,7 +4,7 @@ use ferrox_device_model::Target;
 use ferrox_ir::{NodeId, Op, Value};
 use itertools::Itertools;
 
-use super::{Role, Survey, Traffic, Variable, Walker, domain};
+use super::{MOST_SHORT, Role, Survey, Traffic, Variable, Walker, domain};
 use crate::group::Group;
 use crate::index::{Frequency, Index, Indices};
 
@@ -117,7 +117,7 @@ impl Survey {
         let role = |&output: &Value| match super::domain(graph, output) {
             _ if matches!(graph.producer(output).op, Op::Update(_)) => None,
             count if count == domain.count() => Some(Role::Tiled),
-            count => (count <= 32).then_some(Role::Short),
+            count => (count <= MOST_SHORT).then_some(Role::Short),
         };
         let roles: Vec<_> = group.outputs.iter().map(role).collect::<Option<_>>()?;
         let mut walker = Walker::new(group, domain.batches * domain.lines[0], roles.clone(), &[], target);

@@ -2,8 +2,12 @@
 
 use ferrox_device_model::Target;
 use ferrox_ir::{Graph, Node, NodeId, Op, Value};
+use ferrox_kernel_ir::WARP;
 
 use crate::group::{UNROLLED, in_place_targets, reduced_extent};
+
+/// The most elements of a [`Role::Short`] output. Each has a thread, and every block of a GPU has this many.
+pub const MOST_SHORT: usize = WARP;
 
 /// How an output is shared out among threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +41,7 @@ pub fn domain(graph: &Graph, output: Value) -> usize {
 pub fn column_sum_shape(graph: &Graph, node: &Node) -> Option<[usize; 3]> {
     let Op::Reduce { axes, .. } = &node.op else { return None };
     let shape: [usize; 3] = graph.ty(node.operands[0]).dims[..].try_into().ok()?;
-    (axes[..] == [1] && shape[1] > 1 && shape[2] >= 32).then_some(shape)
+    (axes[..] == [1] && shape[1] > 1 && shape[2] >= WARP).then_some(shape)
 }
 
 pub(super) fn role(graph: &Graph, nodes: &[NodeId], output: Value, rows: usize, target: &Target) -> Option<Role> {
@@ -45,7 +49,7 @@ pub(super) fn role(graph: &Graph, nodes: &[NodeId], output: Value, rows: usize, 
     if let Some([blocks, block_rows, columns]) = column_sum_shape(graph, node)
         && blocks * block_rows == rows
         && count != rows
-        && (target.is_gpu() || node.results().len() == 1)
+        && (target.has_warps() || node.results().len() == 1)
     {
         return Some(Role::ColumnSums { rows: block_rows, columns });
     }
@@ -58,7 +62,7 @@ pub(super) fn role(graph: &Graph, nodes: &[NodeId], output: Value, rows: usize, 
     };
     match node.op {
         Op::Update(_) => (count == rows).then_some(Role::Scatter),
-        _ if count % rows != 0 => (count <= if target.is_gpu() { 32 } else { 1 }).then_some(Role::Short),
+        _ if count % rows != 0 => (count <= if target.has_warps() { MOST_SHORT } else { 1 }).then_some(Role::Short),
         _ if extent <= UNROLLED => Some(Role::Narrow(extent)),
         _ => Some(Role::Wide(extent, nodes.iter().copied().filter(has_that_input).min())),
     }

@@ -119,7 +119,7 @@ impl<'a> Walker<'a> {
     /// Accounts for one element, and returns the last stage that it depends on.
     pub(super) fn walk(&mut self, value: Value, index: Index) -> Option<u32> {
         if let Some(&(stage, reduction)) = self.visited.get(&(value, index)) {
-            if reduction != self.reduction && !self.target.is_gpu() {
+            if reduction != self.reduction && self.target.threads_are_vector_lanes() {
                 self.note_repeat(value, index);
             }
             return Some(stage);

@@ -1,194 +1,235 @@
-//! The predicted time of a tiling, from what a warp does in one step along K.
+//! The predicted time of a matmul's tiling, from what a warp does in one step along K.
 
-use ferrox_device_model::{Capability, Target};
+use ferrox_device_model::{Capability, Multiprocessor, Target};
 use ferrox_kernel_ir::{VECTOR_BYTES, WARP};
 use num_integer::Integer;
 
-use super::{CODE_BUDGET, MatmulTiling, QUAD, QUADS};
-use crate::cost::{self, Estimate, SECTOR_BYTES, launch_seconds};
+use super::{ACCUMULATOR_BYTES, CODE_BUDGET, MatmulTiling, QUAD, QUADS};
+use crate::cost::{self, Estimate};
 use crate::schedule::MOST_SHARED_BYTES;
 use crate::survey::{ElementWork, KLoop, Matmuls, Traffic};
 
-/// A multiprocessor's cycles for one matmul of a warp.
-const MMA_CYCLES: f64 = 1.7;
-/// What each multiprocessor can draw from the last-level cache in a cycle when all do.
-const SHARED_CACHE_BYTES_PER_CYCLE: f64 = 22.0;
-/// A multiprocessor's cycles for one request to that cache, which is for what 128 bytes' worth of lanes read of a line.
-const REQUEST_CYCLES: f64 = 2.3;
-/// To clamp the addresses of a step that may lie past K, and to clear its fragments.
+/// For a thread to find its lines, before the first step.
+const SETUP_INSTRUCTIONS: f64 = 40.0;
+/// For the counter and the addresses of a step.
+const STEP_INSTRUCTIONS: f64 = 6.0;
+/// To clamp the addresses of a step that may lie past the end of K, and to clear its fragments.
 const MASKING_INSTRUCTIONS: f64 = 20.0;
-const LINE_BYTES: usize = 128;
+/// For the addresses and bounds checks of one trip of the epilogue.
+const EPILOGUE_INSTRUCTIONS: f64 = 15.0;
+/// About what the survey has counted for each element that is loaded.
+const SURVEYED_LOAD_INSTRUCTIONS: f64 = 2.0;
+
+const REGISTER_BYTES: usize = 4;
+/// The registers that one line's vector fills in a step. Each is one fragment.
+const LINE_FRAGMENTS: usize = VECTOR_BYTES / REGISTER_BYTES;
 /// Those that a thread needs for addresses and counters.
 const OVERHEAD_REGISTERS: f64 = 24.0;
+/// Unrolling stays this far below the most registers that a thread can have.
+const REGISTER_MARGIN: usize = 16;
+/// The most steps in one iteration of the loop along K.
+const MOST_UNROLL: usize = 8;
+
+/// The wait of an epilogue that has no loop of loads, as a share of a wait for memory.
+const SHORT_EPILOGUE_WAIT: f64 = 0.3;
+/// A side with over this many times the lines of the other is taken to be weights, which get early loads.
+const WEIGHTS_RATIO: usize = 2;
+/// How many times less a request to the L2 cache costs if it is an early load.
+const EARLY_LOAD_DISCOUNT: usize = 3;
 
 /// What one warp does in one step along K.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Step {
     instructions: f64,
     mmas: f64,
-    /// Cycles of the first-level cache.
+    /// Cycles of the L1 cache.
     lookups: f64,
     registers: f64,
     /// Those that hold what is the same in every step.
     kept_registers: f64,
 }
 
-impl MatmulTiling {
-    fn accumulator_registers(&self, matmuls: &Matmuls) -> f64 {
-        (2 * self.per_thread[0] * self.per_thread[1] * matmuls.matrices()) as f64
-    }
+/// What one block reads of one array from the L2 cache.
+struct Draw {
+    bytes: usize,
+    bytes_per_request: usize,
+}
 
-    /// Unrolls as far as registers and the length of the code allow. `None` if there are too few for even one step.
-    pub(super) fn unrolled(self, matmuls: &Matmuls, steps: &[Step]) -> Option<Self> {
-        let spare = (Capability::REGISTERS / self.threads()).min(240) as f64
-            - OVERHEAD_REGISTERS
-            - self.accumulator_registers(matmuls);
+/// Predicts the times of the tilings of one kernel.
+pub(super) struct Model<'a> {
+    pub matmuls: &'a Matmuls,
+    /// Those that the kernel moves to and from main memory, with any tiling.
+    pub bytes: f64,
+    pub sm: &'a Multiprocessor,
+    pub target: &'a Target,
+}
+
+impl Model<'_> {
+    /// The most steps in an iteration that registers and the length of the code allow. It is 0 if not even one fits.
+    pub fn most_unroll(&self, tiling: &MatmulTiling, steps: &[Step]) -> usize {
+        let registers = (self.sm.registers / tiling.threads()).min(self.sm.registers_per_thread - REGISTER_MARGIN);
+        let spare = registers as f64 - OVERHEAD_REGISTERS - self.accumulators(tiling);
         let most = |step: &Step| {
             ((spare - step.kept_registers) / step.registers).min((CODE_BUDGET / step.instructions).max(1.0))
         };
-        let unroll = steps.iter().map(|step| most(step) as usize).min()?.min(8);
-        (unroll > 0).then_some(Self { unroll, ..self })
+        steps.iter().map(|step| most(step) as usize).fold(MOST_UNROLL, usize::min)
     }
 
-    pub(super) fn step(&self, matmuls: &Matmuls, k_loop: &KLoop) -> Step {
-        let run = matmuls.run();
-        let count = (self.per_thread[0] * self.per_thread[1] * k_loop.matrices.len()) as f64;
-        let mut step = Step { instructions: count + 6.0, mmas: count, ..Step::default() };
-        for (side, (element_work, lines)) in k_loop.operands.iter().zip(self.per_thread).enumerate() {
-            step.add_operand(element_work, [lines, run], self.regroups(k_loop, side), 1.0);
+    pub fn step(&self, tiling: &MatmulTiling, k_loop: &KLoop) -> Step {
+        let run = self.matmuls.run();
+        let mmas = (tiling.per_thread[0] * tiling.per_thread[1] * k_loop.matrices.len()) as f64;
+        let mut step = Step { instructions: mmas + STEP_INSTRUCTIONS, mmas, ..Step::default() };
+        for (side, (operand, lines)) in k_loop.operands.iter().zip(tiling.per_thread).enumerate() {
+            self.add_operand(&mut step, operand, [lines, run], tiling.regroups(k_loop, side), 1.0);
         }
         if let Some((side, inner)) = &k_loop.inner {
-            let (lines, steps) = (self.per_thread[*side], matmuls.steps(inner.k) as f64);
-            let count = (lines * run / 2 * inner.matrices.len()) as f64;
-            step.add_operand(&inner.operands[1], [run / 2, run], false, steps);
-            step.instructions += count * steps;
-            step.mmas += count * steps;
-            step.registers += 2.0 * count;
-            step.kept_registers = (4 * lines * inner.operands[0].loads.len()) as f64 * steps;
+            let (lines, steps) = (tiling.per_thread[*side], self.matmuls.steps(inner.k) as f64);
+            let mmas = (lines * run / 2 * inner.matrices.len()) as f64;
+            self.add_operand(&mut step, &inner.operands[1], [run / 2, run], false, steps);
+            step.instructions += mmas * steps;
+            step.mmas += mmas * steps;
+            step.registers += 2.0 * mmas;
+            step.kept_registers = (LINE_FRAGMENTS * lines * inner.operands[0].loads.len()) as f64 * steps;
         }
         step
     }
 
-    pub(super) fn predict(&self, matmuls: &Matmuls, steps: &[Step], bytes: f64, target: &Target) -> Option<Estimate> {
-        let (blocks, shared_bytes) = (self.blocks(matmuls), 4 * matmuls.matrices() * self.shared_length(matmuls));
+    /// `steps` has one for each loop along K. `None` if the tiling cannot be launched.
+    pub fn predict(&self, tiling: &MatmulTiling, steps: &[Step]) -> Option<Estimate> {
+        let &Self { matmuls, bytes, sm, target } = self;
+        let shared_bytes = ACCUMULATOR_BYTES * matmuls.matrices() * tiling.shared_length(matmuls);
+        let (blocks, threads) = (tiling.blocks(matmuls), tiling.threads());
         if shared_bytes > MOST_SHARED_BYTES || blocks > Capability::MOST_BLOCKS as usize {
             return None;
         }
-        let (tile, width, output_trips) = (self.tile(), self.output_width(matmuls), self.output_trips(matmuls));
-        let gathering = (matmuls.matrices() * self.k_splits) as f64 * (1.0 + 1.0 / width as f64);
-        let epilogue = width as f64 * (matmuls.epilogue.instructions + gathering) + 15.0;
-        let setup = 40.0 + self.accumulator_registers(matmuls) / 2.0;
+
+        // What a warp does in the whole kernel, and how often it waits for memory.
+        let (width, output_trips) = (tiling.output_width(matmuls) as f64, tiling.output_trips(matmuls));
+        let gathering = (matmuls.matrices() * tiling.k_splits) as f64 * (1.0 + 1.0 / width);
+        let epilogue = width * (matmuls.epilogue.instructions + gathering) + EPILOGUE_INSTRUCTIONS;
+        let setup = SETUP_INSTRUCTIONS + self.accumulators(tiling) / 2.0;
         let (mut code, mut registers) = (setup + epilogue, 0.0_f64);
         let mut warp = Step { instructions: setup + epilogue * output_trips as f64, ..Step::default() };
-        let mut waits = if matmuls.epilogue.loads.is_empty() || output_trips == 1 { 0.3 } else { output_trips as f64 };
-        let streamed = matmuls.epilogue.loads.iter().filter(|load| load.row_stride > 0.0 && load.column_stride > 0.0);
-        let in_epilogue = self.kept_count(matmuls) * (4 + streamed.map(|load| load.element_bytes).sum::<usize>());
-        let mut drawn = vec![(in_epilogue, (4 * tile[Self::minor_side(matmuls)]).min(LINE_BYTES))];
+        let is_short = matmuls.epilogue.loads.is_empty() || output_trips == 1;
+        let mut waits = if is_short { SHORT_EPILOGUE_WAIT } else { output_trips as f64 };
         for (k_loop, step) in matmuls.k_loops.iter().zip(steps) {
-            let [trips, unroll] = self.trips(matmuls, k_loop.k).map(|count| count as f64);
-            warp.instructions += trips * unroll * step.instructions;
-            warp.mmas += trips * unroll * step.mmas;
-            warp.lookups += trips * unroll * step.lookups;
-            if trips as usize * unroll as usize * self.k_splits * QUAD * matmuls.run() > k_loop.k {
-                warp.instructions += trips * unroll * MASKING_INSTRUCTIONS;
+            let [trips, unroll] = tiling.trips(matmuls, k_loop.k);
+            let count = (trips * unroll) as f64;
+            warp.instructions += count * step.instructions;
+            warp.mmas += count * step.mmas;
+            warp.lookups += count * step.lookups;
+            if trips * unroll * tiling.k_splits * QUAD * matmuls.run() > k_loop.k {
+                warp.instructions += count * MASKING_INSTRUCTIONS;
             }
-            (code, waits) = (code + unroll * step.instructions, waits + trips);
-            registers = registers.max(unroll * step.registers + step.kept_registers);
-            for (side, element_work) in k_loop.operands.iter().enumerate() {
-                let together = if self.regroups(k_loop, side) { QUADS * self.per_thread[side] } else { 1 };
-                let draws = element_work.draws([tile[side].min(matmuls.domain.lines[side]), k_loop.k], together);
-                // The larger operand is usually weights, which a kernel without a loop asks for before it is due.
-                let is_early = trips == 1.0 && matmuls.domain.lines[side] > 2 * matmuls.domain.lines[1 - side];
-                drawn.extend(draws.map(|(bytes, each)| (bytes, if is_early { 3 * each } else { each })));
-            }
-            if let Some((side, inner)) = &k_loop.inner {
-                drawn.extend(inner.operands[0].draws([tile[*side], inner.k], 1));
-                drawn.extend(inner.operands[1].draws([k_loop.k, inner.k], 1));
-            }
+            (code, waits) = (code + unroll as f64 * step.instructions, waits + trips as f64);
+            registers = registers.max(unroll as f64 * step.registers + step.kept_registers);
         }
-        let requests = drawn.iter().map(|&(bytes, each)| bytes.div_ceil(each)).sum::<usize>() as f64;
-        let drawn = drawn.iter().map(|(bytes, _)| bytes).sum::<usize>() as f64;
 
-        let registers = (registers + OVERHEAD_REGISTERS + self.accumulator_registers(matmuls)) as usize;
-        let resident = (Capability::REGISTERS / (registers * self.threads()))
-            .min(2048 / self.threads())
-            .min((200 << 10) / shared_bytes);
+        let registers = (registers + OVERHEAD_REGISTERS + self.accumulators(tiling)) as usize;
+        let resident = (sm.registers / (registers * threads))
+            .min(sm.most_resident_threads / threads)
+            .min(sm.shared_bytes / shared_bytes)
+            .clamp(1, sm.most_resident_blocks);
         let (on_each, busy) = (blocks.div_ceil(target.processors), blocks.min(target.processors) as f64);
-        let warps = (on_each * self.threads() / WARP) as f64;
-        let own = (warp.instructions * cost::CYCLES_PER_INSTRUCTION).max(4.0 * MMA_CYCLES * warp.mmas);
-        let cycles = [
-            cost::memory_cycles(bytes, busy, target),
-            (on_each as f64 * requests * REQUEST_CYCLES)
-                .max(blocks as f64 * drawn / (SHARED_CACHE_BYTES_PER_CYCLE * target.processors as f64)),
-            warps * warp.lookups,
-            warps * (warp.instructions / cost::WARP_INSTRUCTIONS_PER_CYCLE).max(warp.mmas * MMA_CYCLES),
-            on_each.div_ceil(resident.clamp(1, 32)) as f64 * (own + waits * cost::MEMORY_LATENCY_CYCLES),
-        ];
-        Some(Estimate {
-            seconds: launch_seconds(target) + cost::overlapped(&cycles) / target.clock_hz,
-            bytes,
-            code,
-            has_matmuls: true,
-        })
-    }
-}
+        let warps = (on_each * threads / WARP) as f64;
+        let draws = self.draws(tiling);
+        let requests = draws.iter().map(|draw| draw.bytes.div_ceil(draw.bytes_per_request)).sum::<usize>() as f64;
+        let drawn = draws.iter().map(|draw| draw.bytes).sum::<usize>() as f64;
 
-impl Step {
-    /// For `times` patches of an operand, each of `lines` lines by `run` positions along K.
-    fn add_operand(&mut self, element_work: &ElementWork, [lines, run]: [usize; 2], regroups: bool, times: f64) {
-        let (elements, shuffles) = (lines * run, if regroups { 4.0 * times * lines as f64 } else { 0.0 });
-        (self.instructions, self.lookups) = (self.instructions + shuffles, self.lookups + shuffles);
+        let memory = cost::memory_cycles(bytes, busy, sm, target);
+        let l2 = (on_each as f64 * requests * sm.l2_request_cycles)
+            .max(blocks as f64 * drawn / (sm.contended_l2_bytes_per_cycle * target.processors as f64));
+        let l1 = warps * warp.lookups;
+        let issue = warps * (warp.instructions / sm.warp_instructions_per_cycle).max(warp.mmas * sm.mma_cycles);
+        // One warp has only its own scheduler's tensor core.
+        let alone =
+            (warp.instructions * sm.lone_warp_instruction_cycles).max(sm.schedulers as f64 * sm.mma_cycles * warp.mmas);
+        let latency = on_each.div_ceil(resident) as f64 * (alone + waits * sm.memory_latency_cycles);
+        let seconds = target.launch_seconds + cost::overlapped(&[memory, l2, l1, issue, latency]) / target.clock_hz;
+        Some(Estimate { seconds, bytes, code, has_matmuls: true })
+    }
+
+    /// Those of a thread, each in a register.
+    fn accumulators(&self, tiling: &MatmulTiling) -> f64 {
+        (2 * tiling.per_thread[0] * tiling.per_thread[1] * self.matmuls.matrices()) as f64
+    }
+
+    /// Accounts for `times` patches of an operand, each of `lines` lines by `run` positions along K.
+    fn add_operand(
+        &self,
+        step: &mut Step,
+        operand: &ElementWork,
+        [lines, run]: [usize; 2],
+        regroups: bool,
+        times: f64,
+    ) {
+        let (elements, fragments) = (lines * run, lines * LINE_FRAGMENTS);
+        let shuffles = if regroups { times * fragments as f64 } else { 0.0 };
+        (step.instructions, step.lookups) = (step.instructions + shuffles, step.lookups + shuffles);
         // The survey counts a load for each element, but here vectors share them.
-        let arithmetic = (element_work.instructions - 2.0 * element_work.loads.len() as f64).max(0.0);
-        self.instructions +=
-            times * (elements as f64 * arithmetic + (4 * lines * element_work.loads.len().max(1)) as f64);
-        for load in element_work.loads.iter().filter(|load| load.column_stride > 0.0) {
+        let arithmetic = (operand.instructions - SURVEYED_LOAD_INSTRUCTIONS * operand.loads.len() as f64).max(0.0);
+        step.instructions += times * (elements as f64 * arithmetic + (fragments * operand.loads.len().max(1)) as f64);
+        for load in operand.loads.iter().filter(|load| load.column_stride > 0.0) {
             let bytes = load.element_bytes;
             let vector = |most: usize, stride: f64| most.min(VECTOR_BYTES / bytes).gcd(&(stride as usize));
+            let cache_lines = |threads: usize| (threads * lines * bytes).div_ceil(self.sm.line_bytes);
+            // The load instructions, and the lookups that each causes.
             let (count, lookups) = match (load.row_stride, load.column_stride) {
                 (0.0, _) => (run.div_ceil(VECTOR_BYTES / bytes), 1),
                 (across, 1.0) => (elements / vector(run, across), QUADS),
-                (1.0, along) => {
-                    let passes = (WARP * lines * bytes).div_ceil(LINE_BYTES).min(QUAD);
-                    (
-                        elements / vector(lines, along),
-                        QUAD * if regroups { (QUADS * lines * bytes).div_ceil(LINE_BYTES) } else { passes },
-                    )
-                }
+                (1.0, along) if regroups => (elements / vector(lines, along), QUAD * cache_lines(QUADS)),
+                (1.0, along) => (elements / vector(lines, along), QUAD * cache_lines(WARP).min(QUAD)),
                 _ => (elements, WARP),
             };
-            self.instructions += times * count as f64;
-            self.lookups += times * (count * lookups) as f64;
-            self.registers +=
-                times * (if load.row_stride == 0.0 { run } else { elements } * bytes / 4).max(count) as f64;
+            let distinct = if load.row_stride == 0.0 { run } else { elements };
+            step.instructions += times * count as f64;
+            step.lookups += times * (count * lookups) as f64;
+            step.registers += times * (distinct * bytes / REGISTER_BYTES).max(count) as f64;
         }
     }
-}
 
-impl ElementWork {
-    /// The bytes that each load draws from the last-level cache for `lines` lines of an operand, and how many of them
-    /// one request brings. Neighbouring threads load `together` neighbouring lines.
-    fn draws(&self, [lines, k]: [usize; 2], together: usize) -> impl Iterator<Item = (usize, usize)> {
-        self.loads.iter().map(move |&Traffic { row_stride, column_stride, element_bytes: bytes, .. }| {
-            match (row_stride, column_stride) {
-                (_, 0.0) => (lines * bytes, SECTOR_BYTES),
-                (0.0, _) => (k * bytes, 2 * SECTOR_BYTES),
-                (_, 1.0) => (lines * k * bytes, 2 * SECTOR_BYTES),
-                (1.0, _) => (
-                    k * (lines * bytes).next_multiple_of(SECTOR_BYTES),
-                    (together * bytes).clamp(SECTOR_BYTES, LINE_BYTES),
-                ),
-                _ => (lines * k * SECTOR_BYTES, SECTOR_BYTES),
+    /// All that one block draws from the L2 cache.
+    fn draws(&self, tiling: &MatmulTiling) -> Vec<Draw> {
+        let (matmuls, tile, lines) = (self.matmuls, tiling.tile(), self.matmuls.domain.lines);
+        let streamed = matmuls.epilogue.loads.iter().filter(|load| load.row_stride > 0.0 && load.column_stride > 0.0);
+        let each_result = ACCUMULATOR_BYTES + streamed.map(|load| load.element_bytes).sum::<usize>();
+        let mut draws = vec![Draw {
+            bytes: tiling.kept_count(matmuls) * each_result,
+            bytes_per_request: (ACCUMULATOR_BYTES * tile[MatmulTiling::minor_side(matmuls)]).min(self.sm.line_bytes),
+        }];
+        for k_loop in &matmuls.k_loops {
+            let [trips, _] = tiling.trips(matmuls, k_loop.k);
+            for (side, operand) in k_loop.operands.iter().enumerate() {
+                let together = if tiling.regroups(k_loop, side) { QUADS * tiling.per_thread[side] } else { 1 };
+                // Only a kernel without a loop can ask for its weights before they are due.
+                let is_early = trips == 1 && lines[side] > WEIGHTS_RATIO * lines[1 - side];
+                draws.extend(operand.loads.iter().map(|load| {
+                    let mut draw = self.draw(load, [tile[side].min(lines[side]), k_loop.k], together);
+                    draw.bytes_per_request *= if is_early { EARLY_LOAD_DISCOUNT } else { 1 };
+                    draw
+                }));
             }
-        })
+            if let Some((side, inner)) = &k_loop.inner {
+                for (operand, lines) in inner.operands.iter().zip([tile[*side], k_loop.k]) {
+                    draws.extend(operand.loads.iter().map(|load| self.draw(load, [lines, inner.k], 1)));
+                }
+            }
+        }
+        draws
     }
-}
 
-impl Matmuls {
-    /// About how many different elements a load reads in the whole kernel.
-    pub(super) fn distinct(&self, load: &Traffic) -> f64 {
-        let longest = self.k_loops.iter().map(|k_loop| k_loop.k).chain(self.domain.lines).max().unwrap_or(1);
-        let lines = if load.row_stride > 0.0 { longest.min(self.domain.lines[0].max(self.domain.lines[1])) } else { 1 };
-        (self.domain.batches * lines) as f64 * load.frequency.per_row as f64
+    /// For one load of `lines` lines of an operand. Neighbouring threads load `together` neighbouring lines.
+    fn draw(&self, load: &Traffic, [lines, k]: [usize; 2], together: usize) -> Draw {
+        let (each, sector) = (load.element_bytes, self.target.sector_bytes);
+        let (bytes, bytes_per_request) = match (load.row_stride, load.column_stride) {
+            (_, 0.0) => (lines * each, sector),
+            (0.0, _) => (k * each, QUAD * VECTOR_BYTES),
+            (_, 1.0) => (lines * k * each, QUAD * VECTOR_BYTES),
+            (1.0, _) => {
+                (k * (lines * each).next_multiple_of(sector), (together * each).clamp(sector, self.sm.line_bytes))
+            }
+            _ => (lines * k * sector, sector),
+        };
+        Draw { bytes, bytes_per_request }
     }
 }

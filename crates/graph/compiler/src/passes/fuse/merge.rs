@@ -4,7 +4,6 @@ use std::cmp::Ordering;
 use std::collections::BinaryHeap;
 use std::iter::successors;
 
-use ferrox_fusion::launch_seconds;
 use ferrox_ir::Value;
 use itertools::Itertools;
 use rayon::prelude::*;
@@ -128,7 +127,7 @@ impl Clusters<'_> {
     }
 
     fn is_tiny(&self, id: ClusterId, launches: f64) -> bool {
-        self.all[id].seconds() < launches * launch_seconds(self.target)
+        self.all[id].seconds() < launches * self.target.launch_seconds
     }
 
     fn offer(&self, (a, b): Pair) -> Option<Offer> {

@@ -1,6 +1,6 @@
 //! Stops storing a value when its readers can compute it for less than it costs to write it and read it back.
 
-use ferrox_fusion::{UNROLLED, in_place_targets, launch_seconds};
+use ferrox_fusion::{UNROLLED, in_place_targets};
 use ferrox_ir::{NodeId, Op};
 use itertools::Itertools;
 use rayon::prelude::*;
@@ -56,7 +56,7 @@ impl Clusters<'_> {
 
         let others: Vec<_> = self.outputs(&[owner]).into_iter().filter(|&output| output != value).collect();
         let remainder = if others.is_empty() { None } else { Some(self.plan(&[owner], &others, None)?) };
-        let unsaved_launch = if counts_launches { 0.0 } else { launch_seconds(self.target) };
+        let unsaved_launch = if counts_launches { 0.0 } else { self.target.launch_seconds };
         let mut gain = before - remainder.as_ref().map_or(unsaved_launch, Cluster::seconds);
         let mut changes = vec![(owner, remainder)];
         for &reader in &self.readers[value] {
@@ -70,7 +70,7 @@ impl Clusters<'_> {
             changes.push((reader, Some(grown)));
         }
         // Where little is at stake, a second copy of the code only lengthens compilation.
-        ((changes.len() <= 2 && (others.is_empty() || !feeds_product)) || gain > 0.5 * launch_seconds(self.target))
+        ((changes.len() <= 2 && (others.is_empty() || !feeds_product)) || gain > 0.5 * self.target.launch_seconds)
             .then_some(changes)
     }
 }

@@ -1,25 +1,28 @@
-//! Rough times of a loop in its two forms. They need only tell apart cases that usually differ tenfold.
+//! Rough times of a loop in its two forms: step by step, with kernels for its body, and as one kernel. They need only
+//! tell apart cases that usually differ tenfold.
 
 use std::iter::successors;
 
-use ferrox_device_model::Target;
-use ferrox_fusion::{IN_REGISTERS, REPLICATED, UNROLLED, cpu, in_place_targets, launch_seconds};
+use ferrox_device_model::{Core, Multiprocessor, Processor, Target};
+use ferrox_fusion::{IN_REGISTERS, REPLICATED, UNROLLED, in_place_targets, slices_in_block};
 use ferrox_ir::{Graph, Node, Op, Value};
 use itertools::Itertools;
 
 /// Iterations that a loop with no known count is taken to run.
 const UNKNOWN_COUNT: f64 = 16.0;
-/// Testing a condition between the nodes of a CUDA graph costs this many launches.
-const LAUNCHES_FOR_A_TEST: f64 = 3.0;
-/// Instructions that one processor of a GPU executes in a cycle, over all its threads.
-const GPU_WIDTH: f64 = 100.0;
-/// How many times cheaper a multiply-add is in a library's product.
+/// How many times cheaper a multiply-add is in a library's matmul.
 const LIBRARY_ADVANTAGE: f64 = 8.0;
-const CYCLES_PER_DEPENDENT_INSTRUCTION: f64 = 3.5;
-const CYCLES_PER_BARRIER: f64 = 80.0;
-/// Arrays larger than a processor's own cache reach it at this rate.
-const CACHE_BYTES: usize = 128 << 10;
-const UNCACHED_BYTES_PER_CYCLE: f64 = 24.0;
+/// For each element of a scatter, and of another update in place.
+const SCATTER_INSTRUCTIONS: f64 = 6.0;
+const UPDATE_INSTRUCTIONS: f64 = 2.0;
+/// The launches of a factorisation or an FFT.
+const ROUTINE_LAUNCHES: f64 = 4.0;
+/// Those of a long reduction, which is often fused with another.
+const REDUCTION_LAUNCHES: f64 = 0.5;
+/// Between kernels the values go through memory, which about doubles the work.
+const THROUGH_MEMORY: f64 = 2.0;
+/// The threads that a GPU's block may have for one slice, each if some op has more elements than the number before it.
+const BLOCK_SIZES: [(usize, usize); 5] = [(REPLICATED, 32), (32, 64), (128, 128), (512, 256), (4096, 512)];
 
 /// The sum of `cost` over every node that runs, as often as it runs.
 fn total(graph: &Graph, cost: &impl Fn(&Graph, &Node) -> f64) -> f64 {
@@ -48,8 +51,8 @@ fn work(graph: &Graph, node: &Node, target: &Target) -> (usize, f64) {
             1.0 / LIBRARY_ADVANTAGE,
         ),
         Op::Gemm { .. } => (count(node.operands[0]) * graph.ty(node.result()).dims[2], 1.0 / LIBRARY_ADVANTAGE),
-        Op::Scatter { .. } | Op::Update(_) => (count(node.operands[node.operands.len() - 1]), 6.0),
-        _ if !in_place_targets(graph, node).is_empty() => (count(node.operands[1]), 2.0),
+        Op::Scatter { .. } | Op::Update(_) => (count(node.operands[node.operands.len() - 1]), SCATTER_INSTRUCTIONS),
+        _ if !in_place_targets(graph, node).is_empty() => (count(node.operands[1]), UPDATE_INSTRUCTIONS),
         op => (count(node.result()), target.op_cost(op, graph.ty(node.result()).element)),
     }
 }
@@ -62,46 +65,52 @@ fn instructions(graph: &Graph, target: &Target) -> f64 {
 }
 
 fn instructions_per_second(target: &Target) -> f64 {
-    target.processors as f64 * target.clock_hz * if target.is_gpu() { GPU_WIDTH } else { cpu::LANES as f64 }
+    let in_a_cycle = match &target.processor {
+        Processor::Multiprocessor(sm) => sm.thread_instructions_per_cycle,
+        Processor::Core(core) => core.lanes as f64,
+    };
+    target.processors as f64 * target.clock_hz * in_a_cycle
 }
 
+/// The time of a graph if its ops are fused as usual, and each kernel is launched in every iteration.
 pub fn step_by_step(graph: &Graph, target: &Target) -> f64 {
     let launches = total(graph, &|graph, node| match &node.op {
-        Op::While { .. } | Op::Case(_) => LAUNCHES_FOR_A_TEST + 1.0,
+        Op::While { .. } | Op::Case(_) => target.launches_per_condition + 1.0,
         // Every body has a first parameter, and at least one kernel.
         Op::Parameter(0, _) | Op::Dot(_) | Op::Scatter { .. } | Op::Sort { .. } | Op::Convolution(_) => 1.0,
         Op::Gemm { .. } | Op::TopK(_) => 1.0,
-        Op::Cholesky { .. } | Op::TriangularSolve(_) | Op::Linalg(_) | Op::Fft { .. } => 4.0,
-        Op::Reduce { .. } if graph.ty(node.operands[0]).count() > UNROLLED * graph.ty(node.result()).count() => 0.5,
+        Op::Cholesky { .. } | Op::TriangularSolve(_) | Op::Linalg(_) | Op::Fft { .. } => ROUTINE_LAUNCHES,
+        Op::Reduce { .. } if graph.ty(node.operands[0]).count() > UNROLLED * graph.ty(node.result()).count() => {
+            REDUCTION_LAUNCHES
+        }
         _ => 0.0,
     });
-    let work = match target.is_gpu() {
-        true => instructions(graph, target) / instructions_per_second(target),
-        false => total(graph, &|graph, node| seconds_on_cores(graph, node, target)),
+    let work = match &target.processor {
+        Processor::Multiprocessor(_) => instructions(graph, target) / instructions_per_second(target),
+        Processor::Core(core) => total(graph, &|graph, node| seconds_on_cores(graph, node, core, target)),
     };
-    // Between kernels the values go through memory, which about doubles the work.
-    launches * launch_seconds(target) + 2.0 * work
+    launches * target.launch_seconds + THROUGH_MEMORY * work
 }
 
 /// For a node in a kernel of its own, which takes only as many cores as it has blocks for.
-fn seconds_on_cores(graph: &Graph, node: &Node, target: &Target) -> f64 {
-    let cycles = vector_cycles(graph, node, target);
-    cycles / (target.clock_hz * (cycles / cpu::BLOCK_CYCLES).clamp(1.0, target.processors as f64))
+fn seconds_on_cores(graph: &Graph, node: &Node, core: &Core, target: &Target) -> f64 {
+    let cycles = vector_cycles(graph, node, core, target);
+    cycles / (target.clock_hz * (cycles / core.block_cycles).clamp(1.0, target.processors as f64))
 }
 
 /// For a node whose elements lie in the lanes of vectors.
-fn vector_cycles(graph: &Graph, node: &Node, target: &Target) -> f64 {
+fn vector_cycles(graph: &Graph, node: &Node, core: &Core, target: &Target) -> f64 {
     let (count, each) = work(graph, node, target);
-    let has_whole_vectors = |value: &Value| graph.ty(*value).dims.last().is_none_or(|&size| size >= cpu::LANES);
+    let has_whole_vectors = |value: &Value| graph.ty(*value).dims.last().is_none_or(|&size| size >= core.lanes);
     let gathers = !node.op.is_elementwise() && !node.results().all(|result| has_whole_vectors(&result));
-    count.div_ceil(cpu::LANES) as f64 * each * if gathers { cpu::GATHER_CYCLES } else { 1.0 }
+    count.div_ceil(core.lanes) as f64 * each * if gathers { core.gather_cycles } else { 1.0 }
 }
 
 /// How many iterations of a loop of unknown length to run between tests: more spare tests, and are wasted at the end.
 pub fn iterations_for_a_test(body: &Graph, target: &Target) -> u64 {
     let bytes: f64 = body.parameters().iter().chain(body.results()).map(|&value| body.ty(value).bytes() as f64).sum();
     let iteration = step_by_step(body, target) + bytes / target.bandwidth;
-    let test = if target.is_gpu() { LAUNCHES_FOR_A_TEST * launch_seconds(target) } else { 0.0 };
+    let test = if target.has_streams() { target.launches_per_condition * target.launch_seconds } else { 0.0 };
     let seconds = |&count: &u64| (UNKNOWN_COUNT + (count - 1) as f64 / 2.0) * (iteration + test / count as f64);
     [1, 2, 4, 8].into_iter().min_by(|a, b| seconds(a).total_cmp(&seconds(b))).expect("there are counts")
 }
@@ -114,9 +123,9 @@ pub fn is_promising(slice: &Graph, slices: usize, step_by_step: f64, target: &Ta
 /// The numbers of threads that a slice could have.
 pub fn thread_counts(slice: &Graph, target: &Target) -> Vec<usize> {
     let has_more_than = |limit: usize| slice.any_node(&|graph, node| work(graph, node, target).0 > limit);
-    let blocks: &[_] = match target.is_gpu() {
-        true => &[(REPLICATED, 32), (32, 64), (128, 128), (512, 256), (4096, 512)],
-        false => &[(REPLICATED, cpu::LANES)],
+    let blocks: &[_] = match &target.processor {
+        Processor::Multiprocessor(_) => &BLOCK_SIZES,
+        Processor::Core(core) => &[(REPLICATED, core.lanes)],
     };
     blocks.iter().filter(|&&(limit, _)| has_more_than(limit)).map(|&(_, threads)| threads).chain([1]).collect()
 }
@@ -135,34 +144,59 @@ fn streamed_bytes(graph: &Graph) -> usize {
     read.unique().map(|value| graph.ty(value).bytes()).sum()
 }
 
+/// The time of one kernel that gives each of its `slices` some `threads`, which is one of the [`thread_counts`].
+///
+/// If the target asks for random schedules, one of the counts is made to seem just faster than the best. It is then
+/// tried first, and the others remain for the case that it does not fit.
 pub fn in_one_kernel(slice: &Graph, slices: usize, threads: usize, target: &Target) -> f64 {
+    let seconds = |threads: usize| match &target.processor {
+        Processor::Multiprocessor(sm) => cycles_on_gpu(slice, slices, threads, sm, target) / target.clock_hz,
+        Processor::Core(core) => cycles_on_cpu(slice, slices, threads, core, target) / target.clock_hz,
+    };
+    let chooser = target.chooser((slice, slices));
+    if chooser.is_random() && chooser.first(thread_counts(slice, target)) == Some(threads) {
+        return thread_counts(slice, target).into_iter().map(seconds).fold(f64::INFINITY, f64::min).next_down();
+    }
+    seconds(threads)
+}
+
+/// How many of an op's `count` elements each of a slice's threads computes.
+fn own_elements(count: usize, threads: usize) -> f64 {
+    (if count <= REPLICATED { count } else { count.div_ceil(threads) }) as f64
+}
+
+fn cycles_on_cpu(slice: &Graph, slices: usize, threads: usize, core: &Core, target: &Target) -> f64 {
     let each_thread = total(slice, &|graph, node| {
         let (count, each) = work(graph, node, target);
         // What a core cannot hold in registers is taken in loops, where each instruction waits for the last.
         let has_long_axis = |value: &Value| graph.ty(*value).dims.iter().any(|&size| size > 2 * UNROLLED);
-        let is_looped = !target.is_gpu() && count > IN_REGISTERS && node.operands.iter().any(has_long_axis);
-        let each = if is_looped { each * CYCLES_PER_DEPENDENT_INSTRUCTION } else { each };
-        each * if count <= REPLICATED { count } else { count.div_ceil(threads) } as f64
+        let is_looped = count > IN_REGISTERS && node.operands.iter().any(has_long_axis);
+        (if is_looped { each * core.dependent_instruction_cycles } else { each }) * own_elements(count, threads)
     });
-    if !target.is_gpu() {
-        let slots = if threads == 1 { cpu::slices_in_block(slices) } else { 1 };
-        let block = match (threads, slots) {
-            (1, 1) => each_thread * cpu::SCALAR_CYCLES,
-            (1, _) => each_thread * (slots / cpu::LANES) as f64,
-            // Each value goes through memory, as it does between kernels.
-            _ => 2.0 * total(slice, &|graph, node| vector_cycles(graph, node, target)),
-        };
-        return block * slices.div_ceil(slots * target.processors) as f64 / target.clock_hz;
-    }
+    let slots = slices_in_block(slices, threads, target);
+    let block = match (threads, slots) {
+        (1, 1) => each_thread * core.scalar_cycles,
+        (1, _) => each_thread * (slots / core.lanes) as f64,
+        _ => THROUGH_MEMORY * total(slice, &|graph, node| vector_cycles(graph, node, core, target)),
+    };
+    block * slices.div_ceil(slots * target.processors) as f64
+}
+
+fn cycles_on_gpu(slice: &Graph, slices: usize, threads: usize, sm: &Multiprocessor, target: &Target) -> f64 {
+    let each_thread = total(slice, &|graph, node| {
+        let (count, each) = work(graph, node, target);
+        each * own_elements(count, threads)
+    });
     let waits = total(slice, &|graph, node| match &node.op {
-        Op::Reduce { .. } if threads > 1 => CYCLES_PER_BARRIER,
+        Op::Reduce { .. } if threads > 1 => sm.barrier_cycles,
         Op::Parameter(0, _) => match streamed_bytes(graph) {
-            ..=CACHE_BYTES => 0.0,
-            bytes => bytes as f64 / UNCACHED_BYTES_PER_CYCLE,
+            bytes if bytes > sm.l1_bytes => bytes as f64 / sm.l1_miss_bytes_per_cycle,
+            _ => 0.0,
         },
         _ => 0.0,
     });
     let on_each_processor = (slices * threads).div_ceil(target.processors) as f64;
-    let latency = (each_thread * CYCLES_PER_DEPENDENT_INSTRUCTION + waits) * (on_each_processor / 1024.0).max(1.0);
-    latency.max(on_each_processor * each_thread / GPU_WIDTH) / target.clock_hz
+    let waves = (on_each_processor / sm.saturating_threads as f64).max(1.0);
+    let latency = (each_thread * sm.dependent_instruction_cycles + waits) * waves;
+    latency.max(on_each_processor * each_thread / sm.thread_instructions_per_cycle)
 }

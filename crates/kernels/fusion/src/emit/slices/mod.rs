@@ -8,9 +8,9 @@
 mod control;
 mod values;
 
-use ferrox_device_model::{Capability, Target};
+use ferrox_device_model::{Capability, Processor, Target};
 use ferrox_ir::{Graph, Op, Slicing, Value, row_major_strides};
-use ferrox_kernel_ir::{Access, Array, Binary, Builder, Comparison, Kernel, Reg};
+use ferrox_kernel_ir::{Access, Array, Binary, Builder, Comparison, Kernel, Reg, WARP};
 use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
@@ -20,7 +20,7 @@ use crate::access::Within;
 use crate::group::{in_place_targets, updated_parameter};
 use crate::index::Index;
 use crate::plan::MOST_BUFFERS;
-use crate::schedule::{MOST_SHARED_BYTES, Schedule, cpu};
+use crate::schedule::{MOST_SHARED_BYTES, Schedule};
 
 /// In a block, every thread computes all of a value with up to this many elements.
 pub const REPLICATED: usize = 4;
@@ -46,19 +46,29 @@ struct Slices<'a> {
     common: Vec<(Array, Reg)>,
 }
 
+/// How many of a loop's `slices` run side by side in a block, if each has `threads`.
+pub fn slices_in_block(slices: usize, threads: usize, target: &Target) -> usize {
+    match &target.processor {
+        _ if threads > 1 => 1,
+        Processor::Multiprocessor(_) => slices.min(2 * WARP),
+        // A second vector has work while the first waits for its last result.
+        Processor::Core(core) => match slices {
+            ..4 => 1,
+            4..256 => core.lanes,
+            _ => 2 * core.lanes,
+        },
+    }
+}
+
 /// The kernel's buffers are the op's operands and then its results.
 pub fn emit_slices(slicing: &Slicing, body: &Graph, target: &Target) -> Result<FusedKernel, Obstacle> {
     if body.parameters().len() + body.results().len() > MOST_BUFFERS {
         return Err("it has too many arrays");
     }
     let (count, threads) = (slicing.slices(), slicing.threads);
-    let slots = match threads {
-        1 if target.is_gpu() => count.min(64),
-        1 => cpu::slices_in_block(count),
-        _ => 1,
-    };
+    let slots = slices_in_block(count, threads, target);
     let schedule = Schedule { lanes: threads, slots, ..Schedule::plain(count, target) };
-    let b = Builder::new(kernel_name(body), schedule.threads() as u32, target.is_gpu());
+    let b = Builder::new(kernel_name(body), schedule.threads() as u32, target.has_special_functions());
     let is_large = greatest_index(body).saturating_mul(count) > 1 << 30;
     let mut e = Emitter { schedule, ..Emitter::new(body, b, is_large, target) };
     let blocks = u32::try_from(schedule.blocks())
@@ -71,7 +81,7 @@ pub fn emit_slices(slicing: &Slicing, body: &Graph, target: &Target) -> Result<F
     (e.slot, e.lane) = if threads == 1 { (thread, Index::constant(0)) } else { (Index::constant(0), thread) };
     let slice = e.indices.join(block, slots, e.slot);
     let slice = e.register(slice);
-    let is_exact = !target.is_gpu() && count.is_multiple_of(slots);
+    let is_exact = target.threads_are_vector_lanes() && count.is_multiple_of(slots);
     let exists = if is_exact { e.b.truth(true) } else { e.b.compare_with(Comparison::Lt, slice, count as i64) };
     e.b.begin_if();
     let slice = match is_exact {
@@ -121,7 +131,7 @@ pub fn emit_slices(slicing: &Slicing, body: &Graph, target: &Target) -> Result<F
         }
     }
     let (spare, written, read) = Default::default();
-    let most_shared_bytes = MOST_SHARED_BYTES * if target.is_gpu() { 1 } else { slots };
+    let most_shared_bytes = MOST_SHARED_BYTES * if target.threads_are_vector_lanes() { slots } else { 1 };
     let mut slices = Slices { e, threads, shared_bytes: 0, most_shared_bytes, spare, written, read, common };
     let destinations = outputs.into_iter().map(control::Destination::Memory).collect_vec();
     slices.region(body, inputs.into_iter().map(Place::Memory).collect(), &destinations)?;

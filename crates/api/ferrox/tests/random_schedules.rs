@@ -1,0 +1,278 @@
+//! Programs compiled with pseudo-random legal schedules in place of the cost model's, and compared with the interpreter.
+//!
+//! `FERROX_TEST_SEEDS=FIRST..END` chooses the seeds; a failure prints its seed and its program.
+
+#[path = "random_programs/generator.rs"]
+mod generator;
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use ferrox_device_model::Target;
+use ferrox_ir::{Literal, Module};
+use ferrox_program::Program;
+use ferrox_runtime::Device;
+use rand::rngs::SmallRng;
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+
+/// Programs that reach one kernel generator each. `<2x3xf32>` stands for a tensor, `s.` for `stablehlo.`, and `$M`,
+/// `$N` and `$K` for sizes that vary with the seed.
+struct Family {
+    text: &'static str,
+    sizes: [&'static [usize]; 3],
+    /// Part of the name of the kernel that it is about.
+    kernel: &'static str,
+    /// The greatest error. Without one, every order of evaluation gives the same bits.
+    tolerance: f64,
+}
+
+/// A reduction along rows that a later pass uses, a transposed operand, and a sum over the other axis.
+const ROWS: Family = Family {
+    text: "(%x: <$Mx$Nxi32>, %y: <$Nx$Mxi32>) -> (<$Mx$Nxi32>, <$Nxi32>, <$Mx$Nxi32>) {
+        %zero = s.constant dense<0> : <i32>
+        %square = s.multiply %x, %x : <$Mx$Nxi32>
+        %sum = s.reduce(%square init: %zero) applies s.add across dimensions = [1] : (<$Mx$Nxi32>, <i32>) -> <$Mxi32>
+        %wide = s.broadcast_in_dim %sum, dims = [0] : (<$Mxi32>) -> <$Mx$Nxi32>
+        %z = s.subtract %square, %wide : <$Mx$Nxi32>
+        %columns = s.reduce(%z init: %zero) applies s.add across dimensions = [0] : (<$Mx$Nxi32>, <i32>) -> <$Nxi32>
+        %t = s.transpose %y, dims = [1, 0] : (<$Nx$Mxi32>) -> <$Mx$Nxi32>
+        return %z, %columns, %t : <$Mx$Nxi32>, <$Nxi32>, <$Mx$Nxi32> }",
+    sizes: [&[3, 24, 64, 130], &[12, 40, 96, 257], &[1]],
+    kernel: "reduce",
+    tolerance: 0.0,
+};
+
+/// A matmul with an epilogue.
+const MATMUL: Family = Family {
+    text: "(%a: <$Mx$Kxbf16>, %b: <$Kx$Nxbf16>, %c: <$Mx$Nxf32>) -> <$Mx$Nxf32> {
+        %ab = s.dot_general %a, %b, contracting_dims = [1] x [0] : (<$Mx$Kxbf16>, <$Kx$Nxbf16>) -> <$Mx$Nxf32>
+        %sum = s.add %ab, %c : <$Mx$Nxf32>
+        return %sum : <$Mx$Nxf32> }",
+    sizes: [&[13, 16, 40, 64], &[48, 67, 128], &[112, 150, 256]],
+    kernel: "dot",
+    tolerance: 0.0,
+};
+
+/// A matmul that feeds another, whose other operand is transposed.
+const TWO_MATMULS: Family = Family {
+    text: "(%a: <$Mx32xf16>, %b: <32x$Kxf16>, %c: <$Nx$Kxf16>) -> <$Mx$Nxf32> {
+        %ab = s.dot_general %a, %b, contracting_dims = [1] x [0] : (<$Mx32xf16>, <32x$Kxf16>) -> <$Mx$Kxf16>
+        %size = s.abs %ab : <$Mx$Kxf16>
+        %abc = s.dot_general %size, %c, contracting_dims = [1] x [1] : (<$Mx$Kxf16>, <$Nx$Kxf16>) -> <$Mx$Nxf32>
+        return %abc : <$Mx$Nxf32> }",
+    sizes: [&[32, 45, 80], &[32, 41], &[64, 100]],
+    kernel: "dot",
+    tolerance: 0.0,
+};
+
+const SORT: Family = Family {
+    text: r#"(%keys: <$Mx$Nxi32>) -> (<$Mx$Nxi32>, <$Mx$Nxi32>) {
+        %places = s.iota dim = 1 : <$Mx$Nxi32>
+        %sorted:2 = "s.sort"(%keys, %places) ({
+        ^bb0(%a: <i32>, %b: <i32>, %c: <i32>, %d: <i32>):
+            %less = s.compare LT, %a, %b : (<i32>, <i32>) -> <i1>
+            s.return %less : <i1>
+        }) {dimension = 1 : i64, is_stable = true} : (<$Mx$Nxi32>, <$Mx$Nxi32>) -> (<$Mx$Nxi32>, <$Mx$Nxi32>)
+        return %sorted#0, %sorted#1 : <$Mx$Nxi32>, <$Mx$Nxi32> }"#,
+    sizes: [&[1, 3], &[3, 50, 700, 2500], &[1]],
+    kernel: "sort",
+    tolerance: 0.0,
+};
+
+/// A loop whose rows are independent slices, each with a reduction.
+const LOOP: Family = Family {
+    text: "(%x: <$Mx$Nxi32>) -> <$Mx$Nxi32> {
+        %start = s.constant dense<0> : <i32>
+        %end:2 = s.while(%i = %start, %y = %x) : <i32>, <$Mx$Nxi32>
+        cond {
+            %count = s.constant dense<$K> : <i32>
+            %more = s.compare LT, %i, %count : (<i32>, <i32>) -> <i1>
+            s.return %more : <i1>
+        } do {
+            %zero = s.constant dense<0> : <i32>
+            %one = s.constant dense<1> : <i32>
+            %sum = s.reduce(%y init: %zero) applies s.add across dimensions = [1] : (<$Mx$Nxi32>, <i32>) -> <$Mxi32>
+            %wide = s.broadcast_in_dim %sum, dims = [0] : (<$Mxi32>) -> <$Mx$Nxi32>
+            %z = s.xor %y, %wide : <$Mx$Nxi32>
+            %next = s.add %i, %one : <i32>
+            s.return %next, %z : <i32>, <$Mx$Nxi32>
+        }
+        return %end#1 : <$Mx$Nxi32> }",
+    sizes: [&[2, 9], &[6, 40, 150], &[9, 12]],
+    kernel: "repeat",
+    tolerance: 0.0,
+};
+
+/// Causal attention and its gradients, with `$N` features. Its kernels round the weights to TF32, which has 11
+/// significant bits, and the operands are at most 7/8.
+const ATTENTION: Family = Family {
+    text: "(%q: <$Mx$Nxf32>, %k: <$Kx$Nxf32>, %v: <$Kx$Nxf32>, %do: <$Mx$Nxf32>)
+            -> (<$Mx$Nxf32>, <$Mx$Nxf32>, <$Kx$Nxf32>, <$Kx$Nxf32>) {
+        %s = s.dot_general %q, %k, contracting_dims = [1] x [1] : (<$Mx$Nxf32>, <$Kx$Nxf32>) -> <$Mx$Kxf32>
+        %i = s.iota dim = 0 : <$Mx$Kxi32>
+        %j = s.iota dim = 1 : <$Mx$Kxi32>
+        %sees = s.compare GE, %i, %j : (<$Mx$Kxi32>, <$Mx$Kxi32>) -> <$Mx$Kxi1>
+        %never = s.constant dense<0xFF800000> : <$Mx$Kxf32>
+        %z = s.select %sees, %s, %never : <$Mx$Kxi1>, <$Mx$Kxf32>
+        %least = s.constant dense<0xFF800000> : <f32>
+        %zero = s.constant dense<0.0> : <f32>
+        %max = s.reduce(%z init: %least) applies s.maximum across dimensions = [1] : (<$Mx$Kxf32>, <f32>) -> <$Mxf32>
+        %m = s.broadcast_in_dim %max, dims = [0] : (<$Mxf32>) -> <$Mx$Kxf32>
+        %shifted = s.subtract %z, %m : <$Mx$Kxf32>
+        %e = s.exponential %shifted : <$Mx$Kxf32>
+        %total = s.reduce(%e init: %zero) applies s.add across dimensions = [1] : (<$Mx$Kxf32>, <f32>) -> <$Mxf32>
+        %l = s.broadcast_in_dim %total, dims = [0] : (<$Mxf32>) -> <$Mx$Kxf32>
+        %p = s.divide %e, %l : <$Mx$Kxf32>
+        %o = s.dot_general %p, %v, contracting_dims = [1] x [0] : (<$Mx$Kxf32>, <$Kx$Nxf32>) -> <$Mx$Nxf32>
+        %dv = s.dot_general %p, %do, contracting_dims = [0] x [0] : (<$Mx$Kxf32>, <$Mx$Nxf32>) -> <$Kx$Nxf32>
+        %dp = s.dot_general %do, %v, contracting_dims = [1] x [1] : (<$Mx$Nxf32>, <$Kx$Nxf32>) -> <$Mx$Kxf32>
+        %pdp = s.multiply %p, %dp : <$Mx$Kxf32>
+        %sum = s.reduce(%pdp init: %zero) applies s.add across dimensions = [1] : (<$Mx$Kxf32>, <f32>) -> <$Mxf32>
+        %c = s.broadcast_in_dim %sum, dims = [0] : (<$Mxf32>) -> <$Mx$Kxf32>
+        %pc = s.multiply %p, %c : <$Mx$Kxf32>
+        %ds = s.subtract %pdp, %pc : <$Mx$Kxf32>
+        %dq = s.dot_general %ds, %k, contracting_dims = [1] x [0] : (<$Mx$Kxf32>, <$Kx$Nxf32>) -> <$Mx$Nxf32>
+        %dk = s.dot_general %ds, %q, contracting_dims = [0] x [0] : (<$Mx$Kxf32>, <$Mx$Nxf32>) -> <$Kx$Nxf32>
+        return %o, %dq, %dk, %dv : <$Mx$Nxf32>, <$Mx$Nxf32>, <$Kx$Nxf32>, <$Kx$Nxf32> }",
+    sizes: [&[256, 277], &[8, 24], &[256, 270]],
+    kernel: "attention",
+    tolerance: 1.0 / 256.0,
+};
+
+impl Family {
+    /// The arguments are whole numbers up to 7, or eighths of those if the results are not exact.
+    fn program(&self, seed: u64) -> (Module, Vec<Literal>) {
+        let mut random = SmallRng::seed_from_u64(seed);
+        let mut text = format!("func.func @main{}", self.text).replace("s.", "stablehlo.");
+        for (name, sizes) in ["$M", "$N", "$K"].into_iter().zip(self.sizes) {
+            text = text.replace(name, &sizes.choose(&mut random).unwrap().to_string());
+        }
+        let text = text.replace(" <", " tensor<").replace("(<", "(tensor<");
+        let module = ferrox_stablehlo::read(text.as_bytes(), "test").unwrap();
+        let unit = if self.tolerance > 0.0 { 0.125 } else { 1.0 };
+        let arguments = module.main.types(module.main.parameters()).into_iter().map(|ty| {
+            Literal::from_f64(ty.clone(), (0..ty.count()).map(|_| unit * f64::from(random.random_range(-7..8))))
+        });
+        let arguments = arguments.collect();
+        (module, arguments)
+    }
+
+    fn check(&self, device: &Device, default_seeds: Range<u64>) {
+        check(device, default_seeds, self.tolerance, |seed| self.program(seed));
+    }
+}
+
+fn cpu() -> Device {
+    ferrox_cpu::executor(0).unwrap()
+}
+
+fn sim() -> Device {
+    ferrox_sim::executor(0).unwrap()
+}
+
+#[test]
+fn random_programs_agree_with_the_interpreter_on_the_cpu() {
+    check(&cpu(), 0..100, 0.0, generator::program);
+}
+
+#[test]
+fn random_programs_agree_with_the_interpreter_on_the_simulated_gpu() {
+    check(&sim(), 0..70, 0.0, generator::program);
+}
+
+#[test]
+fn row_kernels_agree_with_the_interpreter() {
+    [cpu(), sim()].iter().for_each(|device| ROWS.check(device, 0..30));
+}
+
+#[test]
+fn matmuls_agree_with_the_interpreter() {
+    [MATMUL, TWO_MATMULS].iter().for_each(|family| family.check(&sim(), 0..12));
+}
+
+#[test]
+fn sorts_agree_with_the_interpreter() {
+    [cpu(), sim()].iter().for_each(|device| SORT.check(device, 0..16));
+}
+
+#[test]
+fn loop_kernels_agree_with_the_interpreter() {
+    [cpu(), sim()].iter().for_each(|device| LOOP.check(device, 0..12));
+}
+
+#[test]
+fn attention_agrees_with_the_interpreter() {
+    ATTENTION.check(&sim(), 0..3);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_gpu_agrees_with_the_interpreter() {
+    let device = ferrox_cuda::executor(0).unwrap();
+    check(&device, 0..150, 0.0, generator::program);
+    [ROWS, MATMUL, TWO_MATMULS, SORT, LOOP, ATTENTION].iter().for_each(|family| family.check(&device, 0..30));
+}
+
+#[test]
+fn seeds_give_different_kernels_and_each_gives_the_same_again() {
+    let on_gpu = [ROWS, MATMUL, TWO_MATMULS, SORT, LOOP, ATTENTION].map(|family| (family, Target::h100()));
+    let on_cpu = [ROWS, SORT, LOOP].map(|family| (family, Target::cpu()));
+    for (family, target) in on_gpu.into_iter().chain(on_cpu) {
+        let (module, _) = family.program(0);
+        let kernels = |seed| {
+            let program = compile(&module, &target, seed).unwrap();
+            let own = program.kernels.iter().filter(|kernel| kernel.ir.name.contains(family.kernel));
+            own.map(|kernel| kernel.ir.clone()).collect::<Vec<_>>()
+        };
+        let distinct: HashSet<_> = (0..8).map(kernels).collect();
+        assert!(distinct.len() > 1, "every seed gives the same {} kernels on {}", family.kernel, target.name);
+        assert!(distinct.contains(&kernels(0)), "a seed gave other {} kernels on {}", family.kernel, target.name);
+    }
+}
+
+fn compile(module: &Module, target: &Target, seed: u64) -> Result<Program, ferrox_compiler::CompileError> {
+    ferrox_compiler::compile(module, &Target { schedule_seed: Some(seed), ..target.clone() })
+}
+
+/// Each seed gives both a program and its schedules.
+fn check(device: &Device, default_seeds: Range<u64>, tolerance: f64, program: impl Fn(u64) -> (Module, Vec<Literal>)) {
+    let seeds = std::env::var("FERROX_TEST_SEEDS").map_or(default_seeds, |text| {
+        let (first, end) = text.split_once("..").expect("FERROX_TEST_SEEDS is FIRST..END");
+        first.parse().unwrap()..end.parse().unwrap()
+    });
+    let mut failures = Vec::new();
+    for seed in seeds {
+        let (module, arguments) = program(seed);
+        if let Err(reason) = run(device, &module, &arguments, seed, tolerance) {
+            if failures.is_empty() {
+                eprintln!("{module}");
+            }
+            failures.push(format!("seed {seed} on {}: {reason}", device.target().name));
+        }
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+fn run(
+    device: &Device,
+    module: &Module,
+    arguments: &[Literal],
+    seed: u64,
+    tolerance: f64,
+) -> Result<(), Box<dyn std::error::Error>> {
+    let expected = ferrox_interp::evaluate(&module.main, arguments)?;
+    let program = device.load(Arc::new(compile(module, device.target(), seed)?))?;
+    let mut buffers = arguments.iter().map(|a| device.upload(a.ty().clone(), a.bytes())).collect::<Result<_, _>>()?;
+    for (position, (result, expected)) in program.execute(&mut buffers, None)?.results.iter().zip(&expected).enumerate()
+    {
+        let actual = Literal::new(result.ty().clone(), result.to_vec()?);
+        let is_close = |got: f64, wanted: f64| got == wanted || (got - wanted).abs() <= tolerance;
+        if let Some(at) = (0..actual.ty().count()).find(|&at| !is_close(actual.f64_at(at), expected.f64_at(at))) {
+            let (got, wanted) = (actual.f64_at(at), expected.f64_at(at));
+            return Err(format!("element {at} of result {position} is {got}, not {wanted}").into());
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,177 @@
+//! Schedules for a GPU. They follow from rules, and not from a search: a thread takes as much as fills a vector access,
+//! as long as the code stays short (is *affordable*) and enough threads are left to fill the device (are *plentiful*).
+
+use ferrox_device_model::Target;
+use ferrox_ir::Graph;
+use ferrox_kernel_ir::{VECTOR_BYTES, WARP};
+
+use super::{MOST_SHARED_BYTES, MOST_THREADS, Schedule, TransposeTile, power_of_two_in, transposed_axis};
+use crate::survey::{Role, Survey, Traffic};
+
+/// Instructions up to which code is unrolled. Assembly time, which the user waits for, grows with them.
+const CODE_BUDGET: f64 = 900.0;
+/// A row that stays in registers is read once, which is worth more code.
+const RESIDENT_CODE_BUDGET: f64 = 2600.0;
+/// The most columns of such a row that one lane holds.
+const MOST_RESIDENT_COLUMNS: usize = 16;
+/// Neighbouring threads take neighbouring rows if that moves less than this share of the bytes that columns would.
+const ACROSS_ROWS_SHARE: f64 = 0.9;
+/// The most chunks that a lane takes in one iteration, when its neighbours take other columns, and other rows.
+const MOST_UNROLL_ALONG: usize = 4;
+const MOST_UNROLL_ACROSS: usize = 8;
+/// The most rows that a thread takes in order to share their loads, and the longest side of a thread's tile.
+const MOST_JAM: usize = 4;
+/// The threads of a block, unless one row needs more.
+const USUAL_BLOCK: usize = 256;
+/// The same when neighbouring threads take neighbouring rows.
+const ACROSS_ROWS_BLOCK: usize = 512;
+
+impl Schedule {
+    /// Schedules whose code is the same for all sizes but for its constants, the most widely useful first.
+    pub fn general(survey: &Survey, target: &Target) -> impl Iterator<Item = Self> {
+        let plain = Self::plain(survey.rows, target);
+        let blocks: &[[usize; 2]] = match survey.extents().next() {
+            _ if survey.roles.iter().any(|role| matches!(role, Role::Short | Role::ColumnSums { .. })) => &[],
+            None => &[[1, 4 * WARP]],
+            Some(_) => &[[4 * WARP, 1], [WARP, 4], [MOST_THREADS, 1]],
+        };
+        blocks.iter().map(move |&[lanes, slots]| Self { lanes, slots, is_general: true, ..plain })
+    }
+
+    /// Column sums dictate the `rounds`, and need their row to stay in registers. `None` if it cannot.
+    pub(super) fn for_gpu(
+        self,
+        graph: &Graph,
+        survey: &Survey,
+        rounds: Option<usize>,
+        target: &Target,
+    ) -> Option<Self> {
+        let spread = || survey.loads.iter().chain(&survey.stores).filter(|traffic| traffic.frequency.spread);
+        let moved = |stride: fn(&Traffic) -> f64| {
+            spread().map(|t| t.moved_bytes(stride(t), target) * t.frequency.per_row as f64).sum::<f64>()
+        };
+        let rows_fastest = survey.rows > 1 && moved(|t| t.row_stride) < ACROSS_ROWS_SHARE * moved(|t| t.column_stride);
+        Some(match (survey.extents().max(), rounds) {
+            (None, _) => self.without_columns(graph, survey, target),
+            (Some(extent), None) if rows_fastest => self.across_rows(survey, extent, target),
+            (Some(extent), None) => self.along_rows(survey, extent, target),
+            (Some(extent), Some(rounds)) => {
+                let resident = self.resident(survey, extent, target).filter(|schedule| schedule.lanes >= WARP)?;
+                Self { rounds, slots: 1, ..resident }
+            }
+        })
+    }
+
+    /// Each row has one thread, as in an elementwise kernel or a transpose.
+    fn without_columns(mut self, graph: &Graph, survey: &Survey, target: &Target) -> Self {
+        let narrow = |role: &Role| if let Role::Narrow(count) = role { *count } else { 1 };
+        let per_row = survey.roles.iter().map(narrow).max().unwrap_or(1);
+        let affordable = (CODE_BUDGET / survey.work.row_code) as usize;
+        let plentiful = self.rows / (target.saturating_threads() / 4);
+        if !survey.work.has_lone_loops && !survey.roles.contains(&Role::Scatter) {
+            self.jam = power_of_two_in(self.rows, (vector_length(survey) / per_row).min(affordable).min(plentiful));
+            if let Some((stride, extent)) = transposed_axis(graph, survey).filter(|_| per_row == 1 && plentiful > 0) {
+                self.jam = power_of_two_in(stride, MOST_JAM.min(affordable.isqrt()).min(plentiful));
+                let height = power_of_two_in(extent, MOST_JAM.min(affordable / self.jam));
+                self.tile = Some(TransposeTile::for_warp(stride, extent, [self.jam, height]));
+            }
+        }
+        // A block keeps its place on a multiprocessor until its slowest warp ends.
+        let most = if survey.work.has_uneven_loops { 2 * WARP } else { MOST_THREADS };
+        self.slots = block_threads(self.groups(), target).min(most);
+        self
+    }
+
+    /// Neighbouring threads take neighbouring columns.
+    fn along_rows(mut self, survey: &Survey, extent: usize, target: &Target) -> Self {
+        let resident = self.resident(survey, extent, target);
+        let passes = survey.passes();
+        if let Some(resident) = resident.filter(|resident| passes > 1 || resident.lanes <= 4 * WARP) {
+            return resident;
+        }
+        self.width = chunk_width(survey, CODE_BUDGET);
+        let wanted = 2 * target.saturating_threads();
+        // Rows that read the same columns share those loads.
+        let shared = survey.loads.iter().filter(|load| load.frequency.spread).all(|load| load.row_stride == 0.0);
+        if passes == 1 && shared && !survey.work.has_lone_loops {
+            let affordable = (CODE_BUDGET / (survey.work.column_code * self.width as f64)) as usize;
+            let plentiful = self.rows * WARP * 4 / wanted;
+            self.jam = power_of_two_in(self.rows, MOST_JAM.min(affordable).min(plentiful));
+        }
+        // With several passes, few rows at a time let the later ones read from the cache.
+        let lanes = if passes > 1 { MOST_THREADS } else { (wanted / self.groups()).next_power_of_two() };
+        self.lanes = lanes.clamp(WARP, MOST_THREADS).min((extent / self.width).next_power_of_two());
+        self.slots = (block_threads(self.groups() * self.lanes, target) / self.lanes).max(1);
+        self.unrolled(survey, extent, MOST_UNROLL_ALONG)
+    }
+
+    /// Each lane keeps its columns in registers from the first pass to the last.
+    fn resident(mut self, survey: &Survey, extent: usize, target: &Target) -> Option<Self> {
+        self.width = chunk_width(survey, RESIDENT_CODE_BUDGET);
+        let chunks = extent / self.width;
+        let affordable = (RESIDENT_CODE_BUDGET / (survey.work.column_code * self.width as f64)) as usize;
+        let plentiful = self.rows * chunks / target.saturating_threads();
+        let most = (MOST_RESIDENT_COLUMNS / self.width).clamp(1, MOST_UNROLL_ALONG);
+        let wanted = most.min(plentiful).min(affordable / 2).min(chunks / WARP).max(1);
+        let lanes = chunks.div_ceil(power_of_two_in(0, wanted));
+        self.lanes =
+            if lanes <= WARP { lanes.next_power_of_two() } else { lanes.next_multiple_of(WARP).min(MOST_THREADS) };
+        self.unroll = chunks.div_ceil(self.lanes);
+        self.slots = (block_threads(self.rows * self.lanes, target) / self.lanes).max(1);
+        (self.unroll <= affordable.max(1) && self.unroll * self.width <= MOST_RESIDENT_COLUMNS).then_some(self)
+    }
+
+    /// Neighbouring threads take neighbouring rows, as when the columns of a matrix are summed.
+    fn across_rows(mut self, survey: &Survey, extent: usize, target: &Target) -> Self {
+        let wanted = target.saturating_threads();
+        if !survey.work.has_lone_loops {
+            let affordable = (CODE_BUDGET / (survey.work.column_code + survey.work.row_code)) as usize;
+            let affordable = affordable.min(MOST_SHARED_BYTES / (ACROSS_ROWS_BLOCK * survey.accumulator_bytes.max(1)));
+            let plentiful = self.rows * extent / (wanted / 2);
+            self.jam =
+                power_of_two_in(self.rows, vector_length(survey).min(affordable).min(plentiful).min(self.rows / 8));
+        }
+        // A warp's accesses to one column must fill a sector of memory.
+        let in_sector = target.sector_bytes / VECTOR_BYTES * vector_length(survey);
+        let least_slots = (in_sector / self.jam).min(self.groups().next_power_of_two());
+        self.rows_fastest = true;
+        self.lanes = power_of_two_in(0, (wanted / self.groups()).min(extent / 2).min(ACROSS_ROWS_BLOCK / least_slots));
+        let threads = block_threads(self.groups() * self.lanes, target).next_power_of_two();
+        self.slots = (threads / self.lanes).max(least_slots);
+        self.unrolled(survey, extent, MOST_UNROLL_ACROSS)
+    }
+
+    fn unrolled(mut self, survey: &Survey, extent: usize, most: usize) -> Self {
+        // With several passes, each loop has only a part of the code.
+        let budget = if survey.passes() > 1 { CODE_BUDGET } else { CODE_BUDGET / 2.0 };
+        let affordable = (budget / (survey.work.column_code * (self.width * self.jam) as f64)) as usize;
+        let most = if survey.work.has_lone_loops { 1 } else { most.min(affordable.max(1)) };
+        let chunks = (extent / self.width).div_ceil(self.lanes);
+        self.unroll = chunks.div_ceil(chunks.div_ceil(most));
+        self
+    }
+}
+
+/// Elements in a full vector of the narrowest of the arrays that are streamed most.
+fn vector_length(survey: &Survey) -> usize {
+    let streamed = || survey.loads.iter().chain(&survey.stores).filter(|t| t.row_stride + t.column_stride > 0.0);
+    let most = streamed().map(|traffic| traffic.frequency.per_row).max();
+    let narrowest =
+        streamed().filter(|traffic| Some(traffic.frequency.per_row) == most).map(|traffic| traffic.element_bytes).min();
+    VECTOR_BYTES / narrowest.unwrap_or(4).max(2)
+}
+
+fn chunk_width(survey: &Survey, budget: f64) -> usize {
+    let affordable = if survey.work.has_lone_loops { 1 } else { (budget / survey.work.column_code) as usize };
+    // A launch of a few warps ends soonest with an element for each thread.
+    let plentiful = survey.rows * survey.extents().max().unwrap_or(1) / USUAL_BLOCK;
+    power_of_two_in(survey.common_extent(), vector_length(survey).min(affordable).min(plentiful))
+}
+
+/// Whole warps, and small enough that a small launch still reaches many multiprocessors.
+fn block_threads(threads: usize, target: &Target) -> usize {
+    match threads {
+        ..=USUAL_BLOCK => threads.next_power_of_two().max(WARP),
+        _ => power_of_two_in(0, threads / (2 * target.processors)).clamp(2 * WARP, USUAL_BLOCK),
+    }
+}

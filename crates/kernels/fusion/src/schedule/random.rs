@@ -1,0 +1,55 @@
+//! Pseudo-random schedules for a GPU, for tests.
+//!
+//! The rules of [`super::gpu`] give one schedule, and give vectors and tiles only to large kernels. This draws from all
+//! that the emitter accepts, so that small programs test them too.
+
+use ferrox_device_model::{Chooser, Target};
+use ferrox_ir::Graph;
+use ferrox_kernel_ir::WARP;
+
+use super::{MOST_THREADS, Schedule, TransposeTile, power_of_two_in, transposed_axis};
+use crate::survey::{Role, Survey};
+
+impl Schedule {
+    /// Column sums dictate the `rounds`. `None` if the draw happens not to be legal.
+    pub(super) fn random_for_gpu(
+        mut self,
+        graph: &Graph,
+        survey: &Survey,
+        rounds: Option<usize>,
+        target: &Target,
+        chooser: &Chooser,
+    ) -> Option<Self> {
+        let one_in = |count: usize| chooser.first(0..count) == Some(0);
+        let factor_of = |size: usize| chooser.first([1, 1, 2, 4, 8]).map(|most| power_of_two_in(size, most));
+        if one_in(8) {
+            return chooser.first(Self::general(survey, target));
+        }
+
+        if let Some(extent) = survey.extents().max() {
+            self.width = factor_of(survey.common_extent())?;
+            self.rows_fastest = rounds.is_none() && one_in(2);
+            let chunks = extent / self.width;
+            let powers = (0..=MOST_THREADS.ilog2()).map(|power| 1 << power);
+            let others = [3 * WARP, 5 * WARP, 12 * WARP].into_iter().filter(|_| !self.rows_fastest);
+            let lanes = powers.chain(others).filter(|&lanes| lanes <= (2 * chunks).max(WARP));
+            if let Some(rounds) = rounds {
+                // The block holds one row of column sums, all of it in registers.
+                let lanes = chooser.first(lanes.filter(|&lanes| lanes >= WARP))?;
+                return Some(Self { lanes, rounds, unroll: chunks.div_ceil(lanes), ..self });
+            }
+            self.lanes = chooser.first(lanes)?;
+            self.unroll = chooser.first(1..=chunks.div_ceil(self.lanes).min(8))?;
+        }
+        // A thread of a scatter has one row.
+        if !survey.roles.contains(&Role::Scatter) {
+            self.jam = factor_of(self.rows)?;
+            if let Some((stride, extent)) = transposed_axis(graph, survey).filter(|_| self.lanes == 1 && one_in(2)) {
+                self.jam = factor_of(stride)?;
+                self.tile = Some(TransposeTile::for_warp(stride, extent, [self.jam, factor_of(extent)?]));
+            }
+        }
+        let threads = chooser.first([WARP, 2 * WARP, 4 * WARP, 8 * WARP, MOST_THREADS])?;
+        Some(Self { slots: (threads / self.lanes).max(1), ..self })
+    }
+}
