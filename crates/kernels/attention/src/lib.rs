@@ -1,10 +1,22 @@
-//! Attention and its gradients on tensor cores.
+//! The kernel templates for fused attention on tensor cores, in the manner of FlashAttention. [`attention`] takes an
+//! [`Attention`] op, which the compiler's `attention` pass has made, and gives one launch: the forward kernel, that for
+//! dQ, or that for dK and dV.
 //!
-//! All three kernels have one shape. A [block] keeps some rows in shared memory, and takes the columns a tile at a
-//! time, through a [pipeline] of asynchronous copies. It multiplies the two into scores, [evaluates](scores) the
-//! op's regions on them in registers, and multiplies the result with the columns again, into sums that stay in
-//! registers to the end. Each sum belongs to one thread, so nothing is atomic, and the price is that dQ and dK both
+//! All three have one shape. The *rows* are the queries and the *columns* the keys, or the reverse for dK and dV. A
+//! block keeps some rows in shared memory, and takes the columns a tile at a time, through a pipeline of asynchronous
+//! copies. A first matmul of the two gives a tile of scores. The op's regions, such as masks and biases, are evaluated
+//! on those in registers. A second matmul, of the result and the columns, adds to accumulators that stay in registers
+//! to the end. Each accumulator belongs to one thread, so nothing is atomic, and the price is that dQ and dK both
 //! compute the scores.
+//!
+//! | To change | Edit |
+//! | --- | --- |
+//! | The online softmax, or the formulas of the gradients | `forward.rs`, `backward.rs` |
+//! | How masks and biases are read and applied | `scores.rs` |
+//! | The copies to shared memory, and the matmuls that read them | `pipeline.rs` |
+//! | Which block takes which rows, and how outputs are stored | `block.rs` |
+//! | What must fit in registers and shared memory | `tiling.rs` |
+//! | The tile sizes, and their order of preference | [`ferrox_device_model::Multiprocessor::attention_blocks`] |
 
 mod backward;
 mod block;

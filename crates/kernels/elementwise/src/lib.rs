@@ -1,4 +1,15 @@
-//! Elementwise ops and maths functions, written once in the kernel IR.
+//! Elementwise ops, from addition to `erf`, written once in the kernel IR for every back end.
+//!
+//! [`lower()`] takes one op and the registers of its operands, appends its code to a kernel, and gives the register of
+//! the result. [`apply`] does the same for a whole region of scalars, such as a reduction's body or a comparator.
+//!
+//! # Adding an op
+//!
+//! 1. Add it to `UnaryOp` or `BinaryOp` in `ferrox-ir`, and evaluate it in `ferrox-interp`.
+//! 2. Give it an arm in `float.rs` or `integer.rs`. The code is written with `Term`, a register with arithmetic
+//!    operators. An approximation of more than a few lines goes in `functions/`.
+//! 3. Give it a cost in the device model's `costs.rs`.
+//! 4. Add a case to `tests/simulated`, and for an approximation a row to the table of errors.
 //!
 //! # Register forms
 //!

@@ -36,8 +36,8 @@ impl TransposeTile {
     }
 }
 
-/// For example, a softmax of 4,096 rows of 512 floats might have `lanes: 32, width: 4, unroll: 4, slots: 8`. A warp then
-/// holds a row in registers, each thread loads four vectors of four floats, and a block has eight rows.
+/// For example, a softmax of 4,096 rows of 512 floats might have `lanes: 32, width: 4, unroll: 4, slots: 8`. A warp
+/// then holds a row in registers, each thread loads four vectors of four floats, and a block has eight rows.
 #[derive(Clone, Copy, Debug)]
 pub struct Schedule {
     pub rows: usize,

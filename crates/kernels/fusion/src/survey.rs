@@ -1,6 +1,7 @@
 //! What a group would compute, read and write if it were cut into a given number of rows.
 //!
-//! The survey follows the same accesses as the emitter, but once, with a variable for the row and for each column.
+//! A survey is the cost model's view of a group. It follows the same accesses as the emitter, but once, with a variable
+//! for the row and for each column.
 
 mod matmuls;
 mod roles;
@@ -9,13 +10,9 @@ mod walk;
 use ferrox_device_model::Target;
 use ferrox_ir::{NodeId, Value};
 use num_integer::Integer;
-use rustc_hash::FxHashMap;
 
 pub use self::matmuls::{Domain, ElementWork, KLoop, Matmuls, Matrix};
-use self::roles::role;
 pub use self::roles::{MOST_SHORT, Role, column_sum_shape, domain};
-use crate::access::Start;
-use crate::group::Group;
 use crate::index::{Frequency, Index, Indices};
 
 /// A reduction that a row's lanes compute together.
@@ -96,41 +93,7 @@ pub struct Survey {
     variables: Vec<Variable>,
 }
 
-struct Walker<'a> {
-    group: Group<'a>,
-    target: &'a Target,
-    survey: Survey,
-    /// Stages from an earlier survey, if each is to have a loop of its own and share nothing with the others.
-    separate: &'a [Staged],
-    /// The last stage that each element depends on, and the first `reduction` that it was walked for.
-    visited: FxHashMap<(Value, Index), (u32, Option<NodeId>)>,
-    /// The staged reduction whose input is being walked.
-    reduction: Option<NodeId>,
-    columns: FxHashMap<(usize, u32), Index>,
-    starts: FxHashMap<Start, Index>,
-    looped: Vec<NodeId>,
-    /// Elements of matmuls, whose operands are walked apart.
-    matmuls: Vec<(Value, Index)>,
-    /// The frequency of the innermost loop that is being walked.
-    context: Frequency,
-    /// How many loops that one thread runs alone are around it.
-    serial_nesting: usize,
-}
-
 impl Survey {
-    /// `None` if the group cannot be cut so.
-    pub fn new(group: Group, nodes: &[NodeId], rows: usize, separate: &[Staged], target: &Target) -> Option<Self> {
-        let roles = group.outputs.iter().map(|&output| role(group.graph, nodes, output, rows, target));
-        let mut walker = Walker::new(group, rows, roles.collect::<Option<_>>()?, separate, target);
-        walker.visited.reserve(nodes.len() * 2);
-        walker.survey.row = walker.variable(Variable::Row, rows, Frequency::ONCE);
-        for (position, &output) in group.outputs.iter().enumerate() {
-            walker.output(output, walker.survey.roles[position])?;
-        }
-        let consistent = walker.survey.staged.iter().all(|staged| !walker.looped.contains(&staged.node));
-        consistent.then_some(walker.survey)
-    }
-
     /// The extent of each loop over columns, with repeats.
     pub fn extents(&self) -> impl Iterator<Item = usize> {
         let of_role = |role: &Role| match *role {

@@ -1,10 +1,26 @@
-//! A stable sort of several arrays: by [radix] if the comparator compares a [key] and that is quicker, and otherwise
-//! by merging. The CPU has [a radix sort of its own](cpu_radix), which takes several keys.
+//! The kernel templates for a stable sort of several arrays. [`sort`] takes their types, a comparator and a target,
+//! and gives a [`Sequence`] of launches with the scratch memory that they need.
 //!
-//! On a GPU one launch sorts [tiles](tile) in shared memory, and each further launch [merges](merge_pass) pairs of sorted
-//! runs. Threads and blocks find their shares of a merge by [searching its path](merge). An inconsistent comparator,
+//! | Method | Modules | When |
+//! | --- | --- | --- |
+//! | GPU merge sort | `tiling`, `tile`, `merge_pass` | Any comparator |
+//! | GPU radix sort | `radix` | The comparator compares one `key`, and this is predicted to be quicker |
+//! | CPU radix sort | `cpu_radix`, `cpu_items` | It compares one or more keys, and this is predicted to be quicker |
+//! | Merging, a thread to each merge | `sequential` | Otherwise on a CPU, and for keys too wide for shared memory |
+//!
+//! In the GPU's merge sort one launch sorts tiles in shared memory, and each further launch merges pairs of sorted
+//! runs. Threads and blocks find their shares of a merge by searching its merge path. An inconsistent comparator,
 //! such as `<` on NaNs, can make those shares overlap. That is always checked, and the elements concerned then stay
 //! in the order they had, so that the result is still a permutation.
+//!
+//! # Extending it
+//!
+//! A new method is a module that turns a `Problem` into a `Sequence`, and a candidate in [`sort`].
+//!
+//! A template for another op is a crate like this one, with a function from the op and the target to a `Sequence`.
+//! Write its kernels with [`ferrox_kernel_ir::Builder`], inline its regions with [`ferrox_elementwise::apply`], and
+//! make its choices through [`Target::chooser`], so that random schedules test them all. Then call it from the
+//! compiler's `lower/kernels.rs`.
 
 mod cpu_items;
 mod cpu_radix;

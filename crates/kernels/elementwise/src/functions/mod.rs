@@ -1,4 +1,4 @@
-//! Maths functions on F32 and F64.
+//! Elementary functions, division and `erf`, on F32 and F64.
 //!
 //! A `coarse` function needs the special function unit, and is good to about 14 bits.
 

@@ -1,4 +1,4 @@
-//! The error of the maths functions in ulps, which the crate's documentation tabulates.
+//! The error of the elementary functions in ulps, which the crate's documentation tabulates.
 
 use std::f64::consts::FRAC_PI_2;
 

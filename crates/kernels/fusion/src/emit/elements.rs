@@ -6,7 +6,8 @@ use itertools::{Itertools, iproduct};
 use num_integer::Integer;
 use smallvec::{SmallVec, smallvec};
 
-use super::Emitter;
+use super::emitter::Emitter;
+use super::loops::Loops;
 use super::memory::Place;
 use crate::access::Choice;
 use crate::group::{SEGMENT_COLUMNS, SERIAL_UNROLL, UNROLLED, reduced_extent, strip_reshapes};
@@ -108,7 +109,7 @@ impl Emitter<'_> {
     }
 
     fn reduction(&mut self, id: NodeId, body: &Graph, index: Index) -> Regs {
-        if let Some(in_row) = self.staged.get(&id).map(|rows| rows[self.current_row].clone()) {
+        if let Some(in_row) = self.provided.reductions.get(&id).map(|rows| rows[self.provided.row].clone()) {
             let offset = self.indices.rem(index, in_row.len() as i64);
             return self.pick(offset, |position| in_row[position].clone());
         }
@@ -149,7 +150,7 @@ impl Emitter<'_> {
     fn segmented_reduction(&mut self, node: &Node, body: &Graph, index: Index) {
         let count = node.results().len();
         let (dims, length) = (&self.graph.ty(node.result()).dims, self.graph.ty(node.operands[count]).dims[0]);
-        let wanted = (self.schedule.jam * self.schedule.width).min(SEGMENT_COLUMNS);
+        let wanted = self.run_length.min(SEGMENT_COLUMNS);
         let together = wanted.gcd(&dims[1]).gcd(&(self.indices.step(index) as usize)) as i64;
         let first = index.plus(-index.constant.rem_euclid(together));
         let coordinates = self.indices.coordinates(first, dims);
@@ -161,7 +162,7 @@ impl Emitter<'_> {
             self.b.binary_with(Binary::MinUnsigned, bound, length as i64)
         });
 
-        let unroll = if !self.schedule.in_lockstep && length > 2 * dims[0] { SERIAL_UNROLL } else { 1 };
+        let unroll = if self.target.has_warps() && length > 2 * dims[0] { SERIAL_UNROLL } else { 1 };
         let (zero, rows, last) = (self.integer(0), self.b.sub(end, start), self.b.binary_with(Binary::Sub, end, 1));
         let trips = self.b.binary_with(Binary::Add, rows, unroll as i64 - 1);
         let trips = self.b.binary_with(Binary::ShiftRight, trips, unroll.ilog2().into());
@@ -186,39 +187,6 @@ impl Emitter<'_> {
         });
         let places = iproduct!(0..together, node.results()).map(|(offset, result)| (result, first.plus(offset)));
         self.elements.extend(places.zip(totals));
-    }
-
-    /// Calls `body` for each of `trips` trips: directly if there is one, and otherwise in a loop.
-    pub(super) fn repeat(
-        &mut self,
-        trips: usize,
-        initial: Regs,
-        body: impl FnOnce(&mut Self, Regs, Index) -> Regs,
-    ) -> Regs {
-        if trips == 1 {
-            return body(self, initial, Index::constant(0));
-        }
-        let (start, end) = (self.integer(0), self.integer(trips));
-        self.carrying_loop(start, end, trips, initial, body)
-    }
-
-    /// A loop over `start..end`, within `0..extent`, that passes values from each iteration to the next.
-    pub(super) fn carrying_loop(
-        &mut self,
-        start: Reg,
-        end: Reg,
-        extent: usize,
-        initial: Regs,
-        body: impl FnOnce(&mut Self, Regs, Index) -> Regs,
-    ) -> Regs {
-        let variables = initial.into_iter().map(|value| self.b.variable(value)).collect_vec();
-        let (counter, position) = self.b.begin_range(start, end);
-        let position = self.bind(position, extent);
-        let carried = variables.iter().map(|&variable| self.b.get(variable)).collect();
-        let next = body(self, carried, position);
-        variables.iter().zip(next).for_each(|(&variable, value)| self.b.set(variable, value));
-        self.b.end_range(counter, 1);
-        variables.into_iter().map(|variable| self.b.get(variable)).collect()
     }
 
     pub(super) fn initial_values(&mut self, reduction: &Node) -> Regs {

@@ -9,8 +9,9 @@ use ferrox_ir::{ElementType, Value};
 use ferrox_kernel_ir::{Array, MmaInput, Reg, Regs, Storage, Type, WARP};
 use itertools::{Itertools, iproduct};
 
-use super::Emitter;
-use super::outputs::Stores;
+use super::emitter::Emitter;
+use super::loops::Loops;
+use super::stores::Stores;
 use crate::access::Within;
 use crate::index::Index;
 use crate::survey::{KLoop, Matmuls, Matrix, Role, Survey};
@@ -115,7 +116,7 @@ impl Emitter<'_> {
         // The survey has shown `index` to be one of those provided, and they differ by constants.
         let sample = |index| self.indices.evaluate(index, &|_| 0);
         let found =
-            self.matmul_elements.iter().find(|&&(value, own, _)| value == matmul && sample(own) == sample(index));
+            self.provided.matmuls.iter().find(|&&(value, own, _)| value == matmul && sample(own) == sample(index));
         found.expect("the survey met every matmul").2
     }
 
@@ -289,7 +290,7 @@ impl Emitter<'_> {
                 accumulator,
             )
         };
-        self.matmul_elements = accumulators.into_iter().map(element).collect();
+        self.provided.matmuls = accumulators.into_iter().map(element).collect();
     }
 
     fn place_in_tile(&mut self, matmuls: &Matmuls, tiling: &MatmulTiling, k_split: Index, lines: [Index; 2]) -> Index {

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use ferrox_ir::{ElementType, Value};
 use ferrox_kernel_ir::{Address, Array, Binary, Comparison, Reg, Type, Unary, VECTOR_BYTES};
 
-use super::Emitter;
+use super::emitter::Emitter;
 use crate::access::{Start, Within};
 use crate::index::{Atom, Frequency, Index};
 

@@ -1,31 +1,28 @@
 //! Turns a fusion into a kernel, as its plan says.
+//!
+//! There are three kinds of kernel: [`rows`], [`matmul`] and [`slices`], which is a whole loop. Each decides which
+//! thread takes which elements, and computes what needs several threads. It leaves all else to the [`Emitter`].
 
 mod elements;
-mod kept;
+mod emitter;
+mod loops;
 mod matmul;
 mod memory;
-mod outputs;
+mod rows;
 mod slices;
-mod stages;
-mod threads;
-
-use std::mem::{replace, take};
+mod stores;
 
 use ferrox_device_model::Target;
-use ferrox_ir::{Graph, Node, NodeId, Op, Value};
-use ferrox_kernel_ir::{Access, Array, Builder, Kernel, Reg, Regs, Type};
+use ferrox_ir::{Graph, Node, Op};
+use ferrox_kernel_ir::{Access, Builder, Kernel};
 use itertools::Itertools;
-use rustc_hash::FxHashMap;
 
-use self::kept::KeptRow;
+use self::emitter::Emitter;
 use self::memory::{Memory, Place};
 pub use self::slices::{IN_REGISTERS, REPLICATED, emit_slices, is_updated_in_place, slices_in_block};
-use crate::access::Start;
 use crate::cost::Estimate;
 use crate::group::{Group, in_place_targets, strip_reshapes};
-use crate::index::{Index, Indices, TermsId};
 use crate::plan::{Layout, Plan, final_plan};
-use crate::schedule::Schedule;
 
 /// Sums of indices overshoot before they are clamped, so 32 bits must hold more than the largest array.
 const MOST_NARROW_INDEX: usize = 3 << 29;
@@ -45,35 +42,6 @@ pub enum Sharing {
     Optional(Vec<usize>),
     /// Only part of the result is written: its memory must be that operand's, or start as a copy of it.
     InPlace(usize),
-}
-
-struct Emitter<'a> {
-    graph: &'a Graph,
-    schedule: Schedule,
-    b: Builder,
-    indices: Indices,
-    index_type: Type,
-    /// Where the graph's parameters are, and whichever other values have been stored.
-    places: FxHashMap<Value, Place>,
-    /// The array of each of a fusion's results.
-    outputs: Vec<Array>,
-    /// The register of each index variable.
-    variables: Vec<Reg>,
-    terms: FxHashMap<TermsId, Reg>,
-    elements: FxHashMap<(Value, Index), Reg>,
-    starts: FxHashMap<Start, (Index, Reg)>,
-    /// The results of staged reductions: for each of the thread's rows, each element in the row, each result.
-    staged: FxHashMap<NodeId, Vec<Vec<Regs>>>,
-    /// The elements of matmuls that the element being computed may use.
-    matmul_elements: Vec<(Value, Index, Reg)>,
-    kept: Vec<KeptRow>,
-    /// The thread's rows, and which of them the element being computed belongs to.
-    rows: Vec<Index>,
-    current_row: usize,
-    lane: Index,
-    slot: Index,
-    /// False in a thread that only repeats the last row.
-    has_rows: Reg,
 }
 
 /// `None` if the fusion has no plan; the fuser only makes fusions that do.
@@ -98,10 +66,7 @@ pub fn emit(fusion: &Graph, target: &Target, spare_seconds: f64) -> Option<Fused
     let mut emitter =
         Emitter { places, outputs, ..Emitter::new(fusion, b, greatest_index(fusion) > MOST_NARROW_INDEX, target) };
     match &plan.layout {
-        Layout::Rows { schedule, kept } => {
-            (emitter.schedule, emitter.kept) = (*schedule, kept.iter().copied().map(KeptRow::new).collect());
-            emitter.kernel(&plan.survey);
-        }
+        Layout::Rows { schedule, kept } => rows::emit(&mut emitter, &plan.survey, *schedule, kept),
         Layout::Tiles(matmuls, tiling) => emitter.matmul_kernel(&plan.survey, matmuls, tiling),
     }
     let [starts_early, is_short_running] =
@@ -111,55 +76,6 @@ pub fn emit(fusion: &Graph, target: &Target, spare_seconds: f64) -> Option<Fused
         kernel.advance_loads();
     }
     Some(FusedKernel { kernel, blocks: blocks as u32, estimate: Some(plan.estimate), sharing })
-}
-
-/// What the emitter knows of the values of one graph.
-struct Scope<'a> {
-    graph: &'a Graph,
-    places: FxHashMap<Value, Place>,
-    elements: FxHashMap<(Value, Index), Reg>,
-    starts: FxHashMap<Start, (Index, Reg)>,
-}
-
-impl<'a> Emitter<'a> {
-    /// Until it is given another schedule, each thread computes its elements alone and one at a time.
-    fn new(graph: &'a Graph, mut b: Builder, has_large_arrays: bool, target: &Target) -> Self {
-        Self {
-            graph,
-            schedule: Schedule::plain(1, target),
-            has_rows: b.truth(true),
-            b,
-            indices: Indices::new(),
-            index_type: if has_large_arrays { Type::I64 } else { Type::I32 },
-            places: FxHashMap::default(),
-            outputs: Vec::new(),
-            variables: Vec::new(),
-            terms: FxHashMap::default(),
-            elements: FxHashMap::default(),
-            starts: FxHashMap::default(),
-            staged: FxHashMap::default(),
-            matmul_elements: Vec::new(),
-            kept: Vec::new(),
-            rows: Vec::new(),
-            current_row: 0,
-            lane: Index::constant(0),
-            slot: Index::constant(0),
-        }
-    }
-
-    /// Turns to a region, and returns the scope to go back to.
-    fn enter(&mut self, region: &'a Graph, arguments: Vec<Place>) -> Scope<'a> {
-        Scope {
-            graph: replace(&mut self.graph, region),
-            places: replace(&mut self.places, region.parameters().iter().copied().zip(arguments).collect()),
-            elements: take(&mut self.elements),
-            starts: take(&mut self.starts),
-        }
-    }
-
-    fn leave(&mut self, outside: Scope<'a>) {
-        Scope { graph: self.graph, places: self.places, elements: self.elements, starts: self.starts } = outside;
-    }
 }
 
 impl Sharing {

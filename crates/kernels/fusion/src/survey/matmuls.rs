@@ -4,7 +4,8 @@ use ferrox_device_model::Target;
 use ferrox_ir::{NodeId, Op, Value};
 use itertools::Itertools;
 
-use super::{MOST_SHORT, Role, Survey, Traffic, Variable, Walker, domain};
+use super::walk::Walker;
+use super::{MOST_SHORT, Role, Survey, Traffic, Variable, domain};
 use crate::group::Group;
 use crate::index::{Frequency, Index, Indices};
 

@@ -2,16 +2,64 @@
 
 use ferrox_device_model::Target;
 use ferrox_ir::{BinaryOp, Graph, Node, NodeId, Op, Value};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::{Role, Staged, Survey, Traffic, Variable, Walker, Work, domain};
+use super::roles::{domain, role};
+use super::{Role, Staged, Survey, Traffic, Variable, Work};
+use crate::access::Start;
 use crate::group::{Group, SEGMENT_COLUMNS, UNROLLED, in_place_targets, reduced_extent};
 use crate::index::{Frequency, Index, Indices};
 
+/// The instructions of a load: these, and some for each term of its index.
+const LOAD_INSTRUCTIONS: f64 = 1.0;
+const TERM_INSTRUCTIONS: f64 = 0.5;
+const STORE_INSTRUCTIONS: f64 = 2.0;
+/// For each bounds check of a pad, a concatenation or a dynamic update.
+const CONDITION_INSTRUCTIONS: f64 = 3.0;
+const CONSTANT_DIVISION_INSTRUCTIONS: f64 = 2.0;
+/// How far apart the stores of a scatter's neighbouring threads are taken to be, in elements.
+const SCATTER_STRIDE: f64 = 4.0;
 /// Evaluations past which a group is too large for one kernel, whatever it would save.
 const MOST_EVALUATIONS: usize = 6000;
 /// Each view that does not compose with the last multiplies an index's length, and so the time to evaluate it.
 const LONGEST_INDEX: u32 = 4096;
+
+pub(super) struct Walker<'a> {
+    pub group: Group<'a>,
+    target: &'a Target,
+    pub survey: Survey,
+    /// Stages from an earlier survey, if each is to have a loop of its own and share nothing with the others.
+    separate: &'a [Staged],
+    /// The last stage that each element depends on, and the first `reduction` that it was walked for.
+    visited: FxHashMap<(Value, Index), (u32, Option<NodeId>)>,
+    /// The staged reduction whose input is being walked.
+    reduction: Option<NodeId>,
+    columns: FxHashMap<(usize, u32), Index>,
+    starts: FxHashMap<Start, Index>,
+    looped: Vec<NodeId>,
+    /// Elements of matmuls, whose operands are walked apart.
+    pub matmuls: Vec<(Value, Index)>,
+    /// The frequency of the innermost loop that is being walked.
+    context: Frequency,
+    /// How many loops that one thread runs alone are around it.
+    serial_nesting: usize,
+}
+
+impl Survey {
+    /// `None` if the group cannot be cut so.
+    pub fn new(group: Group, nodes: &[NodeId], rows: usize, separate: &[Staged], target: &Target) -> Option<Self> {
+        let roles = group.outputs.iter().map(|&output| role(group.graph, nodes, output, rows, target));
+        let mut walker = Walker::new(group, rows, roles.collect::<Option<_>>()?, separate, target);
+        walker.visited.reserve(nodes.len() * 2);
+        walker.survey.row = walker.variable(Variable::Row, rows, Frequency::ONCE);
+        for (position, &output) in group.outputs.iter().enumerate() {
+            walker.output(output, walker.survey.roles[position])?;
+        }
+        let consistent = walker.survey.staged.iter().all(|staged| !walker.looped.contains(&staged.node));
+        consistent.then_some(walker.survey)
+    }
+}
 
 impl<'a> Walker<'a> {
     pub(super) fn new(
@@ -84,7 +132,7 @@ impl<'a> Walker<'a> {
                 let index = self.survey.indices.join(row, steps, step);
                 self.all(arrays, index)?;
                 self.context = Frequency::ONCE;
-                let store = Traffic { row_stride: 4.0, ..self.traffic(output, index) };
+                let store = Traffic { row_stride: SCATTER_STRIDE, ..self.traffic(output, index) };
                 self.survey.stores.push(store);
                 return self.survey.staged.is_empty().then_some(());
             }
@@ -106,7 +154,7 @@ impl<'a> Walker<'a> {
                 let (starts, _) = self.starts(node, index)?;
                 index = self.survey.indices.window_source(graph, node, index, &starts);
             }
-            self.count(index, 2.0);
+            self.count(index, STORE_INSTRUCTIONS);
             if offset == 0 {
                 let store = self.traffic(output, index);
                 self.survey.stores.push(store);
@@ -130,7 +178,7 @@ impl<'a> Walker<'a> {
         let stage = if (self.group.is_input)(value) {
             let load = self.traffic(value, index);
             self.survey.loads.push(load);
-            self.count(index, 1.0 + self.survey.indices.terms(index).count() as f64 * 0.5);
+            self.count(index, LOAD_INSTRUCTIONS + self.survey.indices.terms(index).count() as f64 * TERM_INSTRUCTIONS);
             0
         } else {
             self.compute(value, index)?
@@ -175,7 +223,7 @@ impl<'a> Walker<'a> {
                 let (starts, mut stage) =
                     if node.op == Op::DynamicUpdateSlice { self.starts(node, index)? } else { Default::default() };
                 for choice in self.survey.indices.choices(graph, node, index, &starts) {
-                    self.count(index, 3.0 * choice.conditions.len() as f64);
+                    self.count(index, CONDITION_INSTRUCTIONS * choice.conditions.len() as f64);
                     stage = stage.max(self.walk(choice.value, choice.index)?);
                 }
                 Some(stage)
@@ -193,7 +241,7 @@ impl<'a> Walker<'a> {
             Op::Binary(BinaryOp::Div)
                 if graph.splat(node.operands[1]).is_some() && graph.ty(value).element.is_float() =>
             {
-                self.count(index, 2.0);
+                self.count(index, CONSTANT_DIVISION_INSTRUCTIONS);
                 self.all(&node.operands, index)
             }
             op => {
@@ -340,6 +388,7 @@ impl<'a> Walker<'a> {
     }
 
     fn traffic(&self, value: Value, index: Index) -> Traffic {
+        /// The strides are means over this many neighbours.
         const STEPS: i64 = 3;
         let survey = &self.survey;
         let (frequency, origin) = (survey.indices.frequency(index), survey.probe(index, 0, 0));

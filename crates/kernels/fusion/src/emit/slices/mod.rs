@@ -14,8 +14,9 @@ use ferrox_kernel_ir::{Access, Array, Binary, Builder, Comparison, Kernel, Reg, 
 use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
+use super::emitter::Emitter;
 use super::memory::{Memory, Place};
-use super::{Emitter, FusedKernel, Sharing, greatest_index, kernel_name};
+use super::{FusedKernel, Sharing, greatest_index, kernel_name};
 use crate::access::Within;
 use crate::group::{in_place_targets, updated_parameter};
 use crate::index::Index;
@@ -34,7 +35,12 @@ type Obstacle = &'static str;
 
 struct Slices<'a> {
     e: Emitter<'a>,
+    /// Those of one slice, and which of them this is.
     threads: usize,
+    lane: Index,
+    /// The slices of a block, and which of them the thread has.
+    slots: usize,
+    slot: Index,
     shared_bytes: usize,
     most_shared_bytes: usize,
     /// The shared arrays that hold nothing that is needed.
@@ -70,7 +76,7 @@ pub fn emit_slices(slicing: &Slicing, body: &Graph, target: &Target) -> Result<F
     let schedule = Schedule { lanes: threads, slots, ..Schedule::plain(count, target) };
     let b = Builder::new(kernel_name(body), schedule.threads() as u32, target.has_special_functions());
     let is_large = greatest_index(body).saturating_mul(count) > 1 << 30;
-    let mut e = Emitter { schedule, ..Emitter::new(body, b, is_large, target) };
+    let mut e = Emitter::new(body, b, is_large, target);
     let blocks = u32::try_from(schedule.blocks())
         .ok()
         .filter(|&blocks| blocks <= Capability::MOST_BLOCKS)
@@ -78,14 +84,14 @@ pub fn emit_slices(slicing: &Slicing, body: &Graph, target: &Target) -> Result<F
 
     let (thread, block) = (e.b.thread(), e.b.block());
     let (thread, block) = (e.bind(thread, schedule.threads()), e.bind(block, schedule.blocks()));
-    (e.slot, e.lane) = if threads == 1 { (thread, Index::constant(0)) } else { (Index::constant(0), thread) };
-    let slice = e.indices.join(block, slots, e.slot);
+    let (slot, lane) = if threads == 1 { (thread, Index::constant(0)) } else { (Index::constant(0), thread) };
+    let slice = e.indices.join(block, slots, slot);
     let slice = e.register(slice);
     let is_exact = target.threads_are_vector_lanes() && count.is_multiple_of(slots);
-    let exists = if is_exact { e.b.truth(true) } else { e.b.compare_with(Comparison::Lt, slice, count as i64) };
+    let exists = if is_exact { e.always } else { e.b.compare_with(Comparison::Lt, slice, count as i64) };
     e.b.begin_if();
     let slice = match is_exact {
-        true => e.indices.join(block, slots, e.slot),
+        true => e.indices.join(block, slots, slot),
         false => {
             let slice = e.b.binary_with(Binary::Min, slice, count as i64 - 1);
             e.bind(slice, count)
@@ -132,7 +138,8 @@ pub fn emit_slices(slicing: &Slicing, body: &Graph, target: &Target) -> Result<F
     }
     let (spare, written, read) = Default::default();
     let most_shared_bytes = MOST_SHARED_BYTES * if target.threads_are_vector_lanes() { slots } else { 1 };
-    let mut slices = Slices { e, threads, shared_bytes: 0, most_shared_bytes, spare, written, read, common };
+    let mut slices =
+        Slices { e, threads, lane, slots, slot, shared_bytes: 0, most_shared_bytes, spare, written, read, common };
     let destinations = outputs.into_iter().map(control::Destination::Memory).collect_vec();
     slices.region(body, inputs.into_iter().map(Place::Memory).collect(), &destinations)?;
     slices.e.b.end_if(exists);

@@ -182,7 +182,7 @@ impl Slices<'_> {
 
     /// Shared memory for a value, in which the slices of a block take turns.
     pub(super) fn fresh(&mut self, region: &mut Region, like: Value) -> Result<Memory, Obstacle> {
-        let (ty, slots) = (self.e.graph.ty(like), self.e.schedule.slots);
+        let (ty, slots) = (self.e.graph.ty(like), self.slots);
         let shape = (ty.element, ty.count());
         // Using an array again may cost a barrier, so it waits until memory is scarce.
         let array = match self.spare.iter().position(|spare| spare.1 == shape) {
@@ -198,7 +198,7 @@ impl Slices<'_> {
         };
         region.owned.insert(array);
         region.taken.push(((array, shape), like));
-        Ok(Memory { array, base: self.e.slot, axes: vec![(ty.count(), slots as i64)], changes: true })
+        Ok(Memory { array, base: self.slot, axes: vec![(ty.count(), slots as i64)], changes: true })
     }
 
     /// Frees the shared arrays of the values that `node` was the last to need, unless its results lie there now.
@@ -219,7 +219,7 @@ impl Slices<'_> {
 
     /// The element of `count` that this thread takes at a turn, and whether there is one.
     pub(super) fn share_of(&mut self, count: usize, turn: Index) -> (Index, Reg) {
-        let index = self.e.indices.join(turn, self.threads, self.e.lane);
+        let index = self.e.indices.join(turn, self.threads, self.lane);
         (self.e.indices.confine(index, count), self.e.holds(Within { index, size: count }))
     }
 

@@ -1,57 +1,90 @@
-//! The outline of a kernel: which rows and columns each thread takes, and in what order things happen.
+//! A kernel that is cut into rows: which rows and columns each thread takes, and in what order things happen.
 
+mod kept;
+mod outputs;
+mod stages;
+
+use ferrox_ir::Value;
 use ferrox_kernel_ir::{Binary, Comparison, Reg, Regs};
 use itertools::Itertools;
 
-use super::Emitter;
+use self::kept::KeptRow;
+use super::emitter::Emitter;
+use super::loops::Loops;
 use super::memory::{Memory, Place};
 use crate::access::Within;
 use crate::index::Index;
+use crate::schedule::Schedule;
 use crate::survey::Survey;
 
-/// Neighbouring columns that a lane takes together.
-pub(super) struct Chunk {
-    pub columns: Vec<Index>,
-    /// False where the chunk is past the end of the row, and only repeats an earlier one.
-    pub exists: Reg,
-    /// Which of the row's chunks it is, counting on past the end.
-    pub position: Index,
+struct RowKernel<'e, 'a> {
+    e: &'e mut Emitter<'a>,
+    schedule: Schedule,
+    kept: Vec<KeptRow>,
+    /// The thread's place in its row, and the place of that row in the block.
+    lane: Index,
+    slot: Index,
+    /// The thread's rows in the current round.
+    rows: Vec<Index>,
+    /// False in a thread that only repeats the last row.
+    has_rows: Reg,
 }
 
-impl Emitter<'_> {
-    pub(super) fn kernel(&mut self, survey: &Survey) {
-        let schedule = self.schedule;
-        let (thread, block) = (self.b.thread(), self.b.block());
-        let blocks = schedule.blocks().max(if schedule.is_general && schedule.slots > 1 { 2 } else { 1 });
-        let (thread, block) = (self.bind(thread, schedule.threads()), self.bind(block, blocks));
-        let minor = if schedule.rows_fastest { schedule.slots } else { schedule.lanes } as i64;
-        let (slow, fast) = (self.indices.div(thread, minor), self.indices.rem(thread, minor));
-        (self.slot, self.lane) = if schedule.rows_fastest { (fast, slow) } else { (slow, fast) };
+/// Neighbouring columns that a lane takes together.
+struct Chunk {
+    columns: Vec<Index>,
+    /// False where the chunk is past the end of the row, and only repeats an earlier one.
+    exists: Reg,
+    /// Which of the row's chunks it is, counting on past the end.
+    position: Index,
+}
 
+/// The rows of the `kept` values are computed by one pass, and loaded by the later ones.
+pub(super) fn emit(e: &mut Emitter, survey: &Survey, schedule: Schedule, kept: &[Value]) {
+    let (has_rows, thread, block) = (e.always, e.b.thread(), e.b.block());
+    let blocks = schedule.blocks().max(if schedule.is_general && schedule.slots > 1 { 2 } else { 1 });
+    let (thread, block) = (e.bind(thread, schedule.threads()), e.bind(block, blocks));
+    let minor = if schedule.rows_fastest { schedule.slots } else { schedule.lanes } as i64;
+    let (slow, fast) = (e.indices.div(thread, minor), e.indices.rem(thread, minor));
+    let (slot, lane) = if schedule.rows_fastest { (fast, slow) } else { (slow, fast) };
+    let kept = kept.iter().copied().map(KeptRow::new).collect();
+    e.run_length = schedule.jam * schedule.width;
+    RowKernel { e, schedule, kept, lane, slot, rows: Vec::new(), has_rows }.body(survey, thread, block);
+}
+
+impl<'a> Loops<'a> for RowKernel<'_, 'a> {
+    fn emitter(&mut self) -> &mut Emitter<'a> {
+        self.e
+    }
+}
+
+impl RowKernel<'_, '_> {
+    fn body(&mut self, survey: &Survey, thread: Index, block: Index) {
+        let schedule = self.schedule;
         // A lone block stores last, so that its outputs may overwrite its inputs.
         let short = if schedule.is_single_phase() {
-            self.short_outputs(survey, thread)
+            self.e.short_outputs(survey, thread)
         } else {
-            self.store_short_outputs_in_first_block(survey, thread, block);
+            self.e.store_short_outputs_in_first_block(survey, thread, block);
             Vec::new()
         };
         let sums = self.initial_column_sums(survey);
         let turns = schedule.groups().div_ceil(schedule.slots);
         let sums = if schedule.rounds > 1 {
-            let first = self.indices.join(block, schedule.rounds, Index::constant(0));
-            let first = self.register(first);
-            let end = self.b.binary_with(Binary::Add, first, schedule.rounds as i64);
-            let end = self.b.binary_with(Binary::Min, end, turns as i64);
-            self.carrying_loop(first, end, turns, sums, |emitter, sums, turn| {
+            let first = self.e.indices.join(block, schedule.rounds, Index::constant(0));
+            let first = self.e.register(first);
+            let end = self.e.b.binary_with(Binary::Add, first, schedule.rounds as i64);
+            let end = self.e.b.binary_with(Binary::Min, end, turns as i64);
+            self.carrying_loop(first, end, turns, sums, |kernel, sums, turn| {
                 // Column sums take so many registers that few warps are left to hide the wait for memory.
-                emitter.prefetch_row(survey, turn.plus(1));
-                emitter.turn(survey, turn, sums)
+                kernel.prefetch_row(survey, turn.plus(1));
+                kernel.turn(survey, turn, sums)
             })
         } else {
             self.turn(survey, block, sums)
         };
         self.store_column_sums(survey, block, sums);
-        short.into_iter().for_each(|stores| self.flush(stores));
+        short.into_iter().for_each(|stores| self.e.flush(stores));
     }
 
     /// Brings a row of each input that is laid out in rows into the cache.
@@ -65,20 +98,20 @@ impl Emitter<'_> {
         {
             return;
         }
-        let (graph, row) = (self.graph, self.indices.confine(row, survey.rows));
+        let (graph, row) = (self.e.graph, self.e.indices.confine(row, survey.rows));
         for load in survey.loads.iter().filter(|load| load.column_stride == 1.0).unique_by(|load| load.value) {
             let extent = load.frequency.per_row as usize;
-            if let Place::Memory(Memory { array, .. }) = self.places[&load.value]
+            if let Place::Memory(Memory { array, .. }) = self.e.places[&load.value]
                 && survey.extents().contains(&extent)
                 && extent * load.element_bytes <= MOST_BYTES
                 && load.row_stride == extent as f64
                 && graph.ty(load.value).count() == survey.rows * extent
             {
-                self.over_columns(extent, Regs::new(), |emitter, nothing, chunks| {
+                self.over_columns(extent, Regs::new(), |kernel, nothing, chunks| {
                     for chunk in chunks {
-                        let index = emitter.indices.join(row, extent, chunk.columns[0]);
-                        let address = emitter.address(array, index);
-                        emitter.b.prefetch(address);
+                        let index = kernel.e.indices.join(row, extent, chunk.columns[0]);
+                        let address = kernel.e.address(array, index);
+                        kernel.e.b.prefetch(address);
                     }
                     nothing
                 });
@@ -88,9 +121,9 @@ impl Emitter<'_> {
 
     /// Gives each of the block's slots a group of rows.
     fn turn(&mut self, survey: &Survey, turn: Index, sums: Regs) -> Regs {
-        let group = self.indices.join(turn, self.schedule.slots, self.slot);
+        let group = self.e.indices.join(turn, self.schedule.slots, self.slot);
         if self.schedule.has_spare_threads() {
-            let group = self.register(group);
+            let group = self.e.register(group);
             self.round_with_spare_threads(survey, group);
             return sums;
         }
@@ -98,23 +131,23 @@ impl Emitter<'_> {
         if self.schedule.in_lockstep || self.schedule.rounds > 1 {
             return self.round(survey, group, sums);
         }
-        let group = self.register(group);
-        let group = self.bind(group, self.schedule.groups());
+        let group = self.e.register(group);
+        let group = self.e.bind(group, self.schedule.groups());
         self.round(survey, group, sums)
     }
 
     fn round_with_spare_threads(&mut self, survey: &Survey, group: Reg) {
         let groups = self.schedule.groups();
-        let exists = self.b.compare_with(Comparison::Lt, group, groups as i64);
+        let exists = self.e.b.compare_with(Comparison::Lt, group, groups as i64);
         if self.schedule.skips_spare_threads() {
-            self.b.begin_if();
-            let group = self.bind(group, groups);
+            self.e.b.begin_if();
+            let group = self.e.bind(group, groups);
             self.round(survey, group, Regs::new());
-            self.b.end_if(exists);
+            self.e.b.end_if(exists);
         } else {
             self.has_rows = exists;
-            let group = self.b.binary_with(Binary::Min, group, groups as i64 - 1);
-            let group = self.bind(group, groups);
+            let group = self.e.b.binary_with(Binary::Min, group, groups as i64 - 1);
+            let group = self.e.bind(group, groups);
             self.round(survey, group, Regs::new());
         }
     }
@@ -136,16 +169,16 @@ impl Emitter<'_> {
         // A later stage's barrier keeps the next round from overwriting the partial results of an earlier one.
         let reuses_partials = self.schedule.rounds > 1 && survey.stages() == 1;
         if self.schedule.threads() > 1 && (self.schedule.is_single_phase() || reuses_partials) {
-            self.b.barrier();
+            self.e.b.barrier();
         }
-        self.flush(narrow);
+        self.e.flush(narrow);
         sums
     }
 
     fn rows_of(&mut self, group: Index) -> Vec<Index> {
         let (rows, jam) = (self.schedule.rows, self.schedule.jam);
         let Some(tile) = self.schedule.tile else {
-            let first = self.indices.join(group, jam, Index::constant(0));
+            let first = self.e.indices.join(group, jam, Index::constant(0));
             return (0..jam as i64).map(|offset| first.plus(offset)).collect();
         };
         let (across, down) = (tile.stride / jam, tile.extent / tile.height);
@@ -157,37 +190,37 @@ impl Emitter<'_> {
             (patch_down, tile.stride * tile.height),
             (patch_across, jam),
         ];
-        let first = self.indices.strided(group, axes.map(|(size, stride)| (size, stride as i64)));
+        let first = self.e.indices.strided(group, axes.map(|(size, stride)| (size, stride as i64)));
         (0..tile.height * jam).map(|offset| first.plus((offset / jam * tile.stride + offset % jam) as i64)).collect()
     }
 
     /// Calls `body` with the lane's chunks of `extent` columns: once, or in each iteration of a loop.
-    pub(super) fn over_columns(
+    fn over_columns(
         &mut self,
         extent: usize,
         carried: Regs,
         body: impl FnOnce(&mut Self, Regs, &[Chunk]) -> Regs,
     ) -> Regs {
-        self.repeat(self.schedule.trips(extent), carried, |emitter, carried, trip| {
-            let chunks = emitter.chunks(extent, trip);
-            emitter.recall_rows(extent, &chunks);
-            let carried = body(emitter, carried, &chunks);
-            emitter.keep_rows(extent, &chunks);
+        self.repeat(self.schedule.trips(extent), carried, |kernel, carried, trip| {
+            let chunks = kernel.chunks(extent, trip);
+            kernel.recall_rows(extent, &chunks);
+            let carried = body(kernel, carried, &chunks);
+            kernel.keep_rows(extent, &chunks);
             carried
         })
     }
 
-    pub(super) fn chunks(&mut self, extent: usize, trip: Index) -> Vec<Chunk> {
+    fn chunks(&mut self, extent: usize, trip: Index) -> Vec<Chunk> {
         let (lanes, width, unroll) = (self.schedule.lanes, self.schedule.width, self.schedule.unroll);
         let size = extent / width;
-        let first = self.indices.join(trip, lanes * unroll, self.lane);
+        let first = self.e.indices.join(trip, lanes * unroll, self.lane);
         let chunk = |step: usize| {
             let index = first.plus((step * lanes) as i64);
-            let inside = self.indices.confine(index, size);
-            let start = self.indices.join(inside, width, Index::constant(0));
+            let inside = self.e.indices.confine(index, size);
+            let start = self.e.indices.join(inside, width, Index::constant(0));
             Chunk {
                 columns: (0..width as i64).map(|offset| start.plus(offset)).collect(),
-                exists: self.holds(Within { index, size }),
+                exists: self.e.holds(Within { index, size }),
                 position: index,
             }
         };

@@ -4,7 +4,7 @@ use ferrox_ir::{Graph, Monoid, Node, Op};
 use ferrox_kernel_ir::{Array, Binary, Comparison, Regs};
 use itertools::{Itertools, iproduct};
 
-use super::Emitter;
+use super::RowKernel;
 use crate::access::Within;
 use crate::index::Index;
 use crate::survey::{Staged, Survey};
@@ -18,7 +18,7 @@ struct Total<'a> {
     values: Regs,
 }
 
-impl<'a> Emitter<'a> {
+impl<'a> RowKernel<'_, 'a> {
     pub(super) fn stage(&mut self, survey: &Survey, stage: u32) {
         let reductions = survey
             .staged
@@ -33,41 +33,41 @@ impl<'a> Emitter<'a> {
         totals.iter_mut().for_each(|total| self.combine_in_warp(total));
         if self.schedule.lanes > self.schedule.lanes_in_warp() {
             let partials = totals.iter().map(|total| self.share(total)).collect_vec();
-            self.b.barrier();
+            self.e.b.barrier();
             totals.iter_mut().zip(partials).for_each(|(total, arrays)| self.combine_warps(total, &arrays));
         }
 
         let mut values = totals.into_iter().map(|total| total.values);
         for staged in reductions {
             let rows = self.rows.iter().map(|_| values.by_ref().take(staged.results_per_row).collect()).collect();
-            self.staged.insert(staged.node, rows);
+            self.e.provided.reductions.insert(staged.node, rows);
         }
     }
 
     /// Each lane reduces its own columns, for all of `reductions` in one loop.
     fn lane_totals(&mut self, reductions: &[&Staged]) -> Vec<Total<'a>> {
-        let (graph, mut totals) = (self.graph, Vec::new());
+        let (graph, mut totals) = (self.e.graph, Vec::new());
         for staged in reductions {
             let node = graph.node(staged.node);
             let Op::Reduce { body, .. } = &node.op else { unreachable!("only reductions are staged") };
             for (row, offset) in iproduct!(0..self.rows.len(), 0..staged.results_per_row) {
-                self.current_row = row;
-                let index = self.indices.join(self.rows[row], staged.results_per_row, Index::constant(offset as i64));
-                totals.push(Total { node, body, row, index, values: self.initial_values(node) });
+                self.e.provided.row = row;
+                let index = self.e.indices.join(self.rows[row], staged.results_per_row, Index::constant(offset as i64));
+                totals.push(Total { node, body, row, index, values: self.e.initial_values(node) });
             }
         }
         let initial = totals.iter().flat_map(|total| total.values.clone()).collect();
-        let carried = self.over_columns(reductions[0].extent, initial, |emitter, carried, chunks| {
+        let carried = self.over_columns(reductions[0].extent, initial, |kernel, carried, chunks| {
             distribute(&mut totals, carried);
             for (chunk, total) in iproduct!(chunks, 0..totals.len()) {
                 let total = &mut totals[total];
-                emitter.current_row = total.row;
+                kernel.e.provided.row = total.row;
                 let mut values = total.values.clone();
                 for &column in &chunk.columns {
-                    let source = emitter.indices.reduction_source(graph, total.node, total.index, column);
-                    values = emitter.accumulate(total.node, total.body, values, source);
+                    let source = kernel.e.indices.reduction_source(graph, total.node, total.index, column);
+                    values = kernel.e.accumulate(total.node, total.body, values, source);
                 }
-                total.values = emitter.select_all(chunk.exists, &values, &total.values);
+                total.values = kernel.e.select_all(chunk.exists, &values, &total.values);
             }
             totals.iter().flat_map(|total| total.values.clone()).collect()
         });
@@ -80,14 +80,15 @@ impl<'a> Emitter<'a> {
         let spacing = if self.schedule.rows_fastest { self.schedule.slots } else { 1 };
         for mask in (0..self.schedule.lanes_in_warp().ilog2()).map(|step| (spacing as u32) << step) {
             let (mut lower, mut upper) =
-                (total.values.clone(), total.values.iter().map(|&v| self.b.shuffle_xor(v, mask)).collect::<Regs>());
+                (total.values.clone(), total.values.iter().map(|&v| self.e.b.shuffle_xor(v, mask)).collect::<Regs>());
             if Monoid::of(total.body).is_none() {
-                let thread = self.b.thread();
-                let side = self.b.binary_with(Binary::And, thread, mask.into());
-                let is_lower = self.b.compare_with(Comparison::Eq, side, 0);
-                (lower, upper) = (self.select_all(is_lower, &lower, &upper), self.select_all(is_lower, &upper, &lower));
+                let thread = self.e.b.thread();
+                let side = self.e.b.binary_with(Binary::And, thread, mask.into());
+                let is_lower = self.e.b.compare_with(Comparison::Eq, side, 0);
+                (lower, upper) =
+                    (self.e.select_all(is_lower, &lower, &upper), self.e.select_all(is_lower, &upper, &lower));
             }
-            total.values = self.combine(total.body, &lower, &upper);
+            total.values = self.e.combine(total.body, &lower, &upper);
         }
     }
 
@@ -95,15 +96,16 @@ impl<'a> Emitter<'a> {
     fn share(&mut self, total: &Total) -> Vec<Array> {
         let in_warp = self.schedule.lanes_in_warp();
         let warps = self.schedule.lanes / in_warp;
-        let (warp, lane) = (self.indices.div(self.lane, in_warp as i64), self.indices.rem(self.lane, in_warp as i64));
-        let place = self.indices.join(warp, self.schedule.slots, self.slot);
-        let is_first = self.holds(Within { index: lane, size: 1 });
+        let (warp, lane) =
+            (self.e.indices.div(self.lane, in_warp as i64), self.e.indices.rem(self.lane, in_warp as i64));
+        let place = self.e.indices.join(warp, self.schedule.slots, self.slot);
+        let is_first = self.e.holds(Within { index: lane, size: 1 });
         let write = |(result, &value)| {
-            let element = self.graph.ty(result).element;
-            let array = self.b.shared(ferrox_elementwise::storage(element), (warps * self.schedule.slots) as u32);
+            let element = self.e.graph.ty(result).element;
+            let array = self.e.b.shared(ferrox_elementwise::storage(element), (warps * self.schedule.slots) as u32);
             let (address, stored) =
-                (self.address(array, place), ferrox_elementwise::to_storage(&mut self.b, element, value));
-            self.b.when(is_first, |b| b.store(address, &[stored]));
+                (self.e.address(array, place), ferrox_elementwise::to_storage(&mut self.e.b, element, value));
+            self.e.b.when(is_first, |b| b.store(address, &[stored]));
             array
         };
         total.node.results().zip(&total.values).map(write).collect()
@@ -114,23 +116,24 @@ impl<'a> Emitter<'a> {
         let in_warp = self.schedule.lanes_in_warp();
         let warps = self.schedule.lanes / in_warp;
         // The assembler joins loads of neighbours, so a few are quicker than shuffles.
-        let readers = if warps <= if self.schedule.slots == 1 { 8 } else { 4 } { 1 } else { in_warp };
-        let first = self.indices.rem(self.lane, readers as i64);
-        self.current_row = total.row;
-        let initial = self.initial_values(total.node);
+        let few = if self.schedule.slots == 1 { 8 } else { 4 };
+        let readers = if warps <= few { 1 } else { in_warp };
+        let first = self.e.indices.rem(self.lane, readers as i64);
+        self.e.provided.row = total.row;
+        let initial = self.e.initial_values(total.node);
         for step in 0..warps.div_ceil(readers) {
             let index = first.plus((step * readers) as i64);
-            let warp = self.indices.confine(index, warps);
-            let place = self.indices.join(warp, self.schedule.slots, self.slot);
+            let warp = self.e.indices.confine(index, warps);
+            let place = self.e.indices.join(warp, self.schedule.slots, self.slot);
             let read = |(result, &array)| {
-                let address = self.address(array, place);
-                let stored = self.b.load(address, 1)[0];
-                ferrox_elementwise::from_storage(&mut self.b, self.graph.ty(result).element, stored)
+                let address = self.e.address(array, place);
+                let stored = self.e.b.load(address, 1)[0];
+                ferrox_elementwise::from_storage(&mut self.e.b, self.e.graph.ty(result).element, stored)
             };
             let partial: Regs = total.node.results().zip(arrays).map(read).collect();
-            let exists = self.holds(Within { index, size: warps });
-            let partial = self.select_all(exists, &partial, &initial);
-            total.values = if step == 0 { partial } else { self.combine(total.body, &total.values, &partial) };
+            let exists = self.e.holds(Within { index, size: warps });
+            let partial = self.e.select_all(exists, &partial, &initial);
+            total.values = if step == 0 { partial } else { self.e.combine(total.body, &total.values, &partial) };
         }
         if readers > 1 {
             self.combine_in_warp(total);

@@ -1,0 +1,144 @@
+//! Computes and stores each output, as its role says. Within a role, all loads come before the stores.
+
+use ferrox_ir::{Node, Op};
+use ferrox_kernel_ir::{Reg, Regs};
+use itertools::{Itertools, iproduct};
+
+use super::{Chunk, RowKernel};
+use crate::access::Within;
+use crate::emit::memory::Memory;
+use crate::emit::stores::Stores;
+use crate::index::Index;
+use crate::survey::{Role, Survey};
+
+impl<'a> RowKernel<'_, 'a> {
+    pub(super) fn narrow_outputs(&mut self, survey: &Survey) -> Stores {
+        let mut outputs = Vec::new();
+        for (position, role) in survey.roles.iter().enumerate() {
+            let Role::Narrow(count) = *role else { continue };
+            let elements = iproduct!(0..self.rows.len(), 0..count as i64).map(|(row, offset)| {
+                self.e.provided.row = row;
+                let index = self.e.indices.join(self.rows[row], count, Index::constant(offset));
+                self.e.output_element(position, index)
+            });
+            outputs.push((position, elements.collect()));
+        }
+        let is_first = self.e.holds(Within { index: self.lane, size: 1 });
+        Stores { condition: self.e.b.and(self.has_rows, is_first), outputs }
+    }
+
+    pub(super) fn wide_outputs(&mut self, survey: &Survey) {
+        let wide = |(position, role): (usize, &Role)| match *role {
+            Role::Wide(extent, order) => Some((extent, order, position)),
+            Role::ColumnSums { columns, .. } if self.schedule.in_lockstep => Some((columns, None, position)),
+            _ => None,
+        };
+        let outputs = survey.roles.iter().enumerate().filter_map(wide).sorted().collect_vec();
+        for same_extent in outputs.chunk_by(|a, b| a.0 == b.0) {
+            let compute = |kernel: &mut Self, chunk: &Chunk| {
+                let outputs = same_extent.iter().map(|&(extent, order, position)| {
+                    let elements = iproduct!(0..kernel.rows.len(), &chunk.columns).map(|(row, &column)| {
+                        kernel.e.provided.row = row;
+                        if let Role::ColumnSums { rows, .. } = survey.roles[position] {
+                            return kernel.running_sum(position, rows, extent, column);
+                        }
+                        let (graph, row) = (kernel.e.graph, kernel.rows[row]);
+                        let index = match order {
+                            Some(reduction) => {
+                                kernel.e.indices.reduction_source(graph, graph.node(reduction), row, column)
+                            }
+                            None => kernel.e.indices.join(row, extent, column),
+                        };
+                        kernel.e.output_element(position, index)
+                    });
+                    (position, elements.collect())
+                });
+                Stores { outputs: outputs.collect(), condition: kernel.e.b.and(kernel.has_rows, chunk.exists) }
+            };
+            self.over_columns(same_extent[0].0, Regs::new(), |kernel, nothing, chunks| {
+                let stores = chunks.iter().map(|chunk| compute(kernel, chunk)).collect_vec();
+                stores.into_iter().for_each(|stores| kernel.e.flush(stores));
+                nothing
+            });
+        }
+    }
+
+    /// A CPU has no registers for a row of column sums, and adds to them where they will end up.
+    fn running_sum(&mut self, position: usize, rows: usize, columns: usize, column: Index) -> (Index, Reg) {
+        let (output, row) = (self.e.graph.results()[position], self.rows[0]);
+        let node = self.e.graph.producer(output);
+        let Op::Reduce { body, .. } = &node.op else { unreachable!("a column sum is a reduction") };
+        let (block, earlier_rows) = (self.e.indices.div(row, rows as i64), self.e.indices.rem(row, rows as i64));
+        let [place, source] = [block, row].map(|major| self.e.indices.join(major, columns, column));
+        let address = self.e.address(self.e.outputs[position], place);
+        let stored = self.e.b.load(address, 1)[0];
+        let earlier = ferrox_elementwise::from_storage(&mut self.e.b, self.e.graph.ty(output).element, stored);
+        let (is_first, initial) = (self.e.holds(Within { index: earlier_rows, size: 1 }), self.e.initial_values(node));
+        let total = self.e.select_all(is_first, &initial, &[earlier]);
+        (place, self.e.accumulate(node, body, total, source)[0])
+    }
+
+    /// Each output that is a column sum in registers, with its reduction and the lane's chunks of it.
+    fn column_sums(&mut self, survey: &Survey) -> Vec<(usize, &'a Node, usize, Vec<Chunk>)> {
+        let graph = self.e.graph;
+        let roles = if self.schedule.in_lockstep { &[][..] } else { &survey.roles };
+        let sums = roles.iter().enumerate().filter_map(|(position, role)| {
+            let Role::ColumnSums { columns, .. } = *role else { return None };
+            Some((
+                position,
+                graph.producer(graph.results()[position]),
+                columns,
+                self.chunks(columns, Index::constant(0)),
+            ))
+        });
+        sums.collect()
+    }
+
+    /// The initial values of each column of each column sum.
+    pub(super) fn initial_column_sums(&mut self, survey: &Survey) -> Regs {
+        let mut sums = Regs::new();
+        for (_, node, _, chunks) in self.column_sums(survey) {
+            let initial = self.e.initial_values(node);
+            sums.extend(chunks.iter().flat_map(|chunk| &chunk.columns).flat_map(|_| initial.clone()));
+        }
+        sums
+    }
+
+    pub(super) fn add_to_column_sums(&mut self, survey: &Survey, sums: Regs) -> Regs {
+        let (mut earlier, mut later) = (sums.into_iter(), Regs::new());
+        for (_, node, columns, chunks) in self.column_sums(survey) {
+            let Op::Reduce { body, .. } = &node.op else { unreachable!("a column sum is a reduction") };
+            for &column in chunks.iter().flat_map(|chunk| &chunk.columns) {
+                let source = self.e.indices.join(self.rows[0], columns, column);
+                let total = earlier.by_ref().take(node.results().len()).collect();
+                later.extend(self.e.accumulate(node, body, total, source));
+            }
+        }
+        later
+    }
+
+    pub(super) fn store_column_sums(&mut self, survey: &Survey, block: Index, sums: Regs) {
+        let mut sums = sums.into_iter();
+        for (position, node, columns, chunks) in self.column_sums(survey) {
+            let result = self.e.graph.result_index(self.e.graph.results()[position]);
+            for chunk in chunks {
+                let elements = chunk.columns.iter().map(|&column| {
+                    let total: Regs = sums.by_ref().take(node.results().len()).collect();
+                    (self.e.indices.join(block, columns, column), total[result])
+                });
+                let outputs = vec![(position, elements.collect())];
+                self.e.flush(Stores { condition: chunk.exists, outputs });
+            }
+        }
+    }
+
+    /// An update is alone in its kernel, and all of its results are outputs, in order.
+    pub(super) fn scatter_outputs(&mut self, survey: &Survey) {
+        if survey.roles[0] == Role::Scatter {
+            let node = self.e.graph.producer(self.e.graph.results()[0]);
+            let targets =
+                self.e.outputs.iter().map(|&array| Memory::dense(array, self.e.graph.ty(node.result()).count()));
+            self.e.scatter(node, self.rows[0], self.has_rows, &targets.collect_vec());
+        }
+    }
+}

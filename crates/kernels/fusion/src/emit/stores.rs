@@ -1,0 +1,100 @@
+//! Computes and stores the elements of outputs, in the ways that do not depend on the kind of kernel.
+
+use ferrox_ir::{Node, Op, Value};
+use ferrox_kernel_ir::{Comparison, Reg, Regs};
+use itertools::Itertools;
+
+use super::emitter::Emitter;
+use super::loops::Loops;
+use super::memory::Memory;
+use crate::access::Within;
+use crate::group::in_place_targets;
+use crate::index::Index;
+use crate::survey::{Role, Survey, domain};
+
+/// Elements that are computed and not yet stored.
+pub(super) struct Stores {
+    pub condition: Reg,
+    /// The position of each output, with its elements.
+    pub outputs: Vec<(usize, Vec<(Index, Reg)>)>,
+}
+
+impl Emitter<'_> {
+    pub(super) fn flush(&mut self, Stores { condition, outputs }: Stores) {
+        if !outputs.is_empty() {
+            self.when(condition, |emitter| {
+                outputs.into_iter().for_each(|(position, elements)| emitter.store(position, elements))
+            });
+        }
+    }
+
+    pub(super) fn when(&mut self, condition: Reg, then: impl FnOnce(&mut Self)) {
+        if self.b.constant_bits(condition) == Some(1) {
+            return then(self);
+        }
+        self.b.begin_if();
+        then(self);
+        self.b.end_if(condition);
+    }
+
+    /// A thread takes one element of each.
+    pub(super) fn short_outputs(&mut self, survey: &Survey, thread: Index) -> Vec<Stores> {
+        let compute = |position: usize| {
+            let size = domain(self.graph, self.graph.results()[position]);
+            let index = self.indices.confine(thread, size);
+            let elements = vec![self.output_element(position, index)];
+            Stores { condition: self.holds(Within { index: thread, size }), outputs: vec![(position, elements)] }
+        };
+        survey.roles.iter().positions(|role| *role == Role::Short).map(compute).collect()
+    }
+
+    pub(super) fn store_short_outputs_in_first_block(&mut self, survey: &Survey, thread: Index, block: Index) {
+        if survey.roles.contains(&Role::Short) {
+            let is_first = self.holds(Within { index: block, size: 1 });
+            self.b.begin_if();
+            self.short_outputs(survey, thread).into_iter().for_each(|stores| self.flush(stores));
+            self.b.end_if(is_first);
+        }
+    }
+
+    /// Where the element at `index` of an output's domain is stored, and its value.
+    pub(super) fn output_element(&mut self, position: usize, index: Index) -> (Index, Reg) {
+        let output = self.graph.results()[position];
+        let node = self.graph.producer(output);
+        match in_place_targets(self.graph, node) {
+            [] => (index, self.element(output, index)),
+            _ => (self.window_source(node, index), self.element(node.operands[1], index)),
+        }
+    }
+
+    /// Takes the steps of one lane of an update, if it `exists`.
+    pub(super) fn scatter(&mut self, node: &Node, lane: Index, exists: Reg, targets: &[Memory]) {
+        let graph = self.graph;
+        let Op::Update(body) = &node.op else { unreachable!("only an update scatters") };
+        let (offsets, values) = node.operands[node.results().len()..].split_first().expect("it has offsets");
+        let (steps, size) = (graph.ty(*offsets).dims[1], graph.ty(node.result()).count());
+        let step = |emitter: &mut Self, nothing: Regs, step: Index| {
+            let index = emitter.indices.join(lane, steps, step);
+            let (offset, new) = (emitter.element(*offsets, index), emitter.all_elements(values, index));
+            let inside = emitter.b.compare_with(Comparison::LtUnsigned, offset, size as i64);
+            let (applies, offset) = (emitter.b.and(exists, inside), emitter.bind(offset, size));
+            let place = |(result, target): (Value, &Memory)| {
+                let place = emitter.locate(target, offset);
+                (graph.ty(result).element, emitter.address(target.array, place))
+            };
+            let places = node.results().zip(targets).map(place).collect_vec();
+            emitter.b.when(applies, |b| {
+                let stored = places.iter().map(|&(element, address)| (element, b.load(address, 1)[0])).collect_vec();
+                let old =
+                    stored.into_iter().map(|(element, stored)| ferrox_elementwise::from_storage(b, element, stored));
+                let arguments = old.chain(new).collect_vec();
+                for (&(element, address), value) in places.iter().zip(ferrox_elementwise::apply(b, body, &arguments)) {
+                    let stored = ferrox_elementwise::to_storage(b, element, value);
+                    b.store(address, &[stored]);
+                }
+            });
+            nothing
+        };
+        self.repeat(steps, Regs::new(), step);
+    }
+}
