@@ -1,4 +1,4 @@
-//! Programs compiled with pseudo-random legal schedules in place of the cost model's, and compared with the interpreter.
+//! Programs compiled with random legal schedules in place of the cost model's, and compared with the interpreter.
 //!
 //! `FERROX_TEST_SEEDS=FIRST..END` chooses the seeds; a failure prints its seed and its program.
 
@@ -28,19 +28,42 @@ struct Family {
     tolerance: f64,
 }
 
-/// A reduction along rows that a later pass uses, a transposed operand, and a sum over the other axis.
+/// A reduction along rows that a later pass uses, and a sum over the other axis.
 const ROWS: Family = Family {
-    text: "(%x: <$Mx$Nxi32>, %y: <$Nx$Mxi32>) -> (<$Mx$Nxi32>, <$Nxi32>, <$Mx$Nxi32>) {
+    text: "(%x: <$Mx$Nxi32>) -> (<$Mx$Nxi32>, <$Nxi32>) {
         %zero = s.constant dense<0> : <i32>
         %square = s.multiply %x, %x : <$Mx$Nxi32>
         %sum = s.reduce(%square init: %zero) applies s.add across dimensions = [1] : (<$Mx$Nxi32>, <i32>) -> <$Mxi32>
         %wide = s.broadcast_in_dim %sum, dims = [0] : (<$Mxi32>) -> <$Mx$Nxi32>
         %z = s.subtract %square, %wide : <$Mx$Nxi32>
         %columns = s.reduce(%z init: %zero) applies s.add across dimensions = [0] : (<$Mx$Nxi32>, <i32>) -> <$Nxi32>
-        %t = s.transpose %y, dims = [1, 0] : (<$Nx$Mxi32>) -> <$Mx$Nxi32>
-        return %z, %columns, %t : <$Mx$Nxi32>, <$Nxi32>, <$Mx$Nxi32> }",
+        return %z, %columns : <$Mx$Nxi32>, <$Nxi32> }",
     sizes: [&[3, 24, 64, 130], &[12, 40, 96, 257], &[1]],
     kernel: "reduce",
+    tolerance: 0.0,
+};
+
+/// The same with the sums taken over short runs of rows, as they are for a norm's parameter gradients.
+const COLUMN_SUMS: Family = Family {
+    text: "(%x: <$Kx$Mx$Nxi32>) -> (<$Kx$Mx$Nxi32>, <$Kx$Nxi32>) {
+        %zero = s.constant dense<0> : <i32>
+        %sum = s.reduce(%x init: %zero) applies s.add across dimensions = [2] : (<$Kx$Mx$Nxi32>, <i32>) -> <$Kx$Mxi32>
+        %wide = s.broadcast_in_dim %sum, dims = [0, 1] : (<$Kx$Mxi32>) -> <$Kx$Mx$Nxi32>
+        %z = s.xor %x, %wide : <$Kx$Mx$Nxi32>
+        %part = s.reduce(%z init: %zero) applies s.add across dimensions = [1] : (<$Kx$Mx$Nxi32>, <i32>) -> <$Kx$Nxi32>
+        return %z, %part : <$Kx$Mx$Nxi32>, <$Kx$Nxi32> }",
+    sizes: [&[2, 3], &[48, 200, 257], &[5, 12]],
+    kernel: "reduce",
+    tolerance: 0.0,
+};
+
+const TRANSPOSE: Family = Family {
+    text: "(%x: <$Kx$Mx$Nxi16>, %y: <$Kx$Nx$Mxi16>) -> <$Kx$Mx$Nxi16> {
+        %t = s.transpose %y, dims = [0, 2, 1] : (<$Kx$Nx$Mxi16>) -> <$Kx$Mx$Nxi16>
+        %z = s.subtract %x, %t : <$Kx$Mx$Nxi16>
+        return %z : <$Kx$Mx$Nxi16> }",
+    sizes: [&[10, 24, 64], &[7, 20, 48], &[1, 3]],
+    kernel: "transpose",
     tolerance: 0.0,
 };
 
@@ -141,6 +164,8 @@ const ATTENTION: Family = Family {
     tolerance: 1.0 / 256.0,
 };
 
+const FAMILIES: [Family; 8] = [ROWS, COLUMN_SUMS, TRANSPOSE, MATMUL, TWO_MATMULS, SORT, LOOP, ATTENTION];
+
 impl Family {
     /// The arguments are whole numbers up to 7, or eighths of those if the results are not exact.
     fn program(&self, seed: u64) -> (Module, Vec<Literal>) {
@@ -184,7 +209,9 @@ fn random_programs_agree_with_the_interpreter_on_the_simulated_gpu() {
 
 #[test]
 fn row_kernels_agree_with_the_interpreter() {
-    [cpu(), sim()].iter().for_each(|device| ROWS.check(device, 0..30));
+    for device in [cpu(), sim()] {
+        [ROWS, COLUMN_SUMS, TRANSPOSE].iter().for_each(|family| family.check(&device, 0..40));
+    }
 }
 
 #[test]
@@ -212,13 +239,13 @@ fn attention_agrees_with_the_interpreter() {
 fn the_gpu_agrees_with_the_interpreter() {
     let device = ferrox_cuda::executor(0).unwrap();
     check(&device, 0..150, 0.0, generator::program);
-    [ROWS, MATMUL, TWO_MATMULS, SORT, LOOP, ATTENTION].iter().for_each(|family| family.check(&device, 0..30));
+    FAMILIES.iter().for_each(|family| family.check(&device, 0..30));
 }
 
 #[test]
 fn seeds_give_different_kernels_and_each_gives_the_same_again() {
-    let on_gpu = [ROWS, MATMUL, TWO_MATMULS, SORT, LOOP, ATTENTION].map(|family| (family, Target::h100()));
-    let on_cpu = [ROWS, SORT, LOOP].map(|family| (family, Target::cpu()));
+    let on_gpu = FAMILIES.map(|family| (family, Target::h100()));
+    let on_cpu = [ROWS, COLUMN_SUMS, TRANSPOSE, SORT, LOOP].map(|family| (family, Target::cpu()));
     for (family, target) in on_gpu.into_iter().chain(on_cpu) {
         let (module, _) = family.program(0);
         let kernels = |seed| {
