@@ -20,7 +20,9 @@ impl Target {
 
     /// Whether a launch takes as long as a small kernel's work, so that it pays to join independent ops into one.
     pub fn launches_are_expensive(&self) -> bool {
-        self.launch_seconds >= 1e-6
+        /// Between the cost of calling a kernel on a CPU and that of launching one on a GPU.
+        const EXPENSIVE_SECONDS: f64 = 1e-6;
+        self.launch_seconds >= EXPENSIVE_SECONDS
     }
 
     /// Whether work is queued on streams that run apart from the host. A collective can then overlap with kernels, and
