@@ -112,7 +112,7 @@ fn shares(program: &Program) -> String {
 }
 
 fn ptx(program: &Program) -> Result<String> {
-    ensure!(program.target.is_gpu(), "a program for the CPU has no PTX; name a GPU, as in --target sm_90");
+    ensure!(program.target.compiles_to_ptx(), "a program for the CPU has no PTX; name a GPU, as in --target sm_90");
     let modules = program.kernels.iter().enumerate().filter_map(|(index, kernel)| {
         let (threads, bytes, ptx) = (kernel.ir.threads, kernel.ir.shared_bytes(), kernel.ptx.as_ref()?);
         Some(format!("// kernel {index}\n// {threads} threads, {bytes} bytes of shared memory\n{ptx}"))

@@ -25,6 +25,9 @@ pub fn describe(program: &Program) -> String {
 }
 
 fn driver(program: &Program, thunk: &Thunk) -> String {
-    let _ = (program, thunk);
-    String::new()
+    match thunk.host_work() {
+        _ if !program.target.has_streams() => String::new(),
+        Some(name) => format!(", driven from the host, which {name} needs"),
+        None => ", replayed as a CUDA graph".into(),
+    }
 }

@@ -18,7 +18,8 @@ const MOST_CONSTANT_BYTES: usize = 32 << 20;
 
 /// What [`build`] gives, from the cache if it is there.
 pub(crate) fn find_or_build(source: &[u8], origin: &str, target: &Target) -> Result<Arc<Program>> {
-    let is_usual = dump::root().is_none() && settings::compiler_options()?.are_usual();
+    let is_usual =
+        dump::root().is_none() && settings::compiler_options()?.are_usual() && settings::schedule_seed()?.is_none();
     let Some(store) = ferrox_cache::current().filter(|_| is_usual) else {
         return build(source, origin, target).map(Arc::new);
     };

@@ -86,6 +86,7 @@ pub fn build(source: &[u8], origin: &str, target: &Target) -> Result<Program> {
     dump.as_ref().map(|dump| dump.input(source)).transpose()?;
     let module = tracing::info_span!("read").in_scope(|| read(source, origin))?;
     dump.as_ref().map(|dump| dump.module(&module)).transpose()?;
+    let target = &Target { schedule_seed: settings::schedule_seed()?, ..target.clone() };
     let mut dumped = Ok(());
     let program = ferrox_compiler::compile_with(&module, target, &options, |stage| {
         if let (Some(dump), Ok(())) = (&mut dump, &dumped) {

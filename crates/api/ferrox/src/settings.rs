@@ -63,6 +63,11 @@ pub fn compiler_options() -> Result<Options> {
     })
 }
 
+/// The seed that replaces the cost model's choice of each kernel's schedule.
+pub(crate) fn schedule_seed() -> Result<Option<u64>> {
+    read("FERROX_RANDOM_SCHEDULES", "a whole number", |text| text.parse().ok())
+}
+
 /// `None` if the variable is unset or empty.
 fn read<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
     let Some(setting) = env::var_os(name).filter(|setting| !setting.is_empty()) else { return Ok(None) };

@@ -1,7 +1,7 @@
 //! The statements on tiles. A matmul is Hopper's asynchronous `wgmma`, or elsewhere each warp's `mma.sync`.
 
 use ferrox_kernel_ir::{
-    Lhs, MmaInput, PANEL_WORDS, Reg, STEP_WORDS, SharedTile, TileProduct, TileStatement, WARPGROUP_ROWS,
+    Lhs, MmaInput, PANEL_WORDS, Reg, STEP_WORDS, SharedTile, TileMatmul, TileStatement, WARPGROUP_ROWS,
 };
 use itertools::Itertools;
 
@@ -40,15 +40,15 @@ impl Writer<'_> {
             }
             TileStatement::Multiply(ref matmul) if self.isa.has_wgmma() => self.warpgroup_matmul(matmul),
             TileStatement::Multiply(ref matmul) => self.warp_matmuls(matmul),
-            TileStatement::AwaitProducts(unfinished) if self.isa.has_wgmma() => {
+            TileStatement::AwaitMatmuls(unfinished) if self.isa.has_wgmma() => {
                 put!(self, "wgmma.wait_group.sync.aligned {unfinished}");
             }
-            TileStatement::AwaitProducts(_) => {}
+            TileStatement::AwaitMatmuls(_) => {}
         }
     }
 
-    fn warpgroup_matmul(&mut self, matmul: &TileProduct) {
-        let &TileProduct { format, rhs, sums_rows, .. } = matmul;
+    fn warpgroup_matmul(&mut self, matmul: &TileMatmul) {
+        let &TileMatmul { format, rhs, rhs_is_k_by_n, .. } = matmul;
         let (accumulator, rhs_start) = (self.list(&matmul.sums), self.descriptor_start(rhs));
         let lhs_start = match matmul.lhs {
             Lhs::Shared(tile) => {
@@ -61,8 +61,8 @@ impl Writer<'_> {
         let (ty, columns, k) = (name(format), matmul.columns(), STEP_WORDS * format.per_fragment());
         let transpositions = match (format, &matmul.lhs) {
             (MmaInput::Tf32, _) => String::new(),
-            (_, Lhs::Shared(_)) => format!(", 0, {}", u8::from(sums_rows)),
-            (_, Lhs::Registers(_)) => format!(", {}", u8::from(sums_rows)),
+            (_, Lhs::Shared(_)) => format!(", 0, {}", u8::from(rhs_is_k_by_n)),
+            (_, Lhs::Registers(_)) => format!(", {}", u8::from(rhs_is_k_by_n)),
         };
         put!(self, "wgmma.fence.sync.aligned");
         for step in 0..matmul.steps {
@@ -70,7 +70,7 @@ impl Writer<'_> {
                 Lhs::Registers(words) => self.list(&words[4 * step..][..4]),
                 Lhs::Shared(tile) => self.descriptor(lhs_start, tile, 0, step * STEP_WORDS).to_string(),
             };
-            let (row, word) = if sums_rows { (step * k, 0) } else { (0, step * STEP_WORDS) };
+            let (row, word) = if rhs_is_k_by_n { (step * k, 0) } else { (0, step * STEP_WORDS) };
             let (b, keeps) = (self.descriptor(rhs_start, &rhs, row, word), u8::from(matmul.accumulates || step > 0));
             put!(
                 self,
@@ -97,11 +97,11 @@ impl Writer<'_> {
         descriptor
     }
 
-    fn warp_matmuls(&mut self, matmul: &TileProduct) {
-        let &TileProduct { format, rhs, sums_rows, .. } = matmul;
+    fn warp_matmuls(&mut self, matmul: &TileMatmul) {
+        let &TileMatmul { format, rhs, rhs_is_k_by_n, .. } = matmul;
         let (ty, k) = (name(format), STEP_WORDS * format.per_fragment());
         // A load takes four 8 × 16-byte matrices. Bits 3 and 4 of a lane say which of them it gives a row of.
-        let rhs_lanes = if sums_rows { self.lane_address(rhs, 3, 4) } else { self.lane_address(rhs, 4, 3) };
+        let rhs_lanes = if rhs_is_k_by_n { self.lane_address(rhs, 3, 4) } else { self.lane_address(rhs, 4, 3) };
         let lhs_lanes = match matmul.lhs {
             Lhs::Shared(tile) => {
                 let (address, warp) = (self.lane_address(tile, 3, 4), self.thread_bits(5, 5));
@@ -121,7 +121,7 @@ impl Writer<'_> {
                 }
             };
             for (pair, accumulator) in matmul.sums.chunks(8).enumerate() {
-                let b = match sums_rows {
+                let b = match rhs_is_k_by_n {
                     true => self.load_matrices(rhs_lanes, &rhs, [step * k, pair * STEP_WORDS], ".trans"),
                     false => self.load_matrices(rhs_lanes, &rhs, [16 * pair, step * STEP_WORDS], ""),
                 };

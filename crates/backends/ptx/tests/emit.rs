@@ -247,10 +247,10 @@ fn tile_matmuls(format: MmaInput) -> Kernel {
     b.await_copies(0);
     b.barrier();
     let tile = SharedTile { start: at(shared, zero, 0), height: 64 };
-    let accumulator = b.start_product(format, 2, [tile; 2], 16);
-    b.await_products(0);
+    let accumulator = b.start_matmul(format, 2, [tile; 2], 16);
+    b.await_matmuls(0);
     b.start_accumulation(format, &accumulator, vec![thread; 4], tile, format != MmaInput::Tf32);
-    b.await_products(0);
+    b.await_matmuls(0);
     let values: Vec<_> = accumulator[..4].iter().map(|&variable| b.get(variable)).collect();
     b.store(at(out, index, 0), &values);
     b.finish()

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use ferrox_kernel_ir::{
-    Address, Lhs, MmaInput, Reg, STEP_WORDS, SharedTile, TileProduct, TileStatement, WARPGROUP, WARPGROUP_ROWS,
+    Address, Lhs, MmaInput, Reg, STEP_WORDS, SharedTile, TileMatmul, TileStatement, WARPGROUP, WARPGROUP_ROWS,
 };
 
 use crate::memory::Memory;
@@ -46,7 +46,7 @@ impl Unfinished {
                 finished.flatten().try_for_each(|copy| memory.complete_copy(&copy))?;
             }
             TileStatement::Multiply(ref matmul) => self.matmuls.push_back(multiply(matmul, registers, memory, active)?),
-            TileStatement::AwaitProducts(unfinished) => {
+            TileStatement::AwaitMatmuls(unfinished) => {
                 for matmul in self.matmuls.drain(..self.matmuls.len().saturating_sub(unfinished)) {
                     matmul.windows.into_iter().try_for_each(|window| memory.read_window(window).map(drop))?;
                     for (reg, thread, position) in fragments(&matmul.accumulator, active) {
@@ -67,8 +67,8 @@ impl Unfinished {
     }
 }
 
-fn multiply(matmul: &TileProduct, registers: &Registers, memory: &Memory, active: &[usize]) -> Result<Matmul, Fault> {
-    let &TileProduct { format, sums_rows, .. } = matmul;
+fn multiply(matmul: &TileMatmul, registers: &Registers, memory: &Memory, active: &[usize]) -> Result<Matmul, Fault> {
+    let &TileMatmul { format, rhs_is_k_by_n, .. } = matmul;
     let (columns, words) = (matmul.columns(), matmul.steps * STEP_WORDS);
     let k = words * format.per_fragment();
     let (mut matrix, mut windows) = (vec![0.0; active.len() / 2 * columns], Vec::new());
@@ -88,8 +88,8 @@ fn multiply(matmul: &TileProduct, registers: &Registers, memory: &Memory, active
             }
             Lhs::Registers(regs) => gather(regs, registers, group),
         };
-        let rhs = decode(format, &read(matmul.rhs, if sums_rows { [k, columns / 2] } else { [columns, words] })?);
-        let rhs = match sums_rows {
+        let rhs = decode(format, &read(matmul.rhs, if rhs_is_k_by_n { [k, columns / 2] } else { [columns, words] })?);
+        let rhs = match rhs_is_k_by_n {
             true => rhs,
             false => (0..k * columns).map(|i| rhs[i % columns * k + i / columns]).collect(),
         };

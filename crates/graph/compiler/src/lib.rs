@@ -49,6 +49,10 @@ pub fn compile_with(
     guarded(|| {
         let (graph, loop_remarks) = pipeline::run(&module.main, target, options, observe)?;
         let program = tracing::info_span!("lower").in_scope(|| lower::run(module, &graph, target))?;
+        if options.verifies {
+            let outcome = program.kernels.iter().try_for_each(|kernel| ferrox_kernel_ir::verify(&kernel.ir));
+            outcome.map_err(|error| CompileError::Internal(error.to_string()))?;
+        }
         Ok(Program { loop_remarks, ..program })
     })
 }

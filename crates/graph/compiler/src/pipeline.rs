@@ -36,7 +36,11 @@ pub const PASSES: &[Pass] = &[
     optional("scans", |graph, cx| Ok(loops::shorten(graph, cx))),
     optional("convolutions", |graph, cx| Ok(convolutions::run(graph, cx))),
     required("decompose", |graph, cx| {
-        let options = ferrox_decompose::Options { serial: !cx.target.is_gpu(), libraries: cx.target.libraries };
+        let options = ferrox_decompose::Options {
+            few_threads: cx.target.threads_are_vector_lanes(),
+            libraries: cx.target.libraries,
+            nvidia_libraries: cx.target.has_nvidia_libraries(),
+        };
         ferrox_decompose::decompose(graph, &options).map_err(|error| CompileError::Unsupported(error.0))
     }),
     // On core ops, of which kernels are made.

@@ -31,7 +31,7 @@ pub(crate) fn expand(b: &mut Builder, kind: FftKind, lengths: &[usize], operand:
         return generate(b, kind, lengths, operand);
     }
     let operand =
-        if kind == FftKind::RealInverse && !options.serial { hermitian(b, operand, lengths) } else { operand };
+        if kind == FftKind::RealInverse && options.nvidia_libraries { hermitian(b, operand, lengths) } else { operand };
     let mut x = routine::call(b, fft, &[operand])[0];
     if matches!(kind, FftKind::Inverse | FftKind::RealInverse) {
         x = divided(b, x, product(lengths));

@@ -26,10 +26,12 @@ use smallvec::smallvec;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
-    /// Whether the target runs few threads, as a CPU does, so that work done in order beats a sort.
-    pub serial: bool,
+    /// Whether few threads run the result, as on a CPU or within one block, so that work done in order beats a sort.
+    pub few_threads: bool,
     /// Those whose routines may be called.
     pub libraries: Libraries,
+    /// Whether those are NVIDIA's, which have other rules and costs than the host's.
+    pub nvidia_libraries: bool,
 }
 
 /// Names an op that has no core form, its types and its location.

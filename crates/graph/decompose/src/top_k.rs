@@ -13,7 +13,7 @@ const THINNING: usize = 8;
 
 pub(crate) fn expand(b: &mut Builder, k: usize, operand: Value, options: &Options) -> Values {
     let mut dims = b.dims(operand);
-    if options.serial {
+    if options.few_threads {
         return selection::top_k(b, k, operand).unwrap_or_else(|| {
             let indices = b.iota(ElementType::I32, &dims, dims.len() - 1);
             best(b, k, [operand, indices])[..].into()

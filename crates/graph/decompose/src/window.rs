@@ -29,7 +29,7 @@ pub(crate) fn reduce_window(
         let (inputs, initial) = operands.split_at(operands.len() / 2);
         match cumulative_axis(window, &b.dims(inputs[0])) {
             Some((axis, reverse)) => {
-                Scan { body, initial, reverse, serial: options.serial }.along(b, inputs, axis, FIRST_BLOCK)
+                Scan { body, initial, reverse, few_threads: options.few_threads }.along(b, inputs, axis, FIRST_BLOCK)
             }
             None => fold_windows(b, window, body, inputs, initial),
         }
@@ -62,7 +62,7 @@ struct Scan<'a> {
     body: &'a Region,
     initial: &'a [Value],
     reverse: bool,
-    serial: bool,
+    few_threads: bool,
 }
 
 impl Scan<'_> {
@@ -92,7 +92,7 @@ impl Scan<'_> {
 
     fn along(&self, b: &mut Builder, inputs: &[Value], axis: usize, block: usize) -> Values {
         let mut dims = b.dims(inputs[0]);
-        let slides = self.serial && product(&dims[axis + 1..]) < VECTOR && product(&dims) >= LEAST_SLIDING;
+        let slides = self.few_threads && product(&dims[axis + 1..]) < VECTOR && product(&dims) >= LEAST_SLIDING;
         let block = if slides { FIRST_BLOCK } else { block };
         let (length, count) = (dims[axis], dims[axis].div_ceil(block));
         if count <= if slides { 1 } else { 4 } {

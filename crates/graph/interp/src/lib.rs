@@ -21,6 +21,8 @@ use cranelift_entity::EntityRef;
 use ferrox_ir::{Graph, Literal, Op, TensorType};
 use itertools::Itertools;
 
+pub use self::calls::correlate;
+
 /// Why a graph has no value.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum EvalError {

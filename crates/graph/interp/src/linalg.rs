@@ -8,12 +8,13 @@ use crate::array::{from_complex, to_complex};
 use crate::elementwise::float_binary;
 use crate::{EvalError, complex, evaluate};
 
-/// A factorisation is not unique, as with the signs of eigenvectors, so it means what `decompose` makes of it.
+/// A factorisation is not unique, as with the signs of eigenvectors, so it means what `decompose` makes of it for
+/// a GPU.
 pub(crate) fn by_expansion(op: &Op, operands: &[Literal], types: &[TensorType]) -> Result<Vec<Literal>, EvalError> {
     let (mut b, parameters) =
         Builder::with_parameters(operands.iter().map(|operand| operand.ty().clone()).collect_vec());
     let results = b.push(op.clone(), &parameters);
-    let options = ferrox_decompose::Options { libraries: Libraries::ALL, ..Default::default() };
+    let options = ferrox_decompose::Options { libraries: Libraries::ALL, nvidia_libraries: true, few_threads: false };
     let graph =
         ferrox_decompose::decompose(&b.finish(&results), &options).map_err(|error| EvalError::Unsupported(error.0))?;
     // The expansion takes and gives each complex number as two real ones.

@@ -1,20 +1,18 @@
 //! What a group would compute, read and write if it were cut into a given number of rows.
 //!
-//! The survey follows the same accesses as the emitter, but once, with a variable for the row and for each column.
+//! A survey is the cost model's view of a group. It follows the same accesses as the emitter, but once, with a variable
+//! for the row and for each column.
 
-mod products;
+mod matmuls;
 mod roles;
 mod walk;
 
 use ferrox_device_model::Target;
 use ferrox_ir::{NodeId, Value};
-use rustc_hash::FxHashMap;
+use num_integer::Integer;
 
-pub use self::products::{Domain, Effort, Matrix, Products, Sweep};
-use self::roles::role;
-pub use self::roles::{Role, column_sum_shape, domain};
-use crate::access::Start;
-use crate::group::Group;
+pub use self::matmuls::{Domain, ElementWork, KLoop, Matmuls, Matrix};
+pub use self::roles::{MOST_SHORT, Role, column_sum_shape, domain};
 use crate::index::{Frequency, Index, Indices};
 
 /// A reduction that a row's lanes compute together.
@@ -39,6 +37,16 @@ pub struct Traffic {
     pub column_stride: f64,
 }
 
+impl Traffic {
+    /// The bytes that one access draws from the cache when neighbouring threads are `stride` elements apart.
+    pub fn moved_bytes(&self, stride: f64, target: &Target) -> f64 {
+        /// Threads that all read one element still draw it once for every few of them.
+        const MOST_SHARERS: f64 = 8.0;
+        let bytes = self.element_bytes as f64;
+        (bytes * stride).clamp(bytes / MOST_SHARERS, target.sector_bytes as f64)
+    }
+}
+
 /// Instructions for one row.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Work {
@@ -52,7 +60,8 @@ pub struct Work {
     /// The iterations of loops that one thread runs alone, split in the same way.
     pub repeated_trips: f64,
     pub spread_trips: f64,
-    /// Whether some such loop serves one element only, and could not serve its neighbours too.
+    /// Whether some such loop serves one element only, and could not serve its neighbours too. A thread then gains
+    /// nothing by taking several elements.
     pub has_lone_loops: bool,
     /// Whether some rows may take many times as long as others.
     pub has_uneven_loops: bool,
@@ -84,41 +93,7 @@ pub struct Survey {
     variables: Vec<Variable>,
 }
 
-struct Walker<'a> {
-    group: Group<'a>,
-    target: &'a Target,
-    survey: Survey,
-    /// Stages from an earlier survey, if each is to have a loop of its own and share nothing with the others.
-    separate: &'a [Staged],
-    /// The last stage that each element depends on, and the first `reduction` that it was walked for.
-    visited: FxHashMap<(Value, Index), (u32, Option<NodeId>)>,
-    /// The staged reduction whose input is being walked.
-    reduction: Option<NodeId>,
-    columns: FxHashMap<(usize, u32), Index>,
-    starts: FxHashMap<Start, Index>,
-    looped: Vec<NodeId>,
-    /// Elements of products, whose operands are walked apart.
-    products: Vec<(Value, Index)>,
-    /// The frequency of the innermost loop that is being walked.
-    context: Frequency,
-    /// How many loops that one thread runs alone are around it.
-    serial_depth: usize,
-}
-
 impl Survey {
-    /// `None` if the group cannot be cut so.
-    pub fn new(group: Group, nodes: &[NodeId], rows: usize, separate: &[Staged], target: &Target) -> Option<Self> {
-        let roles = group.outputs.iter().map(|&output| role(group.graph, nodes, output, rows, target));
-        let mut walker = Walker::new(group, rows, roles.collect::<Option<_>>()?, separate, target);
-        walker.visited.reserve(nodes.len() * 2);
-        walker.survey.row = walker.variable(Variable::Row, rows, Frequency::ONCE);
-        for (position, &output) in group.outputs.iter().enumerate() {
-            walker.output(output, walker.survey.roles[position])?;
-        }
-        let consistent = walker.survey.staged.iter().all(|staged| !walker.looped.contains(&staged.node));
-        consistent.then_some(walker.survey)
-    }
-
     /// The extent of each loop over columns, with repeats.
     pub fn extents(&self) -> impl Iterator<Item = usize> {
         let of_role = |role: &Role| match *role {
@@ -126,6 +101,16 @@ impl Survey {
             _ => None,
         };
         self.staged.iter().map(|staged| staged.extent).chain(self.roles.iter().filter_map(of_role))
+    }
+
+    /// The greatest number that divides every extent.
+    pub fn common_extent(&self) -> usize {
+        self.extents().fold(0, |common, extent| extent.gcd(&common))
+    }
+
+    /// The 32-bit registers that the staged reductions of one row fill.
+    pub fn accumulator_words(&self) -> usize {
+        self.accumulator_bytes / 4
     }
 
     pub fn stages(&self) -> u32 {

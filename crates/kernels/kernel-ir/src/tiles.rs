@@ -36,7 +36,7 @@ pub enum Lhs {
 
 /// A matmul by each warpgroup: `sums = lhs × rhs`, or `sums += lhs × rhs` if it `accumulates`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct TileProduct {
+pub struct TileMatmul {
     pub format: MmaInput,
     /// The length of the K dimension, in steps of [`STEP_WORDS`].
     pub steps: usize,
@@ -47,7 +47,7 @@ pub struct TileProduct {
     pub lhs: Lhs,
     pub rhs: SharedTile,
     /// Whether `rhs` is stored as K × N, which only 16-bit formats allow. Otherwise it is stored as N × K.
-    pub sums_rows: bool,
+    pub rhs_is_k_by_n: bool,
 }
 
 /// All of a block's threads must reach each of these statements, except for `Copy`.
@@ -61,9 +61,9 @@ pub enum TileStatement {
     /// Waits until no more than this many of the thread's latest groups are unfinished.
     AwaitCopies(usize),
     /// Starts a matmul. Until it is awaited, its accumulator may not be touched, nor its tiles written.
-    Multiply(Box<TileProduct>),
+    Multiply(Box<TileMatmul>),
     /// Waits until no more than this many of the latest matmuls are unfinished.
-    AwaitProducts(usize),
+    AwaitMatmuls(usize),
 }
 
 impl SharedTile {
@@ -74,7 +74,7 @@ impl SharedTile {
     }
 }
 
-impl TileProduct {
+impl TileMatmul {
     pub fn columns(&self) -> usize {
         2 * self.sums.len()
     }
@@ -88,7 +88,7 @@ impl TileStatement {
                 Lhs::Registers(words) => [&words[..], &[matmul.rhs.start.index]].concat(),
                 Lhs::Shared(tile) => vec![tile.start.index, matmul.rhs.start.index],
             },
-            Self::GroupCopies | Self::AwaitCopies(_) | Self::AwaitProducts(_) => Vec::new(),
+            Self::GroupCopies | Self::AwaitCopies(_) | Self::AwaitMatmuls(_) => Vec::new(),
         }
     }
 }

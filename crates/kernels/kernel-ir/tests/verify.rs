@@ -4,7 +4,7 @@ use ferrox_kernel_ir::Statement::{Assign, Ballot, BreakIf, If, Let, Load, Loop, 
 use ferrox_kernel_ir::Statement::{Store, Tally, Tile};
 use ferrox_kernel_ir::Type::{F32, F64, I32, I64, Pred};
 use ferrox_kernel_ir::{Access, Address, Array, Binary, Builder, Comparison, Expr, Kernel, Lhs, Mma, MmaInput, Reg};
-use ferrox_kernel_ir::{Segments, SharedTile, Statement, Storage, TileProduct, TileStatement, Type, Unary, verify};
+use ferrox_kernel_ir::{Segments, SharedTile, Statement, Storage, TileMatmul, TileStatement, Type, Unary, verify};
 
 const TYPES: [Type; 5] = [Pred, I32, I64, F32, F64];
 const READ: Array = Array::Global(0);
@@ -258,21 +258,22 @@ fn asynchronous_copies() {
 fn tile_matmuls() {
     let accumulators = |ty, columns: u32| (0..columns / 2).map(|n| new(ty, n)).collect();
     let tile = SharedTile { start: at(WORDS), height: 64 };
-    let matmul = |change: &dyn Fn(&mut TileProduct)| {
+    let matmul = |change: &dyn Fn(&mut TileMatmul)| {
         let (format, sums, lhs) = (MmaInput::Tf32, accumulators(F32, 16), Lhs::Registers(vec![old(I32); 4]));
-        let mut matmul = TileProduct { format, steps: 1, sums, accumulates: false, lhs, rhs: tile, sums_rows: false };
+        let mut matmul =
+            TileMatmul { format, steps: 1, sums, accumulates: false, lhs, rhs: tile, rhs_is_k_by_n: false };
         change(&mut matmul);
         Tile(TileStatement::Multiply(Box::new(matmul)))
     };
     accepts([matmul(&|m| m.lhs = Lhs::Shared(tile)), matmul(&|m| m.accumulates = true)]);
-    accepts([matmul(&|m| (m.format, m.sums_rows, m.sums) = (MmaInput::Bf16, true, accumulators(F32, 256)))]);
+    accepts([matmul(&|m| (m.format, m.rhs_is_k_by_n, m.sums) = (MmaInput::Bf16, true, accumulators(F32, 256)))]);
     rejects_kernel("multiple of 128 threads", Kernel { threads: 64, ..example([matmul(&|_| {})]) });
     for columns in [0, 24, 272] {
         rejects(&format!("and {columns} columns"), [matmul(&|m| m.sums = accumulators(F32, columns))]);
     }
     rejects("0 steps", [matmul(&|m| (m.steps, m.lhs) = (0, Lhs::Shared(tile)))]);
     rejects("four registers each", [matmul(&|m| m.steps = 2)]);
-    rejects("TF32", [matmul(&|m| m.sums_rows = true)]);
+    rejects("TF32", [matmul(&|m| m.rhs_is_k_by_n = true)]);
     rejects("is F32, not I32", [matmul(&|m| m.lhs = Lhs::Registers(vec![old(F32); 4]))]);
     rejects("is I32, not F32", [matmul(&|m| m.sums = accumulators(I32, 16))]);
     rejects("before it is written", [matmul(&|m| m.accumulates = true)]);

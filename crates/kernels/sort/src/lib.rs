@@ -1,81 +1,74 @@
-//! A stable sort of several arrays: by [radix] if the comparator compares a [key] and that is quicker, and otherwise
-//! by merging. The CPU has [a radix sort of its own](cores), which takes several keys.
+//! The kernel templates for a stable sort of several arrays. [`sort`] takes their types, a comparator and a target,
+//! and gives a [`Sequence`] of launches with the scratch memory that they need.
 //!
-//! On a GPU one launch sorts [tiles](tile) in shared memory, and each further launch [merges](pass) pairs of sorted
-//! runs. Threads and blocks find their shares of a merge by [searching its path](merge). An inconsistent comparator,
+//! | Method | Modules | When |
+//! | --- | --- | --- |
+//! | GPU merge sort | `tiling`, `tile`, `merge_pass` | Any comparator |
+//! | GPU radix sort | `radix` | The comparator compares one `key`, and this is predicted to be quicker |
+//! | CPU radix sort | `cpu_radix`, `cpu_items` | It compares one or more keys, and this is predicted to be quicker |
+//! | Merging, a thread to each merge | `sequential` | Otherwise on a CPU, and for keys too wide for shared memory |
+//!
+//! In the GPU's merge sort one launch sorts tiles in shared memory, and each further launch merges pairs of sorted
+//! runs. Threads and blocks find their shares of a merge by searching its merge path. An inconsistent comparator,
 //! such as `<` on NaNs, can make those shares overlap. That is always checked, and the elements concerned then stay
 //! in the order they had, so that the result is still a permutation.
+//!
+//! # Extending it
+//!
+//! A new method is a module that turns a `Problem` into a `Sequence`, and a candidate in [`sort`].
+//!
+//! A template for another op is a crate like this one, with a function from the op and the target to a `Sequence`.
+//! Write its kernels with [`ferrox_kernel_ir::Builder`], inline its regions with [`ferrox_elementwise::apply`], and
+//! make its choices through [`Target::chooser`], so that random schedules test them all. Then call it from the
+//! compiler's `lower/kernels.rs`.
 
-mod cores;
-mod items;
+mod cpu_items;
+mod cpu_radix;
 mod key;
+mod launch;
 mod merge;
-mod pass;
+mod merge_pass;
+mod prefix_sum;
 mod problem;
 mod radix;
-mod scan;
 mod sequential;
 mod tile;
+mod tiling;
 mod workspace;
 
-use std::sync::Arc;
-
-use ferrox_device_model::Target;
+use ferrox_device_model::{Processor, Target};
 use ferrox_ir::{Graph, TensorType};
-use ferrox_kernel_ir::{Kernel, Sequence, Slot, Step};
+use ferrox_kernel_ir::Sequence;
 
 use key::Key;
+use launch::chain;
 use problem::Problem;
 use radix::Radix;
-use tile::SortTiling;
+use tiling::SortTiling;
 
 /// Sorts `operands`, which are real and not empty, along `axis`. The comparator takes two elements of each in turn.
 pub fn sort(operands: &[TensorType], axis: usize, comparator: &Graph, target: &Target) -> Sequence {
     let problem = Problem::new(operands, axis, comparator, target);
-    if !target.is_gpu()
-        && let Some(sequence) = Key::in_turn(comparator).and_then(|keys| cores::sequence(&problem, &keys))
-    {
-        return sequence;
-    }
-    let launches = match SortTiling::choose(&problem).filter(|_| target.is_gpu()) {
-        Some(tiling) => {
-            let radix = Key::of(comparator).and_then(|key| Radix::new(&problem, key));
-            if let Some(radix) = radix.filter(|radix| radix.beats_merging(tiling.tiles_per_row(&problem))) {
-                return radix.sequence(operands);
-            }
-            [tile::launch(&problem, tiling)].into_iter().chain(pass::launches(&problem, tiling)).collect()
+    let chooser = target.chooser((operands, axis, comparator));
+    let sequence = match &target.processor {
+        Processor::Core(core) => {
+            Key::in_turn(comparator).and_then(|keys| cpu_radix::sequence(&problem, &keys, core.sort_cycles, &chooser))
         }
-        None => sequential::launches(&problem),
+        Processor::Multiprocessor(sm) => SortTiling::choose(&problem, &chooser).map(|tiling| {
+            let runs = tiling.tiles_per_row(&problem);
+            let radix = Key::of(comparator).and_then(|key| Radix::new(&problem, key)).filter(|_| runs > 1);
+            let seconds = |radix: &Option<Radix>| match radix {
+                Some(radix) => radix.seconds(&sm.sort_times),
+                None => merge_pass::seconds(&problem, runs, &sm.sort_times),
+            };
+            match chooser.cheapest([None].into_iter().chain(radix.map(Some)), seconds).flatten() {
+                Some(radix) => radix.sequence(operands),
+                None => {
+                    let merges = merge_pass::launches(&problem, tiling);
+                    chain(operands, [tile::launch(&problem, tiling)].into_iter().chain(merges).collect())
+                }
+            }
+        }),
     };
-    chain(operands, launches)
-}
-
-/// A launch whose buffers are a source for each operand, and then a destination for each.
-struct Launch {
-    kernel: Arc<Kernel>,
-    blocks: usize,
-    scalars: Vec<i64>,
-}
-
-/// Where the arrays are after `done` of `count` passes: by turns in scratch memory and the outputs, ending in those.
-fn slots(operands: &[TensorType], done: usize, count: usize) -> impl Iterator<Item = Slot> + Clone + use<> {
-    let slot = match done {
-        0 => Slot::Input,
-        _ if (count - done).is_multiple_of(2) => Slot::Output,
-        _ => Slot::Scratch,
-    };
-    (0..operands.len()).map(slot)
-}
-
-fn chain(operands: &[TensorType], launches: Vec<Launch>) -> Sequence {
-    let count = launches.len();
-    let slots_after = |done| slots(operands, done, count);
-    let steps = launches.into_iter().enumerate().map(|(done, Launch { kernel, blocks, scalars })| Step {
-        kernel,
-        blocks: blocks.try_into().unwrap_or(u32::MAX),
-        buffers: slots_after(done).chain(slots_after(done + 1)).collect(),
-        scalars,
-    });
-    let scratch_bytes = if count > 1 { operands.iter().map(TensorType::bytes).collect() } else { Vec::new() };
-    Sequence { steps: steps.collect(), scratch_bytes }
+    sequence.unwrap_or_else(|| chain(operands, sequential::launches(&problem)))
 }

@@ -95,6 +95,15 @@ impl ThunkKind {
 }
 
 impl Thunk {
+    /// The name of the first thing in this thunk that the host must take part in, so that no CUDA graph can hold it.
+    pub fn host_work(&self) -> Option<&'static str> {
+        match &self.kind {
+            ThunkKind::Call { callee, .. } => (!callee.can_be_captured()).then(|| callee.name()),
+            ThunkKind::HostSend { .. } | ThunkKind::HostRecv { .. } => Some("a callback"),
+            _ => self.children().into_iter().flat_map(|child| &child.thunks).find_map(Self::host_work),
+        }
+    }
+
     /// The slices that the thunk itself names, without its children's.
     pub fn slices(&self) -> Vec<Slice> {
         match &self.kind {

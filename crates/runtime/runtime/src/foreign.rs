@@ -33,7 +33,7 @@ impl Device {
             return Err(Error::invalid_argument(format!("a {ty} cannot lie at {address:#x}")));
         }
         let mut memory = ForeignMemory { device: self.clone(), address, bytes: ty.bytes(), release: None };
-        let alignment = if self.target().is_gpu() { ALIGNMENT } else { HOST_ALIGNMENT };
+        let alignment = if self.target().is_host() { HOST_ALIGNMENT } else { ALIGNMENT };
         let is_usable = address != 0 && address.is_multiple_of(alignment as u64);
         if is_usable {
             memory.release = Some(release);

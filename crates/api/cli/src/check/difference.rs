@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ferrox_ir::{ElementType, Graph, Literal, Op, Precision, TensorType};
+use ferrox_ir::{Callee, ElementType, Graph, Literal, Op, Precision, TensorType};
 use itertools::Itertools;
 
 /// The bits of a mantissa that tensor cores keep of an f32 operand.
@@ -93,10 +93,7 @@ fn fewest_mantissa_bits(graph: &Graph, on_tensor_cores: bool) -> u32 {
 fn precision(op: &Op) -> Option<Precision> {
     match op {
         Op::Dot(dot) => Some(dot.precision),
-        Op::Gemm { precision, .. } => Some(*precision),
-        Op::Routine(routine) if let ferrox_ir::Routine::Convolution(convolution) = &**routine => {
-            Some(convolution.precision)
-        }
-        _ => None,
+        Op::Call(callee) if let Callee::Convolution(convolution) = &**callee => Some(convolution.precision),
+        op => op.gemm().map(|gemm| gemm.precision),
     }
 }

@@ -39,13 +39,23 @@ impl Case {
             let mut buffers =
                 self.arguments.iter().map(|a| device.upload(a.ty().clone(), a.bytes())).collect::<Result<_, _>>()?;
             let results = program.execute(&mut buffers, None)?.results;
-            assert_eq!(results.len(), self.expected.len());
-            for (position, (result, expected)) in results.iter().zip(&self.expected).enumerate() {
-                let actual = Literal::new(result.ty().clone(), result.to_vec()?);
-                expected.compare(&actual).map_err(|difference| format!("in result {position}, {difference}"))?;
-            }
+            let read =
+                results.iter().map(|result| result.to_vec().map(|bytes| Literal::new(result.ty().clone(), bytes)));
+            self.compare(&read.collect::<Result<Vec<_>, _>>()?)?;
         }
         Ok(())
+    }
+
+    /// Interprets `graph`, which passes have made of the module, and compares its results.
+    pub fn interpret(&self, graph: &Graph) -> Result<(), Box<dyn Error>> {
+        Ok(self.compare(&ferrox_interp::evaluate(graph, &self.arguments)?)?)
+    }
+
+    fn compare(&self, results: &[Literal]) -> Result<(), String> {
+        assert_eq!(results.len(), self.expected.len());
+        results.iter().zip(&self.expected).enumerate().try_for_each(|(position, (actual, expected))| {
+            expected.compare(actual).map_err(|difference| format!("in result {position}, {difference}"))
+        })
     }
 }
 

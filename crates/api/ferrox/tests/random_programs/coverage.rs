@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use ferrox_ir::Routine;
+use ferrox_ir::Callee;
 use ferrox_kernel_ir::{Access, Kernel, Statement, TileStatement};
 use ferrox_program::{Program, ThunkKind};
 
@@ -13,7 +13,7 @@ impl Coverage {
     pub fn add(&mut self, program: &Program) {
         let mut convolutions = 0;
         program.root.for_all(&mut |thunk| {
-            if let ThunkKind::Routine { routine: Routine::Convolution(correlation), .. } = &thunk.kind {
+            if let ThunkKind::Call { callee: Callee::Convolution(correlation), .. } = &thunk.kind {
                 self.0.insert(format!("library convolution for the {:?}", correlation.sought));
                 convolutions += 1;
             }

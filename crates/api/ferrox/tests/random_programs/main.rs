@@ -7,14 +7,17 @@ mod case;
 mod coverage;
 mod einsum;
 mod generator;
+mod variation;
 
 use std::ops::Range;
 
+use ferrox_compiler::Options;
 use ferrox_device_model::Target;
 use ferrox_runtime::Device;
 
 use crate::case::Case;
 use crate::coverage::Coverage;
+use crate::variation::Variation;
 
 /// A kind of random program.
 #[derive(Clone, Copy, Debug)]
@@ -50,7 +53,7 @@ impl Family {
 
 #[test]
 fn cpu_agrees_with_the_interpreter() {
-    check_all(&ferrox_cpu::executor(0).unwrap());
+    check_all(&ferrox_cpu::executor(0).unwrap(), Variation::None);
 }
 
 #[test]
@@ -84,7 +87,32 @@ fn other_simulated_cards_agree_with_the_interpreter() {
             // Each card takes a fifth as many seeds, and new ones.
             let count = family.seeds() / 5;
             let first = family.seeds() + index * count;
-            check(&device, device.target(), family, chosen_seeds().unwrap_or(first..first + count));
+            check(&device, Variation::None, family, chosen_seeds().unwrap_or(first..first + count));
+        }
+    }
+}
+
+#[test]
+fn any_legal_schedule_gives_the_same_results() {
+    check_all(&ferrox_cpu::executor(0).unwrap(), Variation::Schedules);
+    check_all(&ferrox_sim::executor(0).unwrap(), Variation::Schedules);
+}
+
+#[test]
+fn any_optional_rewrite_can_be_left_out() {
+    check_all(&ferrox_cpu::executor(0).unwrap(), Variation::Rewrites);
+    check_all(&ferrox_sim::executor(0).unwrap(), Variation::Rewrites);
+}
+
+#[test]
+fn the_interpreter_runs_what_the_passes_make() {
+    for (family, target) in
+        Family::ALL.into_iter().flat_map(|family| [(family, Target::h100()), (family, Target::cpu())])
+    {
+        for seed in chosen_seeds().unwrap_or(0..family.seeds() / 2) {
+            let case = family.case(seed);
+            let graph = ferrox_compiler::optimise(&case.module.main, &target, &Options::default()).unwrap();
+            case.interpret(&graph).unwrap_or_else(|reason| panic!("{family:?} seed {seed}: {reason}\n{graph}"));
         }
     }
 }
@@ -92,7 +120,10 @@ fn other_simulated_cards_agree_with_the_interpreter() {
 #[test]
 #[ignore = "needs a GPU"]
 fn the_gpu_agrees_with_the_interpreter() {
-    check_all(&ferrox_cuda::executor(0).unwrap());
+    let device = ferrox_cuda::executor(0).unwrap();
+    for variation in [Variation::None, Variation::Schedules, Variation::Rewrites] {
+        check_all(&device, variation);
+    }
 }
 
 fn chosen_seeds() -> Option<Range<u64>> {
@@ -101,9 +132,10 @@ fn chosen_seeds() -> Option<Range<u64>> {
     Some(first.parse().unwrap()..end.parse().unwrap())
 }
 
-fn check_all(device: &Device) {
+fn check_all(device: &Device, variation: Variation) {
     for family in Family::ALL {
-        check(device, device.target(), family, chosen_seeds().unwrap_or(0..family.seeds()));
+        let count = if variation == Variation::None { family.seeds() } else { family.seeds() / 2 };
+        check(device, variation, family, chosen_seeds().unwrap_or(0..count));
     }
 }
 
@@ -111,18 +143,18 @@ fn check_all(device: &Device) {
 #[track_caller]
 fn check_on_simulator(family: Family, forms: impl IntoIterator<Item = impl Into<String>>) {
     let device = ferrox_sim::executor(0).unwrap();
-    let coverage = check(&device, device.target(), family, chosen_seeds().unwrap_or(0..family.seeds()));
+    let coverage = check(&device, Variation::None, family, chosen_seeds().unwrap_or(0..family.seeds()));
     if chosen_seeds().is_none() {
         coverage.assert_reaches(forms);
     }
 }
 
-/// Compiles each program for `target`, which must have the architecture of `device`, and runs it there.
-fn check(device: &Device, target: &Target, family: Family, seeds: Range<u64>) -> Coverage {
+/// Compiles each program for `device`, and runs it there.
+fn check(device: &Device, variation: Variation, family: Family, seeds: Range<u64>) -> Coverage {
     let (mut coverage, mut failures) = (Coverage::default(), Vec::new());
     for seed in seeds {
         let case = family.case(seed);
-        let outcome = ferrox_compiler::compile(&case.module, target).map_err(Into::into).and_then(|program| {
+        let outcome = variation.compile(&case.module, device.target(), seed).map_err(Into::into).and_then(|program| {
             coverage.add(&program);
             case.run(device, program)
         });
@@ -130,7 +162,7 @@ fn check(device: &Device, target: &Target, family: Family, seeds: Range<u64>) ->
             if failures.is_empty() {
                 eprintln!("{}", case.module);
             }
-            failures.push(format!("{family:?} seed {seed} on {}: {reason}", target.name));
+            failures.push(format!("{family:?} seed {seed} on {}: {reason}", device.target().name));
         }
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));

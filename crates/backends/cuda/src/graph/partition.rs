@@ -116,10 +116,7 @@ fn branches(thunk: &Thunk) -> bool {
 }
 
 fn uses_host(thunk: &Thunk) -> bool {
-    contains(thunk, |kind| match kind {
-        ThunkKind::Call { callee, .. } => !callee.can_be_captured(),
-        _ => matches!(kind, ThunkKind::HostSend { .. } | ThunkKind::HostRecv { .. }),
-    })
+    thunk.host_work().is_some()
 }
 
 fn contains(thunk: &Thunk, test: fn(&ThunkKind) -> bool) -> bool {

@@ -56,7 +56,7 @@ fn a_misaligned_access_is_a_device_fault() {
 #[test]
 #[ignore = "needs a GPU"]
 fn the_process_may_end_while_it_warms_up() {
-    in_own_process(|| assert!(device().target().is_gpu()));
+    in_own_process(|| assert!(device().target().compiles_to_ptx()));
 }
 
 #[test]

@@ -31,9 +31,9 @@ fn run(steps: &[Step]) -> Result<Vec<f32>, Fault> {
             Step::Barrier => b.barrier(),
             Step::Multiply => {
                 accumulator =
-                    b.start_product(MmaInput::Tf32, 1, [SharedTile { start: at(shared, zero, 0), height: 64 }; 2], 16);
+                    b.start_matmul(MmaInput::Tf32, 1, [SharedTile { start: at(shared, zero, 0), height: 64 }; 2], 16);
             }
-            Step::AwaitMatmul => b.await_products(0),
+            Step::AwaitMatmul => b.await_matmuls(0),
         }
     }
     let sum = b.get(accumulator[0]);

@@ -56,7 +56,7 @@ pub fn run(module: &Module, graph: &Graph, target: &Target) -> Result<Program, C
         buffers,
         early_readable,
         loops: 0,
-        overlaps: target.is_gpu(),
+        overlaps: target.has_streams(),
         thunks: 0,
     };
     let mut root = lowering.region(graph, &whole[..parameters.len()], &destinations)?;

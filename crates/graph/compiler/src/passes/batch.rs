@@ -46,7 +46,7 @@ struct Queue {
 }
 
 pub fn run(graph: &Graph, cx: &Context) -> Graph {
-    if !cx.target.is_gpu() {
+    if !cx.target.launches_are_expensive() {
         return graph.clone();
     }
     let graph = graph.with_bodies(|body| run(body, cx));

@@ -34,7 +34,9 @@ fn within(graph: &Graph, scan: Option<&Scan>, cx: &Context) -> Graph {
         if let Op::Call(callee) = &node.op {
             for (position, (operand, &old)) in operands.iter_mut().zip(&node.operands).enumerate() {
                 // An operand that is overwritten needs a buffer of its own.
-                if let Some(part) = part_of(graph, scan, old).filter(|_| !callee.overwrites(position)) && cx.allows("read a slice in place", node) {
+                if let Some(part) = part_of(graph, scan, old).filter(|_| !callee.overwrites(position))
+                    && cx.allows("read a slice in place", node)
+                {
                     let whole = b.producer(strip_reshapes(b, *operand)).operands[0];
                     *operand = b.op(Op::Part(Box::new(part)), &[whole]);
                 }

@@ -34,7 +34,7 @@ struct Weighted<'a> {
 }
 
 pub fn run(graph: &Graph, cx: &Context) -> Graph {
-    if !cx.target.is_gpu() {
+    if !cx.target.launches_are_expensive() {
         return graph.clone();
     }
     rewrite_graph(graph, |b, node, operands| {

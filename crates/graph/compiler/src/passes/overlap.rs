@@ -18,7 +18,7 @@ use crate::readers::{Readers, may_replace, reads};
 const MOST_OVERTAKERS: usize = 16;
 
 pub fn run(graph: &Graph, cx: &Context) -> Graph {
-    if !cx.target.is_gpu() || !graph.any_node(&|_, node| node.op.collective().is_some()) {
+    if !cx.target.has_streams() || !graph.any_node(&|_, node| node.op.collective().is_some()) {
         return graph.clone();
     }
     let graph = graph.with_bodies(|body| run(body, cx));

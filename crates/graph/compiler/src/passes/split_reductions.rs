@@ -92,7 +92,7 @@ fn reduce(b: &mut Builder, axes: &[usize], body: &Region, operands: &[Value], po
 fn piece_length(shape: &Shape, target: &Target) -> Option<usize> {
     let &Shape { kept, extent, keeps_minor_axis, reduces_leading_axes, is_matmul } = shape;
     let (total, blocks) = (kept * extent, 4 * target.processors);
-    match (target.is_gpu(), keeps_minor_axis) {
+    match (target.has_warps(), keeps_minor_axis) {
         // A piece is a block's run of rows. Short sums also keep rounding errors small.
         (false, true) => {
             let has_long_rows = reduces_leading_axes && !is_matmul && kept >= 32 && extent >= 64 && total >= 1 << 15;

@@ -23,8 +23,8 @@ struct Limits {
 
 pub(crate) fn expand(b: &mut Builder, spec: &Convolution, input: Value, kernel: Value, options: &Options) -> Value {
     // On a GPU, a product with so few columns reads the windows where they lie.
-    let is_stored = options.serial || b.ty(kernel).dims[spec.kernel_layout[0]] > 2 * groups(spec);
-    let window_bytes = match options.serial {
+    let is_stored = options.few_threads || b.ty(kernel).dims[spec.kernel_layout[0]] > 2 * groups(spec);
+    let window_bytes = match options.few_threads {
         _ if !is_stored => usize::MAX,
         true => 32 << 20,
         false => 256 << 20,

@@ -29,7 +29,7 @@ pub(super) fn choose(method: Method, matrices: Expr<'_>, options: &Options) -> O
     };
     let is_small = match method {
         Method::Eig { .. } => false,
-        _ if options.serial => rank <= SMALL,
+        _ if !options.nvidia_libraries => rank <= SMALL,
         _ if !is_batched && batch >= LARGE_BATCH.0 => rank <= LARGE_BATCH.1,
         Method::Eigh | Method::Svd(_) => rank <= SMALL,
         _ => rank <= SMALL_ELIMINATION,

@@ -74,7 +74,7 @@ pub(crate) fn expand(
         return update(b, body, targets, offsets, &rows.values, [update_count, 1]);
     }
     let sortable = slices * steps < i32::MAX as usize / 2;
-    let gains_by_sorting = match options.serial {
+    let gains_by_sorting = match options.few_threads {
         true => dense && width >= WIDE_ROW && steps * width >= MANY_UPDATES,
         false => slices < MANY_SLICES,
     };
@@ -84,7 +84,7 @@ pub(crate) fn expand(
     let offsets = rows.offsets(b, rows.keys);
     let in_order = |b: &mut Builder, body: &Region, arrays: &[Value]| {
         let (targets, values) = arrays.split_at(targets.len());
-        if options.serial && width < NARROW_ROW {
+        if options.few_threads && width < NARROW_ROW {
             return update(b, body, targets, offsets, values, [slices, steps * width]);
         }
         let by_lane: Values = [offsets].iter().chain(values).map(|&array| b.transpose(array, &[0, 2, 1])).collect();

@@ -117,7 +117,7 @@ fn fold(
     if Monoid::of(body).is_some() {
         return accumulating(b, body, &[initial[0], inputs[0]], |b, body, arrays| {
             let monoid = Monoid::of(body).expect("a monoid widens to a monoid");
-            match options.serial {
+            match options.few_threads {
                 true => b.push(Op::SegmentedReduce(body.clone()), &[arrays, &bounds].concat()),
                 false => smallvec![fold_in_pieces(b, monoid, arrays[0], arrays[1], keys, bounds)],
             }

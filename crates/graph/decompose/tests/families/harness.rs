@@ -78,8 +78,8 @@ pub fn region(elements: &[ElementType], body: impl FnOnce(&mut Builder, &[Value]
     Arc::new(graph_of(&elements.iter().map(|&element| Literal::integer(element, 0)).collect::<Vec<_>>(), body))
 }
 
-pub fn decomposed(graph: &Graph, serial: bool) -> Graph {
-    let core = decompose(graph, &Options { serial, ..Options::default() }).unwrap();
+pub fn decomposed(graph: &Graph, few_threads: bool) -> Graph {
+    let core = decompose(graph, &Options { few_threads, ..Options::default() }).unwrap();
     verify(&core).unwrap();
     assert!(!core.any_node(&|graph, node| !is_core(graph, node)), "{core}");
     core

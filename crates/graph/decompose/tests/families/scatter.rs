@@ -91,9 +91,9 @@ fn any_dimension_numbers() {
     for seed in 0..600 {
         let (op, arguments) = random_scatter(&mut Random::new(seed));
         let graph = single(op, &arguments);
-        for serial in [false, true] {
-            let core = decomposed(&graph, serial);
-            assert!(!serial || count_of(&core, "sort") == 0);
+        for few_threads in [false, true] {
+            let core = decomposed(&graph, few_threads);
+            assert!(!few_threads || count_of(&core, "sort") == 0);
             check_against(&graph, &core, &arguments, 0.0);
         }
     }
@@ -149,10 +149,10 @@ fn one_index_for_each_row_of_a_splat_is_elementwise() {
 
 #[test]
 fn narrow_sums_keep_growing() {
-    for (rows, serial) in [(2, false), (2, true), (9000, false), (9000, true)] {
+    for (rows, few_threads) in [(2, false), (2, true), (9000, false), (9000, true)] {
         let arguments =
             [array(Bf16, &[rows, 1], |_| 0.0), array(I32, &[1000], |_| 1.0), array(Bf16, &[1000, 1], |_| 1.0)];
-        let core = decomposed(&single(by_rows(false, sum(Bf16)), &arguments), serial);
+        let core = decomposed(&single(by_rows(false, sum(Bf16)), &arguments), few_threads);
         assert_eq!(evaluate(&core, &arguments).unwrap()[0].f64_at(1), 1000.0);
     }
 }

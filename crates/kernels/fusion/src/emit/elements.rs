@@ -6,10 +6,11 @@ use itertools::{Itertools, iproduct};
 use num_integer::Integer;
 use smallvec::{SmallVec, smallvec};
 
-use super::Emitter;
+use super::emitter::Emitter;
+use super::loops::Loops;
 use super::memory::Place;
 use crate::access::Choice;
-use crate::group::{FOLDED_TOGETHER, UNROLLED, reduced_extent, strip_reshapes};
+use crate::group::{SEGMENT_COLUMNS, SERIAL_UNROLL, UNROLLED, reduced_extent, strip_reshapes};
 use crate::index::Index;
 
 /// Up to this many alternatives are all computed and one is selected, which keeps loads wide and in flight together.
@@ -55,10 +56,10 @@ impl Emitter<'_> {
                 results[graph.result_index(value)]
             }
             Op::SegmentedReduce(body) => {
-                self.fold(node, body, index);
+                self.segmented_reduction(node, body, index);
                 return self.elements[&(value, index)];
             }
-            Op::Dot(_) => self.product_element(value, index),
+            Op::Dot(_) => self.matmul_element(value, index),
             op if op.is_view() => {
                 let source = self.indices.view_source(graph, node, index);
                 self.element(node.operands[0], source)
@@ -108,7 +109,7 @@ impl Emitter<'_> {
     }
 
     fn reduction(&mut self, id: NodeId, body: &Graph, index: Index) -> Regs {
-        if let Some(in_row) = self.staged.get(&id).map(|rows| rows[self.current_row].clone()) {
+        if let Some(in_row) = self.provided.reductions.get(&id).map(|rows| rows[self.provided.row].clone()) {
             let offset = self.indices.rem(index, in_row.len() as i64);
             return self.pick(offset, |position| in_row[position].clone());
         }
@@ -119,13 +120,13 @@ impl Emitter<'_> {
             emitter.accumulate(node, body, total, source)
         };
         let (total, done) = if extent > UNROLLED {
-            const UNROLL: usize = 4;
-            let (start, end, initial) = (self.integer(0), self.integer(extent / UNROLL), self.initial_values(node));
-            let total = self.carrying_loop(start, end, extent / UNROLL, initial, |emitter, total, trip| {
-                let first = emitter.indices.join(trip, UNROLL, Index::constant(0));
-                (0..UNROLL as i64).fold(total, |total, offset| accumulate(emitter, total, first.plus(offset)))
+            let (start, end, initial) =
+                (self.integer(0), self.integer(extent / SERIAL_UNROLL), self.initial_values(node));
+            let total = self.carrying_loop(start, end, extent / SERIAL_UNROLL, initial, |emitter, total, trip| {
+                let first = emitter.indices.join(trip, SERIAL_UNROLL, Index::constant(0));
+                (0..SERIAL_UNROLL as i64).fold(total, |total, offset| accumulate(emitter, total, first.plus(offset)))
             });
-            (total, extent - extent % UNROLL)
+            (total, extent - extent % SERIAL_UNROLL)
         } else if Monoid::of(body).is_some() {
             // A monoid's initial value is its identity, which the first element makes unnecessary.
             let source = self.indices.reduction_source(graph, node, index, Index::constant(0));
@@ -146,12 +147,10 @@ impl Emitter<'_> {
     }
 
     /// Computes and remembers the elements at `index`, and at the neighbours that the thread will want next.
-    fn fold(&mut self, node: &Node, body: &Graph, index: Index) {
-        /// Rows that are loaded before any is combined, to overlap their latencies.
-        const UNROLL: usize = 4;
+    fn segmented_reduction(&mut self, node: &Node, body: &Graph, index: Index) {
         let count = node.results().len();
         let (dims, length) = (&self.graph.ty(node.result()).dims, self.graph.ty(node.operands[count]).dims[0]);
-        let wanted = (self.schedule.jam * self.schedule.width).min(FOLDED_TOGETHER);
+        let wanted = self.run_length.min(SEGMENT_COLUMNS);
         let together = wanted.gcd(&dims[1]).gcd(&(self.indices.step(index) as usize)) as i64;
         let first = index.plus(-index.constant.rem_euclid(together));
         let coordinates = self.indices.coordinates(first, dims);
@@ -163,7 +162,7 @@ impl Emitter<'_> {
             self.b.binary_with(Binary::MinUnsigned, bound, length as i64)
         });
 
-        let unroll = if !self.schedule.in_lockstep && length > 2 * dims[0] { UNROLL } else { 1 };
+        let unroll = if self.target.has_warps() && length > 2 * dims[0] { SERIAL_UNROLL } else { 1 };
         let (zero, rows, last) = (self.integer(0), self.b.sub(end, start), self.b.binary_with(Binary::Sub, end, 1));
         let trips = self.b.binary_with(Binary::Add, rows, unroll as i64 - 1);
         let trips = self.b.binary_with(Binary::ShiftRight, trips, unroll.ilog2().into());
@@ -190,39 +189,6 @@ impl Emitter<'_> {
         self.elements.extend(places.zip(totals));
     }
 
-    /// Calls `body` for each of `trips` trips: directly if there is one, and otherwise in a loop.
-    pub(super) fn repeat(
-        &mut self,
-        trips: usize,
-        initial: Regs,
-        body: impl FnOnce(&mut Self, Regs, Index) -> Regs,
-    ) -> Regs {
-        if trips == 1 {
-            return body(self, initial, Index::constant(0));
-        }
-        let (start, end) = (self.integer(0), self.integer(trips));
-        self.carrying_loop(start, end, trips, initial, body)
-    }
-
-    /// A loop over `start..end`, within `0..extent`, that passes values from each iteration to the next.
-    pub(super) fn carrying_loop(
-        &mut self,
-        start: Reg,
-        end: Reg,
-        extent: usize,
-        initial: Regs,
-        body: impl FnOnce(&mut Self, Regs, Index) -> Regs,
-    ) -> Regs {
-        let variables = initial.into_iter().map(|value| self.b.variable(value)).collect_vec();
-        let (counter, position) = self.b.begin_range(start, end);
-        let position = self.bind(position, extent);
-        let carried = variables.iter().map(|&variable| self.b.get(variable)).collect();
-        let next = body(self, carried, position);
-        variables.iter().zip(next).for_each(|(&variable, value)| self.b.set(variable, value));
-        self.b.end_range(counter, 1);
-        variables.into_iter().map(|variable| self.b.get(variable)).collect()
-    }
-
     pub(super) fn initial_values(&mut self, reduction: &Node) -> Regs {
         self.all_elements(&reduction.operands[reduction.results().len()..], Index::constant(0))
     }
@@ -231,12 +197,12 @@ impl Emitter<'_> {
     pub(super) fn accumulate(&mut self, reduction: &Node, body: &Graph, total: Regs, source: Index) -> Regs {
         let inputs = &reduction.operands[..reduction.results().len()];
         let summand = strip_reshapes(self.graph, inputs[0]);
-        let product = self.graph.producer(summand);
-        if product.op == Op::Binary(BinaryOp::Mul)
+        let multiply = self.graph.producer(summand);
+        if multiply.op == Op::Binary(BinaryOp::Mul)
             && !self.places.contains_key(&summand)
             && let Some(Monoid { op: BinaryOp::Add, element: ElementType::F32 | ElementType::F64 }) = Monoid::of(body)
         {
-            let factors = self.all_elements(&product.operands, source);
+            let factors = self.all_elements(&multiply.operands, source);
             return [self.b.fma(factors[0], factors[1], total[0])].into_iter().collect();
         }
         let elements = self.all_elements(inputs, source);

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use ferrox_ir::{ElementType, Value};
 use ferrox_kernel_ir::{Address, Array, Binary, Comparison, Reg, Type, Unary, VECTOR_BYTES};
 
-use super::Emitter;
+use super::emitter::Emitter;
 use crate::access::{Start, Within};
 use crate::index::{Atom, Frequency, Index};
 
@@ -57,7 +57,7 @@ impl Emitter<'_> {
 
     /// All of `index` but its constant.
     fn terms_register(&mut self, index: Index) -> Reg {
-        if let Some(&reg) = self.sums.get(&index.terms).filter(|&&reg| self.b.is_visible(reg)) {
+        if let Some(&reg) = self.terms.get(&index.terms).filter(|&&reg| self.b.is_visible(reg)) {
             return reg;
         }
         let mut sum = self.integer(0);
@@ -66,7 +66,7 @@ impl Emitter<'_> {
             let term = self.b.binary_with(Binary::Mul, atom, coefficient);
             sum = self.b.add(sum, term);
         }
-        self.sums.insert(index.terms, sum);
+        self.terms.insert(index.terms, sum);
         sum
     }
 

@@ -2,16 +2,64 @@
 
 use ferrox_device_model::Target;
 use ferrox_ir::{BinaryOp, Graph, Node, NodeId, Op, Value};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::{Role, Staged, Survey, Traffic, Variable, Walker, Work, domain};
-use crate::group::{FOLDED_TOGETHER, Group, UNROLLED, in_place_targets, reduced_extent};
+use super::roles::{domain, role};
+use super::{Role, Staged, Survey, Traffic, Variable, Work};
+use crate::access::Start;
+use crate::group::{Group, SEGMENT_COLUMNS, UNROLLED, in_place_targets, reduced_extent};
 use crate::index::{Frequency, Index, Indices};
 
+/// The instructions of a load: these, and some for each term of its index.
+const LOAD_INSTRUCTIONS: f64 = 1.0;
+const TERM_INSTRUCTIONS: f64 = 0.5;
+const STORE_INSTRUCTIONS: f64 = 2.0;
+/// For each bounds check of a pad, a concatenation or a dynamic update.
+const CONDITION_INSTRUCTIONS: f64 = 3.0;
+const CONSTANT_DIVISION_INSTRUCTIONS: f64 = 2.0;
+/// How far apart the stores of a scatter's neighbouring threads are taken to be, in elements.
+const SCATTER_STRIDE: f64 = 4.0;
 /// Evaluations past which a group is too large for one kernel, whatever it would save.
 const MOST_EVALUATIONS: usize = 6000;
 /// Each view that does not compose with the last multiplies an index's length, and so the time to evaluate it.
 const LONGEST_INDEX: u32 = 4096;
+
+pub(super) struct Walker<'a> {
+    pub group: Group<'a>,
+    target: &'a Target,
+    pub survey: Survey,
+    /// Stages from an earlier survey, if each is to have a loop of its own and share nothing with the others.
+    separate: &'a [Staged],
+    /// The last stage that each element depends on, and the first `reduction` that it was walked for.
+    visited: FxHashMap<(Value, Index), (u32, Option<NodeId>)>,
+    /// The staged reduction whose input is being walked.
+    reduction: Option<NodeId>,
+    columns: FxHashMap<(usize, u32), Index>,
+    starts: FxHashMap<Start, Index>,
+    looped: Vec<NodeId>,
+    /// Elements of matmuls, whose operands are walked apart.
+    pub matmuls: Vec<(Value, Index)>,
+    /// The frequency of the innermost loop that is being walked.
+    context: Frequency,
+    /// How many loops that one thread runs alone are around it.
+    serial_nesting: usize,
+}
+
+impl Survey {
+    /// `None` if the group cannot be cut so.
+    pub fn new(group: Group, nodes: &[NodeId], rows: usize, separate: &[Staged], target: &Target) -> Option<Self> {
+        let roles = group.outputs.iter().map(|&output| role(group.graph, nodes, output, rows, target));
+        let mut walker = Walker::new(group, rows, roles.collect::<Option<_>>()?, separate, target);
+        walker.visited.reserve(nodes.len() * 2);
+        walker.survey.row = walker.variable(Variable::Row, rows, Frequency::ONCE);
+        for (position, &output) in group.outputs.iter().enumerate() {
+            walker.output(output, walker.survey.roles[position])?;
+        }
+        let consistent = walker.survey.staged.iter().all(|staged| !walker.looped.contains(&staged.node));
+        consistent.then_some(walker.survey)
+    }
+}
 
 impl<'a> Walker<'a> {
     pub(super) fn new(
@@ -34,7 +82,7 @@ impl<'a> Walker<'a> {
             indices: Indices::new(),
             variables: Vec::new(),
         };
-        let (visited, reduction, columns, starts, looped, products) = Default::default();
+        let (visited, reduction, columns, starts, looped, matmuls) = Default::default();
         let context = Frequency::ONCE;
         Self {
             group,
@@ -46,9 +94,9 @@ impl<'a> Walker<'a> {
             columns,
             starts,
             looped,
-            products,
+            matmuls,
             context,
-            serial_depth: 0,
+            serial_nesting: 0,
         }
     }
 
@@ -84,7 +132,7 @@ impl<'a> Walker<'a> {
                 let index = self.survey.indices.join(row, steps, step);
                 self.all(arrays, index)?;
                 self.context = Frequency::ONCE;
-                let store = Traffic { row_stride: 4.0, ..self.traffic(output, index) };
+                let store = Traffic { row_stride: SCATTER_STRIDE, ..self.traffic(output, index) };
                 self.survey.stores.push(store);
                 return self.survey.staged.is_empty().then_some(());
             }
@@ -106,7 +154,7 @@ impl<'a> Walker<'a> {
                 let (starts, _) = self.starts(node, index)?;
                 index = self.survey.indices.window_source(graph, node, index, &starts);
             }
-            self.count(index, 2.0);
+            self.count(index, STORE_INSTRUCTIONS);
             if offset == 0 {
                 let store = self.traffic(output, index);
                 self.survey.stores.push(store);
@@ -119,7 +167,7 @@ impl<'a> Walker<'a> {
     /// Accounts for one element, and returns the last stage that it depends on.
     pub(super) fn walk(&mut self, value: Value, index: Index) -> Option<u32> {
         if let Some(&(stage, reduction)) = self.visited.get(&(value, index)) {
-            if reduction != self.reduction && !self.target.is_gpu() {
+            if reduction != self.reduction && self.target.threads_are_vector_lanes() {
                 self.note_repeat(value, index);
             }
             return Some(stage);
@@ -130,7 +178,7 @@ impl<'a> Walker<'a> {
         let stage = if (self.group.is_input)(value) {
             let load = self.traffic(value, index);
             self.survey.loads.push(load);
-            self.count(index, 1.0 + self.survey.indices.terms(index).count() as f64 * 0.5);
+            self.count(index, LOAD_INSTRUCTIONS + self.survey.indices.terms(index).count() as f64 * TERM_INSTRUCTIONS);
             0
         } else {
             self.compute(value, index)?
@@ -175,15 +223,15 @@ impl<'a> Walker<'a> {
                 let (starts, mut stage) =
                     if node.op == Op::DynamicUpdateSlice { self.starts(node, index)? } else { Default::default() };
                 for choice in self.survey.indices.choices(graph, node, index, &starts) {
-                    self.count(index, 3.0 * choice.conditions.len() as f64);
+                    self.count(index, CONDITION_INSTRUCTIONS * choice.conditions.len() as f64);
                     stage = stage.max(self.walk(choice.value, choice.index)?);
                 }
                 Some(stage)
             }
             Op::Reduce { body, .. } => self.reduction(graph.producer_id(value), body, index),
-            Op::SegmentedReduce(body) => self.fold(node, body, index),
+            Op::SegmentedReduce(body) => self.segmented_reduction(node, body, index),
             Op::Dot(_) => {
-                self.products.push((value, index));
+                self.matmuls.push((value, index));
                 Some(0)
             }
             op if op.is_view() => {
@@ -193,7 +241,7 @@ impl<'a> Walker<'a> {
             Op::Binary(BinaryOp::Div)
                 if graph.splat(node.operands[1]).is_some() && graph.ty(value).element.is_float() =>
             {
-                self.count(index, 2.0);
+                self.count(index, CONSTANT_DIVISION_INSTRUCTIONS);
                 self.all(&node.operands, index)
             }
             op => {
@@ -227,9 +275,9 @@ impl<'a> Walker<'a> {
             self.looped.push(id);
             let position = self.serial_loop(Variable::Other, extent, extent);
             self.survey.work.has_lone_loops = true;
-            self.serial_depth += 1;
+            self.serial_nesting += 1;
             let stage = gather(self, index, position)?;
-            self.serial_depth -= 1;
+            self.serial_nesting -= 1;
             stage
         } else if let Some(staged) = self.survey.staged.iter().find(|staged| staged.node == id) {
             staged.stage
@@ -250,15 +298,15 @@ impl<'a> Walker<'a> {
         Some(stage)
     }
 
-    fn fold(&mut self, node: &Node, body: &Graph, index: Index) -> Option<u32> {
+    fn segmented_reduction(&mut self, node: &Node, body: &Graph, index: Index) -> Option<u32> {
         let (graph, count, outside) = (self.group.graph, node.results().len(), self.context);
         let (dims, length) = (&graph.ty(node.result()).dims, graph.ty(node.operands[count]).dims[0]);
         let coordinates = self.survey.indices.coordinates(index, dims);
         // Segments differ in length, so inside another loop the longest could hold up the whole kernel.
-        if self.serial_depth > 0 {
+        if self.serial_nesting > 0 {
             return None;
         }
-        // A lane of a row would fold a segment of its own, apart from the neighbours that read the same lines.
+        // A lane of a row would reduce a segment of its own, apart from the neighbours that read the same lines.
         if self.context.spread
             && self.survey.probe(coordinates[0], 0, i64::MAX) != self.survey.probe(coordinates[0], 0, 0)
             && dims[1] > 1
@@ -266,15 +314,15 @@ impl<'a> Walker<'a> {
             return None;
         }
         self.survey.work.has_uneven_loops |= length > 2 * dims[0];
-        self.survey.work.has_lone_loops |= !dims[1].is_multiple_of(FOLDED_TOGETHER);
+        self.survey.work.has_lone_loops |= !dims[1].is_multiple_of(SEGMENT_COLUMNS);
         let stage =
             self.all(&node.operands[..count], index)?.max(self.all(&node.operands[2 * count..], coordinates[0])?);
         let position = self.serial_loop(Variable::Loaded(coordinates[0]), length, length.div_ceil(dims[0]).max(2));
         let source = self.survey.indices.join(position, dims[1], coordinates[1]);
         self.count(source, self.region_cost(body));
-        self.serial_depth += 1;
+        self.serial_nesting += 1;
         let stage = stage.max(self.all(&node.operands[count..2 * count], source)?);
-        self.serial_depth -= 1;
+        self.serial_nesting -= 1;
         self.context = outside;
         Some(stage)
     }
@@ -340,6 +388,7 @@ impl<'a> Walker<'a> {
     }
 
     fn traffic(&self, value: Value, index: Index) -> Traffic {
+        /// The strides are means over this many neighbours.
         const STEPS: i64 = 3;
         let survey = &self.survey;
         let (frequency, origin) = (survey.indices.frequency(index), survey.probe(index, 0, 0));

@@ -1,7 +1,7 @@
 //! The statements on tiles.
 
 use super::{Builder, Variable};
-use crate::{Address, Lhs, MmaInput, Reg, SharedTile, Statement, TileProduct, TileStatement, Type};
+use crate::{Address, Lhs, MmaInput, Reg, SharedTile, Statement, TileMatmul, TileStatement, Type};
 
 impl Builder {
     /// Allows the statements on tiles. See [`crate::Kernel::resident_blocks`].
@@ -22,7 +22,7 @@ impl Builder {
     }
 
     /// Starts the matmul of an M × K tile and a `columns` × K tile, and returns its accumulator.
-    pub fn start_product(
+    pub fn start_matmul(
         &mut self,
         format: MmaInput,
         steps: usize,
@@ -31,14 +31,14 @@ impl Builder {
     ) -> Vec<Variable> {
         let accumulator: Vec<_> = (0..columns / 2).map(|_| self.register(Type::F32, self.depth())).collect();
         let (variables, [lhs, rhs]) = (accumulator.iter().copied().map(Variable).collect(), tiles);
-        self.multiply(TileProduct {
+        self.multiply(TileMatmul {
             format,
             steps,
             sums: accumulator,
             accumulates: false,
             lhs: Lhs::Shared(lhs),
             rhs,
-            sums_rows: false,
+            rhs_is_k_by_n: false,
         });
         variables
     }
@@ -50,17 +50,25 @@ impl Builder {
         accumulator: &[Variable],
         lhs: Vec<Reg>,
         rhs: SharedTile,
-        sums_rows: bool,
+        rhs_is_k_by_n: bool,
     ) {
         let (steps, sums) = (lhs.len() / 4, accumulator.iter().map(|variable| variable.0).collect());
-        self.multiply(TileProduct { format, steps, sums, accumulates: true, lhs: Lhs::Registers(lhs), rhs, sums_rows });
+        self.multiply(TileMatmul {
+            format,
+            steps,
+            sums,
+            accumulates: true,
+            lhs: Lhs::Registers(lhs),
+            rhs,
+            rhs_is_k_by_n,
+        });
     }
 
-    pub fn await_products(&mut self, unfinished: usize) {
-        self.emit(Statement::Tile(TileStatement::AwaitProducts(unfinished)));
+    pub fn await_matmuls(&mut self, unfinished: usize) {
+        self.emit(Statement::Tile(TileStatement::AwaitMatmuls(unfinished)));
     }
 
-    fn multiply(&mut self, matmul: TileProduct) {
+    fn multiply(&mut self, matmul: TileMatmul) {
         self.emit(Statement::Tile(TileStatement::Multiply(Box::new(matmul))));
     }
 }

@@ -1,7 +1,7 @@
 //! The rules for asynchronous copies and tile matmuls.
 
 use super::{Checked, Verifier, require};
-use crate::{Array, Lhs, MmaInput, SharedTile, TileProduct, TileStatement, Type, WARPGROUP};
+use crate::{Array, Lhs, MmaInput, SharedTile, TileMatmul, TileStatement, Type, WARPGROUP};
 
 /// The largest N of PTX's `wgmma.mma_async`.
 const MOST_COLUMNS: usize = 256;
@@ -18,17 +18,17 @@ impl Verifier<'_> {
                 self.read_as(&[valid], Type::Pred)
             }
             TileStatement::Multiply(ref matmul) => self.matmul(matmul),
-            TileStatement::GroupCopies | TileStatement::AwaitCopies(_) | TileStatement::AwaitProducts(_) => Ok(()),
+            TileStatement::GroupCopies | TileStatement::AwaitCopies(_) | TileStatement::AwaitMatmuls(_) => Ok(()),
         }
     }
 
-    fn matmul(&mut self, matmul: &TileProduct) -> Checked {
-        let TileProduct { format, steps, sums: accumulators, accumulates, lhs, rhs, sums_rows } = matmul;
+    fn matmul(&mut self, matmul: &TileMatmul) -> Checked {
+        let TileMatmul { format, steps, sums: accumulators, accumulates, lhs, rhs, rhs_is_k_by_n } = matmul;
         self.threads_in_groups_of(WARPGROUP)?;
         let columns = matmul.columns();
         let has_shape = *steps > 0 && (1..=MOST_COLUMNS).contains(&columns) && columns.is_multiple_of(16);
         require!(has_shape, "no matmul has {steps} steps and {columns} columns");
-        require!(!sums_rows || *format != MmaInput::Tf32, "a TF32 tile cannot have its K dimension along the rows");
+        require!(!rhs_is_k_by_n || *format != MmaInput::Tf32, "a TF32 tile cannot have its K dimension along the rows");
         match lhs {
             Lhs::Shared(tile) => self.tile(tile)?,
             Lhs::Registers(words) => {

@@ -77,7 +77,7 @@ impl<B: HostBackend> Executor for HostExecutor<B> {
     fn load(&self, program: &Arc<Program>, requests: &Requests) -> Result<Box<dyn Module>> {
         let kernels = self.backend.load(program)?;
         // The predictions are for the target, and a simulator is far slower.
-        let predicted = predicted_seconds(&program.root, &self.target).filter(|_| !self.target.is_gpu());
+        let predicted = predicted_seconds(&program.root, &self.target).filter(|_| self.target.is_host());
         let seems_quick = predicted.is_some_and(|seconds| seconds < QUICK.as_secs_f64());
         Ok(Box::new(HostModule { backend: self.backend.clone(), kernels, branches: requests.branches, seems_quick }))
     }

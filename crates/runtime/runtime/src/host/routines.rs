@@ -6,8 +6,7 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use ferrox_host_fft::Transform;
-use ferrox_host_linalg::{self as numerics, Matrix, Triangle};
-use ferrox_ir::{Callee, ElementType, Fft, FftKind, Method, SingularVectors, Solver, Transposition};
+use ferrox_ir::{Callee, ElementType, Fft, FftKind, Solver};
 use rayon::prelude::*;
 
 use super::memory::{HostSlice, Shadow};
@@ -15,11 +14,6 @@ use crate::{Error, Result};
 
 /// Fewer numbers than this take less time than waking a thread.
 const TASK_NUMBERS: usize = 1 << 12;
-/// Right-hand sides that one thread solves for together.
-const TASK_SIDES: usize = 128;
-
-/// The numbers of each operand, or of each result.
-type Arrays = Vec<Vec<f64>>;
 
 pub fn transform(fft: &Fft) -> Transform<'_> {
     Transform {
@@ -45,7 +39,6 @@ pub fn solver<S: Shadow>(solver: &Solver, operands: &[HostSlice<S>], results: &[
     solve_batch(solver, &operands, results.iter().map(|result| unsafe { result.room() }).collect())
 }
 
-/// Where a problem fails, each of its results is filled with ones.
 fn solve_batch(solver: &Solver, operands: &[&[u8]], results: Vec<&mut [u8]>) -> Result<()> {
     let (callee, batch) = (Callee::Solver(*solver), solver.batch);
     let signature = callee.signature().ok_or_else(|| Error::invalid_argument(format!("there is no {callee}")))?;
@@ -57,68 +50,12 @@ fn solve_batch(solver: &Solver, operands: &[&[u8]], results: Vec<&mut [u8]>) -> 
             let stride = bytes.len() / batch;
             widened(&bytes[problem * stride..][..stride], ty.element)
         });
-        let failed = || signature.results.iter().map(|ty| vec![1.0; ty.count() / batch]).collect();
-        let arrays = solve(solver, operands.collect()).unwrap_or_else(failed);
+        let arrays = ferrox_host_solver::solve(solver, operands.collect());
         for ((numbers, bytes), ty) in arrays.iter().zip(results).zip(&signature.results) {
             narrow(numbers, bytes, ty.element);
         }
     });
     Ok(())
-}
-
-fn solve(&Solver { method, element, rows, columns, .. }: &Solver, mut operands: Arrays) -> Option<Arrays> {
-    let shaped = |numbers, rows, columns| Matrix { rows, columns, complex: element.is_complex(), numbers };
-    let position = usize::from(matches!(method, Method::TriangularSolve(_)));
-    let (mut matrix, success) = (shaped(operands.remove(position), rows, columns), vec![0.0]);
-    Some(match method {
-        Method::Cholesky => numerics::cholesky(&mut matrix).then_some(vec![matrix.numbers, success])?,
-        Method::TriangularSolve(solve) => {
-            let size = if solve.left_side { rows } else { columns };
-            let triangle = Triangle {
-                left_side: solve.left_side,
-                lower: solve.lower,
-                unit_diagonal: solve.unit_diagonal,
-                transposed: solve.transposition != Transposition::None,
-                conjugated: solve.transposition == Transposition::Adjoint,
-            };
-            let factor = shaped(operands.remove(0), size, size);
-            if solve.left_side && columns > TASK_SIDES {
-                let column = matrix.numbers.len() / columns;
-                matrix.numbers.par_chunks_mut(TASK_SIDES * column).for_each(|numbers| {
-                    let mut sides = shaped(numbers.to_vec(), rows, numbers.len() / column);
-                    numerics::solve_triangular(&factor, triangle, &mut sides);
-                    numbers.copy_from_slice(&sides.numbers);
-                });
-            } else {
-                numerics::solve_triangular(&factor, triangle, &mut matrix);
-            }
-            vec![matrix.numbers]
-        }
-        Method::Lu => {
-            let pivots = numerics::lu(&mut matrix).iter().map(|&row| row as f64 + 1.0).collect();
-            vec![matrix.numbers, pivots]
-        }
-        Method::Qr => {
-            let scales = numerics::qr(&mut matrix);
-            vec![matrix.numbers, scales]
-        }
-        Method::HouseholderProduct { .. } => vec![numerics::householder_product(&matrix, &operands[0]).numbers],
-        Method::Eigh => numerics::eigh(&matrix).map(|(values, vectors)| vec![vectors.numbers, values, success])?,
-        Method::Svd(vectors) => {
-            let left_columns = match vectors {
-                SingularVectors::None => 0,
-                SingularVectors::Thin => columns,
-                SingularVectors::Full => rows,
-            };
-            let (values, vectors) = numerics::svd(&matrix, left_columns)?;
-            let vectors = vectors.into_iter().flatten().map(|vectors| vectors.numbers);
-            [values].into_iter().chain(vectors).chain([success]).collect()
-        }
-        Method::Eig { vectors } => {
-            let (values, vectors) = numerics::eig(&matrix, vectors)?;
-            [values].into_iter().chain(vectors.map(|vectors| vectors.numbers)).chain([success]).collect()
-        }
-    })
 }
 
 fn widened(bytes: &[u8], element: ElementType) -> Vec<f64> {

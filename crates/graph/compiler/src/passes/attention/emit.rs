@@ -25,7 +25,7 @@ pub struct Emitter {
 
 impl Emitter {
     pub fn new(site: Site, target: &Target) -> Self {
-        Self { results: vec![None; site.ops.len()], looped: (!target.is_gpu()).then(FxHashMap::default), site }
+        Self { results: vec![None; site.ops.len()], looped: (!target.has_warps()).then(FxHashMap::default), site }
     }
 
     /// The values that this replaces.

@@ -71,7 +71,7 @@ fn sites(graph: &Graph, cx: &Context) -> Vec<Site> {
         node.operands.iter().for_each(|&operand| users[operand].push(Some(id)));
     }
     graph.results().iter().for_each(|&result| users[result].push(None));
-    let fewest = if cx.target.is_gpu() { FEWEST_SCORES } else { FEWEST_CPU_SCORES };
+    let fewest = if cx.target.has_warps() { FEWEST_SCORES } else { FEWEST_CPU_SCORES };
     let matmuls =
         graph.nodes().filter(|(_, node)| matches!(node.op, Op::Dot(_)) && graph.ty(node.result()).count() >= fewest);
     let site = |scores: &Node| {

@@ -66,7 +66,7 @@ impl Site {
         }
         let [weights, gradient] =
             multipliers.map(|multiplier| trace.scalars.multiplier(&multiplier.unwrap_or_default()));
-        if element == ElementType::F16 && target.is_gpu() && !f16::holds_weights(&weights, &parts) {
+        if element == ElementType::F16 && target.has_warps() && !f16::holds_weights(&weights, &parts) {
             // TF32 has the precision of f16 and the range of f32.
             element = ElementType::F32;
         }
@@ -166,8 +166,9 @@ impl Site {
                 parts.iter().filter_map(|&part| self.exits.iter().find(|exit| exit.output.gradient_of == part));
             Attention { outputs: outputs.map(|exit| exit.output.clone()).collect(), ..op.clone() }
         };
-        let fits =
-            |op: &Attention| op.outputs.is_empty() || !target.is_gpu() || ferrox_attention::attention_fits(op, target);
+        let fits = |op: &Attention| {
+            op.outputs.is_empty() || !target.has_warps() || ferrox_attention::attention_fits(op, target)
+        };
         let mut ops =
             vec![with(&[None]), with(&[Some(Matrix::Query)]), with(&[Some(Matrix::Key), Some(Matrix::Value)])];
         if ops[0].outputs.is_empty() {
@@ -215,7 +216,7 @@ impl Site {
     fn is_worthwhile(&self, target: &Target) -> bool {
         let scores = sizes(&self.batch).iter().product::<usize>() * self.query.size * self.key.size;
         let longest = self.ops.iter().map(|op| op.rows_and_columns()[1]).max().unwrap_or(0);
-        let fills_device = !target.is_gpu() || longest <= FREE_COLUMNS + scores / SCORES_PER_COLUMN;
+        let fills_device = !target.has_warps() || longest <= FREE_COLUMNS + scores / SCORES_PER_COLUMN;
         self.query.size.min(self.key.size) >= SHORTEST && fills_device
     }
 
@@ -241,7 +242,7 @@ fn common_element(graph: &Graph, trace: &Trace, target: &Target) -> Option<Eleme
         for element in node.operands.iter().map(|&operand| graph.ty(operand).element) {
             if !is_wide(element)
                 || !is_wide(dot.result)
-                || (target.is_gpu() && element == ElementType::F32 && dot.precision != Precision::Default)
+                || (target.has_warps() && element == ElementType::F32 && dot.precision != Precision::Default)
             {
                 return None;
             }

@@ -58,7 +58,9 @@ fn call(
     if !is_worthwhile(spec, &arrays, target) {
         return None;
     }
-    if !target.is_gpu() && element.bits() == 16 || element == ElementType::Bf16 && !target.libraries_take_bf16() {
+    if !target.has_nvidia_libraries() && element.bits() == 16
+        || element == ElementType::Bf16 && !target.libraries_take_bf16()
+    {
         element = ElementType::F32;
     }
     let (cast, window) = cast(spec, &mut arrays);
@@ -73,14 +75,14 @@ fn call(
     output.arrange(groups, batch, outputs, false);
     // The CPU reads the kernel again for each way in which a window overhangs the input. Padding can cost less.
     let is_small = |axis: &WindowAxis| axis.size <= MOST_OVERHANGING_TAPS;
-    let padding = match target.is_gpu() {
+    let padding = match target.has_nvidia_libraries() {
         true if sought == Sought::Kernel => LibraryPadding::EqualEnds,
         true => LibraryPadding::Any,
         false if window.iter().all(is_small) && input.count() > 2.0 * kernel.count() => LibraryPadding::Any,
         false => LibraryPadding::None,
     };
     let window = share_padding(input, output, window, padding);
-    if groups == 1 && target.is_gpu() {
+    if groups == 1 && target.has_nvidia_libraries() {
         // Tensor cores read the features of one place in whole vectors.
         let (unit, last) = (VECTOR_BYTES / element.bytes(), window.len() + 1);
         [(&mut *input, last), (&mut *output, last)].into_iter().for_each(|(array, axis)| array.round_up(axis, unit));
@@ -101,7 +103,7 @@ fn call(
     // The library's ready-made engines take a depthwise filter many times longer than its memory traffic does.
     // Of its gradient, they are good only in f32 and at the common small sizes.
     let is_generated = match sought {
-        _ if !target.is_gpu() => true,
+        _ if !target.has_nvidia_libraries() => true,
         Sought::Kernel => {
             let taps: usize = correlation.window.iter().map(|axis| axis.size).product();
             let is_features_last = spec.batch_groups > 1 && spec.input_layout[0] == spec.window.len() + 1;
@@ -151,7 +153,7 @@ fn is_worthwhile(spec: &Convolution, [input, kernel, output]: &[Array; 3], targe
     };
     (1..=3).contains(&spec.window.len())
         && overlaps
-        && work >= if target.is_gpu() { LEAST_WORK } else { LEAST_CPU_WORK }
+        && work >= if target.has_nvidia_libraries() { LEAST_WORK } else { LEAST_CPU_WORK }
         && !is_filter
         && [input, kernel, output].iter().all(|array| (1.0..f64::from(i32::MAX)).contains(&array.count()))
         && spec.window.iter().all(is_bounded)

@@ -4,7 +4,6 @@ use std::cmp::Ordering;
 use std::collections::BinaryHeap;
 use std::iter::successors;
 
-use ferrox_fusion::launch_seconds;
 use ferrox_ir::Value;
 use itertools::Itertools;
 use rayon::prelude::*;
@@ -132,7 +131,7 @@ impl Clusters<'_> {
     }
 
     fn is_tiny(&self, id: ClusterId, launches: f64) -> bool {
-        self.all[id].seconds() < launches * launch_seconds(self.target)
+        self.all[id].seconds() < launches * self.target.launch_seconds
     }
 
     fn offer(&self, (a, b): Pair) -> Option<Offer> {
@@ -161,7 +160,7 @@ impl Clusters<'_> {
         let is_shared = |&value: &Value| self.owner(value) == first || self.readers[value].contains(&first);
         let shared = self.all[last].inputs.iter().copied().filter(is_shared).map(count).max().unwrap_or(0);
         // However large a product's operands are, its results are best used where they are made.
-        let follows_product = self.all[first].kernel.is_some_and(|kernel| kernel.has_products)
+        let follows_product = self.all[first].kernel.is_some_and(|kernel| kernel.has_matmuls)
             && self.all[last].inputs.iter().any(|&input| self.owner(input) == first);
         follows_product || [first, last].into_iter().any(|id| touched(id).all(|value| count(value) <= 16 * shared))
     }

@@ -16,7 +16,7 @@ mod sorts;
 
 use std::sync::Arc;
 
-use ferrox_ir::{BinaryOp, Builder, Graph, Libraries, Node, Op, Slicing, UnaryOp, Value, Values, rewrite_graph};
+use ferrox_ir::{BinaryOp, Builder, Graph, Node, Op, Slicing, UnaryOp, Value, Values, rewrite_graph};
 
 use self::axes::{AxisClasses, Class};
 use super::{form_fma, scans, select_matmul, simplify, split_reductions};
@@ -193,7 +193,7 @@ fn isolated(outer: &Graph, op: &Op, operands: &[Value]) -> (Graph, Vec<Input>) {
 
 /// The graph in core ops alone, with no library to call.
 fn core_form(graph: &Graph, cx: &Context) -> Option<Graph> {
-    let options = ferrox_decompose::Options { serial: true, libraries: Libraries::default() };
+    let options = ferrox_decompose::Options { few_threads: true, ..Default::default() };
     let core = ferrox_decompose::decompose(&simplify::run(graph, cx), &options).ok()?;
     let core = simplify::run(&sorts::by_counting(&core), cx);
     Some(simplify::run(&select_matmul::as_reductions(&core, cx.target), cx))

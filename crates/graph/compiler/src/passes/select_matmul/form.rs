@@ -92,7 +92,7 @@ pub fn choose(shape: &Shape, prefers_library: bool, target: &Target) -> Option<F
         return None;
     }
     let has_library = target.libraries.contains(Library::Gemm) && batch.max(m).max(n).max(k) <= i32::MAX as usize;
-    if !target.is_gpu() {
+    if !target.has_warps() {
         return (has_library && m.max(n) > 1 && k > 1).then_some(Form::Library);
     }
     // A reduction streams a matrix against a vector as fast as anything, and ends small matmuls within the time of a
