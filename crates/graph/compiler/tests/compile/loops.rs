@@ -1,6 +1,4 @@
-use ferrox_device_model::Target;
-
-use crate::{after, compile, kinds, module};
+use crate::{after, compile, kinds};
 
 /// Halves elements while any is above 1. Under `vmap`, `next` leaves alone those that are done.
 fn halving(next: &str) -> String {
