@@ -5,17 +5,20 @@
 use faer::linalg::matmul::matmul;
 use faer::linalg::triangular_solve::solve_unit_lower_triangular_in_place_with_conj;
 use faer::reborrow::{Reborrow, ReborrowMut};
-use faer::{Accum, Conj, Mat, MatMut, MatRef, Par};
+use faer::{Accum, ColRef, Conj, Mat, MatMut, MatRef, Par};
 
-use crate::{Matrix, Scalar, dispatch, scalar};
+use crate::scalar::SMALL;
+use crate::{Matrix, Scalar, column_mut, dispatch, scalar};
 
 /// Reflectors that are applied together.
 const BLOCK: usize = 32;
+/// A block is factored in blocks that are this many times narrower. Of 2, 4 and 32, it is the fastest on tall matrices.
+const NARROWING: usize = 4;
 
 /// Replaces the matrix by R with the reflectors below it, and gives their scales.
 pub fn qr(matrix: &mut Matrix) -> Vec<f64> {
     fn of<T: Scalar>(matrix: &mut Matrix) -> Vec<f64> {
-        bytemuck::cast_slice(&factor(matrix.view_mut::<T>(), BLOCK)).to_vec()
+        bytemuck::cast_slice(&factor(matrix.view_mut::<T>())).to_vec()
     }
     dispatch!(matrix, of(matrix))
 }
@@ -35,57 +38,91 @@ pub fn householder_product(reflectors: &Matrix, scales: &[f64]) -> Matrix {
     dispatch!(reflectors, of(reflectors, scales))
 }
 
-fn factor<T: Scalar>(mut matrix: MatMut<'_, T>, block: usize) -> Vec<T> {
+/// Like [`qr`].
+pub(crate) fn factor<T: Scalar>(matrix: MatMut<'_, T>) -> Vec<T> {
+    factor_in_blocks(matrix, BLOCK)
+}
+
+/// Multiplies `target` by the product of the reflectors.
+pub(crate) fn apply<T: Scalar>(reflectors: MatRef<'_, T>, scales: &[T], mut target: MatMut<'_, T>) {
+    for (index, scales) in scales.chunks(BLOCK).enumerate().rev() {
+        let start = index * BLOCK;
+        reflect(reflectors.get(start.., start..), scales, false, target.rb_mut().get_mut(start.., ..));
+    }
+}
+
+fn factor_in_blocks<T: Scalar>(mut matrix: MatMut<'_, T>, block: usize) -> Vec<T> {
     let (count, mut scales) = (matrix.nrows().min(matrix.ncols()), Vec::new());
     for start in (0..count).step_by(block) {
         let (mut panel, rest) = matrix.rb_mut().get_mut(start.., start..).split_at_col_mut(block.min(count - start));
-        scales.extend(if block == 1 { vec![reflector(panel.rb_mut())] } else { factor(panel.rb_mut(), 1) });
+        match panel.ncols() {
+            1 => scales.push(reflector(column_mut(panel.rb_mut(), 0))),
+            _ => scales.extend(factor_in_blocks(panel.rb_mut(), block.div_ceil(NARROWING))),
+        }
         reflect(panel.rb(), &scales[start..], true, rest);
     }
     scales
 }
 
 /// Replaces a column by its length and the reflector that leaves only that, and gives the scale.
-fn reflector<T: Scalar>(mut column: MatMut<'_, T>) -> T {
-    let (head, tail) = (column[(0, 0)], column.rb().get(1.., ..).norm_l2());
+pub(crate) fn reflector<T: Scalar>(column: &mut [T]) -> T {
+    let (head, tail) = (column[0], ColRef::from_slice(&column[1..]).norm_l2());
+    let length = -head.abs().hypot(tail).copysign(head.re());
+    // The columns of a matrix that lacks rank decay into subnormal numbers. A length among those has too few bits to
+    // make the reflector orthogonal.
+    if length.abs() < SMALL && column.iter().any(|&number| number != scalar(0.0)) {
+        column.iter_mut().for_each(|number| *number = number.over(SMALL));
+        let scale = reflector(column);
+        column[0] = column[0].times(SMALL);
+        return scale;
+    }
     if tail == 0.0 && head.im() == 0.0 {
         return scalar(0.0);
     }
-    let length = -head.abs().hypot(tail).copysign(head.re());
-    let shrink = |number: &mut T| {
-        bytemuck::cast_slice_mut(std::slice::from_mut(number)).iter_mut().for_each(|part: &mut f64| *part /= length)
-    };
-    column.rb_mut().col_mut(0).iter_mut().for_each(shrink);
-    let scale = scalar::<T>(1.0) - column[(0, 0)];
-    column.rb_mut().col_mut(0).iter_mut().for_each(|number| *number = -*number / scale);
-    column[(0, 0)] = scalar(length);
+    let scale = scalar::<T>(1.0) - head.over(length);
+    let factor = -scale.recip();
+    column[1..].iter_mut().for_each(|number| *number = number.over(length) * factor);
+    column[0] = scalar(length);
     scale
 }
 
 /// Multiplies `target` by the product of the reflectors, which is `I - V T V*`, or by its adjoint.
 fn reflect<T: Scalar>(reflectors: MatRef<'_, T>, scales: &[T], adjoint: bool, target: MatMut<'_, T>) {
+    if target.ncols() == 0 {
+        return;
+    }
     let (count, one) = (scales.len(), scalar::<T>(1.0));
-    let v = Mat::from_fn(reflectors.nrows(), count, |row, column| match row.cmp(&column) {
+    let top = Mat::from_fn(count, count, |row, column| match row.cmp(&column) {
         std::cmp::Ordering::Less => scalar(0.0),
         std::cmp::Ordering::Equal => one,
         std::cmp::Ordering::Greater => reflectors[(row, column)],
     });
-    let mut scaled = v.clone();
-    for (index, &scale) in scales.iter().enumerate() {
-        let scale = if adjoint { scale } else { scale.conj() };
-        scaled.col_as_slice_mut(index).iter_mut().for_each(|number| *number = scale * *number);
-    }
-    let mut weights = Mat::<T>::zeros(count, target.ncols());
-    matmul(weights.as_mut(), Accum::Replace, scaled.adjoint(), target.rb(), one, Par::Seq);
+    let v = [top.as_ref(), reflectors.get(count.., ..count)];
+    // V* times a matrix that is split like V, with each row multiplied by its reflector's scale.
+    let projected = |parts: [MatRef<'_, T>; 2]| {
+        let mut product = Mat::<T>::zeros(count, parts[0].ncols());
+        for (v, part) in v.into_iter().zip(parts) {
+            matmul(product.as_mut(), Accum::Add, v.adjoint(), part, one, Par::Seq);
+        }
+        for column in 0..product.ncols() {
+            for (number, &scale) in product.col_as_slice_mut(column).iter_mut().zip(scales) {
+                *number *= if adjoint { scale.conj() } else { scale };
+            }
+        }
+        product
+    };
+    let (upper, lower) = target.split_at_row_mut(count);
+    let mut weights = projected([upper.rb(), lower.rb()]);
     if count > 1 {
         // Each reflector meets the target as those before it have left it, which is a triangular system.
-        let mut gram = Mat::<T>::zeros(count, count);
-        matmul(gram.as_mut(), Accum::Replace, scaled.adjoint(), v.as_ref(), one, Par::Seq);
+        let gram = projected(v);
         let (mut triangle, mut sides) = (gram.as_ref(), weights.as_mut());
         if !adjoint {
             (triangle, sides) = (triangle.reverse_rows_and_cols(), sides.reverse_rows_mut());
         }
         solve_unit_lower_triangular_in_place_with_conj(triangle, Conj::No, sides, Par::Seq);
     }
-    matmul(target, Accum::Add, v.as_ref(), weights.as_ref(), -one, Par::Seq);
+    for (v, part) in v.into_iter().zip([upper, lower]) {
+        matmul(part, Accum::Add, v, weights.as_ref(), -one, Par::Seq);
+    }
 }

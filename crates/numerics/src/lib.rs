@@ -1,19 +1,25 @@
-//! Factorisations on the host, by faer.
+//! Factorisations on the host, by faer where that is as robust as LAPACK.
 //!
-//! That is generic and slow to compile. So nothing here is generic, all is in double precision, and this crate depends
+//! faer is generic and slow to compile. So nothing here is generic, all is in double precision, and this crate depends
 //! on no other of the project. Each function runs on the calling thread alone. Complex numbers lie interleaved.
 
+mod balance;
+mod dqds;
+mod eig;
+mod eigh;
 mod householder;
-mod spectral;
+mod scalar;
+mod schur;
+mod svd;
 mod triangular;
 
-use bytemuck::Pod;
-use faer::traits::ComplexField;
 use faer::{MatMut, MatRef};
-use num_complex::ComplexFloat;
 
+pub use eig::eig;
+pub use eigh::eigh;
 pub use householder::{householder_product, qr};
-pub use spectral::{eig, eigh, svd};
+use scalar::{Scalar, scalar};
+pub use svd::svd;
 pub use triangular::{Triangle, cholesky, lu, solve_triangular};
 
 /// A dense matrix, column by column.
@@ -23,16 +29,6 @@ pub struct Matrix {
     pub columns: usize,
     pub complex: bool,
     pub numbers: Vec<f64>,
-}
-
-/// f64, or a complex number of two.
-trait Scalar: ComplexField<Real = f64> + ComplexFloat<Real = f64> + From<f64> + Pod {}
-
-impl Scalar for f64 {}
-impl Scalar for faer::c64 {}
-
-fn scalar<T: Scalar>(real: f64) -> T {
-    real.into()
 }
 
 /// Calls a function that is generic over [`Scalar`], for the elements of `matrix`.
@@ -56,4 +52,8 @@ impl Matrix {
     fn view_mut<T: Scalar>(&mut self) -> MatMut<'_, T> {
         MatMut::from_column_major_slice_mut(bytemuck::cast_slice_mut(&mut self.numbers), self.rows, self.columns)
     }
+}
+
+fn column_mut<T>(matrix: MatMut<'_, T>, index: usize) -> &mut [T] {
+    matrix.col_mut(index).try_as_col_major_mut().expect("columns are contiguous").as_slice_mut()
 }

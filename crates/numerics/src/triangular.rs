@@ -2,15 +2,19 @@
 
 use faer::dyn_stack::{MemBuffer, MemStack};
 use faer::linalg::cholesky::llt::factor::{cholesky_in_place, cholesky_in_place_scratch};
-use faer::linalg::matmul::matmul;
+use faer::linalg::matmul::{matmul, matmul_with_conj};
 use faer::linalg::triangular_solve::{
     solve_lower_triangular_in_place_with_conj, solve_unit_lower_triangular_in_place_with_conj,
 };
 use faer::perm::swap_rows_idx;
 use faer::reborrow::{Reborrow, ReborrowMut};
-use faer::{Accum, Conj, MatMut, Par};
+use faer::{Accum, Conj, MatMut, MatRef, Par};
 
-use crate::{Matrix, Scalar, dispatch, scalar};
+use crate::{Matrix, Scalar, column_mut, dispatch, scalar};
+
+/// The sizes of diagonal entries that faer may solve with. It multiplies a row by the reciprocal of its diagonal entry,
+/// which within these bounds overflows or underflows only at the very ends of the range.
+const MODERATE: std::ops::Range<f64> = 1e-20..1e20;
 
 /// How a solve reads its matrix.
 #[derive(Clone, Copy, Debug)]
@@ -48,10 +52,27 @@ pub fn solve_triangular(matrix: &Matrix, triangle: Triangle, sides: &mut Matrix)
         if triangle.unit_diagonal {
             solve_unit_lower_triangular_in_place_with_conj(a, conjugated, b, Par::Seq);
         } else {
-            solve_lower_triangular_in_place_with_conj(a, conjugated, b, Par::Seq);
+            substitute(a, conjugated, b);
         }
     }
     dispatch!(matrix, of(matrix, triangle, sides))
+}
+
+/// Halves a lower triangle until each part is one that faer can solve with, or a single number to divide by.
+fn substitute<T: Scalar>(triangle: MatRef<'_, T>, conjugated: Conj, sides: MatMut<'_, T>) {
+    let half = triangle.nrows() / 2;
+    if triangle.diagonal().column_vector().iter().all(|number| MODERATE.contains(&number.l1_norm())) {
+        solve_lower_triangular_in_place_with_conj(triangle, conjugated, sides, Par::Seq);
+    } else if half == 0 {
+        let pivot = if conjugated == Conj::Yes { triangle[(0, 0)].conj() } else { triangle[(0, 0)] };
+        sides.row_mut(0).iter_mut().for_each(|number| *number = number.quotient(pivot));
+    } else {
+        let (first, _, below, second) = triangle.split_at(half, half);
+        let (mut known, mut rest) = sides.split_at_row_mut(half);
+        substitute(first, conjugated, known.rb_mut());
+        matmul_with_conj(rest.rb_mut(), Accum::Add, below, conjugated, known.rb(), Conj::No, scalar(-1.0), Par::Seq);
+        substitute(second, conjugated, rest);
+    }
 }
 
 /// Replaces the matrix by both its factors, and gives the row that each step exchanged.
@@ -74,23 +95,13 @@ fn eliminate<T: Scalar>(mut matrix: MatMut<'_, T>) -> Vec<usize> {
         swap_rows_idx(matrix.rb_mut(), 0, best);
         let pivot = matrix[(0, 0)];
         if pivot != scalar(0.0) {
-            // Scaled, so that a complex division neither overflows nor underflows.
-            let scale = pivot.l1_norm();
-            let parts = |number: &mut T| {
-                bytemuck::cast_slice_mut(std::slice::from_mut(number)).iter_mut().for_each(|x: &mut f64| *x /= scale)
-            };
-            let mut unit = pivot;
-            parts(&mut unit);
-            for number in matrix.col_mut(0).iter_mut().skip(1) {
-                parts(number);
-                *number /= unit;
-            }
+            column_mut(matrix, 0)[1..].iter_mut().for_each(|number| *number = number.quotient(pivot));
         }
         return vec![best];
     }
-    let exchange = |matrix: MatMut<'_, T>, pivots: &[usize]| {
-        for column in matrix.col_iter_mut() {
-            let column = column.try_as_col_major_mut().expect("columns are contiguous").as_slice_mut();
+    let exchange = |mut matrix: MatMut<'_, T>, pivots: &[usize]| {
+        for column in 0..matrix.ncols() {
+            let column = column_mut(matrix.rb_mut(), column);
             pivots.iter().enumerate().for_each(|(row, &pivot)| column.swap(row, pivot));
         }
     };
