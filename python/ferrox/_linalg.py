@@ -118,12 +118,12 @@ def _lengths(columns: Array) -> Array:
 def _reflect(a: Array, start: Array, column: Array) -> tuple[Array, Array, Array]:
     """Clears a column below row `start`, and keeps the reflector there as LAPACK does. Gives it and its scale too."""
     rows, columns = (jnp.arange(size, dtype=start.dtype) for size in a.shape)
-    head, tail = a[start, column], jnp.where(rows > start, a[:, column], 0)
-    is_needed = jnp.any(tail != 0) | (head.imag != 0)
-    length = -jnp.copysign(_lengths(tail.at[start].set(head)), head.real).astype(a.dtype)
-    scale = jnp.where(is_needed, 1 - head / length, 0)
-    reflector = jnp.where(is_needed, tail / (head - length), 0).at[start].set(1)
-    finished = jnp.where(rows > start, reflector, a[:, column]).at[start].set(jnp.where(is_needed, length, head))
+    # The reflector is that of a QR factorisation of the column alone, rolled so that it begins at `start`.
+    active = jnp.roll(jnp.where(rows >= start, a[:, column], 0), -start)
+    packed, scales = jnp.linalg.qr(active[:, None], mode="raw")
+    cleared, scale = jnp.roll(packed[0], start), scales[0]
+    reflector = jnp.where(rows > start, cleared, (rows == start).astype(a.dtype))
+    finished = jnp.where(rows >= start, cleared, a[:, column])
     reflected = a - jnp.outer(reflector, scale.conj() * jnp.matmul(reflector.conj(), a, precision="highest"))
     return jnp.where(columns[None] > column, reflected, a).at[:, column].set(finished), reflector, scale
 

@@ -34,7 +34,8 @@ pub(super) fn svd(matrix: Expr<'_>) -> [Expr<'_>; 3] {
     );
     // Rounding has stretched a column of either by the same factor.
     let [columns, vectors] = [columns, vectors].map(|array| array / vectors.lengths());
-    let values = columns.lengths();
+    let units = columns.unit(&[ROWS]);
+    let values = (columns / units).lengths() * units;
     let order = rising_order(-values);
     [values, columns, vectors].map(|array| array.picked(COLUMNS, order))
 }
@@ -114,18 +115,14 @@ impl<'a> Rotation<'a> {
 /// Whether any element exceeds `roundings` of the geometric mean of the two on its diagonal.
 fn is_coupled(matrix: Expr<'_>, roundings: f64) -> Expr<'_> {
     let roots = diagonal(matrix).abs().sqrt();
-    let bound = (roots * roots.transposed() * (roundings * epsilon(matrix))).max(2.0 * negligible(matrix));
+    let bound = (roots * roots.transposed() * (roundings * matrix.epsilon())).max(2.0 * negligible(matrix));
     let coupled = matrix.indices(ROWS).ne(matrix.indices(COLUMNS)) & matrix.magnitude().gt(bound);
     coupled.reduced(BinaryOp::Or, &[0, ROWS, COLUMNS]).reshaped(&[])
 }
 
-fn epsilon(array: Expr<'_>) -> f64 {
-    if array.element().real() == ElementType::F32 { f32::EPSILON.into() } else { f64::EPSILON }
-}
-
 /// Too small to matter even as a product of two columns, and large enough to be squared.
 fn negligible(array: Expr<'_>) -> f64 {
-    (epsilon(array) / 4.0).powi(2)
+    (array.epsilon() / 4.0).powi(2)
 }
 
 /// The real parts, as a row.

@@ -136,6 +136,28 @@ where
         self.squared_abs().sum(ROWS).sqrt()
     }
 
+    /// The distance from one to the next number of this type.
+    fn epsilon(self) -> f64 {
+        if self.element().real() == ElementType::F32 { f32::EPSILON.into() } else { f64::EPSILON }
+    }
+
+    /// The least positive number of this type that is not subnormal.
+    fn least_normal(self) -> f64 {
+        if self.element().real() == ElementType::F32 { f32::MIN_POSITIVE.into() } else { f64::MIN_POSITIVE }
+    }
+
+    /// The greatest power of two that does not exceed each real number, but no less than the least normal number.
+    fn power_of_two(self) -> Self {
+        let integer = if self.element() == ElementType::F32 { ElementType::U32 } else { ElementType::U64 };
+        let exponent_bits = self.like(f64::INFINITY).bitcast(integer);
+        (self.bitcast(integer) & exponent_bits).bitcast(self.element()).max(self.least_normal())
+    }
+
+    /// A power of two near the greatest number along `axes`. Numbers that are divided by it are moderate.
+    fn unit(self, axes: &[usize]) -> Self {
+        self.magnitude().reduced(BinaryOp::Max, axes).power_of_two()
+    }
+
     /// NaN in both parts unless `sound`.
     fn or_nan(self, sound: Self) -> Self {
         let nan = self.re().like(f64::NAN);

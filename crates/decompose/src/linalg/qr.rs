@@ -17,16 +17,20 @@ pub(super) fn factor<'a>(matrix: Expr<'a>, options: &Options) -> [Expr<'a>; 2] {
     let rank = matrix.shape()[ROWS].min(matrix.shape()[COLUMNS]);
     repeat(rank, [matrix, matrix.filled(element, 1, rank, 0.0)], [], |step, [matrix, scales], []| {
         let (row, column, whole) = (matrix.indices(ROWS), matrix.indices(COLUMNS), matrix.at(COLUMNS, step));
-        let (head, tail) = (whole.at(ROWS, step), row.gt(step).select(whole, 0));
-        let tail_size = tail.magnitude().reduced(BinaryOp::Max, &[ROWS]);
-        let is_needed = head.im().map_or(tail_size.ne(0), |im| tail_size.ne(0) | im.ne(0));
-        let size = tail_size.max(head.magnitude());
-        let length = (row.ge(step).select(whole, 0) / size).lengths() * size;
+        // The columns of a matrix that lacks rank decay into subnormal numbers. A length among those has too few bits
+        // to make the reflector orthogonal, so that is made from a moderate copy.
+        let active = row.ge(step).select(whole, 0);
+        let (size, tail_size) = (active.unit(&[ROWS]), row.gt(step).select(whole.magnitude(), 0));
+        let (moderate, has_tail) = (active / size, tail_size.reduced(BinaryOp::Max, &[ROWS]).ne(0));
+        let head = moderate.at(ROWS, step);
+        let is_needed = head.im().map_or(has_tail, |im| has_tail | im.ne(0));
+        let length = moderate.lengths();
         let length = head.re().ge(0).select(-length, length);
         let scale = is_needed.select(-(head / length) + 1, 0);
-        let reflector = row.eq(step).select(whole.like(1.0), is_needed.select(-(tail / length) / scale, 0));
+        let reflector = row.eq(step).select(whole.like(1.0), is_needed.select(moderate / (head - length), 0));
 
-        let finished = row.eq(step).select(is_needed.select(length, head), row.gt(step).select(reflector, whole));
+        let cleared = row.eq(step).select(length * size, reflector);
+        let finished = (is_needed & row.ge(step)).select(cleared, whole);
         let reflected = row.ge(step).select(reflect(reflector, scale.conjugate(), matrix), matrix);
         let matrix = column.gt(step).select(reflected, column.eq(step).select(finished, matrix));
         [matrix, scales.indices(COLUMNS).eq(step).select(scale, scales)]

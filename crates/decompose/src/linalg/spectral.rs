@@ -1,7 +1,7 @@
 //! Eigenvalues and singular values. No iteration meets a huge, tiny or non-finite matrix: see [`Moderate`].
 
 use ferrox_ir::formula::Expr;
-use ferrox_ir::{BinaryOp, ElementType, Literal, Method, SingularVectors};
+use ferrox_ir::{BinaryOp, ElementType, Method, SingularVectors};
 
 use super::matrix::{COLUMNS, Matrices, ROWS, repeat};
 use super::{jacobi, library, qr};
@@ -17,15 +17,14 @@ struct Moderate<'a> {
 
 impl<'a> Moderate<'a> {
     fn new(matrix: Expr<'a>) -> Self {
-        let greatest = matrix.magnitude().reduced(BinaryOp::Max, &[ROWS, COLUMNS]);
-        let (integer, least) = match greatest.element() {
-            ElementType::F32 => (ElementType::U32, f32::MIN_POSITIVE.into()),
-            _ => (ElementType::U64, f64::MIN_POSITIVE),
-        };
-        let infinity = Literal::scalar(greatest.element(), f64::INFINITY);
-        let exponent_bits = greatest.build(|b| b.constant(infinity)).bitcast(integer);
-        let scale = (greatest.bitcast(integer) & exponent_bits).bitcast(greatest.element()).max(least);
-        Self { matrix: greatest.is_finite().select(matrix / scale, 0), scale, sound: greatest.is_finite() }
+        Self::within(matrix, 1.0)
+    }
+
+    /// The greatest number is scaled down only as far as `ceiling`, a power of two.
+    fn within(matrix: Expr<'a>, ceiling: f64) -> Self {
+        let unit = matrix.unit(&[ROWS, COLUMNS]);
+        let (scale, sound) = (unit.min((unit / ceiling).max(1.0)), unit.is_finite());
+        Self { matrix: sound.select(matrix / scale, 0), scale, sound }
     }
 
     /// The values at their true size, then the vectors.
@@ -89,7 +88,8 @@ fn orthonormal<'a>(columns: Expr<'a>, count: usize, options: &Options) -> Expr<'
 }
 
 pub(super) fn eig<'a>(matrix: Expr<'a>, left: bool, right: bool, options: &Options) -> Vec<Expr<'a>> {
-    let mut input = Moderate::new(matrix);
+    // Balancing needs the small numbers too, so a matrix shrinks no further than it does in LAPACK's `geev`.
+    let mut input = Moderate::within(matrix, matrix.epsilon() / matrix.least_normal().sqrt());
     let mut solve = |matrix: Expr<'a>, vectors: bool| {
         let routine = library::choose(Method::Eig { vectors }, matrix, options).expect("limits are checked first");
         let mut results = library::call(routine, &[matrix.transposed()]);
@@ -135,7 +135,7 @@ fn matching<'a>(values: Expr<'a>, others: Expr<'a>) -> Expr<'a> {
     let size = values.shape()[COLUMNS];
     let state = [ElementType::I32, ElementType::Bool].map(|element| values.filled(element, 1, size, 0.0));
     repeat(size, state, [values, others], |step, [order, taken], [values, others]| {
-        let nearness = -(others - values.at(COLUMNS, step)).squared_abs();
+        let nearness = -(others - values.at(COLUMNS, step)).magnitude();
         let (column, nearest) =
             (order.indices(COLUMNS), (!taken).select(nearness, -f64::INFINITY).greatest_at(COLUMNS));
         [column.eq(step).select(nearest, order), taken | column.eq(nearest)]

@@ -4,14 +4,14 @@
 //! and blocks are joined by products. Shapes are static, so each step masks what it does not reach.
 
 use ferrox_ir::formula::{formula, formula_list};
-use ferrox_ir::{BinaryOp, Builder, Direction, ElementType, Method, Op, Transposition, TriangularSolve, Value};
+use ferrox_ir::{BinaryOp, Builder, ElementType, Method, Op, Transposition, TriangularSolve, Value};
 
 use super::library;
 use super::matrix::{COLUMNS, Matrices, ROWS};
 use crate::Options;
 use crate::shorthand::{Shorthand, product};
 
-/// Wider blocks make larger products, but more elementwise work and less accurate inverses.
+/// Wider blocks make larger products, but more elementwise work.
 const MAX_BLOCK: usize = 32;
 
 pub(crate) fn cholesky(b: &mut Builder, lower: bool, operand: Value, options: &Options) -> Value {
@@ -135,30 +135,18 @@ fn substitute(b: &mut Builder, matrix: Value, sides: Value, unit_diagonal: bool)
     })
 }
 
-/// Inverts all diagonal blocks at once, which leaves only two products for each block to do in order.
+/// Substitutes within each diagonal block. A product with its inverse takes fewer steps, but is not backward stable.
 fn solve_in_blocks(b: &mut Builder, matrix: Value, sides: Value, unit_diagonal: bool) -> Value {
-    let (batch, n) = (b.dims(matrix)[0], b.dims(matrix)[1]);
-    let (block, count) = (block_size(n), n.div_ceil(block_size(n)));
-    let matrix = padded_triangle(b, matrix, block, unit_diagonal);
-    let grid = b.reshape(matrix, &[batch, count, block, count, block]);
-    let grid = b.transpose(grid, &[0, 1, 3, 2, 4]);
-    let blocks = b.reshape(grid, &[batch, count * count, block, block]);
-    let diagonal = b.every(blocks, 1, count + 1);
-    let diagonal = b.reshape(diagonal, &[batch * count, block, block]);
-    let [row, column] = coordinates(b, diagonal);
-    let identity = b.compare(Direction::Eq, row, column);
-    let identity = b.convert(identity, b.element(matrix));
-    let inverses = substitute(b, diagonal, identity, unit_diagonal);
-    let inverses = b.reshape(inverses, &[batch, count * block, block]);
-
-    let zero = b.zero(b.element(sides));
-    let sides = b.pad_axis(sides, zero, 1, 0, count * block - n);
+    let n = b.dims(matrix)[1];
+    let (block, zero) = (block_size(n), b.zero(b.element(sides)));
+    let (matrix, size) = (padded_triangle(b, matrix, block, unit_diagonal), n.next_multiple_of(block));
+    let sides = b.pad_axis(sides, zero, 1, 0, size - n);
     let unknown = b.like(sides, 0.0);
-    let solution = b.counted_loop((count * block, block), unknown, [matrix, inverses, sides], |b, start, x, arrays| {
-        let [rows, inverse, sides] = arrays.map(|array| b.slice_from(array, 1, start, block));
+    let solution = b.counted_loop((size, block), unknown, [matrix, sides], |b, start, x, arrays| {
+        let [rows, sides] = arrays.map(|array| b.slice_from(array, 1, start, block));
         let known = b.contract((rows, 2), (x, 1), 1);
-        let rest = b.sub(sides, known);
-        let solved = b.contract((inverse, 2), (rest, 1), 1);
+        let (diagonal, rest) = (b.slice_from(rows, 2, start, block), b.sub(sides, known));
+        let solved = substitute(b, diagonal, rest, unit_diagonal);
         b.update_from(x, solved, 1, start)
     });
     b.slice_axis(solution, 1, 0, n)

@@ -1,22 +1,75 @@
 //! Tridiagonal systems, in linear work and logarithmic depth.
 //!
-//! Two neighbouring equations tie one pair of unknowns to the next. Rotating four such equations clears the middle
-//! pair from two of them, which leaves a system of the same form and half the size. Since only rotations are used, this
-//! is stable for any matrix, where plain cyclic reduction needs a dominant diagonal.
+//! Two neighbouring equations tie one pair of unknowns to the next. Elimination with partial pivoting among four such
+//! equations clears the middle pair from two of them, which leaves a system of the same form and half the size. So this
+//! needs no dominant diagonal, as plain cyclic reduction does.
+//!
+//! The pivots are only as good as the scaling of the rows. Skeel showed that the best divides each by its entry of
+//! `|A| |x|`. The first pass takes all unknowns to be of one size, which is nearly always good enough. If its residual
+//! shows otherwise, the next pass scales by the solution that it gave.
 
 use ferrox_ir::formula::Expr;
-use ferrox_ir::{Op, PadAxis};
+use ferrox_ir::{BinaryOp, Op, PadAxis};
 
-use super::matrix::{COLUMNS, Matrices, ROWS};
+use super::matrix::{COLUMNS, Matrices, ROWS, iterate};
 use crate::shorthand::Shorthand;
+
+/// In trials, systems whose rows and columns were scaled at random over much of the type's range mostly took two.
+/// A few took three or four.
+const MOST_PASSES: usize = 4;
+/// The componentwise backward error that ends the passes, for each halving of the system. In trials, well scaled
+/// systems with a dominant diagonal stayed below it.
+const ROUNDINGS: f64 = 4.0;
 
 /// The diagonals are rows.
 pub(super) fn solve<'a>(diagonals: [Expr<'a>; 3], sides: Expr<'a>) -> Expr<'a> {
+    let [_, size, count] = sides.shape();
+    let [lower, middle, upper] = diagonals.map(Matrices::transposed);
+    let row = middle.indices(ROWS);
+    let diagonals = [row.gt(0).select(lower, 0), middle, row.lt(size - 1).select(upper, 0)];
+    let [lower, middle, upper] = diagonals.map(Matrices::magnitude);
+    let units = lower.max(middle).max(upper).power_of_two();
+    let [lower, middle, upper] = diagonals.map(|diagonal| diagonal / units);
+
+    let tolerance = ROUNDINGS * sides.epsilon() * f64::from(size.next_power_of_two().ilog2().max(2));
+    // Terms below this may have underflowed. They count as no error, and do not set the scale of a row.
+    let floor = sides.least_normal() / sides.epsilon();
+    let errors = sides.filled(units.element(), 1, count, f64::INFINITY);
+    let [solution, ..] = iterate(
+        [sides.like(0.0), errors, units.like(1.0)],
+        [lower, middle, upper, sides / units],
+        |passes, [_, errors, _]| {
+            passes.lt(MOST_PASSES) & errors.gt(tolerance).reduced(BinaryOp::Or, &[0, ROWS, COLUMNS]).reshaped(&[])
+        },
+        |pass, [best, least_errors, weights], system| {
+            let [lower, middle, upper, sides] = system.map(|array| array * weights);
+            let solution = eliminate([lower, middle, upper], sides);
+            let (residuals, sizes) = residuals(system, solution);
+            let errors = (residuals / (sizes + floor)).reduced(BinaryOp::Max, &[ROWS]);
+            // Each right-hand side keeps its best solution. One that is not finite has an error of NaN, and is final.
+            let is_better = pass.eq(0) | least_errors.gt(tolerance) & errors.lt(least_errors);
+            let errors = is_better.select(errors, least_errors);
+            let sizes = errors.gt(tolerance).select(sizes, 0).reduced(BinaryOp::Max, &[COLUMNS]);
+            [is_better.select(solution, best), errors, 1.0 / sizes.max(floor).min(1.0 / floor).power_of_two()]
+        },
+    );
+    solution
+}
+
+/// The magnitudes of `b - A x`, and `|A| |x| + |b|`.
+fn residuals<'a>([lower, middle, upper, sides]: [Expr<'a>; 4], solution: Expr<'a>) -> (Expr<'a>, Expr<'a>) {
+    let (size, padded) = (solution.shape()[ROWS], solution.padded(ROWS, 1, 1));
+    let terms = [lower * padded.part(ROWS, 0, size), middle * solution, upper * padded.part(ROWS, 2, size + 2)];
+    let residuals = terms.into_iter().fold(sides, |rest, term| rest - term);
+    (residuals.magnitude(), terms.into_iter().fold(sides.magnitude(), |sum, term| sum + term.magnitude()))
+}
+
+/// The diagonals are columns, with zeros where they lie outside the matrix.
+fn eliminate<'a>(diagonals: [Expr<'a>; 3], sides: Expr<'a>) -> Expr<'a> {
     let size = sides.shape()[ROWS];
     let extend = |array: Expr<'a>| array.padded(ROWS, 0, size.next_power_of_two().max(2) - size);
-    let [lower, middle, upper] = diagonals.map(|diagonal| extend(diagonal.transposed()));
-    let row = middle.indices(ROWS);
-    let diagonals = [row.gt(0).select(lower, 0), row.lt(size).select(middle, 1), row.lt(size - 1).select(upper, 0)];
+    let [lower, middle, upper] = diagonals.map(extend);
+    let diagonals = [lower, middle.indices(ROWS).lt(size).select(middle, 1), upper];
     let equations = [0, 1].map(|parity| {
         let factors = Expr::joined(&diagonals, COLUMNS).padded(COLUMNS, parity, 1 - parity);
         alternate(Expr::joined(&[factors, extend(sides)], COLUMNS), parity)
@@ -29,9 +82,8 @@ pub(super) fn solve<'a>(diagonals: [Expr<'a>; 3], sides: Expr<'a>) -> Expr<'a> {
 /// first and the second unknown of every pair. The outermost two are not part of the system, and are zero.
 fn pairs<'a>(mut equations: [Expr<'a>; 2]) -> [Expr<'a>; 2] {
     let [_, count, width] = equations[0].shape();
-    let factor = |equation: Expr<'a>, column: usize| equation.part(COLUMNS, column, column + 1);
     if count == 1 {
-        rotate(&mut equations, [0, 1], 1);
+        clear(&mut equations, 1);
         let [upper, lower] = equations;
         let last = lower.part(COLUMNS, 4, width) / factor(lower, 2);
         let first = (upper.part(COLUMNS, 4, width) - factor(upper, 2) * last) / factor(upper, 1);
@@ -44,9 +96,8 @@ fn pairs<'a>(mut equations: [Expr<'a>; 2]) -> [Expr<'a>; 2] {
         let none = near.like(0.0);
         Expr::joined(&if index < 2 { [far, near, none, sides] } else { [near, none, far, sides] }, COLUMNS)
     });
-    for (rows, column) in [([0, 1], 0), ([2, 3], 0), ([0, 2], 0), ([1, 3], 1), ([1, 2], 1)] {
-        rotate(&mut four, rows, column);
-    }
+    clear(&mut four, 0);
+    clear(&mut four[1..], 1);
     let outer = pairs([2, 3].map(|index| four[index].part(COLUMNS, 2, width + 2)));
     let rest = |equation: Expr<'a>| {
         (0..4).fold(equation.part(COLUMNS, 6, width + 2), |rest, known| {
@@ -58,16 +109,20 @@ fn pairs<'a>(mut equations: [Expr<'a>; 2]) -> [Expr<'a>; 2] {
     [interleaved(outer[0], first), interleaved(outer[1], second)]
 }
 
-/// Clears `column` from the second of two equations.
-fn rotate(equations: &mut [Expr<'_>], [upper, lower]: [usize; 2], column: usize) {
-    let (top, bottom) = (equations[upper], equations[lower]);
-    let [kept, cleared] = [top, bottom].map(|equation| equation.part(COLUMNS, column, column + 1));
-    let size = kept.magnitude().max(cleared.magnitude());
-    let (kept, cleared) = (size.ne(0).select(kept / size, 1), size.ne(0).select(cleared / size, 0));
-    let length = (kept.squared_abs() + cleared.squared_abs()).sqrt();
-    let (cosine, sine) = (kept / length, cleared / length);
-    equations[upper] = cosine.conjugate() * top + sine.conjugate() * bottom;
-    equations[lower] = cosine * bottom - sine * top;
+fn factor(equation: Expr<'_>, column: usize) -> Expr<'_> {
+    equation.part(COLUMNS, column, column + 1)
+}
+
+/// Brings the equation with the greatest factor in `column` to the front, and clears that column from the others.
+fn clear(equations: &mut [Expr<'_>], column: usize) {
+    let (pivot, others) = equations.split_first_mut().expect("there are equations");
+    for other in others.iter_mut() {
+        let is_greater = factor(*other, column).magnitude().gt(factor(*pivot, column).magnitude());
+        (*pivot, *other) = (is_greater.select(*other, *pivot), is_greater.select(*pivot, *other));
+    }
+    for other in others {
+        *other = *other - factor(*other, column) / factor(*pivot, column) * *pivot;
+    }
 }
 
 /// Every other row, from `start`.

@@ -1,3 +1,5 @@
+use std::cmp::Ordering;
+
 use ferrox_interp::evaluate;
 use ferrox_ir::ElementType::{self, *};
 use ferrox_ir::{FftKind, Literal, Op, Precision, Transposition, TriangularSolve};
@@ -37,6 +39,25 @@ fn cholesky_factors() {
     }
 }
 
+/// A Hilbert matrix, with just enough on its diagonal to stay definite, and each row and column half the last.
+#[test]
+fn graded_and_nearly_singular_matrices_have_accurate_factors() {
+    for n in [32, 33, 70] {
+        let entry = |row: usize, column: usize| {
+            let extra = if row == column { 1e-13 } else { 0.0 };
+            (1.0 + extra) / (row + column + 1) as f64 * 0.5f64.powi((row + column) as i32)
+        };
+        let arguments = [array(F64, &[n, n], |at| entry(at / n, at % n))];
+        let core = decomposed(&single(Op::Cholesky { lower: true }, &arguments), false);
+        let factor = &evaluate(&core, &arguments).unwrap()[0];
+        for (row, column) in iproduct!(0..n, 0..n) {
+            let product: f64 = (0..n).map(|at| factor.f64_at(row * n + at) * factor.f64_at(column * n + at)).sum();
+            let error = product / entry(row, column) - 1.0;
+            assert!(error.abs() <= tolerance(F64), "entry ({row}, {column}) of {n} is off by {error:e}");
+        }
+    }
+}
+
 #[test]
 fn only_the_indefinite_matrix_gives_nans() {
     let matrices = [array(F32, &[2, 2, 2], |at| [4.0, 0.0, 2.0, 10.0, 1.0, 0.0, 2.0, 1.0][at])];
@@ -53,6 +74,33 @@ fn triangular_solves() {
         let arguments = [triangles(&mut random, element, &[2], n, lower), random.floats(element, &sides)];
         let solve = TriangularSolve { left_side, lower, unit_diagonal, transposition };
         check(Op::TriangularSolve(solve), &arguments, tolerance(element));
+    }
+}
+
+/// The inverses of these blocks have huge entries. A product with one would leave a residual of that size.
+#[test]
+fn ill_conditioned_blocks_leave_small_residuals() {
+    for n in [32, 33, 70] {
+        let mut random = Random::new(0);
+        let matrix = array(F64, &[n, n], |at| match (at / n).cmp(&(at % n)) {
+            Ordering::Less => 0.0,
+            Ordering::Equal => 1.0,
+            Ordering::Greater => random.size(1, 100) as f64 / -97.0,
+        });
+        let terms =
+            |row: usize, x: &Literal| Vec::from_iter((0..n).map(|at| matrix.f64_at(row * n + at) * x.f64_at(at)));
+        let exact = random.floats(F64, &[n, 1]);
+        let arguments = [matrix.clone(), array(F64, &[n, 1], |row| terms(row, &exact).iter().sum())];
+        let solve =
+            TriangularSolve { left_side: true, lower: true, unit_diagonal: false, transposition: Transposition::None };
+        let core = decomposed(&single(Op::TriangularSolve(solve), &arguments), false);
+        let solution = &evaluate(&core, &arguments).unwrap()[0];
+        for row in 0..n {
+            let terms = terms(row, solution);
+            let residual = arguments[1].f64_at(row) - terms.iter().sum::<f64>();
+            let size: f64 = terms.iter().map(|term| term.abs()).sum();
+            assert!(residual.abs() <= tolerance(F64) * size, "row {row} of {n} is off by {residual:e} in {size:e}");
+        }
     }
 }
 
