@@ -213,6 +213,63 @@ def test_only_pivots_that_would_overflow_are_perturbed(dtype):
     assert np.isnan(x[3, 1, 0])
 
 
+def test_a_huge_diagonal_entry_pins_one_unknown_and_spares_the_others():
+    beside, middle, b = np.full(200, -1.0), np.full(200, 2.5), np.ones((200, 1))
+    middle[[0, 77, 199]], b[[0, 77, 199]] = 1e20, 3e20
+    expected = scipy.linalg.solve_banded((1, 1), [beside, middle, beside], b)
+    np.testing.assert_allclose(run(linalg.tridiagonal_solve, beside, middle, beside, b), expected, rtol=1e-14)
+
+
+def test_the_tails_of_a_tridiagonal_solution_are_accurate():
+    beside, middle, impulses = np.full(100, -1.0), np.full(100, 30.0), np.eye(100)[:, ::33]
+    expected = scipy.linalg.solve_banded((1, 1), [beside, middle, beside], impulses)
+    np.testing.assert_allclose(run(linalg.tridiagonal_solve, beside, middle, beside, impulses), expected, rtol=1e-13)
+
+
+def test_a_singular_tridiagonal_system_spares_its_neighbours():
+    beside, middle = np.zeros((3, 5), F32), np.full((3, 5), 2, F32)
+    middle[0, 2], middle[2, 2] = 0, np.nan
+    x = run(linalg.tridiagonal_solve, beside, middle, beside, np.ones((3, 5, 1), F32))
+    assert np.isfinite(x).all((1, 2)).tolist() == [False, True, False]
+    assert (x[1] == 0.5).all()
+
+
+@pytest.mark.parametrize("roots", [[-3e5, -1e5, -5e4, -2e4, -8e3, -3e3, -1e3], 0.1 ** np.arange(7, 0, -1)])
+def test_roots_across_decades(roots):
+    np.testing.assert_allclose(np.sort(run(jnp.roots, np.poly(roots), strip_zeros=False)), roots, rtol=1e-11)
+
+
+@pytest.mark.parametrize(("n", "dtype"), [(6, F32), (40, C128)])
+def test_the_eigenvectors_of_a_jordan_block_lie_along_one_axis(n, dtype):
+    vectors = run(jnp.linalg.eig, (np.eye(n) + np.eye(n, k=1)).astype(dtype))[1]
+    assert_close(abs(vectors), np.eye(n, 1), roundings=4)
+
+
+def test_left_and_right_eigenvectors_of_a_badly_scaled_matrix_belong_together():
+    a, scales = random(6, 6, dtype=F64), 10.0 ** np.arange(0, 180, 30)[:, None]
+    values, left, right = run(linalg.eig, a * scales / scales.T)
+    for matrix, vectors, factors in ((a, right / scales, values), (a.T, left * scales, values.conj())):
+        vectors /= abs(vectors).max(0)
+        assert_close(matrix @ vectors, vectors * factors)
+
+
+@pytest.mark.parametrize(("n", "dtype"), [(8, F32), (100, F64)])
+def test_q_of_a_matrix_of_rank_one_is_orthogonal(n, dtype):
+    for row in (np.ones(n, dtype), np.arange(1, n + 1, dtype=dtype)):
+        assert_orthonormal(run(linalg.qr, np.tile(row, (n, 1)))[0])
+
+
+def test_singular_values_of_projectors():
+    bases = np.linalg.qr(np.random.default_rng(1).normal(size=(3, 150, 75))).Q
+    assert_close(run(linalg.svd, bases @ adjoint(bases), compute_uv=False), np.repeat([1.0, 0.0], 75))
+
+
+@pytest.mark.parametrize("n", [4, 12])
+def test_tiny_singular_values_of_a_diagonal_matrix(n):
+    values = np.geomspace(1, 1e-30, n, dtype=F32)
+    np.testing.assert_allclose(run(linalg.svd, np.diag(values), compute_uv=False), values, rtol=1e-6)
+
+
 def test_eigenvectors_of_a_tridiagonal_matrix():
     middle, beside = np.full(9, 2, F32), np.full(8, -1, F32)
     solve = functools.partial(jax.scipy.linalg.eigh_tridiagonal, key=jax.random.key(0))
