@@ -18,17 +18,20 @@ pub fn eig(matrix: &Matrix, with_vectors: bool) -> Option<(Vec<f64>, Option<Matr
         let (balanced, balance) = balance(matrix.view::<T>());
         let schur = Schur::new(balanced, with_vectors)?;
         let values = schur.values();
-        let vectors = with_vectors.then(|| packed(matrix, eigenvectors(schur.triangular()), &values, &balance));
+        let vectors = with_vectors.then(|| {
+            let wanted = (0..values.len()).filter(|&index| matrix.complex || values[index].im >= 0.0);
+            packed(matrix, eigenvectors(schur.triangular(), wanted), &values, &balance)
+        });
         Some((values.iter().flat_map(|value| [value.re, value.im]).map(|part| part * balance.unit).collect(), vectors))
     }
     dispatch!(matrix, of(matrix, with_vectors))
 }
 
-/// Those of the matrix that `schur` was made of.
-fn eigenvectors(mut schur: Schur<c64>) -> Mat<c64> {
+/// Those of the matrix that `schur` was made of. Only the `wanted` columns mean anything.
+fn eigenvectors(mut schur: Schur<c64>, wanted: impl DoubleEndedIterator<Item = usize>) -> Mat<c64> {
     let n = schur.size();
     // A vector needs only the columns up to its own, so from the last to the first each can replace its column.
-    for index in (0..n).rev() {
+    for index in wanted.rev() {
         let (before, column) = schur.form_mut().split_at_mut(index * n);
         back_substitute(before.chunks_exact(n), &mut column[..=index]);
     }

@@ -3,6 +3,7 @@
 use bytemuck::Pod;
 use faer::c64;
 use faer::traits::ComplexField;
+use faer::traits::pulp::Simd;
 use num_complex::ComplexFloat;
 
 /// The least number whose rounding error is not subnormal. It is a power of two.
@@ -12,6 +13,13 @@ pub const CEILING: f64 = f64::from_bits((1023 + 459) << 52);
 
 /// f64, or a complex number of two.
 pub trait Scalar: ComplexField<Real = f64> + ComplexFloat<Real = f64> + From<f64> + Into<c64> + Pod {
+    /// Neighbouring numbers in a vector register.
+    type Lanes<S: Simd>: Pod;
+
+    fn splat<S: Simd>(simd: S, number: Self) -> Self::Lanes<S>;
+
+    fn multiply_add<S: Simd>(simd: S, a: Self::Lanes<S>, b: Self::Lanes<S>, c: Self::Lanes<S>) -> Self::Lanes<S>;
+
     /// A real type keeps only the real part.
     fn from_complex(number: c64) -> Self;
 
@@ -24,6 +32,18 @@ pub trait Scalar: ComplexField<Real = f64> + ComplexFloat<Real = f64> + From<f64
 }
 
 impl Scalar for f64 {
+    type Lanes<S: Simd> = S::f64s;
+
+    #[inline(always)]
+    fn splat<S: Simd>(simd: S, number: Self) -> S::f64s {
+        simd.splat_f64s(number)
+    }
+
+    #[inline(always)]
+    fn multiply_add<S: Simd>(simd: S, a: S::f64s, b: S::f64s, c: S::f64s) -> S::f64s {
+        simd.mul_add_e_f64s(a, b, c)
+    }
+
     fn from_complex(number: c64) -> Self {
         number.re
     }
@@ -42,6 +62,18 @@ impl Scalar for f64 {
 }
 
 impl Scalar for c64 {
+    type Lanes<S: Simd> = S::c64s;
+
+    #[inline(always)]
+    fn splat<S: Simd>(simd: S, number: Self) -> S::c64s {
+        simd.splat_c64s(number)
+    }
+
+    #[inline(always)]
+    fn multiply_add<S: Simd>(simd: S, a: S::c64s, b: S::c64s, c: S::c64s) -> S::c64s {
+        simd.mul_add_e_c64s(a, b, c)
+    }
+
     fn from_complex(number: c64) -> Self {
         number
     }

@@ -32,7 +32,8 @@ const PATIENT_STEPS: usize = 4 * EXCEPTIONAL_STEPS;
 const MOST_STEPS: usize = 300;
 /// Blocks of this many rows or more deflate early, as in LAPACK.
 const EARLY_DEFLATION_ROWS: usize = 75;
-/// The window of an early deflation is this fraction of its block, up to this many rows. Both come from timings.
+/// The window of an early deflation is this fraction of its block, up to this many rows. The time hardly changes
+/// from a quarter to a tenth, or from 48 rows to 110.
 const WINDOW: (usize, usize) = (6, 72);
 /// A sweep applies this many reflectors at a time to this many distant columns, which then stay in the nearest cache.
 const TILE: (usize, usize) = (32, 8);

@@ -2,6 +2,10 @@
 
 use std::ops::Range;
 
+use bytemuck::cast_slice_mut;
+use faer::traits::SimdArch;
+use faer::traits::pulp::{Simd, WithSimd};
+
 use crate::{Scalar, householder};
 
 /// A Householder reflector of two or three rows from `start`.
@@ -42,16 +46,55 @@ impl<T: Scalar> Reflector<T> {
         let (scale, second) = (self.scale, self.second);
         let (xs, rest) = matrix[self.start * n..].split_at_mut(n);
         let (ys, zs) = rest.split_at_mut(n);
-        let pairs = xs[rows.clone()].iter_mut().zip(&mut ys[rows.clone()]);
-        match self.third {
-            Some(third) => pairs.zip(&mut zs[rows]).for_each(|((x, y), z)| {
-                let weight = scale * (*x + second * *y + third * *z);
-                (*x, *y, *z) = (*x - weight, *y - second.conj() * weight, *z - third.conj() * weight);
-            }),
-            None => pairs.for_each(|(x, y)| {
-                let weight = scale * (*x + second * *y);
-                (*x, *y) = (*x - weight, *y - second.conj() * weight);
-            }),
+        let (xs, ys) = (&mut xs[rows.clone()], &mut ys[rows.clone()]);
+        if let Some(third) = self.third {
+            return T::Arch::default().dispatch(ThreeColumns {
+                scale,
+                second,
+                third,
+                columns: [xs, ys, &mut zs[rows]],
+            });
+        }
+        for (x, y) in xs.iter_mut().zip(ys) {
+            let weight = scale * (*x + second * *y);
+            (*x, *y) = (*x - weight, *y - second.conj() * weight);
+        }
+    }
+}
+
+/// A reflection from the right, in the processor's vector instructions. At this crate's level, rustc finds none.
+struct ThreeColumns<'a, T> {
+    scale: T,
+    second: T,
+    third: T,
+    columns: [&'a mut [T]; 3],
+}
+
+impl<T: Scalar> WithSimd for ThreeColumns<'_, T> {
+    type Output = ();
+
+    // Only what is inlined here may use those instructions, so there are no closures.
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self { scale, second, third, columns: [xs, ys, zs] } = self;
+        let lanes = size_of::<T::Lanes<S>>() / size_of::<T>();
+        let whole = xs.len() / lanes * lanes;
+        let (seconds, thirds) = (T::splat(simd, second), T::splat(simd, third));
+        let to_x = T::splat(simd, -scale);
+        let to_y = T::splat(simd, -scale * second.conj());
+        let to_z = T::splat(simd, -scale * third.conj());
+        let pairs = cast_slice_mut(&mut xs[..whole]).iter_mut().zip(cast_slice_mut(&mut ys[..whole]));
+        for ((x, y), z) in pairs.zip(cast_slice_mut(&mut zs[..whole])) {
+            let sum = T::multiply_add(simd, thirds, *z, T::multiply_add(simd, seconds, *y, *x));
+            *x = T::multiply_add(simd, to_x, sum, *x);
+            *y = T::multiply_add(simd, to_y, sum, *y);
+            *z = T::multiply_add(simd, to_z, sum, *z);
+        }
+        for at in whole..xs.len() {
+            let weight = scale * (xs[at] + second * ys[at] + third * zs[at]);
+            xs[at] -= weight;
+            ys[at] -= second.conj() * weight;
+            zs[at] -= third.conj() * weight;
         }
     }
 }
