@@ -185,7 +185,7 @@ def componentwise(product, a, x, b, dtype):
     return ratio(b - product(a, x), product(abs(a), abs(x) + np.finfo(dtype).tiny) + abs(b) + np.finfo(dtype).tiny)
 
 
-@sizes({3: [C64], 8: [F32], 9: [F64], 16: [C128], 17: [F32], 70: [F64, C64]}, [1, 2, 33, 140])
+@sizes({3: [C64], 8: [F32], 9: [F64], 16: [C128], 17: [F32], 70: [F64], 140: [C128]}, [1, 2, 33, 64])
 def test_cholesky(shape, dtype):
     def operands(source, a):
         gram = a @ adjoint(a)

@@ -2,6 +2,7 @@
 
 use faer::dyn_stack::{MemBuffer, MemStack};
 use faer::linalg::cholesky::llt::factor::{cholesky_in_place, cholesky_in_place_scratch};
+use faer::linalg::matmul::triangular::{self, BlockStructure};
 use faer::linalg::matmul::{matmul, matmul_with_conj};
 use faer::linalg::triangular_solve::{
     solve_lower_triangular_in_place_with_conj, solve_unit_lower_triangular_in_place_with_conj,
@@ -15,6 +16,8 @@ use crate::{Matrix, Scalar, column_mut, dispatch, scalar};
 /// The sizes of diagonal entries that faer may solve with. It multiplies a row by the reciprocal of its diagonal entry,
 /// which within these bounds overflows or underflows only at the very ends of the range.
 const MODERATE: std::ops::Range<f64> = 1e-20..1e20;
+/// The most rows whose Cholesky factor faer computes as one block.
+const CHOLESKY_BLOCK: usize = 64;
 
 /// How a solve reads its matrix.
 #[derive(Clone, Copy, Debug)]
@@ -29,13 +32,32 @@ pub struct Triangle {
 /// Replaces the lower triangle by its factor, and says whether the matrix is positive definite.
 pub fn cholesky(matrix: &mut Matrix) -> bool {
     fn of<T: Scalar>(matrix: &mut Matrix) -> bool {
-        let mut memory = MemBuffer::new(cholesky_in_place_scratch::<T>(matrix.rows, Par::Seq, Default::default()));
-        let (stack, mut matrix) = (MemStack::new(&mut memory), matrix.view_mut::<T>());
-        // LAPACK takes the diagonal to be real, but faer reads all of it.
-        (0..matrix.nrows()).for_each(|at| matrix[(at, at)] = scalar(matrix[(at, at)].re()));
-        cholesky_in_place(matrix, Default::default(), Par::Seq, stack, Default::default()).is_ok()
+        factor_definite(matrix.view_mut::<T>())
     }
     dispatch!(matrix, of(matrix))
+}
+
+/// faer leaves rounding errors in the imaginary parts of the diagonal, and solves with them between its blocks. Beside
+/// a small pivot they matter. So it is given one block at a time, whose diagonal is made real before and after.
+fn factor_definite<T: Scalar>(mut matrix: MatMut<'_, T>) -> bool {
+    let n = matrix.nrows();
+    if n <= CHOLESKY_BLOCK {
+        let make_real = |mut block: MatMut<'_, T>| (0..n).for_each(|at| block[(at, at)] = scalar(block[(at, at)].re()));
+        let mut memory = MemBuffer::new(cholesky_in_place_scratch::<T>(n, Par::Seq, Default::default()));
+        let stack = MemStack::new(&mut memory);
+        make_real(matrix.rb_mut());
+        let outcome = cholesky_in_place(matrix.rb_mut(), Default::default(), Par::Seq, stack, Default::default());
+        make_real(matrix);
+        return outcome.is_ok();
+    }
+    let (mut first, _, mut below, mut rest) = matrix.split_at_mut(n / 2, n / 2);
+    if !factor_definite(first.rb_mut()) {
+        return false;
+    }
+    substitute(first.rb(), Conj::Yes, below.rb_mut().transpose_mut());
+    let (whole, lower, below) = (BlockStructure::Rectangular, BlockStructure::TriangularLower, below.rb());
+    triangular::matmul(rest.rb_mut(), lower, Accum::Add, below, whole, below.adjoint(), whole, scalar(-1.0), Par::Seq);
+    factor_definite(rest)
 }
 
 /// Replaces `sides` by the solutions.
