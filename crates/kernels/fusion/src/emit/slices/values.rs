@@ -93,8 +93,9 @@ impl Slices<'_> {
             }
             op if !is_fusible(op) => return Err("it holds a long sort, a large constant or a library call"),
             _ if !targets.is_empty() => return self.update(region, id, node, targets),
-            _ => _ = self.before_reading(&results)?,
+            _ => {}
         }
+        let read = self.before_reading(&results)?;
         if self.is_replicated(results[0]) {
             let elements = |&result: &Value| {
                 (0..graph.ty(result).count()).map(|at| self.e.element(result, Index::constant(at as i64))).collect()
@@ -102,7 +103,7 @@ impl Slices<'_> {
             return Ok(results.iter().map(elements).map(Place::Registers).collect());
         }
         let homes: Vec<_> = results.iter().map(|&result| self.fresh(region, result)).try_collect()?;
-        self.fill(&results, &homes);
+        self.fill(&results, read, &homes);
         Ok(homes.into_iter().map(Place::Memory).collect())
     }
 
@@ -119,9 +120,9 @@ impl Slices<'_> {
         for &target in targets {
             let mut home = self.spent(region, id, target).filter(|memory| !read.contains(&memory.array));
             if home.is_none() {
-                self.before_reading(&[target])?;
+                let copied = self.before_reading(&[target])?;
                 let copy = home.insert(self.fresh(region, target)?);
-                self.fill(&[target], std::slice::from_ref(copy));
+                self.fill(&[target], copied, std::slice::from_ref(copy));
             }
             homes.extend(home);
         }
@@ -142,8 +143,10 @@ impl Slices<'_> {
         Ok(homes.into_iter().map(Place::Memory).collect())
     }
 
-    fn fill(&mut self, values: &[Value], homes: &[Memory]) {
+    fn fill(&mut self, values: &[Value], read: Vec<Array>, homes: &[Memory]) {
         self.before_writing(&homes.iter().map(|home| home.array).collect_vec());
+        // A barrier there comes before these reads, and so does not cover them.
+        self.read.extend(read);
         self.for_each_element(self.e.graph.ty(values[0]).count(), |slices, index, exists| {
             for ((&value, reg), home) in values.iter().zip(slices.e.all_elements(values, index)).zip(homes) {
                 slices.write(home, slices.e.graph.ty(value).element, index, reg, exists);
