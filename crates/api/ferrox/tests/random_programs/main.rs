@@ -75,7 +75,8 @@ fn the_simulated_gpu_agrees_on_convolutions() {
 #[test]
 fn the_simulated_gpu_agrees_on_attention() {
     let kernels = ["attention_kernel", "attention_query_gradient_kernel", "attention_key_value_gradient_kernel"];
-    let forms = kernels.into_iter().flat_map(|kernel| ["Tf32", "Bf16"].map(|format| format!("{kernel} in {format}")));
+    let forms =
+        kernels.into_iter().flat_map(|kernel| ["Tf32", "Bf16", "F16"].map(|format| format!("{kernel} in {format}")));
     check_on_simulator(Family::Attention, forms);
 }
 

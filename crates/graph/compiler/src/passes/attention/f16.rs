@@ -27,12 +27,12 @@ fn factors(weights: &Graph) -> Option<Vec<f64>> {
     let uses = weights.use_counts();
     let candidates = weights.parameters().iter().enumerate().map(|(position, &parameter)| {
         let element = weights.ty(parameter).element;
-        let numbers: &[i128] = match element {
-            _ if position == 0 || uses[parameter] == 0 => &[1],
-            ElementType::Bool => &[0, 1],
+        let numbers: &[f64] = match element {
+            _ if position == 0 || uses[parameter] == 0 => &[1.0],
+            ElementType::Bool => &[0.0, 1.0],
             _ => return None,
         };
-        Some(numbers.iter().map(|&number| Literal::integer(element, number)).collect_vec())
+        Some(numbers.iter().map(|&number| Literal::scalar(element, number)).collect_vec())
     });
     let candidates: Vec<_> = candidates.collect::<Option<_>>()?;
     if candidates.iter().filter(|numbers| numbers.len() > 1).count() > MOST_MASKS {
