@@ -8,12 +8,17 @@ use ferrox_program::ThunkKind;
 use super::backend::HostBackend;
 use super::routines;
 
-/// A factorisation holds its operands and results in f64, and its library's workspace is at most this many more
-/// copies of the matrix, or of a square of its shorter side.
+/// A factorisation holds its operands and results in f64. The workspace of an eigensolver or an SVD is at most this many
+/// more copies of the matrix and of a square of its shorter side, and that of any other method one copy. These and the
+/// next two were measured with a counting allocator, on matrices from 9x9 to 3000x200, and rounded up.
 const SOLVER_MATRIX_COPIES: usize = 2;
-const SOLVER_SQUARE_COPIES: usize = 6;
+const SOLVER_SQUARE_COPIES: usize = 8;
 /// A blocked factorisation also keeps panels of at most this many rows and columns.
-const SOLVER_PANEL: usize = 256;
+const SOLVER_PANEL: usize = 128;
+/// The matmuls within a factorisation pack their operands into a buffer that each thread keeps, once the matrix has
+/// more than this many rows and columns.
+const PACKING_BYTES: usize = 2 << 20;
+const UNPACKED_SIDE: usize = 8;
 /// Devices on the host exchange copies of their operands, and reduce them into totals that may be wider.
 const COLLECTIVE_COPIES: usize = 3;
 
@@ -39,13 +44,15 @@ fn of_solver(solver: &Solver, signature: &Signature, threads: usize) -> usize {
     let &Solver { method, element, batch, rows, columns } = solver;
     let arrays: usize = signature.operands.iter().chain(&signature.results).map(|ty| ty.count() / batch).sum();
     let (side, parts) = (rows.min(columns), 1 + usize::from(element.is_complex()));
-    let workspace = match method {
-        Method::Cholesky | Method::Lu | Method::TriangularSolve(_) => 0,
-        Method::Qr | Method::HouseholderProduct { .. } => (rows + columns) * side.min(SOLVER_PANEL),
+    let copies = match method {
         Method::Eigh | Method::Svd(_) | Method::Eig { .. } => {
             SOLVER_MATRIX_COPIES * rows * columns + SOLVER_SQUARE_COPIES * side * side
         }
+        _ => rows * columns,
     };
-    // Each thread works on one matrix of the batch at a time.
-    (arrays + parts * workspace).saturating_mul(size_of::<f64>() * batch.min(threads))
+    let workspace = copies + (rows + columns) * side.min(SOLVER_PANEL);
+    // Each thread works on one matrix of the batch at a time, but all share out the right-hand sides of a solve.
+    let (matrices, is_shared) = (batch.min(threads), matches!(method, Method::TriangularSolve(_)));
+    let packing = if side > UNPACKED_SIDE { PACKING_BYTES * if is_shared { threads } else { matrices } } else { 0 };
+    (arrays + parts * workspace).saturating_mul(size_of::<f64>() * matrices).saturating_add(packing)
 }
