@@ -53,6 +53,7 @@ const RULES: &[Rule] = &[
     }),
     optional("absorb a transpose", |b, op, operands, _| one(arithmetic::gemm(b, op, operands))),
     required("split a long concatenation", |b, op, operands, _| one(movement::concatenation_tree(b, op, operands))),
+    required("normalise a broadcast", |b, op, operands, _| one(movement::normal_broadcast(b, op, operands))),
     optional("compose views", |b, op, operands, results| one(movement::simplify(b, op, operands, results[0]))),
 ];
 

@@ -21,7 +21,7 @@ pub fn simplify(b: &mut Builder, op: &Op, operands: &[Value], result: Value) -> 
     let (&operand, dims) = (operands.first()?, b.dims(result));
     let same_shape = b.ty(operand).dims == dims;
     match op {
-        Op::Broadcast { axes, .. } => simplify_broadcast(b, operand, &dims, axes),
+        Op::Broadcast { .. } => None,
         Op::Reshape(_) if same_shape => Some(operand),
         Op::Slice(_) | Op::DynamicSlice(_) if same_shape => Some(operand),
         _ if (op.is_view() || matches!(op, Op::DynamicSlice(_) | Op::Gather { .. })) && b.splat(operand).is_some() => {
@@ -67,7 +67,9 @@ fn large_axes(dims: &[usize]) -> Dims {
     dims.iter().positions(|&size| size != 1).collect()
 }
 
-fn simplify_broadcast(b: &mut Builder, operand: Value, dims: &[usize], axes: &[usize]) -> Option<Value> {
+pub fn normal_broadcast(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {
+    let (Op::Broadcast { dims, axes }, &[operand]) = (op, operands) else { return None };
+    let dims = &dims[..];
     let (source, inner) = (b.ty(operand).clone(), b.producer(operand));
     let kept = large_axes(&source.dims);
     let kept_axes: Dims = kept.iter().map(|&axis| axes[axis]).collect();
