@@ -140,7 +140,7 @@ def test_logits_that_are_not_finite_at_zero():
     check(with_gradients(attention(jnp.sqrt)), cotangent, abs(matrices[0]), abs(matrices[1]), matrices[2])
 
 
-def test_peaks_that_keep_rising():
+def test_row_maxima_that_keep_rising():
     check(with_gradients(attention(lambda s: s + jnp.arange(320) / 20)), *arrays(F16, queries=320, heads=1))
 
 

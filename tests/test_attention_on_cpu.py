@@ -59,7 +59,7 @@ def test_dropout_a_bias_and_empty_rows():
     check(with_gradients(attend), *arrays(F32, queries=1025, features=8), *terms)
 
 
-def test_a_branch_with_only_effects_may_precede_the_last_product():
+def test_a_branch_with_only_effects_may_precede_the_last_matmul():
     calls = []
 
     def attend(q, k, v):

@@ -82,7 +82,7 @@ def test_a_library_that_lacks_a_function_is_named(driver, tmp_path):
     assert f"cannot load {tmp_path}/libcublasLt.so.13" in printed and "undefined symbol" in printed
 
 
-def test_a_library_error_is_named_with_its_product(driver, tmp_path):
+def test_a_library_error_is_named_with_its_matmul(driver, tmp_path):
     statuses = dict.fromkeys(called_by_the_executor("cublasLt"), "0") | {
         "cublasLtGetVersion": "130000",
         "cublasLtMatmulAlgoGetHeuristic": "14",

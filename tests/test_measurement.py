@@ -12,7 +12,7 @@ from support import random, run_python
 ON_GPU = jax.devices()[0].device_kind not in ("cpu", "sim")
 SIZE = 256
 
-product = jax.jit(lambda a, b: a @ b)
+matmul = jax.jit(lambda a, b: a @ b)
 
 
 @pytest.fixture(scope="module")
@@ -22,19 +22,19 @@ def matrix():
 
 def test_device_time_nests_and_stops_with_its_block(matrix):
     with ferrox.device_time() as outer:
-        product(matrix, matrix)
+        matmul(matrix, matrix)
         with ferrox.device_time() as inner:
             assert inner.total == 0
-            product(matrix, matrix)
+            matmul(matrix, matrix)
     before = outer.total
     assert 0 < inner.total < before
-    product(matrix, matrix).block_until_ready()
+    matmul(matrix, matrix).block_until_ready()
     assert outer.totals == {"cpu": 0, "gpu": 0} | {"gpu" if ON_GPU else "cpu": before}
 
 
 def test_device_time_leaves_out_other_threads(matrix):
     with ferrox.device_time() as measured:
-        thread = threading.Thread(target=lambda: product(matrix, matrix).block_until_ready())
+        thread = threading.Thread(target=lambda: matmul(matrix, matrix).block_until_ready())
         thread.start()
         thread.join()
     assert measured.total == 0
@@ -59,20 +59,20 @@ def test_device_time_includes_work_in_flight(matrix):
 def test_device_time_leaves_out_a_sleep(matrix):
     start = time.perf_counter()
     with ferrox.device_time() as measured:
-        product(matrix, matrix).block_until_ready()
+        matmul(matrix, matrix).block_until_ready()
         time.sleep(0.05)
-        product(matrix, matrix).block_until_ready()
+        matmul(matrix, matrix).block_until_ready()
     assert 0 < measured.total < time.perf_counter() - start - 0.05
 
 
 def test_a_trace_has_shapes_and_types():
     lhs, rhs = random(SIZE, 2 * SIZE, dtype=jnp.bfloat16), random(2 * SIZE, 3 * SIZE, dtype=jnp.bfloat16)
-    product(lhs, rhs)
+    matmul(lhs, rhs)
     with ferrox.api_trace() as trace:
-        product(lhs, rhs)
+        matmul(lhs, rhs)
         with pytest.raises(RuntimeError, match="after the `with` block"):
             _ = trace.calls
-    product(lhs, rhs).block_until_ready()
+    matmul(lhs, rhs).block_until_ready()
     shapes = [(1, *lhs.shape), (1, *rhs.shape), (1, SIZE, 3 * SIZE)]
     arrays = [ferrox.GemmArray(shape, "bfloat16", 2 * shape[1] * shape[2]) for shape in shapes]
     assert trace.calls == [ferrox.GemmCall("blas_lt", *arrays, transpose_lhs=False, transpose_rhs=False)]

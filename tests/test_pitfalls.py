@@ -41,11 +41,11 @@ def test_an_index_counts_though_the_length_overflows_its_type(slot):
     assert_identical(bumped, np.int32(7) * (np.arange(counts.size) == slot))
 
 
-@pytest.mark.parametrize(("rest", "peak"), [(-0.0, -0.0), (-2.5, -0.0), (1.0, np.nan), (-np.inf, -np.inf)])
-def test_a_long_maximum_keeps_special_values(rest, peak):
+@pytest.mark.parametrize(("rest", "maximum"), [(-0.0, -0.0), (-2.5, -0.0), (1.0, np.nan), (-np.inf, -np.inf)])
+def test_a_long_maximum_keeps_special_values(rest, maximum):
     signal = np.full(40_001, rest, np.float32)
-    signal[31_000] = peak
-    assert repr(float(jax.jit(jnp.max)(signal))) == repr(peak)
+    signal[31_000] = maximum
+    assert repr(float(jax.jit(jnp.max)(signal))) == repr(maximum)
 
 
 def test_donated_arrays_may_be_returned_after_results_that_could_reuse_them():

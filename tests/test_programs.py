@@ -44,7 +44,7 @@ PROGRAMS = {
     "softmax gradient": jax.grad(lambda x: (jax.nn.softmax(jax.nn.standardize(x)) * x[::-1]).sum()),
     "gather": lambda x: (x[INDICES], x[:, INDICES], x[INDICES, INDICES[::-1]]),
     "scatter": lambda x: (x.at[INDICES].add(x[:8]), x.at[INDICES, 2].max(x[0, :8]), x.at[5:9].set(1)),
-    "products": lambda x: (x @ x.T, x @ x[0], jnp.einsum("bik,bjk->bij", *[x[:36].reshape(4, 9, 53)] * 2)),
+    "matmuls": lambda x: (x @ x.T, x @ x[0], jnp.einsum("bik,bjk->bij", *[x[:36].reshape(4, 9, 53)] * 2)),
     "attention gradient": jax.grad(lambda x: jnp.square(attention(x)).sum()),
     "convolution gradient": jax.grad(lambda x: jnp.square(convolve(x)).sum()),
     "pooling gradient": jax.grad(lambda x: lax.reduce_window(x, -np.inf, lax.max, (3, 2), (2, 2), "SAME").sum()),
@@ -79,12 +79,12 @@ def test_other_float_types(dtype):
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn", "int4", "uint4"])
 def test_narrow_types_round_after_every_op(name):
     x, y = np.abs(random(2, 19, 24)).clip(0, 2).astype(jnp.dtype(name))
-    total, product = jax.jit(lambda x, y: (lax.add(lax.mul(x, y), x), lax.dot(x, y.T, preferred_element_type="f")))(
+    total, matmul = jax.jit(lambda x, y: (lax.add(lax.mul(x, y), x), lax.dot(x, y.T, preferred_element_type="f")))(
         x, y
     )
     wide = [array.astype(np.float32) for array in (x, y)]
     assert_identical(total, ((wide[0] * wide[1]).astype(x.dtype).astype(np.float32) + wide[0]).astype(x.dtype))
-    np.testing.assert_allclose(product, wide[0] @ wide[1].T, rtol=1e-6)
+    np.testing.assert_allclose(matmul, wide[0] @ wide[1].T, rtol=1e-6)
 
 
 def test_a_few_steps_of_training():

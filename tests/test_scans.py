@@ -1,4 +1,4 @@
-"""Scans too large for one kernel, whose products move out of the loop, compared with JAX's own CPU back end."""
+"""Scans too large for one kernel, whose matmuls move out of the loop, compared with JAX's own CPU back end."""
 
 import functools
 

@@ -146,7 +146,7 @@ def partly_manual(x, y):
 
 PROGRAMS = {
     "elementwise": lambda x, y: (x * y + jnp.arange(8), x.T - y, x.view(jnp.uint8)),
-    "products": lambda x, y: (x @ y, x.T @ y, jnp.einsum("bi,bj->bij", x, y), jnp.vdot(x, y)),
+    "matmuls": lambda x, y: (x @ y, x.T @ y, jnp.einsum("bi,bj->bij", x, y), jnp.vdot(x, y)),
     "reductions": lambda x, y: (x.sum(0), y.max(1), (x > 2).any(), x.argmax(1), y.argmin(), jax.nn.softmax(x)),
     "reshapes": lambda x, y: (x.reshape(2, 4, 8) * 2, x.reshape(64) + y.T.reshape(64), x[:6].reshape(4, 12)),
     "edges": lambda x, y: (x[1:], jnp.pad(y, ((0, 0), (1, 3))), jnp.concatenate([x, y]), jnp.roll(x, 1, 1), y[::-1]),

@@ -53,9 +53,9 @@ def _array(dims: Any, element: str, nbytes: int) -> GemmArray:
 
 @contextlib.contextmanager
 def api_trace() -> Iterator[ApiTrace]:
-    """Records the library matrix products of the executions that any thread starts while the block runs.
+    """Records the library matmuls of the executions that any thread starts while the block runs.
 
-    A product in a loop is recorded each time it runs. The block waits for the device at both ends, and may nest.
+    A matmul in a loop is recorded each time it runs. The block waits for the device at both ends, and may nest.
     """
     with Scope(Kind.API_TRACE) as scope:
         yield ApiTrace(scope)

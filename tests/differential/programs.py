@@ -53,11 +53,11 @@ class Generator:
     def integers(self, low: int, high: int, *shape: int) -> int:
         return self.argument(self.random.integers(low, high, shape, np.int32))
 
-    def numbers(self, *shape: int, depth: int = 1) -> int:
-        """An argument scaled so that a sum of `depth` products keeps its size."""
+    def numbers(self, *shape: int, fan_in: int = 1) -> int:
+        """An argument scaled so that a sum of `fan_in` products keeps its size."""
         if self.is_exact:
             return self.integers(-9, 10, *shape)
-        return self.argument(np.asarray(self.random.normal(size=shape) / math.sqrt(depth), np.float32))
+        return self.argument(np.asarray(self.random.normal(size=shape) / math.sqrt(fan_in), np.float32))
 
     def squash(self, x: Array) -> Array:
         return x % 1009 - 504 if self.is_exact else jnp.tanh(x)
@@ -71,7 +71,7 @@ class Generator:
 
     def block(self, shape: Shape, depth: int) -> Block:
         if depth == 0:
-            leaves = ["pointwise", "reduction", "product", "product", "shift", "gather", "scatter", "window", "order"]
+            leaves = ["pointwise", "reduction", "matmul", "matmul", "shift", "gather", "scatter", "window", "order"]
             name, inner = self.choice([*leaves, "convolution"]), []
         else:
             names = ["chain", "chain", "fork", "fork", "view", "vmap", "cond", "fori", "rows", "recurrence", "layers"]
@@ -106,13 +106,13 @@ class Generator:
         op = self.choice(exact if self.is_exact else smooth)
         return lambda _, x: x + op(x)
 
-    def product(self, shape: Shape) -> Block:
+    def matmul(self, shape: Shape) -> Block:
         (rows, columns), width = shape, self.choice(self.sides)
         if self.flip():
-            left = self.numbers(rows, rows, depth=rows)
+            left = self.numbers(rows, rows, fan_in=rows)
             return lambda a, x: self.einsum("rc,rs->sc", x, a[left])
-        up, gate = (self.numbers(columns, width, depth=columns) for _ in range(2))
-        down = self.numbers(columns, width, depth=width)
+        up, gate = (self.numbers(columns, width, fan_in=columns) for _ in range(2))
+        down = self.numbers(columns, width, fan_in=width)
 
         def run(a: Arguments, x: Array) -> Array:
             hidden = self.squash(self.einsum("rc,cw->rw", x, a[up])) * self.einsum("rc,cw->rw", x, a[gate])
@@ -143,7 +143,7 @@ class Generator:
     def scatter(self, shape: Shape) -> Block:
         rows, count = shape[0], self.choice([1, 3, 40, 300])
         sources, targets = self.integers(0, rows, count), self.integers(-1, self.choice([1, rows + 2]), count)
-        columns, weights = self.integers(0, shape[1] + 1, count), self.numbers(count, 1, depth=count)
+        columns, weights = self.integers(0, shape[1] + 1, count), self.numbers(count, 1, fan_in=count)
         method = self.choice(["add", "max", "min"] if self.is_exact else ["add"])
         if self.flip():
             return lambda a, x: getattr(x.at[a[targets], a[columns]], method)(x[a[sources], 0] * a[weights][:, 0])
@@ -168,7 +168,7 @@ class Generator:
     def convolution(self, shape: Shape) -> Block:
         height, channels = self.divisor(shape[0]), shape[1]
         groups, window = self.choice([1, self.divisor(channels)]), self.choice([(1, 1), (3, 3), (2, 3), (5, 1)])
-        kernel = self.numbers(*window, channels // groups, channels, depth=math.prod(window) * channels // groups)
+        kernel = self.numbers(*window, channels // groups, channels, fan_in=math.prod(window) * channels // groups)
         stride, dilation = self.choice([(1, 1), (2, 1), (2, 2)]), self.choice([(1, 1), (1, 2)])
         layout = ("NHWC", "HWIO", "NHWC")
 
@@ -268,11 +268,11 @@ class Generator:
         return run
 
     def recurrence(self, shape: Shape, inner: Inner) -> Block:
-        """A gated recurrent cell, of whose products the recurrence needs only some."""
+        """A gated recurrent cell, of whose matmuls the recurrence needs only some."""
         steps, reverse, width = self.divisor(shape[0]), self.flip(), self.choice(self.sides)
         part = (shape[0] // steps, shape[1])
-        weights = self.numbers(shape[1] + width, 3 * width, depth=shape[1] + width)
-        readout, start, after = self.numbers(width, shape[1], depth=width), self.numbers(part[0], width), inner(part)
+        weights = self.numbers(shape[1] + width, 3 * width, fan_in=shape[1] + width)
+        readout, start, after = self.numbers(width, shape[1], fan_in=width), self.numbers(part[0], width), inner(part)
 
         def run(a: Arguments, x: Array) -> Array:
             def step(hidden: Array, item: Array) -> tuple[Array, Array]:
@@ -287,7 +287,7 @@ class Generator:
 
     def layers(self, shape: Shape, inner: Inner) -> Block:
         body, reverse = inner(shape), self.flip()
-        weights = self.numbers(self.choice([1, 2, 4, 5]), shape[1], shape[1], depth=shape[1])
+        weights = self.numbers(self.choice([1, 2, 4, 5]), shape[1], shape[1], fan_in=shape[1])
 
         def run(a: Arguments, x: Array) -> Array:
             def step(y: Array, matrix: Array) -> tuple[Array, None]:
@@ -300,7 +300,7 @@ class Generator:
     def attention(self, shape: Shape, _: Inner) -> Block:
         (rows, columns), heads, features = shape, self.choice([1, 2, 3]), self.choice([8, 16, 40])
         keys = self.choice([33, 130, 300] if self.sides == LARGE_SIDES else SMALL_SIDES)
-        into, memory = self.numbers(columns, heads, features, depth=columns), self.numbers(2, keys, heads, features)
+        into, memory = self.numbers(columns, heads, features, fan_in=columns), self.numbers(2, keys, heads, features)
         length, kept = self.integers(3, keys + 4), self.integers(0, 5, heads, rows, keys)
         filler, caps, drops = self.choice([-1e4, -1e9, -math.inf, float(np.finfo("f4").min)]), self.flip(), self.flip()
         adds = self.flip()

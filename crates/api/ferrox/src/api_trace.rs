@@ -13,7 +13,7 @@ static OPEN: Mutex<Vec<(runtime::Device, Calls)>> = Mutex::new(Vec::new());
 
 type Calls = Arc<Mutex<Vec<trace::GemmCall>>>;
 
-/// A batch of matrix products, made by one call to the device's library.
+/// A batch of matmuls, made by one call to the device's library.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct GemmCall {
@@ -32,8 +32,8 @@ pub struct GemmCall {
 }
 
 impl Device {
-    /// Calls `work`, and lists in order the library products of the executions that any thread starts meanwhile on
-    /// this device. A product in a loop is listed each time it runs; one in a generated kernel is not a library call.
+    /// Calls `work`, and lists in order the library matmuls of the executions that any thread starts meanwhile on
+    /// this device. A matmul in a loop is listed each time it runs; one in a generated kernel is not a library call.
     ///
     /// It waits for the device before and after `work`.
     pub fn api_trace<T>(&self, work: impl FnOnce() -> T) -> Result<(T, Vec<GemmCall>)> {

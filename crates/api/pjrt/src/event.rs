@@ -6,7 +6,7 @@ use crate::exit::{self, Pass};
 
 pub enum Event {
     OnDevice(ferrox::Event),
-    Settled(Result<()>),
+    Ready(Result<()>),
 }
 
 impl Event {
@@ -15,18 +15,18 @@ impl Event {
     }
 
     pub fn done() -> Box<Self> {
-        Box::new(Self::Settled(Ok(())))
+        Box::new(Self::Ready(Ok(())))
     }
 
     pub fn failed(error: Error) -> Box<Self> {
-        Box::new(Self::Settled(Err(error)))
+        Box::new(Self::Ready(Err(error)))
     }
 }
 
 pub fn is_ready(event: &Event, is_ready: Out<bool>) -> Result<()> {
     is_ready.set(match event {
         Event::OnDevice(event) => event.is_ready(),
-        Event::Settled(_) => true,
+        Event::Ready(_) => true,
     });
     Ok(())
 }
@@ -34,7 +34,7 @@ pub fn is_ready(event: &Event, is_ready: Out<bool>) -> Result<()> {
 pub fn wait(event: &Event) -> Result<()> {
     match event {
         Event::OnDevice(event) => Ok(event.wait()?),
-        Event::Settled(outcome) => outcome.clone(),
+        Event::Ready(outcome) => outcome.clone(),
     }
 }
 

@@ -1,6 +1,6 @@
 //! Fourier transforms of any length in O(n log n), for tiny arrays and for targets with no library.
 //!
-//! Each stage of Stockham's algorithm is a product with a small DFT matrix and a multiplication by twiddle factors.
+//! Each stage of Stockham's algorithm is a matmul with a small DFT matrix and a multiplication by twiddle factors.
 //! A length without small factors becomes a convolution of a power-of-two length, by Bluestein's algorithm.
 
 use std::f64::consts::FRAC_PI_2;
@@ -13,11 +13,11 @@ use smallvec::smallvec;
 use crate::shorthand::{Shorthand, product};
 use crate::{Options, routine};
 
-/// Up to this many points, a transform is a product or two that fuse with their neighbours.
+/// Up to this many points, a transform is a matmul or two that fuse with their neighbours.
 const TINY: usize = 32;
 /// A stage costs its radix in arithmetic and one pass over memory.
 const MAX_RADIX: usize = 16;
-/// Up to this prime, one product is cheaper than Bluestein's three transforms.
+/// Up to this prime, one matmul is cheaper than Bluestein's three transforms.
 const MAX_PRIME: usize = 127;
 /// A longer table of twiddle factors is the outer product of two short ones.
 const MAX_TABLE: usize = 1024;

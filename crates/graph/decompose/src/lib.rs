@@ -45,7 +45,7 @@ pub struct Unsupported(pub String);
 pub fn decompose(graph: &Graph, options: &Options) -> Result<Graph, Unsupported> {
     limits::check(graph, options)?;
     let expanded = expand_graph(graph, options);
-    // Expansions make products and views of their own.
+    // Expansions make matmuls and views of their own.
     limits::check(&expanded, options)?;
     Ok(if expanded.any_node(&touches_complex) { complex::split(&expanded) } else { expanded })
 }

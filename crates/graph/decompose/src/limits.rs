@@ -9,7 +9,7 @@ use crate::{Options, Unsupported, fft, is_core, types_around};
 
 /// No memory holds as many elements, and it leaves room below the IR's own limit for padding.
 const MAX_ELEMENTS: f64 = (1u64 << 52) as f64;
-/// A product may become a reduction over an array of all its terms.
+/// A matmul may become a reduction over an array of all its terms.
 const MAX_TERMS: f64 = (1u64 << 54) as f64;
 
 pub(crate) fn check(graph: &Graph, options: &Options) -> Result<(), Unsupported> {
@@ -29,8 +29,8 @@ fn obstacle(graph: &Graph, node: &Node, options: &Options) -> Option<&'static st
     let operand = || graph.ty(node.operands[0]);
     let windowed = match &node.op {
         Op::Dot(dot) => {
-            let depth = product(&operand().sizes_of(&dot.lhs_contracting));
-            if depth as f64 * graph.ty(node.result()).count() as f64 > MAX_TERMS {
+            let k = product(&operand().sizes_of(&dot.lhs_contracting));
+            if k as f64 * graph.ty(node.result()).count() as f64 > MAX_TERMS {
                 return Some("it has more than the limit of 2^54 multiply-adds");
             }
             0.0

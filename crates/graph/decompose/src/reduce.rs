@@ -13,16 +13,19 @@ pub(crate) fn wider_monoid(body: &Graph) -> Option<Monoid> {
     narrow.then_some(Monoid { op, element: ElementType::F32 })
 }
 
-/// Runs `fold` on `body` and `operands`, both widened if the body needs it, and rounds its results once.
+/// Runs `reduction` on `body` and `operands`, both widened if the body needs it, and rounds its results once.
 pub(crate) fn accumulating(
     b: &mut Builder,
     body: &Region,
     operands: &[Value],
-    fold: impl FnOnce(&mut Builder, &Region, &[Value]) -> Values,
+    reduction: impl FnOnce(&mut Builder, &Region, &[Value]) -> Values,
 ) -> Values {
-    let Some(wider) = wider_monoid(body) else { return fold(b, body, operands) };
+    let Some(wider) = wider_monoid(body) else { return reduction(b, body, operands) };
     let widened: Values = operands.iter().map(|&operand| b.convert(operand, wider.element)).collect();
-    fold(b, &wider.region(), &widened).into_iter().map(|result| b.convert(result, b.element(operands[0]))).collect()
+    reduction(b, &wider.region(), &widened)
+        .into_iter()
+        .map(|result| b.convert(result, b.element(operands[0])))
+        .collect()
 }
 
 pub(crate) fn reduce(b: &mut Builder, axes: &[usize], body: &Region, operands: &[Value]) -> Values {

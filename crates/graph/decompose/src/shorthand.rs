@@ -54,7 +54,7 @@ pub(crate) impl Builder {
         self.op(Op::DynamicUpdateSlice, &operands)
     }
 
-    /// A product at full precision over one axis of each operand, whose first `batch` axes are batch axes.
+    /// A matmul at full precision over one axis of each operand, whose first `batch` axes are batch axes.
     fn contract(&mut self, (lhs, lhs_axis): (Value, usize), (rhs, rhs_axis): (Value, usize), batch: usize) -> Value {
         let dot = Dot {
             lhs_batch: (0..batch).collect(),
@@ -88,7 +88,7 @@ pub(crate) impl Builder {
         invariants: [Value; N],
         step: impl Fn(&mut Builder, Value, Value, [Value; N]) -> Value,
     ) -> Value {
-        /// Up to this end, the steps are cheaper written out than looped over.
+        /// Up to this end, the steps are cheaper unrolled than in a loop.
         const UNROLLED: usize = 8;
         if end <= UNROLLED.max(stride) {
             return (0..end).step_by(stride).fold(carry, |carry, position| {

@@ -9,7 +9,7 @@ use crate::Options;
 use crate::reduce::{accumulating, reduce};
 use crate::shorthand::{Shorthand, product, scalar_region};
 
-/// Every element of a scan folds one block, so the blocks of the full-size level are short enough to be unrolled.
+/// Every element of a scan reduces one block, so the blocks of the full-size level are short enough to be unrolled.
 const FIRST_BLOCK: usize = 8;
 /// The totals of blocks are few, and longer blocks make fewer levels of them.
 const LATER_BLOCK: usize = 32;
@@ -31,12 +31,18 @@ pub(crate) fn reduce_window(
             Some((axis, reverse)) => {
                 Scan { body, initial, reverse, few_threads: options.few_threads }.along(b, inputs, axis, FIRST_BLOCK)
             }
-            None => fold_windows(b, window, body, inputs, initial),
+            None => reduce_each_window(b, window, body, inputs, initial),
         }
     })
 }
 
-fn fold_windows(b: &mut Builder, window: &[WindowAxis], body: &Region, inputs: &[Value], initial: &[Value]) -> Values {
+fn reduce_each_window(
+    b: &mut Builder,
+    window: &[WindowAxis],
+    body: &Region,
+    inputs: &[Value],
+    initial: &[Value],
+) -> Values {
     let views = inputs.iter().zip(initial).map(|(&input, &filler)| b.windows(input, filler, window)).collect_vec();
     reduce(b, &(window.len()..2 * window.len()).collect_vec(), body, &[&views, initial].concat())
 }
@@ -67,7 +73,13 @@ struct Scan<'a> {
 
 impl Scan<'_> {
     fn directly(&self, b: &mut Builder, inputs: &[Value], axis: usize) -> Values {
-        fold_windows(b, &cumulative_window(&b.dims(inputs[0]), axis, self.reverse), self.body, inputs, self.initial)
+        reduce_each_window(
+            b,
+            &cumulative_window(&b.dims(inputs[0]), axis, self.reverse),
+            self.body,
+            inputs,
+            self.initial,
+        )
     }
 
     /// Scans each block by a window that slides along the whole axis, and ignores what it sees of other blocks. So
@@ -132,7 +144,7 @@ impl Scan<'_> {
     }
 }
 
-/// Finds each window's winner; then each element folds the sources of those windows over it that it won.
+/// Finds each window's winner; then each element combines the sources of those windows over it that it won.
 pub(crate) fn select_and_scatter(
     b: &mut Builder,
     window: &[WindowAxis],
@@ -148,7 +160,7 @@ pub(crate) fn select_and_scatter(
     let offset_type = ElementType::index_for(product(&dims));
     let (offsets, nowhere) = (b.offsets(offset_type, &dims), b.constant(Literal::integer(offset_type, -1)));
     let contest = contest(select, b.element(operand), offset_type);
-    let winners = fold_windows(b, window, &contest, &[operand, offsets], &[initial, nowhere])[1];
+    let winners = reduce_each_window(b, window, &contest, &[operand, offsets], &[initial, nowhere])[1];
 
     // With each position repeated `stride` times, the windows over an element lie in a window of their own.
     let covering = window.iter().zip(&dims).zip(&positions).map(|((axis, &size), &positions)| {

@@ -4,7 +4,7 @@
 //! enough to compare a program with what a pass has made of it.
 
 use ferrox_ir::{BinaryOp, Callee, Collective, Correlation, ElementType, Exchange, Fft, FftKind};
-use ferrox_ir::{Literal, Op, Solver, Sought, TensorType};
+use ferrox_ir::{ComputedArray, Literal, Op, Solver, TensorType};
 use itertools::{Itertools, iproduct};
 
 use crate::{EvalError, elementwise, fft, matmul};
@@ -74,9 +74,9 @@ fn exchange(collective: &Collective, operand: &Literal, result: &TensorType) -> 
 pub fn correlate(correlation: &Correlation, first: &[f64], second: &[f64]) -> Vec<f64> {
     let mut sums = vec![0.0; correlation.dims()[correlation.sought as usize].iter().product()];
     match correlation.sought {
-        Sought::Input => for_each_term(correlation, |i, k, o| sums[i] += first[k] * second[o]),
-        Sought::Kernel => for_each_term(correlation, |i, k, o| sums[k] += first[i] * second[o]),
-        Sought::Output => for_each_term(correlation, |i, k, o| sums[o] += first[i] * second[k]),
+        ComputedArray::Input => for_each_term(correlation, |i, k, o| sums[i] += first[k] * second[o]),
+        ComputedArray::Kernel => for_each_term(correlation, |i, k, o| sums[k] += first[i] * second[o]),
+        ComputedArray::Output => for_each_term(correlation, |i, k, o| sums[o] += first[i] * second[k]),
     }
     sums
 }

@@ -84,8 +84,8 @@ impl Number {
 }
 
 impl From<bool> for Number {
-    fn from(truth: bool) -> Self {
-        Self::Integer(truth.into())
+    fn from(boolean: bool) -> Self {
+        Self::Integer(boolean.into())
     }
 }
 

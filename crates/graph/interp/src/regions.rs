@@ -64,8 +64,8 @@ impl<'a> Accumulators<'a> {
     }
 }
 
-/// Folds, for each element of the results, the inputs at the offsets that `sources` lists. `None` is padding.
-fn fold(
+/// Reduces, for each element of the results, the inputs at the offsets that `sources` lists. `None` is padding.
+fn reduce_sources(
     body: &Graph,
     operands: &[Literal],
     results: &[TensorType],
@@ -92,7 +92,7 @@ pub(crate) fn reduce(axes: &[usize], body: &Graph, operands: &[Literal], results
     let input = operands[0].ty();
     let reduced = offsets_along(input, &axes.iter().copied().sorted().collect_vec());
     let firsts = offsets_along(input, &other_axes(input.rank(), &[axes]));
-    fold(body, operands, results, |index| {
+    reduce_sources(body, operands, results, |index| {
         let first = firsts[offset(&results[0].dims, |axis| index[axis])];
         reduced.iter().map(|step| Some(first + step)).collect()
     })
@@ -112,7 +112,7 @@ pub(crate) fn reduce_window(
     operands: &[Literal],
     results: &[TensorType],
 ) -> Vec<Literal> {
-    fold(body, operands, results, |position| window_offsets(window, &operands[0].ty().dims, position))
+    reduce_sources(body, operands, results, |position| window_offsets(window, &operands[0].ty().dims, position))
 }
 
 /// As in XLA, padding is never selected.

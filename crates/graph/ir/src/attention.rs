@@ -58,9 +58,9 @@ pub enum Role {
     RowMax,
     /// For each query, the base-2 logarithm of the sum of `exp(scale · (logit - row_max))`.
     LogSum,
-    /// For each query, the product of O and dO.
+    /// For each query, the dot product of its rows of O and dO. FlashAttention calls it D.
     Correction,
-    /// Rows and columns. Truths are packed in u32, the first lowest, and their columns are padded.
+    /// Rows and columns. Booleans are packed in u32, the first lowest, and their columns are padded.
     Term,
     /// For each [span](Attention::SPAN) of rows, the first span of columns in which `p` is not all zero, as an s32.
     Start,

@@ -94,7 +94,7 @@ named! {
 }
 
 named! {
-    /// The least precision that a product's f32 operands must keep.
+    /// The least precision that a matmul's f32 operands must keep.
     Precision {
         /// TF32 is allowed.
         Default "default",

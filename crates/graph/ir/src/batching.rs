@@ -91,7 +91,7 @@ impl Builder {
 
     /// The stacked results of a graph without effects, for each member of a batch.
     ///
-    /// `active` is a truth for each member. The others' results are unspecified, and they take no step of any loop, so
+    /// `active` is a boolean for each member. The others' results are unspecified, and they take no step of any loop, so
     /// a loop that would never end on their data does no harm.
     pub fn vmap(&mut self, graph: &Graph, arguments: &[Batching], active: Value) -> Values {
         let size = self.ty(active).dims[0];
@@ -141,12 +141,12 @@ impl Builder {
             rhs_contracting: fixed.1.clone(),
             ..*dot
         };
-        let product = self.op(Op::Dot(Box::new(batched)), &operands);
+        let matmul = self.op(Op::Dot(Box::new(batched)), &operands);
         let members = varying.0.len();
         let end_of_rows = self.ty(operands[0]).rank() - varying.1.len();
-        let (rows, columns) = (members + 1..end_of_rows, end_of_rows..self.ty(product).rank());
+        let (rows, columns) = (members + 1..end_of_rows, end_of_rows..self.ty(matmul).rank());
         let (first, second) = if shared == 1 { (rows, columns) } else { (columns, rows) };
-        self.transpose(product, &chain!([members], 0..members, first, second).collect::<Dims>())
+        self.transpose(matmul, &chain!([members], 0..members, first, second).collect::<Dims>())
     }
 
     fn batched_gather(&mut self, indexing: &Indexing, sizes: &[usize], operands: [Batching; 2], size: usize) -> Value {

@@ -10,11 +10,13 @@ use crate::{Dims, ElementType, Precision, Signature, TensorType, WindowAxis};
 /// Three arrays whose features lie last: an input `[batch, sizes.., groups * inputs]`, a kernel
 /// `[groups * outputs, taps.., inputs]` and an output `[batch, positions.., groups * outputs]`.
 ///
-/// Each position and tap of the window ties together one element of each. The routine takes two of the arrays, in that
-/// order, and each element of the third is the sum of the products of the pairs that are tied to it.
+/// The forward convolution adds `input[i] * kernel[k]` to `output[o]`, for a set of index triples `(i, k, o)` that the
+/// window defines. Its two gradients sum over the same triples. So the routine takes any two of the arrays, in the
+/// order above, and computes the third: each of its elements is the sum of the products of the other two.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Correlation {
-    pub sought: Sought,
+    /// Which of the three arrays is the result.
+    pub sought: ComputedArray,
     /// f16, bf16, f32 or f64. The accumulator is at least f32.
     pub element: ElementType,
     pub precision: Precision,
@@ -29,9 +31,10 @@ pub struct Correlation {
     pub window: Vec<WindowAxis>,
 }
 
-/// The array that is computed. Each is numbered by its place among the three.
+/// The array that a [`Correlation`] computes: the input's gradient (cuDNN's backward data), the kernel's gradient
+/// (backward filter) or the output (forward). Each variant's number is its array's position among the three.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Sought {
+pub enum ComputedArray {
     Input,
     Kernel,
     Output,
@@ -40,9 +43,9 @@ pub enum Sought {
 impl Correlation {
     pub fn name(&self) -> &'static str {
         match self.sought {
-            Sought::Input => "convolution-input-gradient",
-            Sought::Kernel => "convolution-kernel-gradient",
-            Sought::Output => "convolution",
+            ComputedArray::Input => "convolution-input-gradient",
+            ComputedArray::Kernel => "convolution-kernel-gradient",
+            ComputedArray::Output => "convolution",
         }
     }
 

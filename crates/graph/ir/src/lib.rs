@@ -38,7 +38,7 @@ pub use batching::{Batching, after_batch_axis, with_batch_axis};
 pub use builder::{Builder, region};
 pub use callee::{Alias, Callee, Foreign, Libraries, Library, Signature};
 pub use collective::{Collective, Exchange, are_groups};
-pub use correlation::{Correlation, Sought};
+pub use correlation::{ComputedArray, Correlation};
 pub use float::{FloatFormat, NonFinite};
 pub use gemm::Gemm;
 pub use graph::{Donation, Graph, Module, Node, NodeId, Region, Value, Values};

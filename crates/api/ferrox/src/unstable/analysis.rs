@@ -46,7 +46,7 @@ impl Footprint {
 
 /// The work of one execution. As in XLA, the body of a loop counts once.
 pub struct Costs {
-    /// The arithmetic of the program as it was written: products, convolutions, reductions and elementwise ops.
+    /// The arithmetic of the program as it was written: matmuls, convolutions, reductions and elementwise ops.
     pub flops: f64,
     /// The sizes of the buffers that each thunk is given.
     pub bytes_accessed: f64,

@@ -6,7 +6,7 @@
 
 use std::iter::once;
 
-use ferrox_ir::{Correlation, Sought, WindowAxis, row_major_strides};
+use ferrox_ir::{ComputedArray, Correlation, WindowAxis, row_major_strides};
 
 use super::microkernels::Microkernels;
 use super::partition::{Batch, TASK_WORK, in_parallel};
@@ -43,7 +43,7 @@ pub unsafe fn compute<E: Element>(
     let strides = dims.each_ref().map(|dims| row_major_strides(dims));
     let along = |(index, axis)| spans(sought, axis, dims[INPUT][index + 1], dims[OUTPUT][index + 1]);
     let mut axes: Vec<Vec<Span>> = correlation.window.iter().enumerate().map(along).collect();
-    if sought == Sought::Kernel || axes.iter().flatten().any(|span| span.taps == 0) {
+    if sought == ComputedArray::Kernel || axes.iter().flatten().any(|span| span.taps == 0) {
         // SAFETY: the row is the result, and a float of zero bits is zero.
         unsafe { result.start.write_bytes(0, result.columns.count()) };
         axes.iter_mut().for_each(|spans| spans.retain(|span| span.taps > 0));
@@ -74,29 +74,29 @@ pub unsafe fn compute<E: Element>(
         let kernel = matrix(KERNEL, Walk::line(outputs, filter), taps(KERNEL, inputs, 1));
         let output = matrix(OUTPUT, places(OUTPUT), Walk::line(outputs, 1));
         let (parts, [lhs, rhs, result]) = match sought {
-            Sought::Output => ([INPUT, KERNEL, OUTPUT], [windows, kernel.transposed(), output]),
-            Sought::Kernel => ([OUTPUT, INPUT, KERNEL], [output.transposed(), windows, kernel]),
-            Sought::Input => {
+            ComputedArray::Output => ([INPUT, KERNEL, OUTPUT], [windows, kernel.transposed(), output]),
+            ComputedArray::Kernel => ([OUTPUT, INPUT, KERNEL], [output.transposed(), windows, kernel]),
+            ComputedArray::Input => {
                 let lhs = Matrix { columns: taps(OUTPUT, outputs, 1), ..output };
                 let rhs = matrix(KERNEL, taps(KERNEL, outputs, filter), Walk::line(inputs, 1));
                 ([OUTPUT, KERNEL, INPUT], [lhs, rhs, Matrix { columns: Walk::line(inputs, 1), ..windows }])
             }
         };
-        let matmul = Matmul { lhs, rhs, result, accumulates: sought == Sought::Kernel, microkernels };
+        let matmul = Matmul { lhs, rhs, result, accumulates: sought == ComputedArray::Kernel, microkernels };
         // SAFETY: a span ties only indices that are within the arrays. Regions that run together write different places.
         unsafe { matmul.compute(Batch(groups, parts.map(|array| [inputs, outputs * filter, outputs][array]))) }
     };
     let regions = axes.iter().map(Vec::len).product();
     let work = dims[OUTPUT].iter().fold(strides[KERNEL][0], |work, &size| work.saturating_mul(size));
-    if sought == Sought::Kernel || work < 2 * TASK_WORK {
+    if sought == ComputedArray::Kernel || work < 2 * TASK_WORK {
         (0..regions).for_each(region)
     } else {
         in_parallel(regions, 1, &region)
     }
 }
 
-/// Cuts the input's places into spans if it is sought, and otherwise the output's.
-fn spans(sought: Sought, axis: &WindowAxis, size: usize, positions: usize) -> Vec<Span> {
+/// Cuts the input's places into spans if it is the array being computed, and otherwise the output's.
+fn spans(sought: ComputedArray, axis: &WindowAxis, size: usize, positions: usize) -> Vec<Span> {
     let [size, positions, taps, stride, dilation] =
         [size, positions, axis.size, axis.stride, axis.dilation].map(|count| count as isize);
     let low = axis.padding.low as isize;
@@ -113,7 +113,7 @@ fn spans(sought: Sought, axis: &WindowAxis, size: usize, positions: usize) -> Ve
         }
         _ => spans.push(Span { first, places: 1, place_step: [stride, 0, 1], taps, tap_step }),
     };
-    if sought == Sought::Input {
+    if sought == ComputedArray::Input {
         let period = (1..stride).find(|count| count * dilation % stride == 0).unwrap_or(stride);
         for place in (0..stride.min(size)).flat_map(|phase| (phase..size).step_by(stride as usize)) {
             let near = between(place + low - (positions - 1) * stride, place + low);

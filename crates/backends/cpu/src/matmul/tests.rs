@@ -1,6 +1,6 @@
 //! Every set of microkernels that this processor can run, against plain loops. The operands are small whole numbers.
 
-use ferrox_ir::{Correlation, ElementType, Gemm, PadAxis, Precision, Sought, WindowAxis};
+use ferrox_ir::{ComputedArray, Correlation, ElementType, Gemm, PadAxis, Precision, WindowAxis};
 use ferrox_runtime::host::HostSlice;
 use half::{bf16, f16};
 use itertools::{Itertools, iproduct};
@@ -76,13 +76,13 @@ fn correlation(
     axes: &[(usize, WindowAxis)],
 ) -> Correlation {
     let (sizes, window) = axes.iter().copied().unzip();
-    let (sought, element, precision) = (Sought::Output, ElementType::F32, Precision::Default);
+    let (sought, element, precision) = (ComputedArray::Output, ElementType::F32, Precision::Default);
     Correlation { sought, element, precision, batch, groups, inputs, outputs, sizes, window }
 }
 
 /// Each of the three arrays, as `convolve` computes it from the other two.
 fn convolved(correlation: &Correlation, arrays: &[Vec<f32>; 3]) -> [Vec<f32>; 3] {
-    [Sought::Input, Sought::Kernel, Sought::Output].map(|sought| {
+    [ComputedArray::Input, ComputedArray::Kernel, ComputedArray::Output].map(|sought| {
         let mut operands = arrays.to_vec();
         let mut result = vec![f32::NAN; operands.remove(sought as usize).len()];
         let operands = operands.iter_mut().map(|operand| slice(operand)).collect_vec();

@@ -12,7 +12,7 @@ use cudarc::cudnn::sys::{
     cudnnConvolutionMode_t::*,
     cudnnDataType_t::{self, *},
 };
-use ferrox_ir::{Correlation, ElementType, Precision, Sought, WindowAxis, row_major_strides};
+use ferrox_ir::{ComputedArray, Correlation, ElementType, Precision, WindowAxis, row_major_strides};
 use ferrox_runtime::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 
@@ -167,9 +167,9 @@ fn describe_graph(api: &'static Api, session: &Session, correlation: &Correlatio
 }
 
 /// The kind of operation, and its attributes for the two scales, the convolution, the kernel, the input and the output.
-fn operation_attributes(sought: Sought) -> (Kind, [Attribute; 6]) {
+fn operation_attributes(sought: ComputedArray) -> (Kind, [Attribute; 6]) {
     match sought {
-        Sought::Output => (
+        ComputedArray::Output => (
             CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
             [
                 CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA,
@@ -180,7 +180,7 @@ fn operation_attributes(sought: Sought) -> (Kind, [Attribute; 6]) {
                 CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y,
             ],
         ),
-        Sought::Input => (
+        ComputedArray::Input => (
             CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,
             [
                 CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA,
@@ -191,7 +191,7 @@ fn operation_attributes(sought: Sought) -> (Kind, [Attribute; 6]) {
                 CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY,
             ],
         ),
-        Sought::Kernel => (
+        ComputedArray::Kernel => (
             CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR,
             [
                 CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA,

@@ -1,7 +1,7 @@
 //! Reductions and scatters whose region holds arrays or loops, or reads values from outside.
 //!
 //! A kernel can apply only a region of scalar ops to each element. Any other is instead [batched](Builder::vmap) over
-//! whole arrays, and the op is written out around it.
+//! whole arrays, and the reduction or scatter is built from simpler ops around it.
 
 use ferrox_ir::Batching::{Shared, Stacked};
 use ferrox_ir::formula::{formula, formulas};
@@ -72,7 +72,7 @@ impl Combiner<'_> {
         results.into_iter().map(|result| b.reshape(result, &ty.sizes_of(&kept))).collect()
     }
 
-    /// Sorts the updates by the element that they change. The first of each run then folds the whole run, in order.
+    /// Sorts the updates by the element that they change. The first of each run then reduces the whole run, in order.
     fn scatter(
         &self,
         b: &mut Builder,

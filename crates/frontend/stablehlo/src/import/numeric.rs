@@ -70,8 +70,8 @@ impl Emitter<'_> {
             Some(_) => dot.precision = Precision::Highest,
             None => {}
         }
-        let product = self.value(Op::Dot(Box::new(dot)), &operands)?;
-        self.convert(product, declared)
+        let matmul = self.value(Op::Dot(Box::new(dot)), &operands)?;
+        self.convert(matmul, declared)
     }
 
     /// Rounds the operands to the types that a one-pass algorithm multiplies. TF32, which is no element type, is left

@@ -17,8 +17,8 @@ fn program(length: usize, results: &str) -> String {
         %z = s.select %mask, %scaled, %never : <2xLxLxi1>, <S>
         %least = s.constant dense<0xFF80> : <bf16>
         %zero = s.constant dense<0.0> : <bf16>
-        %peak = s.reduce(%z init: %least) applies s.maximum across dimensions = [2] : (<S>, <bf16>) -> <R>
-        %m = s.broadcast_in_dim %peak, dims = [0, 1] : (<R>) -> <S>
+        %row_max = s.reduce(%z init: %least) applies s.maximum across dimensions = [2] : (<S>, <bf16>) -> <R>
+        %m = s.broadcast_in_dim %row_max, dims = [0, 1] : (<R>) -> <S>
         %shifted = s.subtract %z, %m : <S>
         %e = s.exponential %shifted : <S>
         %total = s.reduce(%e init: %zero) applies s.add across dimensions = [2] : (<S>, <bf16>) -> <R>

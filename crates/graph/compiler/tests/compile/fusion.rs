@@ -67,13 +67,13 @@ fn layers(rows: usize) -> String {
 }
 
 #[test]
-fn large_products_go_to_the_library_untransposed_and_equal_layers_share_a_kernel() {
+fn large_matmuls_go_to_the_library_untransposed_and_equal_layers_share_a_kernel() {
     let program = compile(&layers(4096));
     assert_eq!((kinds(&program), program.kernels.len()), (vec!["gemm", "kernel", "gemm", "kernel"], 1));
 }
 
 #[test]
-fn a_matrix_vector_product_takes_its_activation_along() {
+fn a_matvec_takes_its_activation_along() {
     assert_eq!(kinds(&compile(&layers(1))), ["kernel", "kernel"]);
 }
 
@@ -117,14 +117,14 @@ fn scatters_by_one_index_share_a_sort_and_a_loop_and_store_no_message() {
         scatter("%y")
     );
     let graph = crate::after("merge-scatters", &text);
-    // Runs are cut twice. Each time the pieces and the rest are folded, and then the last pieces' totals.
+    // Runs are cut twice. Each time the pieces and the rest are reduced, and then the last pieces' totals.
     assert_eq!(["= sort", "= segmented-reduce"].map(|op| graph.matches(op).count()), [1, 5]);
     assert!(arena_bytes(&compile(&text)) < 200_000 * 128 * 4 / 8);
 }
 
 #[test]
-fn only_a_product_with_much_work_for_its_size_is_padded_to_whole_vectors() {
-    let product = |k: usize| {
+fn only_a_matmul_with_much_work_for_its_size_is_padded_to_whole_vectors() {
+    let matmul = |k: usize| {
         let [x, w, y] =
             [[8192, k], [50257, k], [8192, 50257]].map(|[rows, columns]| format!("<{rows}x{columns}xbf16>"));
         crate::after(
@@ -136,6 +136,6 @@ fn only_a_product_with_much_work_for_its_size_is_padded_to_whole_vectors() {
             ),
         )
     };
-    assert!(product(768).contains("bf16[1,8192,50264] = gemm"));
-    assert!(product(64).contains("bf16[1,8192,50257] = gemm"));
+    assert!(matmul(768).contains("bf16[1,8192,50264] = gemm"));
+    assert!(matmul(64).contains("bf16[1,8192,50257] = gemm"));
 }

@@ -54,7 +54,7 @@ fn powers(size: usize) -> String {
 }
 
 #[test]
-fn a_loop_of_small_products_runs_in_one_block_and_a_loop_of_large_ones_does_not() {
+fn a_loop_of_small_matmuls_runs_in_one_block_and_a_loop_of_large_ones_does_not() {
     let program = compile(&powers(8));
     assert_eq!(kinds(&program), ["kernel"]);
     assert!(program.kernels[0].ir.threads >= 32);

@@ -4,14 +4,14 @@ use ferrox_device_model::{OpProfiles, OpTiming, Target};
 use ferrox_ir::ElementType;
 use ferrox_kernel_ir::{Expr, Statement, Unary};
 
-/// The floor is read before the product and after it, by two kernels that therefore cannot merge.
+/// The floor is read before the matmul and after it, by two kernels that therefore cannot merge.
 const PROGRAM: &str = "
     func.func @main(%x: tensor<2048x2048xf32>, %w: tensor<2048x2048xf32>) -> tensor<2048x2048xf32> {
       %shared = stablehlo.floor %x : tensor<2048x2048xf32>
       %before = stablehlo.multiply %shared, %w : tensor<2048x2048xf32>
-      %product = stablehlo.dot_general %before, %w, contracting_dims = [1] x [0]
+      %matmul = stablehlo.dot_general %before, %w, contracting_dims = [1] x [0]
           : (tensor<2048x2048xf32>, tensor<2048x2048xf32>) -> tensor<2048x2048xf32>
-      %after = stablehlo.maximum %shared, %product : tensor<2048x2048xf32>
+      %after = stablehlo.maximum %shared, %matmul : tensor<2048x2048xf32>
       return %after : tensor<2048x2048xf32>
     }";
 

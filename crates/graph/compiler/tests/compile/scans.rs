@@ -41,22 +41,22 @@ const CELL: &str = "
     %term = s.dot_general %xh, %new, contracting_dims = [0] x [0]
         : (<ROWSx2048xf32>, <ROWSx1024xf32>) -> <2048x1024xf32>";
 
-/// The types of the products before the loop, in it and after it.
-fn products(graph: &str) -> Vec<String> {
-    let products = graph.lines().filter(|line| line.contains("= dot") || line.contains("= repeat"));
+/// The types of the matmuls before the loop, in it and after it.
+fn matmuls(graph: &str) -> Vec<String> {
+    let matmuls = graph.lines().filter(|line| line.contains("= dot") || line.contains("= repeat"));
     let summary = |line: &str| match line.contains("= repeat") {
         true => "repeat".into(),
         false => {
             format!("{}{}", if line.starts_with("    ") { "  " } else { "" }, line.split_whitespace().nth(1).unwrap())
         }
     };
-    products.map(summary).collect()
+    matmuls.map(summary).collect()
 }
 
 #[test]
-fn only_the_recurrent_product_stays_in_the_loop_and_nothing_is_stacked_twice() {
+fn only_the_recurrent_matmul_stays_in_the_loop_and_nothing_is_stacked_twice() {
     let graph = after("scans", &scan(200, 32, CELL));
-    assert_eq!(products(&graph), ["f32[200,32,1024]", "repeat", "  f32[32,1024]", "f32[2048,1024]"], "{graph}");
+    assert_eq!(matmuls(&graph), ["f32[200,32,1024]", "repeat", "  f32[32,1024]", "f32[2048,1024]"], "{graph}");
     assert_eq!(graph.matches("dynamic-update-slice").count(), 1, "{graph}");
 }
 
@@ -75,15 +75,15 @@ fn matmuls_are_summed_apart_only_if_they_do_not_overlap() {
             %term = s.subtract %first, %second : <2048x1024xf32>",
             1024 - second_start
         );
-        products(&after("scans", &scan(200, 32, &step))).iter().filter(|line| line.starts_with("f32")).count()
+        matmuls(&after("scans", &scan(200, 32, &step))).iter().filter(|line| line.starts_with("f32")).count()
     };
     assert_eq!([1024, 1023].map(after_the_loop), [2, 0]);
 }
 
 #[test]
-fn products_that_fill_the_device_stay_in_the_loop() {
+fn matmuls_that_fill_the_device_stay_in_the_loop() {
     let graph = after("scans", &scan(4, 1024, CELL));
-    assert_eq!(products(&graph), ["repeat", "  f32[1024,1024]", "  f32[2048,1024]"], "{graph}");
+    assert_eq!(matmuls(&graph), ["repeat", "  f32[1024,1024]", "  f32[2048,1024]"], "{graph}");
 }
 
 #[test]

@@ -72,7 +72,7 @@ fn a_loop_gets_its_count_and_loses_invariant_work_and_dead_carries() {
 }
 
 #[test]
-fn a_product_that_is_used_twice_is_not_contracted() {
+fn a_multiplication_that_is_used_twice_forms_no_fma() {
     let text = "(%a: <f32>, %b: <f32>) -> (<f32>, <f32>) {
         %once = s.multiply %a, %a : <f32>
         %twice = s.multiply %a, %b : <f32>

@@ -10,7 +10,7 @@ use itertools::chain;
 use crate::Options;
 use crate::shorthand::{Shorthand, product};
 
-/// Each phase is a product of its own, to be compiled.
+/// Each phase is a matmul of its own, to be compiled.
 const MOST_PHASES: usize = 32;
 
 #[derive(Clone, Copy)]
@@ -22,7 +22,7 @@ struct Limits {
 }
 
 pub(crate) fn expand(b: &mut Builder, spec: &Convolution, input: Value, kernel: Value, options: &Options) -> Value {
-    // On a GPU, a product with so few columns reads the windows where they lie.
+    // On a GPU, a matmul with so few columns reads the windows where they lie.
     let is_stored = options.few_threads || b.ty(kernel).dims[spec.kernel_layout[0]] > 2 * groups(spec);
     let window_bytes = match options.few_threads {
         _ if !is_stored => usize::MAX,

@@ -1,4 +1,4 @@
-//! A convolution without padding as products of the kernel with a view of the input's windows.
+//! A convolution without padding as matmuls of the kernel with a view of the input's windows.
 
 use ferrox_ir::{BinaryOp, Builder, Convolution, Dims, Dot, ElementType, Literal, Op, SliceAxis, Value, WindowAxis};
 use itertools::Itertools;
@@ -100,7 +100,7 @@ fn multiply(b: &mut Builder, spec: &Convolution, operands: [Value; 2]) -> Value 
     let (lhs_batch, lhs_contracting, rhs_contracting) = Default::default();
     let (rhs_batch, precision, result) = (smallvec![split], spec.precision, spec.result);
     let mut dot = Dot { lhs_batch, rhs_batch, lhs_contracting, rhs_contracting, precision, result };
-    // The product's axes are the groups, the positions in the view's order, and the output features of a group.
+    // The matmul's axes are the groups, the positions in the view's order, and the output features of a group.
     let (mut sizes, mut places) = (Dims::new(), vec![(spec.output_layout[1], 0)]);
     for mut walk in walks.into_iter().filter(|walk| walk.role != usize::from(!walk.is_summed)) {
         if walk.role == usize::from(spec.batch_groups == 1) {

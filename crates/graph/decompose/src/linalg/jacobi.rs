@@ -10,7 +10,7 @@ use crate::shorthand::Shorthand;
 
 /// Convergence is quadratic, and takes about ten.
 const MOST_SWEEPS: usize = 40;
-/// A round is many ops, so writing out more of them than this mostly lengthens compilation.
+/// A round is many ops, so unrolling more of them than this mostly lengthens compilation.
 const UNROLLED_ROUNDS: usize = 3;
 
 /// The rising eigenvalues and the eigenvectors of a Hermitian matrix.

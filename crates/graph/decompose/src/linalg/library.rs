@@ -6,7 +6,7 @@ use ferrox_ir::{Callee, Library, Method, Solver};
 use super::matrix::Matrices;
 use crate::{Options, routine};
 
-/// Up to this rank the generated steps are written out, fuse with their neighbours, and load no library.
+/// Up to this rank the generated steps are unrolled, fuse with their neighbours, and load no library.
 const SMALL: usize = 8;
 /// On a GPU a call also breaks the graph around it, which a few more steps of elimination make up for.
 const SMALL_ELIMINATION: usize = 16;

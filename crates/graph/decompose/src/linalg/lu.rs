@@ -9,7 +9,7 @@ use super::matrix::{COLUMNS, Matrices, ROWS, repeat};
 use crate::Options;
 use crate::shorthand::scalar_region;
 
-/// Up to this many exchanges are written out.
+/// Up to this many exchanges are unrolled.
 const UNROLLED: usize = 8;
 
 /// Both factors in one matrix, and a row of pivots.
@@ -51,7 +51,7 @@ pub(super) fn permutation(pivots: Expr<'_>, size: usize) -> Expr<'_> {
     let steps = zeros + (count - 1) - pivots.indices(ROWS);
     let [steps, pivots] = [steps, zeros + pivots].map(|array| array.reshaped(&[batch * count, size]));
     let (positions, starts) = (positions.reshaped(&[batch, size]), (zeros.indices(0) * count).reshaped(&[batch]));
-    // A fold has as many accumulators as inputs, so the second only comes along.
+    // A reduction needs as many accumulators as it has inputs, so the second is passed through unused.
     let body = scalar_region(&[ElementType::I32; 4], |b, values| {
         smallvec![formula(b, [values[0], values[2], values[3]], |[at, step, pivot]| undo(at, step, pivot)), values[1]]
     });

@@ -13,7 +13,7 @@ use crate::shorthand::Shorthand;
 pub(super) const ROWS: usize = 1;
 pub(super) const COLUMNS: usize = 2;
 
-/// Up to this many steps are cheaper written out than looped over.
+/// Up to this many steps are cheaper unrolled than in a loop.
 const UNROLLED: usize = 8;
 
 #[ext(Matrices)]

@@ -32,7 +32,7 @@ pub(crate) fn expand(b: &mut Builder, op: Linalg, operands: &[Value], options: &
         Linalg::Lu => lu::factor(arrays[0], options).into(),
         Linalg::Permutation { size } => vec![lu::permutation(arrays[0], size)],
         Linalg::Qr => qr::factor(arrays[0], options).into(),
-        Linalg::HouseholderProduct => vec![qr::product(arrays[0], arrays[1], options)],
+        Linalg::HouseholderProduct => vec![qr::householder_product(arrays[0], arrays[1], options)],
         Linalg::Eigh => spectral::eigh(arrays[0], options),
         Linalg::Svd(vectors) => spectral::svd(arrays[0], vectors, options),
         Linalg::Eig { left, right } => spectral::eig(arrays[0], left, right, options),

@@ -38,7 +38,7 @@ pub(super) fn factor<'a>(matrix: Expr<'a>, options: &Options) -> [Expr<'a>; 2] {
 }
 
 /// The first columns of the product of the reflectors.
-pub(super) fn product<'a>(reflectors: Expr<'a>, scales: Expr<'a>, options: &Options) -> Expr<'a> {
+pub(super) fn householder_product<'a>(reflectors: Expr<'a>, scales: Expr<'a>, options: &Options) -> Expr<'a> {
     let ([_, rows, columns], count) = (reflectors.shape(), scales.shape()[COLUMNS]);
     if let Some(routine) = library::choose(Method::HouseholderProduct { reflectors: count }, reflectors, options) {
         return library::call(routine, &[reflectors.transposed(), scales]).matrix(scales.element().is_complex());

@@ -82,7 +82,7 @@ pub(super) fn svd<'a>(matrix: Expr<'a>, wanted: SingularVectors, options: &Optio
 fn orthonormal<'a>(columns: Expr<'a>, count: usize, options: &Options) -> Expr<'a> {
     let [reflectors, scales] = qr::factor(columns, options);
     let reflectors = reflectors.padded(COLUMNS, 0, count - columns.shape()[COLUMNS]);
-    let basis = qr::product(reflectors, scales, options);
+    let basis = qr::householder_product(reflectors, scales, options);
     let diagonal = basis.indices(ROWS).eq(basis.indices(COLUMNS)).select(reflectors.re(), 0).sum(ROWS);
     diagonal.lt(0).select(-basis, basis)
 }

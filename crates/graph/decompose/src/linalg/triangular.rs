@@ -1,7 +1,7 @@
 //! Cholesky factors and triangular solves, of real or complex matrices.
 //!
 //! Both come down to lower triangles, `[batch, n, n]`. A block is eliminated one column at a time by elementwise ops,
-//! and blocks are joined by products. Shapes are static, so each step masks what it does not reach.
+//! and blocks are joined by matmuls. Shapes are static, so each step masks what it does not reach.
 
 use ferrox_ir::formula::{formula, formula_list};
 use ferrox_ir::{BinaryOp, Builder, ElementType, Method, Op, Transposition, TriangularSolve, Value};
@@ -11,7 +11,7 @@ use super::matrix::{COLUMNS, Matrices, ROWS};
 use crate::Options;
 use crate::shorthand::{Shorthand, product};
 
-/// Wider blocks make larger products, but more elementwise work.
+/// Wider blocks make larger matmuls, but more elementwise work.
 const MAX_BLOCK: usize = 32;
 
 pub(crate) fn cholesky(b: &mut Builder, lower: bool, operand: Value, options: &Options) -> Value {
@@ -135,7 +135,7 @@ fn substitute(b: &mut Builder, matrix: Value, sides: Value, unit_diagonal: bool)
     })
 }
 
-/// Substitutes within each diagonal block. A product with its inverse takes fewer steps, but is not backward stable.
+/// Substitutes within each diagonal block. A matmul with its inverse takes fewer steps, but is not backward stable.
 fn solve_in_blocks(b: &mut Builder, matrix: Value, sides: Value, unit_diagonal: bool) -> Value {
     let n = b.dims(matrix)[1];
     let (block, zero) = (block_size(n), b.zero(b.element(sides)));

@@ -1,6 +1,6 @@
 //! Tridiagonal systems, in linear work and logarithmic depth.
 //!
-//! Two neighbouring equations tie one pair of unknowns to the next. Elimination with partial pivoting among four such
+//! Two neighbouring equations link one pair of unknowns to the next. Elimination with partial pivoting among four such
 //! equations clears the middle pair from two of them, which leaves a system of the same form and half the size. So this
 //! needs no dominant diagonal, as plain cyclic reduction does.
 //!

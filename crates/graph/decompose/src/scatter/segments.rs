@@ -12,9 +12,9 @@ use crate::Options;
 use crate::reduce::accumulating;
 use crate::shorthand::{Shorthand, scalar_region};
 
-/// A long run of one key is folded in pieces of this many rows, side by side.
+/// A long run of one key is reduced in pieces of this many rows, side by side.
 const PIECE: usize = 64;
-/// Folding this many rows in order costs less than the two kernels that pieces add.
+/// Reducing this many rows in order costs less than the two kernels that pieces add.
 const SHORT_RUN: usize = 4 * PIECE;
 /// What a radix sort takes in one pass.
 const DIGIT_BITS: u32 = 9;
@@ -39,14 +39,15 @@ pub(super) fn expand(b: &mut Builder, scatter: &Scatter, rows: &Rows, dense: boo
         let every_key = b.iota(b.element(keys), &[rows.count + 1], 0);
         let bounds = count_while(b, keys, Direction::Lt, every_key);
         let bounds = [0, 1].map(|first| b.slice_axis(bounds, 0, first, first + rows.count));
-        let results = fold(b, scatter.body, &initial, &inputs, keys, bounds, options).into_iter().map(|result| {
-            let result = b.reshape(result, &dims);
-            b.transpose(result, &inverse_permutation(&axes))
-        });
+        let results =
+            segmented_reduce(b, scatter.body, &initial, &inputs, keys, bounds, options).into_iter().map(|result| {
+                let result = b.reshape(result, &dims);
+                b.transpose(result, &inverse_permutation(&axes))
+            });
         return results.collect();
     }
 
-    // Each run is folded at its first row, and only those rows are written.
+    // Each run is reduced at its first row, and only those rows are written.
     let (first, ends) = (starts_run(b, keys), count_while(b, keys, Direction::Le, keys));
     let starts = b.iota(ElementType::I32, &[length], 0);
     let [ends, written] = formulas(b, [first, keys, starts, ends], |[first, key, start, end]| {
@@ -58,10 +59,10 @@ pub(super) fn expand(b: &mut Builder, scatter: &Scatter, rows: &Rows, dense: boo
         b.take(flat, offsets)
     });
     let initial = initial.collect_vec();
-    let folded = fold(b, scatter.body, &initial, &inputs, keys, [starts, ends], options);
-    let elements = folded.iter().map(|&array| b.element(array)).collect_vec();
+    let reduced = segmented_reduce(b, scatter.body, &initial, &inputs, keys, [starts, ends], options);
+    let elements = reduced.iter().map(|&array| b.element(array)).collect_vec();
     let overwrite = scalar_region(&elements.repeat(2), |_, parameters| parameters[elements.len()..].into());
-    update(b, &overwrite, scatter.targets, offsets, &folded, [length * width, 1])
+    update(b, &overwrite, scatter.targets, offsets, &reduced, [length * width, 1])
 }
 
 /// The keys in order, and where each came from.
@@ -105,7 +106,7 @@ fn starts_run(b: &mut Builder, keys: Value) -> Value {
 }
 
 /// [`Op::SegmentedReduce`], where each segment is empty or a whole run of equal `keys`.
-fn fold(
+fn segmented_reduce(
     b: &mut Builder,
     body: &Region,
     initial: &[Value],
@@ -119,7 +120,7 @@ fn fold(
             let monoid = Monoid::of(body).expect("a monoid widens to a monoid");
             match options.few_threads {
                 true => b.push(Op::SegmentedReduce(body.clone()), &[arrays, &bounds].concat()),
-                false => smallvec![fold_in_pieces(b, monoid, arrays[0], arrays[1], keys, bounds)],
+                false => smallvec![reduce_in_pieces(b, monoid, arrays[0], arrays[1], keys, bounds)],
             }
         });
     }
@@ -131,9 +132,9 @@ fn fold(
     b.push(Op::SegmentedReduce(body.clone()), &[initial, inputs, &[starts, ends]].concat())
 }
 
-/// Cuts the runs at every multiple of [`PIECE`]. A segment folds its rows before the first cut; the piece after each
-/// cut is folded on its own, and a run's pieces are again a run, in a far shorter list. No row is read twice.
-fn fold_in_pieces(
+/// Cuts the runs at every multiple of [`PIECE`]. A segment reduces its rows before the first cut; the piece after each
+/// cut is reduced on its own, and a run's pieces are again a run, in a far shorter list. No row is read twice.
+fn reduce_in_pieces(
     b: &mut Builder,
     monoid: Monoid,
     initial: Value,
@@ -141,10 +142,10 @@ fn fold_in_pieces(
     keys: Value,
     bounds: [Value; 2],
 ) -> Value {
-    let fold = |b: &mut Builder, operands: [Value; 4]| b.op(Op::SegmentedReduce(monoid.region()), &operands);
+    let reduce = |b: &mut Builder, operands: [Value; 4]| b.op(Op::SegmentedReduce(monoid.region()), &operands);
     let (length, width) = (b.ty(input).dims[0], b.ty(input).dims[1]);
     if length <= SHORT_RUN {
-        return fold(b, [initial, input, bounds[0], bounds[1]]);
+        return reduce(b, [initial, input, bounds[0], bounds[1]]);
     }
     let piece_keys = b.every(keys, 0, PIECE);
     let cuts = b.iota(ElementType::I32, &[length.div_ceil(PIECE)], 0);
@@ -153,8 +154,8 @@ fn fold_in_pieces(
         [cut * PIECE, run_end.min((cut + 1) * PIECE), first.select(run_end.div_ceil(PIECE), cut)]
     });
     let identity = b.filled(monoid.identity(), &[length.div_ceil(PIECE), width]);
-    let pieces = fold(b, [identity, input, starts, ends]);
-    let totals = fold_in_pieces(b, monoid, identity, pieces, piece_keys, [cuts, last_cuts]);
+    let pieces = reduce(b, [identity, input, starts, ends]);
+    let totals = reduce_in_pieces(b, monoid, identity, pieces, piece_keys, [cuts, last_cuts]);
 
     let [first_cut, is_cut, ends] = formulas(b, bounds, |[start, end]| {
         let cut = start.div_ceil(PIECE);
@@ -163,5 +164,5 @@ fn fold_in_pieces(
     let (total, is_cut) = (b.take(totals, first_cut), b.broadcast(is_cut, &b.dims(initial), &[0]));
     let with_total = b.binary(monoid.op, initial, total);
     let initial = b.select(is_cut, with_total, initial);
-    fold(b, [initial, input, bounds[0], ends])
+    reduce(b, [initial, input, bounds[0], ends])
 }

@@ -77,7 +77,7 @@ fn triangular_solves() {
     }
 }
 
-/// The inverses of these blocks have huge entries. A product with one would leave a residual of that size.
+/// The inverses of these blocks have huge entries. A matmul with one would leave a residual of that size.
 #[test]
 fn ill_conditioned_blocks_leave_small_residuals() {
     for n in [32, 33, 70] {

@@ -100,9 +100,9 @@ fn any_dimension_numbers() {
 }
 
 #[test]
-fn heavy_collisions_are_folded_in_pieces() {
+fn heavy_collisions_are_reduced_in_pieces() {
     let mut random = Random::new(1);
-    for (rows, length, folds) in [(50, 3000, 3), (20_000, 1025, 3), (7, 66_000, 5)] {
+    for (rows, length, reductions) in [(50, 3000, 3), (20_000, 1025, 3), (7, 66_000, 5)] {
         let hot = [0, 3, 3, 3, 3, 3, 6, -1].map(f64::from);
         let indices =
             array(
@@ -111,7 +111,7 @@ fn heavy_collisions_are_folded_in_pieces() {
                 |_| if random.size(0, 9) == 0 { random.size(0, rows) as f64 } else { random.pick(&hot) },
             );
         let arguments = [random.integers(F32, &[rows, 2], -9, 9), indices, random.integers(F32, &[length, 2], -9, 9)];
-        assert_eq!(count_of(&check(by_rows(false, sum(F32)), &arguments, 0.0), "segmented-reduce"), folds);
+        assert_eq!(count_of(&check(by_rows(false, sum(F32)), &arguments, 0.0), "segmented-reduce"), reductions);
     }
 }
 

@@ -7,7 +7,7 @@ use super::{Rule, Types, check_axes, exactly};
 use crate::{Dims, ElementType, Graph, Op, Sharding, TensorType, Value, other_axes};
 
 pub(super) fn results(op: &Op, operands: &[&TensorType]) -> Rule<Types> {
-    let truth = [TensorType::scalar(ElementType::Bool)];
+    let boolean = [TensorType::scalar(ElementType::Bool)];
     let owned = |types: &[&TensorType]| -> Types { types.iter().copied().cloned().collect() };
     let shaped =
         |types: &[&TensorType], dims: &[usize]| types.iter().map(|ty| TensorType::new(ty.element, dims)).collect();
@@ -26,7 +26,7 @@ pub(super) fn results(op: &Op, operands: &[&TensorType]) -> Rule<Types> {
             let scalar = TensorType::scalar(operand.element);
             let positions = TensorType::new(operand.element, &window_positions(window, &operand.dims)?);
             ensure!(*source == positions && *initial == scalar, "the source must be {positions}, with a like scalar");
-            check_signature(select, &[scalar.clone(), scalar], &truth)?;
+            check_signature(select, &[scalar.clone(), scalar], &boolean)?;
             check_combiner(scatter, &[operand], &[source])?;
             owned(&[operand])
         }
@@ -63,7 +63,7 @@ pub(super) fn results(op: &Op, operands: &[&TensorType]) -> Rule<Types> {
             check_one_shape(operands)?;
             check_axes(&[&[*axis]], operands[0].rank())?;
             let pairs = operands.iter().flat_map(|ty| [ty.element; 2]).map(TensorType::scalar).collect_vec();
-            check_signature(comparator, &pairs, &truth)?;
+            check_signature(comparator, &pairs, &boolean)?;
             check_scalar(comparator)?;
             owned(operands)
         }
@@ -71,7 +71,7 @@ pub(super) fn results(op: &Op, operands: &[&TensorType]) -> Rule<Types> {
             let state = owned(operands);
             let carries = state.get(..body.results().len()).ok_or("the body returns more than it takes")?;
             if let Op::While { condition, .. } = op {
-                check_signature(condition, &state, &truth)?;
+                check_signature(condition, &state, &boolean)?;
             }
             check_signature(body, &state, carries)?;
             carries.into()

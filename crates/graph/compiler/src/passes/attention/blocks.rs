@@ -1,6 +1,6 @@
 //! Attention for the CPU: loops over blocks of heads and queries, whose scores stay in the cache.
 //!
-//! A block has whole rows of scores, so its body is ordinary products and an ordinary softmax, all in f32. One loop
+//! A block has whole rows of scores, so its body is ordinary matmuls and an ordinary softmax, all in f32. One loop
 //! gives the result, and another, which computes the softmax again, gives all the gradients.
 
 use std::sync::Arc;
@@ -11,11 +11,11 @@ use itertools::{Itertools, chain};
 use smallvec::smallvec;
 
 use super::axes::{Array, Axis, Order, sizes};
-use super::emit::{Translation, translated};
 use super::site::Site;
+use super::translation::{Translation, translated};
 
 const BLOCK_SCORES: usize = 1 << 19;
-/// With fewer, the products would spend their time on reading keys and values.
+/// With fewer, the matmuls would spend their time on reading keys and values.
 const FEWEST_QUERIES: usize = 256;
 
 /// The result if `gradients` is not set, and otherwise each gradient that the site needs, by what it is that of.
@@ -158,26 +158,26 @@ struct Scores<'a> {
 impl<'a> Scores<'a> {
     fn new(block: &mut Block, site: &'a Site, matrices: Vec<Value>, terms: &[Array]) -> Self {
         let (op, axes) = (&site.ops[0], [&site.batch[..], &[site.query, site.key]].concat());
-        let scores = product(block.b, (matrices[Matrix::Query as usize], 1), (matrices[Matrix::Key as usize], 1));
+        let scores = matmul(block.b, (matrices[Matrix::Query as usize], 1), (matrices[Matrix::Key as usize], 1));
         let terms = terms.iter().zip(&site.terms).map(|(array, term)| {
             let part = block.part(array, &axes);
             if term.negated { block.b.unary(UnaryOp::Not, part) } else { part }
         });
         let (arguments, b) = (chain!([scores], terms).collect_vec(), &mut *block.b);
         let logits = apply(b, &op.logits, scores, &arguments);
-        let peak = along_rows(b, BinaryOp::Max, logits);
-        let below = b.sub(logits, peak);
-        let scaled = b.binary_with(BinaryOp::Mul, below, op.scale.0);
-        let powers = b.unary(UnaryOp::Exp, scaled);
-        let sums = along_rows(b, BinaryOp::Add, powers);
-        Self { site, matrices, arguments, softmax: b.div(powers, sums) }
+        let row_max = along_rows(b, BinaryOp::Max, logits);
+        let shifted = b.sub(logits, row_max);
+        let scaled = b.binary_with(BinaryOp::Mul, shifted, op.scale.0);
+        let exponentials = b.unary(UnaryOp::Exp, scaled);
+        let row_sum = along_rows(b, BinaryOp::Add, exponentials);
+        Self { site, matrices, arguments, softmax: b.div(exponentials, row_sum) }
     }
 
     fn output(&mut self, block: &mut Block, gradient_of: Option<Matrix>) -> Value {
         let (b, op, matrix) = (&mut *block.b, &self.site.ops[0], |matrix: Matrix| self.matrices[matrix as usize]);
         let mut factor = apply(b, &op.weights, self.softmax, &self.arguments);
         if let Some(Matrix::Query | Matrix::Key) = gradient_of {
-            let cotangents = product(b, (matrix(Matrix::Cotangent), 1), (matrix(Matrix::Value), 1));
+            let cotangents = matmul(b, (matrix(Matrix::Cotangent), 1), (matrix(Matrix::Value), 1));
             let shares = b.mul(factor, cotangents);
             let correction = along_rows(b, BinaryOp::Add, shares);
             let weighed = apply(b, &op.weights, cotangents, &self.arguments);
@@ -186,13 +186,13 @@ impl<'a> Scores<'a> {
             factor = apply(b, &op.gradient, of_logits, &self.arguments);
         }
         let summed = match gradient_of {
-            None => return product(b, (factor, 1), (matrix(Matrix::Value), 0)),
-            Some(Matrix::Query) => return product(b, (factor, 1), (matrix(Matrix::Key), 0)),
+            None => return matmul(b, (factor, 1), (matrix(Matrix::Value), 0)),
+            Some(Matrix::Query) => return matmul(b, (factor, 1), (matrix(Matrix::Key), 0)),
             Some(Matrix::Key) => Matrix::Query,
             Some(_) => Matrix::Cotangent,
         };
         let factor = block.without_repeats(factor, self.site.query);
-        product(block.b, (factor, 0), (matrix(summed), 0))
+        matmul(block.b, (factor, 0), (matrix(summed), 0))
     }
 }
 
@@ -207,8 +207,8 @@ fn along_rows(b: &mut Builder, op: BinaryOp, scores: Value) -> Value {
     b.broadcast(reduced, &dims, &Vec::from_iter(0..dims.len() - 1))
 }
 
-/// Of batches of matrices, each with which of its last two axes is summed.
-fn product(b: &mut Builder, (lhs, lhs_axis): (Value, usize), (rhs, rhs_axis): (Value, usize)) -> Value {
+/// A batched matmul. Each operand comes with which of its last two axes, 0 or 1, is its K dimension.
+fn matmul(b: &mut Builder, (lhs, lhs_axis): (Value, usize), (rhs, rhs_axis): (Value, usize)) -> Value {
     let batch: Dims = (0..b.ty(lhs).rank() - 2).collect();
     let dot = Dot {
         lhs_contracting: smallvec![batch.len() + lhs_axis],

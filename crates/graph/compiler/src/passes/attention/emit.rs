@@ -9,10 +9,9 @@ use rustc_hash::FxHashMap;
 use super::axes::{Array, Axis, Order, sizes};
 use super::site::Site;
 use super::skipping::LiveTiles;
+use super::translation::{Translation, translated};
 use super::{blocks, masks};
 
-/// Gives the new graph's value for one of the old.
-pub type Translation<'a> = &'a dyn Fn(Value) -> Value;
 type Operand = (Value, AttentionInput);
 
 pub struct Emitter {
@@ -174,8 +173,4 @@ impl Emitter {
         let strides = array.strides(&own, &[&self.site.batch[..], axes].concat());
         (array.value, AttentionInput { role, offset: 0, strides })
     }
-}
-
-pub fn translated(array: &Array, translate: Translation) -> Array {
-    Array { value: translate(array.value), order: array.order.clone() }
 }

@@ -14,8 +14,8 @@ pub fn packed(b: &mut Builder, mask: &Array, batch: &[Axis], [rows, columns]: [A
     let padded = b.pad_axis(spread, holds, batch.len() + 1, 0, 32 * words.size - columns.size);
     let order: Order = batch.iter().copied().chain([rows, words]).collect();
     let dims = [&sizes(&order)[..], &[32]].concat();
-    let (truths, places) = (b.reshape(padded, &dims), b.iota(ElementType::U32, &dims, order.len()));
-    let ones = b.convert(truths, ElementType::U32);
+    let (booleans, places) = (b.reshape(padded, &dims), b.iota(ElementType::U32, &dims, order.len()));
+    let ones = b.convert(booleans, ElementType::U32);
     let bits = b.binary(BinaryOp::ShiftLeft, ones, places);
     (Array { value: b.reduce(BinaryOp::Or, bits, &[order.len()]), order }, [rows, words])
 }

@@ -22,6 +22,7 @@ mod scalars;
 mod site;
 mod skipping;
 mod trace;
+mod translation;
 
 use cranelift_entity::SecondaryMap;
 use ferrox_ir::{Graph, Node, NodeId, Op, UnaryOp, Value, rewrite_graph};

@@ -6,17 +6,17 @@ use ferrox_ir::Value;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Atom {
-    /// The softmax.
+    /// The softmax probability `p`: one score's share of its row.
     Share,
     /// The row's sum of exponentials.
     Total,
-    /// The product of the result's cotangent and the values.
+    /// The gradient of the attention weights, `dO Vᵀ`: the matmul of the result's cotangent and the values.
     Cotangent,
-    /// The row's sum of shares times cotangents, each with the factors that weigh it.
+    /// The row's sum of `Share` times `Cotangent`, with any factors such as dropout. FlashAttention calls it D.
     Correction,
-    /// One where a logit is the row's greatest, and else zero.
+    /// One where a logit equals the row maximum, and zero elsewhere. It appears in the gradient of that maximum.
     Tie,
-    /// The row's sum of ties.
+    /// The row's sum of `Tie`: how many of its logits equal the row maximum.
     Ties,
     /// A function of the score and of terms.
     Factor(Value),

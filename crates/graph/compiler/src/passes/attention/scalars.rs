@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::axes::Array;
 use super::polynomial::{Atom, Polynomial};
 
-/// How many ops that turn truths into numbers are evaluated with the scores, so that only bits are read.
+/// How many ops that turn booleans into numbers are evaluated with the scores, so that only bits are read.
 const DEEPEST_TERM: usize = 6;
 
 /// A graph of scalars, whose parameters are the score, in f32, and then the terms.
@@ -43,7 +43,7 @@ impl Scalars {
         if !negated && let Some(literal) = graph.splat(array.value) {
             return self.b.constant(literal.clone());
         }
-        if graph.ty(array.value).element != ElementType::Bool && is_made_of_truths(graph, &array, DEEPEST_TERM) {
+        if graph.ty(array.value).element != ElementType::Bool && is_made_of_booleans(graph, &array, DEEPEST_TERM) {
             let operand = |&value| self.element(graph, &Array { value, ..array.clone() }, false);
             let operands: Values = node.operands.iter().map(operand).collect();
             return self.b.op(node.op.clone(), &operands);
@@ -122,13 +122,13 @@ pub fn is_wide(element: ElementType) -> bool {
     matches!(element, ElementType::Bf16 | ElementType::F16 | ElementType::F32)
 }
 
-fn is_made_of_truths(graph: &Graph, array: &Array, depth: usize) -> bool {
+fn is_made_of_booleans(graph: &Graph, array: &Array, depth: usize) -> bool {
     let node = graph.producer(array.value);
     let is_simple = |&value: &Value| {
         let operand = Array { value, ..array.clone() }.origin(graph);
         graph.splat(value).is_some()
             || graph.ty(value).element == ElementType::Bool
-            || is_made_of_truths(graph, &operand, depth - 1)
+            || is_made_of_booleans(graph, &operand, depth - 1)
     };
     depth > 0 && node.op.is_elementwise() && !matches!(node.op, Op::Bitcast(_)) && node.operands.iter().all(is_simple)
 }

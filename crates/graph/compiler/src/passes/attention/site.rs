@@ -30,7 +30,7 @@ pub struct Site {
     pub exits: Vec<Exit>,
 }
 
-/// A product that one of the ops' outputs replaces, after any sum over the axes that it lacks.
+/// A matmul that one of the ops' outputs replaces, after any sum over the axes that it lacks.
 pub struct Exit {
     pub result: Array,
     pub ty: TensorType,
@@ -45,8 +45,8 @@ impl Site {
         let query = *own_axes.max_by_key(|axis| axis.size)?;
         let batch: Order = trace.scores.order.iter().copied().filter(|&axis| axis != query && axis != key).collect();
         let mut matrices = FxHashMap::from_iter([(Matrix::Query, queries), (Matrix::Key, keys)]);
-        if let Some(product) = &trace.cotangents {
-            matrices.extend([Matrix::Cotangent, Matrix::Value].into_iter().zip(by_key(product.factors(graph)?, key)?));
+        if let Some(matmul) = &trace.cotangents {
+            matrices.extend([Matrix::Cotangent, Matrix::Value].into_iter().zip(by_key(matmul.factors(graph)?, key)?));
         }
         let mut site = Self {
             batch,
@@ -184,7 +184,7 @@ impl Site {
         ops.iter().all(fits).then_some(ops)
     }
 
-    /// Whether the kernels can address every array, and each is there by the time of the first product that needs it.
+    /// Whether the kernels can address every array, and each is there by the time of the first matmul that needs it.
     fn is_well_formed(&self, graph: &Graph, op: &Attention) -> bool {
         let is_ready = |array: &Array, only_for_gradients: bool| {
             let mut exits = self.exits.iter().filter(|exit| !only_for_gradients || exit.output.gradient_of.is_some());
@@ -232,12 +232,12 @@ fn by_key(mut factors: [Array; 2], key: Axis) -> Option<[Array; 2]> {
     (!factors[0].has(key) && factors[1].has(key)).then_some(factors)
 }
 
-/// A type in which no product loses precision.
+/// A type in which no matmul loses precision.
 fn common_element(graph: &Graph, trace: &Trace, target: &Target) -> Option<ElementType> {
     let results = trace.endings.iter().map(|ending| &ending.result);
     let mut common = None;
-    for product in [&trace.scores].into_iter().chain(&trace.cotangents).chain(results) {
-        let node = graph.producer(product.value);
+    for matmul in [&trace.scores].into_iter().chain(&trace.cotangents).chain(results) {
+        let node = graph.producer(matmul.value);
         let Op::Dot(dot) = &node.op else { return None };
         for element in node.operands.iter().map(|&operand| graph.ty(operand).element) {
             if !is_wide(element)

@@ -16,9 +16,9 @@ use ferrox_ir::formula::{formula, formulas};
 use ferrox_ir::{Attention, BinaryOp, Builder, ElementType, Graph, Literal, Matrix, Op, UnaryOp, Value};
 
 use super::axes::{Array, Axis, Order, sizes};
-use super::emit::{Translation, translated};
 use super::scalars::is_wide;
 use super::site::Site;
+use super::translation::{Translation, translated};
 
 /// Up to this length, finding the tiles to skip takes longer than computing them.
 const LONGEST_UNSKIPPED: usize = 256;

@@ -15,7 +15,7 @@ mod array;
 
 use ferrox_device_model::Target;
 use ferrox_ir::{Builder, Convolution, Correlation, Dims, ElementType, Graph, Library, Op, PadAxis};
-use ferrox_ir::{Callee, Precision, Sought, Value, WindowAxis, rewrite_graph};
+use ferrox_ir::{Callee, ComputedArray, Precision, Value, WindowAxis, rewrite_graph};
 use ferrox_kernel_ir::VECTOR_BYTES;
 use itertools::{Itertools, chain};
 use smallvec::smallvec;
@@ -63,12 +63,13 @@ fn call(
     {
         element = ElementType::F32;
     }
-    let (cast, window) = cast(spec, &mut arrays);
-    let [input, kernel, output] = arrays.get_disjoint_mut(cast).expect("each array has one part");
-    let sought = [Sought::Input, Sought::Kernel, Sought::Output][cast.iter().position(|&array| array == OUTPUT)?];
+    let (roles, window) = assign_roles(spec, &mut arrays);
+    let [input, kernel, output] = arrays.get_disjoint_mut(roles).expect("each array has one part");
+    let sought = [ComputedArray::Input, ComputedArray::Kernel, ComputedArray::Output]
+        [roles.iter().position(|&array| array == OUTPUT)?];
 
     // Each part is named by the two of the three kinds of axis that it has, and shares one with each other part.
-    let [batch, inputs, outputs] = [KERNEL, OUTPUT, INPUT].map(|part| cast[part]);
+    let [batch, inputs, outputs] = [KERNEL, OUTPUT, INPUT].map(|part| roles[part]);
     let groups = spec.feature_groups * spec.batch_groups;
     input.arrange(groups, batch, inputs, false);
     kernel.arrange(groups, outputs, inputs, true);
@@ -76,7 +77,7 @@ fn call(
     // The CPU reads the kernel again for each way in which a window overhangs the input. Padding can cost less.
     let is_small = |axis: &WindowAxis| axis.size <= MOST_OVERHANGING_TAPS;
     let padding = match target.has_nvidia_libraries() {
-        true if sought == Sought::Kernel => LibraryPadding::EqualEnds,
+        true if sought == ComputedArray::Kernel => LibraryPadding::EqualEnds,
         true => LibraryPadding::Any,
         false if window.iter().all(is_small) && input.count() > 2.0 * kernel.count() => LibraryPadding::Any,
         false => LibraryPadding::None,
@@ -104,7 +105,7 @@ fn call(
     // Of its gradient, they are good only in f32 and at the common small sizes.
     let is_generated = match sought {
         _ if !target.has_nvidia_libraries() => true,
-        Sought::Kernel => {
+        ComputedArray::Kernel => {
             let taps: usize = correlation.window.iter().map(|axis| axis.size).product();
             let is_features_last = spec.batch_groups > 1 && spec.input_layout[0] == spec.window.len() + 1;
             is_features_last && (element != ElementType::F32 || taps > MOST_DEPTHWISE_TAPS)
@@ -114,7 +115,7 @@ fn call(
     if correlation.inputs.max(correlation.outputs) == 1 && is_generated || !is_within_library_limits(&correlation) {
         return None;
     }
-    let arguments = cast.into_iter().filter(|&array| array != OUTPUT).map(|array| {
+    let arguments = roles.into_iter().filter(|&array| array != OUTPUT).map(|array| {
         let converted = b.convert(operands[array], element);
         arrays[array].apply(b, converted)
     });
@@ -136,7 +137,7 @@ fn library_type(spec: &Convolution, [input, kernel]: [ElementType; 2]) -> Option
     Some((element, if input.bits().max(kernel.bits()) < 32 { Precision::Default } else { spec.precision }))
 }
 
-/// Where windows do not overlap, the decomposition is a plain matrix product, which the GEMM library does best.
+/// Where windows do not overlap, the decomposition is a plain matmul, which the GEMM library does best.
 fn is_worthwhile(spec: &Convolution, [input, kernel, output]: &[Array; 3], target: &Target) -> bool {
     let sizes = input.spatial_sizes().into_iter().zip(output.spatial_sizes());
     let overlaps = spec.window.iter().zip(sizes).any(|(axis, (size, positions))| {
@@ -164,9 +165,9 @@ fn is_within_library_limits(correlation: &Correlation) -> bool {
     correlation.dims().iter().all(fits)
 }
 
-/// Which arrays play the library's input, kernel and output, and the window that then ties them. Its high padding is
-/// left open.
-fn cast(spec: &Convolution, arrays: &mut [Array; 3]) -> ([usize; 3], Vec<WindowAxis>) {
+/// Chooses which arrays become the library's input, kernel and output, and returns them with the window that then
+/// relates them. The window's high padding is not yet set.
+fn assign_roles(spec: &Convolution, arrays: &mut [Array; 3]) -> ([usize; 3], Vec<WindowAxis>) {
     let sizes = arrays.each_ref().map(Array::spatial_sizes);
     // The factor of an axis of one element is free.
     let factors = |array: usize, factor: fn(&WindowAxis) -> usize| {
@@ -177,7 +178,8 @@ fn cast(spec: &Convolution, arrays: &mut [Array; 3]) -> ([usize; 3], Vec<WindowA
         factors(KERNEL, |axis| axis.dilation),
         factors(OUTPUT, |axis| axis.stride),
     ];
-    // The library wants a small kernel. Near a tie, a feature axis that lies before the batch betrays a gradient.
+    // The library wants a small kernel. Where the two are of similar size, a feature axis that lies before the batch
+    // axis is the sign of a kernel gradient.
     let [taps, positions] = [KERNEL, OUTPUT].map(|array| sizes[array].iter().product::<usize>());
     let is_swapped = spec.input_layout[1] < spec.input_layout[0];
     let is_kernel_gradient = if is_swapped { 16 * taps > positions } else { taps > 16 * positions };
@@ -185,7 +187,7 @@ fn cast(spec: &Convolution, arrays: &mut [Array; 3]) -> ([usize; 3], Vec<WindowA
 
     let is_dense = |factors: &Dims| factors.iter().all(|&factor| factor == 1);
     let is_transposed = !is_dense(&factors[INPUT]) && is_dense(&factors[large]);
-    let cast = if is_transposed { [large, small, INPUT] } else { [INPUT, small, large] };
+    let roles = if is_transposed { [large, small, INPUT] } else { [INPUT, small, large] };
     if is_transposed {
         arrays[small].reverse();
     } else {
@@ -196,12 +198,12 @@ fn cast(spec: &Convolution, arrays: &mut [Array; 3]) -> ([usize; 3], Vec<WindowA
         let low = if is_transposed { ((size - 1) * dilation) as i64 - axis.padding.low } else { axis.padding.low };
         WindowAxis {
             size,
-            stride: factors[cast[OUTPUT]][index],
+            stride: factors[roles[OUTPUT]][index],
             dilation,
             padding: PadAxis { low, ..PadAxis::default() },
         }
     });
-    (cast, window.collect())
+    (roles, window.collect())
 }
 
 /// The padding that is left to the library.

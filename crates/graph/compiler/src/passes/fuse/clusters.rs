@@ -74,20 +74,20 @@ impl<'a> Clusters<'a> {
         loop {
             let ids = graph.nodes().map(|(id, _)| id).filter(|&id| roots.contains(id)).collect_vec();
             let seeds: Vec<_> = ids.par_iter().with_min_len(16).map(|&id| clusters.seed(id, &roots)).collect();
-            let mut is_settled = true;
+            let mut all_have_plans = true;
             // A seed with no plan, such as an update that reads its own target through a view, stores all its ops.
             for (&id, interior) in ids.iter().zip(&seeds).filter_map(|(id, seed)| Some((id, seed.as_ref().err()?))) {
                 let storable = interior
                     .iter()
                     .filter(|&&node| node != id && !matches!(graph.node(node).op, Op::Reshape(_) | Op::Constant(_)));
                 if storable.filter(|&&node| clusters.trivial.remove(node) | roots.insert(node)).count() == 0
-                    && is_settled
+                    && all_have_plans
                 {
                     return Err(too_large(graph, id));
                 }
-                is_settled = false;
+                all_have_plans = false;
             }
-            if is_settled {
+            if all_have_plans {
                 seeds
                     .into_iter()
                     .flatten()

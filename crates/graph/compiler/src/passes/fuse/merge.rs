@@ -116,7 +116,7 @@ impl Clusters<'_> {
             }
         };
         if partners >= Partners::Siblings {
-            // Sharing a small value saves nothing, and would tie together layers that are otherwise alike.
+            // Sharing a small value saves nothing, and would couple layers that are otherwise alike.
             for (value, readers) in self.readers.iter().filter(|(_, readers)| readers.len() > 1) {
                 let count = |value| self.graph.ty(value).count();
                 let matters =
@@ -159,10 +159,10 @@ impl Clusters<'_> {
         let count = |value| self.graph.ty(value).count();
         let is_shared = |&value: &Value| self.owner(value) == first || self.readers[value].contains(&first);
         let shared = self.all[last].inputs.iter().copied().filter(is_shared).map(count).max().unwrap_or(0);
-        // However large a product's operands are, its results are best used where they are made.
-        let follows_product = self.all[first].kernel.is_some_and(|kernel| kernel.has_matmuls)
+        // However large a matmul's operands are, its results are best used where they are made.
+        let follows_matmul = self.all[first].kernel.is_some_and(|kernel| kernel.has_matmuls)
             && self.all[last].inputs.iter().any(|&input| self.owner(input) == first);
-        follows_product || [first, last].into_iter().any(|id| touched(id).all(|value| count(value) <= 16 * shared))
+        follows_matmul || [first, last].into_iter().any(|id| touched(id).all(|value| count(value) <= 16 * shared))
     }
 
     /// Does nothing if another merge has since put a cluster on a path between the two.

@@ -40,13 +40,13 @@ impl Clusters<'_> {
         // A long reduction is better shared by merging: inside a reader, it could no longer be stored for another.
         let is_long = matches!(node.op, Op::Reduce { .. })
             && graph.ty(node.operands[0]).count() > UNROLLED * graph.ty(value).count();
-        // What follows a product or a reduction is computed once behind it, but by many blocks in front of a product.
+        // What follows a matmul or a reduction is computed once behind it, but by many blocks in front of a matmul.
         let follows =
             |test: fn(&Op) -> bool| self.all[owner].inputs.iter().any(|&input| test(&graph.producer(input).op));
-        let feeds_product =
+        let feeds_matmul =
             self.readers[value].iter().any(|&id| self.all[id].kernel.is_some_and(|kernel| kernel.has_matmuls));
         let should_merge =
-            follows(|op| matches!(op, Op::Dot(_))) || feeds_product && follows(|op| matches!(op, Op::Reduce { .. }));
+            follows(|op| matches!(op, Op::Dot(_))) || feeds_matmul && follows(|op| matches!(op, Op::Reduce { .. }));
         if ((is_long || should_merge) && !counts_launches)
             || matches!(node.op, Op::Dot(_))
             || node.results().len() > 1
@@ -72,7 +72,7 @@ impl Clusters<'_> {
             changes.push((reader, Some(grown)));
         }
         // Where little is at stake, a second copy of the code only lengthens compilation.
-        ((changes.len() <= 2 && (others.is_empty() || !feeds_product)) || gain > 0.5 * self.target.launch_seconds)
+        ((changes.len() <= 2 && (others.is_empty() || !feeds_matmul)) || gain > 0.5 * self.target.launch_seconds)
             .then_some(changes)
     }
 }

@@ -131,9 +131,9 @@ impl<'a> Scan<'a> {
         linear_operands(self.body, node).filter(|_| !may_cancel)
     }
 
-    /// Which operand of a product is the same in every step, if just one is.
-    pub fn weights(&self, product: &Node) -> Option<usize> {
-        product.operands.iter().positions(|&operand| self.invariant.contains(operand)).exactly_one().ok()
+    /// Which operand of a matmul is the same in every step, if just one is.
+    pub fn weights(&self, matmul: &Node) -> Option<usize> {
+        matmul.operands.iter().positions(|&operand| self.invariant.contains(operand)).exactly_one().ok()
     }
 }
 

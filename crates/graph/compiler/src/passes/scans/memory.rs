@@ -22,8 +22,8 @@ pub fn spare_bytes(scan: &Scan) -> usize {
 }
 
 /// A library reads its operands from memory, even one that is only a broadcast, so each of their stacks must fit.
-pub fn has_small_operands(scan: &Scan, product: &Node) -> bool {
-    product.operands.iter().map(|&operand| strip_reshapes(scan.body, operand)).all(|operand| {
+pub fn has_small_operands(scan: &Scan, matmul: &Node) -> bool {
+    matmul.operands.iter().map(|&operand| strip_reshapes(scan.body, operand)).all(|operand| {
         scan.invariant.contains(operand)
             || scan.inputs.contains_key(&operand)
             || scan.stacked_bytes(operand) <= spare_bytes(scan)

@@ -59,12 +59,12 @@ pub fn run(graph: &Graph, cx: &Context) -> Option<Graph> {
 
 fn shortened(b: &mut Builder, count: u64, body: &Graph, operands: &[Value], is_residual: &[bool]) -> Option<Values> {
     let new = recomputing_inputs(b, body, operands);
-    let new = split::products(&Scan::of(b, count, &new, operands)?);
+    let new = split::matmuls(&Scan::of(b, count, &new, operands)?);
     let mut scan = Scan::of(b, count, &new, operands)?;
     let mut plan = Plan::new(&scan, is_residual);
-    // A product that one output would take out of the loop stays, if another needs it there.
-    let repeated = plan.products_in_loop(&scan);
-    if repeated.iter().any(|&product| plan.late.contains(product)) {
+    // A matmul that one output would take out of the loop stays, if another needs it there.
+    let repeated = plan.matmuls_in_loop(&scan);
+    if repeated.iter().any(|&matmul| plan.late.contains(matmul)) {
         scan.recurrent.extend(repeated);
         plan = Plan::new(&scan, is_residual);
     }
@@ -113,7 +113,7 @@ fn recomputing_inputs(outer: &Graph, body: &Graph, operands: &[Value]) -> Graph 
 fn rebuild(outer: &mut Builder, scan: &Scan, plan: &Plan) -> Values {
     let (body, carries) = (scan.body, scan.roles.len());
     let mut stacks = Stacks::new(scan);
-    let hoisted = plan.hoisted.iter().map(|&product| stacks.of(outer, product)).collect_vec();
+    let hoisted = plan.hoisted.iter().map(|&matmul| stacks.of(outer, matmul)).collect_vec();
     let empty = |&value: &Value| {
         let zero = ferrox_ir::Literal::integer(body.ty(value).element, 0);
         outer.filled(zero, &scan.stacked_dims(value))

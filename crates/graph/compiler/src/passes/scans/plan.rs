@@ -19,7 +19,7 @@ use super::form::{Role, Scan};
 use super::memory::{has_small_intermediates, has_small_operands, spare_bytes};
 use super::stacks::{is_batchable, is_plain_sum};
 
-/// With more rows and more multiply-adds than these, a step's product already uses the device well.
+/// With more rows and more multiply-adds than these, a step's matmul already uses the device well.
 const MOST_ROWS: usize = 256;
 const MOST_MULTIPLY_ADDS: usize = 1 << 27;
 /// The ops that may follow the loop for the sake of one carry, which keeps planning linear.
@@ -27,7 +27,7 @@ const MOST_DEFERRED: usize = 256;
 
 #[derive(Default)]
 pub struct Plan {
-    /// The products that precede the loop.
+    /// The matmuls that precede the loop.
     pub hoisted: Vec<Value>,
     /// Those that follow it.
     pub late: EntitySet<Value>,
@@ -53,7 +53,7 @@ struct Planner<'a> {
 #[derive(Default)]
 struct Needs {
     visited: Vec<Value>,
-    products: Vec<Value>,
+    matmuls: Vec<Value>,
     added: Vec<Value>,
     sources: Vec<Value>,
 }
@@ -65,17 +65,17 @@ pub fn is_cheap(op: &Op) -> bool {
         || matches!(op, Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) | Op::Concatenate(_))
 }
 
-/// Whether one product for all steps would be much faster than this one in each.
-pub fn is_skinny(scan: &Scan, product: &Node, dot: &Dot) -> bool {
-    let [lhs, rhs] = [0, 1].map(|side| scan.body.ty(product.operands[side]));
+/// Whether one matmul for all steps would be much faster than this one in each.
+pub fn is_skinny(scan: &Scan, matmul: &Node, dot: &Dot) -> bool {
+    let [lhs, rhs] = [0, 1].map(|side| scan.body.ty(matmul.operands[side]));
     let count = |axes| lhs.sizes_of(axes).iter().product::<usize>().max(1);
     let (batch, contracted) = (count(&dot.lhs_batch), count(&dot.lhs_contracting));
     // The extent that batching multiplies.
-    let rows = scan.weights(product).map_or(contracted, |weights| [rhs, lhs][weights].count() / batch / contracted);
-    rows <= MOST_ROWS || scan.body.ty(product.result()).count().saturating_mul(contracted) <= MOST_MULTIPLY_ADDS
+    let rows = scan.weights(matmul).map_or(contracted, |weights| [rhs, lhs][weights].count() / batch / contracted);
+    rows <= MOST_ROWS || scan.body.ty(matmul.result()).count().saturating_mul(contracted) <= MOST_MULTIPLY_ADDS
 }
 
-/// What depends on no carry, given which of the products that could precede the loop `take` accepts.
+/// What depends on no carry, given which of the matmuls that could precede the loop `take` accepts.
 pub fn early_values(scan: &Scan, mut take: impl FnMut(&Node) -> bool) -> EntitySet<Value> {
     let mut early = scan.invariant.clone();
     early.extend(scan.inputs.keys().copied());
@@ -92,14 +92,14 @@ impl Plan {
     /// A residual is a result that only other loops read.
     pub fn new(scan: &Scan, is_residual: &[bool]) -> Self {
         let (mut plan, mut spare_bytes) = (Self::default(), spare_bytes(scan));
-        let early = early_values(scan, |product| {
-            let bytes = scan.stacked_bytes(product.result());
+        let early = early_values(scan, |matmul| {
+            let bytes = scan.stacked_bytes(matmul.result());
             let fits = bytes <= spare_bytes
-                && has_small_operands(scan, product)
-                && has_small_intermediates(scan, product.result(), |value| plan.hoisted.contains(&value));
+                && has_small_operands(scan, matmul)
+                && has_small_intermediates(scan, matmul.result(), |value| plan.hoisted.contains(&value));
             if fits {
                 spare_bytes -= bytes;
-                plan.hoisted.push(product.result());
+                plan.hoisted.push(matmul.result());
             }
             fits
         });
@@ -122,15 +122,15 @@ impl Plan {
                 planner.output(value, carry, is_residual[carry]);
             }
         }
-        // Sums of products come first, since the others move only if their terms are stacked anyway.
-        for with_products in [true, false] {
+        // Sums of matmuls come first, since the others move only if their terms are stacked anyway.
+        for with_matmuls in [true, false] {
             for (carry, role) in scan.roles.iter().enumerate() {
                 let Role::Sum { terms, starts_at_zero } = role else { continue };
                 let mut needs = Needs::default();
                 if scan.supports.are_disjoint(terms)
                     && terms.iter().all(|&term| planner.summed(term, &mut needs))
-                    && needs.products.is_empty() != with_products
-                    && (*starts_at_zero || !with_products)
+                    && needs.matmuls.is_empty() != with_matmuls
+                    && (*starts_at_zero || !with_matmuls)
                     && !planner.plan.moved.contains(&carry)
                 {
                     planner.accept(carry, needs);
@@ -140,22 +140,22 @@ impl Plan {
         planner.plan
     }
 
-    pub fn products_in_loop(&self, scan: &Scan) -> Vec<Value> {
+    pub fn matmuls_in_loop(&self, scan: &Scan) -> Vec<Value> {
         let kept = scan.body.results().iter().enumerate().filter(|(carry, _)| !self.moved.contains(carry));
-        let (mut needed, mut products) = (EntitySet::new(), Vec::new());
+        let (mut needed, mut matmuls) = (EntitySet::new(), Vec::new());
         needed.extend(kept.map(|(_, &result)| result).chain(self.added.iter().copied()));
         for (_, node) in scan.body.nodes().rev() {
             if node.results().any(|result| needed.contains(result) && !self.hoisted.contains(&result)) {
                 needed.extend(node.operands.iter().copied());
-                products.extend(matches!(node.op, Op::Dot(_)).then(|| node.result()));
+                matmuls.extend(matches!(node.op, Op::Dot(_)).then(|| node.result()));
             }
         }
-        products
+        matmuls
     }
 }
 
 impl Planner<'_> {
-    /// Moves an output that spares the loop a product, or a residual that follows cheaply from other stacks.
+    /// Moves an output that spares the loop a matmul, or a residual that follows cheaply from other stacks.
     fn output(&mut self, value: Value, carry: usize, is_residual: bool) {
         if self.sources.contains(value) || self.scan.body.results().contains(&value) {
             return;
@@ -167,7 +167,7 @@ impl Planner<'_> {
         } else {
             let is_hoisted = self.early.contains(value) && !self.plan.hoisted.is_empty();
             self.deferred(value, &mut needs)
-                && (is_hoisted || !needs.products.is_empty())
+                && (is_hoisted || !needs.matmuls.is_empty())
                 && has_small_intermediates(self.scan, value, |value| self.is_stacked(value, &needs))
                 && self.accept(carry, needs)
         };
@@ -182,13 +182,14 @@ impl Planner<'_> {
 
     fn accept(&mut self, carry: usize, needs: Needs) -> bool {
         let scan = self.scan;
-        let stacked_products = needs.products.iter().copied().filter(|&product| {
-            !self.plan.late.contains(product) && scan.weights(scan.body.producer(product)).is_some()
-        });
-        let bytes = stacked_products.chain(needs.added.iter().copied()).map(|value| scan.stacked_bytes(value));
+        let stacked_matmuls =
+            needs.matmuls.iter().copied().filter(|&matmul| {
+                !self.plan.late.contains(matmul) && scan.weights(scan.body.producer(matmul)).is_some()
+            });
+        let bytes = stacked_matmuls.chain(needs.added.iter().copied()).map(|value| scan.stacked_bytes(value));
         let Some(left) = self.spare_bytes.checked_sub(bytes.fold(0, usize::saturating_add)) else { return false };
         self.spare_bytes = left;
-        self.plan.late.extend(needs.products);
+        self.plan.late.extend(needs.matmuls);
         self.sources.extend(needs.sources);
         for value in needs.added {
             self.plan.stored.insert(value, scan.roles.len() + self.plan.added.len());
@@ -240,11 +241,11 @@ impl Planner<'_> {
             return true;
         }
         if matches!(node.op, Op::Dot(_)) {
-            needs.products.push(value);
+            needs.matmuls.push(value);
             let rows = node.operands[1 - scan.weights(node).expect("it is batchable")];
-            // A computation with no product in it is cheaper to finish in the loop than to stack the inputs of.
+            // A computation with no matmul in it is cheaper to finish in the loop than to stack the inputs of.
             let mut earlier = Needs { visited: needs.visited.clone(), ..Needs::default() };
-            if scan.recurrent.contains(rows) || !self.deferred(rows, &mut earlier) || earlier.products.is_empty() {
+            if scan.recurrent.contains(rows) || !self.deferred(rows, &mut earlier) || earlier.matmuls.is_empty() {
                 self.available(rows, needs);
             } else {
                 needs.join(earlier);
@@ -262,7 +263,7 @@ impl Planner<'_> {
             _ if needs.visited.len() > MOST_DEFERRED || scan.invariant.contains(term) => false,
             _ if let Some(parts) = scan.summed_operands(node) => parts.iter().all(|&part| self.summed(part, needs)),
             Op::Dot(dot) if scan.weights(node).is_none() => {
-                needs.products.push(term);
+                needs.matmuls.push(term);
                 node.operands.iter().for_each(|&operand| self.available(operand, needs));
                 !scan.recurrent.contains(term) && is_skinny(scan, node, dot) && has_small_operands(scan, node)
             }
@@ -278,7 +279,7 @@ impl Planner<'_> {
 impl Needs {
     fn join(&mut self, other: Self) {
         self.visited = other.visited;
-        self.products.extend(other.products);
+        self.matmuls.extend(other.matmuls);
         self.sources.extend(other.sources);
         self.added = self.added.iter().copied().chain(other.added).unique().collect();
     }

@@ -1,4 +1,4 @@
-//! Cuts a product with invariant weights in two where only one part belongs to the recurrence.
+//! Cuts a matmul with invariant weights in two where only one part belongs to the recurrence.
 
 use std::ops::Range;
 
@@ -12,7 +12,7 @@ use super::form::Scan;
 use super::memory::spare_bytes;
 use super::plan::{early_values, is_skinny};
 
-/// The columns of a product that one slice is now taken from.
+/// The columns of a matmul that one slice is now taken from.
 struct Narrowed {
     weights: usize,
     weights_axis: usize,
@@ -20,12 +20,12 @@ struct Narrowed {
     columns: Range<usize>,
 }
 
-pub fn products(scan: &Scan) -> Graph {
+pub fn matmuls(scan: &Scan) -> Graph {
     let (early, narrowed) = (early_values(scan, |_| true), narrowed_slices(scan));
     rewrite_graph(scan.body, |b, node, operands| {
         let replacement = match &node.op {
             Op::Slice(axes) => narrowed.get(&node.result()).map(|narrowed| narrowed.slice(b, operands[0], axes)),
-            // A product that is narrowed stays one product until then.
+            // A matmul that is narrowed stays one matmul until then.
             Op::Dot(_) if narrowed.keys().any(|&slice| scan.body.producer(slice).operands[0] == node.result()) => None,
             Op::Dot(dot) => by_pieces(b, scan, &early, node, dot, operands),
             _ => None,
@@ -78,8 +78,8 @@ fn by_pieces(
     Some(b.convert(sum, dot.result))
 }
 
-/// The slices of products that are used only through slices. Those that the recurrence needs share one narrower
-/// product, and the others another.
+/// The slices of matmuls that are used only through slices. Those that the recurrence needs share one narrower
+/// matmul, and the others another.
 fn narrowed_slices(scan: &Scan) -> FxHashMap<Value, Narrowed> {
     let (body, uses) = (scan.body, scan.body.use_counts());
     let slices = body.nodes().filter_map(|(_, node)| match &node.op {
@@ -87,16 +87,16 @@ fn narrowed_slices(scan: &Scan) -> FxHashMap<Value, Narrowed> {
         _ => None,
     });
     let mut narrowed = FxHashMap::default();
-    for (product, slices) in slices.into_group_map() {
-        let node = body.producer(product);
+    for (matmul, slices) in slices.into_group_map() {
+        let node = body.producer(matmul);
         let (Op::Dot(dot), Some(weights)) = (&node.op, scan.weights(node)) else { continue };
-        if uses[product] as usize != slices.len() {
+        if uses[matmul] as usize != slices.len() {
             continue;
         }
         let (batch, contracting) =
             [(&dot.lhs_batch, &dot.lhs_contracting), (&dot.rhs_batch, &dot.rhs_contracting)][weights];
         let free = other_axes(body.ty(node.operands[weights]).rank(), &[batch, contracting]);
-        let dims = &body.ty(product).dims;
+        let dims = &body.ty(matmul).dims;
         let first = if weights == 0 { batch.len() } else { dims.len() - free.len() };
         let is_movable =
             is_skinny(scan, node, dot) && scan.stacked_bytes(node.operands[1 - weights]) <= spare_bytes(scan);
@@ -120,12 +120,12 @@ fn narrowed_slices(scan: &Scan) -> FxHashMap<Value, Narrowed> {
 }
 
 impl Narrowed {
-    fn slice(&self, b: &mut Builder, product: Value, axes: &[SliceAxis]) -> Value {
-        let (Node { op, mut operands, .. }, Range { start, end }) = (b.producer(product).clone(), self.columns.clone());
+    fn slice(&self, b: &mut Builder, matmul: Value, axes: &[SliceAxis]) -> Value {
+        let (Node { op, mut operands, .. }, Range { start, end }) = (b.producer(matmul).clone(), self.columns.clone());
         operands[self.weights] = b.slice_axis(operands[self.weights], self.weights_axis, start, end);
-        let (product, mut axes) = (b.op(op, &operands), axes.to_vec());
+        let (matmul, mut axes) = (b.op(op, &operands), axes.to_vec());
         axes[self.result_axis].start -= start;
         axes[self.result_axis].limit -= start;
-        b.op(Op::Slice(axes), &[product])
+        b.op(Op::Slice(axes), &[matmul])
     }
 }

@@ -106,8 +106,8 @@ impl<'a> Stacks<'a> {
                     result: if dot.result == ElementType::F64 { dot.result } else { ElementType::F32 },
                 };
                 let operands = [self.of(b, node.operands[0]), self.of(b, node.operands[1])];
-                let product = b.op(Op::Dot(Box::new(dot)), &operands);
-                b.convert(product, ACCUMULATOR)
+                let matmul = b.op(Op::Dot(Box::new(dot)), &operands);
+                b.convert(matmul, ACCUMULATOR)
             }
             op => {
                 let (source, axes) = match op {

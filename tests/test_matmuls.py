@@ -1,4 +1,4 @@
-"""Generated products. The inputs are small whole numbers, so every type gives the exact result."""
+"""Generated matmuls. The inputs are small whole numbers, so every type gives the exact result."""
 
 import jax
 import jax.numpy as jnp
@@ -42,14 +42,14 @@ def test_layouts_and_sizes_that_fit_no_tile(dtype, subscripts, lhs, rhs):
     np.testing.assert_array_equal(result, np.einsum(subscripts, a + 1, b) * 2)
 
 
-def test_what_lies_past_the_depth_is_not_multiplied_in():
+def test_what_lies_past_the_end_of_k_is_not_multiplied_in():
     a, b = whole(70, 205, dtype=np.float32), np.abs(whole(205, 150, dtype=np.float32)) + 1
     a[3, -1] = np.inf
     np.testing.assert_array_equal(jax.jit(lambda a, b: a @ b + 1)(a, b), a @ b + 1)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_gates_of_two_products_in_one_kernel(dtype):
+def test_gates_of_two_matmuls_in_one_kernel(dtype):
     def cell(x, h, wx, wh, dot):
         gates = dot("mk,kn->mn", x, wx) + dot("mk,kn->mn", h, wh)
         return gates[:, :100] * gates[:, 100:200] - gates[:, 200:], gates[:, 100:200]
@@ -62,7 +62,7 @@ def test_gates_of_two_products_in_one_kernel(dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("chains", "rows", "features"), [(32, 4096, 32), (21, 3333, 35)])
 @pytest.mark.parametrize(("first", "second"), [("cf,rf->cr", "cr,rf->cf"), ("cf,rf->rc", "rc,rf->fc")])
-def test_a_product_of_a_product(dtype, chains, rows, features, first, second):
+def test_a_matmul_of_a_matmul(dtype, chains, rows, features, first, second):
     q, x = whole(chains, features, dtype=dtype), whole(rows, features, dtype=dtype)
     result = jax.jit(lambda q, x: dot(second, jnp.clip(dot(first, q, x), -1, 3).astype(dtype), x))(q, x)
     q, x = wide(q, x)
@@ -70,7 +70,7 @@ def test_a_product_of_a_product(dtype, chains, rows, features, first, second):
 
 
 @pytest.mark.parametrize("other", [lambda p: p.transpose(0, 2, 1), lambda p: p[:1]], ids=["transposed", "first"])
-def test_a_product_meets_itself_in_another_order(other):
+def test_a_matmul_meets_itself_in_another_order(other):
     a, b = whole(2, 17, 400, dtype=jnp.bfloat16), whole(2, 400, 17, dtype=jnp.bfloat16)
     result = jax.jit(lambda a, b: (p := dot("bmk,bkn->bmn", a, b)) - other(p))(a, b)
     np.testing.assert_array_equal(result, (p := np.matmul(*wide(a, b))) - other(p))

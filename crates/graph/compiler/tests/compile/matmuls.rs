@@ -10,7 +10,7 @@ fn dot(result: &str, lhs: &str, rhs: &str, [m, k, n]: [usize; 3], ty: &str) -> S
     )
 }
 
-/// A product and the `tanh` of its result.
+/// A matmul and the `tanh` of its result.
 fn layer(sizes: [usize; 3], ty: &str) -> Program {
     let [m, k, n] = sizes;
     compile(&format!(
@@ -26,7 +26,7 @@ fn uses_tensor_cores(program: &Program) -> bool {
 }
 
 #[test]
-fn a_skinny_product_is_one_kernel_with_its_neighbour_and_a_large_one_goes_to_the_library() {
+fn a_skinny_matmul_is_one_kernel_with_its_neighbour_and_a_large_one_goes_to_the_library() {
     let skinny = layer([32, 512, 1024], "f32");
     assert_eq!((kinds(&skinny), uses_tensor_cores(&skinny)), (vec!["kernel"], true));
     assert_eq!(kinds(&layer([2048, 2048, 2048], "bf16")), ["gemm", "kernel"]);
@@ -45,7 +45,7 @@ fn weights_are_read_before_the_previous_kernel_ends() {
 }
 
 #[test]
-fn what_lies_between_two_products_is_not_stored() {
+fn what_lies_between_two_matmuls_is_not_stored() {
     let program = compile(&format!(
         "(%q: <256x64xf32>, %a: <64x8192xf32>, %b: <8192x64xf32>) -> <256x64xf32> {{ {}
         %t = s.tanh %s : <256x8192xf32>
@@ -54,13 +54,13 @@ fn what_lies_between_two_products_is_not_stored() {
         dot("%s", "%q", "%a", [256, 64, 8192], "f32"),
         dot("%g", "%t", "%b", [256, 8192, 64], "f32")
     ));
-    // The depth of the second is split, and another kernel adds the pieces.
+    // The K dimension of the second is split, and another kernel adds the pieces.
     assert_eq!(kinds(&program), ["kernel", "kernel"]);
     assert!(arena_bytes(&program) <= 256 * 8192 * 4 / 4);
 }
 
 #[test]
-fn products_of_one_operand_in_a_loop_become_one() {
+fn matmuls_of_one_operand_in_a_loop_become_one() {
     let text = format!(
         "(%x: <4x256xf32>, %a: <256x256xf32>, %b: <256x256xf32>, %go: <i1>) -> <4x256xf32> {{
         %y = s.while(%h = %x) : <4x256xf32> cond {{ s.return %go : <i1> }} do {{ {} {}
