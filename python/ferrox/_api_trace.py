@@ -1,4 +1,4 @@
-"""The library calls that a device makes."""
+"""Records the matmuls that a device hands to its GEMM library, for `ferrox.api_trace`."""
 
 import contextlib
 import dataclasses

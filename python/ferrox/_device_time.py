@@ -1,4 +1,4 @@
-"""The time that executions take on their devices."""
+"""Measures the time that executions take on their devices."""
 
 import contextlib
 from collections.abc import Iterator

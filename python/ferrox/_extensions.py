@@ -1,4 +1,4 @@
-"""The native library's functions for what PJRT has no calls for."""
+"""Binds the functions that the native library exports beside the PJRT API, for features that PJRT lacks."""
 
 import ctypes
 import functools

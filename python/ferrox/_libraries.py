@@ -1,4 +1,4 @@
-"""Where the native libraries are."""
+"""Finds the native libraries on disk."""
 
 import importlib.util
 import os

@@ -1,4 +1,4 @@
-"""Giving memory back."""
+"""Returns the idle memory that Ferrox keeps for reuse to the system."""
 
 from ferrox import _extensions
 

@@ -1,4 +1,4 @@
-"""Where a function's time goes."""
+"""Profiles a function, to show which kernels and library calls its time goes to."""
 
 import dataclasses
 import os

@@ -1,4 +1,4 @@
-"""The native library's measuring scopes."""
+"""Opens and closes the native library's scopes, each of which measures the executions within it."""
 
 import enum
 import weakref

@@ -1,4 +1,4 @@
-//! The library calls that a device makes.
+//! Records the matmuls that a device hands to its GEMM library, so that a user can see which ran, and with what shapes.
 
 use std::sync::Arc;
 

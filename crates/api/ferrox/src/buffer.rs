@@ -1,4 +1,4 @@
-//! Arrays on a device.
+//! [`Buffer`], the public handle to an array on a device, and the ways to wait for it and read it.
 
 use std::fmt;
 

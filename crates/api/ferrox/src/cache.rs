@@ -1,4 +1,5 @@
-//! Compiled programs in the cache on disk. Their kernels' machine code has entries of its own.
+//! Looks compiled programs up in the cache on disk, and stores those that it had to compile. Their kernels' machine
+//! code is cached separately.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -1,4 +1,4 @@
-//! Choosing and opening devices.
+//! [`Client`], the API's entry point, chooses a back end and opens its devices.
 
 use std::path::Path;
 use std::{env, fmt, thread};

@@ -1,4 +1,4 @@
-//! Devices.
+//! [`Device`], the public handle to a GPU, the CPU or the simulator, with its memory statistics.
 
 use std::borrow::Cow;
 use std::fmt;

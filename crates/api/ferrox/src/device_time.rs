@@ -1,4 +1,4 @@
-//! The time that executions take on their devices.
+//! Measures the time that executions spend on their devices, without compilation, transfers or gaps between them.
 
 use std::collections::BTreeMap;
 use std::fmt;

@@ -1,4 +1,4 @@
-//! The files that `FERROX_DUMP` asks for.
+//! Writes each stage of a compilation to the folder that `FERROX_DUMP` names, for debugging.
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};

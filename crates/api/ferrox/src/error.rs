@@ -1,4 +1,4 @@
-//! Errors.
+//! The public API's one error type, and the broad causes that a caller can tell apart.
 
 use std::sync::Arc;
 

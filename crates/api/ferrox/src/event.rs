@@ -1,4 +1,4 @@
-//! The completion of work.
+//! [`Event`] lets a caller poll, wait for or be called back after asynchronous work on a device.
 
 use std::fmt;
 

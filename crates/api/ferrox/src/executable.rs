@@ -1,4 +1,4 @@
-//! Compiling programs, and running them.
+//! Compiles a program for a device into an [`Executable`], and runs it on buffers.
 
 use std::sync::Arc;
 use std::{fmt, thread};

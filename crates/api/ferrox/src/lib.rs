@@ -1,5 +1,9 @@
 //! A GPU compiler and runtime for StableHLO.
 //!
+//! This crate is Ferrox's public Rust API, and it joins the others: it reads a program (`ferrox-stablehlo`), partitions
+//! and compiles it (`ferrox-partition`, `ferrox-compiler`), and runs it (`ferrox-runtime`) on the CUDA, CPU or
+//! simulator back end. The PJRT plugin for JAX and the command line are built on it.
+//!
 //! A [`Client`] opens [`Device`]s. A device compiles programs into [`Executable`]s and holds arrays in [`Buffer`]s.
 //! Execution is asynchronous: it returns buffers at once, and an error that comes later reaches whoever reads them.
 //! An executable can be [saved](Executable::save) and [loaded](Device::load), or [built for](compile_for) an absent GPU.

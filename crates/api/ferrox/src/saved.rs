@@ -1,4 +1,4 @@
-//! Saving programs, and loading them.
+//! Saves a compiled program as bytes and loads it again, and compiles ahead of time for a GPU that is not present.
 
 use std::borrow::Cow;
 

@@ -1,4 +1,4 @@
-//! The variables of the environment that shape a client's devices and its compiler.
+//! Reads the environment variables that configure a client's devices and its compiler.
 
 use std::env;
 

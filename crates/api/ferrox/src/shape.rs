@@ -1,4 +1,4 @@
-//! The types of arrays.
+//! [`Shape`] is the public type of an array: its element type and its dimensions.
 
 use std::fmt;
 

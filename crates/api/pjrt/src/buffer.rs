@@ -1,4 +1,4 @@
-//! Buffers: arrays that can be deleted, donated and lent.
+//! Implements PJRT's buffers: device arrays that the caller can also delete, donate to an execution, or borrow.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! The caller's functions behind a program's `send` and `recv` ops.
+//! Connects a program's `send` and `recv` ops to the caller's functions, which is how JAX's host callbacks run.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;

@@ -1,4 +1,4 @@
-//! The plugin as a whole, and its clients.
+//! Implements the PJRT calls that concern the plugin as a whole, and those that create and query a client.
 
 use std::ffi::OsStr;
 use std::mem::MaybeUninit;

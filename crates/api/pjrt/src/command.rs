@@ -1,4 +1,4 @@
-//! The command line, for the Python package: a wheel has no room for a second copy of Ferrox.
+//! Exposes the command line to the Python package, so that a wheel need not hold a second copy of Ferrox.
 
 use std::ffi::{CStr, OsStr, c_char};
 use std::os::unix::ffi::OsStrExt;

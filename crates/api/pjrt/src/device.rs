@@ -1,4 +1,4 @@
-//! Devices and their memories. A device is also its own description.
+//! Implements PJRT's devices and memory spaces. One object serves as both a device and its PJRT description.
 
 use std::sync::{Arc, OnceLock, Weak};
 

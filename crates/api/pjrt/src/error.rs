@@ -1,4 +1,4 @@
-//! Errors, as the C API sees them.
+//! Converts Ferrox's errors to PJRT's error objects and status codes.
 
 use std::mem::MaybeUninit;
 

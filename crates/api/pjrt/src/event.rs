@@ -1,4 +1,4 @@
-//! Events.
+//! Implements PJRT's events. One either follows work on a device, or is ready from the start.
 
 use crate::abi::{Address, Out};
 use crate::error::{Error, Result};

@@ -1,4 +1,4 @@
-//! Compilation, and what can be asked of a compiled program.
+//! Implements PJRT's compilation, and its queries about a compiled program.
 
 use std::sync::{Arc, OnceLock};
 

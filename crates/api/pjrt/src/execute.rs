@@ -1,4 +1,4 @@
-//! Running a program: donation, tokens and host memory.
+//! Implements PJRT's call to run a program, with its rules for donated arguments, tokens and results in host memory.
 
 use std::borrow::Cow;
 use std::ptr;

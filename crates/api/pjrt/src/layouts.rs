@@ -1,4 +1,4 @@
-//! Layouts. Every array is row-major.
+//! Implements PJRT's layouts extension, which always answers that an array is row-major.
 //!
 //! Without this extension and that for shardings, JAX would convert each compiled program to HLO, three times over.
 

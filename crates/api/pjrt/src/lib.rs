@@ -1,4 +1,9 @@
-//! The PJRT plugin: a C shell over the crate `ferrox`. Its entry point is [`GetPjrtApi`].
+//! The PJRT plugin, through which JAX uses Ferrox.
+//!
+//! PJRT is the C API by which JAX compiles programs, moves arrays and runs executables on a device. This crate is the
+//! shared library that JAX loads. It implements that API on top of the crate `ferrox`, and holds no compiler logic of
+//! its own. The entry point is [`GetPjrtApi`], which returns the table of functions in `table`; `abi` explains how each
+//! is declared.
 
 #![expect(unsafe_code, reason = "implements a C interface")]
 

@@ -1,4 +1,4 @@
-//! The key-value pairs in which attributes and options travel.
+//! Reads and builds PJRT's named values, the key-value pairs that carry attributes and options.
 
 use crate::abi::{Address, Header, List, Text};
 use crate::error::{Error, Result};

@@ -1,4 +1,4 @@
-//! The devices of the newest client, for what the Python package asks without a client at hand.
+//! Remembers the newest client's devices, for calls from the Python package that have no client to pass.
 
 use std::ffi::c_char;
 use std::sync::{Arc, Weak};

@@ -1,4 +1,4 @@
-//! Measurements for the Python package, which PJRT has no calls for.
+//! Gives the Python package its measurements, such as device time and profiles, for which PJRT has no calls.
 //!
 //! A scope is opened and closed on the thread that executes. Its report is JSON.
 

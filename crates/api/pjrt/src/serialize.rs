@@ -1,4 +1,4 @@
-//! Executables as bytes: a saved program, with the options that PJRT wants back.
+//! Serialises an executable for JAX, as a saved program together with the compile options that PJRT wants back.
 
 use ferrox::unstable;
 use prost::Message;

@@ -1,4 +1,4 @@
-//! PartitionSpecs as XLA's `OpSharding`s, from which JAX learns how a program's arrays are shared out.
+//! Converts `PartitionSpec`s to XLA's `OpSharding`s, from which JAX learns how a program's arrays are sharded.
 
 use ferrox::unstable::{MeshAxis, PartitionSpec};
 use prost::Message;

@@ -1,4 +1,4 @@
-//! The caller's key-value store, through which processes find each other.
+//! Wraps the caller's key-value store, through which the processes of a job find each other.
 
 use ferrox::unstable;
 use parking_lot::RwLock;

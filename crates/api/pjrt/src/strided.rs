@@ -1,4 +1,4 @@
-//! Dense copies of strided arrays.
+//! Copies a host array with arbitrary strides into a dense, row-major one.
 
 use std::borrow::Cow;
 use std::ops::Range;

@@ -1,4 +1,4 @@
-//! Copies between the host and buffers.
+//! Implements PJRT's copies from the host to a buffer, and back.
 
 use std::slice;
 

@@ -1,4 +1,4 @@
-//! Element types and shapes, as the C API numbers them.
+//! Converts element types and shapes to and from the numbers that the C API uses for them.
 
 use ferrox::ElementType::{self, *};
 use ferrox::Shape;

@@ -1,4 +1,4 @@
-//! MLIR's dense arrays.
+//! Decodes the data of MLIR's dense attributes, which hold a program's constant arrays.
 
 use std::borrow::Cow;
 

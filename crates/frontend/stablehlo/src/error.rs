@@ -1,4 +1,4 @@
-//! The error of every reader.
+//! The error that the parsers and the importer all return.
 
 use std::fmt::Display;
 

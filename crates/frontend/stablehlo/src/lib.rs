@@ -1,7 +1,9 @@
-//! Readers for VHLO bytecode and StableHLO text.
+//! Reads a StableHLO program into the graph IR of `ferrox-ir`. This is the first stage of compilation.
 //!
-//! Each front end, `bytecode` and `text`, decodes its input into the same small `tree` of MLIR operations and
-//! knows nothing of their meaning. `import` turns that tree into the graph IR.
+//! JAX sends MLIR bytecode in VHLO, the versioned form of StableHLO, while tests and the command line also use text.
+//! Both are parsed here, without linking MLIR. Each parser, `bytecode` and `text`, decodes its input into the same
+//! small `tree` of MLIR operations and knows nothing of their meaning. `import` turns that tree into the graph IR. The
+//! entry point is [`read`].
 
 mod bytecode;
 mod dense;

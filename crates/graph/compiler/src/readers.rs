@@ -1,5 +1,5 @@
-//! Who reads each stored value, for the passes that reorder kernels. A value's last reader must stay the last, or it
-//! could no longer overwrite the value or free it.
+//! Records which nodes read each stored value, for the passes that reorder kernels. A value's last reader must stay the
+//! last, or it could no longer overwrite the value or free it.
 
 use cranelift_entity::SecondaryMap;
 use ferrox_fusion::strip_reshapes;

@@ -1,4 +1,5 @@
-//! Bitcasts between widths, by shifts. The narrow elements are the pieces of a wide one, least significant first.
+//! Expands a bitcast between types of different widths into shifts. The narrow elements are the pieces of a wide one,
+//! least significant first.
 
 use ferrox_ir::formula::formula;
 use ferrox_ir::{BinaryOp, Builder, ElementKind, ElementType, Value};

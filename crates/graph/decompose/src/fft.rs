@@ -1,4 +1,4 @@
-//! Fourier transforms of any length in O(n log n), for tiny arrays and for targets with no library.
+//! Expands Fourier transforms of any length, in O(n log n), for tiny arrays and for targets with no FFT library.
 //!
 //! Each stage of Stockham's algorithm is a matmul with a small DFT matrix and a multiplication by twiddle factors.
 //! A length without small factors becomes a convolution of a power-of-two length, by Bluestein's algorithm.

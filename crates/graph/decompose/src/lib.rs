@@ -1,7 +1,18 @@
-//! Rewrites of high-level ops into the core ops that kernels are made of.
+//! Rewrites high-level ops into the core ops that kernels are made of.
 //!
-//! Each family of ops is first expanded into core ops, which may still hold complex numbers; those are then split
-//! into real arrays. The expansions lean on fusion: a view, pad, gather or iota in them is not meant to be stored.
+//! The compiler runs [`decompose`] as a graph pass before fusion. Convolutions, scatters, windowed reductions, top-k,
+//! Fourier transforms, linear algebra, random bits and complex numbers all become core ops or library calls, so the
+//! kernel generators need to know only a small set of ops: see [`is_core`]. For example, max pooling becomes an
+//! ordinary reduction of a view:
+//!
+//! ```text
+//! before:  y: f32[4]   = reduce-window x: f32[8], size 2, stride 2, by max
+//! after:   w: f32[4,2] = windows x, size 2, stride 2
+//!          y: f32[4]   = reduce w, along axis 1, by max
+//! ```
+//!
+//! Each family of ops is first expanded into core ops, which may still hold complex numbers; those are then split into
+//! real arrays. The expansions rely on fusion: a view, pad, gather or iota in them is not meant to be stored.
 
 mod bitcast;
 mod complex;

@@ -1,4 +1,5 @@
-//! The few ops that cannot be expanded or computed. They are found beforehand, so that no later pass can fail on them.
+//! Rejects the few ops that cannot be expanded or computed, such as those with too many elements. They are found here
+//! so that no later pass can fail on them.
 
 use ferrox_ir::{Graph, Library, Linalg, MAX_RANK, Node, Op, TensorType, WindowAxis};
 use itertools::Itertools;

@@ -1,4 +1,5 @@
-//! The counter-based generators of Salmon et al. (2011), with their words laid out as XLA lays them.
+//! Expands random bits into integer ops. The generators are Threefry and Philox (Salmon et al., 2011), with their words
+//! laid out as in XLA.
 
 use std::cmp::Reverse;
 

@@ -1,4 +1,5 @@
-//! Reductions: the precision in which they accumulate, and reducers to which order or repetition matters.
+//! Prepares reductions for kernels, which combine elements in any order. Narrow floats get an f32 accumulator, and a
+//! reducer is adjusted if its result would depend on that order, or on how often the initial value is used.
 
 use ferrox_ir::formula::formulas;
 use ferrox_ir::{BinaryOp, Builder, Direction, ElementType, Graph, Monoid, Op, Region, Value, Values};

@@ -1,4 +1,4 @@
-//! Calls to library routines, which take and give complex numbers interleaved.
+//! Builds calls to library routines, which take and return complex numbers with their two parts interleaved.
 
 use ferrox_ir::{BinaryOp, Builder, Callee, Op, UnaryOp, Value, Values};
 

@@ -1,4 +1,4 @@
-//! Top-k on the CPU, which reads a row once and sorts only a small part of it.
+//! Expands top-k for the CPU, so that it reads a row once and sorts only a small part of it.
 //!
 //! The greatest `k` elements lie in the `k` chunks whose maxima are greatest, and earliest among equals.
 

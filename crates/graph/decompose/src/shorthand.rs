@@ -1,4 +1,4 @@
-//! Short ways to build what several expansions need.
+//! Helpers that build the small groups of nodes which several expansions need.
 
 use std::sync::Arc;
 

@@ -1,4 +1,5 @@
-//! Top-k by sorting. On a GPU a long row is first thinned: sorted in pieces, of which only the best `k` go on.
+//! Expands top-k into sorts. On a GPU a long row is first sorted in pieces, and only the best `k` of each piece go on
+//! to the next stage.
 
 use ferrox_ir::{Builder, Direction, ElementType, Op, Value, Values};
 use smallvec::smallvec;

@@ -1,4 +1,5 @@
-//! Reductions over sliding windows, cumulative reductions, and select-and-scatter.
+//! Expands reductions over sliding windows (pooling), cumulative reductions such as `cumsum`, and select-and-scatter,
+//! which is the gradient of max pooling.
 
 use ferrox_ir::formula::{formula, formulas};
 use ferrox_ir::{Builder, ElementType, Literal, PadAxis, Region, Value, Values, WindowAxis};

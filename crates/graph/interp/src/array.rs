@@ -1,4 +1,4 @@
-//! Walking and addressing row-major arrays.
+//! Helpers that iterate over the indices of row-major arrays, and turn indices into offsets.
 
 use ferrox_ir::{Dims, Literal, PadAxis, TensorType, WindowAxis, row_major_strides};
 use num_complex::Complex64;

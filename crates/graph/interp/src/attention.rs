@@ -1,4 +1,4 @@
-//! Attention and its gradients, by the formulas of [`Attention`], one row of scores at a time and in f64.
+//! Evaluates attention and its gradients by the formulas of [`Attention`], one row of scores at a time and in f64.
 
 use ferrox_ir::{Attention, AttentionInput, AttentionOutput, ElementType, Literal, Matrix, Role, TensorType};
 use itertools::{Itertools, izip};

@@ -1,4 +1,4 @@
-//! Library calls.
+//! Evaluates library calls and collectives.
 //!
 //! The interpreter is the first of a program's devices, and takes every other device to hold the same arrays. That is
 //! enough to compare a program with what a pass has made of it.

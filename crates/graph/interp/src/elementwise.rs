@@ -1,4 +1,4 @@
-//! Elementwise ops, on single elements.
+//! Evaluates elementwise ops, one element at a time.
 
 use std::cmp::Ordering;
 

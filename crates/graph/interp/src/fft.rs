@@ -1,4 +1,4 @@
-//! Fourier transforms.
+//! Evaluates Fourier transforms.
 
 use std::f64::consts::TAU;
 

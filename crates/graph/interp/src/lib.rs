@@ -1,4 +1,7 @@
-//! The reference evaluator: the oracle of the tests and of `ferrox check`, and constant folding.
+//! The reference interpreter, which evaluates a graph of `ferrox-ir` on the host, one op at a time.
+//!
+//! It is not a back end, and no compiled program runs through it. The tests and `ferrox check` compare compiled
+//! programs with its results, and the compiler calls it for constant folding. The entry point is [`evaluate`].
 //!
 //! Every op rounds to its element type, and ops that move elements keep their bits. Within one op, float sums and
 //! products are accumulated in f64.

@@ -1,4 +1,4 @@
-//! Linear algebra. Cholesky factors and triangular solves are found by substitution in f64.
+//! Evaluates linear algebra. Cholesky factors and triangular solves are found by substitution in f64.
 
 use ferrox_ir::{BinaryOp, Builder, Libraries, Literal, Op, TensorType, Transposition, TriangularSolve};
 use itertools::Itertools;

@@ -1,4 +1,4 @@
-//! Matmuls in all their forms: dot, gemm and convolution.
+//! Evaluates matmuls in all their forms: dot, gemm and convolution.
 
 use ferrox_ir::{
     Convolution, Dot, ElementKind, ElementType, Literal, Precision, TensorType, other_axes, row_major_strides,

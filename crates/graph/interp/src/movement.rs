@@ -1,4 +1,4 @@
-//! The ops that move elements without computing any, and iota.
+//! Evaluates iota, and the ops that move elements without computing any.
 
 use ferrox_ir::{Dims, Indexing, Literal, Op, TensorType, inverse_permutation, other_axes};
 use itertools::Itertools;

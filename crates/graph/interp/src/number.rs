@@ -1,4 +1,4 @@
-//! The values that elements encode.
+//! Decodes the bits of an element of any type into a number to compute with, and rounds such a number back.
 
 use ferrox_ir::{ElementKind, ElementType, Literal};
 use num_complex::Complex64;

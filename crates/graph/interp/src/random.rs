@@ -1,4 +1,4 @@
-//! The counter-based generators of Salmon et al. (2011), with their words laid out as XLA lays them.
+//! Evaluates the generators Threefry and Philox (Salmon et al., 2011), with their words laid out as in XLA.
 
 use ferrox_ir::{Literal, RngAlgorithm, TensorType};
 use itertools::Itertools;

@@ -1,4 +1,4 @@
-//! The ops that apply a region of scalars to elements: reductions, scatters and sorts.
+//! Evaluates the ops that apply a region of scalars to elements: reductions, scatters and sorts.
 
 use cranelift_entity::EntityRef;
 use ferrox_ir::{BinaryOp, Dims, Graph, Indexing, Literal, Monoid, Op, TensorType, WindowAxis, other_axes};

@@ -1,4 +1,4 @@
-//! A region that runs on each slice of its arrays.
+//! Evaluates `Op::Slices`, by running its region on each slice of its arrays in turn.
 
 use ferrox_ir::{Graph, Literal, Slicing, TensorType};
 use itertools::{Itertools, izip};

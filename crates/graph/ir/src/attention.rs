@@ -1,4 +1,4 @@
-//! Attention and its gradients, as ops that store no matrix of scores.
+//! Defines the fused attention op, which computes attention or its gradients without storing the matrix of scores.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};

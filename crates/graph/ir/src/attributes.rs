@@ -1,4 +1,4 @@
-//! What an op holds besides its operands and regions.
+//! Defines the attributes of ops: what an op holds besides its operands and regions, such as a dot's contracting axes.
 
 use serde::{Deserialize, Serialize};
 

@@ -91,8 +91,8 @@ impl Builder {
 
     /// The stacked results of a graph without effects, for each member of a batch.
     ///
-    /// `active` is a boolean for each member. The others' results are unspecified, and they take no step of any loop, so
-    /// a loop that would never end on their data does no harm.
+    /// `active` is a boolean for each member. The others' results are unspecified, and they take no step of any loop,
+    /// so a loop that would never end on their data does no harm.
     pub fn vmap(&mut self, graph: &Graph, arguments: &[Batching], active: Value) -> Values {
         let size = self.ty(active).dims[0];
         let mut translated: Vec<Batching> = Vec::with_capacity(graph.value_count());

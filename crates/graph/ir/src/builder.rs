@@ -1,4 +1,5 @@
-//! The only way to make a graph.
+//! [`Builder`] is the only way to make a graph. It infers each new node's types, reuses an equal node if there is one,
+//! and drops dead nodes when it finishes.
 
 use std::hash::{BuildHasher, Hash, Hasher};
 use std::ops::Deref;

@@ -1,4 +1,4 @@
-//! What the devices of one program exchange.
+//! Describes the collectives, such as all-reduce, by which the devices of one program exchange arrays.
 
 use std::fmt;
 

@@ -1,4 +1,4 @@
-//! The library form of a convolution, and of its two gradients.
+//! Describes a convolution, or one of its two gradients, in the fixed layout in which a library call takes it.
 
 use std::fmt;
 

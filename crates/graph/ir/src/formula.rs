@@ -1,4 +1,4 @@
-//! Elementwise arithmetic written with operators.
+//! Lets a pass write elementwise arithmetic with Rust's operators, and builds the nodes for it.
 //!
 //! Scalars, and axes of one element, are repeated to fit the other operands, and real numbers mix with complex ones.
 

@@ -1,4 +1,4 @@
-//! The library form of a matmul.
+//! Describes a matmul in the fixed layout in which a GEMM library takes it.
 
 use std::fmt;
 

@@ -1,4 +1,4 @@
-//! Graphs, their nodes and values, and whole programs.
+//! Defines graphs, their nodes and values, and the [`Module`] that holds a whole program.
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;

@@ -1,4 +1,8 @@
-//! The graph IR: types, ops, source locations, verifier and printer.
+//! The graph IR, in which a program is a graph of ops on whole arrays with static shapes.
+//!
+//! `ferrox-stablehlo` reads programs into this form, the passes of `ferrox-compiler` rewrite it, and the kernel
+//! generators and `ferrox-interp` consume it. This crate has the types, the ops ([`Op`]), their typing rules, source
+//! locations, the verifier and the printer. It depends on no other crate of Ferrox.
 //!
 //! A [`Graph`] is immutable and in topological order. A pass makes a new one through a [`Builder`], which infers
 //! types and interns nodes, so an ill-typed or duplicate node never arises. Regions capture nothing: what a loop

@@ -1,4 +1,4 @@
-//! Constant arrays.
+//! [`Literal`] is a constant array in host memory: the value of a constant op, and what the interpreter computes with.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};

@@ -1,4 +1,4 @@
-//! Where in the user's program an op came from.
+//! Records where in the user's program an op came from, for error messages and profiles.
 
 use std::fmt;
 use std::sync::Arc;

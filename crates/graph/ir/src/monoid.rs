@@ -1,4 +1,4 @@
-//! The combiners whose order is free.
+//! Recognises the reducers, such as add and max, that have an identity and may combine elements in any order.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! The IR's text form.
+//! Prints the IR as text, for dumps, tests and error messages.
 
 use std::fmt::{self, Formatter};
 

@@ -1,4 +1,5 @@
-//! Copying a graph into a builder while replacing some of its nodes: the shape of nearly every pass.
+//! Copies a graph into a builder while replacing some of its nodes. Nearly every pass is written with
+//! [`rewrite_graph`].
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! The library forms of factorisations and Fourier transforms.
+//! Describes matrix factorisations and Fourier transforms in the forms in which library calls take them.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,4 +1,4 @@
-//! How arrays are shared out among devices.
+//! Describes how arrays are sharded over a mesh of devices.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,4 +1,5 @@
-//! How an [`Op::Slices`](crate::Op::Slices) cuts its arrays.
+//! Describes how an [`Op::Slices`](crate::Op::Slices) cuts its arrays into the independent slices that its region runs
+//! on.
 
 use crate::{Dims, TensorType};
 

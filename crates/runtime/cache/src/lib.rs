@@ -1,4 +1,7 @@
-//! A bounded store of compiled code that processes share.
+//! The compilation cache: a key-value store on disk, bounded in size and shared between processes.
+//!
+//! The crate `ferrox` keeps compiled programs in it, and the CUDA back end keeps kernels' machine code. This crate sees
+//! only keys and bytes.
 //!
 //! Nothing that goes wrong here fails a compilation: what cannot be read is missing, and what cannot be written is lost.
 

@@ -1,4 +1,4 @@
-//! Where the store is, and how large it may grow.
+//! Reads from the environment where the cache is, and how large it may grow.
 
 use std::ffi::OsString;
 use std::path::{self, PathBuf};

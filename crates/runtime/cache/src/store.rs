@@ -1,4 +1,4 @@
-//! A folder with a file for each entry. No process ever holds a lock.
+//! Keeps the cache as a folder with a file for each entry. No process ever holds a lock.
 //!
 //! An entry appears by a rename, starts with a checksum, and has the time of its last use as that of its last change.
 //! So that a write need not list the folder, it makes a tally file one byte longer for each block that it takes.

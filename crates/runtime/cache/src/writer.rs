@@ -1,4 +1,4 @@
-//! The thread that writes entries, which the process waits for as it exits.
+//! Writes entries on a background thread, which the process waits for as it exits.
 
 #![expect(unsafe_code, reason = "calls the C library")]
 

@@ -1,4 +1,7 @@
-//! Profiles: of an execution, as a table, a trace or a page, and of a card's elementwise ops.
+//! Turns the timings that `ferrox-runtime` records into reports, for the command line and the Python package.
+//!
+//! A [`Profile`] shows where one execution's time went, as a table, a Chrome trace or an HTML page. Separately,
+//! [`measure_ops`] times each elementwise op on a GPU.
 
 mod memory;
 mod ops;

@@ -1,4 +1,4 @@
-//! How much memory holds a live value while each thunk runs.
+//! Works out how much memory holds a live value while each thunk runs.
 //!
 //! A program keeps its buffers' places but not their lifetimes, so those are inferred: a value lasts from the write
 //! that makes it to its last use, and to the end of any loop that it enters.

@@ -1,4 +1,4 @@
-//! What is known about one thunk.
+//! One row of a profile: a thunk's time and calls, with what it computes and where in the source it came from.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! A profile as text.
+//! Prints a profile as a table of text.
 
 use std::fmt::{self, Formatter};
 use std::path::Path;

@@ -1,4 +1,4 @@
-//! A profile's calls in order, as a trace and as a page.
+//! Exports a profile's calls in the order in which they ran, as a Chrome trace or an HTML page.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,8 @@
-//! Thunk programs and their buffer plans: what the compiler hands to the runtime.
+//! The compiled form of a program, which `ferrox-compiler` produces and `ferrox-runtime` executes.
+//!
+//! A [`Program`] has kernels, a buffer plan and a tree of [`Thunk`]s. As in XLA, a thunk is one step of execution: a
+//! kernel launch, a library call, a copy, or control flow around other thunks. The buffer plan lists the allocations
+//! that those steps use. This crate also checks, prints and serialises programs.
 //!
 //! A program is plain data. It names memory only as slices of numbered allocations, never by address.
 

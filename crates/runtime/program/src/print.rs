@@ -1,4 +1,4 @@
-//! The text form of programs and thunks.
+//! Prints programs and thunks as text.
 
 use std::fmt::{self, Formatter};
 

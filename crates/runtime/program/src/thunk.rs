@@ -1,4 +1,4 @@
-//! Thunks: the steps of a program.
+//! Defines thunks, the steps that the runtime executes: kernel launches, library calls, copies and control flow.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Arrays on a device.
+//! [`Buffer`] is an array in a device's memory, together with the event that says when it has been computed.
 
 use std::any::Any;
 use std::sync::Arc;

@@ -1,4 +1,5 @@
-//! The processes of one job: how they tell each other things, and how they learn which of them has been lost.
+//! Lets the processes of a multi-process job exchange messages through a key-value store, and find out which of them
+//! has been lost.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};

@@ -1,4 +1,5 @@
-//! A device, as callers see it.
+//! [`Device`] is the handle through which callers upload arrays and load programs. It pairs a back end's executor with
+//! the queue that orders its work.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Measurement of the time that executions take on their devices.
+//! Adds up the time that executions take on their devices, for each measurement that is open when they are submitted.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;

@@ -1,4 +1,4 @@
-//! The completion of work.
+//! [`Event`] tracks asynchronous work through its two stages: being issued to the stream, and finishing on the device.
 
 use std::sync::{Arc, OnceLock};
 

@@ -1,4 +1,4 @@
-//! What a back end implements.
+//! Defines the traits that a back end implements to give the runtime memory, a stream and loaded code.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! The processor's floating-point mode.
+//! Puts a thread in the processor's standard floating-point mode while it does Ferrox's work.
 //!
 //! A caller may have subnormal numbers flushed to zero, as jaxlib 0.10 does while it compiles. A thread that is
 //! started then would keep that mode for ever, and results would depend on which thread computed them.

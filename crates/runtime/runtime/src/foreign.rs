@@ -1,4 +1,4 @@
-//! Arrays in memory that another library owns.
+//! Wraps memory that another library owns as a buffer, without a copy.
 
 #![expect(unsafe_code, reason = "trusts another library's address")]
 

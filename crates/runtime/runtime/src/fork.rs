@@ -1,4 +1,5 @@
-//! A forked child inherits devices, but neither their threads nor a usable driver, so it must not wait for them.
+//! Detects that this process is a forked child. A child inherits devices, but neither their threads nor a usable
+//! driver, so it must not wait for them.
 
 #![expect(unsafe_code, reason = "calls the C library")]
 

@@ -1,4 +1,8 @@
-//! Executors, streams and the stages of thunks.
+//! Executes the compiled programs of `ferrox-program`, on any back end.
+//!
+//! This crate sits between the public API in `ferrox` and the CUDA, CPU and simulator back ends, and does what they
+//! have in common. It accounts for device memory, queues asynchronous executions, issues their thunks to a stream, and
+//! coordinates the devices of a partitioned program.
 //!
 //! Callers use a [`Device`], its [`Buffer`]s and the [`LoadedProgram`]s that run on them. A back end implements the
 //! traits in [`executor`] or, if it computes in host memory, the smaller one in [`host`].

@@ -1,4 +1,5 @@
-//! How far the compute stream may run ahead of each collective.
+//! Works out where the compute stream must wait for a collective, so that computation overlaps communication up to the
+//! first thunk that conflicts with it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

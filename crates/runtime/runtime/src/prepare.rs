@@ -1,4 +1,4 @@
-//! The prepare stage: checks a program, and gathers what its thunks need.
+//! The prepare stage, which precedes loading: it checks a program, and gathers what its thunks need from the executor.
 
 use ferrox_ir::{Callee, Collective, Foreign};
 use ferrox_program::{Program, SequentialThunk, ThunkKind};

@@ -1,4 +1,4 @@
-//! The time that each thunk of an execution takes.
+//! Records the time that each thunk of an execution takes. `ferrox-profile` makes reports of the recordings.
 
 use std::cell::RefCell;
 use std::marker::PhantomData;

@@ -1,4 +1,4 @@
-//! The order in which a device's work is issued.
+//! Each device has a queue, which issues its jobs one at a time and in order while the caller runs ahead.
 
 use std::cell::Cell;
 use std::collections::VecDeque;

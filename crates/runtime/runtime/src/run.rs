@@ -1,4 +1,5 @@
-//! The execute stage: issues thunks, and drives from the host whatever the module does not replay.
+//! The execute stage, which issues a program's thunks to the stream. The back end may replay some of them as a whole,
+//! as with a CUDA graph; the host drives the rest.
 
 use std::collections::VecDeque;
 

@@ -1,4 +1,4 @@
-//! An executor's log of its library calls.
+//! Logs the library calls that a device makes, for the API trace.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 

@@ -1,4 +1,4 @@
-//! What a compiled program needs and does, in numbers.
+//! Reports a compiled program's memory footprint and its arithmetic, for JAX's memory and cost analyses.
 
 use ferrox_ir::{Graph, Node, Op};
 use ferrox_program::{AllocationKind, ThunkKind};

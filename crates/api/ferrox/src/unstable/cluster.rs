@@ -1,4 +1,4 @@
-//! The devices of several processes.
+//! Joins this process to a job of several processes, which tell each other about their devices.
 
 use std::sync::Arc;
 

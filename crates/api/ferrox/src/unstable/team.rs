@@ -1,4 +1,4 @@
-//! Programs on any number of devices.
+//! Runs one executable on a team: the devices, in this process or others, over which it is partitioned.
 
 use std::sync::Arc;
 

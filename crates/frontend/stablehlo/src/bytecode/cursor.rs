@@ -1,4 +1,4 @@
-//! The primitive encodings of MLIR bytecode.
+//! Reads the primitive encodings of MLIR bytecode, such as variable-length integers, from a slice of bytes.
 
 use crate::error::{Result, ensure, invalid};
 

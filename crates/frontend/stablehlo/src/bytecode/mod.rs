@@ -1,4 +1,4 @@
-//! MLIR bytecode, version 6, in the VHLO dialect.
+//! Parses MLIR bytecode, version 6, in the VHLO dialect, into the tree of operations that the importer reads.
 
 mod attributes;
 mod cursor;

@@ -1,4 +1,4 @@
-//! Collectives among several devices, as the IR's exchanges of pieces.
+//! Imports the collectives of a program for several devices, as the IR's exchanges of pieces of arrays.
 
 use ferrox_ir::{
     Builder, ElementType, Exchange, Literal, MeshAxis, Monoid, Op, Region, TensorType, Value, Values, are_groups,

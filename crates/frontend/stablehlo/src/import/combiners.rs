@@ -1,4 +1,4 @@
-//! Reductions and scatters whose region holds arrays or loops, or reads values from outside.
+//! Imports reductions and scatters whose region holds arrays or loops, or reads values from outside.
 //!
 //! A kernel can apply only a region of scalar ops to each element. Any other is instead [batched](Builder::vmap) over
 //! whole arrays, and the reduction or scatter is built from simpler ops around it.

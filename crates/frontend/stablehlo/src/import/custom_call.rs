@@ -1,4 +1,4 @@
-//! Custom calls, by target.
+//! Imports `stablehlo.custom_call`, whose target name says which op it stands for.
 
 use ferrox_ir::{Linalg, Literal, Op, SingularVectors, SliceAxis, TensorType, Value, Values};
 

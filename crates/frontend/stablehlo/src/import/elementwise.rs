@@ -1,4 +1,4 @@
-//! Constants and elementwise operations.
+//! Imports constants and elementwise operations.
 
 use ferrox_ir::{BinaryOp, Direction, Op, UnaryOp, Value, Values};
 

@@ -1,4 +1,4 @@
-//! Operations that move elements, or tell their positions.
+//! Imports the operations that only move elements, such as transposes and gathers, and those that give their indices.
 
 use ferrox_ir::{ElementType, Literal, Op, PadAxis, SliceAxis, Values};
 use itertools::izip;

@@ -1,4 +1,4 @@
-//! Batch normalisation, in terms of reductions.
+//! Expands the batch normalisation ops into reductions and elementwise ops.
 
 use ferrox_ir::{BinaryOp, Builder, Dims, ElementType, TensorType, UnaryOp, Value, Values, other_axes};
 use smallvec::smallvec;

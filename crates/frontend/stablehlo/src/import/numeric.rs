@@ -1,4 +1,4 @@
-//! Products, transforms and factorisations.
+//! Imports matmuls, convolutions, Fourier transforms and matrix factorisations.
 
 use ferrox_ir::{Convolution, Dims, Dot, ElementType, FftKind, Op, Precision, RngAlgorithm, Transposition};
 use ferrox_ir::{TriangularSolve, Value, Values};

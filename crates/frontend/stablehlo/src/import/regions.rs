@@ -1,4 +1,4 @@
-//! Operations with regions: control flow, and those that apply a function to elements.
+//! Imports the operations that have regions: control flow, and those that apply a function to elements.
 
 use std::sync::Arc;
 

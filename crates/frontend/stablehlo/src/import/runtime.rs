@@ -1,4 +1,4 @@
-//! Tokens, barriers, transfers to and from the host, and the collectives of a program for one device.
+//! Imports tokens, barriers, transfers to and from the host, and the collectives of a program for one device.
 
 use ferrox_ir::{ElementType, Literal, Op, Values};
 

@@ -1,5 +1,5 @@
-//! The graphs under construction. A region of the IR captures nothing, so whatever one of MLIR reads from outside
-//! becomes a parameter of every region on the way.
+//! Keeps the stack of graphs under construction. An MLIR region may read values from outside, but a region of the IR
+//! may not, so each such value becomes a parameter of every region between its definition and its use.
 
 use ferrox_ir::{Builder, Literal, Op, TensorType, Value, Values};
 use rustc_hash::FxHashMap;

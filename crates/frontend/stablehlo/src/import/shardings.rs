@@ -1,4 +1,5 @@
-//! Shardy's meshes and annotations. With one device they mean nothing, and are not looked at.
+//! Imports the meshes and sharding annotations of Shardy, JAX's sharding dialect. They are ignored in a program for one
+//! device.
 
 use std::sync::Arc;
 

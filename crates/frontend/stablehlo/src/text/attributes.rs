@@ -1,4 +1,4 @@
-//! Attributes.
+//! Parses the attributes of operations in MLIR text.
 
 use std::borrow::Cow;
 

@@ -1,4 +1,4 @@
-//! Numbers and dense arrays.
+//! Parses numbers and dense array constants in MLIR text.
 
 use std::rc::Rc;
 

@@ -1,4 +1,5 @@
-//! MLIR text, in the generic form and in the forms that StableHLO prints.
+//! Parses MLIR text, both the generic form and the custom forms that StableHLO prints, into the tree of operations that
+//! the importer reads.
 
 mod attributes;
 mod constants;

@@ -1,4 +1,4 @@
-//! What all operations share: values and their names, regions, and the generic form.
+//! Parses what all operations share: values and their names, regions, and the generic form.
 
 use std::ops::Range;
 

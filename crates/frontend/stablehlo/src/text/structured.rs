@@ -1,4 +1,4 @@
-//! The printed forms of the operations that have regions.
+//! Parses the custom printed forms of the operations that have regions, such as `while` and `reduce`.
 
 use ferrox_ir::TensorType;
 use smallvec::smallvec;

@@ -1,4 +1,4 @@
-//! Types.
+//! Parses the types in MLIR text.
 
 use ferrox_ir::ElementType;
 use smallvec::SmallVec;

@@ -1,4 +1,5 @@
-//! Buffers: pieces of memory that are named before it is known where they will lie.
+//! Buffer assignment. Lowering refers to each piece of memory by a [`BufferId`], and this module records the steps that
+//! use it. Once every lifetime is known, it gives each buffer an allocation and an offset.
 
 use cranelift_entity::{EntityRef, PrimaryMap, entity_impl};
 use ferrox_ir::Literal;

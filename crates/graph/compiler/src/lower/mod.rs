@@ -1,4 +1,8 @@
-//! Turns the fused graph into thunks, and gives every value its place in memory.
+//! Lowers the fused graph to a program, after the last graph pass.
+//!
+//! Each node becomes one or more *thunks*, the steps that the runtime executes: kernel launches, library calls, copies
+//! and control flow. `kernels` generates the code of every fusion, `thunks` walks the graph and names a buffer for each
+//! value, and `buffers` then assigns those buffers to memory.
 
 mod arena;
 mod buffers;

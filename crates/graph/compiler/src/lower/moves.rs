@@ -1,4 +1,4 @@
-//! Orders copies that must behave as if they all happened at once.
+//! Sequentialises a parallel copy: it orders copies that must behave as if they all happened at once.
 
 use itertools::Itertools;
 

@@ -1,4 +1,5 @@
-//! Complex functions of real parts, accurate for large and tiny parts, and with C99's values at infinities.
+//! Computes complex functions from real and imaginary parts. The formulas stay accurate for huge and tiny parts, and
+//! give C99's values at infinities.
 
 use std::f64::consts::LN_2;
 use std::ops::{Add, Mul, Neg, Sub};

@@ -1,4 +1,5 @@
-//! Convolutions in which each feature has a filter of its own, and their gradients, as sums over windows.
+//! Expands a depthwise convolution, in which each feature has a filter of its own, or its filter's gradient, into a
+//! multiplication and a sum over windows.
 
 use ferrox_ir::{BinaryOp, Builder, Convolution, ElementType, Op, Value, WindowAxis};
 use itertools::{Itertools, chain};

@@ -1,4 +1,7 @@
-//! Convolution without a library: its input loses its inserted zeros and its padding, and is then read through windows.
+//! Expands a convolution that no library takes.
+//!
+//! Input dilation and padding are removed first. What is left becomes a sum over windows if it is depthwise, and
+//! otherwise a matmul of the kernel with the input's windows (im2col).
 
 mod depthwise;
 mod windows;

@@ -1,4 +1,5 @@
-//! A convolution without padding as matmuls of the kernel with a view of the input's windows.
+//! Expands a convolution without padding into a matmul of the kernel with a view of the input's windows (im2col). If
+//! that matrix of windows would be too large to store, a loop takes the input in pieces.
 
 use ferrox_ir::{BinaryOp, Builder, Convolution, Dims, Dot, ElementType, Literal, Op, SliceAxis, Value, WindowAxis};
 use itertools::Itertools;

@@ -1,4 +1,4 @@
-//! Which factorisations go to the solver library, and the calls to it.
+//! Decides which factorisations go to the solver library, and builds the calls to it.
 
 use ferrox_ir::formula::Expr;
 use ferrox_ir::{Callee, Library, Method, Solver};

@@ -1,4 +1,5 @@
-//! Elimination with partial pivoting.
+//! Computes the LU factorisation by Gaussian elimination with partial pivoting, and turns its pivots into a
+//! permutation.
 
 use ferrox_ir::formula::{Expr, formula};
 use ferrox_ir::{ElementType, Method, Op};

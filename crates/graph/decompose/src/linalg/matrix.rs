@@ -1,5 +1,5 @@
-//! Batches of matrices within a formula. Every array has three axes, so a row is `[batch, 1, columns]`, and a number
-//! for each matrix is `[batch, 1, 1]`.
+//! Helpers for writing an algorithm on a batch of matrices as a formula. Every array has three axes, so a row is
+//! `[batch, 1, columns]`, and a number for each matrix is `[batch, 1, 1]`.
 
 use std::array::from_fn;
 use std::sync::Arc;

@@ -1,4 +1,5 @@
-//! Linear algebra on real or complex matrices: generated steps for small ones, and the solver library for the rest.
+//! Expands linear algebra on real or complex matrices. Small problems become core ops, and the rest become calls to the
+//! solver library.
 
 mod jacobi;
 mod library;

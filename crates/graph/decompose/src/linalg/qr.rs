@@ -1,4 +1,5 @@
-//! QR factors in LAPACK's form, where each reflector is `I - scale v v*` and R has a real diagonal.
+//! Computes the QR factorisation by Householder reflections, in LAPACK's form: each reflector is `I - scale v v*`, and
+//! R has a real diagonal.
 
 use ferrox_ir::formula::Expr;
 use ferrox_ir::{BinaryOp, Method};

@@ -1,4 +1,5 @@
-//! Eigenvalues and singular values. No iteration meets a huge, tiny or non-finite matrix: see [`Moderate`].
+//! Expands eigendecompositions and the SVD. Each matrix is first made safe, so that no iteration meets huge, tiny or
+//! non-finite numbers: see [`Moderate`].
 
 use ferrox_ir::formula::Expr;
 use ferrox_ir::{BinaryOp, ElementType, Method, SingularVectors};

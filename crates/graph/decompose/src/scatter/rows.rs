@@ -1,4 +1,4 @@
-//! A scatter as updates to the rows of a matrix.
+//! Restates a scatter as updates to the rows of a matrix.
 //!
 //! The columns are the axes along which every window starts at zero, so two rows of updates hit either the same
 //! elements or none in common. Along the other axes, where windows may partly overlap, each element is its own row.

@@ -1,4 +1,11 @@
-//! Scatters whose updates may collide: a stable sort brings each row's updates together, and they are folded in order.
+//! Expands a scatter whose updates may collide into a sort and a segmented reduction. The stable sort brings each row's
+//! updates together in one run, and the reduction combines each run in a fixed order.
+//!
+//! ```text
+//! before:  y = scatter-add x, indices [2, 0, 2], updates [a, b, c]
+//! after:   keys [0, 2, 2], updates [b, a, c] = sort by index
+//!          y = segmented-reduce, which gives [x0 + b, x1, x2 + a + c]
+//! ```
 
 use ferrox_ir::formula::{formula, formulas};
 use ferrox_ir::{

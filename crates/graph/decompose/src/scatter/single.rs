@@ -1,4 +1,4 @@
-//! Scatters with one window in each batch slice, in which nothing can collide.
+//! Expands a scatter that has one window in each batch slice, so that no updates can collide.
 
 use ferrox_ir::{Builder, Direction, ElementType, Op, Value, Values};
 use itertools::Itertools;

@@ -1,4 +1,4 @@
-//! Typing of elementwise ops.
+//! Infers the result types of elementwise ops.
 
 use super::{Rule, exactly};
 use crate::ElementKind::{self, Bool, Complex, Float, Signed, Unsigned};

@@ -1,4 +1,4 @@
-//! Typing of factorisations.
+//! Infers the result types of matrix factorisations.
 
 use smallvec::smallvec;
 

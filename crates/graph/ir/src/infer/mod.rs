@@ -1,4 +1,4 @@
-//! The typing rules: the results of an op, from its attributes and operands.
+//! Type inference: checks an op's attributes and operand types, and gives the types of its results.
 
 /// Fails the enclosing rule with a reason unless the condition holds.
 macro_rules! ensure {

@@ -1,4 +1,4 @@
-//! Typing of the ops that move elements without computing any.
+//! Infers the result types of the ops that move elements without computing any.
 
 use super::{Rule, check_axes, check_one_per_axis, exactly};
 use crate::{Dims, Indexing, MAX_ELEMENTS, Op, PadAxis, TensorType, WindowAxis, other_axes};

@@ -1,4 +1,4 @@
-//! Typing of matmuls, convolutions, transforms and factorisations.
+//! Infers the result types of matmuls, convolutions, Fourier transforms and factorisations.
 
 use smallvec::smallvec;
 

@@ -1,4 +1,4 @@
-//! Typing of the ops that have regions.
+//! Infers the result types of the ops that have regions, and checks those regions' signatures.
 
 use itertools::Itertools;
 

@@ -1,4 +1,4 @@
-//! Kernels that apply one op many times.
+//! Builds the probes: microbenchmark kernels that apply one op many times.
 //!
 //! After each op, every operand is made anew as `result * zero + original`. So the operands stay ordinary numbers, yet
 //! the assembler, which cannot know that `zero` is zero, can neither skip an op nor hoist a part of one. An idle probe

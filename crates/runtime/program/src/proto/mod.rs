@@ -1,4 +1,4 @@
-//! Programs as protocol buffers.
+//! Encodes programs as protocol buffers, and decodes them.
 //!
 //! What changes often (kernels, callees and targets) travels as bytes that serde's derive macros write.
 //! So these messages hold only within one build, which the [saved format](crate::saved) checks.

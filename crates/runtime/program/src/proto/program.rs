@@ -1,4 +1,4 @@
-//! The messages of a whole program: its buffer plan, constants and kernels.
+//! Defines the protobuf messages of a whole program: its buffer plan, constants and kernels.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! The messages of thunks.
+//! Defines the protobuf messages of thunks, and converts thunks to and from them.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! What a back end that computes in host memory implements.
+//! Defines the small trait that a back end implements if it computes in host memory, as the CPU and the simulator do.
 
 use std::sync::Arc;
 

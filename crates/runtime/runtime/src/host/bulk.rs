@@ -1,4 +1,5 @@
-//! Large blocks of host memory: their pages, and copies that one core cannot make at the memory's speed.
+//! Handles large blocks of host memory: it asks for huge pages, and shares a large copy among threads, since one core
+//! cannot saturate the memory's bandwidth.
 
 #![expect(unsafe_code, reason = "copies raw memory")]
 

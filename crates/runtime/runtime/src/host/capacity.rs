@@ -1,4 +1,4 @@
-//! How much memory the host can give.
+//! Finds how much memory the host can give, taking a container's limit into account.
 
 #![expect(unsafe_code, reason = "calls the C library")]
 

@@ -1,4 +1,4 @@
-//! Host memory as a device's memory.
+//! Allocates host memory to serve as a device's memory, and keeps freed blocks for reuse.
 
 #![expect(unsafe_code, reason = "allocates raw memory")]
 

@@ -1,4 +1,4 @@
-//! The executor for back ends that compute in host memory.
+//! Implements the executor for the CPU back end and the simulator, which both compute in host memory.
 
 mod backend;
 mod bulk;

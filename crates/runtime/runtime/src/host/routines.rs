@@ -1,4 +1,5 @@
-//! Factorisations and transforms in host memory. A factorisation is computed in double precision, and rounded once.
+//! Runs the library calls for factorisations and Fourier transforms in host memory. A factorisation is computed in
+//! double precision, and rounded once.
 //!
 //! Threads share out independent problems, so the bits do not depend on how many there are.
 

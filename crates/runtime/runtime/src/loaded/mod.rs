@@ -1,4 +1,4 @@
-//! Programs that are ready to execute.
+//! [`LoadedProgram`] is a program whose kernels and constants are on a device, so that it can be executed many times.
 
 mod job;
 mod scratch;

@@ -1,4 +1,4 @@
-//! What a device's memory holds, and how much it may.
+//! Counts the bytes that are in use on a device, and enforces its memory limit.
 
 use std::cmp::Reverse;
 use std::fmt::Write as _;

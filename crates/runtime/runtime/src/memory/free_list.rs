@@ -1,4 +1,4 @@
-//! Blocks that are kept for reuse.
+//! Keeps freed blocks of memory by size, so that later allocations can reuse them.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;

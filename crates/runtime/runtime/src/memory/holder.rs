@@ -1,4 +1,4 @@
-//! What memory was taken for, in words for an out-of-memory report.
+//! Describes what each allocation is for, so that an out-of-memory error can say what holds the memory.
 
 use std::cmp::Reverse;
 use std::fmt;

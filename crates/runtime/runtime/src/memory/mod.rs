@@ -1,4 +1,4 @@
-//! Device memory, and the account of it.
+//! Defines allocations of device memory and the regions of them that thunks use. The submodules count and reuse them.
 
 mod account;
 mod free_list;

@@ -1,4 +1,4 @@
-//! Devices that run one program together.
+//! Runs a partitioned program on a [`Team`]: the devices that execute it together and exchange arrays by collectives.
 
 mod place;
 mod reduce;

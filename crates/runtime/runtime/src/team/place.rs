@@ -1,4 +1,4 @@
-//! One device's part in an execution of a team.
+//! Holds one device's part in an execution of a team, with the communicators that its collectives use.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Reductions over ranks, on the host.
+//! Does the arithmetic of a reducing collective on the host, by combining the ranks' arrays in a fixed order.
 
 use std::convert::identity;
 

@@ -1,4 +1,4 @@
-//! Functions of the bits of numbers.
+//! Expands the CHLO ops that work on the bits of their operands, such as the upper half of an integer product.
 
 use ferrox_ir::formula::Expr;
 use ferrox_ir::{ElementKind, ElementType};

@@ -1,4 +1,4 @@
-//! Inverse trigonometric and hyperbolic functions, of real and complex numbers.
+//! Expands the inverse trigonometric and hyperbolic functions, of real and complex numbers, into elementwise ops.
 
 use std::f64::consts::LN_2;
 

@@ -1,4 +1,4 @@
-//! What formulas for special functions keep needing.
+//! Small helpers that the formulas for the special functions share.
 
 use easy_ext::ext;
 use ferrox_ir::ElementType;

@@ -1,4 +1,5 @@
-//! The CHLO dialect, which only text holds: jaxlib expands it before it writes bytecode.
+//! Expands the ops of CHLO, StableHLO's dialect of higher-level functions, into ops of the IR. Only text holds them,
+//! because jaxlib expands them itself before it writes bytecode.
 
 mod bits;
 mod elementary;

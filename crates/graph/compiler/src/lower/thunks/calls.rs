@@ -1,4 +1,4 @@
-//! The thunks of a node that launches kernels, or calls a library or the host.
+//! Emits the thunks for a node that launches kernels, calls a library, or transfers arrays to or from the host.
 
 use ferrox_fusion::Sharing;
 use ferrox_ir::{Callee, Node, Op};

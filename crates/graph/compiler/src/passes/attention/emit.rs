@@ -1,4 +1,5 @@
-//! Builds a site's ops, and the arrays that they take.
+//! Builds the replacement for a matched [`Site`]: its attention ops, with their operands in the layouts that the
+//! kernels need, or on the CPU its loops over blocks.
 
 use ferrox_device_model::Target;
 use ferrox_ir::{Attention, AttentionInput, BinaryOp, Builder, Dims, ElementType, Literal, Matrix, Op, Role};

@@ -1,4 +1,5 @@
-//! Polynomials in the softmax, which give every way to write it, or its derivative, one normal form.
+//! Represents a value as a polynomial in the softmax and a few related quantities, the [`Atom`]s. Programs spell the
+//! softmax and its derivative in many ways, and those that are algebraically equal get the same polynomial.
 
 use std::collections::BTreeMap;
 

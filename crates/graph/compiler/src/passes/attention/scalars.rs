@@ -1,5 +1,5 @@
-//! Functions of one score and of **terms**, the arrays from outside such as masks and biases, and the op's regions,
-//! which are made of them.
+//! Tracks the elementwise functions that a program applies to each attention score, and builds the attention op's
+//! regions from them. Such a function may also read **terms**: arrays from outside, such as masks and biases.
 
 use ferrox_ir::{BinaryOp, Builder, ElementType, Graph, Op, Region, TensorType, Value, Values};
 use rustc_hash::FxHashMap;

@@ -1,4 +1,4 @@
-//! Decides whether a trace is attention, and whether to fuse it.
+//! Decides whether the traced users of a matmul compute attention, and whether fusing them pays. A match is a [`Site`].
 
 use ferrox_device_model::Target;
 use ferrox_ir::{Attention, AttentionOutput, ElementType, Graph, Matrix, Op, Precision, Scale, TensorType};

@@ -1,4 +1,5 @@
-//! The views and pads between a convolution's array and the library's, and how to undo them.
+//! Records the transposes, reshapes and pads that bring an array of a convolution into the library's layout, so that
+//! they can be applied to an operand or undone on the result.
 
 use ferrox_ir::{Builder, Convolution, Dims, Literal, Op, PadAxis, SliceAxis, Value, inverse_permutation};
 use itertools::{Itertools, chain};

@@ -1,4 +1,5 @@
-//! The state of fusion: the clusters, and who stores and reads each value.
+//! Holds the fuser's working state. A cluster is a group of nodes that will become one kernel, and for each stored
+//! value this records which cluster writes it and which read it.
 
 use cranelift_entity::{EntitySet, PrimaryMap, SecondaryMap, entity_impl};
 use ferrox_device_model::Target;

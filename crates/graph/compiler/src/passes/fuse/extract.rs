@@ -1,4 +1,4 @@
-//! Writes the clusters out as a graph of fusions.
+//! Builds the fuser's output: a graph in which each cluster that is a kernel has become one fusion op.
 
 use ferrox_fusion::Group;
 use ferrox_ir::{Builder, Graph, NodeId, Op, Value, Values};

@@ -1,4 +1,5 @@
-//! Keeps the clusters in a topological order while they change (Pearce and Kelly), and picks the final one.
+//! Keeps the clusters in a topological order while they are merged, by Pearce and Kelly's incremental algorithm, so
+//! that no merge creates a cycle. It also picks the order in which they finally run.
 
 use std::cmp::Reverse;
 

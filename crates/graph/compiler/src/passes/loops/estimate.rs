@@ -1,5 +1,5 @@
-//! Rough times of a loop in its two forms: step by step, with kernels for its body, and as one kernel. They need only
-//! tell apart cases that usually differ tenfold.
+//! Estimates a loop's time in each of its two forms: step by step, with kernels for its body, and as one kernel. The
+//! estimates are rough, since they need only tell apart cases that usually differ tenfold.
 
 use std::iter::successors;
 

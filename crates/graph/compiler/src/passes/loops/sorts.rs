@@ -1,4 +1,5 @@
-//! Short sorts as reductions, which a loop's kernel can hold: an element's place is the number that precede it.
+//! Rewrites a short sort as reductions, which a loop's kernel can hold. An element's position in the result is the
+//! number of elements that sort before it.
 
 use ferrox_ir::{BinaryOp, Builder, Dims, Direction, ElementType, Graph, Op, UnaryOp, Value, Values, rewrite_graph};
 

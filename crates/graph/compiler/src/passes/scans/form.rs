@@ -1,4 +1,5 @@
-//! Sees a counted loop as a scan: which arrays it reads and writes a slice of in each step, and what it only sums.
+//! Recognises a counted loop as a `lax.scan`. It finds the inputs of which each step reads one slice, and gives each
+//! carry a [`Role`]: recurrent state, a stacked output, or a sum over the steps.
 
 use std::iter::successors;
 

@@ -1,4 +1,5 @@
-//! Cuts a matmul with invariant weights in two where only one part belongs to the recurrence.
+//! Splits a matmul with loop-invariant weights in two where only one part belongs to the recurrence, so that the other
+//! can leave the loop. For example, `concatenate(x, h) @ w` becomes `x @ w[:n] + h @ w[n:]`.
 
 use std::ops::Range;
 

@@ -1,4 +1,4 @@
-//! Whether a matmul goes to the library, to a generated kernel or to a reduction, by its sizes and types.
+//! Decides, from a matmul's sizes and types, whether it becomes a library call, a generated kernel or a reduction.
 
 use ferrox_device_model::Target;
 use ferrox_ir::{Builder, Dot, ElementType, Library, Precision};
