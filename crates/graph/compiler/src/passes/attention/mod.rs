@@ -9,7 +9,7 @@
 //!
 //! Nothing is matched by its spelling. From each matmul that might be the scores, [`trace`] follows every user, with
 //! [named axes](axes), and works out what each value means: a [function of one score](scalars), or a
-//! [polynomial](polynomial) in the softmax and its sums. The [site](site) is fused if all of those end in matmuls
+//! [polynomial] in the softmax and its sums. The [site] is fused if all of those end in matmuls
 //! whose polynomials are those of attention. Any other user, which would need the scores, leaves the program as it is.
 
 mod axes;
