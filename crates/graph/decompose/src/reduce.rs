@@ -1,4 +1,5 @@
-//! Reductions: the precision in which they accumulate, and reducers to which order or repetition matters.
+//! Prepares reductions for kernels, which combine elements in any order. Narrow floats get an f32 accumulator, and a
+//! reducer is adjusted if its result would depend on that order, or on how often the initial value is used.
 
 use ferrox_ir::formula::formulas;
 use ferrox_ir::{BinaryOp, Builder, Direction, ElementType, Graph, Monoid, Op, Region, Value, Values};
@@ -13,16 +14,19 @@ pub(crate) fn wider_monoid(body: &Graph) -> Option<Monoid> {
     narrow.then_some(Monoid { op, element: ElementType::F32 })
 }
 
-/// Runs `fold` on `body` and `operands`, both widened if the body needs it, and rounds its results once.
+/// Runs `reduction` on `body` and `operands`, both widened if the body needs it, and rounds its results once.
 pub(crate) fn accumulating(
     b: &mut Builder,
     body: &Region,
     operands: &[Value],
-    fold: impl FnOnce(&mut Builder, &Region, &[Value]) -> Values,
+    reduction: impl FnOnce(&mut Builder, &Region, &[Value]) -> Values,
 ) -> Values {
-    let Some(wider) = wider_monoid(body) else { return fold(b, body, operands) };
+    let Some(wider) = wider_monoid(body) else { return reduction(b, body, operands) };
     let widened: Values = operands.iter().map(|&operand| b.convert(operand, wider.element)).collect();
-    fold(b, &wider.region(), &widened).into_iter().map(|result| b.convert(result, b.element(operands[0]))).collect()
+    reduction(b, &wider.region(), &widened)
+        .into_iter()
+        .map(|result| b.convert(result, b.element(operands[0])))
+        .collect()
 }
 
 pub(crate) fn reduce(b: &mut Builder, axes: &[usize], body: &Region, operands: &[Value]) -> Values {

@@ -1,4 +1,4 @@
-//! What an op holds besides its operands and regions.
+//! Defines the attributes of ops: what an op holds besides its operands and regions, such as a dot's contracting axes.
 
 use serde::{Deserialize, Serialize};
 
@@ -94,7 +94,7 @@ named! {
 }
 
 named! {
-    /// The least precision that a product's f32 operands must keep.
+    /// The least precision that a matmul's f32 operands must keep.
     Precision {
         /// TF32 is allowed.
         Default "default",

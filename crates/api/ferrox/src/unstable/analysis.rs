@@ -1,4 +1,4 @@
-//! What a compiled program needs and does, in numbers.
+//! Reports a compiled program's memory footprint and its arithmetic, for JAX's memory and cost analyses.
 
 use ferrox_ir::{Graph, Node, Op};
 use ferrox_program::{AllocationKind, ThunkKind};
@@ -46,7 +46,7 @@ impl Footprint {
 
 /// The work of one execution. As in XLA, the body of a loop counts once.
 pub struct Costs {
-    /// The arithmetic of the program as it was written: products, convolutions, reductions and elementwise ops.
+    /// The arithmetic of the program as it was written: matmuls, convolutions, reductions and elementwise ops.
     pub flops: f64,
     /// The sizes of the buffers that each thunk is given.
     pub bytes_accessed: f64,

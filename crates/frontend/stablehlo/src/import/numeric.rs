@@ -1,4 +1,4 @@
-//! Products, transforms and factorisations.
+//! Imports matmuls, convolutions, Fourier transforms and matrix factorisations.
 
 use ferrox_ir::{Convolution, Dims, Dot, ElementType, FftKind, Op, Precision, RngAlgorithm, Transposition};
 use ferrox_ir::{TriangularSolve, Value, Values};
@@ -70,8 +70,8 @@ impl Emitter<'_> {
             Some(_) => dot.precision = Precision::Highest,
             None => {}
         }
-        let product = self.value(Op::Dot(Box::new(dot)), &operands)?;
-        self.convert(product, declared)
+        let matmul = self.value(Op::Dot(Box::new(dot)), &operands)?;
+        self.convert(matmul, declared)
     }
 
     /// Rounds the operands to the types that a one-pass algorithm multiplies. TF32, which is no element type, is left

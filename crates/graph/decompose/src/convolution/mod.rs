@@ -1,4 +1,7 @@
-//! Convolution without a library: its input loses its inserted zeros and its padding, and is then read through windows.
+//! Expands a convolution that no library takes.
+//!
+//! Input dilation and padding are removed first. What is left becomes a sum over windows if it is depthwise, and
+//! otherwise a matmul of the kernel with the input's windows (im2col).
 
 mod depthwise;
 mod windows;
@@ -10,7 +13,7 @@ use itertools::chain;
 use crate::Options;
 use crate::shorthand::{Shorthand, product};
 
-/// Each phase is a product of its own, to be compiled.
+/// Each phase is a matmul of its own, to be compiled.
 const MOST_PHASES: usize = 32;
 
 #[derive(Clone, Copy)]
@@ -22,7 +25,7 @@ struct Limits {
 }
 
 pub(crate) fn expand(b: &mut Builder, spec: &Convolution, input: Value, kernel: Value, options: &Options) -> Value {
-    // On a GPU, a product with so few columns reads the windows where they lie.
+    // On a GPU, a matmul with so few columns reads the windows where they lie.
     let is_stored = options.few_threads || b.ty(kernel).dims[spec.kernel_layout[0]] > 2 * groups(spec);
     let window_bytes = match options.few_threads {
         _ if !is_stored => usize::MAX,

@@ -1,4 +1,4 @@
-//! Which factorisations go to the solver library, and the calls to it.
+//! Decides which factorisations go to the solver library, and builds the calls to it.
 
 use ferrox_ir::formula::Expr;
 use ferrox_ir::{Callee, Library, Method, Solver};
@@ -6,7 +6,7 @@ use ferrox_ir::{Callee, Library, Method, Solver};
 use super::matrix::Matrices;
 use crate::{Options, routine};
 
-/// Up to this rank the generated steps are written out, fuse with their neighbours, and load no library.
+/// Up to this rank the generated steps are unrolled, fuse with their neighbours, and load no library.
 const SMALL: usize = 8;
 /// On a GPU a call also breaks the graph around it, which a few more steps of elimination make up for.
 const SMALL_ELIMINATION: usize = 16;

@@ -1,5 +1,5 @@
-//! Batches of matrices within a formula. Every array has three axes, so a row is `[batch, 1, columns]`, and a number
-//! for each matrix is `[batch, 1, 1]`.
+//! Helpers for writing an algorithm on a batch of matrices as a formula. Every array has three axes, so a row is
+//! `[batch, 1, columns]`, and a number for each matrix is `[batch, 1, 1]`.
 
 use std::array::from_fn;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use crate::shorthand::Shorthand;
 pub(super) const ROWS: usize = 1;
 pub(super) const COLUMNS: usize = 2;
 
-/// Up to this many steps are cheaper written out than looped over.
+/// Up to this many steps are cheaper unrolled than in a loop.
 const UNROLLED: usize = 8;
 
 #[ext(Matrices)]

@@ -1,4 +1,5 @@
-//! Eigenvalues and singular values. No iteration meets a huge, tiny or non-finite matrix: see [`Moderate`].
+//! Expands eigendecompositions and the SVD. Each matrix is first made safe, so that no iteration meets huge, tiny or
+//! non-finite numbers: see [`Moderate`].
 
 use ferrox_ir::formula::Expr;
 use ferrox_ir::{BinaryOp, ElementType, Method, SingularVectors};
@@ -82,7 +83,7 @@ pub(super) fn svd<'a>(matrix: Expr<'a>, wanted: SingularVectors, options: &Optio
 fn orthonormal<'a>(columns: Expr<'a>, count: usize, options: &Options) -> Expr<'a> {
     let [reflectors, scales] = qr::factor(columns, options);
     let reflectors = reflectors.padded(COLUMNS, 0, count - columns.shape()[COLUMNS]);
-    let basis = qr::product(reflectors, scales, options);
+    let basis = qr::householder_product(reflectors, scales, options);
     let diagonal = basis.indices(ROWS).eq(basis.indices(COLUMNS)).select(reflectors.re(), 0).sum(ROWS);
     diagonal.lt(0).select(-basis, basis)
 }

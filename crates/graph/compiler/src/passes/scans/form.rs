@@ -1,4 +1,5 @@
-//! Sees a counted loop as a scan: which arrays it reads and writes a slice of in each step, and what it only sums.
+//! Recognises a counted loop as a `lax.scan`. It finds the inputs of which each step reads one slice, and gives each
+//! carry a [`Role`]: recurrent state, a stacked output, or a sum over the steps.
 
 use std::iter::successors;
 
@@ -131,9 +132,9 @@ impl<'a> Scan<'a> {
         linear_operands(self.body, node).filter(|_| !may_cancel)
     }
 
-    /// Which operand of a product is the same in every step, if just one is.
-    pub fn weights(&self, product: &Node) -> Option<usize> {
-        product.operands.iter().positions(|&operand| self.invariant.contains(operand)).exactly_one().ok()
+    /// Which operand of a matmul is the same in every step, if just one is.
+    pub fn weights(&self, matmul: &Node) -> Option<usize> {
+        matmul.operands.iter().positions(|&operand| self.invariant.contains(operand)).exactly_one().ok()
     }
 }
 
