@@ -226,9 +226,16 @@ fn describe_tensor(api: &'static Api, correlation: &Correlation, id: usize) -> R
     )
 }
 
-/// The library needs two spatial axes or more.
+/// How many spatial axes of size one to add. The library needs two or more.
+///
+/// Without tensor cores, its favourite engine for an f32 kernel's gradient uses Winograd's transform, which loses up
+/// to 1% with a 5x5 filter, and no numerical note says so. That engine takes only two spatial axes and unit strides.
 fn missing_axes(correlation: &Correlation) -> usize {
-    2usize.saturating_sub(correlation.window.len())
+    let Correlation { sought, element, precision, window, .. } = correlation;
+    let tempts_winograd = (*sought, *element, *precision)
+        == (ComputedArray::Kernel, ElementType::F32, Precision::Highest)
+        && window.iter().all(|axis| axis.stride == 1 && axis.dilation == 1);
+    if tempts_winograd { 3usize } else { 2 }.saturating_sub(window.len())
 }
 
 fn data_type(element: ElementType) -> cudnnDataType_t {

@@ -2,11 +2,11 @@
 //! permutation.
 
 use ferrox_ir::formula::{Expr, formula};
-use ferrox_ir::{ElementType, Method, Op};
+use ferrox_ir::{BinaryOp, ElementType, Method, Op};
 use smallvec::smallvec;
 
 use super::library;
-use super::matrix::{COLUMNS, Matrices, ROWS, repeat};
+use super::matrix::{COLUMNS, Matrices, ROWS, iterate, repeat};
 use crate::Options;
 use crate::shorthand::scalar_region;
 
@@ -15,24 +15,53 @@ const UNROLLED: usize = 8;
 
 /// Both factors in one matrix, and a row of pivots.
 pub(super) fn factor<'a>(matrix: Expr<'a>, options: &Options) -> [Expr<'a>; 2] {
-    if let Some(routine) = library::choose(Method::Lu, matrix, options) {
-        let mut results = library::call(routine, &[matrix.transposed()]);
-        return [results.matrix(matrix.element().is_complex()), results.row(false) - 1];
-    }
-    let rank = matrix.shape()[ROWS].min(matrix.shape()[COLUMNS]);
-    repeat(rank, [matrix, matrix.filled(ElementType::I32, 1, rank, 0.0)], [], |step, [matrix, pivots], []| {
-        let (row, column, candidates) = (matrix.indices(ROWS), matrix.indices(COLUMNS), matrix.at(COLUMNS, step));
-        let size = candidates.im().map_or(candidates.re().abs(), |im| candidates.re().abs() + im.abs());
-        let chosen = row.ge(step).select(size, -1.0).greatest_at(ROWS);
-        let (leading, displaced) = (matrix.picked(ROWS, chosen), matrix.at(ROWS, step));
-        let exchanged = row.eq(step).select(leading, row.eq(chosen).select(displaced, matrix));
-        // A singular matrix has finite factors.
-        let pivot = leading.at(COLUMNS, step);
-        let multipliers = exchanged.at(COLUMNS, step) / pivot.ne(0).select(pivot, 1);
-        let eliminated = column.eq(step).select(multipliers, exchanged - multipliers * leading);
-        let matrix = (row.gt(step) & column.ge(step)).select(eliminated, exchanged);
-        [matrix, pivots.indices(COLUMNS).eq(step).select(chosen, pivots)]
-    })
+    let Some(routine) = library::choose(Method::Lu, matrix, options) else {
+        return repeat(rank(matrix), [matrix, no_pivots(matrix)], [], |step, state, []| eliminate(step, state));
+    };
+    let mut results = library::call(routine, &[matrix.transposed()]);
+    let factors = [results.matrix(matrix.element().is_complex()), results.row(false) - 1];
+    if options.nvidia_libraries { checked(matrix, factors) } else { factors }
+}
+
+fn rank(matrix: Expr<'_>) -> usize {
+    matrix.shape()[ROWS].min(matrix.shape()[COLUMNS])
+}
+
+fn no_pivots(matrix: Expr<'_>) -> Expr<'_> {
+    matrix.filled(ElementType::I32, 1, rank(matrix), 0.0)
+}
+
+/// NVIDIA's libraries multiply by the reciprocal of a pivot, which overflows for a tiny one, as a singular matrix may
+/// well have. A finite matrix whose factors are not finite is factored again by generated steps, which divide. For any
+/// other matrix that loop runs no step.
+fn checked<'a>(matrix: Expr<'a>, [factors, pivots]: [Expr<'a>; 2]) -> [Expr<'a>; 2] {
+    let is_finite = |array: Expr<'a>| array.magnitude().is_finite().reduced(BinaryOp::And, &[ROWS, COLUMNS]);
+    let has_failed = is_finite(matrix) & !is_finite(factors);
+    let steps = has_failed.reduced(BinaryOp::Or, &[0]).reshaped(&[]).convert(ElementType::I32) * rank(matrix);
+    let [again, other_pivots, _] = iterate(
+        [matrix, no_pivots(matrix), steps],
+        [],
+        |step, [.., steps]| step.lt(steps),
+        |step, [matrix, pivots, steps], []| {
+            let [matrix, pivots] = eliminate(step, [matrix, pivots]);
+            [matrix, pivots, steps]
+        },
+    );
+    [has_failed.select(again, factors), has_failed.select(other_pivots, pivots)]
+}
+
+fn eliminate<'a>(step: Expr<'a>, [matrix, pivots]: [Expr<'a>; 2]) -> [Expr<'a>; 2] {
+    let (row, column, candidates) = (matrix.indices(ROWS), matrix.indices(COLUMNS), matrix.at(COLUMNS, step));
+    let size = candidates.im().map_or(candidates.re().abs(), |im| candidates.re().abs() + im.abs());
+    let chosen = row.ge(step).select(size, -1.0).greatest_at(ROWS);
+    let (leading, displaced) = (matrix.picked(ROWS, chosen), matrix.at(ROWS, step));
+    let exchanged = row.eq(step).select(leading, row.eq(chosen).select(displaced, matrix));
+    // A singular matrix has finite factors.
+    let pivot = leading.at(COLUMNS, step);
+    let multipliers = exchanged.at(COLUMNS, step) / pivot.ne(0).select(pivot, 1);
+    let eliminated = column.eq(step).select(multipliers, exchanged - multipliers * leading);
+    let matrix = (row.gt(step) & column.ge(step)).select(eliminated, exchanged);
+    [matrix, pivots.indices(COLUMNS).eq(step).select(chosen, pivots)]
 }
 
 /// Each position finds its row alone, by undoing the exchanges from the last to the first.

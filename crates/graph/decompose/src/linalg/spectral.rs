@@ -2,11 +2,17 @@
 //! non-finite numbers: see [`Moderate`].
 
 use ferrox_ir::formula::Expr;
-use ferrox_ir::{BinaryOp, ElementType, Method, SingularVectors};
+use ferrox_ir::{BinaryOp, Callee, ElementType, Method, SingularVectors};
 
-use super::matrix::{COLUMNS, Matrices, ROWS, repeat};
+use super::matrix::{COLUMNS, Matrices, ROWS, iterate, repeat};
 use super::{jacobi, library, qr};
 use crate::Options;
+use crate::shorthand::Shorthand;
+
+/// Up to this many rows the CUDA back end uses Jacobi's method for `eigh`, whose results need no check.
+const LIBRARY_JACOBI_ROWS: usize = 32;
+/// How far `V* V` may be from the identity, in roundings for each root of the order. LAPACK leaves one or two.
+const ORTHOGONALITY_ROUNDINGS: f64 = 8.0;
 
 /// A matrix divided by a power of two, so that its greatest number is near one; or zero, if it was not finite.
 struct Moderate<'a> {
@@ -39,14 +45,57 @@ pub(super) fn eigh<'a>(matrix: Expr<'a>, options: &Options) -> Vec<Expr<'a>> {
     let mut input = Moderate::new(row.gt(column).select(matrix, row.eq(column).select(matrix.re(), 0)));
     let [values, vectors] = match library::choose(Method::Eigh, matrix, options) {
         Some(routine) => {
-            let mut results = library::call(routine, &[input.matrix.transposed()]);
-            let (vectors, values) = (results.matrix(matrix.element().is_complex()), results.row(false));
-            input.sound = input.sound & results.success();
+            let is_checked = options.nvidia_libraries && matrix.shape()[ROWS] > LIBRARY_JACOBI_ROWS;
+            let solve = if is_checked { checked_eigh } else { library_eigh };
+            let [values, vectors, success] = solve(&routine, input.matrix);
+            input.sound = input.sound & success;
             [values, vectors]
         }
         None => jacobi::eigh(row.ge(column).select(input.matrix, input.matrix.adjoint())),
     };
     input.results(values, &[vectors]).into_iter().rev().collect()
+}
+
+/// The values, the vectors, and whether the method converged.
+fn library_eigh<'a>(routine: &Callee, lower: Expr<'a>) -> [Expr<'a>; 3] {
+    let mut results = library::call(routine.clone(), &[lower.transposed()]);
+    let (vectors, values) = (results.matrix(lower.element().is_complex()), results.row(false));
+    [values, vectors, results.success()]
+}
+
+/// cuSOLVER's reduction to tridiagonal form does not rescale a column whose squares underflow, as those of a constant
+/// or steeply graded matrix come to do. Its vectors are then not orthogonal, or NaN. Such a matrix is solved again with
+/// noise at the level of rounding, which keeps every column large enough.
+fn checked_eigh<'a>(routine: &Callee, lower: Expr<'a>) -> [Expr<'a>; 3] {
+    let (size, element) = (lower.shape()[ROWS], lower.element());
+    let (no, yes) = (lower.filled(ElementType::Bool, 1, 1, 0.0), lower.filled(ElementType::Bool, 1, 1, 1.0));
+    let state = [lower.filled(element.real(), 1, size, 0.0), lower.filled(element, size, size, 0.0), no, yes];
+    let [values, vectors, success, _] = iterate(
+        state,
+        [lower],
+        |attempt, [.., is_faulty]| attempt.lt(2) & is_faulty.reduced(BinaryOp::Or, &[0]).reshaped(&[]),
+        |attempt, [.., was_faulty], [lower]| {
+            let is_retry = attempt.reshaped(&[1, 1, 1]).gt(0) & was_faulty;
+            let [values, vectors, success] = library_eigh(routine, is_retry.select(lower + noise(lower), lower));
+            let conjugate = vectors.conjugate();
+            let gram = vectors.build(|b| b.contract((conjugate.value(), ROWS), (vectors.value(), ROWS), 1));
+            let bound = ORTHOGONALITY_ROUNDINGS * (size as f64).sqrt() * lower.epsilon();
+            let is_close = (gram - gram.identity(size, size)).squared_abs().le(bound * bound);
+            [values, vectors, success, !(success & is_close.reduced(BinaryOp::And, &[ROWS, COLUMNS]))]
+        },
+    );
+    [values, vectors, success]
+}
+
+/// Fixed pseudo-random real numbers of about two roundings of each element, and of no less than a rounding of the
+/// whole matrix, whose greatest number is near one.
+fn noise(matrix: Expr<'_>) -> Expr<'_> {
+    /// The greatest prime whose square fits an s32.
+    const PRIME: usize = 46_337;
+    let (row, column, size) = (matrix.indices(ROWS) % PRIME, matrix.indices(COLUMNS) % PRIME, matrix.shape()[ROWS]);
+    let mixed = (0..3).fold(row * 211 + column, |seed, _| ((seed % PRIME) * (seed % PRIME) + column) % PRIME);
+    let uniform = mixed.convert(matrix.element().real()) / PRIME - 0.5;
+    uniform * (matrix.magnitude() * 4 + 1.0 / size as f64) * matrix.epsilon()
 }
 
 pub(super) fn svd<'a>(matrix: Expr<'a>, wanted: SingularVectors, options: &Options) -> Vec<Expr<'a>> {

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_schar, c_void};
 use cudarc::cusolver::sys::cusolverStatus_t::{self, *};
 use cudarc::cusolver::sys::{
     self, cublasFillMode_t as Fill, cudaDataType as DataType, cudaStream_t, cusolverDnHandle_t as Handle,
-    cusolverDnParams_t as Params, cusolverEigMode_t as EigMode, gesvdjInfo_t, syevjInfo_t,
+    cusolverDnParams_t as Params, cusolverEigMode_t as EigMode, syevjInfo_t,
 };
 use ferrox_runtime::ErrorKind;
 
@@ -18,7 +18,6 @@ functions! {
     create = cusolverDnCreate(*mut Handle) -> Status;
     create_params = cusolverDnCreateParams(*mut Params) -> Status;
     create_syevj_info = cusolverDnCreateSyevjInfo(*mut syevjInfo_t) -> Status;
-    create_gesvdj_info = cusolverDnCreateGesvdjInfo(*mut gesvdjInfo_t) -> Status;
     set_stream = cusolverDnSetStream(Handle, cudaStream_t) -> Status;
 
     // The functions with 32-bit sizes.
@@ -46,19 +45,6 @@ functions! {
         cusolverDnSsyevjBatched_bufferSize | cusolverDnDsyevjBatched_bufferSize
         | cusolverDnCheevjBatched_bufferSize | cusolverDnZheevjBatched_bufferSize
         (Handle, EigMode, Fill, c_int, Address, c_int, Address, *mut c_int, syevjInfo_t, c_int) -> Status;
-    gesvdj: PerElement =
-        cusolverDnSgesvdj | cusolverDnDgesvdj | cusolverDnCgesvdj | cusolverDnZgesvdj
-        (
-            Handle, EigMode, c_int, c_int, c_int, Address, c_int, Address, Address, c_int, Address, c_int, Address,
-            c_int, Address, gesvdjInfo_t
-        ) -> Status;
-    gesvdj_size: PerElement =
-        cusolverDnSgesvdj_bufferSize | cusolverDnDgesvdj_bufferSize
-        | cusolverDnCgesvdj_bufferSize | cusolverDnZgesvdj_bufferSize
-        (
-            Handle, EigMode, c_int, c_int, c_int, Address, c_int, Address, Address, c_int, Address, c_int, *mut c_int,
-            gesvdjInfo_t
-        ) -> Status;
 
     // The functions with 64-bit sizes, which take a workspace on the card and another on the host.
     potrf = cusolverDnXpotrf(

@@ -12,9 +12,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use cudarc::cublas::sys::cublasContext;
-use cudarc::cusolver::sys::{
-    cublasFillMode_t, cudaDataType, cusolverDnContext, cusolverDnParams, gesvdjInfo, syevjInfo,
-};
+use cudarc::cusolver::sys::{cublasFillMode_t, cudaDataType, cusolverDnContext, cusolverDnParams, syevjInfo};
 use ferrox_ir::{ElementType, Method, Solver};
 use ferrox_runtime::{Error, ErrorKind, Result};
 
@@ -56,7 +54,6 @@ pub struct Cusolver {
     blas: Handle<cublasContext>,
     options: Handle<cusolverDnParams>,
     eigh_options: Handle<syevjInfo>,
-    svd_options: Handle<gesvdjInfo>,
 }
 
 /// One routine being issued. The sizes are those of its [`Solver`].
@@ -78,10 +75,9 @@ impl Cusolver {
             let blas = Handle::from_call(|handle| cublas.create.checked(|f| f(handle)))?;
             let options = Handle::from_call(|handle| cusolver.create_params.checked(|f| f(handle)))?;
             let eigh_options = Handle::from_call(|handle| cusolver.create_syevj_info.checked(|f| f(handle)))?;
-            let svd_options = Handle::from_call(|handle| cusolver.create_gesvdj_info.checked(|f| f(handle)))?;
             cusolver.set_stream.checked(|f| f(solver.0, gpu.stream.raw().cast()))?;
             cublas.set_stream.checked(|f| f(blas.0, gpu.stream.raw().cast()))?;
-            Ok(Self { cusolver, cublas, solver, blas, options, eigh_options, svd_options })
+            Ok(Self { cusolver, cublas, solver, blas, options, eigh_options })
         }
     }
 

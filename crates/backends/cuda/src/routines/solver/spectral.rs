@@ -14,9 +14,8 @@ const NO_VECTORS: cusolverEigMode_t = cusolverEigMode_t::CUSOLVER_EIG_MODE_NOVEC
 const VECTORS: cusolverEigMode_t = cusolverEigMode_t::CUSOLVER_EIG_MODE_VECTOR;
 /// The most numbers for one call on a batch, which keeps its workspace small.
 const BATCH_NUMBERS: usize = 1 << 24;
-/// Jacobi's method is used up to these many rows, as in JAX's own CUDA back end.
+/// Jacobi's method is used up to this many rows, as in JAX's own CUDA back end.
 const EIGH_JACOBI_ROWS: c_int = 32;
-const SVD_JACOBI_ROWS: c_int = 1024;
 
 impl Job<'_> {
     pub(super) fn eigh(&self, matrices: Array, values: Array, status: Array) -> Result<()> {
@@ -56,38 +55,15 @@ impl Job<'_> {
         })
     }
 
+    /// Always by QR iteration. The library's Jacobi method, `gesvdj`, leaves residuals of 20 to 300 times LAPACK's.
     pub(super) fn svd(&self, vectors: SingularVectors, matrices: Array, results: &[Array]) -> Result<()> {
-        let (values, status) = (results[0], results[results.len() - 1]);
-        let by_jacobi = self.rows <= SVD_JACOBI_ROWS;
-        let method = if by_jacobi { Self::svd_by_jacobi } else { Self::svd_by_bidiagonal };
-        if let &[_, left, right, _] = results {
-            return self.each([matrices, values, left, right, status], |addresses| method(self, vectors, addresses));
-        }
-        // Jacobi's method wants room for vectors even when it gives none.
-        let bytes = if by_jacobi { matrices.bytes / self.batch } else { 0 };
-        let (u, v) = (self.scratch(bytes)?, self.scratch(bytes)?);
-        self.each([matrices, values, status], |[a, s, status]| {
-            method(self, vectors, [a, s, u.address(), v.address(), status])
-        })
+        let none = Array { address: 0, bytes: 0 };
+        let (left, right) = if let &[_, left, right, _] = results { (left, right) } else { (none, none) };
+        let arrays = [matrices, results[0], left, right, results[results.len() - 1]];
+        self.each(arrays, |addresses| self.one_svd(vectors, addresses))
     }
 
-    fn svd_by_jacobi(&self, vectors: SingularVectors, [a, s, u, v, status]: [u64; 5]) -> Result<()> {
-        let (cusolver, solver, options) = (&self.library.cusolver, self.library.solver.0, self.library.svd_options.0);
-        let (gesvdj, query) = (cusolver.gesvdj.of(self.element), cusolver.gesvdj_size.of(self.element));
-        let mode = if vectors == SingularVectors::None { NO_VECTORS } else { VECTORS };
-        let thin = c_int::from(vectors != SingularVectors::Full);
-        let (m, n) = (self.rows, self.columns);
-        // SAFETY: the handles are live, the arrays fit these sizes, and the workspace is as asked for.
-        unsafe {
-            let (workspace, count) = self.workspace(|count| {
-                query.checked(|f| f(solver, mode, thin, m, n, a, m, s, u, m, v, n, count, options))
-            })?;
-            let work = workspace.address();
-            gesvdj.checked(|f| f(solver, mode, thin, m, n, a, m, s, u, m, v, n, work, count, status, options))
-        }
-    }
-
-    fn svd_by_bidiagonal(&self, vectors: SingularVectors, [a, s, u, v, status]: [u64; 5]) -> Result<()> {
+    fn one_svd(&self, vectors: SingularVectors, [a, s, u, v, status]: [u64; 5]) -> Result<()> {
         let Cusolver { cusolver, cublas, blas, .. } = self.library;
         let (ty, real) = (data_type(self.element), data_type(self.element.real()));
         let (m, n) = (i64::from(self.rows), i64::from(self.columns));
