@@ -139,7 +139,7 @@ def test_the_layers_of_image_models(image, kernel, stride, calls):
     ("image", "kernel", "stride", "padding"),
     [
         ((4, 56, 56, 64), (3, 3, 64, 128), 2, "SAME"),
-        ((4, 28, 28, 64), (3, 3, 64, 16), 1, [(0, 2), (2, 0)]),
+        ((4, 28, 28, 64), (4, 4, 64, 16), 1, [(0, 3), (3, 0)]),
         ((4, 33, 33, 128), (5, 5, 128, 16), 1, "VALID"),
     ],
     ids=["even stride", "unequal ends", "Winograd's size"],

@@ -36,6 +36,8 @@ const UNFIT_NOTES: [cudnnBackendNumericalNote_t; 8] = [
 ];
 /// The learnt model of speed, which is the better on unusual shapes; the quick one; and the engines that take anything.
 const HEURISTICS: [cudnnBackendHeurMode_t; 3] = [CUDNN_HEUR_MODE_B, CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK];
+/// Along an axis of a filter. Up to this many, Winograd's transform loses about 1e-5 of the result, as it does under XLA.
+const MOST_WINOGRAD_TAPS: usize = 3;
 const MOST_CANDIDATES: usize = 64;
 /// An engine may have this much workspace, and as much again as its three arrays take.
 const SPARE_WORKSPACE_BYTES: usize = 128 << 20;
@@ -234,7 +236,8 @@ fn missing_axes(correlation: &Correlation) -> usize {
     let Correlation { sought, element, precision, window, .. } = correlation;
     let tempts_winograd = (*sought, *element, *precision)
         == (ComputedArray::Kernel, ElementType::F32, Precision::Highest)
-        && window.iter().all(|axis| axis.stride == 1 && axis.dilation == 1);
+        && window.iter().all(|axis| axis.stride == 1 && axis.dilation == 1)
+        && window.iter().any(|axis| axis.size > MOST_WINOGRAD_TAPS);
     if tempts_winograd { 3usize } else { 2 }.saturating_sub(window.len())
 }
 

@@ -29,6 +29,9 @@ const MILDEST_MASK: f64 = 1e3;
 /// What a bias that comes as an array is taken to hold where it masks, if its type has the range.
 const BIAS_MASK: f64 = 1e9;
 const GREATEST_F16: f64 = 65504.0;
+/// From this limit on, a row's length is bounded by the greatest element of any head, which one plain pass over memory
+/// finds. With 128 features, that still proves enough for elements of up to 880.
+const LEAST_COARSE_LIMIT: f64 = 1e8;
 /// Covers the rounding of the matrices to TF32, of the sums in a score, and of the norms.
 const ROUNDING_MARGIN: f64 = 0.99;
 
@@ -118,11 +121,18 @@ fn any_in_each_tile(b: &mut Builder, Array { mut value, mut order }: Array) -> A
 
 /// For each head, whether no score's magnitude can exceed `limit`. A norm that overflows or is NaN proves nothing.
 fn scores_are_within(b: &mut Builder, site: &Site, limit: f64, translate: Translation) -> Array {
+    let features = Axis::features(site.ops[0].key_features);
     let longest = [Matrix::Query, Matrix::Key].map(|matrix| {
         let Array { value, mut order } = translated(&site.matrices[&matrix], translate);
+        if limit >= LEAST_COARSE_LIMIT {
+            let flat = b.reshape(value, &[b.ty(value).count()]);
+            let magnitudes = formula(b, [flat], |[x]| x.convert(ElementType::F32).abs());
+            let greatest = b.reduce(BinaryOp::Max, magnitudes, &[0]);
+            let value = b.binary_with(BinaryOp::Mul, greatest, (features.size as f64).sqrt());
+            return b.broadcast(value, &sizes(&site.batch), &[]);
+        }
         let mut value = b.reshape(value, &sizes(&order));
         value = formula(b, [value], |[x]| x.convert(ElementType::F32) * x.convert(ElementType::F32));
-        let features = Axis::features(site.ops[0].key_features);
         for (op, axis) in [(BinaryOp::Add, features), (BinaryOp::Max, site.length_of(matrix))] {
             let position = order.iter().position(|&own| own == axis).expect("a matrix has rows and features");
             order.remove(position);
