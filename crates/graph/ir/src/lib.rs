@@ -12,6 +12,7 @@ mod builder;
 mod callee;
 mod collective;
 mod correlation;
+pub mod factors;
 mod float;
 pub mod formula;
 mod gemm;

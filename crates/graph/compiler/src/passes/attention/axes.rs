@@ -1,6 +1,11 @@
-//! Axes with names, which keep their identity through transposes, reshapes, broadcasts and products.
+//! Axes with names, which keep their identity through transposes, reshapes, broadcasts, reductions and matmuls.
+//!
+//! Names cross an op along its [`Factor`]s. A reshape needs none: names are listed in the order of the elements, which
+//! it keeps. So they survive even `[4,6] -> [6,4] -> [4,6]`, where neither step has factors for all of an axis.
 
-use ferrox_ir::{Builder, Dims, Dot, Graph, Op, Value, other_axes, row_major_strides};
+use ferrox_ir::factors::{Factor, FactorKind};
+use ferrox_ir::{Builder, Dims, Graph, Node, Op, Value, row_major_strides};
+use itertools::Itertools;
 use smallvec::SmallVec;
 
 /// An axis of the scores, or the features. None has size 1.
@@ -19,6 +24,9 @@ pub struct Array {
     pub order: Order,
 }
 
+/// The factors of one op, each with the named axes that it runs over. That list is empty until the factor is named.
+pub struct NamedFactors(Vec<(Factor, Order)>);
+
 impl Axis {
     pub fn features(size: usize) -> Self {
         Self { name: usize::MAX, size }
@@ -34,7 +42,7 @@ pub fn sizes(axes: &[Axis]) -> Dims {
 }
 
 /// The run of `order` that each of `dims` covers, unless one cuts an axis.
-pub fn groups(dims: &[usize], order: &[Axis]) -> Option<Vec<Order>> {
+fn groups(dims: &[usize], order: &[Axis]) -> Option<Vec<Order>> {
     let mut axes = order.iter().copied();
     let cover = |&size: &usize| {
         let (mut group, mut covered) = (Order::new(), 1);
@@ -49,6 +57,47 @@ pub fn groups(dims: &[usize], order: &[Axis]) -> Option<Vec<Order>> {
 
 pub fn joined<'a>(groups: impl IntoIterator<Item = &'a Order>) -> Order {
     groups.into_iter().flatten().copied().collect()
+}
+
+impl NamedFactors {
+    /// Names the factors that `known` has, which is at `position` among the operands and then the results of `node`.
+    /// `None` if a dimension of `known` cuts a named axis. `node` must not be a reshape.
+    pub fn new(graph: &Graph, node: &Node, position: usize, known: &Array) -> Option<Self> {
+        let groups = known.groups(graph)?;
+        let named = |factor: Factor| {
+            let names = factor.axis_in(position).map_or_else(Order::new, |axis| groups[axis].clone());
+            (factor, names)
+        };
+        Some(Self(Factor::all_of(graph, node).into_iter().map(named).collect()))
+    }
+
+    /// The order of the array at `position`.
+    pub fn order(&self, position: usize) -> Order {
+        let axes = self.0.iter().filter_map(|(factor, names)| Some((factor.axis_in(position)?, names)));
+        joined(axes.sorted_by_key(|&(axis, _)| axis).map(|(_, names)| names))
+    }
+
+    /// The named axes that the op reduces.
+    pub fn reduced(&self) -> Order {
+        joined(self.0.iter().filter(|(factor, _)| factor.kind == FactorKind::Reduced).map(|(_, names)| names))
+    }
+
+    /// The size of each factor that has no name yet, and the list that names it.
+    pub fn unnamed(&mut self) -> impl Iterator<Item = (usize, &mut Order)> {
+        self.0.iter_mut().filter(|(_, names)| names.is_empty()).map(|(factor, names)| (factor.size, names))
+    }
+
+    /// Takes the one unnamed factor for the features. `None` unless there is exactly one.
+    fn with_features(mut self) -> Option<Self> {
+        let (size, names) = self.unnamed().exactly_one().ok().filter(|&(size, _)| size > 1)?;
+        names.push(Axis::features(size));
+        Some(self)
+    }
+
+    /// The origin of an operand of `node`.
+    fn origin(&self, graph: &Graph, node: &Node, operand: usize) -> Array {
+        Array { value: node.operands[operand], order: self.order(operand) }.origin(graph)
+    }
 }
 
 impl Array {
@@ -67,58 +116,28 @@ impl Array {
     /// What this is a transpose, a reshape or a broadcast of.
     pub fn origin(&self, graph: &Graph) -> Self {
         let node = graph.producer(self.value);
-        let order = match (&node.op, self.groups(graph)) {
-            (Op::Reshape(_), _) => self.order.clone(),
-            (Op::Transpose(permutation), Some(groups)) => {
-                let mut unpermuted = groups.clone();
-                permutation.iter().zip(groups).for_each(|(&axis, group)| unpermuted[axis] = group);
-                joined(&unpermuted)
+        match node.op {
+            Op::Reshape(_) => Self { value: node.operands[0], order: self.order.clone() }.origin(graph),
+            Op::Transpose(_) | Op::Broadcast { .. } if let Some(named) = NamedFactors::new(graph, node, 1, self) => {
+                named.origin(graph, node, 0)
             }
-            (Op::Broadcast { axes, .. }, Some(groups)) => {
-                let kept = axes.iter().zip(&graph.ty(node.operands[0]).dims).filter(|(_, size)| **size > 1);
-                joined(kept.map(|(&axis, _)| &groups[axis]))
-            }
-            _ => return self.clone(),
-        };
-        Self { value: node.operands[0], order }.origin(graph)
+            _ => self.clone(),
+        }
     }
 
-    /// The origins of the operands of the product that this is, which must sum over one axis: their features.
+    /// The origins of the operands of the matmul that this is, which must sum over one axis: their features.
     pub fn factors(&self, graph: &Graph) -> Option<[Self; 2]> {
         let node = graph.producer(self.value);
-        let Op::Dot(dot) = &node.op else { return None };
-        let groups = self.groups(graph)?;
-        let (batch, free) = groups.split_at(dot.lhs_batch.len());
-        let mut free = free.iter();
-        let [lhs, rhs] = [0, 1].map(|side| {
-            let (value, [batch_axes, summed, free_axes]) =
-                (node.operands[side], dot_axes(graph, dot, node.operands[side], side));
-            let mut own = vec![Order::new(); graph.ty(value).rank()];
-            let named = batch_axes.iter().zip(batch).chain(free_axes.iter().zip(&mut free));
-            named.for_each(|(&axis, group)| own[axis] = group.clone());
-            own[only_large(graph, value, &summed)?]
-                .push(Axis::features(graph.ty(value).sizes_of(&summed).iter().product()));
-            Some(Self { value, order: joined(&own) }.origin(graph))
-        });
-        Some([lhs?, rhs?])
+        let Op::Dot(_) = node.op else { return None };
+        let named = NamedFactors::new(graph, node, 2, self)?.with_features()?;
+        Some([0, 1].map(|side| named.origin(graph, node, side)))
     }
 
-    /// For a product of which this is the operand on `side`: the origin of the other, whose one free axis is its
-    /// features, and the order of the result.
-    pub fn partner(&self, graph: &Graph, dot: &Dot, side: usize, other: Value) -> Option<(Self, Order)> {
-        let groups = self.groups(graph)?;
-        let [batch, summed, free] = dot_axes(graph, dot, self.value, side);
-        let [other_batch, other_summed, other_free] = dot_axes(graph, dot, other, 1 - side);
-        let mut others = vec![Order::new(); graph.ty(other).rank()];
-        for (&own, &axis) in batch.iter().chain(&summed).zip(other_batch.iter().chain(&other_summed)) {
-            others[axis] = groups[own].clone();
-        }
-        let features = only_large(graph, other, &other_free)?;
-        others[features].push(Axis::features(graph.ty(other).dims[features]));
-        let mut kept = [joined(free.iter().map(|&axis| &groups[axis])), others[features].clone()];
-        kept.rotate_left(side);
-        let result = joined(batch.iter().map(|&axis| &groups[axis]).chain(&kept));
-        Some((Self { value: other, order: joined(&others) }.origin(graph), result))
+    /// For a `matmul` of which this is the operand on `side`: the origin of the other operand, whose one free axis is
+    /// its features, and the result.
+    pub fn partner(&self, graph: &Graph, matmul: &Node, side: usize) -> Option<(Self, Self)> {
+        let named = NamedFactors::new(graph, matmul, side, self)?.with_features()?;
+        Some((named.origin(graph, matmul, 1 - side), Self { value: matmul.result(), order: named.order(2) }))
     }
 
     /// The array, with one dimension for each of `axes`, which include its own.
@@ -159,16 +178,4 @@ impl Array {
             .map(|axis| self.order.iter().position(|other| other == axis).map_or(0, |position| own[position]))
             .collect()
     }
-}
-
-/// An operand's axes: of the batch, summed, and free.
-fn dot_axes(graph: &Graph, dot: &Dot, operand: Value, side: usize) -> [Dims; 3] {
-    let (batch, summed) = [(&dot.lhs_batch, &dot.lhs_contracting), (&dot.rhs_batch, &dot.rhs_contracting)][side];
-    [batch.clone(), summed.clone(), other_axes(graph.ty(operand).rank(), &[batch, summed])]
-}
-
-/// The one of `axes` whose size is above 1.
-fn only_large(graph: &Graph, value: Value, axes: &[usize]) -> Option<usize> {
-    let mut large = axes.iter().copied().filter(|&axis| graph.ty(value).dims[axis] > 1);
-    large.next().filter(|_| large.next().is_none())
 }

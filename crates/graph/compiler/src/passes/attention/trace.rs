@@ -1,16 +1,16 @@
-//! Follows a product's users, and theirs, and finds what each means if the product is the scores of attention.
+//! Follows a matmul's users, and theirs, and finds what each means if the matmul gives the scores of attention.
 
 use std::collections::BTreeSet;
 
-use ferrox_ir::{BinaryOp, Direction, Graph, Monoid, Node, NodeId, Op, UnaryOp, Value, Values, other_axes};
+use ferrox_ir::{BinaryOp, Direction, Graph, Monoid, Node, NodeId, Op, UnaryOp, Value, Values};
 use rustc_hash::FxHashMap;
 
 use super::Users;
-use super::axes::{Array, Axis, Order, groups, joined};
+use super::axes::{Array, Axis, NamedFactors, Order};
 use super::polynomial::{Atom, Monomial, Polynomial};
 use super::scalars::{Scalars, is_wide};
 
-/// Bounds on the work for each product, which no attention comes near.
+/// Bounds on the work for each matmul, which no attention comes near.
 const MOST_VALUES: usize = 256;
 const MOST_MONOMIALS: usize = 16;
 const DEEPEST_COTANGENT: usize = 4;
@@ -20,14 +20,14 @@ pub struct Trace {
     pub scalars: Scalars,
     /// The axis of the softmax, and its argument.
     pub softmax: Option<(Axis, Value)>,
-    /// The product that [`Atom::Cotangent`] stands for.
+    /// The matmul that [`Atom::Cotangent`] stands for.
     pub cotangents: Option<Array>,
     /// The pointwise factors in [`Atom::Correction`].
     pub weights: Option<Polynomial>,
     pub endings: Vec<Ending>,
 }
 
-/// A product of a polynomial and a matrix from outside.
+/// A matmul of a polynomial and a matrix from outside.
 pub struct Ending {
     pub polynomial: Polynomial,
     pub matrix: Array,
@@ -39,8 +39,8 @@ enum Meaning {
     /// One of [`Scalars`].
     Pointwise(Value),
     /// The row's greatest logit.
-    Peak,
-    /// A logit less the peak.
+    RowMaximum,
+    /// A logit less the row maximum.
     Shifted,
     Algebraic(Polynomial),
 }
@@ -54,17 +54,17 @@ struct Tracer<'a> {
     waiting: BTreeSet<NodeId>,
 }
 
-/// `None` if some user of `product` is no part of attention.
-pub fn follow(graph: &Graph, users: &Users, product: Value) -> Option<Trace> {
-    let ty = graph.ty(product);
+/// `None` if some user of `matmul` is no part of attention.
+pub fn follow(graph: &Graph, users: &Users, matmul: Value) -> Option<Trace> {
+    let ty = graph.ty(matmul);
     let order: Order =
         ty.dims.iter().enumerate().filter(|(_, size)| **size > 1).map(|(name, &size)| Axis { name, size }).collect();
     let mut scalars = Scalars::new();
     let score = scalars.b.convert(scalars.score(), is_wide(ty.element).then_some(ty.element)?);
-    let scores = Array { value: product, order: order.clone() };
+    let scores = Array { value: matmul, order: order.clone() };
     let trace = Trace { scores, scalars, softmax: None, cotangents: None, weights: None, endings: Vec::new() };
     let mut tracer = Tracer { graph, users, trace, known: FxHashMap::default(), waiting: BTreeSet::new() };
-    tracer.learn(product, order, Meaning::Pointwise(score))?;
+    tracer.learn(matmul, order, Meaning::Pointwise(score))?;
     while let Some(id) = tracer.waiting.pop_first() {
         tracer.visit(id)?;
     }
@@ -91,48 +91,44 @@ impl Tracer<'_> {
         let (side, operand) =
             node.operands.iter().copied().enumerate().find(|(_, value)| self.known.contains_key(value))?;
         let (order, meaning) = self.known[&operand].clone();
-        let own_groups = || groups(&graph.ty(operand).dims, &order);
+        let array = Array { value: operand, order: order.clone() };
+        let (named, result) = (|| NamedFactors::new(graph, node, side, &array), node.operands.len());
         let (order, meaning) = match &node.op {
             Op::Reshape(_) => (order, meaning),
-            Op::Transpose(permutation) => {
-                let groups = own_groups()?;
-                (joined(permutation.iter().map(|&axis| &groups[axis])), meaning)
-            }
+            Op::Transpose(_) => (named()?.order(result), meaning),
             // Only a value of the row may be broadcast, and only along the row.
-            Op::Broadcast { dims, axes } => {
-                let (key, mut spread) =
-                    (self.trace.softmax?.0, vec![Order::from_slice(&[self.trace.softmax?.0]); dims.len()]);
-                dims.iter().zip(&mut spread).filter(|(size, _)| **size == 1).for_each(|(_, group)| group.clear());
-                axes.iter().zip(own_groups()?).for_each(|(&axis, group)| spread[axis] = group);
-                let order = joined(&spread);
-                (groups(dims, &order)? == spread && order.iter().filter(|&&axis| axis == key).count() <= 1)
-                    .then_some((order, meaning))?
+            Op::Broadcast { .. } => {
+                let (key, mut named) = (self.trace.softmax?.0, named()?);
+                for (size, names) in named.unnamed() {
+                    names.push((size == key.size).then_some(key)?);
+                }
+                let order = named.order(result);
+                (order.iter().filter(|&&axis| axis == key).count() <= 1).then_some((order, meaning))?
             }
-            Op::Reduce { axes, body } if side == 0 => {
-                let (monoid, groups) = (Monoid::of(body)?, own_groups()?);
-                let [axis] = joined(axes.iter().map(|&axis| &groups[axis]))[..] else { return None };
-                let kept = joined(other_axes(groups.len(), &[axes]).iter().map(|&axis| &groups[axis]));
+            Op::Reduce { body, .. } if side == 0 => {
+                let (monoid, named) = (Monoid::of(body)?, named()?);
+                let [axis] = named.reduced()[..] else { return None };
                 (graph.splat(node.operands[1])? == &monoid.identity())
-                    .then_some((kept, self.reduce(monoid.op, axis, meaning)?))?
+                    .then_some((named.order(result), self.reduce(monoid.op, axis, meaning)?))?
             }
-            Op::Dot(dot) => {
-                let (Meaning::Algebraic(polynomial), other) = (meaning, node.operands[1 - side]) else { return None };
-                let (matrix, order) = Array { value: operand, order }.partner(graph, dot, side, other)?;
-                self.trace.endings.push(Ending { polynomial, matrix, result: Array { value: node.result(), order } });
-                return (!self.known.contains_key(&other)).then_some(());
+            Op::Dot(_) => {
+                let Meaning::Algebraic(polynomial) = meaning else { return None };
+                let (matrix, result) = array.partner(graph, node, side)?;
+                self.trace.endings.push(Ending { polynomial, matrix, result });
+                return (!self.known.contains_key(&node.operands[1 - side])).then_some(());
             }
             op if op.is_elementwise()
                 && !matches!(op, Op::Bitcast(_))
                 && !graph.ty(node.result()).element.is_complex() =>
             {
                 if matches!(meaning, Meaning::Algebraic(_))
-                    && let Some(product) = self.cotangents_in(node, &order)
+                    && let Some(matmul) = self.cotangents_in(node, &order)
                 {
                     self.waiting.insert(id);
-                    self.trace.cotangents = Some(product.clone());
+                    self.trace.cotangents = Some(matmul.clone());
                     return self.learn(
-                        product.value,
-                        product.order,
+                        matmul.value,
+                        matmul.order,
                         Meaning::Algebraic(Polynomial::product(&[Atom::Cotangent])),
                     );
                 }
@@ -144,7 +140,7 @@ impl Tracer<'_> {
         self.learn(node.result(), order, meaning)
     }
 
-    /// The product, as large as the scores, behind an operand that meets the softmax and is not yet known.
+    /// The matmul, as large as the scores, behind an operand that meets the softmax and is not yet known.
     fn cotangents_in(&self, node: &Node, order: &Order) -> Option<Array> {
         let mut arrays = vec![Array { value: node.result(), order: order.clone() }];
         for _ in 0..DEEPEST_COTANGENT * usize::from(self.trace.cotangents.is_none()) {
@@ -155,9 +151,9 @@ impl Tracer<'_> {
                 operands.map(|&value| Array { value, order: array.order.clone() }.origin(self.graph))
             });
             arrays = operands.filter(|array| array.order.len() == self.trace.scores.order.len()).collect();
-            if let Some(product) = arrays.iter().find(|array| matches!(self.graph.producer(array.value).op, Op::Dot(_)))
+            if let Some(matmul) = arrays.iter().find(|array| matches!(self.graph.producer(array.value).op, Op::Dot(_)))
             {
-                return Some(product.clone());
+                return Some(matmul.clone());
             }
         }
         None
@@ -167,7 +163,7 @@ impl Tracer<'_> {
         match (op, meaning) {
             (BinaryOp::Max, Meaning::Pointwise(logit)) => (self.trace.softmax.get_or_insert((axis, logit)).0 == axis
                 && self.is_logit(logit))
-            .then_some(Meaning::Peak),
+            .then_some(Meaning::RowMaximum),
             (BinaryOp::Add, Meaning::Algebraic(polynomial)) if self.trace.softmax?.0 == axis => {
                 let mut sum = Polynomial::default();
                 for (monomial, coefficient) in polynomial.0 {
@@ -206,7 +202,7 @@ impl Tracer<'_> {
     }
 
     fn elementwise(&mut self, node: &Node, order: &Order) -> Option<Meaning> {
-        use Meaning::{Algebraic, Peak, Pointwise, Shifted};
+        use Meaning::{Algebraic, Pointwise, RowMaximum, Shifted};
         // A mask is turned so that it holds where the scores are kept.
         let mut values = node.operands.clone();
         let is_known = |position: usize| self.known.contains_key(&node.operands[position]);
@@ -228,14 +224,13 @@ impl Tracer<'_> {
         }
         let polynomial = |position: usize| self.polynomial(&operands[position]);
         Some(match (&node.op, &operands[..]) {
-            (Op::Compare { direction: Direction::Eq, .. }, [Pointwise(logit), Peak] | [Peak, Pointwise(logit)])
-                if self.is_logit(*logit) =>
-            {
-                Algebraic(Polynomial::product(&[Atom::Tie]))
-            }
+            (
+                Op::Compare { direction: Direction::Eq, .. },
+                [Pointwise(logit), RowMaximum] | [RowMaximum, Pointwise(logit)],
+            ) if self.is_logit(*logit) => Algebraic(Polynomial::product(&[Atom::Tie])),
             _ if !is_wide(self.graph.ty(node.result()).element) => return None,
             (Op::Convert(_), [meaning]) => meaning.clone(),
-            (Op::Binary(BinaryOp::Sub), [Pointwise(logit), Peak]) if self.is_logit(*logit) => Shifted,
+            (Op::Binary(BinaryOp::Sub), [Pointwise(logit), RowMaximum]) if self.is_logit(*logit) => Shifted,
             (Op::Unary(UnaryOp::Exp), [Shifted]) => Algebraic(Polynomial::product(&[Atom::Share, Atom::Total])),
             (Op::Unary(UnaryOp::Neg), _) => Algebraic(polynomial(0)?.scaled(-1.0)),
             (Op::Binary(BinaryOp::Add), _) => Algebraic(polynomial(0)?.plus(&polynomial(1)?)),
@@ -256,7 +251,7 @@ impl Tracer<'_> {
                 Some(number) => number.is_finite().then(|| Polynomial::number(number)),
                 None => Some(Polynomial::product(&[Atom::Factor(self.trace.scalars.without_converts(value))])),
             },
-            Meaning::Peak | Meaning::Shifted => None,
+            Meaning::RowMaximum | Meaning::Shifted => None,
         }
     }
 }

@@ -1,12 +1,13 @@
 //! Finds the axes along which a graph is a batch of independent computations, as `vmap` makes them.
 //!
-//! Axes that an op pairs element by element fall into one class. A class is independent unless some op moves data
-//! along one of its axes, or an array has two of them.
+//! Axes that share a parallel [`Factor`] of some op fall into one class. A class is independent unless one of its axes
+//! lacks such a factor in some op, or an array has two of them.
 
 use cranelift_entity::SecondaryMap;
-use ferrox_ir::{Graph, Indexing, Linalg, Node, NodeId, Op, PadAxis, SliceAxis, Value, WindowAxis, other_axes};
+use ferrox_ir::factors::{Factor, FactorKind};
+use ferrox_ir::{Graph, Node, NodeId, Op, Value};
 use itertools::Itertools;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::predicate::batched_test;
 
@@ -89,23 +90,11 @@ impl AxisClasses {
         self.parents[a.max(b)] = a.min(b);
     }
 
-    /// Axes of size 1 tie nothing, since a broadcast may stretch them.
-    fn pair(&mut self, a: Axes, b: Axes, axes: impl IntoIterator<Item = (usize, usize)>) {
-        axes.into_iter()
-            .filter(|&(i, j)| a.dims[i] > 1 && b.dims[j] > 1)
-            .for_each(|(i, j)| self.join(a.first + i, b.first + j));
-    }
-
-    fn mix(&mut self, array: Axes, axes: impl IntoIterator<Item = usize>) {
-        axes.into_iter().for_each(|axis| self.join(MIXED, array.first + axis));
-    }
-
-    /// Pairs the axes of `arrays` that `is_kept` picks by position, and mixes their others.
-    fn align(&mut self, arrays: &[Axes], is_kept: impl Fn(usize) -> bool) {
-        for &array in arrays {
-            let (kept, moved): (Vec<_>, Vec<_>) = (0..array.dims.len()).partition(|&axis| is_kept(axis));
-            self.pair(arrays[0], array, kept.into_iter().map(|axis| (axis, axis)));
-            self.mix(array, moved);
+    /// Joins the axes of arrays that hold the same data, such as an operand and a region's parameter.
+    fn join_arrays(&mut self, a: &[Axes], b: &[Axes]) {
+        for (a, b) in a.iter().zip(b) {
+            // No factor runs along an axis of size 1, so such an axis stays out of every class.
+            a.dims.iter().positions(|&size| size > 1).for_each(|axis| self.join(a.first + axis, b.first + axis));
         }
     }
 
@@ -123,7 +112,7 @@ impl AxisClasses {
                 let regions = self.control_flow(node, &operands, &results);
                 numbering.regions.insert(id, regions);
             } else if Some(id) != exempt {
-                self.relate(&node.op, &operands, &results);
+                self.relate(graph, node, &[operands, results].concat());
             }
         }
         numbering
@@ -132,123 +121,43 @@ impl AxisClasses {
     fn control_flow(&mut self, node: &Node, operands: &[Axes], results: &[Axes]) -> Vec<Numbering> {
         let mut numberings = Vec::new();
         let is_case = matches!(node.op, Op::Case(_));
-        let tie = |classes: &mut Self, a: &[Axes], b: &[Axes]| {
-            a.iter().zip(b).for_each(|(&a, &b)| classes.align(&[a, b], |_| true))
-        };
         for (position, region) in node.op.regions().into_iter().enumerate() {
             let test = match &node.op {
                 Op::While { condition, body } if position == 0 => Some(batched_test(condition, body)),
                 _ => None,
             };
             let numbering = self.number(region, test.flatten());
-            tie(self, &operands[usize::from(is_case)..], &numbering.all(region, region.parameters().iter().copied()));
+            self.join_arrays(
+                &operands[usize::from(is_case)..],
+                &numbering.all(region, region.parameters().iter().copied()),
+            );
             if test.is_none() {
-                tie(self, results, &numbering.all(region, region.results().iter().copied()));
+                self.join_arrays(results, &numbering.all(region, region.results().iter().copied()));
             }
             numberings.push(numbering);
         }
         if !is_case {
-            tie(self, operands, results);
+            self.join_arrays(operands, results);
         }
         numberings
     }
 
-    fn relate(&mut self, op: &Op, operands: &[Axes], results: &[Axes]) {
-        let (result, all) = (results[0], [operands, results].concat());
-        let operand = operands.first().copied().unwrap_or(result);
-        let same_size = |axis: usize| operand.dims[axis] == result.dims[axis];
-        match op {
-            Op::Parameter(..) => {}
-            Op::Iota { axis, .. } => self.mix(result, [*axis]),
-            Op::Barrier => operands.iter().zip(results).for_each(|(&a, &b)| self.align(&[a, b], |_| true)),
-            _ if op.is_elementwise() => self.align(&all, |axis| axis < operand.dims.len().min(result.dims.len())),
-            Op::Broadcast { axes, .. } => self.pair(operand, result, axes.iter().copied().enumerate()),
-            Op::Transpose(order) => self.pair(result, operand, order.iter().copied().enumerate()),
-            Op::Reshape(_) => {
-                let spans = |array: Axes| {
-                    (0..array.dims.len())
-                        .map(|axis| (array.dims[..axis].iter().product::<usize>(), array.dims[axis]))
-                        .collect_vec()
-                };
-                for (from, to) in [(operand, result), (result, operand)] {
-                    for (axis, span) in spans(from).into_iter().enumerate() {
-                        match spans(to).iter().position(|other| *other == span) {
-                            Some(other) => self.pair(from, to, [(axis, other)]),
-                            None => self.mix(from, [axis]),
-                        }
-                    }
-                }
-            }
-            Op::Slice(axes) => self.align(&all, |axis| axes[axis] == SliceAxis::range(0, operand.dims[axis])),
-            Op::Reverse(axes) => self.align(&all, |axis| !axes.contains(&axis)),
-            Op::Pad(axes) => self.align(&all, |axis| axes[axis] == PadAxis::default()),
-            Op::Concatenate(along) | Op::Sort { axis: along, .. } => self.align(&all, |axis| axis != *along),
-            Op::Fft { lengths, .. } => self.align(&all, |axis| axis + lengths.len() < operand.dims.len()),
-            Op::TopK(_) | Op::Linalg(Linalg::Permutation { .. } | Linalg::TridiagonalSolve) => {
-                self.align(&all, |axis| axis + 1 < operand.dims.len())
-            }
-            Op::ReduceWindow { window, .. } => self.align(&all, |axis| window[axis] == WindowAxis::sliding(1)),
-            Op::DynamicSlice(_) => self.align(&all, same_size),
-            Op::DynamicUpdateSlice => self.align(&all, |axis| operands[1].dims[axis] == operand.dims[axis]),
-            Op::Cholesky { .. } | Op::TriangularSolve(_) | Op::Linalg(_) => {
-                self.align(&all, |axis| axis + 2 < operand.dims.len())
-            }
-            Op::Reduce { axes, .. } => {
-                self.align(&operands[..results.len()], |axis| !axes.contains(&axis));
-                let kept = other_axes(operand.dims.len(), &[axes]);
-                results.iter().for_each(|&result| self.pair(result, operand, kept.iter().copied().enumerate()));
-            }
-            Op::Dot(dot) => {
-                let mut next = dot.lhs_batch.len();
-                for (factor, batch, summed) in [
-                    (operand, &dot.lhs_batch, &dot.lhs_contracting),
-                    (operands[1], &dot.rhs_batch, &dot.rhs_contracting),
-                ] {
-                    let free = other_axes(factor.dims.len(), &[batch, summed]);
-                    self.mix(factor, summed.iter().copied());
-                    self.pair(
-                        result,
-                        factor,
-                        batch.iter().copied().enumerate().chain((next..).zip(free.iter().copied())),
-                    );
-                    next += free.len();
-                }
-            }
-            Op::Gather { indexing, .. } => self.indexed(indexing, operand, operands[1], result, false),
-            Op::Scatter { indexing, .. } => {
-                let (indices, updates) = (operands[results.len()], &operands[results.len() + 1..]);
-                self.align(&[&operands[..results.len()], results].concat(), |_| true);
-                self.align(updates, |_| true);
-                self.indexed(indexing, operand, indices, updates[0], true);
-            }
-            _ => self.align(&all, |_| false),
+    /// Joins the axes of each factor along which `node` can be sliced, and mixes all other axes of its `arrays`.
+    fn relate(&mut self, graph: &Graph, node: &Node, arrays: &[Axes]) {
+        let mut factors = if is_kept_whole(&node.op) { Vec::new() } else { Factor::all_of(graph, node) };
+        // A slice has size 1 along a cut axis, so a factor that is only part of an axis will not do.
+        factors.retain(|factor| {
+            let fills_axes = factor.axes.iter().all(|&(array, axis)| arrays[array].dims[axis] == factor.size);
+            factor.kind == FactorKind::Parallel && fills_axes
+        });
+        for factor in &factors {
+            let numbers = factor.axes.iter().map(|&(array, axis)| arrays[array].first + axis);
+            numbers.tuple_windows().for_each(|(a, b)| self.join(a, b));
         }
-    }
-
-    /// A gather's or a scatter's `windows` of `array`. Scattered windows may collide, unless a batch axis parts them.
-    fn indexed(&mut self, indexing: &Indexing, array: Axes, indices: Axes, windows: Axes, may_collide: bool) {
-        let index_axes = other_axes(indices.dims.len(), &[&[indexing.index_vector_axis]]);
-        self.pair(
-            windows,
-            indices,
-            other_axes(windows.dims.len(), &[&indexing.window_axes]).into_iter().zip(index_axes.iter().copied()),
-        );
-        self.pair(
-            array,
-            indices,
-            indexing.operand_batch_axes.iter().copied().zip(indexing.index_batch_axes.iter().copied()),
-        );
-        self.mix(
-            indices,
-            other_axes(indices.dims.len(), &[if may_collide { &indexing.index_batch_axes } else { &index_axes }]),
-        );
-        self.mix(array, indexing.collapsed_axes.iter().copied());
-        let kept = other_axes(array.dims.len(), &[&indexing.collapsed_axes, &indexing.operand_batch_axes]);
-        for (axis, &window_axis) in kept.into_iter().zip(&indexing.window_axes) {
-            self.pair(array, windows, [(axis, window_axis)]);
-            if indexing.indexed_axes.contains(&axis) || array.dims[axis] != windows.dims[window_axis] {
-                self.mix(array, [axis]);
-            }
+        let sliced: FxHashSet<_> = factors.iter().flat_map(|factor| &factor.axes).collect();
+        for (array, axes) in arrays.iter().enumerate() {
+            let whole = (0..axes.dims.len()).filter(|&axis| !sliced.contains(&(array, axis)));
+            whole.for_each(|axis| self.join(MIXED, axes.first + axis));
         }
     }
 
@@ -263,6 +172,11 @@ impl AxisClasses {
             node.op.regions().into_iter().zip(inner).for_each(|(region, numbering)| self.separate(region, numbering));
         }
     }
+}
+
+/// The ops that have parallel factors, but along which this pass does not slice a loop.
+fn is_kept_whole(op: &Op) -> bool {
+    matches!(op, Op::Convolution(_) | Op::SelectAndScatter { .. })
 }
 
 impl Numbering {

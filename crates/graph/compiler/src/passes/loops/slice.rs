@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrox_ir::{Builder, Dims, Graph, Op, SliceAxis, Slicing, TensorType, Value, other_axes};
-use itertools::Itertools;
+use ferrox_ir::{Builder, Dims, Graph, Op, SliceAxis, Slicing, TensorType, Value};
 
 use super::axes::{AxisClasses, Class, Numbering};
 use super::predicate::assuming;
@@ -46,11 +45,7 @@ fn shrink(graph: &Graph, classes: &AxisClasses, numbering: &Numbering, cut: &[Cl
             Op::Broadcast { dims, .. } | Op::Reshape(dims) | Op::DynamicSlice(dims) => *dims = shrunk(result).dims,
             Op::Iota { ty, .. } => *ty = shrunk(result),
             Op::Slice(axes) => cut_axes(result).for_each(|axis| axes[axis] = SliceAxis::range(0, 1)),
-            Op::Gather { indexing, sizes } => {
-                let kept = other_axes(sizes.len(), &[&indexing.collapsed_axes, &indexing.operand_batch_axes]);
-                let windows = cut_axes(node.operands[0]).filter(|axis| kept.contains(axis)).collect_vec();
-                windows.into_iter().for_each(|axis| sizes[axis] = 1);
-            }
+            Op::Gather { sizes, .. } => cut_axes(node.operands[0]).for_each(|axis| sizes[axis] = sizes[axis].min(1)),
             Op::While { condition, body } => *body = assuming(condition, body),
             _ => {}
         }
