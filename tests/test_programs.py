@@ -79,9 +79,7 @@ def test_other_float_types(dtype):
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn", "int4", "uint4"])
 def test_narrow_types_round_after_every_op(name):
     x, y = np.abs(random(2, 19, 24)).clip(0, 2).astype(jnp.dtype(name))
-    total, matmul = jax.jit(lambda x, y: (lax.add(lax.mul(x, y), x), lax.dot(x, y.T, preferred_element_type="f")))(
-        x, y
-    )
+    total, matmul = jax.jit(lambda x, y: (lax.add(lax.mul(x, y), x), lax.dot(x, y.T, preferred_element_type="f")))(x, y)
     wide = [array.astype(np.float32) for array in (x, y)]
     assert_identical(total, ((wide[0] * wide[1]).astype(x.dtype).astype(np.float32) + wide[0]).astype(x.dtype))
     np.testing.assert_allclose(matmul, wide[0] @ wide[1].T, rtol=1e-6)

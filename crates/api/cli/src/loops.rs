@@ -28,6 +28,6 @@ fn driver(program: &Program, thunk: &Thunk) -> String {
     match thunk.host_work() {
         _ if !program.target.has_streams() => String::new(),
         Some(name) => format!(", driven from the host, which {name} needs"),
-        None => ", replayed as a CUDA graph".into(),
+        None => ", which a CUDA graph can hold".into(),
     }
 }

@@ -226,7 +226,7 @@ impl<'p> Translation<'_, 'p> {
                     Route::new(&spec, &partial, self.spec(value)).traffic(bytes)
                 }
             });
-            // Repeating a product on several devices may save traffic, but is never what sharding it was meant to do.
+            // Repeating a matmul on several devices may save traffic, but is never what sharding it was meant to do.
             let is_product = matches!(node.op, Op::Dot(_) | Op::Convolution(_));
             (Reverse(if is_product { MeshAxis::parts(&assignment.axes()) } else { 1 }), traffic.sum::<f64>() as u64)
         };

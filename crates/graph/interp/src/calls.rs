@@ -72,8 +72,8 @@ fn exchange(collective: &Collective, operand: &Literal, result: &TensorType) -> 
 
 /// The elements of the result of a library convolution, from those of its two operands.
 pub fn correlate(correlation: &Correlation, first: &[f64], second: &[f64]) -> Vec<f64> {
-    let mut sums = vec![0.0; correlation.dims()[correlation.sought as usize].iter().product()];
-    match correlation.sought {
+    let mut sums = vec![0.0; correlation.dims()[correlation.computed as usize].iter().product()];
+    match correlation.computed {
         ComputedArray::Input => for_each_term(correlation, |i, k, o| sums[i] += first[k] * second[o]),
         ComputedArray::Kernel => for_each_term(correlation, |i, k, o| sums[k] += first[i] * second[o]),
         ComputedArray::Output => for_each_term(correlation, |i, k, o| sums[o] += first[i] * second[k]),

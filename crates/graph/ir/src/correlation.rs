@@ -16,7 +16,7 @@ use crate::{Dims, ElementType, Precision, Signature, TensorType, WindowAxis};
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Correlation {
     /// Which of the three arrays is the result.
-    pub sought: ComputedArray,
+    pub computed: ComputedArray,
     /// f16, bf16, f32 or f64. The accumulator is at least f32.
     pub element: ElementType,
     pub precision: Precision,
@@ -42,7 +42,7 @@ pub enum ComputedArray {
 
 impl Correlation {
     pub fn name(&self) -> &'static str {
-        match self.sought {
+        match self.computed {
             ComputedArray::Input => "convolution-input-gradient",
             ComputedArray::Kernel => "convolution-kernel-gradient",
             ComputedArray::Output => "convolution",
@@ -71,7 +71,7 @@ impl Correlation {
             && self.window.iter().all(is_plain);
         is_sound.then(|| {
             let mut operands = self.dims().map(|dims| TensorType { element: self.element, dims }).to_vec();
-            let results = vec![operands.remove(self.sought as usize)];
+            let results = vec![operands.remove(self.computed as usize)];
             Signature { operands, results }
         })
     }

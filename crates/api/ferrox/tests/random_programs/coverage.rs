@@ -14,7 +14,7 @@ impl Coverage {
         let mut convolutions = 0;
         program.root.for_all(&mut |thunk| {
             if let ThunkKind::Call { callee: Callee::Convolution(correlation), .. } = &thunk.kind {
-                self.0.insert(format!("library convolution for the {:?}", correlation.sought));
+                self.0.insert(format!("library convolution for the {:?}", correlation.computed));
                 convolutions += 1;
             }
         });

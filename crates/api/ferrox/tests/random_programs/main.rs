@@ -68,7 +68,7 @@ fn the_simulated_gpu_agrees_on_tensor_core_matmuls() {
 
 #[test]
 fn the_simulated_gpu_agrees_on_convolutions() {
-    let routines = ["Output", "Input", "Kernel"].map(|sought| format!("library convolution for the {sought}"));
+    let routines = ["Output", "Input", "Kernel"].map(|computed| format!("library convolution for the {computed}"));
     check_on_simulator(Family::Convolution, routines.into_iter().chain(["no library convolution".into()]));
 }
 

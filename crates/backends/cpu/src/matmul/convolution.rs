@@ -37,13 +37,13 @@ pub unsafe fn compute<E: Element>(
     arrays: [Matrix<E>; 3],
     microkernels: &'static Microkernels<E>,
 ) {
-    let (&Correlation { sought, batch, groups, inputs, outputs, .. }, dims) = (correlation, correlation.dims());
+    let (&Correlation { computed, batch, groups, inputs, outputs, .. }, dims) = (correlation, correlation.dims());
     let (result, mut arrays) = (arrays[2], arrays);
-    arrays[sought as usize..].rotate_right(1);
+    arrays[computed as usize..].rotate_right(1);
     let strides = dims.each_ref().map(|dims| row_major_strides(dims));
-    let along = |(index, axis)| spans(sought, axis, dims[INPUT][index + 1], dims[OUTPUT][index + 1]);
+    let along = |(index, axis)| spans(computed, axis, dims[INPUT][index + 1], dims[OUTPUT][index + 1]);
     let mut axes: Vec<Vec<Span>> = correlation.window.iter().enumerate().map(along).collect();
-    if sought == ComputedArray::Kernel || axes.iter().flatten().any(|span| span.taps == 0) {
+    if computed == ComputedArray::Kernel || axes.iter().flatten().any(|span| span.taps == 0) {
         // SAFETY: the row is the result, and a float of zero bits is zero.
         unsafe { result.start.write_bytes(0, result.columns.count()) };
         axes.iter_mut().for_each(|spans| spans.retain(|span| span.taps > 0));
@@ -73,7 +73,7 @@ pub unsafe fn compute<E: Element>(
         let windows = matrix(INPUT, places(INPUT), taps(INPUT, inputs, 1));
         let kernel = matrix(KERNEL, Walk::line(outputs, filter), taps(KERNEL, inputs, 1));
         let output = matrix(OUTPUT, places(OUTPUT), Walk::line(outputs, 1));
-        let (parts, [lhs, rhs, result]) = match sought {
+        let (parts, [lhs, rhs, result]) = match computed {
             ComputedArray::Output => ([INPUT, KERNEL, OUTPUT], [windows, kernel.transposed(), output]),
             ComputedArray::Kernel => ([OUTPUT, INPUT, KERNEL], [output.transposed(), windows, kernel]),
             ComputedArray::Input => {
@@ -82,13 +82,13 @@ pub unsafe fn compute<E: Element>(
                 ([OUTPUT, KERNEL, INPUT], [lhs, rhs, Matrix { columns: Walk::line(inputs, 1), ..windows }])
             }
         };
-        let matmul = Matmul { lhs, rhs, result, accumulates: sought == ComputedArray::Kernel, microkernels };
+        let matmul = Matmul { lhs, rhs, result, accumulates: computed == ComputedArray::Kernel, microkernels };
         // SAFETY: a span ties only indices that are within the arrays. Regions that run together write different places.
         unsafe { matmul.compute(Batch(groups, parts.map(|array| [inputs, outputs * filter, outputs][array]))) }
     };
     let regions = axes.iter().map(Vec::len).product();
     let work = dims[OUTPUT].iter().fold(strides[KERNEL][0], |work, &size| work.saturating_mul(size));
-    if sought == ComputedArray::Kernel || work < 2 * TASK_WORK {
+    if computed == ComputedArray::Kernel || work < 2 * TASK_WORK {
         (0..regions).for_each(region)
     } else {
         in_parallel(regions, 1, &region)
@@ -96,7 +96,7 @@ pub unsafe fn compute<E: Element>(
 }
 
 /// Cuts the input's places into spans if it is the array being computed, and otherwise the output's.
-fn spans(sought: ComputedArray, axis: &WindowAxis, size: usize, positions: usize) -> Vec<Span> {
+fn spans(computed: ComputedArray, axis: &WindowAxis, size: usize, positions: usize) -> Vec<Span> {
     let [size, positions, taps, stride, dilation] =
         [size, positions, axis.size, axis.stride, axis.dilation].map(|count| count as isize);
     let low = axis.padding.low as isize;
@@ -113,7 +113,7 @@ fn spans(sought: ComputedArray, axis: &WindowAxis, size: usize, positions: usize
         }
         _ => spans.push(Span { first, places: 1, place_step: [stride, 0, 1], taps, tap_step }),
     };
-    if sought == ComputedArray::Input {
+    if computed == ComputedArray::Input {
         let period = (1..stride).find(|count| count * dilation % stride == 0).unwrap_or(stride);
         for place in (0..stride.min(size)).flat_map(|phase| (phase..size).step_by(stride as usize)) {
             let near = between(place + low - (positions - 1) * stride, place + low);

@@ -76,17 +76,17 @@ fn correlation(
     axes: &[(usize, WindowAxis)],
 ) -> Correlation {
     let (sizes, window) = axes.iter().copied().unzip();
-    let (sought, element, precision) = (ComputedArray::Output, ElementType::F32, Precision::Default);
-    Correlation { sought, element, precision, batch, groups, inputs, outputs, sizes, window }
+    let (computed, element, precision) = (ComputedArray::Output, ElementType::F32, Precision::Default);
+    Correlation { computed, element, precision, batch, groups, inputs, outputs, sizes, window }
 }
 
 /// Each of the three arrays, as `convolve` computes it from the other two.
 fn convolved(correlation: &Correlation, arrays: &[Vec<f32>; 3]) -> [Vec<f32>; 3] {
-    [ComputedArray::Input, ComputedArray::Kernel, ComputedArray::Output].map(|sought| {
+    [ComputedArray::Input, ComputedArray::Kernel, ComputedArray::Output].map(|computed| {
         let mut operands = arrays.to_vec();
-        let mut result = vec![f32::NAN; operands.remove(sought as usize).len()];
+        let mut result = vec![f32::NAN; operands.remove(computed as usize).len()];
         let operands = operands.iter_mut().map(|operand| slice(operand)).collect_vec();
-        super::convolve(&Correlation { sought, ..correlation.clone() }, &operands, &[slice(&mut result)]).unwrap();
+        super::convolve(&Correlation { computed, ..correlation.clone() }, &operands, &[slice(&mut result)]).unwrap();
         result
     })
 }
@@ -128,8 +128,8 @@ fn convolutions_of_any_window() {
                 (g * outputs + o) * filter + tap * inputs + i,
                 (position * groups + g) * outputs + o,
             ];
-            for [sought, x, y] in [[0, 1, 2], [1, 0, 2], [2, 0, 1]] {
-                expected[sought][at[sought]] += arrays[x][at[x]] * arrays[y][at[y]];
+            for [computed, x, y] in [[0, 1, 2], [1, 0, 2], [2, 0, 1]] {
+                expected[computed][at[computed]] += arrays[x][at[x]] * arrays[y][at[y]];
             }
         }
         assert!(convolved(correlation, &arrays) == expected, "{correlation}");

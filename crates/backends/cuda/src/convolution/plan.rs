@@ -86,7 +86,7 @@ impl Plan {
                 let workspace_bytes = plan.integer(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE)? as usize;
                 if workspace_bytes <= most_bytes {
                     let mut ids = [0, 1, 2];
-                    ids[correlation.sought as usize..].rotate_left(1);
+                    ids[correlation.computed as usize..].rotate_left(1);
                     let _sources = [candidate, heuristic].into_iter().chain(sources).collect();
                     return Ok(Self { api, plan: plan.into(), ids, workspace_bytes, _sources });
                 }
@@ -154,7 +154,7 @@ fn describe_graph(api: &'static Api, session: &Session, correlation: &Correlatio
         ],
     )?;
 
-    let (kind, attributes) = operation_attributes(correlation.sought);
+    let (kind, attributes) = operation_attributes(correlation.computed);
     let scales = if is_f64 { [Double(1.0), Double(0.0)] } else { [Float(1.0), Float(0.0)] };
     let settings = scales.into_iter().chain([&convolution, &kernel, &input, &output].map(Descriptor));
     let operation = api.describe(kind, &attributes.into_iter().zip(settings).collect::<Vec<_>>())?;
@@ -169,8 +169,8 @@ fn describe_graph(api: &'static Api, session: &Session, correlation: &Correlatio
 }
 
 /// The kind of operation, and its attributes for the two scales, the convolution, the kernel, the input and the output.
-fn operation_attributes(sought: ComputedArray) -> (Kind, [Attribute; 6]) {
-    match sought {
+fn operation_attributes(computed: ComputedArray) -> (Kind, [Attribute; 6]) {
+    match computed {
         ComputedArray::Output => (
             CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
             [
@@ -233,8 +233,8 @@ fn describe_tensor(api: &'static Api, correlation: &Correlation, id: usize) -> R
 /// Without tensor cores, its favourite engine for an f32 kernel's gradient uses Winograd's transform, which loses up
 /// to 1% with a 5x5 filter, and no numerical note says so. That engine takes only two spatial axes and unit strides.
 fn missing_axes(correlation: &Correlation) -> usize {
-    let Correlation { sought, element, precision, window, .. } = correlation;
-    let tempts_winograd = (*sought, *element, *precision)
+    let Correlation { computed, element, precision, window, .. } = correlation;
+    let tempts_winograd = (*computed, *element, *precision)
         == (ComputedArray::Kernel, ElementType::F32, Precision::Highest)
         && window.iter().all(|axis| axis.stride == 1 && axis.dilation == 1)
         && window.iter().any(|axis| axis.size > MOST_WINOGRAD_TAPS);

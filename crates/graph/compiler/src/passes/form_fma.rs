@@ -1,7 +1,8 @@
 //! Turns a multiplication that is only added or subtracted into a fused multiply-add, and `1 / (1 + exp(-x))` into a
 //! logistic.
 //!
-//! Doing this on the graph, and never in a back end, gives an element the same bits in whichever kernel computes it.
+//! Doing this on the graph, and not in a back end, gives an elementwise result the same bits in whichever kernel
+//! computes it.
 //!
 //! ```text
 //! m = multiply a, b      =>      y = fma a, b, c

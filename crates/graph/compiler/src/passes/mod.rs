@@ -1,4 +1,5 @@
-//! The graph passes, each in a module of its name. [`crate::PASSES`] gives their order.
+//! The graph passes, each in a module of its name. [`crate::PASSES`] gives their order. `scans` is entered
+//! through [`loops::shorten`], which then tries the shortened loops as kernels.
 //!
 //! A pass is a function from a graph and a [`crate::Context`] to a new graph. Most rebuild theirs with
 //! [`ferrox_ir::rewrite_graph`], and ask [`crate::Context::allows`] before each rewrite. `form_fma` is a short example.

@@ -16,6 +16,7 @@
 //! These are facts about ops. Which factors are worth cutting is for each pass to decide.
 
 use itertools::Itertools;
+use num_integer::gcd;
 use smallvec::SmallVec;
 
 use self::FactorKind::{Indexed, Parallel, Reduced};
@@ -244,10 +245,6 @@ impl Collector<'_> {
 /// The same axis of each of `arrays`.
 fn along(arrays: impl IntoIterator<Item = usize>, axis: usize) -> impl Iterator<Item = ArrayAxis> {
     arrays.into_iter().map(move |array| (array, axis))
-}
-
-fn gcd(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { gcd(b, a % b) }
 }
 
 #[cfg(test)]

@@ -8,17 +8,17 @@ use ferrox_ir::Value;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Atom {
     /// The softmax probability `p`: one score's share of its row.
-    Share,
+    Softmax,
     /// The row's sum of exponentials.
-    Total,
+    RowSum,
     /// The gradient of the attention weights, `dO Vᵀ`: the matmul of the result's cotangent and the values.
     Cotangent,
-    /// The row's sum of `Share` times `Cotangent`, with any factors such as dropout. FlashAttention calls it D.
+    /// The row's sum of `Softmax` times `Cotangent`, with any factors such as dropout. FlashAttention calls it D.
     Correction,
     /// One where a logit equals the row maximum, and zero elsewhere. It appears in the gradient of that maximum.
-    Tie,
-    /// The row's sum of `Tie`: how many of its logits equal the row maximum.
-    Ties,
+    IsRowMax,
+    /// The row's sum of `IsRowMax`: how many of its logits equal the row maximum.
+    RowMaxCount,
     /// A function of the score and of terms.
     Factor(Value),
     /// One where such a function holds. Elsewhere the monomial is zero, even if another atom is not finite.
@@ -41,7 +41,7 @@ impl Atom {
     }
 
     pub fn is_of_row(self) -> bool {
-        matches!(self, Self::Total | Self::Correction | Self::Ties)
+        matches!(self, Self::RowSum | Self::Correction | Self::RowMaxCount)
     }
 }
 
@@ -90,9 +90,9 @@ impl Polynomial {
     /// Of a monomial of factors and of sums that are never zero.
     pub fn reciprocal(&self) -> Option<Self> {
         let (monomial, coefficient) = self.single()?;
-        let inverse = monomial
-            .iter()
-            .map(|(&atom, power)| matches!(atom, Atom::Total | Atom::Ties | Atom::Factor(_)).then_some((atom, -power)));
+        let inverse = monomial.iter().map(|(&atom, power)| {
+            matches!(atom, Atom::RowSum | Atom::RowMaxCount | Atom::Factor(_)).then_some((atom, -power))
+        });
         Some(Self::term(inverse.collect::<Option<_>>()?, 1.0 / coefficient))
     }
 

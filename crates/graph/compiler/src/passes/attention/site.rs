@@ -107,13 +107,13 @@ impl Site {
         let Ending { polynomial, matrix, result, .. } = ending;
         let sums_keys = result.has(self.query);
         let (of_shares, of_corrections) =
-            (polynomial.cofactor(&[Atom::Share]), polynomial.cofactor(&[Atom::Share, Atom::Correction]));
+            (polynomial.cofactor(&[Atom::Softmax]), polynomial.cofactor(&[Atom::Softmax, Atom::Correction]));
         let (expected, (scale, multiplier), known, (gradient_of, partner)) = if of_corrections.0.is_empty() {
             let parts = if sums_keys { (None, Matrix::Value) } else { (Some(Matrix::Value), Matrix::Cotangent) };
-            (of_shares.times(&Polynomial::product(&[Atom::Share])), of_shares.normalised()?, weights, parts)
+            (of_shares.times(&Polynomial::product(&[Atom::Softmax])), of_shares.normalised()?, weights, parts)
         } else {
-            let weighed = weights.as_ref()?.times(&Polynomial::product(&[Atom::Share, Atom::Cotangent]));
-            let of_logits = weighed.plus(&Polynomial::product(&[Atom::Share, Atom::Correction]).scaled(-1.0));
+            let weighed = weights.as_ref()?.times(&Polynomial::product(&[Atom::Softmax, Atom::Cotangent]));
+            let of_logits = weighed.plus(&Polynomial::product(&[Atom::Softmax, Atom::Correction]).scaled(-1.0));
             let multiplier = of_corrections.scaled(-1.0);
             let parts = if sums_keys { (Some(Matrix::Query), Matrix::Key) } else { (Some(Matrix::Key), Matrix::Query) };
             (of_logits.times(&multiplier), multiplier.normalised()?, gradient, parts)

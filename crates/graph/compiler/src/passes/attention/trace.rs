@@ -181,13 +181,14 @@ impl Tracer<'_> {
     fn row_sum(&mut self, monomial: Polynomial) -> Option<Polynomial> {
         let support = self.trace.scalars.support(self.trace.softmax?.1);
         let is_whole = |atoms: &[Atom]| monomial.equals(&Polynomial::product(atoms));
-        if is_whole(&[Atom::Share]) || support.is_some_and(|support| is_whole(&[Atom::Share, Atom::Gate(support)])) {
+        if is_whole(&[Atom::Softmax]) || support.is_some_and(|support| is_whole(&[Atom::Softmax, Atom::Gate(support)]))
+        {
             return Some(Polynomial::number(1.0));
         }
-        if is_whole(&[Atom::Tie]) {
-            return Some(Polynomial::product(&[Atom::Ties]));
+        if is_whole(&[Atom::IsRowMax]) {
+            return Some(Polynomial::product(&[Atom::RowMaxCount]));
         }
-        let weights = monomial.cofactor(&[Atom::Share, Atom::Cotangent]);
+        let weights = monomial.cofactor(&[Atom::Softmax, Atom::Cotangent]);
         weights.single()?;
         self.trace
             .weights
@@ -227,11 +228,11 @@ impl Tracer<'_> {
             (
                 Op::Compare { direction: Direction::Eq, .. },
                 [Pointwise(logit), RowMaximum] | [RowMaximum, Pointwise(logit)],
-            ) if self.is_logit(*logit) => Algebraic(Polynomial::product(&[Atom::Tie])),
+            ) if self.is_logit(*logit) => Algebraic(Polynomial::product(&[Atom::IsRowMax])),
             _ if !is_wide(self.graph.ty(node.result()).element) => return None,
             (Op::Convert(_), [meaning]) => meaning.clone(),
             (Op::Binary(BinaryOp::Sub), [Pointwise(logit), RowMaximum]) if self.is_logit(*logit) => Shifted,
-            (Op::Unary(UnaryOp::Exp), [Shifted]) => Algebraic(Polynomial::product(&[Atom::Share, Atom::Total])),
+            (Op::Unary(UnaryOp::Exp), [Shifted]) => Algebraic(Polynomial::product(&[Atom::Softmax, Atom::RowSum])),
             (Op::Unary(UnaryOp::Neg), _) => Algebraic(polynomial(0)?.scaled(-1.0)),
             (Op::Binary(BinaryOp::Add), _) => Algebraic(polynomial(0)?.plus(&polynomial(1)?)),
             (Op::Binary(BinaryOp::Sub), _) => Algebraic(polynomial(0)?.plus(&polynomial(1)?.scaled(-1.0))),

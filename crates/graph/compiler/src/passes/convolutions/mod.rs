@@ -65,7 +65,7 @@ fn call(
     }
     let (roles, window) = assign_roles(spec, &mut arrays);
     let [input, kernel, output] = arrays.get_disjoint_mut(roles).expect("each array has one part");
-    let sought = [ComputedArray::Input, ComputedArray::Kernel, ComputedArray::Output]
+    let computed = [ComputedArray::Input, ComputedArray::Kernel, ComputedArray::Output]
         [roles.iter().position(|&array| array == OUTPUT)?];
 
     // Each part is named by the two of the three kinds of axis that it has, and shares one with each other part.
@@ -77,7 +77,7 @@ fn call(
     // The CPU reads the kernel again for each way in which a window overhangs the input. Padding can cost less.
     let is_small = |axis: &WindowAxis| axis.size <= MOST_OVERHANGING_TAPS;
     let padding = match target.has_nvidia_libraries() {
-        true if sought == ComputedArray::Kernel => LibraryPadding::EqualEnds,
+        true if computed == ComputedArray::Kernel => LibraryPadding::EqualEnds,
         true => LibraryPadding::Any,
         false if window.iter().all(is_small) && input.count() > 2.0 * kernel.count() => LibraryPadding::Any,
         false => LibraryPadding::None,
@@ -91,7 +91,7 @@ fn call(
     }
 
     let correlation = Correlation {
-        sought,
+        computed,
         element,
         precision,
         batch: input.dims[0],
@@ -103,7 +103,7 @@ fn call(
     };
     // The library's ready-made engines take a depthwise filter many times longer than its memory traffic does.
     // Of its gradient, they are good only in f32 and at the common small sizes.
-    let is_generated = match sought {
+    let is_generated = match computed {
         _ if !target.has_nvidia_libraries() => true,
         ComputedArray::Kernel => {
             let taps: usize = correlation.window.iter().map(|axis| axis.size).product();

@@ -104,13 +104,13 @@ fn before_broadcast(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Valu
 }
 
 /// Computes in the order of memory when all operands are transposed alike or broadcast, so that transposes meet and
-/// cancel, or reach a product or a reduction, which can take either order.
+/// cancel, or reach a matmul or a reduction, which can take either order.
 fn before_transpose(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {
     let mut permutation = None;
     for node in operands.iter().map(|&operand| b.producer(operand)) {
         match &node.op {
             Op::Broadcast { .. } => {}
-            // A product can write its result in the order that the transpose asks for.
+            // A matmul can write its result in the order that the transpose asks for.
             Op::Transpose(_) if matches!(b.producer(node.operands[0]).op, Op::Dot(_)) => return None,
             Op::Transpose(order) if *permutation.get_or_insert(order) == order => {}
             _ => return None,
@@ -124,7 +124,7 @@ fn before_transpose(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Valu
     Some(emit(b, Op::Transpose(permutation), &[result]))
 }
 
-/// Lets a library product read a transposed operand as it lies.
+/// Lets a library matmul read a transposed operand as it lies.
 pub fn gemm(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {
     let gemm = *op.gemm()?;
     let (mut operands, mut transposed) = ([operands[0], operands[1]], [gemm.transpose_lhs, gemm.transpose_rhs]);
