@@ -50,7 +50,8 @@ fn evaluate_iteration(graph: &Graph, arguments: &[Literal], iteration: u64) -> R
         return Err(EvalError::Arguments { expected: expected.join(", "), given: given.join(", ") });
     }
 
-    let mut uses_left = graph.use_counts();
+    let uses = graph.use_counts();
+    let mut uses_left = uses.clone();
     let mut values: Vec<Option<Literal>> = Vec::with_capacity(graph.value_count());
     let mut consume = |values: &mut [Option<Literal>], value| {
         uses_left[value] -= 1;
@@ -66,6 +67,10 @@ fn evaluate_iteration(graph: &Graph, arguments: &[Literal], iteration: u64) -> R
         let types = node.results().map(|result| graph.ty(result).clone()).collect_vec();
         let results = match &node.op {
             Op::Part(part) => vec![movement::part(part, iteration, &operands[0], &types[0])],
+            // JAX receives an array that it never uses from a callback that returns nothing.
+            Op::Recv { .. } if node.results().all(|result| uses[result] == 0 || graph.ty(result).bytes() == 0) => {
+                types.iter().map(|ty| Literal::new(ty.clone(), vec![0; ty.bytes()])).collect()
+            }
             op => evaluate_op(op, &operands, &types)?,
         };
         values.extend(results.into_iter().map(Some));

@@ -87,6 +87,6 @@ fn wrong_arguments_and_host_transfers_are_errors() {
     assert_eq!(error.to_string(), "the graph takes (s32[], s32[]), but was given (f32[])");
     let mut b = Builder::new();
     let token = b.op(Op::AfterAll, &[]);
-    b.push(Op::Recv { channel: 1, types: Vec::new() }, &[token]);
-    assert!(matches!(evaluate(&b.finish(&[]), &[]), Err(EvalError::External("recv"))));
+    let received = b.push(Op::Recv { channel: 1, types: vec![ferrox_ir::TensorType::scalar(F32)] }, &[token]);
+    assert!(matches!(evaluate(&b.finish(&received), &[]), Err(EvalError::External("recv"))));
 }

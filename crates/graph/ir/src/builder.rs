@@ -44,6 +44,11 @@ impl Builder {
         self.location = location;
     }
 
+    /// The location that new nodes get.
+    pub fn location(&self) -> Option<Arc<Location>> {
+        self.location.clone()
+    }
+
     pub fn parameter(&mut self, ty: TensorType) -> Value {
         let op = Op::Parameter(self.graph.parameters.len(), ty.clone());
         let value = self.append(op, &[], [ty]).result();

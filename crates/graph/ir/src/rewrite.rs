@@ -21,6 +21,7 @@ impl Builder {
         arguments: &[Value],
         mut translate: impl FnMut(&mut Builder, &Node, &[Value]) -> Values,
     ) -> Values {
+        let own_location = self.location();
         let mut translated: Vec<Value> = Vec::with_capacity(graph.value_count());
         for (_, node) in graph.nodes() {
             if let Op::Parameter(index, _) = node.op {
@@ -35,6 +36,7 @@ impl Builder {
             assert_eq!(results.len(), node.results().len(), "a rewrite of {} lost a result", node.op.name());
             translated.extend(results);
         }
+        self.locate(own_location);
         graph.results().iter().map(|result| translated[result.index()]).collect()
     }
 

@@ -18,12 +18,15 @@ pub struct Difference {
     values: [String; 2],
     /// How many of the result's elements differ, and how many it has.
     counts: [usize; 2],
+    allowed: f64,
+    /// The later results that differ too.
+    others: Vec<usize>,
 }
 
 impl Difference {
     /// Floats may differ by `tolerance` times the largest finite magnitude in their expected array.
     pub fn between(expected: &[Literal], actual: &[Literal], tolerance: f64) -> Option<Self> {
-        expected.iter().zip_eq(actual).enumerate().find_map(|(result, (expected, actual))| {
+        let mut all = expected.iter().zip_eq(actual).enumerate().filter_map(|(result, (expected, actual))| {
             let [expected, actual] = [expected, actual].map(real_parts);
             let (count, is_float) = (expected.ty().count(), expected.ty().element.is_float());
             let magnitudes = (0..count).filter(|_| is_float).map(|index| expected.f64_at(index).abs());
@@ -35,8 +38,17 @@ impl Difference {
                 true => format!("{:e}", array.f64_at(index)),
                 false => array.integer_at(index).to_string(),
             };
-            Some(Self { result, index, values: [&expected, &actual].map(text), counts: [errors.len(), count] })
-        })
+            Some(Self {
+                result,
+                index,
+                values: [&expected, &actual].map(text),
+                counts: [errors.len(), count],
+                allowed,
+                others: Vec::new(),
+            })
+        });
+        let first = all.next()?;
+        Some(Self { others: all.map(|difference| difference.result).collect(), ..first })
     }
 }
 
@@ -63,8 +75,10 @@ fn error_at(expected: &Literal, actual: &Literal, index: usize) -> f64 {
 
 impl fmt::Display for Difference {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { result, index, values: [expected, actual], counts: [wrong, all] } = self;
-        write!(f, "{wrong} of {all} numbers in result {result}; number {index} was {expected} and is {actual}")
+        let Self { result, index, values: [expected, actual], counts: [wrong, all], allowed, others } = self;
+        write!(f, "{wrong} of {all} numbers in result {result}; number {index} was {expected} and is {actual}")?;
+        write!(f, ", where {allowed:.1e} is allowed")?;
+        if others.is_empty() { Ok(()) } else { write!(f, "; also in results {}", others.iter().format(", ")) }
     }
 }
 

@@ -91,10 +91,16 @@ impl Check {
                 }
                 (graph, results) = (&step.graph, next);
             }
-            report(out, step.pass, &format!("{:>6} rewrites", step.rewrites.len()), difference)?;
+            let detail = match options.skipped_passes.contains(&step.pass) {
+                true => "switched off".into(),
+                false => format!("{:>6} rewrites", step.rewrites.len()),
+            };
+            report(out, step.pass, &detail, difference)?;
         }
 
-        if let Some(device) = device.filter(|_| module.partitioning.is_none()) {
+        if module.partitioning.is_some() || module.main.has_effects() {
+            writeln!(out, "{:<17}not run: only JAX runs a program with several devices or callbacks", "device")?;
+        } else if let Some(device) = device {
             let executable = unstable::compile(&device, &source, &name)?;
             let upload = |(shape, argument): (_, &Literal)| device.upload_bytes(shape, argument.bytes());
             let buffers: Vec<_> = executable.parameters().iter().zip(&arguments).map(upload).try_collect()?;

@@ -63,15 +63,15 @@ fn training_stores_nothing_the_size_of_the_scores() {
 
 #[test]
 fn scores_are_bounded_only_if_they_could_outweigh_the_mask() {
-    // Minus infinity, the least bf16, and -1e9.
-    let norms = ["0xFF80", "0xFF7F", "-1.0e9"].map(|filler| {
+    // Minus infinity, the least bf16, a mask that the greatest elements decide, and one that needs the rows' norms.
+    let bounds = ["0xFF80", "0xFF7F", "-1.0e9", "-1.0e5"].map(|filler| {
         let text = program(512, TRAINING)
             .replace("%never = s.constant dense<0xFF80>", &format!("%never = s.constant dense<{filler}>"));
         let graph = after("attention", &text);
         assert_eq!(graph.matches("Start@").count(), 3);
-        graph.matches("= sqrt").count()
+        ["= abs", "= sqrt"].map(|op| graph.matches(op).count())
     });
-    assert_eq!(norms, [0, 0, 2]);
+    assert_eq!(bounds, [[0, 0], [0, 0], [2, 0], [0, 2]]);
 }
 
 #[test]

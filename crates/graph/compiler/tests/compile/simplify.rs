@@ -105,3 +105,15 @@ fn a_sum_with_one_term_is_that_term() {
     let graph = after("simplify", text);
     assert!(graph.contains("f32[4] = select") && !graph.contains("4,90"), "{graph}");
 }
+
+#[test]
+fn a_transpose_that_moves_nothing_may_be_left() {
+    let text = "(%x: <4xf32>) -> <4xf32> {
+      %0 = s.transpose %x, dims = [0] : (<4xf32>) -> <4xf32>
+      %1 = s.exponential %0 : <4xf32>
+      return %1 : <4xf32>
+    }";
+    let options = ferrox_compiler::Options { most_rewrites: 0, ..Default::default() }.ending_with("simplify").unwrap();
+    let graph = ferrox_compiler::optimise(&crate::module(text).main, &ferrox_device_model::Target::h100(), &options);
+    assert!(graph.unwrap().to_string().contains("transpose"));
+}

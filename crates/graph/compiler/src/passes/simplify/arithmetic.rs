@@ -120,6 +120,14 @@ fn before_transpose(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Valu
     let inverse = inverse_permutation(&permutation);
     let untransposed: Values =
         operands.iter().map(|&operand| emit(b, Op::Transpose(inverse.clone()), &[operand])).collect();
+    // A transpose that moves no element stays as it is, if the rewrite that drops it was left out.
+    if operands
+        .iter()
+        .zip(&untransposed)
+        .any(|(old, new)| old == new && matches!(b.producer(*old).op, Op::Transpose(_)))
+    {
+        return None;
+    }
     let result = emit(b, op.clone(), &untransposed);
     Some(emit(b, Op::Transpose(permutation), &[result]))
 }

@@ -59,6 +59,8 @@ pub fn simplify_loop(b: &mut Builder, cx: &Context, op: &Op, operands: &[Value],
 
     let initial: Values = carried.iter().map(|&carry| operands[carry]).collect();
     let types = b.types(&initial);
+    // Hoisting an op moves the builder to that op's location.
+    let location = b.location();
     let mut regions = Regions::new(b, cx, 1 + usize::from(condition.is_some()), types);
     let mut outputs = Vec::new();
     for (region, (graph, wanted)) in
@@ -77,6 +79,7 @@ pub fn simplify_loop(b: &mut Builder, cx: &Context, op: &Op, operands: &[Value],
         Some(count) => Op::Repeat { count, body },
         None => Op::While { condition: graphs[1].clone(), body },
     };
+    b.locate(location);
     let finals = b.push(op, &[&initial[..], &captured].concat());
     carried.into_iter().zip(finals).for_each(|(carry, value)| results[carry] = value);
     results

@@ -91,7 +91,11 @@ impl Slices<'_> {
                     .for_each(|memory| _ = region.owned.remove(&memory.array));
                 return Ok(places);
             }
-            op if !is_fusible(op) => return Err("it holds a long sort, a large constant or a library call"),
+            op if !is_fusible(op) => {
+                return Err(
+                    "it holds a large constant or an op that does not fuse, such as a long sort or a library call",
+                );
+            }
             _ if !targets.is_empty() => return self.update(region, id, node, targets),
             _ => {}
         }
