@@ -7,9 +7,9 @@ use std::collections::HashSet;
 use std::hash::BuildHasher;
 
 use ferrox_compiler::CompileError;
+use ferrox_device_model::Target;
 use ferrox_ir::Module;
 use ferrox_program::Program;
-use ferrox_device_model::Target;
 
 pub use extreme::extreme_program;
 

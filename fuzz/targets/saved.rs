@@ -4,8 +4,8 @@
 
 #![no_main]
 
-use ferrox_program::saved;
 use ferrox_device_model::Target;
+use ferrox_program::saved;
 use libfuzzer_sys::{fuzz_mutator, fuzz_target, fuzzer_mutate};
 
 const BUILD: &str = "fuzz";
