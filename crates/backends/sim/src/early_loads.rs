@@ -14,7 +14,7 @@
 //! Copies and library calls are predecessors like any other. The CUDA back end lets nothing overlap them, but the
 //! compiler may not rely on that.
 
-use ferrox_kernel_ir::{Access, Array, Statement};
+use ferrox_kernel_ir::{Access, Array};
 use ferrox_program::{Launch, Program, SequentialThunk, Slice, Thunk, ThunkKind};
 
 use crate::memory::overlap;
@@ -84,17 +84,11 @@ fn check_launch(program: &Program, thunk: &Thunk, launch: &Launch, predecessor: 
 fn written(program: &Program, thunk: &Thunk) -> Vec<Slice> {
     let ThunkKind::Kernel(launch) = &thunk.kind else { return thunk.written(&program.kernels) };
     let kernel = &program.kernels[launch.kernel].ir;
-    let is_stored = |index: usize| stores_to(&kernel.body, Array::Global((index % kernel.buffers_in_segment()) as u32));
+    let is_stored = |index: usize| {
+        let own = Array::Global((index % kernel.buffers_in_segment()) as u32);
+        kernel.body.iter().any(|statement| statement.stores_to(&|array| array == own))
+    };
     launch.buffers.iter().enumerate().filter(|&(index, _)| is_stored(index)).map(|(_, &slice)| slice).collect()
-}
-
-fn stores_to(block: &[Statement], array: Array) -> bool {
-    block.iter().any(|statement| match statement {
-        Statement::Store(address, _) => address.array == array,
-        Statement::If { then, otherwise, .. } => stores_to(then, array) || stores_to(otherwise, array),
-        Statement::Loop(body) => stores_to(body, array),
-        _ => false,
-    })
 }
 
 fn share_bytes(a: &Slice, b: &Slice) -> bool {

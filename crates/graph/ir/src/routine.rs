@@ -68,6 +68,10 @@ impl Method {
 }
 
 impl Solver {
+    /// Up to this many rows the CUDA back end uses Jacobi's method for `Eigh`, as JAX's own does. `decompose` checks
+    /// the results of larger matrices only.
+    pub const EIGH_JACOBI_ROWS: usize = 32;
+
     pub(crate) fn signature(&self) -> Option<Signature> {
         let &Self { method, element, batch, rows, columns } = self;
         let matrix = |rows, columns| interleaved(element, &[batch, columns, rows]);

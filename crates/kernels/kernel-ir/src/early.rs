@@ -78,10 +78,5 @@ impl Kernel {
 }
 
 fn stores_globally(statement: &Statement) -> bool {
-    match statement {
-        Statement::Store(address, _) => matches!(address.array, Array::Global(_)),
-        Statement::If { then, otherwise, .. } => then.iter().chain(otherwise).any(stores_globally),
-        Statement::Loop(body) => body.iter().any(stores_globally),
-        _ => false,
-    }
+    statement.stores_to(&|array| matches!(array, Array::Global(_)))
 }

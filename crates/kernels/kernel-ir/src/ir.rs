@@ -402,6 +402,18 @@ impl Mma {
     }
 }
 
+impl Statement {
+    /// Whether it, or a statement within it, stores to an array that `is_wanted`.
+    pub fn stores_to(&self, is_wanted: &impl Fn(Array) -> bool) -> bool {
+        match self {
+            Self::Store(address, _) => is_wanted(address.array),
+            Self::If { then, otherwise, .. } => then.iter().chain(otherwise).any(|inner| inner.stores_to(is_wanted)),
+            Self::Loop(body) => body.iter().any(|inner| inner.stores_to(is_wanted)),
+            _ => false,
+        }
+    }
+}
+
 impl Expr {
     pub fn operands(&self) -> Regs {
         match *self {

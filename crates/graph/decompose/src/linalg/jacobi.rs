@@ -23,15 +23,8 @@ pub(super) fn eigh(matrix: Expr<'_>) -> [Expr<'_>; 2] {
 
 /// The falling singular values of a matrix that is not wide, U times those, and V.
 pub(super) fn svd(matrix: Expr<'_>) -> [Expr<'_>; 3] {
-    let [columns, vectors] = sweep(
-        matrix,
-        |columns| {
-            let conjugate = columns.conjugate();
-            let gram = columns.build(|b| b.contract((conjugate.value(), ROWS), (columns.value(), ROWS), 1));
-            is_coupled(gram, (columns.shape()[ROWS] as f64).sqrt())
-        },
-        rotate_one_side,
-    );
+    let [columns, vectors] =
+        sweep(matrix, |columns| is_coupled(columns.gram(), (columns.shape()[ROWS] as f64).sqrt()), rotate_one_side);
     // Rounding has stretched a column of either by the same factor.
     let [columns, vectors] = [columns, vectors].map(|array| array / vectors.lengths());
     let units = columns.unit(&[ROWS]);

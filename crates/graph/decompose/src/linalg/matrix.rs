@@ -96,6 +96,12 @@ where
         self.transposed().conjugate()
     }
 
+    /// The inner product of every two columns, at full precision.
+    fn gram(self) -> Self {
+        let conjugate = self.conjugate();
+        self.build(|b| b.contract((conjugate.value(), ROWS), (self.value(), ROWS), 1))
+    }
+
     fn re(self) -> Self {
         self.build(|b| b.real(self.value()))
     }

@@ -2,15 +2,12 @@
 //! non-finite numbers: see [`Moderate`].
 
 use ferrox_ir::formula::Expr;
-use ferrox_ir::{BinaryOp, Callee, ElementType, Method, SingularVectors};
+use ferrox_ir::{BinaryOp, Callee, ElementType, Method, SingularVectors, Solver};
 
 use super::matrix::{COLUMNS, Matrices, ROWS, iterate, repeat};
 use super::{jacobi, library, qr};
 use crate::Options;
-use crate::shorthand::Shorthand;
 
-/// Up to this many rows the CUDA back end uses Jacobi's method for `eigh`, whose results need no check.
-const LIBRARY_JACOBI_ROWS: usize = 32;
 /// How far `V* V` may be from the identity, in roundings for each root of the order. LAPACK leaves one or two.
 const ORTHOGONALITY_ROUNDINGS: f64 = 8.0;
 
@@ -45,7 +42,7 @@ pub(super) fn eigh<'a>(matrix: Expr<'a>, options: &Options) -> Vec<Expr<'a>> {
     let mut input = Moderate::new(row.gt(column).select(matrix, row.eq(column).select(matrix.re(), 0)));
     let [values, vectors] = match library::choose(Method::Eigh, matrix, options) {
         Some(routine) => {
-            let is_checked = options.nvidia_libraries && matrix.shape()[ROWS] > LIBRARY_JACOBI_ROWS;
+            let is_checked = options.nvidia_libraries && matrix.shape()[ROWS] > Solver::EIGH_JACOBI_ROWS;
             let solve = if is_checked { checked_eigh } else { library_eigh };
             let [values, vectors, success] = solve(&routine, input.matrix);
             input.sound = input.sound & success;
@@ -77,8 +74,7 @@ fn checked_eigh<'a>(routine: &Callee, lower: Expr<'a>) -> [Expr<'a>; 3] {
         |attempt, [.., was_faulty], [lower]| {
             let is_retry = attempt.reshaped(&[1, 1, 1]).gt(0) & was_faulty;
             let [values, vectors, success] = library_eigh(routine, is_retry.select(lower + noise(lower), lower));
-            let conjugate = vectors.conjugate();
-            let gram = vectors.build(|b| b.contract((conjugate.value(), ROWS), (vectors.value(), ROWS), 1));
+            let gram = vectors.gram();
             let bound = ORTHOGONALITY_ROUNDINGS * (size as f64).sqrt() * lower.epsilon();
             let is_close = (gram - gram.identity(size, size)).squared_abs().le(bound * bound);
             [values, vectors, success, !(success & is_close.reduced(BinaryOp::And, &[ROWS, COLUMNS]))]

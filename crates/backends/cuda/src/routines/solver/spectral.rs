@@ -1,10 +1,10 @@
 //! Eigenvalues and singular values. Each method overwrites its matrices.
 
-use std::ffi::{c_int, c_schar};
+use std::ffi::c_schar;
 
 use cudarc::cublas::sys::cublasOperation_t::CUBLAS_OP_C;
 use cudarc::cusolver::sys::cusolverEigMode_t;
-use ferrox_ir::SingularVectors;
+use ferrox_ir::{SingularVectors, Solver};
 use ferrox_runtime::Result;
 
 use super::cublas::Number;
@@ -14,12 +14,10 @@ const NO_VECTORS: cusolverEigMode_t = cusolverEigMode_t::CUSOLVER_EIG_MODE_NOVEC
 const VECTORS: cusolverEigMode_t = cusolverEigMode_t::CUSOLVER_EIG_MODE_VECTOR;
 /// The most numbers for one call on a batch, which keeps its workspace small.
 const BATCH_NUMBERS: usize = 1 << 24;
-/// Jacobi's method is used up to this many rows, as in JAX's own CUDA back end.
-const EIGH_JACOBI_ROWS: c_int = 32;
 
 impl Job<'_> {
     pub(super) fn eigh(&self, matrices: Array, values: Array, status: Array) -> Result<()> {
-        if self.rows <= EIGH_JACOBI_ROWS {
+        if self.rows as usize <= Solver::EIGH_JACOBI_ROWS {
             return self.eigh_by_jacobi(matrices, values, status);
         }
         let (n, ty, real) = (i64::from(self.rows), data_type(self.element), data_type(self.element.real()));
