@@ -39,14 +39,14 @@ impl Builtins {
     /// destination and `bytes`.
     pub fn copy(&self, bytes: usize) -> Grid {
         let blocks = bytes.div_ceil(16 * COPY_THREADS).max(1) as u32;
-        Grid { function: self.copy, blocks, threads: COPY_THREADS as u32 }
+        Grid::new(self.copy, blocks, COPY_THREADS as u32)
     }
 }
 
 impl Control {
     fn load() -> Result<Self> {
         let image = Image::load(&code::assemble(include_str!("ptx/control.ptx"))?)?;
-        let single = |name| image.function(name).map(|function| Grid { function, blocks: 1, threads: 1 });
+        let single = |name| image.function(name).map(|function| Grid::new(function, 1, 1));
         Ok(Self {
             test_predicate: single("test_predicate")?,
             choose_branch: single("choose_branch")?,

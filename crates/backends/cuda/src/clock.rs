@@ -36,7 +36,7 @@ pub struct Clock {
 impl Clock {
     pub fn new(gpu: &'static Gpu, program: &Program) -> Result<Self> {
         let image = Image::load(&code::assemble(include_str!("ptx/clock.ptx"))?)?;
-        let single = |name| image.function(name).map(|function| Grid { function, blocks: 1, threads: 1 });
+        let single = |name| image.function(name).map(|function| Grid::new(function, 1, 1));
         let (begin, end) = (single("begin_interval")?, single("end_interval")?);
         let (mut slots, mut count) = (FxHashMap::default(), EMPTY_SLOT + 1);
         program.root.for_all(&mut |thunk| {
@@ -89,9 +89,9 @@ impl Clock {
     }
 
     fn bracket(&self, chain: &mut Chain, slot: usize, add: impl FnOnce(&mut Chain) -> Result<()>) -> Result<()> {
-        chain.kernel(self.begin, &[self.address(STATE_SLOT)])?;
+        chain.kernel(&self.begin, &[self.address(STATE_SLOT)])?;
         add(chain)?;
-        chain.kernel(self.end, &self.end_arguments(slot)).map(drop)
+        chain.kernel(&self.end, &self.end_arguments(slot)).map(drop)
     }
 
     fn end_arguments(&self, slot: usize) -> [u64; 3] {

@@ -35,6 +35,7 @@ impl Writer<'_> {
             MmaInput::Tf32 => put!(self, "cvt.rna.tf32.f32 {d}, {low}"),
             MmaInput::Bf16 => put!(self, "cvt.rn.bf16x2.f32 {d}, {high}, {low}"),
             MmaInput::F16 => put!(self, "prmt.b32 {d}, {low}, {high}, 0x5410"),
+            _ => unreachable!("a verified fragment has 16 or 32 bits"),
         }
     }
 }
@@ -44,5 +45,9 @@ pub(crate) fn name(input: MmaInput) -> &'static str {
         MmaInput::Bf16 => "bf16",
         MmaInput::F16 => "f16",
         MmaInput::Tf32 => "tf32",
+        MmaInput::E4m3 => "e4m3",
+        MmaInput::E5m2 => "e5m2",
+        MmaInput::S8 => "s8",
+        MmaInput::U8 => "u8",
     }
 }

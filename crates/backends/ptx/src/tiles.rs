@@ -1,12 +1,10 @@
 //! The statements on tiles. A matmul is Hopper's asynchronous `wgmma`, or elsewhere each warp's `mma.sync`.
 
-use ferrox_kernel_ir::{
-    Lhs, MmaInput, PANEL_WORDS, Reg, STEP_WORDS, SharedTile, TileMatmul, TileStatement, WARPGROUP_ROWS,
-};
+use ferrox_kernel_ir::{Lhs, PANEL_WORDS, Reg, STEP_WORDS, SharedTile, TileMatmul, TileStatement, Type};
 use itertools::Itertools;
 
 use crate::mma::name;
-use crate::operand::{Class, Operand};
+use crate::operand::{Class, Operand, suffix};
 use crate::writer::Writer;
 
 const ROW_BYTES: usize = 4 * PANEL_WORDS;
@@ -14,15 +12,6 @@ const ROW_BYTES: usize = 4 * PANEL_WORDS;
 const DESCRIPTOR_HIGH: usize = 1 << 30 | (8 * ROW_BYTES / 16);
 
 impl Writer<'_> {
-    /// The shuffle tells the assembler that a warp's threads agree, so that descriptors stay in uniform registers.
-    pub fn locate_warpgroup(&mut self) {
-        if self.isa.has_wgmma() && self.kernel.resident_blocks.is_some() {
-            let warpgroup = self.thread_bits(7, 3);
-            put!(self, "shfl.sync.idx.b32 {warpgroup}, {warpgroup}, 0, 31, -1");
-            self.warpgroup = Some(warpgroup);
-        }
-    }
-
     pub fn tile_statement(&mut self, statement: &TileStatement) {
         match *statement {
             TileStatement::Copy { to, from, words, valid } => {
@@ -34,9 +23,7 @@ impl Writer<'_> {
             TileStatement::GroupCopies => put!(self, "cp.async.commit_group"),
             TileStatement::AwaitCopies(unfinished) => {
                 put!(self, "cp.async.wait_group {unfinished}");
-                if self.isa.has_wgmma() {
-                    put!(self, "fence.proxy.async.shared::cta");
-                }
+                self.fence_tiles();
             }
             TileStatement::Multiply(ref matmul) if self.isa.has_wgmma() => self.warpgroup_matmul(matmul),
             TileStatement::Multiply(ref matmul) => self.warp_matmuls(matmul),
@@ -48,34 +35,31 @@ impl Writer<'_> {
     }
 
     fn warpgroup_matmul(&mut self, matmul: &TileMatmul) {
-        let &TileMatmul { format, rhs, rhs_is_k_by_n, .. } = matmul;
-        let (accumulator, rhs_start) = (self.list(&matmul.sums), self.descriptor_start(rhs));
-        let lhs_start = match matmul.lhs {
-            Lhs::Shared(tile) => {
-                let (start, warpgroup) = (self.descriptor_start(tile), self.warpgroup.expect("the kernel uses tiles"));
-                put!(self, "mad.lo.u32 {start}, {warpgroup}, {}, {start}", WARPGROUP_ROWS * ROW_BYTES / 16);
-                start
-            }
-            Lhs::Registers(_) => rhs_start,
+        let &TileMatmul { formats: [format, other], rhs, .. } = matmul;
+        let (accumulator, rhs_start) = (self.list(&matmul.accumulator), self.descriptor_start(rhs));
+        let (lhs_start, lhs_transposition) = match matmul.lhs {
+            Lhs::Shared(tile) => (self.descriptor_start(tile), format!(", {}", u8::from(tile.rows_are_k))),
+            Lhs::Registers(_) => (rhs_start, String::new()),
         };
-        let (ty, columns, k) = (name(format), matmul.columns(), STEP_WORDS * format.per_fragment());
-        let transpositions = match (format, &matmul.lhs) {
-            (MmaInput::Tf32, _) => String::new(),
-            (_, Lhs::Shared(_)) => format!(", 0, {}", u8::from(rhs_is_k_by_n)),
-            (_, Lhs::Registers(_)) => format!(", {}", u8::from(rhs_is_k_by_n)),
+        let (columns, k) = (matmul.columns(), STEP_WORDS * format.per_fragment());
+        let types = format!("{}.{}.{}", suffix(format.accumulator(), true), name(format), name(other));
+        // Floats also take a sign for each operand, and those of 16 bits say whether each tile is transposed.
+        let modifiers = match (format.accumulator(), format.bytes()) {
+            (Type::I32, _) => String::new(),
+            (_, 2) => format!(", 1, 1{lhs_transposition}, {}", u8::from(rhs.rows_are_k)),
+            _ => ", 1, 1".into(),
         };
         put!(self, "wgmma.fence.sync.aligned");
         for step in 0..matmul.steps {
             let a = match &matmul.lhs {
                 Lhs::Registers(words) => self.list(&words[4 * step..][..4]),
-                Lhs::Shared(tile) => self.descriptor(lhs_start, tile, 0, step * STEP_WORDS).to_string(),
+                Lhs::Shared(tile) => self.descriptor(lhs_start, tile, corner(tile, step, 0)).to_string(),
             };
-            let (row, word) = if rhs_is_k_by_n { (step * k, 0) } else { (0, step * STEP_WORDS) };
-            let (b, keeps) = (self.descriptor(rhs_start, &rhs, row, word), u8::from(matmul.accumulates || step > 0));
+            let b = self.descriptor(rhs_start, &rhs, corner(&rhs, step, 0));
+            let keeps = u8::from(matmul.accumulates || step > 0);
             put!(
                 self,
-                "wgmma.mma_async.sync.aligned.m64n{columns}k{k}.f32.{ty}.{ty} {accumulator}, {a}, {b}, {keeps}, 1, 1\
-                 {transpositions}"
+                "wgmma.mma_async.sync.aligned.m64n{columns}k{k}.{types} {accumulator}, {a}, {b}, {keeps}{modifiers}"
             );
         }
         put!(self, "wgmma.commit_group.sync.aligned");
@@ -89,7 +73,7 @@ impl Writer<'_> {
     }
 
     /// Describes the part of a tile from `row`, which is a multiple of 8, and from `word`.
-    fn descriptor(&mut self, start: Operand, tile: &SharedTile, row: usize, word: usize) -> Operand {
+    fn descriptor(&mut self, start: Operand, tile: &SharedTile, [row, word]: [usize; 2]) -> Operand {
         let (low, descriptor) = (self.temporary(Class::B32), self.temporary(Class::B64));
         let panel_distance = tile.height * ROW_BYTES / 16;
         put!(self, "add.u32 {low}, {start}, {}", (panel_distance << 16) + tile.position(row, word) / 4);
@@ -98,13 +82,21 @@ impl Writer<'_> {
     }
 
     fn warp_matmuls(&mut self, matmul: &TileMatmul) {
-        let &TileMatmul { format, rhs, rhs_is_k_by_n, .. } = matmul;
-        let (ty, k) = (name(format), STEP_WORDS * format.per_fragment());
+        let &TileMatmul { formats: [format, other], rhs, .. } = matmul;
+        let (sum, k) = (suffix(format.accumulator(), true), STEP_WORDS * format.per_fragment());
+        let types = format!("{sum}.{}.{}.{sum}", name(format), name(other));
+        let zeros = format!("{{{}}}", [Operand::Immediate(format.accumulator(), 0); 4].iter().format(", "));
         // A load takes four 8 × 16-byte matrices. Bits 3 and 4 of a lane say which of them it gives a row of.
-        let rhs_lanes = if rhs_is_k_by_n { self.lane_address(rhs, 3, 4) } else { self.lane_address(rhs, 4, 3) };
+        let rhs_lanes = if rhs.rows_are_k { self.lane_address(rhs, 3, 4) } else { self.lane_address(rhs, 4, 3) };
         let lhs_lanes = match matmul.lhs {
+            Lhs::Shared(tile) if tile.rows_are_k => {
+                let (address, warp) = (self.lane_address(tile, 4, 3), self.thread_bits(5, 2));
+                put!(self, "mul.lo.u32 {warp}, {warp}, {}", 4 * STEP_WORDS);
+                put!(self, "xor.b32 {address}, {address}, {warp}");
+                address
+            }
             Lhs::Shared(tile) => {
-                let (address, warp) = (self.lane_address(tile, 3, 4), self.thread_bits(5, 5));
+                let (address, warp) = (self.lane_address(tile, 3, 4), self.thread_bits(5, 2));
                 put!(self, "mad.lo.u32 {address}, {warp}, {}, {address}", 16 * ROW_BYTES);
                 address
             }
@@ -114,25 +106,15 @@ impl Writer<'_> {
             let a = match &matmul.lhs {
                 Lhs::Registers(words) => self.list(&words[4 * step..][..4]),
                 Lhs::Shared(tile) => {
-                    format!(
-                        "{{{}}}",
-                        self.load_matrices(lhs_lanes, tile, [0, step * STEP_WORDS], "").iter().format(", ")
-                    )
+                    format!("{{{}}}", self.load_matrices(lhs_lanes, tile, corner(tile, step, 0)).iter().format(", "))
                 }
             };
-            for (pair, accumulator) in matmul.sums.chunks(8).enumerate() {
-                let b = match rhs_is_k_by_n {
-                    true => self.load_matrices(rhs_lanes, &rhs, [step * k, pair * STEP_WORDS], ".trans"),
-                    false => self.load_matrices(rhs_lanes, &rhs, [16 * pair, step * STEP_WORDS], ""),
-                };
+            for (pair, accumulator) in matmul.accumulator.chunks(8).enumerate() {
+                let b = self.load_matrices(rhs_lanes, &rhs, corner(&rhs, step, pair));
                 for (accumulator, b) in accumulator.chunks(4).zip(b.chunks(2)) {
                     let (d, b) = (self.list(accumulator), b.iter().format(", "));
-                    let c = if matmul.accumulates || step > 0 {
-                        &d
-                    } else {
-                        "{0f00000000, 0f00000000, 0f00000000, 0f00000000}"
-                    };
-                    put!(self, "mma.sync.aligned.m16n8k{k}.row.col.f32.{ty}.{ty}.f32 {d}, {a}, {{{b}}}, {c}");
+                    let c = if matmul.accumulates || step > 0 { &d } else { &zeros };
+                    put!(self, "mma.sync.aligned.m16n8k{k}.row.col.{types} {d}, {a}, {{{b}}}, {c}");
                 }
             }
         }
@@ -149,13 +131,8 @@ impl Writer<'_> {
         address
     }
 
-    fn load_matrices(
-        &mut self,
-        lanes: Operand,
-        tile: &SharedTile,
-        [row, word]: [usize; 2],
-        modifier: &str,
-    ) -> [Operand; 4] {
+    fn load_matrices(&mut self, lanes: Operand, tile: &SharedTile, [row, word]: [usize; 2]) -> [Operand; 4] {
+        let modifier = if tile.rows_are_k { ".trans" } else { "" };
         let (address, words) = (self.temporary(Class::B32), [(); 4].map(|()| self.temporary(Class::B32)));
         let (offset, list) = (4 * tile.position(row, word / PANEL_WORDS * PANEL_WORDS), words.iter().format(", "));
         put!(self, "xor.b32 {address}, {lanes}, {}", 4 * (word % PANEL_WORDS));
@@ -163,7 +140,7 @@ impl Writer<'_> {
         words
     }
 
-    fn thread_bits(&mut self, first: u32, count: u32) -> Operand {
+    pub fn thread_bits(&mut self, first: u32, count: u32) -> Operand {
         let bits = self.temporary(Class::B32);
         put!(self, "mov.u32 {bits}, %tid.x");
         put!(self, "bfe.u32 {bits}, {bits}, {first}, {count}");
@@ -176,7 +153,12 @@ impl Writer<'_> {
         address
     }
 
-    fn list(&mut self, regs: &[Reg]) -> String {
+    pub fn list(&mut self, regs: &[Reg]) -> String {
         format!("{{{}}}", regs.iter().map(|&reg| self.operand(reg)).join(", "))
     }
+}
+
+/// The first row and word of the part of a tile that has one `step` along K, and the `group`th 16 lines across it.
+fn corner(tile: &SharedTile, step: usize, group: usize) -> [usize; 2] {
+    if tile.rows_are_k { [16 * step, group * STEP_WORDS] } else { [16 * group, step * STEP_WORDS] }
 }

@@ -1,16 +1,17 @@
 //! What must be known about a register's uses before its definition is written.
 
-use ferrox_kernel_ir::{Binary, Expr, Kernel, Reg, Statement, TileStatement, Unary};
+use ferrox_kernel_ir::{Binary, Expr, Kernel, MmaInput, Reg, Statement, TileStatement, Unary};
 
 pub(crate) struct Uses {
     assigned: Vec<bool>,
     bits_matter: Vec<bool>,
+    pub multiplies_fp8: bool,
 }
 
 impl Uses {
     pub fn of(kernel: &Kernel) -> Self {
         let none = vec![false; kernel.registers.len()];
-        let mut uses = Self { assigned: none.clone(), bits_matter: none };
+        let mut uses = Self { assigned: none.clone(), bits_matter: none, multiplies_fp8: false };
         uses.scan(&kernel.body);
         uses
     }
@@ -37,9 +38,10 @@ impl Uses {
                 Statement::Shuffle { value, .. } | Statement::ShuffleFrom { value, .. } => self.observe(&[*value]),
                 Statement::If { then, otherwise, .. } => [then, otherwise].into_iter().for_each(|arm| self.scan(arm)),
                 Statement::Tile(TileStatement::Multiply(matmul)) => {
-                    matmul.sums.iter().for_each(|reg| self.assigned[reg.as_u32() as usize] = true);
+                    self.multiplies_fp8 |= matches!(matmul.formats[0], MmaInput::E4m3 | MmaInput::E5m2);
+                    matmul.accumulator.iter().for_each(|reg| self.assigned[reg.as_u32() as usize] = true);
                 }
-                Statement::Tile(_) => {}
+                Statement::Tile(_) | Statement::Warp(_) => {}
                 Statement::Loop(body) => self.scan(body),
                 Statement::Let(..)
                 | Statement::Load(..)

@@ -14,8 +14,6 @@ pub(crate) struct Writer<'a> {
     pub kernel: &'a Kernel,
     pub uses: Uses,
     pub isa: Isa,
-    /// The index of the thread's warpgroup, in a kernel that uses `wgmma`.
-    pub warpgroup: Option<Operand>,
     /// Where each array starts.
     pub bases: HashMap<Array, Operand>,
     /// The addresses of elements, for as long as the instructions that computed them are sure to have run.
@@ -47,7 +45,6 @@ impl<'a> Writer<'a> {
             uses: Uses::of(kernel),
             isa,
             halves: HashMap::new(),
-            warpgroup: None,
             bases: HashMap::new(),
             addresses: HashMap::new(),
             unrounded: HashMap::new(),
@@ -62,12 +59,13 @@ impl<'a> Writer<'a> {
     /// The entry's declarations, and its instructions.
     pub fn finish(mut self) -> (String, String) {
         self.locate_arrays();
-        self.locate_warpgroup();
+        self.initialise_barriers();
         if self.starts_early() {
             self.overlapping_body();
         } else {
             self.statements(&self.kernel.body, None);
         }
+        self.meet_cluster();
         put!(self, "ret");
         let body = std::mem::take(&mut self.text);
         for (class, count) in Class::ALL.into_iter().zip(self.register_counts).filter(|&(_, count)| count > 0) {
@@ -131,6 +129,7 @@ impl<'a> Writer<'a> {
                 }
                 Statement::Shuffle { result, value, mask } => self.shuffle(result, value, mask),
                 Statement::Tile(ref statement) => self.tile_statement(statement),
+                Statement::Warp(statement) => self.warp_statement(statement),
                 Statement::Barrier => put!(self, "bar.sync 0"),
                 Statement::If { condition, ref then, ref otherwise } => self.branch(condition, then, otherwise),
                 Statement::Loop(ref body) => self.repeat(body),
@@ -189,12 +188,12 @@ impl<'a> Writer<'a> {
         }
     }
 
-    fn label(&mut self) -> Label {
+    pub fn label(&mut self) -> Label {
         self.labels += 1;
         Label(self.labels - 1)
     }
 
-    fn place(&mut self, label: Label) {
+    pub fn place(&mut self, label: Label) {
         writeln!(self.text, "{label}:").expect("a string takes any text");
     }
 }

@@ -246,10 +246,11 @@ fn tile_matmuls(format: MmaInput) -> Kernel {
     b.group_copies();
     b.await_copies(0);
     b.barrier();
-    let tile = SharedTile { start: at(shared, zero, 0), height: 64 };
-    let accumulator = b.start_matmul(format, 2, [tile; 2], 16);
+    let tile = SharedTile { start: at(shared, zero, 0), height: 64, rows_are_k: false };
+    let accumulator = b.start_matmul([format; 2], 2, [tile; 2], 16);
     b.await_matmuls(0);
-    b.start_accumulation(format, &accumulator, vec![thread; 4], tile, format != MmaInput::Tf32);
+    let tile = SharedTile { rows_are_k: format.bytes() == 2, ..tile };
+    b.start_accumulation([format; 2], 1, (ferrox_kernel_ir::Lhs::Registers(vec![thread; 4]), tile), &accumulator);
     b.await_matmuls(0);
     let values: Vec<_> = accumulator[..4].iter().map(|&variable| b.get(variable)).collect();
     b.store(at(out, index, 0), &values);

@@ -11,6 +11,7 @@ pub(crate) fn pack(input: MmaInput, low: u32, high: u32) -> u32 {
         MmaInput::Tf32 => (low + 0xfff + (low >> 13 & 1)) & !0x1fff,
         MmaInput::Bf16 => rounded(low) | rounded(high) << 16,
         MmaInput::F16 => low & 0xffff | high << 16,
+        _ => unreachable!("a verified fragment has 16 or 32 bits"),
     }
 }
 
@@ -21,5 +22,6 @@ pub(crate) fn unpack(input: MmaInput, word: u32) -> [f32; 2] {
         MmaInput::Tf32 => [f32::from_bits(word & !0x1fff), 0.0],
         MmaInput::Bf16 => halves.map(|half| bf16::from_bits(half).to_f32()),
         MmaInput::F16 => halves.map(|half| f16::from_bits(half).to_f32()),
+        _ => unimplemented!(),
     }
 }

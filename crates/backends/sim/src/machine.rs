@@ -86,6 +86,7 @@ impl Machine<'_> {
                 Ok(())
             }
             Statement::Tile(statement) => self.tile(statement, active),
+            Statement::Warp(_) => unimplemented!(),
             Statement::Barrier => self.barrier(active),
             Statement::If { condition, then, otherwise } => {
                 let (taken, others) =

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use ferrox_kernel_ir::{
-    Address, Lhs, MmaInput, Reg, STEP_WORDS, SharedTile, TileMatmul, TileStatement, WARPGROUP, WARPGROUP_ROWS,
+    Lhs, MmaInput, Reg, STEP_WORDS, SharedTile, TileMatmul, TileStatement, WARPGROUP, WARPGROUP_ROWS,
 };
 
 use crate::memory::Memory;
@@ -68,11 +68,11 @@ impl Unfinished {
 }
 
 fn multiply(matmul: &TileMatmul, registers: &Registers, memory: &Memory, active: &[usize]) -> Result<Matmul, Fault> {
-    let &TileMatmul { format, rhs_is_k_by_n, .. } = matmul;
+    let (format, rhs_is_k_by_n) = (matmul.formats[0], matmul.rhs.rows_are_k);
     let (columns, words) = (matmul.columns(), matmul.steps * STEP_WORDS);
     let k = words * format.per_fragment();
     let (mut matrix, mut windows) = (vec![0.0; active.len() / 2 * columns], Vec::new());
-    for (reg, thread, position) in fragments(&matmul.sums, active) {
+    for (reg, thread, position) in fragments(&matmul.accumulator, active) {
         let before = f32::from_bits(registers.lanes(reg)[thread].replace(f32::NAN.to_bits().into()) as u32);
         matrix[position] = if matmul.accumulates { before } else { 0.0 };
     }
@@ -82,10 +82,7 @@ fn multiply(matmul: &TileMatmul, registers: &Registers, memory: &Memory, active:
             memory.read_window(windows[windows.len() - 1])
         };
         let lhs = match &matmul.lhs {
-            Lhs::Shared(tile) => {
-                let offset = tile.start.offset + tile.position(first_row(group[0]), 0) as i32;
-                read(SharedTile { start: Address { offset, ..tile.start }, ..*tile }, [WARPGROUP_ROWS, words])?
-            }
+            Lhs::Shared(tile) => read(*tile, [WARPGROUP_ROWS, words])?,
             Lhs::Registers(regs) => gather(regs, registers, group),
         };
         let rhs = decode(format, &read(matmul.rhs, if rhs_is_k_by_n { [k, columns / 2] } else { [columns, words] })?);
@@ -99,7 +96,7 @@ fn multiply(matmul: &TileMatmul, registers: &Registers, memory: &Memory, active:
             }
         }
     }
-    Ok(Matmul { windows, accumulator: matmul.sums.clone(), matrix })
+    Ok(Matmul { windows, accumulator: matmul.accumulator.clone(), matrix })
 }
 
 /// The first of a thread's two rows.

@@ -168,7 +168,7 @@ impl<'a> Block<'a> {
                 reordered.map(|weight| b.fragment(format, &[weight])).collect()
             }
             MmaInput::Bf16 => weights.chunks(2).map(|pair| b.fragment(format, pair)).collect(),
-            MmaInput::F16 => {
+            _ => {
                 let halves: Vec<_> = weights.iter().map(|&weight| b.unary(Unary::EncodeF16, weight)).collect();
                 halves.chunks(2).map(|pair| b.fragment(format, pair)).collect()
             }

@@ -2,7 +2,8 @@
 
 use ferrox_ir::{Matrix, Role};
 use ferrox_kernel_ir::{
-    Address, Array, Binary, Comparison, PANEL_WORDS, Reg, STEP_WORDS, SharedTile, Storage, Variable,
+    Address, Array, Binary, Comparison, Lhs, PANEL_WORDS, Reg, STEP_WORDS, SharedTile, Storage, Variable, WARPGROUP,
+    WARPGROUP_ROWS,
 };
 
 use crate::block::{Block, divide, offset};
@@ -36,12 +37,18 @@ impl Pipeline {
     pub fn start(block: &mut Block, lagging: Option<Role>) -> Self {
         let (op, tiling) = (block.op, block.tiling);
         let (zero, always) = (block.int(0), block.b.truth(true));
+        // The shuffle tells the assembler that a warp's threads agree, so that descriptors stay in uniform registers.
+        let thread = block.b.thread();
+        let warpgroup = divide(&mut block.b, thread, WARPGROUP).0;
+        let warpgroup = block.b.shuffle_from(warpgroup, zero);
+        let own_rows = block.b.binary_with(Binary::Mul, warpgroup, (WARPGROUP_ROWS * PANEL_WORDS) as i64);
         let hold = |[matrix, partner]: [Matrix; 2]| {
             let shape = tiling.tile_shape(op, Role::Matrix(matrix), tiling.rows());
             let array = block.b.shared(Storage::I32, (shape[0] * shape[1]) as u32);
             let (to, first) = (Address { array, index: zero, offset: 0 }, block.first_row);
             copy_matrix(block, Role::Matrix(matrix), to, shape, (first, op.rows_and_columns()[0]), always);
-            RowTile { tile: SharedTile { start: to, height: shape[0] }, partner }
+            let start = Address { index: own_rows, ..to };
+            RowTile { tile: SharedTile { start, height: shape[0], rows_are_k: false }, partner }
         };
         let row_tiles = op.factors().into_iter().map(hold).collect();
         let declare = |role| {
@@ -75,7 +82,7 @@ impl Pipeline {
         let start = |rows: &RowTile| {
             let tiles = [rows.tile, self.tile(block, Role::Matrix(rows.partner), stage)];
             let steps = block.op.features(rows.partner).div_ceil(STEP_WORDS * block.format.per_fragment());
-            block.b.start_matmul(block.format, steps, tiles, block.tiling.columns)
+            block.b.start_matmul([block.format; 2], steps, tiles, block.tiling.columns)
         };
         self.row_tiles.iter().map(start).collect()
     }
@@ -90,8 +97,8 @@ impl Pipeline {
         accumulators: &[Variable],
     ) {
         let role = block.op.summed_role(matrix);
-        let tile = self.tile(block, role, stage);
-        block.b.start_accumulation(block.format, accumulators, weights, tile, role == Role::Matrix(matrix));
+        let tile = SharedTile { rows_are_k: role == Role::Matrix(matrix), ..self.tile(block, role, stage) };
+        block.b.start_accumulation([block.format; 2], weights.len() / 4, (Lhs::Registers(weights), tile), accumulators);
     }
 
     /// A statistic of the columns, for each of the thread's scores.
@@ -107,7 +114,11 @@ impl Pipeline {
     fn tile(&self, block: &mut Block, role: Role, stage: Reg) -> SharedTile {
         let stream = self.streams.iter().find(|stream| stream.role == role).expect("the role is streamed");
         let index = block.b.binary_with(Binary::Mul, stage, (stream.shape[0] * stream.shape[1]) as i64);
-        SharedTile { start: Address { array: stream.array, index, offset: 0 }, height: stream.shape[0] }
+        SharedTile {
+            start: Address { array: stream.array, index, offset: 0 },
+            height: stream.shape[0],
+            rows_are_k: false,
+        }
     }
 
     fn fill(&self, block: &mut Block, stage: Reg, tile: Reg, is_first: bool) {
@@ -161,7 +172,7 @@ fn copy_matrix(
         }
         _ => unreachable!("{role:?} is not a matrix"),
     };
-    let tile = SharedTile { start: to, height };
+    let tile = SharedTile { start: to, height, rows_are_k: false };
     for rows_before in (0..height).step_by(block.tiling.threads() / 8) {
         for words_before in (0..words).step_by(PANEL_WORDS) {
             let mut valid = has_data;

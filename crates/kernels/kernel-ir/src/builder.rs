@@ -62,6 +62,7 @@ impl Builder {
                 scalars: 0,
                 shared,
                 resident_blocks: None,
+                specialisation: None,
                 registers: PrimaryMap::new(),
                 body,
             },

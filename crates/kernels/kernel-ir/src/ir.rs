@@ -4,7 +4,7 @@ use cranelift_entity::{PrimaryMap, entity_impl};
 use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
-use crate::{TileStatement, encoding};
+use crate::{Specialisation, TileStatement, WarpStatement, encoding};
 
 /// A register. It is either a *variable*, which [`Statement::Assign`] and tile matmuls may write any number of times,
 /// or a *value*, which one other statement defines. Both are written before they are read.
@@ -146,11 +146,17 @@ pub enum Expr {
     Fragment(MmaInput, Reg, Reg),
 }
 
+/// A type that the tensor cores multiply. Only a [tile matmul](crate::TileMatmul) takes those of 8 bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum MmaInput {
     Tf32,
     Bf16,
     F16,
+    /// The two 8-bit floats need sm_89.
+    E4m3,
+    E5m2,
+    S8,
+    U8,
 }
 
 /// PTX's `mma.sync`, from sm_80 on: all 32 threads of a warp compute `result = lhs × rhs + addend`, with M = 16, N = 8,
@@ -233,6 +239,8 @@ pub enum Statement {
     BreakIf(Reg),
     /// Allowed only in a kernel that has [`Kernel::resident_blocks`].
     Tile(TileStatement),
+    /// Allowed only in a kernel that has [`Kernel::specialisation`].
+    Warp(WarpStatement),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -296,6 +304,8 @@ pub struct Kernel {
     /// In a kernel that works on tiles, how many blocks must fit in a multiprocessor. Such a kernel is given its shared
     /// memory at launch, so it may take as much as the card has.
     pub resident_blocks: Option<u32>,
+    /// A kernel that has this also has `resident_blocks`, and no block-wide [`Statement::Barrier`].
+    pub specialisation: Option<Specialisation>,
     #[serde(with = "encoding::as_list")]
     pub registers: PrimaryMap<Reg, Type>,
     pub body: Vec<Statement>,
@@ -313,9 +323,24 @@ impl Kernel {
         if self.resident_blocks.is_some() { self.dynamic_shared_bytes() } else { self.shared.iter().map(padded).sum() }
     }
 
-    /// The shared memory to give at launch, in which each array starts at a multiple of 1,024 bytes.
+    /// The shared memory to give at launch: the arrays, and then the barrier objects.
     pub fn dynamic_shared_bytes(&self) -> usize {
+        let barriers = self.specialisation.as_ref().map_or(0, |specialisation| specialisation.barriers.len());
+        self.dynamic_array_bytes() + barriers * Specialisation::BARRIER_BYTES
+    }
+
+    /// The arrays' part of that, in which each starts at a multiple of 1,024 bytes.
+    pub fn dynamic_array_bytes(&self) -> usize {
         self.resident_blocks.map_or(0, |_| self.shared.iter().map(SharedArray::dynamic_bytes).sum())
+    }
+
+    /// The blocks in a cluster.
+    pub fn cluster(&self) -> u32 {
+        self.specialisation.as_ref().map_or(1, |specialisation| specialisation.cluster)
+    }
+
+    pub fn tensor_maps(&self) -> &[crate::TensorMap] {
+        self.specialisation.as_ref().map_or(&[], |specialisation| &specialisation.tensor_maps)
     }
 
     pub fn storage(&self, array: Array) -> Storage {
@@ -392,7 +417,25 @@ impl Binary {
 impl MmaInput {
     /// How many values one fragment holds.
     pub fn per_fragment(self) -> usize {
-        if self == Self::Tf32 { 1 } else { 2 }
+        4 / self.bytes()
+    }
+
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::Tf32 => 4,
+            Self::Bf16 | Self::F16 => 2,
+            Self::E4m3 | Self::E5m2 | Self::S8 | Self::U8 => 1,
+        }
+    }
+
+    /// The type in which the products are summed. Integer sums wrap.
+    pub fn accumulator(self) -> Type {
+        if matches!(self, Self::S8 | Self::U8) { Type::I32 } else { Type::F32 }
+    }
+
+    /// Whether one matmul can have an operand of each.
+    pub fn goes_with(self, other: Self) -> bool {
+        self == other || (self.bytes() == 1 && other.bytes() == 1 && self.accumulator() == other.accumulator())
     }
 }
 

@@ -13,6 +13,7 @@ mod lift;
 mod print;
 mod prune;
 mod sequence;
+mod specialisation;
 mod tiles;
 mod verify;
 
@@ -20,6 +21,7 @@ pub use builder::{Builder, Variable};
 pub use early::EarlyLoad;
 pub use ir::*;
 pub use sequence::{Sequence, Slot, Step};
+pub use specialisation::*;
 pub use tiles::*;
 pub use verify::{VerifyError, verify};
 

@@ -13,6 +13,7 @@ impl fmt::Display for Kernel {
         for (index, array) in self.shared.iter().enumerate() {
             writeln!(f, "  shared s{index}: {:?}[{}]", array.storage, array.length)?;
         }
+        self.specialisation.iter().try_for_each(|specialisation| writeln!(f, "  {specialisation:?}"))?;
         self.write_block(f, &self.body, 2)?;
         write!(f, "}}")
     }
@@ -70,6 +71,7 @@ impl Kernel {
             }
             Statement::ShuffleFrom { result, value, lane } => write!(f, "{result} = Shuffle {value} from {lane}"),
             Statement::Tile(statement) => write!(f, "{statement:?}"),
+            Statement::Warp(statement) => write!(f, "{statement:?}"),
             Statement::Barrier => write!(f, "barrier"),
             Statement::BreakIf(condition) => write!(f, "break if {condition}"),
             Statement::Loop(_) => write!(f, "loop"),

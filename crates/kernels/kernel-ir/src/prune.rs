@@ -49,6 +49,7 @@ fn is_needed(statement: &mut Statement, used: &mut EntitySet<Reg>) -> bool {
         Statement::ShuffleFrom { value, lane, .. } => used.extend([*value, *lane]),
         Statement::Barrier => {}
         Statement::Tile(statement) => used.extend(statement.operands()),
+        Statement::Warp(statement) => used.extend(statement.operands()),
         Statement::If { condition, then, otherwise } => {
             prune_block(then, used);
             prune_block(otherwise, used);

@@ -24,43 +24,47 @@ pub struct SharedTile {
     pub start: Address,
     /// The rows from the start of one panel to that of the next: a multiple of 8.
     pub height: usize,
+    /// Whether a matmul finds its K dimension along the rows, which only 16-bit formats allow. Otherwise each row is a
+    /// row or a column of the result, and its words run along K.
+    pub rows_are_k: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Lhs {
     /// Four I32 for each step: word `c` of the thread's two rows, and then word `c + 4` of both.
     Registers(Vec<Reg>),
-    /// A tile with 64 rows for the first warpgroup, then 64 for the second, and so on.
+    /// The warpgroup's own 64 rows.
     Shared(SharedTile),
 }
 
-/// A matmul by each warpgroup: `sums = lhs × rhs`, or `sums += lhs × rhs` if it `accumulates`.
+/// A matmul by a warpgroup: `accumulator = lhs × rhs`, or `accumulator += lhs × rhs` if it `accumulates`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TileMatmul {
-    pub format: MmaInput,
+    /// Those of `lhs` and `rhs`.
+    pub formats: [MmaInput; 2],
     /// The length of the K dimension, in steps of [`STEP_WORDS`].
     pub steps: usize,
-    /// The accumulator, whose columns are a multiple of 16. A thread has four F32 for every 8 of them: columns `2c` and
-    /// `2c + 1` of its first row, and then of its second.
-    pub sums: Vec<Reg>,
+    /// Its columns are a multiple of 16. A thread has four registers for every 8 of them: columns `2c` and `2c + 1` of
+    /// its first row, and then of its second.
+    pub accumulator: Vec<Reg>,
     pub accumulates: bool,
     pub lhs: Lhs,
     pub rhs: SharedTile,
-    /// Whether `rhs` is stored as K × N, which only 16-bit formats allow. Otherwise it is stored as N × K.
-    pub rhs_is_k_by_n: bool,
 }
 
-/// All of a block's threads must reach each of these statements, except for `Copy`.
+/// All the threads of a warpgroup must reach each of these statements, except for `Copy`. In a kernel without
+/// [specialised warps](crate::Specialisation), all those of the block must.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum TileStatement {
     /// Starts to copy one or four aligned words from a read-only buffer to shared memory. Where `valid` does not hold
-    /// it reads nothing, and writes zeros.
+    /// it reads nothing, and writes zeros. `from` counts the buffer's own elements, which are a word at most.
     Copy { to: Address, from: Address, words: usize, valid: Reg },
     /// Makes a group of the copies since the last group.
     GroupCopies,
     /// Waits until no more than this many of the thread's latest groups are unfinished.
     AwaitCopies(usize),
-    /// Starts a matmul. Until it is awaited, its accumulator may not be touched, nor its tiles written.
+    /// Starts a matmul. Until it is awaited its tiles may not be written, and its accumulator may be touched only by
+    /// later matmuls that accumulate into the whole of it.
     Multiply(Box<TileMatmul>),
     /// Waits until no more than this many of the latest matmuls are unfinished.
     AwaitMatmuls(usize),
@@ -76,7 +80,7 @@ impl SharedTile {
 
 impl TileMatmul {
     pub fn columns(&self) -> usize {
-        2 * self.sums.len()
+        2 * self.accumulator.len()
     }
 }
 

@@ -190,6 +190,7 @@ impl Verifier<'_> {
                 self.read_as(&[condition], Type::Pred)
             }
             Statement::Tile(ref statement) => self.tile_statement(statement),
+            Statement::Warp(statement) => self.read_as(&statement.operands(), Type::I32),
         }
     }
 

@@ -257,25 +257,27 @@ fn asynchronous_copies() {
 #[test]
 fn tile_matmuls() {
     let accumulators = |ty, columns: u32| (0..columns / 2).map(|n| new(ty, n)).collect();
-    let tile = SharedTile { start: at(WORDS), height: 64 };
+    let tile = SharedTile { start: at(WORDS), height: 64, rows_are_k: false };
     let matmul = |change: &dyn Fn(&mut TileMatmul)| {
-        let (format, sums, lhs) = (MmaInput::Tf32, accumulators(F32, 16), Lhs::Registers(vec![old(I32); 4]));
-        let mut matmul =
-            TileMatmul { format, steps: 1, sums, accumulates: false, lhs, rhs: tile, rhs_is_k_by_n: false };
+        let (formats, accumulator, lhs) =
+            ([MmaInput::Tf32; 2], accumulators(F32, 16), Lhs::Registers(vec![old(I32); 4]));
+        let mut matmul = TileMatmul { formats, steps: 1, accumulator, accumulates: false, lhs, rhs: tile };
         change(&mut matmul);
         Tile(TileStatement::Multiply(Box::new(matmul)))
     };
     accepts([matmul(&|m| m.lhs = Lhs::Shared(tile)), matmul(&|m| m.accumulates = true)]);
-    accepts([matmul(&|m| (m.format, m.rhs_is_k_by_n, m.sums) = (MmaInput::Bf16, true, accumulators(F32, 256)))]);
+    accepts([matmul(&|m| {
+        (m.formats, m.rhs.rows_are_k, m.accumulator) = ([MmaInput::Bf16; 2], true, accumulators(F32, 256))
+    })]);
     rejects_kernel("multiple of 128 threads", Kernel { threads: 64, ..example([matmul(&|_| {})]) });
     for columns in [0, 24, 272] {
-        rejects(&format!("and {columns} columns"), [matmul(&|m| m.sums = accumulators(F32, columns))]);
+        rejects(&format!("and {columns} columns"), [matmul(&|m| m.accumulator = accumulators(F32, columns))]);
     }
     rejects("0 steps", [matmul(&|m| (m.steps, m.lhs) = (0, Lhs::Shared(tile)))]);
     rejects("four registers each", [matmul(&|m| m.steps = 2)]);
-    rejects("TF32", [matmul(&|m| m.rhs_is_k_by_n = true)]);
+    rejects("Tf32", [matmul(&|m| m.rhs.rows_are_k = true)]);
     rejects("is F32, not I32", [matmul(&|m| m.lhs = Lhs::Registers(vec![old(F32); 4]))]);
-    rejects("is I32, not F32", [matmul(&|m| m.sums = accumulators(I32, 16))]);
+    rejects("is I32, not F32", [matmul(&|m| m.accumulator = accumulators(I32, 16))]);
     rejects("before it is written", [matmul(&|m| m.accumulates = true)]);
     rejects("height is 4", [matmul(&|m| m.rhs.height = 4)]);
     rejects("shared memory", [matmul(&|m| m.lhs = Lhs::Shared(SharedTile { start: at(READ), ..tile }))]);

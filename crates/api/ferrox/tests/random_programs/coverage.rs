@@ -34,7 +34,7 @@ impl Coverage {
             match statement {
                 Statement::Mma(mma) => _ = self.0.insert(format!("mma in {:?}", mma.input)),
                 Statement::Tile(TileStatement::Multiply(matmul)) => {
-                    self.0.insert(format!("{} in {:?}", kernel.name, matmul.format));
+                    self.0.insert(format!("{} in {:?}", kernel.name, matmul.formats[0]));
                 }
                 Statement::If { then, otherwise, .. } => {
                     [then, otherwise].into_iter().for_each(|block| self.add_statements(kernel, block))

@@ -45,7 +45,7 @@ impl Lanes<'_> {
                     self.break_if(condition, open_loop.as_deref_mut().expect("a break is directly in a loop"))
                 }
                 Statement::Tally(_) => return Err(Error::needs_gpu(self.kernel, "a tally")),
-                Statement::Mma(_) | Statement::Tile(_) => {
+                Statement::Mma(_) | Statement::Tile(_) | Statement::Warp(_) => {
                     return Err(Error::needs_gpu(self.kernel, "a tensor-core matmul"));
                 }
                 Statement::Ballot { .. } | Statement::Shuffle { .. } | Statement::ShuffleFrom { .. } => {

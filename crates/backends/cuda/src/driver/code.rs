@@ -4,13 +4,14 @@ use std::ffi::{CString, c_void};
 use std::{ptr, slice};
 
 use cudarc::driver::sys::{self, CUfunc_st, CUjit_option, CUjitInputType, CUlinkState, CUmod_st};
+use ferrox_kernel_ir::TensorMap;
 use ferrox_runtime::{Error, Result};
 use smallvec::SmallVec;
 
 use super::stream::Stream;
-use super::{Handle, cuda, log_failure, text_before_nul};
+use super::{Handle, cuda, log_failure, tensor_map, text_before_nul};
 
-/// A kernel's arguments, which are all 64 bits wide.
+/// A kernel's buffers and scalars, which are all 64 bits wide.
 pub type Arguments = SmallVec<[u64; 16]>;
 
 /// Code on the card.
@@ -24,11 +25,12 @@ pub struct Function {
 }
 
 /// A launch, less its arguments.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Grid {
     pub function: Function,
     pub blocks: u32,
     pub threads: u32,
+    pub tensor_maps: Vec<TensorMap>,
 }
 
 /// Turns PTX into a cubin for the current card. Unlike loading PTX as a module, this runs in parallel.
@@ -105,9 +107,13 @@ impl Function {
 }
 
 impl Grid {
+    pub fn new(function: Function, blocks: u32, threads: u32) -> Self {
+        Self { function, blocks, threads, tensor_maps: Vec::new() }
+    }
+
     /// `arguments` must be all that the kernel takes.
-    pub fn launch(self, stream: &Stream, arguments: &[u64]) -> Result<()> {
-        let Self { function: Function { handle: Handle(function), shared_bytes }, blocks, threads } = self;
+    pub fn launch(&self, stream: &Stream, arguments: &[u64]) -> Result<()> {
+        let Self { function: Function { handle: Handle(function), shared_bytes }, blocks, threads, .. } = *self;
         self.with_parameters(arguments, |parameters| {
             let (arguments, extra) = (parameters.kernelParams, parameters.extra);
             // SAFETY: the handles are live, and the driver copies the arguments.
@@ -130,13 +136,16 @@ impl Grid {
     }
 
     pub(super) fn with_parameters<T>(
-        self,
+        &self,
         arguments: &[u64],
-        call: impl FnOnce(&sys::CUDA_KERNEL_NODE_PARAMS) -> T,
-    ) -> T {
+        call: impl FnOnce(&sys::CUDA_KERNEL_NODE_PARAMS) -> Result<T>,
+    ) -> Result<T> {
+        let descriptors = self.tensor_maps.iter().map(|map| tensor_map::encode(map, arguments[map.buffer as usize]));
+        let descriptors = descriptors.collect::<Result<Vec<_>>>()?;
         // A kernel whose only parameter is an array of all its arguments reads them through the first pointer.
         let mut pointers: SmallVec<[*mut c_void; 16]> =
             arguments.iter().map(|argument| ptr::from_ref(argument).cast_mut().cast()).collect();
+        pointers.extend(descriptors.iter().map(|descriptor| ptr::from_ref(descriptor).cast_mut().cast()));
         call(&sys::CUDA_KERNEL_NODE_PARAMS {
             func: self.function.handle.0,
             gridDimX: self.blocks,

@@ -86,7 +86,7 @@ impl Chain {
     }
 
     /// Adds a kernel that may start early, because it waits for the one before it with `griddepcontrol.wait`.
-    pub fn overlapping_kernel(&mut self, grid: Grid, arguments: &[u64]) -> Result<Node> {
+    pub fn overlapping_kernel(&mut self, grid: &Grid, arguments: &[u64]) -> Result<Node> {
         let previous = self.last.take_if(|_| self.is_open);
         let node = self.kernel(grid, arguments)?;
         if let Some(previous) = previous {
@@ -108,7 +108,7 @@ impl Chain {
         self.is_open = false;
     }
 
-    pub fn kernel(&mut self, grid: Grid, arguments: &[u64]) -> Result<Node> {
+    pub fn kernel(&mut self, grid: &Grid, arguments: &[u64]) -> Result<Node> {
         grid.with_parameters(arguments, |parameters| {
             // SAFETY: `append` passes valid pointers, and the driver copies the arguments.
             self.append(|node, graph, after, count| unsafe {
@@ -194,7 +194,7 @@ impl Instance {
         unsafe { cuda!(cuGraphLaunch(self.handle.0, stream.raw())) }
     }
 
-    pub fn update_kernel(&mut self, node: Node, grid: Grid, arguments: &[u64]) -> Result<()> {
+    pub fn update_kernel(&mut self, node: Node, grid: &Grid, arguments: &[u64]) -> Result<()> {
         // SAFETY: the node lives with the graph, and the driver copies the arguments.
         grid.with_parameters(arguments, |parameters| unsafe {
             cuda!(cuGraphExecKernelNodeSetParams_v2(self.handle.0, node.0.0, parameters))

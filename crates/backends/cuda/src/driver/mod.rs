@@ -10,6 +10,7 @@ pub mod context;
 pub mod graph;
 pub mod memory;
 pub mod stream;
+mod tensor_map;
 
 use std::ffi::{CStr, c_char};
 use std::ptr;

@@ -72,10 +72,10 @@ impl<'a> Builder<'a> {
                 self.kernel(chain, grid, [Slice(source), Slice(destination), Value(source.bytes as u64)])
             }
             ThunkKind::While { condition: test, predicate, body } => {
-                let (grid, condition) = (self.control()?.test_predicate, chain.condition(context)?);
+                let (grid, condition) = (&self.control()?.test_predicate, chain.condition(context)?);
                 let decide = |builder: &mut Self, chain: &mut Chain| {
                     builder.sequence(chain, &test.thunks)?;
-                    builder.kernel(chain, grid, [Value(condition.0), Slice(*predicate)])
+                    builder.kernel(chain, grid.clone(), [Value(condition.0), Slice(*predicate)])
                 };
                 chain.fence();
                 decide(self, chain)?;
@@ -87,7 +87,7 @@ impl<'a> Builder<'a> {
                 rounds(&body.thunks, *count).into_iter().try_for_each(|round| self.round(chain, &body.thunks, round))
             }
             ThunkKind::Conditional { index, branches } => {
-                let (grid, condition) = (self.control()?.choose_branch, chain.condition(context)?);
+                let (grid, condition) = (self.control()?.choose_branch.clone(), chain.condition(context)?);
                 self.kernel(chain, grid, [Value(condition.0), Slice(*index), Value(branches.len() as u64 - 1)])?;
                 for (mut inside, branch) in chain.switch(context, condition, branches.len())?.into_iter().zip(branches)
                 {
@@ -108,10 +108,10 @@ impl<'a> Builder<'a> {
         }
         let (gpu, control) = (self.code.gpu, self.control()?);
         let (condition, counter) = (chain.condition(&gpu.context)?, Block::new(gpu, size_of::<u64>())?);
-        chain.kernel(control.start_count, &[condition.0, counter.address(), launches])?;
+        chain.kernel(&control.start_count, &[condition.0, counter.address(), launches])?;
         let mut inside = chain.repeat_while(&gpu.context, condition)?;
         self.unrolled(&mut inside, body, copies)?;
-        inside.kernel(control.count_down, &[condition.0, counter.address()])?;
+        inside.kernel(&control.count_down, &[condition.0, counter.address()])?;
         self.counters.push(counter);
         Ok(())
     }

@@ -75,7 +75,7 @@ impl Nodes {
         overlaps: bool,
     ) -> Result<()> {
         let add = if overlaps { Chain::overlapping_kernel } else { Chain::kernel };
-        let node = add(chain, grid, &resolve(&arguments, bindings))?;
+        let node = add(chain, &grid, &resolve(&arguments, bindings))?;
         for argument in &arguments {
             if let Argument::Slice(slice) = argument {
                 self.next_uses(slice);
@@ -132,7 +132,7 @@ impl BoundGraph {
         stale.dedup();
         stale.into_iter().try_for_each(|index| match &self.nodes[index] {
             (node, Work::Kernel(grid, arguments)) => {
-                self.instance.update_kernel(*node, *grid, &resolve(arguments, bindings))
+                self.instance.update_kernel(*node, grid, &resolve(arguments, bindings))
             }
             (node, Work::Call(call)) => self.instance.update_child(*node, self.captures.get(code, call, bindings)?),
         })

@@ -30,8 +30,12 @@ fn run(steps: &[Step]) -> Result<Vec<f32>, Fault> {
             Step::AwaitCopy => b.await_copies(0),
             Step::Barrier => b.barrier(),
             Step::Multiply => {
-                accumulator =
-                    b.start_matmul(MmaInput::Tf32, 1, [SharedTile { start: at(shared, zero, 0), height: 64 }; 2], 16);
+                accumulator = b.start_matmul(
+                    [MmaInput::Tf32; 2],
+                    1,
+                    [SharedTile { start: at(shared, zero, 0), height: 64, rows_are_k: false }; 2],
+                    16,
+                );
             }
             Step::AwaitMatmul => b.await_matmuls(0),
         }

@@ -3,6 +3,9 @@
 use super::{Builder, Scope, ScopeId, Variable};
 use crate::{Binary, Comparison, Expr, Reg, Regs, Statement};
 
+/// The first branch of an `If` whose second is being built.
+pub struct Then(Vec<Statement>);
+
 impl Builder {
     pub fn variable(&mut self, initial: Reg) -> Variable {
         let variable = Variable(self.register(self.ty(initial), self.depth()));
@@ -39,6 +42,18 @@ impl Builder {
         self.emit(Statement::If { condition, then, otherwise: Vec::new() });
     }
 
+    /// Ends the statements since [`Builder::begin_if`], and starts those for the other threads.
+    pub fn begin_else(&mut self) -> Then {
+        let then = Then(self.close());
+        self.open(true);
+        then
+    }
+
+    pub fn end_else(&mut self, condition: Reg, Then(then): Then) {
+        let otherwise = self.close();
+        self.emit(Statement::If { condition, then, otherwise });
+    }
+
     pub fn begin_loop(&mut self) {
         self.open(false);
     }
@@ -73,12 +88,10 @@ impl Builder {
         let values = then(self);
         let results: Vec<_> = values.iter().map(|&value| Variable(self.register(self.ty(value), outside))).collect();
         results.iter().zip(values).for_each(|(&result, value)| self.set(result, value));
-        let then = self.close();
-        self.open(true);
+        let then = self.begin_else();
         let values = otherwise(self);
         results.iter().zip(values).for_each(|(&result, value)| self.set(result, value));
-        let otherwise = self.close();
-        self.emit(Statement::If { condition, then, otherwise });
+        self.end_else(condition, then);
         results.into_iter().map(|result| self.get(result)).collect()
     }
 

@@ -1,12 +1,42 @@
-//! The statements on tiles.
+//! The statements on tiles, and those of specialised warps.
 
 use super::{Builder, Variable};
-use crate::{Address, Lhs, MmaInput, Reg, SharedTile, Statement, TileMatmul, TileStatement, Type};
+use crate::{Address, Lhs, MmaInput, Reg, SharedTile, Specialisation, Statement, TensorMap, TileMatmul};
+use crate::{TileStatement, WarpStatement};
 
 impl Builder {
     /// Allows the statements on tiles. See [`crate::Kernel::resident_blocks`].
     pub fn use_tiles(&mut self, resident_blocks: u32) {
         (self.kernel.resident_blocks, self.kernel.is_short_running) = (Some(resident_blocks), false);
+    }
+
+    /// Allows the statements of specialised warps, in a block that has a multiprocessor to itself.
+    pub fn specialise(&mut self, cluster: u32) {
+        self.use_tiles(1);
+        self.specialisation().cluster = cluster;
+    }
+
+    /// Declares `count` barrier objects, and returns the index of the first.
+    pub fn barrier_objects(&mut self, count: usize, arrivals: usize) -> u32 {
+        let barriers = &mut self.specialisation().barriers;
+        barriers.extend(vec![arrivals as u32; count]);
+        (barriers.len() - count) as u32
+    }
+
+    /// Declares a tensor map unless there is such a one, and returns its index.
+    pub fn tensor_map(&mut self, map: TensorMap) -> u32 {
+        let maps = &mut self.specialisation().tensor_maps;
+        let index = maps.iter().position(|&other| other == map).unwrap_or(maps.len());
+        maps.extend((index == maps.len()).then_some(map));
+        index as u32
+    }
+
+    pub fn warp(&mut self, statement: WarpStatement) {
+        self.emit(Statement::Warp(statement));
+    }
+
+    fn specialisation(&mut self) -> &mut Specialisation {
+        self.kernel.specialisation.get_or_insert_default()
     }
 
     pub fn start_copy(&mut self, to: Address, from: Address, words: usize, valid: Reg) {
@@ -21,47 +51,31 @@ impl Builder {
         self.emit(Statement::Tile(TileStatement::AwaitCopies(unfinished)));
     }
 
-    /// Starts the matmul of an M × K tile and a `columns` × K tile, and returns its accumulator.
+    /// Starts the matmul of two tiles, and returns its accumulator, which has `columns` columns.
     pub fn start_matmul(
         &mut self,
-        format: MmaInput,
+        formats: [MmaInput; 2],
         steps: usize,
-        tiles: [SharedTile; 2],
+        [lhs, rhs]: [SharedTile; 2],
         columns: usize,
     ) -> Vec<Variable> {
-        let accumulator: Vec<_> = (0..columns / 2).map(|_| self.register(Type::F32, self.depth())).collect();
-        let (variables, [lhs, rhs]) = (accumulator.iter().copied().map(Variable).collect(), tiles);
-        self.multiply(TileMatmul {
-            format,
-            steps,
-            sums: accumulator,
-            accumulates: false,
-            lhs: Lhs::Shared(lhs),
-            rhs,
-            rhs_is_k_by_n: false,
-        });
+        let accumulator: Vec<_> =
+            (0..columns / 2).map(|_| self.register(formats[0].accumulator(), self.depth())).collect();
+        let variables = accumulator.iter().copied().map(Variable).collect();
+        self.multiply(TileMatmul { formats, steps, accumulator, accumulates: false, lhs: Lhs::Shared(lhs), rhs });
         variables
     }
 
-    /// Starts to add the matmul of the fragments `lhs` and the tile `rhs` to `accumulator`.
+    /// Starts to add the matmul of `lhs` and `rhs` to `accumulator`.
     pub fn start_accumulation(
         &mut self,
-        format: MmaInput,
+        formats: [MmaInput; 2],
+        steps: usize,
+        (lhs, rhs): (Lhs, SharedTile),
         accumulator: &[Variable],
-        lhs: Vec<Reg>,
-        rhs: SharedTile,
-        rhs_is_k_by_n: bool,
     ) {
-        let (steps, sums) = (lhs.len() / 4, accumulator.iter().map(|variable| variable.0).collect());
-        self.multiply(TileMatmul {
-            format,
-            steps,
-            sums,
-            accumulates: true,
-            lhs: Lhs::Registers(lhs),
-            rhs,
-            rhs_is_k_by_n,
-        });
+        let accumulator = accumulator.iter().map(|variable| variable.0).collect();
+        self.multiply(TileMatmul { formats, steps, accumulator, accumulates: true, lhs, rhs });
     }
 
     pub fn await_matmuls(&mut self, unfinished: usize) {

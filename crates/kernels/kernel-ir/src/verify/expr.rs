@@ -39,6 +39,7 @@ fn is_well_typed(expr: Expr, operands: &[Type], result: Type) -> bool {
         Expr::Bitcast(_) => operands[0] != result && operands[0].bits() == result.bits(),
         Expr::Fragment(MmaInput::F16, ..) => operands == [I32; 2] && result == I32,
         Expr::Fragment(MmaInput::Tf32 | MmaInput::Bf16, ..) => operands == [F32; 2] && result == I32,
+        Expr::Fragment(..) => false,
     }
 }
 

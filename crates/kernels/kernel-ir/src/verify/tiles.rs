@@ -12,7 +12,8 @@ impl Verifier<'_> {
         match *statement {
             TileStatement::Copy { to, from, words, valid } => {
                 let sizes = [self.storage(to)?.bytes(), self.storage(from)?.bytes()];
-                require!(sizes == [4; 2] && matches!(words, 1 | 4), "it does not copy one or four 32-bit words");
+                let copies_words = sizes[0] == 4 && sizes[1] <= 4 && matches!(words, 1 | 4);
+                require!(copies_words, "it does not copy one or four 32-bit words");
                 require!(matches!(to.array, Array::Shared(_)), "{to} is not in shared memory");
                 require!(!self.is_writable(from.array), "{from} is not in a read-only buffer");
                 self.read_as(&[valid], Type::Pred)
@@ -23,28 +24,29 @@ impl Verifier<'_> {
     }
 
     fn matmul(&mut self, matmul: &TileMatmul) -> Checked {
-        let TileMatmul { format, steps, sums: accumulators, accumulates, lhs, rhs, rhs_is_k_by_n } = matmul;
+        let TileMatmul { formats: [format, other], steps, accumulator: accumulators, accumulates, lhs, rhs } = matmul;
         self.threads_in_groups_of(WARPGROUP)?;
         let columns = matmul.columns();
         let has_shape = *steps > 0 && (1..=MOST_COLUMNS).contains(&columns) && columns.is_multiple_of(16);
         require!(has_shape, "no matmul has {steps} steps and {columns} columns");
-        require!(!rhs_is_k_by_n || *format != MmaInput::Tf32, "a TF32 tile cannot have its K dimension along the rows");
+        require!(format.goes_with(*other), "no matmul takes {format:?} and {other:?}");
         match lhs {
-            Lhs::Shared(tile) => self.tile(tile)?,
+            Lhs::Shared(tile) => self.tile(tile, *format)?,
             Lhs::Registers(words) => {
                 let count = words.len();
                 require!(steps.checked_mul(4) == Some(count), "{steps} steps take four registers each, not {count}");
                 self.read_as(words, Type::I32)?;
             }
         }
-        self.tile(rhs)?;
+        self.tile(rhs, *format)?;
         if *accumulates {
-            self.read_as(accumulators, Type::F32)?;
+            self.read_as(accumulators, format.accumulator())?;
         }
-        accumulators.iter().try_for_each(|&accumulator| self.assign(accumulator, Type::F32))
+        accumulators.iter().try_for_each(|&accumulator| self.assign(accumulator, format.accumulator()))
     }
 
-    fn tile(&self, &SharedTile { start, height }: &SharedTile) -> Checked {
+    fn tile(&self, &SharedTile { start, height, rows_are_k }: &SharedTile, format: MmaInput) -> Checked {
+        require!(!rows_are_k || format.bytes() == 2, "a {format:?} tile cannot have its K dimension along the rows");
         require!(height.is_multiple_of(8), "a tile's height is {height}, not a multiple of 8");
         self.shared_word(start)
     }

@@ -1,0 +1,134 @@
+//! Warp specialisation: barrier objects, clusters, and copies by the tensor memory accelerator.
+
+use ferrox_kernel_ir::{BarrierObject, Specialisation, TensorCopy, WarpStatement};
+
+use crate::memory::Place;
+use crate::operand::{Class, Operand};
+use crate::writer::Writer;
+
+impl Writer<'_> {
+    /// The first thread initialises the barrier objects, and the whole cluster waits for that.
+    pub fn initialise_barriers(&mut self) {
+        let Some(specialisation) = &self.kernel.specialisation else { return };
+        let (thread, is_other, done) = (self.thread_bits(0, 10), self.temporary(Class::Pred), self.label());
+        put!(self, "setp.ne.u32 {is_other}, {thread}, 0");
+        put!(self, "@{is_other} bra {done}");
+        for map in 0..specialisation.tensor_maps.len() as u32 {
+            let descriptor = self.descriptor_address(map);
+            put!(self, "prefetch.tensormap [{descriptor}]");
+        }
+        let start = self.barriers_start();
+        for (index, arrivals) in specialisation.barriers.iter().enumerate() {
+            put!(self, "mbarrier.init.shared.b64 [{start}+{}], {arrivals}", index * Specialisation::BARRIER_BYTES);
+        }
+        if self.isa.is_hopper() {
+            put!(self, "fence.mbarrier_init.release.cluster");
+        }
+        self.place(done);
+        put!(self, "bar.sync 0");
+        self.meet_cluster();
+    }
+
+    /// A barrier for all the threads of a cluster, if there is one.
+    pub fn meet_cluster(&mut self) {
+        if self.kernel.cluster() > 1 {
+            put!(self, "barrier.cluster.arrive.relaxed");
+            put!(self, "barrier.cluster.wait");
+        }
+    }
+
+    pub fn warp_statement(&mut self, statement: WarpStatement) {
+        match statement {
+            WarpStatement::Arrive(barrier) => {
+                put!(self, "bar.warp.sync -1");
+                let (barrier, elected) = (self.barrier_place(barrier), self.elect());
+                let state = self.temporary(Class::B64);
+                put!(self, "@{elected} mbarrier.arrive.shared.b64 {state}, {barrier}");
+            }
+            WarpStatement::ArriveInCluster(barrier) => {
+                // Each of the first lanes signals one block.
+                let (Place(own, offset), lane) = (self.barrier_place(barrier), self.thread_bits(0, 5));
+                let (signals, remote) = (self.temporary(Class::Pred), self.temporary(Class::B32));
+                put!(self, "setp.lt.u32 {signals}, {lane}, {}", self.kernel.cluster());
+                put!(self, "mapa.shared::cluster.u32 {remote}, {own}, {lane}");
+                put!(self, "@{signals} mbarrier.arrive.shared::cluster.b64 _, {}", Place(remote, offset));
+            }
+            WarpStatement::ArriveExpecting(barrier, bytes) => {
+                let (barrier, elected) = (self.barrier_place(barrier), self.elect());
+                put!(self, "@{elected} mbarrier.arrive.expect_tx.shared.b64 _, {barrier}, {bytes}");
+            }
+            WarpStatement::ArriveAfterCopies(barrier) => {
+                let barrier = self.barrier_place(barrier);
+                put!(self, "cp.async.mbarrier.arrive.noinc.shared.b64 {barrier}");
+            }
+            WarpStatement::Wait(barrier, parity) => {
+                let (barrier, parity) = (self.barrier_place(barrier), self.operand(parity));
+                let (has_ended, again) = (self.temporary(Class::Pred), self.label());
+                // `try_wait` suspends the warp for a while, so that it takes no issue slots from the others.
+                let test = if self.isa.is_hopper() { "try_wait" } else { "test_wait" };
+                self.place(again);
+                put!(self, "mbarrier.{test}.parity.shared.b64 {has_ended}, {barrier}, {parity}");
+                put!(self, "@!{has_ended} bra {again}");
+            }
+            WarpStatement::CopyTensor(copy) => self.copy_tensor(copy),
+            WarpStatement::FenceTiles => self.fence_tiles(),
+            WarpStatement::SetRegisters(count) => {
+                let initial = Specialisation::initial_registers(self.kernel.threads as usize);
+                let direction = if count as usize > initial { "inc" } else { "dec" };
+                put!(self, "setmaxnreg.{direction}.sync.aligned.u32 {count}");
+            }
+        }
+    }
+
+    /// `wgmma` reads shared memory by another path than loads and stores take.
+    pub fn fence_tiles(&mut self) {
+        if self.isa.has_wgmma() {
+            put!(self, "fence.proxy.async.shared::cta");
+        }
+    }
+
+    fn copy_tensor(&mut self, TensorCopy { map, origin, row, column, to, barrier, multicasts }: TensorCopy) {
+        let (to, barrier, descriptor) = (self.place_of(to), self.barrier_place(barrier), self.descriptor_address(map));
+        let (coordinates, elected) = (self.list(&[column, row, origin]), self.elect());
+        let (multicast, blocks) = match multicasts {
+            true => (".multicast::cluster", format!(", {}", (1 << self.kernel.cluster()) - 1)),
+            false => Default::default(),
+        };
+        put!(
+            self,
+            "@{elected} cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes{multicast} {to}, \
+             [{descriptor}, {coordinates}], {barrier}{blocks}"
+        );
+    }
+
+    /// A predicate that holds in one thread of the warp.
+    fn elect(&mut self) -> Operand {
+        let elected = self.temporary(Class::Pred);
+        if self.isa.is_hopper() {
+            put!(self, "elect.sync _|{elected}, -1");
+        } else {
+            let lane = self.thread_bits(0, 5);
+            put!(self, "setp.eq.u32 {elected}, {lane}, 0");
+        }
+        elected
+    }
+
+    fn descriptor_address(&mut self, map: u32) -> Operand {
+        let address = self.temporary(Class::B64);
+        put!(self, "mov.u64 {address}, $map{map}");
+        put!(self, "cvta.param.u64 {address}, {address}");
+        address
+    }
+
+    fn barriers_start(&mut self) -> Operand {
+        let start = self.temporary(Class::B32);
+        put!(self, "mov.u32 {start}, $dynamic+{}", self.kernel.dynamic_array_bytes());
+        start
+    }
+
+    fn barrier_place(&mut self, BarrierObject { index, offset }: BarrierObject) -> Place {
+        let (address, index) = (self.barriers_start(), self.operand(index));
+        put!(self, "mad.lo.u32 {address}, {index}, {}, {address}", Specialisation::BARRIER_BYTES);
+        Place(address, (offset as usize * Specialisation::BARRIER_BYTES) as i32)
+    }
+}
