@@ -40,6 +40,7 @@ pub const PASSES: &[Pass] = &[
             few_threads: cx.target.threads_are_vector_lanes(),
             libraries: cx.target.libraries,
             nvidia_libraries: cx.target.has_nvidia_libraries(),
+            keeps_ragged_dot: None,
         };
         ferrox_decompose::decompose(graph, &options).map_err(|error| CompileError::Unsupported(error.0))
     }),

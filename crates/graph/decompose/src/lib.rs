@@ -20,6 +20,7 @@ mod convolution;
 mod fft;
 mod limits;
 mod linalg;
+mod ragged;
 mod random;
 mod reduce;
 mod routine;
@@ -31,18 +32,24 @@ mod window;
 
 use std::sync::Arc;
 
-use ferrox_ir::{BinaryOp, Builder, Dot, Graph, Libraries, Literal, Node, Op, TensorType, UnaryOp};
+use ferrox_ir::{BinaryOp, Builder, Dot, Graph, Libraries, Literal, Node, Op, RaggedDot, TensorType, UnaryOp};
 use ferrox_ir::{Value, Values, rewrite_graph};
 use smallvec::smallvec;
 
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Options {
+/// A test of a ragged dot, and of the types of its left and right operands.
+pub type RaggedDotTest<'a> = &'a dyn Fn(&RaggedDot, [&TensorType; 2]) -> bool;
+
+#[derive(Clone, Copy, Default)]
+pub struct Options<'a> {
     /// Whether few threads run the result, as on a CPU or within one block, so that work done in order beats a sort.
     pub few_threads: bool,
     /// Those whose routines may be called.
     pub libraries: Libraries,
     /// Whether those are NVIDIA's, which have other rules and costs than the host's.
     pub nvidia_libraries: bool,
+    /// Which ragged dots the target has a kernel for, so that they stay as they are. `None` keeps none. It is not asked
+    /// about complex numbers or empty arrays.
+    pub keeps_ragged_dot: Option<RaggedDotTest<'a>>,
 }
 
 /// Names an op that has no core form, its types and its location.
@@ -114,6 +121,7 @@ fn expand(b: &mut Builder, op: Op, operands: &[Value], options: &Options) -> Val
         Op::SelectAndScatter { window, select, scatter } => {
             smallvec![window::select_and_scatter(b, &window, &select, &scatter, operands)]
         }
+        Op::RaggedDot(dot) => smallvec![ragged::expand(b, dot, operands, options)],
         Op::TopK(k) => top_k::expand(b, k, operands[0], options),
         Op::Convolution(spec) => smallvec![convolution::expand(b, &spec, operands[0], operands[1], options)],
         Op::Fft { kind, lengths } => smallvec![fft::expand(b, kind, &lengths, operands[0], options)],
@@ -128,15 +136,7 @@ fn expand(b: &mut Builder, op: Op, operands: &[Value], options: &Options) -> Val
         Op::Unary(UnaryOp::Imag) if !b.element(operands[0]).is_complex() => smallvec![b.like(operands[0], 0.0)],
         Op::Fusion(body) => b.inline(&body, operands),
         _ if let Some(&ferrox_ir::Gemm { transpose_lhs, transpose_rhs, precision, result, .. }) = op.gemm() => {
-            let dot = Dot {
-                lhs_batch: smallvec![0],
-                rhs_batch: smallvec![0],
-                lhs_contracting: smallvec![2 - usize::from(transpose_lhs)],
-                rhs_contracting: smallvec![1 + usize::from(transpose_rhs)],
-                precision,
-                result,
-            };
-            b.push(Op::Dot(Box::new(dot)), operands)
+            b.push(Op::Dot(Box::new(Dot::of_matrices([transpose_lhs, transpose_rhs], precision, result))), operands)
         }
         op => b.push(op, operands),
     }

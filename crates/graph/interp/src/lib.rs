@@ -136,6 +136,7 @@ pub fn evaluate_op(op: &Op, operands: &[Literal], results: &[TensorType]) -> Res
         Op::TopK(k) => regions::top_k(*k, &operands[0], results),
 
         Op::Dot(spec) => vec![matmul::dot(spec, operands, &results[0])],
+        Op::RaggedDot(spec) => vec![matmul::ragged_dot(spec.ragged, [false; 2], operands, &results[0])],
         Op::Call(callee) => calls::call(callee, operands, results)?,
         Op::Convolution(spec) => vec![matmul::convolution(spec, operands, &results[0])],
         Op::Fft { kind, lengths } => vec![fft::fft(*kind, lengths, &operands[0], &results[0])],

@@ -14,7 +14,7 @@ pub(crate) fn by_expansion(op: &Op, operands: &[Literal], types: &[TensorType]) 
     let (mut b, parameters) =
         Builder::with_parameters(operands.iter().map(|operand| operand.ty().clone()).collect_vec());
     let results = b.push(op.clone(), &parameters);
-    let options = ferrox_decompose::Options { libraries: Libraries::ALL, nvidia_libraries: true, few_threads: false };
+    let options = ferrox_decompose::Options { libraries: Libraries::ALL, nvidia_libraries: true, ..Default::default() };
     let graph =
         ferrox_decompose::decompose(&b.finish(&results), &options).map_err(|error| EvalError::Unsupported(error.0))?;
     // The expansion takes and gives each complex number as two real ones.

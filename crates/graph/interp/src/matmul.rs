@@ -1,7 +1,7 @@
 //! Evaluates matmuls in all their forms: dot, gemm and convolution.
 
 use ferrox_ir::{
-    Convolution, Dot, ElementKind, ElementType, Literal, Precision, TensorType, other_axes, row_major_strides,
+    Convolution, Dot, ElementKind, ElementType, Literal, Precision, Ragged, TensorType, other_axes, row_major_strides,
 };
 use itertools::{Itertools, iproduct};
 
@@ -56,15 +56,26 @@ pub(crate) fn dot(spec: &Dot, operands: &[Literal], result: &TensorType) -> Lite
 }
 
 pub(crate) fn gemm(transpose_lhs: bool, transpose_rhs: bool, operands: &[Literal], result: &TensorType) -> Literal {
-    let spec = Dot {
-        lhs_batch: [0][..].into(),
-        rhs_batch: [0][..].into(),
-        lhs_contracting: [2 - usize::from(transpose_lhs)][..].into(),
-        rhs_contracting: [1 + usize::from(transpose_rhs)][..].into(),
-        precision: Precision::Highest,
-        result: result.element,
-    };
-    dot(&spec, operands, result)
+    dot(&Dot::of_matrices([transpose_lhs, transpose_rhs], Precision::Highest, result.element), operands, result)
+}
+
+/// An operand that is `transposed` has its last two axes swapped.
+pub(crate) fn ragged_dot(ragged: Ragged, transposed: [bool; 2], operands: &[Literal], result: &TensorType) -> Literal {
+    let offsets = (0..operands[2].ty().count()).map(|at| operands[2].integer_at(at) as usize).collect_vec();
+    let [lhs, rhs] = [0, 1].map(|side| {
+        let (strides, is_swapped) = (row_major_strides(&operands[side].ty().dims), usize::from(transposed[side]));
+        [0, 1 + is_swapped, 2 - is_swapped].map(|axis| strides[axis])
+    });
+    let k = operands[0].ty().dims[2 - usize::from(transposed[0])];
+    let factors = Factors::new(operands, result);
+    tabulate(result, |index| {
+        let &[group, row, column] = index else { unreachable!("the result is a batch of matrices") };
+        let (matrix, terms) = match ragged {
+            Ragged::Rows => offsets[1..].iter().position(|&end| row < end).map_or((0, 0..0), |group| (group, 0..k)),
+            Ragged::Contraction => (0, offsets[group]..offsets[group + 1]),
+        };
+        factors.sum(terms.map(|at| (row * lhs[1] + at * lhs[2], matrix * rhs[0] + at * rhs[1] + column * rhs[2])))
+    })
 }
 
 pub(crate) fn convolution(spec: &Convolution, operands: &[Literal], result: &TensorType) -> Literal {

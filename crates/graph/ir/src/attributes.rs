@@ -224,6 +224,21 @@ impl Linalg {
     }
 }
 
+impl Dot {
+    /// `[batch, m, k]` by `[batch, k, n]`. An operand that is `transposed` has its last two axes swapped.
+    pub fn of_matrices(transposed: [bool; 2], precision: Precision, result: ElementType) -> Self {
+        let axis = |axis| Dims::from_slice(&[axis]);
+        Self {
+            lhs_batch: axis(0),
+            rhs_batch: axis(0),
+            lhs_contracting: axis(2 - usize::from(transposed[0])),
+            rhs_contracting: axis(1 + usize::from(transposed[1])),
+            precision,
+            result,
+        }
+    }
+}
+
 impl SliceAxis {
     pub fn range(start: usize, limit: usize) -> Self {
         Self { start, limit, stride: 1 }

@@ -4,7 +4,8 @@ use smallvec::SmallVec;
 
 use crate::attributes::*;
 use crate::{
-    Attention, Callee, Collective, Dims, ElementType, Gemm, Literal, Manual, Region, Sharding, Slicing, TensorType,
+    Attention, Callee, Collective, Dims, ElementType, Gemm, Literal, Manual, RaggedDot, Region, Sharding, Slicing,
+    TensorType,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -93,6 +94,7 @@ pub enum Op {
     TopK(usize),
 
     Dot(Box<Dot>),
+    RaggedDot(RaggedDot),
     /// Neighbouring elements of an array, which a library reads where they lie.
     Part(Box<Part>),
     Attention(Box<Attention>),
@@ -194,6 +196,7 @@ impl Op {
             Self::Sort { .. } => "sort",
             Self::TopK(_) => "topk",
             Self::Dot(_) => "dot",
+            Self::RaggedDot(_) => "ragged-dot",
             Self::Part(_) => "part",
             Self::Attention(_) => "attention",
             Self::Convolution(_) => "convolution",

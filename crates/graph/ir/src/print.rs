@@ -100,6 +100,7 @@ fn attributes(op: &Op) -> String {
             dot.rhs_contracting,
             dot.precision.name()
         ),
+        Op::RaggedDot(dot) => format!("{} {}", dot.ragged.name(), dot.precision.name()),
         Op::Convolution(conv) => format!(
             "{:?}x{:?}->{:?} {} groups={}x{} {}",
             conv.input_layout,

@@ -107,6 +107,7 @@ fn fewest_mantissa_bits(graph: &Graph, on_tensor_cores: bool) -> u32 {
 fn precision(op: &Op) -> Option<Precision> {
     match op {
         Op::Dot(dot) => Some(dot.precision),
+        Op::RaggedDot(dot) => Some(dot.precision),
         Op::Call(callee) if let Callee::Convolution(convolution) = &**callee => Some(convolution.precision),
         op => op.gemm().map(|gemm| gemm.precision),
     }

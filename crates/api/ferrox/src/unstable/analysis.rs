@@ -84,6 +84,7 @@ fn node_flops(graph: &Graph, node: &Node) -> f64 {
     let results = || graph.ty(node.result()).count() as f64;
     match &node.op {
         Op::Dot(dot) => 2.0 * results() * operand(0).sizes_of(&dot.lhs_contracting).iter().product::<usize>() as f64,
+        Op::RaggedDot(_) => 2.0 * operand(0).count() as f64 * operand(1).dims[2] as f64,
         Op::Convolution(convolution) => {
             2.0 * results() * operand(1).sizes_of(&convolution.kernel_layout[1..]).iter().product::<usize>() as f64
         }

@@ -1,6 +1,7 @@
 //! Imports `stablehlo.custom_call`, whose target name says which op it stands for.
 
-use ferrox_ir::{Linalg, Literal, Op, SingularVectors, SliceAxis, TensorType, Value, Values};
+use ferrox_ir::{Linalg, Literal, Op, Precision, SingularVectors, SliceAxis, TensorType, Value, Values};
+use smallvec::smallvec;
 
 use super::{Failure, Importer};
 use crate::error::{Result, ensure, invalid, unsupported};
@@ -24,6 +25,14 @@ impl<'p> Importer<'p> {
                 Ok(declared.iter().map(|ty| builder.filled(Literal::integer(ty.element, 0), &ty.dims)).collect())
             }
             "ApproxTopK" => self.approximate_top_k(op, operands, declared),
+            "ferrox.ragged_dot" => {
+                let precision = match setting(op, "precision").map(Attribute::as_str) {
+                    None => Precision::Default,
+                    Some(Some("highest")) => Precision::Highest,
+                    Some(_) => return Err(invalid!("its precision must be \"highest\", or be left out").into()),
+                };
+                Ok(smallvec![self.emitter(op, operands, declared).ragged_dot(precision)?])
+            }
             target if let Some(linalg) = linear_algebra(target, declared) => {
                 Ok(self.emitter(op, operands, declared).apply(Op::Linalg(linalg))?)
             }

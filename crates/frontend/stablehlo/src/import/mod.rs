@@ -14,6 +14,7 @@ mod emitter;
 mod movement;
 mod normalisation;
 mod numeric;
+mod ragged_dot;
 mod regions;
 mod runtime;
 mod scopes;

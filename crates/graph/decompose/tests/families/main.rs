@@ -4,5 +4,6 @@ mod bits;
 mod complex;
 mod harness;
 mod numeric;
+mod ragged;
 mod scatter;
 mod windows;

@@ -95,6 +95,7 @@ fn results(op: &Op, operands: &[&TensorType]) -> Rule<Types> {
         }
         Op::TopK(_)
         | Op::Dot(_)
+        | Op::RaggedDot(_)
         | Op::Convolution(_)
         | Op::Fft { .. }
         | Op::Cholesky { .. }

@@ -4,7 +4,7 @@ use smallvec::smallvec;
 
 use super::movement::window_positions;
 use super::{Rule, Types, check_axes, check_one_per_axis, exactly};
-use crate::{Convolution, Dims, Dot, ElementKind, ElementType, FftKind, Op, TensorType, other_axes};
+use crate::{Convolution, Dims, Dot, ElementKind, ElementType, FftKind, Op, RaggedDot, TensorType, other_axes};
 
 pub(super) fn results(op: &Op, operands: &[&TensorType]) -> Rule<Types> {
     Ok(match op {
@@ -17,6 +17,7 @@ pub(super) fn results(op: &Op, operands: &[&TensorType]) -> Rule<Types> {
             smallvec![values.clone(), values.with_element(ElementType::I32)]
         }
         Op::Dot(spec) => smallvec![dot(spec, exactly(operands)?)?],
+        Op::RaggedDot(spec) => smallvec![ragged_dot(spec, exactly(operands)?)?],
         Op::Convolution(spec) => smallvec![convolution(spec, exactly(operands)?)?],
         Op::Fft { kind, lengths } => smallvec![fft(*kind, lengths, exactly::<1>(operands)?[0])?],
         Op::Cholesky { .. } => {
@@ -53,6 +54,19 @@ fn dot(spec: &Dot, [lhs, rhs]: [&TensorType; 2]) -> Rule<TensorType> {
     dims.extend(lhs.sizes_of(&other_axes(lhs.rank(), &lhs_axes)));
     dims.extend(rhs.sizes_of(&other_axes(rhs.rank(), &rhs_axes)));
     Ok(TensorType { element: spec.result, dims })
+}
+
+fn ragged_dot(spec: &RaggedDot, [lhs, rhs, offsets]: [&TensorType; 3]) -> Rule<TensorType> {
+    let (&[1, m, k], &[matrices, rhs_k, n]) = (&lhs.dims[..], &rhs.dims[..]) else {
+        return Err("it takes a batch of one matrix, and a batch of matrices".into());
+    };
+    ensure!(k == rhs_k, "the contracted sizes differ");
+    let is_vector = offsets.element == ElementType::I32 && offsets.rank() == 1 && offsets.dims[0] > 0;
+    ensure!(is_vector, "the offsets must be a vector of s32, with one more than there are groups");
+    ensure!(lhs.dims[spec.ragged.lhs_axis()] <= i32::MAX as usize, "its offsets do not fit s32");
+    let [expected, results] = spec.ragged.matrices(offsets.dims[0] - 1);
+    ensure!(matrices == expected, "the right operand must have {expected} matrices");
+    Ok(TensorType::new(spec.result, &[results, m, n]))
 }
 
 fn convolution(spec: &Convolution, [input, kernel]: [&TensorType; 2]) -> Rule<TensorType> {

@@ -50,6 +50,7 @@ fn work(graph: &Graph, node: &Node, target: &Target) -> (usize, f64) {
             count(node.result()) * graph.ty(node.operands[0]).sizes_of(&dot.lhs_contracting).iter().product::<usize>(),
             1.0 / LIBRARY_ADVANTAGE,
         ),
+        Op::RaggedDot(_) => (count(node.operands[0]) * graph.ty(node.result()).dims[2], 1.0 / LIBRARY_ADVANTAGE),
         op if let Some(gemm) = op.gemm() => (count(node.operands[0]) * gemm.n, 1.0 / LIBRARY_ADVANTAGE),
         Op::Scatter { .. } | Op::Update(_) => (count(node.operands[node.operands.len() - 1]), SCATTER_INSTRUCTIONS),
         _ if !in_place_targets(graph, node).is_empty() => (count(node.operands[1]), UPDATE_INSTRUCTIONS),
@@ -78,7 +79,7 @@ pub fn step_by_step(graph: &Graph, target: &Target) -> f64 {
         Op::While { .. } | Op::Case(_) => target.launches_per_condition + 1.0,
         // Every body has a first parameter, and at least one kernel.
         Op::Parameter(0, _) | Op::Dot(_) | Op::Scatter { .. } | Op::Sort { .. } | Op::Convolution(_) => 1.0,
-        op if op.gemm().is_some() || matches!(op, Op::TopK(_)) => 1.0,
+        op if op.gemm().is_some() || matches!(op, Op::TopK(_) | Op::RaggedDot(_)) => 1.0,
         Op::Cholesky { .. } | Op::TriangularSolve(_) | Op::Linalg(_) | Op::Fft { .. } => ROUTINE_LAUNCHES,
         Op::Reduce { .. } if graph.ty(node.operands[0]).count() > UNROLLED * graph.ty(node.result()).count() => {
             REDUCTION_LAUNCHES

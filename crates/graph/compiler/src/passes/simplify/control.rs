@@ -124,7 +124,10 @@ fn needed_carries(condition: Option<&Region>, body: &Graph, mut needed: Vec<bool
             node => pending.extend(&node.operands),
         }
     }
-    (needed, seen.iter().filter(|&id| matches!(body.node(id).op, Op::Reduce { .. } | Op::Dot(_))).count())
+    (
+        needed,
+        seen.iter().filter(|&id| matches!(body.node(id).op, Op::Reduce { .. } | Op::Dot(_) | Op::RaggedDot(_))).count(),
+    )
 }
 
 /// Recognises a counter that goes from one constant up to another by a constant step.

@@ -1,0 +1,62 @@
+//! Imports the custom call `ferrox.ragged_dot`, whose format docs/saved-programs.md fixes.
+
+use ferrox_ir::{BinaryOp, Builder, ElementType, Literal, Monoid, Op, PadAxis, Precision, Ragged};
+use ferrox_ir::{RaggedDot, Value, WindowAxis};
+
+use super::emitter::Emitter;
+use crate::error::{Result, ensure};
+
+/// Up to this many groups, each offset sums all the sizes before it, which takes one small kernel. A scan does less
+/// work, but in several kernels.
+const MOST_GROUPS_WITHOUT_SCAN: usize = 1024;
+
+impl Emitter<'_> {
+    pub(super) fn ragged_dot(&mut self, precision: Precision) -> Result<Value> {
+        let ([lhs, rhs, sizes], result) = (self.exactly()?, self.result(0)?);
+        let [lhs_type, rhs_type, sizes_type] = [lhs, rhs, sizes].map(|operand| self.builder.ty(operand));
+        ensure!(lhs_type.rank() == 2, "the left operand must be a matrix");
+        ensure!(sizes_type.rank() == 1 && sizes_type.element.is_integer(), "the sizes must be a vector of integers");
+        let ragged = if rhs_type.rank() == 3 { Ragged::Rows } else { Ragged::Contraction };
+        let length = lhs_type.dims[ragged.lhs_axis() - 1];
+        ensure!(length.max(sizes_type.dims[0]) < i32::MAX as usize, "its offsets do not fit s32");
+
+        let (lhs, offsets) = (self.batch_of_one(lhs)?, offsets(self.builder, sizes, length));
+        let rhs = if ragged == Ragged::Rows { rhs } else { self.batch_of_one(rhs)? };
+        let dot = RaggedDot { ragged, precision, result: result.element };
+        let product = self.value(Op::RaggedDot(dot), &[lhs, rhs, offsets])?;
+        match ragged {
+            Ragged::Rows => self.value(Op::Reshape(self.builder.dims(product)[1..].into()), &[product]),
+            Ragged::Contraction => Ok(product),
+        }
+    }
+
+    fn batch_of_one(&mut self, matrix: Value) -> Result<Value> {
+        self.value(Op::Reshape([1].into_iter().chain(self.builder.dims(matrix)).collect()), &[matrix])
+    }
+}
+
+/// The offsets that a [`RaggedDot`] may trust, whatever the sizes are: a negative size counts as 0, and groups are cut
+/// off at `length`.
+fn offsets(b: &mut Builder, sizes: Value, length: usize) -> Value {
+    let (groups, given) = (b.dims(sizes)[0], b.element(sizes));
+    if groups == 0 {
+        return b.filled(Literal::integer(ElementType::I32, 0), &[1]);
+    }
+    let sizes = if given.bits() < 32 { b.convert(sizes, ElementType::I32) } else { sizes };
+    let sizes = b.binary_with(BinaryOp::Max, sizes, 0.0);
+    let sizes = b.binary_with(BinaryOp::Min, sizes, length as f64);
+    let element = ElementType::index_for(groups * length + 1);
+    let (sizes, zero) = (b.convert(sizes, element), b.constant(Literal::integer(element, 0)));
+    let preceding = |size| WindowAxis {
+        padding: PadAxis { low: groups as i64, ..PadAxis::default() },
+        ..WindowAxis::sliding(size)
+    };
+    let (input, window) = match groups <= MOST_GROUPS_WITHOUT_SCAN {
+        true => (sizes, preceding(groups)),
+        false => (b.pad_axis(sizes, zero, 0, 1, 0), preceding(groups + 1)),
+    };
+    let body = Monoid { op: BinaryOp::Add, element }.region();
+    let sums = b.op(Op::ReduceWindow { window: vec![window], body }, &[input, zero]);
+    let offsets = b.binary_with(BinaryOp::Min, sums, length as f64);
+    b.convert(offsets, ElementType::I32)
+}
