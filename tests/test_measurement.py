@@ -1,5 +1,6 @@
 """Device time and the API trace."""
 
+import os
 import threading
 import time
 
@@ -7,6 +8,7 @@ import ferrox
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental import serialize_executable
 from support import random, run_python
 
 ON_GPU = jax.devices()[0].device_kind not in ("cpu", "sim")
@@ -91,6 +93,27 @@ def test_traces_nest_and_count_every_iteration(matrix):
             assert len(inner.calls) == 5
         open_ended(matrix, 2)
     assert len(outer.calls) == 17
+
+
+def test_a_trace_and_a_profile_have_generated_matmuls():
+    x, w = random(16, 512, dtype=jnp.bfloat16), random(512, 512, dtype=jnp.bfloat16)
+
+    def layer(x, w):
+        return jnp.tanh(x @ w)
+
+    def model(x, w, count):
+        x = jax.lax.fori_loop(0, count, lambda _, x: layer(x, w), layer(x, w))
+        return jax.lax.cond(count > 2, layer, lambda x, _: x, x, w)
+
+    compiled = jax.jit(model).lower(x, w, 0).compile()
+    loaded = serialize_executable.deserialize_and_load(*serialize_executable.serialize(compiled))
+    kind = "blas_lt" if os.environ.get("FERROX_DEVICE") == "cpu" else "generated"
+    for function, count, expected in [(compiled, 0, 1), (compiled, 0, 1), (loaded, 8, 10)]:
+        with ferrox.api_trace() as trace:
+            function(x, w, count)
+        calls = [(call.kind, call.lhs.shape, call.rhs.shape, call.rhs.dtype) for call in trace.calls]
+        assert calls == [(kind, (1, 16, 512), (1, 512, 512), "bfloat16")] * expected
+    assert [row.flops for row in ferrox.profile(layer, x, w).rows if row.flops] == [2 * 16 * 512 * 512]
 
 
 def test_another_platform_is_an_error_that_says_what_to_set():

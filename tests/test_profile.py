@@ -78,7 +78,7 @@ def test_the_command_prints_a_table_and_a_trace_and_writes_files(tmp_path):
     (tmp_path / "layer.mlir").write_text(jax.jit(layer).lower(matrix, matrix).as_text(debug_info=True))
     arguments = ["profile", "layer.mlir", "--rows", "1", "--trace", "t.json", "--html", "p.html", "--api-trace"]
     lines = subprocess.check_output([sys.executable, "-m", "ferrox", *arguments], cwd=tmp_path, text=True).splitlines()
-    starts = ["jit_layer on ", "id ", " ", "and 1 more", "device time", "library products: 1", "     1 x blas_lt f32["]
+    starts = ["jit_layer on ", "id ", " ", "and 1 more", "device time", "matmuls: 1", "     1 x blas_lt f32["]
     assert all(line.startswith(start) for line, start in zip(lines, starts, strict=True)), lines
     assert [event["ph"] for event in json.loads((tmp_path / "t.json").read_text())["traceEvents"]].count("X") == 2
     assert "jit_layer" in (tmp_path / "p.html").read_text(encoding="utf-8")

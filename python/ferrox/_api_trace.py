@@ -1,4 +1,4 @@
-"""Records the matmuls that a device hands to its GEMM library, for `ferrox.api_trace`."""
+"""Records the matmuls that a device computes, for `ferrox.api_trace`."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,10 @@ from typing import Any
 
 from ferrox._scope import Kind, Scope
 
-_DTYPE_NAMES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "f64": "float64"}
+_DTYPE_NAMES = {
+    **{"bf16": "bfloat16", "f16": "float16", "f32": "float32", "f64": "float64"},
+    **{"s8": "int8", "u8": "uint8", "s32": "int32", "f8e4m3fn": "float8_e4m3fn", "f8e5m2": "float8_e5m2"},
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +25,10 @@ class GemmArray:
 
 @dataclasses.dataclass(frozen=True)
 class GemmCall:
-    """`[batch, m, k]` by `[batch, k, n]`. A transposed operand has its last two axes exchanged."""
+    """`[batch, m, k]` by `[batch, k, n]`. A transposed operand has its last two axes exchanged.
+
+    `kind` is `blas_lt` for a call to the device's library, and `generated` for a kernel that uses the tensor cores.
+    """
 
     kind: str
     lhs: GemmArray
@@ -53,7 +59,7 @@ def _array(dims: Any, element: str, nbytes: int) -> GemmArray:
 
 @contextlib.contextmanager
 def api_trace() -> Iterator[ApiTrace]:
-    """Records the library matmuls of the executions that any thread starts while the block runs.
+    """Records the matmuls of the executions that any thread starts while the block runs.
 
     A matmul in a loop is recorded each time it runs. The block waits for the device at both ends, and may nest.
     """

@@ -73,7 +73,7 @@ fn fastest_profile(execute: impl Fn() -> ferrox::Result<()>) -> Result<Profile> 
 }
 
 fn print_calls(calls: &[GemmCall], out: &mut dyn Write) -> Result<()> {
-    writeln!(out, "library products: {}", calls.len())?;
+    writeln!(out, "matmuls: {}", calls.len())?;
     for (count, call) in calls.iter().dedup_with_count() {
         let GemmCall { kind, lhs, rhs, result, .. } = call;
         let [lhs_note, rhs_note] =

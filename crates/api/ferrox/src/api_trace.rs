@@ -1,4 +1,4 @@
-//! Records the matmuls that a device hands to its GEMM library, so that a user can see which ran, and with what shapes.
+//! Records the matmuls that a device computes, so that a user can see which ran, how, and with what shapes.
 
 use std::sync::Arc;
 
@@ -6,18 +6,20 @@ use ferrox_runtime as runtime;
 use ferrox_runtime::trace::{self, LOG_GEMM};
 use parking_lot::Mutex;
 
-use crate::{Device, ElementType, Result, Shape};
+use crate::{Device, Result, Shape};
 
 /// A device has one log, so what is extracted from it is handed to each of its open traces.
 static OPEN: Mutex<Vec<(runtime::Device, Calls)>> = Mutex::new(Vec::new());
 
 type Calls = Arc<Mutex<Vec<trace::GemmCall>>>;
 
-/// A batch of matmuls, made by one call to the device's library.
+/// A batch of matmuls, computed by the device's library or by a generated kernel.
+///
+/// In a ragged dot, only the right operand or only the result has a matrix for each group. The other batches are 1.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct GemmCall {
-    /// The library's interface: `blas_lt`, on every back end.
+    /// `blas_lt` for the library, on every back end, or `generated` for a kernel that uses the tensor cores.
     pub kind: &'static str,
     /// `[batch, m, k]`, or `[batch, k, m]` if it is transposed.
     pub lhs: Shape,
@@ -32,8 +34,9 @@ pub struct GemmCall {
 }
 
 impl Device {
-    /// Calls `work`, and lists in order the library matmuls of the executions that any thread starts meanwhile on
-    /// this device. A matmul in a loop is listed each time it runs; one in a generated kernel is not a library call.
+    /// Calls `work`, and lists in order the matmuls of the executions that any thread starts meanwhile on this device.
+    /// A matmul in a loop is listed each time it runs. One that has become a multiplication and a reduction, or is part
+    /// of fused attention, is not listed.
     ///
     /// It waits for the device before and after `work`.
     pub fn api_trace<T>(&self, work: impl FnOnce() -> T) -> Result<(T, Vec<GemmCall>)> {
@@ -88,15 +91,12 @@ impl Drop for OpenTrace {
 
 impl GemmCall {
     fn new(&trace::GemmCall { kind, gemm, .. }: &trace::GemmCall) -> Result<Self> {
-        let matrices = |element: ElementType, rows, columns, transposed| match transposed {
-            false => Shape::new(element, &[gemm.batch, rows, columns]),
-            true => Shape::new(element, &[gemm.batch, columns, rows]),
-        };
+        let [lhs, rhs, result] = gemm.matrices().map(|ty| Shape::new(ty.element, &ty.dims));
         Ok(Self {
             kind: kind.name(),
-            lhs: matrices(gemm.operands, gemm.m, gemm.k, gemm.transpose_lhs)?,
-            rhs: matrices(gemm.operands, gemm.k, gemm.n, gemm.transpose_rhs)?,
-            result: matrices(gemm.result, gemm.m, gemm.n, false)?,
+            lhs: lhs?,
+            rhs: rhs?,
+            result: result?,
             transpose_lhs: gemm.transpose_lhs,
             transpose_rhs: gemm.transpose_rhs,
         })

@@ -61,8 +61,8 @@ impl HostBackend for Cpu {
         Ok(())
     }
 
-    fn gemm(&self, gemm: &Gemm, slices: [HostSlice<()>; 3]) -> Result<()> {
-        matmul::multiply(gemm, slices)
+    fn gemm(&self, gemm: &Gemm, operands: &[HostSlice<()>], result: HostSlice<()>) -> Result<()> {
+        matmul::multiply(gemm, operands, result)
     }
 
     fn matmul_scratch_bytes(&self, results: usize, k: usize, threads: usize) -> usize {

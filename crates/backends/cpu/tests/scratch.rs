@@ -90,8 +90,18 @@ fn factorisations() -> impl Iterator<Item = Program> {
 fn matmuls() -> impl Iterator<Item = Program> {
     iproduct!([[700, 1100, 64], [100, 100, 9000]], [Bf16, F64]).map(|([m, n, k], element)| {
         let (transpose_lhs, transpose_rhs, precision) = (true, false, Precision::Default);
-        let gemm =
-            Gemm { batch: 1, m, n, k, transpose_lhs, transpose_rhs, operands: element, result: element, precision };
+        let gemm = Gemm {
+            batch: 1,
+            m,
+            n,
+            k,
+            transpose_lhs,
+            transpose_rhs,
+            operands: [element; 2],
+            result: element,
+            precision,
+            ragged: None,
+        };
         program(Callee::Gemm(gemm))
     })
 }

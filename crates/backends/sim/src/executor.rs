@@ -49,9 +49,11 @@ impl HostBackend for Simulator {
             .map_err(|fault| Error::device_fault(fault.to_string()))
     }
 
-    fn gemm(&self, gemm: &Gemm, slices: [HostSlice<Initialised>; 3]) -> Result<()> {
-        with_regions(&slices, |regions| gemm::multiply(gemm, regions[0], regions[1], regions[2]))
-            .map_err(|fault| Error::device_fault(format!("gemm {gemm}, {fault}")))
+    fn gemm(&self, gemm: &Gemm, operands: &[HostSlice<Initialised>], result: HostSlice<Initialised>) -> Result<()> {
+        with_regions(&[operands[0], operands[1], result], |regions| {
+            gemm::multiply(gemm, regions[0], regions[1], regions[2])
+        })
+        .map_err(|fault| Error::device_fault(format!("gemm {gemm}, {fault}")))
     }
 
     fn convolution(

@@ -17,14 +17,14 @@ pub(crate) fn multiply(gemm: &Gemm, lhs: Region<'_>, rhs: Region<'_>, result: Re
     let (from_bf16, from_f16) =
         (|bytes| bf16::from_le_bytes(bytes).to_f32(), |bytes| f16::from_le_bytes(bytes).to_f32());
     let product = Product { gemm, lhs, rhs, result };
-    match (gemm.operands, gemm.result) {
-        (Bf16, Bf16) => product.run(from_bf16, |sum| bf16::from_f32(sum).to_le_bytes()),
-        (Bf16, F32) => product.run(from_bf16, f32::to_le_bytes),
-        (F16, F16) => product.run(from_f16, |sum| f16::from_f32(sum).to_le_bytes()),
-        (F16, F32) => product.run(from_f16, f32::to_le_bytes),
-        (F32, F32) => product.run(f32::from_le_bytes, f32::to_le_bytes),
-        (F64, F64) => product.run(f64::from_le_bytes, f64::to_le_bytes),
-        _ => Err(Fault::new(Cause::Malformed, "no library has these types")),
+    match (gemm.operands, gemm.result, gemm.ragged) {
+        ([Bf16, Bf16], Bf16, None) => product.run(from_bf16, |sum| bf16::from_f32(sum).to_le_bytes()),
+        ([Bf16, Bf16], F32, None) => product.run(from_bf16, f32::to_le_bytes),
+        ([F16, F16], F16, None) => product.run(from_f16, |sum| f16::from_f32(sum).to_le_bytes()),
+        ([F16, F16], F32, None) => product.run(from_f16, f32::to_le_bytes),
+        ([F32, F32], F32, None) => product.run(f32::from_le_bytes, f32::to_le_bytes),
+        ([F64, F64], F64, None) => product.run(f64::from_le_bytes, f64::to_le_bytes),
+        _ => Err(Fault::new(Cause::Malformed, "a GPU's library has no such matmul")),
     }
 }
 

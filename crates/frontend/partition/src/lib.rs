@@ -11,6 +11,7 @@ mod local;
 mod mesh;
 mod pieces;
 mod propagate;
+mod ragged;
 mod reshard;
 mod rule;
 

@@ -10,11 +10,11 @@ use itertools::{Itertools, izip};
 use smallvec::smallvec;
 
 use crate::assignment::Assignment;
-use crate::indexing;
 use crate::mesh::Mesh;
 use crate::propagate::{PartitionSpecs, Scope};
 use crate::reshard::{Route, counted_once, start_of_part};
 use crate::rule::{Combiner, Factors, Rule};
+use crate::{indexing, ragged};
 
 pub struct Partitioner<'a> {
     pub mesh: &'a Mesh,
@@ -186,6 +186,7 @@ impl<'p> Translation<'_, 'p> {
             Op::Gather { indexing, sizes } => {
                 smallvec![indexing::gather(b, indexing, sizes, [operands[0], operands[1]], &specs[0])]
             }
+            Op::RaggedDot(dot) => smallvec![ragged::dot(b, *dot, &operands, &specs)],
             Op::Scatter { .. } => indexing::scatter(b, &node.op, &operands, &specs[0], &partial),
             Op::Reduce { body, .. }
                 if !partial.is_empty()
@@ -227,7 +228,7 @@ impl<'p> Translation<'_, 'p> {
                 }
             });
             // Repeating a matmul on several devices may save traffic, but is never what sharding it was meant to do.
-            let is_product = matches!(node.op, Op::Dot(_) | Op::Convolution(_));
+            let is_product = matches!(node.op, Op::Dot(_) | Op::RaggedDot(_) | Op::Convolution(_));
             (Reverse(if is_product { MeshAxis::parts(&assignment.axes()) } else { 1 }), traffic.sum::<f64>() as u64)
         };
         let firsts = arrays.clone().unique_by(|&(position, spec)| (&rule.arrays[position], spec));
@@ -275,6 +276,7 @@ fn accumulating_in_f32(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<(
     let is_narrow = |element: ElementType| element.is_float() && element.bits() < 32;
     match &mut op {
         Op::Dot(dot) if is_narrow(dot.result) => dot.result = ElementType::F32,
+        Op::RaggedDot(dot) if is_narrow(dot.result) => dot.result = ElementType::F32,
         Op::Convolution(convolution) if is_narrow(convolution.result) => convolution.result = ElementType::F32,
         Op::Reduce { body, .. } if is_narrow(b.element(operands[0])) => {
             *body = Monoid { element: ElementType::F32, ..Monoid::of(body)? }.region();

@@ -65,6 +65,8 @@ fn is_cut(graph: &Graph, node: &Node, factor: &Factor) -> bool {
         (Op::Gather { .. }, FactorKind::Indexed) => {
             Exchange::can_reduce(BinaryOp::Add, graph.ty(node.result()).element)
         }
+        // Only the result may have the axis of groups, but cutting it still shares out the work.
+        (Op::RaggedDot(_), _) => true,
         // A factor that no operand has, such as a new axis of a broadcast, has no cuts to pass between arrays.
         _ => factor.axes.iter().any(|&(array, _)| array < node.operands.len()),
     }
@@ -74,7 +76,7 @@ impl Combiner {
     fn of(op: &Op) -> Option<Self> {
         let monoid = |body| Monoid::of(body).map(|monoid| Self::Monoid(monoid.op));
         match op {
-            Op::Dot(_) | Op::Convolution(_) | Op::Gather { .. } => Some(Self::Monoid(BinaryOp::Add)),
+            Op::Dot(_) | Op::RaggedDot(_) | Op::Convolution(_) | Op::Gather { .. } => Some(Self::Monoid(BinaryOp::Add)),
             Op::Reduce { body, .. } => monoid(body).or(Some(Self::Reducer)),
             Op::Scatter { body, .. } => monoid(body),
             _ => None,

@@ -86,7 +86,7 @@ pub fn is_core(graph: &Graph, node: &Node) -> bool {
             | Op::Linalg(_)
             | Op::RngBits { .. }
             | Op::Fusion(_) => false,
-            _ => node.op.gemm().is_none(),
+            _ => node.op.gemm().is_none_or(|gemm| gemm.ragged.is_some()),
         }
 }
 
@@ -135,7 +135,9 @@ fn expand(b: &mut Builder, op: Op, operands: &[Value], options: &Options) -> Val
         Op::Unary(UnaryOp::Real) if !b.element(operands[0]).is_complex() => operands.into(),
         Op::Unary(UnaryOp::Imag) if !b.element(operands[0]).is_complex() => smallvec![b.like(operands[0], 0.0)],
         Op::Fusion(body) => b.inline(&body, operands),
-        _ if let Some(&ferrox_ir::Gemm { transpose_lhs, transpose_rhs, precision, result, .. }) = op.gemm() => {
+        _ if let Some(&ferrox_ir::Gemm { transpose_lhs, transpose_rhs, precision, result, ragged: None, .. }) =
+            op.gemm() =>
+        {
             b.push(Op::Dot(Box::new(Dot::of_matrices([transpose_lhs, transpose_rhs], precision, result))), operands)
         }
         op => b.push(op, operands),

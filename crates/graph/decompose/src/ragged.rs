@@ -1,8 +1,8 @@
-//! Expands a ragged dot into ordinary matmuls, for targets and types that have no kernel for it.
+//! Expands a ragged dot for which the target has no kernel: into a call to the host's library, or ordinary matmuls.
 //!
-//! The ragged dimension is cut into blocks of one size, and a loop does one matmul for each pair of a block and a group
-//! that meet. Each step moves on to the next block or to the next group, so there are `blocks + groups - 1` steps,
-//! whatever the sizes of the groups. With blocks of 4 and the offsets 0, 6, 7, 12:
+//! For the latter, the ragged dimension is cut into blocks of one size, and a loop does one matmul for each pair of a
+//! block and a group that meet. Each step moves on to the next block or to the next group, so there are
+//! `blocks + groups - 1` steps, whatever the sizes of the groups. With blocks of 4 and the offsets 0, 6, 7, 12:
 //!
 //! ```text
 //! step    0     1     2     3     4
@@ -12,7 +12,7 @@
 //! ```
 
 use ferrox_ir::formula::{formula, formulas};
-use ferrox_ir::{BinaryOp, Builder, Dot, ElementType, Literal, Op, Ragged, RaggedDot, Value, region};
+use ferrox_ir::{BinaryOp, Builder, Dot, ElementType, Gemm, Library, Literal, Op, Ragged, RaggedDot, Value, region};
 use smallvec::smallvec;
 
 use crate::Options;
@@ -36,11 +36,34 @@ pub(crate) fn expand(b: &mut Builder, dot: RaggedDot, operands: &[Value], option
         b.filled(Literal::integer(dot.result, 0), &[matrices, m, n])
     } else if is_real && options.keeps_ragged_dot.is_some_and(|keeps| keeps(&dot, [b.ty(lhs), b.ty(rhs)])) {
         b.op(Op::RaggedDot(dot), operands)
+    } else if options.libraries.contains(Library::Gemm)
+        && !options.nvidia_libraries
+        && let Some((elements, result)) = host_types([b.element(lhs), b.element(rhs)], dot.result)
+    {
+        let operands = [b.convert(lhs, elements[0]), b.convert(rhs, elements[1]), offsets];
+        let gemm = Gemm::of_ragged_dot(&RaggedDot { result, ..dot }, operands.map(|operand| b.ty(operand)));
+        let product = b.op(gemm.into(), &operands);
+        b.convert(product, dot.result)
     } else if dense_work <= MOST_DENSE_WORK || groups == 1 {
         dense(b, dot, [lhs, rhs], offsets)
     } else {
         by_blocks(b, dot, [lhs, rhs], offsets)
     }
+}
+
+/// The types of the operands and of the result with which the host's library can compute it, losing nothing.
+fn host_types(operands: [ElementType; 2], result: ElementType) -> Option<([ElementType; 2], ElementType)> {
+    use ElementType::{Bf16, F16, F32, F64};
+    if !result.is_float() || operands.iter().any(|element| element.is_complex()) {
+        return None;
+    }
+    let element = match operands {
+        _ if result == F64 || operands.contains(&F64) => F64,
+        [F16, F16] => F16,
+        _ if operands.iter().all(|&element| element == Bf16 || element.bits() <= 8) => Bf16,
+        _ => F32,
+    };
+    Some(([element; 2], if result == element { result } else { element.max(F32) }))
 }
 
 /// One matmul with a batch for each group, in which all that lies outside the group is masked.

@@ -11,7 +11,7 @@ use crate::{EvalError, elementwise, fft, matmul};
 
 pub(crate) fn call(callee: &Callee, operands: &[Literal], results: &[TensorType]) -> Result<Vec<Literal>, EvalError> {
     Ok(match callee {
-        Callee::Gemm(gemm) => vec![matmul::gemm(gemm.transpose_lhs, gemm.transpose_rhs, operands, &results[0])],
+        Callee::Gemm(gemm) => vec![matmul::gemm(gemm, operands, &results[0])],
         Callee::Solver(solver) => solve(solver, operands, results),
         Callee::Fft(fft) => vec![transform(fft, &operands[0], &results[0])],
         Callee::Convolution(correlation) => {

@@ -1,7 +1,7 @@
 //! Evaluates matmuls in all their forms: dot, gemm and convolution.
 
 use ferrox_ir::{
-    Convolution, Dot, ElementKind, ElementType, Literal, Precision, Ragged, TensorType, other_axes, row_major_strides,
+    Convolution, Dot, ElementKind, ElementType, Gemm, Literal, Ragged, TensorType, other_axes, row_major_strides,
 };
 use itertools::{Itertools, iproduct};
 
@@ -55,8 +55,12 @@ pub(crate) fn dot(spec: &Dot, operands: &[Literal], result: &TensorType) -> Lite
     Literal::from_bits(result.clone(), elements)
 }
 
-pub(crate) fn gemm(transpose_lhs: bool, transpose_rhs: bool, operands: &[Literal], result: &TensorType) -> Literal {
-    dot(&Dot::of_matrices([transpose_lhs, transpose_rhs], Precision::Highest, result.element), operands, result)
+pub(crate) fn gemm(gemm: &Gemm, operands: &[Literal], result: &TensorType) -> Literal {
+    let transposed = [gemm.transpose_lhs, gemm.transpose_rhs];
+    match gemm.ragged {
+        Some(ragged) => ragged_dot(ragged, transposed, operands, result),
+        None => dot(&Dot::of_matrices(transposed, gemm.precision, result.element), operands, result),
+    }
 }
 
 /// An operand that is `transposed` has its last two axes swapped.

@@ -119,7 +119,7 @@ fn attributes(op: &Op) -> String {
         Op::TriangularSolve(solve) => format!("{solve:?}"),
         Op::Linalg(op) => format!("{op:?}"),
         Op::Call(callee) => match &**callee {
-            Callee::Gemm(gemm) => format!("{} {}", gemm.transpositions(), gemm.precision.name()),
+            Callee::Gemm(gemm) => format!("{} {}", gemm.layout(), gemm.precision.name()),
             Callee::Collective(collective) => format!("{:?}", collective.groups),
             Callee::Foreign(foreign) => format!("{:?}", foreign.name),
             callee => format!("{callee:?}"),

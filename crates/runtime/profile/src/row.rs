@@ -35,16 +35,15 @@ impl Row {
             timing,
             predicted_seconds: info.predicted_seconds,
             bytes: info.predicted_bytes.unwrap_or_else(slice_bytes),
-            flops: None,
+            flops: thunk.gemms().iter().map(|gemm| 2.0 * gemm.multiply_adds()).reduce(|a, b| a + b),
             launch: None,
         };
         match &thunk.kind {
             ThunkKind::Kernel(launch) => {
                 Self { kind: "kernel", launch: Some((launch.blocks, program.kernels[launch.kernel].ir.threads)), ..row }
             }
-            ThunkKind::Call { callee: callee @ Callee::Gemm(gemm), .. } => {
-                let flops = [2, gemm.batch, gemm.m, gemm.n, gemm.k].iter().map(|&size| size as f64).product();
-                Self { kind: "gemm", name: callee.to_string(), flops: Some(flops), ..row }
+            ThunkKind::Call { callee: callee @ Callee::Gemm(_), .. } => {
+                Self { kind: "gemm", name: callee.to_string(), ..row }
             }
             ThunkKind::Call { callee, .. } => Self { name: callee.to_string(), ..row },
             ThunkKind::Copy { .. } => Self { kind: "copy", ..row },

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrox_ir::{Callee, Location, TensorType};
+use ferrox_ir::{Callee, Gemm, Location, TensorType};
 use ferrox_kernel_ir::Access;
 
 use crate::{CompiledKernel, Slice};
@@ -24,6 +24,8 @@ pub struct ThunkInfo {
     pub predicted_seconds: Option<f64>,
     /// Its estimate of the bytes that move to and from main memory.
     pub predicted_bytes: Option<f64>,
+    /// The matmuls that a generated kernel computes on the tensor cores.
+    pub gemms: Vec<Gemm>,
 }
 
 /// Thunks that run one after another.
@@ -95,6 +97,11 @@ impl ThunkKind {
 }
 
 impl Thunk {
+    /// The matmuls that the thunk itself computes, by a library or in a generated kernel.
+    pub fn gemms(&self) -> &[Gemm] {
+        if let Some(Callee::Gemm(gemm)) = self.kind.callee() { std::slice::from_ref(gemm) } else { &self.info.gemms }
+    }
+
     /// The name of the first thing in this thunk that the host must take part in, so that no CUDA graph can hold it.
     pub fn host_work(&self) -> Option<&'static str> {
         match &self.kind {

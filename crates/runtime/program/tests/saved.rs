@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ferrox_device_model::Target;
-use ferrox_ir::{Callee, ElementType, Fft, FftKind, Gemm, Literal, Location, Precision, TensorType};
+use ferrox_ir::{Callee, ElementType, Fft, FftKind, Gemm, Literal, Location, Precision, Ragged, TensorType};
 use ferrox_kernel_ir::{Builder, Expr, Statement, Type};
 use ferrox_program::proto::{self, Kind, Malformed};
 use ferrox_program::saved::{self, HEADER_BYTES, LoadError};
@@ -27,9 +27,9 @@ fn copies(count: usize) -> SequentialThunk {
 }
 
 fn every_kind() -> SequentialThunk {
-    let (ty, operands, result) = (TensorType::new(ElementType::Bf16, &[2, 0]), ElementType::F16, ElementType::F32);
-    let (transpose_lhs, transpose_rhs, precision) = (true, false, Precision::Highest);
-    let gemm = Gemm { batch: 2, m: 3, n: 4, k: 5, transpose_lhs, transpose_rhs, operands, result, precision };
+    let (ty, operands, result) = (TensorType::new(ElementType::Bf16, &[2, 0]), [ElementType::F16; 2], ElementType::F32);
+    let (transpose_lhs, transpose_rhs, precision, ragged) = (true, false, Precision::Highest, Some(Ragged::Rows));
+    let gemm = Gemm { batch: 2, m: 3, n: 4, k: 5, transpose_lhs, transpose_rhs, operands, result, precision, ragged };
     let fft = Callee::Fft(Fft { kind: FftKind::Inverse, real: result, batch: 3, lengths: [4, 8][..].into() });
     let mut all = sequence([
         ThunkKind::Sequential(copies(0)),
@@ -44,8 +44,9 @@ fn every_kind() -> SequentialThunk {
         ThunkKind::HostRecv { channel: 2, ty, destination: slice(2) },
     ]);
     let location = Some(Arc::new(Location { name: "jit(f)/mul".into(), file: "ü.py".into(), line: 3, column: 9 }));
-    let (predicted_seconds, predicted_bytes) = (Some(0.0), Some(64.0));
-    all.thunks[1].info = ThunkInfo { id: 1, annotation: "mul".into(), location, predicted_seconds, predicted_bytes };
+    let (predicted_seconds, predicted_bytes, gemms) = (Some(0.0), Some(64.0), vec![gemm; 2]);
+    all.thunks[1].info =
+        ThunkInfo { id: 1, annotation: "mul".into(), location, predicted_seconds, predicted_bytes, gemms };
     all
 }
 

@@ -36,6 +36,7 @@ impl Requests {
         for thunk in &sequence.thunks {
             let branches = matches!(thunk.kind, ThunkKind::While { .. } | ThunkKind::Conditional { .. });
             self.branches |= branches;
+            self.branches_to_gemm |= in_branch && !thunk.gemms().is_empty();
             self.uses_host |= matches!(thunk.kind, ThunkKind::HostSend { .. } | ThunkKind::HostRecv { .. });
             match thunk.kind.callee() {
                 Some(Callee::Collective(Collective { groups, .. })) => {
@@ -47,7 +48,6 @@ impl Requests {
                     return Err(Error::new(ErrorKind::Unimplemented, message));
                 }
                 Some(callee) => {
-                    self.branches_to_gemm |= in_branch && matches!(callee, Callee::Gemm(_));
                     self.callees.insert(callee.clone());
                 }
                 None => {}

@@ -85,6 +85,9 @@ impl Run<'_> {
         let (stream, bindings) = (self.device.stream(), self.bindings);
         let name = |error: Error| error.within(format_args!("thunk {} ({})", thunk.info.id, thunk.info.annotation));
         let _range = nsight::range(|| format!("{}: {}", thunk.info.id, thunk.info.annotation));
+        if self.traces {
+            self.device.api_trace().record_thunk(thunk);
+        }
         match &thunk.kind {
             ThunkKind::Sequential(body) => self.sequence(&body.thunks),
             ThunkKind::Kernel(launch) => self.module.launch(launch, bindings).map_err(name),
@@ -96,11 +99,6 @@ impl Run<'_> {
                 stream.upload(&index.to_le_bytes(), bindings.region(results[0]))
             }
             ThunkKind::Call { callee, operands, results } => {
-                if let Callee::Gemm(gemm) = callee
-                    && self.traces
-                {
-                    self.device.api_trace().append_gemm(gemm);
-                }
                 self.module.call(callee, operands, results, bindings).map_err(name)
             }
             ThunkKind::Copy { source, destination } => {

@@ -1,8 +1,8 @@
-//! Logs the library calls that a device makes, for the API trace.
+//! Logs the matmuls that a device computes, for the API trace.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use ferrox_ir::{Callee, Gemm};
+use ferrox_ir::Gemm;
 use ferrox_program::{Thunk, ThunkKind};
 use parking_lot::Mutex;
 
@@ -16,6 +16,8 @@ pub enum GemmKind {
     Batched = 2,
     /// Every GEMM thunk has this kind, on any back end, so that traces can be compared.
     BlasLt = 3,
+    /// A matmul on the tensor cores, in a kernel that Ferrox has generated.
+    Generated = 4,
 }
 
 impl GemmKind {
@@ -25,6 +27,7 @@ impl GemmKind {
             Self::StridedBatched => "strided_batched",
             Self::Batched => "batched",
             Self::BlasLt => "blas_lt",
+            Self::Generated => "generated",
         }
     }
 }
@@ -78,8 +81,9 @@ impl ApiTrace {
         self.mode() & LOG_GEMM != 0
     }
 
-    pub(crate) fn append_gemm(&self, gemm: &Gemm) {
-        self.calls.lock().push(gemm.into());
+    /// Appends the GEMMs of a thunk, without its children's.
+    pub(crate) fn record_thunk(&self, thunk: &Thunk) {
+        self.calls.lock().extend(own_calls(thunk));
     }
 
     /// Appends the GEMMs of thunks that were replayed, and have none behind a branch.
@@ -89,12 +93,16 @@ impl ApiTrace {
     }
 }
 
+fn own_calls(thunk: &Thunk) -> impl Iterator<Item = GemmCall> {
+    let kind = if matches!(thunk.kind, ThunkKind::Kernel(_)) { GemmKind::Generated } else { GemmKind::BlasLt };
+    thunk.gemms().iter().map(move |gemm| GemmCall { kind, ..gemm.into() })
+}
+
 fn calls_of(thunks: &[Thunk]) -> Vec<GemmCall> {
     let calls = |thunk: &Thunk| match &thunk.kind {
-        ThunkKind::Call { callee: Callee::Gemm(gemm), .. } => vec![gemm.into()],
         ThunkKind::Sequential(body) => calls_of(&body.thunks),
         ThunkKind::Repeat { count, body } => calls_of(&body.thunks).repeat(*count as usize),
-        _ => Vec::new(),
+        _ => own_calls(thunk).collect(),
     };
     thunks.iter().flat_map(calls).collect()
 }

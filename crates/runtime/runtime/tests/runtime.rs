@@ -31,7 +31,8 @@ const GEMM: Gemm = Gemm {
     k: 1,
     transpose_lhs: false,
     transpose_rhs: false,
-    operands: ElementType::F32,
+    ragged: None,
+    operands: [ElementType::F32; 2],
     result: ElementType::F32,
     precision: Precision::Default,
 };
@@ -74,7 +75,7 @@ impl HostBackend for Toy {
         Ok(())
     }
 
-    fn gemm(&self, _gemm: &Gemm, _slices: [HostSlice<Written>; 3]) -> Result<()> {
+    fn gemm(&self, _gemm: &Gemm, _operands: &[HostSlice<Written>], _result: HostSlice<Written>) -> Result<()> {
         Ok(())
     }
 }

@@ -84,7 +84,7 @@ pub unsafe fn compute<E: Element>(
         };
         let matmul = Matmul { lhs, rhs, result, accumulates: computed == ComputedArray::Kernel, microkernels };
         // SAFETY: a span ties only indices that are within the arrays. Regions that run together write different places.
-        unsafe { matmul.compute(Batch(groups, parts.map(|array| [inputs, outputs * filter, outputs][array]))) }
+        unsafe { matmul.compute(Batch(groups, parts.map(|array| [inputs, outputs * filter, outputs][array])), true) }
     };
     let regions = axes.iter().map(Vec::len).product();
     let work = dims[OUTPUT].iter().fold(strides[KERNEL][0], |work, &size| work.saturating_mul(size));

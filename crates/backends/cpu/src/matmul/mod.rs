@@ -5,6 +5,7 @@
 
 mod block;
 mod convolution;
+mod groups;
 mod microkernels;
 mod partition;
 mod problem;
@@ -19,20 +20,21 @@ use ferrox_runtime::{Error, Result};
 use half::{bf16, f16};
 
 use self::microkernels::{Dispatch, Microkernels};
-use self::partition::Batch;
 pub(crate) use self::partition::scratch_bytes;
 use self::problem::Matmul;
 use self::vector::Element;
 use self::walk::{Matrix, Walk};
 
-pub(crate) fn multiply(gemm: &Gemm, slices: [HostSlice<()>; 3]) -> Result<()> {
+/// The slices hold the types of the GEMM's signature.
+pub(crate) fn multiply(gemm: &Gemm, operands: &[HostSlice<()>], result: HostSlice<()>) -> Result<()> {
+    use ElementType::{Bf16, F16, F32, F64};
     match (gemm.operands, gemm.result) {
-        (ElementType::F32, ElementType::F32) => multiply_with::<f32, f32>(gemm, slices, fastest()),
-        (ElementType::F64, ElementType::F64) => multiply_with::<f64, f64>(gemm, slices, fastest()),
-        (ElementType::Bf16, ElementType::F32) => multiply_with::<bf16, f32>(gemm, slices, fastest()),
-        (ElementType::F16, ElementType::F32) => multiply_with::<f16, f32>(gemm, slices, fastest()),
-        (ElementType::Bf16, ElementType::Bf16) => multiply_with::<bf16, bf16>(gemm, slices, fastest()),
-        (ElementType::F16, ElementType::F16) => multiply_with::<f16, f16>(gemm, slices, fastest()),
+        ([F32, F32], F32) => multiply_with::<f32, f32>(gemm, operands, result, fastest()),
+        ([F64, F64], F64) => multiply_with::<f64, f64>(gemm, operands, result, fastest()),
+        ([Bf16, Bf16], F32) => multiply_with::<bf16, f32>(gemm, operands, result, fastest()),
+        ([F16, F16], F32) => multiply_with::<f16, f32>(gemm, operands, result, fastest()),
+        ([Bf16, Bf16], Bf16) => multiply_with::<bf16, bf16>(gemm, operands, result, fastest()),
+        ([F16, F16], F16) => multiply_with::<f16, f16>(gemm, operands, result, fastest()),
         _ => Err(Error::invalid_argument(format!("gemm {gemm}: no library has these types"))),
     }
 }
@@ -60,24 +62,18 @@ fn fastest<E: Dispatch>() -> &'static Microkernels<E> {
 
 fn multiply_with<E: Element, R: Element<Accumulator = E::Accumulator>>(
     gemm: &Gemm,
-    slices @ [lhs, rhs, result]: [HostSlice<()>; 3],
+    operands: &[HostSlice<()>],
+    result: HostSlice<()>,
     microkernels: &'static Microkernels<E>,
 ) -> Result<()> {
-    if !are_usable(&slices, [size_of::<E>(), size_of::<E>(), size_of::<R>()]) {
-        return Err(Error::invalid_argument(format!("gemm {gemm}: the arrays are misaligned, or overlap")));
-    }
-    let Gemm { batch, m, n, k, .. } = *gemm;
-    let matmul = Matmul::<E, R> {
-        lhs: if gemm.transpose_lhs { dense(lhs, k, m).transposed() } else { dense(lhs, m, k) },
-        rhs: if gemm.transpose_rhs { dense(rhs, n, k).transposed() } else { dense(rhs, k, n) },
-        result: dense(result, m, n),
-        accumulates: false,
-        microkernels,
-    };
-    // SAFETY: the runtime passes slices that are valid, and large enough for `gemm`, which is not empty. They are
-    // aligned, the result is apart, and only microkernels that the processor can run are ever handed out.
-    unsafe { matmul.compute(Batch(batch, [m * k, k * n, m * n])) };
-    Ok(())
+    groups::multiply_all(gemm, operands, result, &|lhs, rhs, result, batch| {
+        let matmul = Matmul::<E, R> { lhs, rhs, result, accumulates: false, microkernels };
+        // Groups run at the same time, so partial sums for each of them would take memory without a bound.
+        let may_split_k = gemm.ragged.is_none();
+        // SAFETY: `multiply_all` vouches for the matrices, and only microkernels that the processor can run are ever
+        // handed out.
+        unsafe { matmul.compute(batch, may_split_k) }
+    })
 }
 
 /// Whether each slice is aligned to its element, and the last overlaps no other.

@@ -45,7 +45,7 @@ impl<E: Element, R: Element<Accumulator = E::Accumulator>> Matmul<E, R> {
     ///
     /// The sizes agree and none is zero. Each matrix of the batch lies within its array, the result's elements are
     /// distinct and no one else uses them, and the processor can run the microkernels.
-    pub unsafe fn compute(self, Batch(count, mut strides): Batch) {
+    pub unsafe fn compute(self, Batch(count, mut strides): Batch, may_split_k: bool) {
         let mut matmul = self;
         if self.is_better_transposed() {
             let (lhs, rhs, result) = (self.rhs.transposed(), self.lhs.transposed(), self.result.transposed());
@@ -56,15 +56,16 @@ impl<E: Element, R: Element<Accumulator = E::Accumulator>> Matmul<E, R> {
         // With few results, threads share out the K dimension.
         let pieces = (k / LEAST_PIECE_K)
             .min(MOST_PARTIAL_SUMS / (count * m * n))
-            .min(matmul.work(count) / TASK_WORK)
+            .min(work(count, [m, n, k]) / TASK_WORK)
             .min(MOST_PIECES);
         // SAFETY: the caller's promises are passed on.
-        unsafe { if pieces > 1 { matmul.in_pieces(batch, 1 << pieces.ilog2()) } else { matmul.in_blocks(batch, 1) } }
-    }
-
-    fn work(&self, count: usize) -> usize {
-        let [m, n, k] = self.sizes();
-        (count * (m + READING_WORK) * (n + READING_WORK)).saturating_mul(k)
+        unsafe {
+            if may_split_k && pieces > 1 {
+                matmul.in_pieces(batch, 1 << pieces.ilog2())
+            } else {
+                matmul.in_blocks(batch, 1)
+            }
+        }
     }
 
     /// Vectors lie along the result's rows, which should fill them. And a small operand is the cheaper to transpose.
@@ -106,7 +107,7 @@ impl<E: Element, R: Element<Accumulator = E::Accumulator>> Matmul<E, R> {
 
     /// The result of each piece of the K dimension lies after that of the one before.
     unsafe fn in_blocks(&self, batch @ Batch(count, _): Batch, pieces: usize) {
-        let ([m, n, k], width, work) = (self.sizes(), self.microkernels.width, self.work(count));
+        let ([m, n, k], width, work) = (self.sizes(), self.microkernels.width, work(count, self.sizes()));
         // A few rows only stream the right operand, which memory delivers fastest a few whole rows at a time.
         let is_streamed = m <= 2 * ROWS && n > UNSTREAMED_COLUMNS && self.rhs.is_row_major();
         let piece_k = k.div_ceil(pieces);
@@ -159,6 +160,11 @@ impl<E: Element, R: Element<Accumulator = E::Accumulator>> Matmul<E, R> {
             _ => in_parallel(tasks, (TASK_WORK / 2 / (work / tasks).max(1)).max(1), &task),
         }
     }
+}
+
+/// The time of `count` matmuls of that M, N and K, in multiplications.
+pub fn work(count: usize, [m, n, k]: [usize; 3]) -> usize {
+    (count * (m + READING_WORK) * (n + READING_WORK)).saturating_mul(k)
 }
 
 /// The most memory that matmuls take for themselves, if each of their `results` is a sum of `k` terms.

@@ -33,7 +33,7 @@ fn check<E: Dispatch<Accumulator: From<f32>>, R: Element<Accumulator = E::Accumu
     let expected = narrowed::<R>(&arrays[2]);
     for microkernels in E::microkernels() {
         let mut result = narrowed::<R>(&vec![f32::NAN; expected.len()]);
-        super::multiply_with::<E, R>(gemm, [slice(&mut lhs), slice(&mut rhs), slice(&mut result)], microkernels)
+        super::multiply_with::<E, R>(gemm, &[slice(&mut lhs), slice(&mut rhs)], slice(&mut result), microkernels)
             .unwrap();
         assert!(result == expected, "{gemm} of {} in {} lanes", std::any::type_name::<(E, R)>(), microkernels.lanes);
     }
@@ -62,7 +62,18 @@ fn matmuls_of_any_shape() {
             (0..k).map(|p| x(p) * y(p)).sum()
         });
         let (sums, element, precision) = (sums.collect(), ElementType::F32, Precision::Default);
-        let gemm = Gemm { batch, m, n, k, transpose_lhs, transpose_rhs, operands: element, result: element, precision };
+        let gemm = Gemm {
+            batch,
+            m,
+            n,
+            k,
+            transpose_lhs,
+            transpose_rhs,
+            operands: [element; 2],
+            result: element,
+            precision,
+            ragged: None,
+        };
         for check in [check::<f32, f32>, check::<f64, f64>, check::<bf16, bf16>, check::<f16, f32>] {
             check(&gemm, &[&lhs, &rhs, &sums].map(Vec::clone));
         }

@@ -81,7 +81,18 @@ fn encode(element: ElementType, values: &[f64]) -> Vec<u8> {
 
 fn gemm([batch, m, n, k]: [usize; 4], transposed: [bool; 2], operands: ElementType, result: ElementType) -> Gemm {
     let [transpose_lhs, transpose_rhs] = transposed;
-    Gemm { batch, m, n, k, transpose_lhs, transpose_rhs, operands, result, precision: Precision::Default }
+    Gemm {
+        batch,
+        m,
+        n,
+        k,
+        transpose_lhs,
+        transpose_rhs,
+        operands: [operands; 2],
+        result,
+        precision: Precision::Default,
+        ragged: None,
+    }
 }
 
 /// The operands are small integers, whose sums f32 holds exactly and 16 bits do not.
@@ -127,7 +138,7 @@ fn gemms_do_not_depend_on_the_number_of_threads() {
                 shadow: &(),
                 offset: 0,
             });
-            crate::matmul::multiply(&gemm(shape, transposed, F32, F32), slices).unwrap();
+            crate::matmul::multiply(&gemm(shape, transposed, F32, F32), &slices[..2], slices[2]).unwrap();
             let blank = vec![f32::NAN; batch * m * n];
             std::mem::replace(&mut arrays[2], blank)
         };

@@ -60,9 +60,10 @@ impl GemmLibrary {
                 k: 512,
                 transpose_lhs: false,
                 transpose_rhs: false,
-                operands: element,
+                operands: [element; 2],
                 result: element,
                 precision: Precision::Default,
+                ragged: None,
             };
             spawn("ferrox-warm", move || drop(self.plan(gpu, &gemm).inspect(|_| shutdown::install())))
         })

@@ -48,14 +48,17 @@ struct Matrix {
 
 impl Plan {
     pub fn new(api: &'static Api, gemm: &Gemm, workspace_bytes: usize) -> Result<Self> {
+        if gemm.ragged.is_some() {
+            return Err(Error::new(ErrorKind::Unimplemented, "cuBLASLt cannot take a ragged matmul"));
+        }
         let functions = &api.functions;
         let matrix = |element, rows, columns, transposed| match transposed {
             false => Matrix { element, rows, columns },
             true => Matrix { element, rows: columns, columns: rows },
         };
         let matrices = [
-            matrix(gemm.operands, gemm.n, gemm.k, gemm.transpose_rhs),
-            matrix(gemm.operands, gemm.k, gemm.m, gemm.transpose_lhs),
+            matrix(gemm.operands[1], gemm.n, gemm.k, gemm.transpose_rhs),
+            matrix(gemm.operands[0], gemm.k, gemm.m, gemm.transpose_lhs),
             matrix(gemm.result, gemm.n, gemm.m, false),
         ];
         let matmul = describe_matmul(functions, gemm)?;
@@ -76,7 +79,7 @@ impl Plan {
         }
         // SAFETY: these fields are initialised, and any bits are valid for them.
         let (algorithm, workspace_bytes) = unsafe { ((*choice).algo, (*choice).workspaceSize) };
-        Ok(Self { api, matmul, layouts, algorithm, workspace_bytes, is_f64: gemm.operands == ElementType::F64 })
+        Ok(Self { api, matmul, layouts, algorithm, workspace_bytes, is_f64: gemm.result == ElementType::F64 })
     }
 
     pub fn workspace_bytes(&self) -> usize {
@@ -100,7 +103,7 @@ impl Plan {
 }
 
 fn describe_matmul(functions: &Functions, gemm: &Gemm) -> Result<Descriptor<cublasLtMatmulDescOpaque_t>> {
-    let (compute, scale) = match (gemm.operands, gemm.precision) {
+    let (compute, scale) = match (gemm.operands[0], gemm.precision) {
         (ElementType::F64, _) => (CUBLAS_COMPUTE_64F, CUDA_R_64F),
         (ElementType::F32, Precision::Default) => (CUBLAS_COMPUTE_32F_FAST_TF32, CUDA_R_32F),
         _ => (CUBLAS_COMPUTE_32F, CUDA_R_32F),

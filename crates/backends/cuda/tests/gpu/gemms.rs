@@ -12,12 +12,12 @@ use ferrox_runtime::trace::LOG_GEMM;
 use crate::programs::*;
 
 pub fn shape([batch, m, n, k]: [usize; 4], element: ElementType) -> Gemm {
-    let precision = Precision::Default;
-    Gemm { batch, m, n, k, transpose_lhs: false, transpose_rhs: false, operands: element, result: element, precision }
+    let (operands, precision, ragged) = ([element; 2], Precision::Default, None);
+    Gemm { batch, m, n, k, transpose_lhs: false, transpose_rhs: false, operands, result: element, precision, ragged }
 }
 
 pub fn types(&Gemm { batch, m, n, k, operands, result, .. }: &Gemm) -> [TensorType; 3] {
-    [(operands, m * k), (operands, k * n), (result, m * n)]
+    [(operands[0], m * k), (operands[1], k * n), (result, m * n)]
         .map(|(element, size)| TensorType::new(element, &[batch * size]))
 }
 

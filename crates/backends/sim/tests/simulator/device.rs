@@ -90,7 +90,8 @@ fn copy(source: Slice, destination: Slice) -> ThunkKind {
 fn square(operand: Slice, result: Slice) -> ThunkKind {
     let (operands, precision) = (ElementType::F32, Precision::Default);
     let (transpose_lhs, transpose_rhs) = (false, false);
-    let gemm = Gemm { batch: 1, m: 8, n: 8, k: 8, transpose_lhs, transpose_rhs, operands, result: operands, precision };
+    let gemm =
+        Gemm::of([&TensorType::new(operands, &[1, 8, 8]); 2], [transpose_lhs, transpose_rhs], precision, operands);
     ThunkKind::Call { callee: ferrox_ir::Callee::Gemm(gemm), operands: vec![operand; 2], results: vec![result] }
 }
 

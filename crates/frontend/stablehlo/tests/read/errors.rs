@@ -31,6 +31,26 @@ fn declared_types_are_checked() {
 }
 
 #[test]
+fn a_malformed_ragged_dot_is_refused() {
+    for ([lhs, rhs, sizes], attributes, reason) in [
+        (["4xf32", "2x4x3xf32", "2xi32"], "", "the left operand must be a matrix"),
+        (["5x4xf32", "4xf32", "2xi32"], "", "a batch of matrices"),
+        (["5x4xf32", "2x4x3xf32", "2xf32"], "", "the sizes must be a vector of integers"),
+        (["5x4xf32", "2x4x3xf32", "3xi32"], "", "must have 3 matrices"),
+        (["5x4xf32", "2x6x3xf32", "2xi32"], "", "the contracted sizes differ"),
+        (["5x4xf32", "2x4x3xf32", "2xi32"], r#"{backend_config = {precision = "low"}}"#, "its precision must be"),
+    ] {
+        let message = error(format!(
+            "func.func @main(%x: tensor<{lhs}>, %w: tensor<{rhs}>, %s: tensor<{sizes}>) {{
+            %y = stablehlo.custom_call @ferrox.ragged_dot(%x, %w, %s) {attributes}
+                : (tensor<{lhs}>, tensor<{rhs}>, tensor<{sizes}>) -> tensor<5x3xf32>
+            return }}"
+        ));
+        assert!(message.starts_with("invalid") && message.contains(reason), "{message}");
+    }
+}
+
+#[test]
 fn what_is_not_supported_is_named() {
     assert_snapshot!(
         error_of(r#"%0 = stablehlo.custom_call @magic(%x) : (tensor<2xf32>) -> tensor<f32> loc("jit(f)/g"("a.py":7:2))"#),

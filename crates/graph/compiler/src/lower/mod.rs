@@ -6,6 +6,7 @@
 
 mod arena;
 mod buffers;
+mod gemms;
 mod in_flight;
 mod kernels;
 mod limits;

@@ -181,6 +181,7 @@ impl Region<'_, '_> {
             location: node.location.clone(),
             predicted_seconds: estimate.map(|estimate| estimate.seconds),
             predicted_bytes: estimate.map(|estimate| estimate.bytes),
+            gemms: Vec::new(),
         }
     }
 

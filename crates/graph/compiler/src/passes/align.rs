@@ -34,7 +34,7 @@ pub fn run(graph: &Graph, cx: &Context) -> Graph {
 
 fn aligned(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {
     let gemm = *op.gemm()?;
-    let Gemm { batch, m, n, k, transpose_lhs, transpose_rhs, operands: element, result, precision } = gemm;
+    let Gemm { batch, m, n, k, transpose_lhs, transpose_rhs, operands: [element, _], result, precision, .. } = gemm;
     let worth_a_byte = match element {
         ElementType::Bf16 | ElementType::F16 => MULTIPLICATIONS_PER_BYTE_16_BIT,
         ElementType::F32 if precision == Precision::Default => MULTIPLICATIONS_PER_BYTE_TF32,

@@ -22,7 +22,7 @@ fn turing_gives_the_libraries_no_bf16() {
     for (card, expected) in [("sm_75", ElementType::F32), ("sm_80", ElementType::Bf16)] {
         let mut elements = Vec::new();
         compile_for(card, &text).unwrap().root.for_all(&mut |thunk| match &thunk.kind {
-            ThunkKind::Call { callee: Callee::Gemm(gemm), .. } => elements.push(gemm.operands),
+            ThunkKind::Call { callee: Callee::Gemm(gemm), .. } => elements.push(gemm.operands[0]),
             ThunkKind::Call { callee: Callee::Convolution(spec), .. } => elements.push(spec.element),
             _ => {}
         });

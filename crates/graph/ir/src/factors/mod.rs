@@ -20,7 +20,7 @@ use num_integer::gcd;
 use smallvec::SmallVec;
 
 use self::FactorKind::{Indexed, Parallel, Reduced};
-use crate::{Dot, Graph, Indexing, Linalg, Monoid, Node, Op, PadAxis, SliceAxis, WindowAxis, other_axes};
+use crate::{Dot, Graph, Indexing, Linalg, Monoid, Node, Op, PadAxis, Ragged, SliceAxis, WindowAxis, other_axes};
 
 /// An array of an op, counting its operands and then its results, and an axis of that array.
 pub type ArrayAxis = (usize, usize);
@@ -43,7 +43,8 @@ pub enum FactorKind {
     /// The results lack it, so the pieces give partial results that must be combined, as along a matmul's K dimension.
     Reduced,
     /// A gather's or a scatter's indices pick single positions along it. Each piece must shift the indices to its own
-    /// start, and ignore those that fall outside it.
+    /// start, and ignore those that fall outside it. A ragged dot's offsets do the same along its ragged dimension, and
+    /// along its groups each piece needs its own stretch of them.
     Indexed,
 }
 
@@ -119,6 +120,13 @@ impl Collector<'_> {
                 }
             }
             Op::Dot(dot) => self.dot(dot),
+            Op::RaggedDot(dot) => {
+                let has_ragged_rows = dot.ragged == Ragged::Rows;
+                self.add(Indexed, [(if has_ragged_rows { 1 } else { 3 }, 0)]);
+                self.add(if has_ragged_rows { Indexed } else { Parallel }, [(0, 1), (3, 1)]);
+                self.add(Parallel, [(1, 2), (3, 2)]);
+                self.add(if has_ragged_rows { Reduced } else { Indexed }, [(0, 2), (1, 1)]);
+            }
             Op::Convolution(conv) => {
                 let (input, kernel, output) = (&conv.input_layout, &conv.kernel_layout, &conv.output_layout);
                 if conv.batch_groups == 1 {

@@ -53,6 +53,17 @@ fn a_matmul_reduces_its_k_dimension() {
 }
 
 #[test]
+fn a_ragged_dot_indexes_its_groups_and_its_ragged_dimension() {
+    let found = |ragged, matrices| {
+        let dot = crate::RaggedDot { ragged, precision: Precision::Highest, result: ElementType::F32 };
+        let offsets = TensorType::new(ElementType::I32, &[4]);
+        einsum(Op::RaggedDot(dot), &[floats(&[1, 8, 4]), floats(&[matrices, 4, 6]), offsets])
+    };
+    assert_eq!(found(crate::Ragged::Rows, 3), "(_,b,d)(a,d,c)(_) -> (_,b,c); a=3@ b=8@ c=6 d=4+");
+    assert_eq!(found(crate::Ragged::Contraction, 1), "(_,b,d)(_,d,c)(_) -> (a,b,c); a=3@ b=8 c=6 d=4@");
+}
+
+#[test]
 fn a_reduction_renumbers_the_axes_that_it_keeps() {
     let found = einsum(Op::Reduce { axes: smallvec![1], body: sum() }, &[floats(&[2, 3, 4]), floats(&[])]);
     assert_eq!(found, "(a,b,c)() -> (a,c); a=2 b=3+ c=4");

@@ -53,6 +53,8 @@ pub struct Info {
     predicted_seconds: Option<f64>,
     #[prost(double, optional, tag = 5)]
     predicted_bytes: Option<f64>,
+    #[prost(bytes, repeated, tag = 6)]
+    gemms: Vec<Vec<u8>>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -240,29 +242,33 @@ impl crate::Thunk {
                 ThunkKind::HostRecv { channel, ty: ty.try_into()?, destination: slice.into() }
             }
         };
-        Ok(Self { info: info.into(), kind })
+        Ok(Self { info: info.try_into()?, kind })
     }
 }
 
 impl From<&ThunkInfo> for Info {
     fn from(info: &ThunkInfo) -> Self {
-        let ThunkInfo { id, annotation, location, predicted_seconds, predicted_bytes } = info.clone();
+        let ThunkInfo { id, annotation, location, predicted_seconds, predicted_bytes, gemms } = info.clone();
         let location = location.as_deref().map(|ferrox_ir::Location { name, file, line, column }| Location {
             name: name.to_string(),
             file: file.to_string(),
             line: *line,
             column: *column,
         });
-        Self { id: id as u64, annotation, location, predicted_seconds, predicted_bytes }
+        let gemms = gemms.iter().map(pack).collect();
+        Self { id: id as u64, annotation, location, predicted_seconds, predicted_bytes, gemms }
     }
 }
 
-impl From<Info> for ThunkInfo {
-    fn from(Info { id, annotation, location, predicted_seconds, predicted_bytes }: Info) -> Self {
+impl TryFrom<Info> for ThunkInfo {
+    type Error = Malformed;
+
+    fn try_from(Info { id, annotation, location, predicted_seconds, predicted_bytes, gemms }: Info) -> Result<Self> {
         let location = location.map(|Location { name, file, line, column }| {
             Arc::new(ferrox_ir::Location { name: name.into(), file: file.into(), line, column })
         });
-        Self { id: id as usize, annotation, location, predicted_seconds, predicted_bytes }
+        let gemms = gemms.iter().map(|gemm| unpack(gemm, "a matmul")).collect::<Result<_>>()?;
+        Ok(Self { id: id as usize, annotation, location, predicted_seconds, predicted_bytes, gemms })
     }
 }
 

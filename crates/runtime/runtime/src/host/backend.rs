@@ -20,8 +20,8 @@ pub trait HostBackend: Send + Sync + 'static {
     /// `buffers` stands for `launch.buffers`, whose number, like that of the scalars, is the kernel's.
     fn launch(&self, kernels: &Self::Kernels, launch: &Launch, buffers: &[HostSlice<Self::Shadow>]) -> Result<()>;
 
-    /// `slices` are the left operand, the right one and the result, each large enough for `gemm`.
-    fn gemm(&self, gemm: &Gemm, slices: [HostSlice<Self::Shadow>; 3]) -> Result<()>;
+    /// The slices hold the types of its signature.
+    fn gemm(&self, gemm: &Gemm, operands: &[HostSlice<Self::Shadow>], result: HostSlice<Self::Shadow>) -> Result<()>;
 
     /// The most memory that a GEMM or a convolution takes for itself on `threads`, if each of its `results` is a sum of
     /// `k` terms.

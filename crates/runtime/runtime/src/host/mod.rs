@@ -131,9 +131,7 @@ struct HostModule<B: HostBackend> {
 fn predicted_seconds(sequence: &SequentialThunk, target: &Target) -> Option<f64> {
     let times = sequence.thunks.iter().map(|thunk| match &thunk.kind {
         ThunkKind::Kernel(_) => thunk.info.predicted_seconds,
-        ThunkKind::Call { callee: Callee::Gemm(gemm), .. } => {
-            Some([gemm.batch, gemm.m, gemm.n, gemm.k].map(|size| size as f64).iter().product::<f64>() / target.clock_hz)
-        }
+        ThunkKind::Call { callee: Callee::Gemm(gemm), .. } => Some(gemm.multiply_adds() / target.clock_hz),
         ThunkKind::Copy { source, .. } => Some(2.0 * source.bytes as f64 / target.bandwidth),
         ThunkKind::Sequential(body) => predicted_seconds(body, target),
         ThunkKind::Repeat { count, body } => Some(*count as f64 * predicted_seconds(body, target)?),
@@ -154,7 +152,7 @@ impl<B: HostBackend> Module for HostModule<B> {
     fn call(&self, callee: &Callee, operands: &[Slice], results: &[Slice], bindings: &Bindings) -> Result<()> {
         let [operands, results] = [operands, results].map(|slices| host_slices(slices, bindings));
         match callee {
-            Callee::Gemm(gemm) => self.backend.gemm(gemm, [operands[0], operands[1], results[0]]),
+            Callee::Gemm(gemm) => self.backend.gemm(gemm, &operands, results[0]),
             Callee::Convolution(correlation) => self.backend.convolution(correlation, &operands, &results),
             Callee::Solver(solver) => routines::solver(solver, &operands, &results),
             Callee::Fft(fft) => routines::fft(fft, &operands, &results),

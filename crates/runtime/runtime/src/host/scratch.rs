@@ -2,7 +2,7 @@
 //!
 //! `tests/scratch.rs` in the CPU back end holds them to what the calls really allocate.
 
-use ferrox_ir::{Callee, Gemm, Method, Signature, Solver, TensorType};
+use ferrox_ir::{Callee, Method, Signature, Solver, TensorType};
 use ferrox_program::ThunkKind;
 
 use super::backend::HostBackend;
@@ -27,7 +27,7 @@ pub(super) fn bytes(backend: &impl HostBackend, thunk: &ThunkKind, threads: usiz
     let Some(callee) = thunk.callee() else { return 0 };
     let Some(signature) = callee.signature() else { return 0 };
     match callee {
-        &Callee::Gemm(Gemm { batch, m, n, k, .. }) => backend.matmul_scratch_bytes(batch * m * n, k, threads),
+        Callee::Gemm(gemm) => backend.matmul_scratch_bytes(signature.results[0].count(), gemm.k, threads),
         Callee::Fft(fft) => routines::transform(fft).scratch_bytes(fft.batch, fft.real.bytes(), threads),
         Callee::Solver(solver) => of_solver(solver, &signature, threads),
         Callee::Convolution(correlation) => {

@@ -3,11 +3,12 @@
 use ferrox_fusion::Sharing;
 use ferrox_ir::{Callee, Node, Op};
 use ferrox_kernel_ir::{Access, Slot};
-use ferrox_program::{Launch, Slice, ThunkKind};
+use ferrox_program::{Launch, Slice, ThunkInfo, ThunkKind};
 use itertools::Itertools;
 
 use super::Region;
 use crate::lower::buffers::BufferId;
+use crate::lower::gemms;
 use crate::lower::kernels::Generated;
 use crate::lower::variants::Argument;
 
@@ -35,6 +36,8 @@ impl Region<'_, '_> {
 
         let scratch =
             generated.sequence.scratch_bytes.iter().map(|&bytes| self.lowering.buffers.temporary(bytes)).collect_vec();
+        // If there are several launches, the first stands for them all.
+        let mut gemms = gemms::of_kernel(&node.op);
         for (step, &kernel) in generated.sequence.steps.iter().zip(&generated.kernels) {
             let buffers = step.buffers.iter().map(|slot| match *slot {
                 Slot::Input(index) => operands[index],
@@ -56,7 +59,7 @@ impl Region<'_, '_> {
             let buffers = buffers.map(|buffer| lowering.buffers.slice(buffer)).collect();
             let info = self.info(node, step.kernel.name.trim_end_matches("_kernel"), generated.estimate);
             self.push(
-                info,
+                ThunkInfo { gemms: std::mem::take(&mut gemms), ..info },
                 ThunkKind::Kernel(Launch { kernel, blocks: step.blocks, buffers, scalars: step.scalars.clone() }),
             );
             self.just_written = Some(written);

@@ -135,8 +135,8 @@ fn before_transpose(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Valu
 /// Lets a library matmul read a transposed operand as it lies.
 pub fn gemm(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {
     let gemm = *op.gemm()?;
-    let (mut operands, mut transposed) = ([operands[0], operands[1]], [gemm.transpose_lhs, gemm.transpose_rhs]);
-    let (side, source) = operands.iter().enumerate().find_map(|(side, &operand)| {
+    let (mut operands, mut transposed) = (Values::from(operands), [gemm.transpose_lhs, gemm.transpose_rhs]);
+    let (side, source) = operands[..2].iter().enumerate().find_map(|(side, &operand)| {
         let (dims, node) = (&b.ty(operand).dims, b.producer(strip_reshapes(b, operand)));
         let Op::Transpose(order) = &node.op else { return None };
         let (batch, last_two) = order.split_at(order.len() - 2);
