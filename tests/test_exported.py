@@ -1,7 +1,8 @@
 """Artifacts that `jax.export` made with a released Ferrox, which every later release must run.
 
-The fixtures must never be made again. Each was exported from jax 0.10.2, and takes a batch of 6 x 4 matrices and the
-three diagonals of a 6 x 6 system for each. A release that adds a custom call adds a fixture that holds it.
+The fixtures must never be made again. Each was exported from jax 0.10.2. Those of release 0.1.0 take a batch of 6 x 4
+matrices and the three diagonals of a 6 x 6 system for each. A release that adds a custom call adds a fixture that holds
+it.
 """
 
 import re
@@ -10,7 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from ferrox._linalg import CUSTOM_CALLS
+from ferrox._jax_internals.patches import CUSTOM_CALLS
 from support import random
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -72,3 +73,11 @@ def test_an_artifact_of_release_0_1_0_runs(name, batch):
 
         below, middle, above = bands[:, index]
         assert_close((np.diag(below[1:], -1) + np.diag(middle) + np.diag(above[:-1], 1)) @ of["tridiagonal_solve"], a)
+
+
+def test_an_artifact_with_ragged_dots_runs():
+    x, w, groups = np.round(random(7, 4)), np.round(random(3, 4, 5)), np.array([0, 0, 2, 2, 2, 2, -1])
+    y, dw, precise = load(FIXTURES / "exported-ragged-dot.jax").call(x, w, np.int32([2, 0, 4]))
+    membership = groups == np.arange(3)[:, None]
+    np.testing.assert_array_equal([y, precise], [np.einsum("mk,gkn,gm->mn", x, w, membership)] * 2)
+    np.testing.assert_array_equal(dw, np.einsum("mk,mn,gm->gkn", x, y, membership))

@@ -1,8 +1,11 @@
 """Programs for several devices. `make test` runs these apart, with FERROX_DEVICE_COUNT=4."""
 
+import contextlib
+import functools
 import itertools
 import zlib
 
+import ferrox
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -341,3 +344,64 @@ def test_groups_of_different_sizes_are_refused():
     total = jax.pmap(lambda x: lax.psum(x, "i", axis_index_groups=[[0], [1, 2, 3]]), "i", devices=jax.devices()[:4])
     with pytest.raises(jax.errors.JaxRuntimeError, match="groups must be of one size"):
         total(np.arange(4))
+
+
+def experts(x, w, sizes):
+    y, pull_back = jax.vjp(lambda x, w: lax.ragged_dot(x, w, sizes), x, w)
+    return y, *pull_back(y % 3)
+
+
+def experts_and_reference(*batch, sizes=(5, 0, 9, 1, 0, 0, 13, 2)):
+    x, w = (np.round(random(*batch, *shape)) for shape in [(32, 12), (8, 12, 20)])
+    arguments = x, w, np.broadcast_to(np.int32(sizes), (*batch, 8))
+    function = jax.vmap(experts) if batch else experts
+    with jax.default_device(jax.devices("cpu")[0]):
+        return function, arguments, jax.jit(function)(*arguments)
+
+
+@pytest.mark.parametrize("sizes", [(5, 0, 9, 1, 0, 0, 13, 2), (0, 0, 0, 0, 30, 9, 9, 9)])
+@pytest.mark.parametrize(
+    ("x_spec", "w_spec", "needs_no_gathering"),
+    [
+        (P(("a", "b")), P(), True),
+        (P(), P(None, None, ("a", "b")), True),
+        (P(None, "a"), P(None, "a", "b"), True),
+        (P(), P(("b", "a")), True),
+        (P("a"), P("b"), True),
+        (P("a", "b"), P("a", None, "b"), False),
+    ],
+)
+def test_ragged_dots_stay_sharded(x_spec, w_spec, needs_no_gathering, sizes):
+    (function, arguments, expected), mesh = experts_and_reference(sizes=sizes), mesh_of()
+    shardings = (None, NamedSharding(mesh, x_spec), NamedSharding(mesh, w_spec))
+    function, arguments = jax.jit(function, out_shardings=shardings), put(arguments, mesh, (x_spec, w_spec, P()))
+    assert_close(function(*arguments), expected, tolerance=0)
+    if needs_no_gathering:
+        assert not [row.name for row in ferrox.profile(function, *arguments).rows if "all-gather" in row.name]
+
+
+def test_a_sharded_batch_of_ragged_dots_needs_no_collective():
+    function, arguments, expected = experts_and_reference(4)
+    arguments = put(arguments, mesh_of((4,)), P("a"))
+    assert_close(jax.jit(function)(*arguments), expected, tolerance=0)
+    assert not [row.name for row in ferrox.profile(function, *arguments).rows if row.name.startswith("all-")]
+
+
+def test_ragged_dots_on_each_device():
+    (function, arguments, expected), mesh = experts_and_reference(8), mesh_of((4,))
+    mapped = jax.jit(jax.shard_map(function, mesh=mesh, in_specs=P("a"), out_specs=P("a")))
+    assert "ferrox.ragged_dot" in mapped.lower(*arguments).as_text()
+    assert_close(mapped(*put(arguments, mesh, P("a"))), expected, tolerance=0)
+
+
+def test_a_ragged_dot_with_shardings_in_its_types():
+    _, arguments, expected = experts_and_reference()
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (jax.sharding.AxisType.Explicit,) * 2)
+    arguments = put(arguments, mesh, (P("a"), P(None, None, "b"), P()))
+    for spec in (P("a", "b"), P("b", None)):
+        function = jax.jit(functools.partial(lax.ragged_dot, out_sharding=NamedSharding(mesh, spec)))
+        for context in (jax.set_mesh, contextlib.nullcontext):
+            with context(mesh):
+                result = function(*arguments)
+            assert result.sharding.spec == spec
+            assert_close(result, expected[0], tolerance=0)

@@ -6,9 +6,11 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
-from ferrox import _linalg
+from ferrox import _linalg, _ragged_dot
 from ferrox._jax_internals.guards import IncompatibleJaxError, diverted, explain, optional, private, replace, required
 from ferrox._plugin import PLATFORM
+
+CUSTOM_CALLS = (*_linalg.CUSTOM_CALLS, _ragged_dot.CUSTOM_CALL)
 
 _CACHE = "The persistent compilation cache"
 _CALLBACKS = "Calling back into Python"
@@ -22,8 +24,8 @@ def install() -> None:
         private("interpreters.mlir", "_platforms_with_donation").append(PLATFORM)
 
     # The public way is for every caller of `jax.export` to list these in `disabled_checks`.
-    with optional("Exporting linear algebra"):
-        private("export._export", "_CUSTOM_CALL_TARGETS_GUARANTEED_STABLE").update(_linalg.CUSTOM_CALLS)
+    with optional("Exporting linear algebra and ragged_dot"):
+        private("export._export", "_CUSTOM_CALL_TARGETS_GUARANTEED_STABLE").update(CUSTOM_CALLS)
 
     # No option adds to the platforms that may use the cache, and in jax 0.10 their list is a local variable.
     with optional(_CACHE):

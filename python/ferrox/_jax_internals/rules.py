@@ -1,6 +1,7 @@
 """Lowering rules for the primitives that JAX lowers only on platforms that it knows, or better there."""
 
 import contextlib
+import functools
 import inspect
 import os
 from collections.abc import Callable
@@ -10,13 +11,13 @@ import jax
 import numpy as np
 from jax.interpreters import mlir
 
-from ferrox import _linalg
+from ferrox import _linalg, _ragged_dot
 from ferrox._jax_internals.guards import optional, private, required
 from ferrox._plugin import PLATFORM
 
 Rule = Callable[..., Any]
 
-_ON_DEMAND = "Lowering jax.debug, checkify, Pallas, pbroadcast, spsolve and pivoted QR"
+_ON_DEMAND = "Lowering jax.debug, checkify, Pallas, pbroadcast, ragged_dot, spsolve and pivoted QR"
 
 # How a rule refuses a program's shapes, types or values.
 _REFUSALS = (TypeError, ValueError, IndexError, NotImplementedError, jax.errors.InconclusiveDimensionOperation)
@@ -128,6 +129,36 @@ def _lower_linear_algebra(feature: str, primitive: Any) -> None:
     _register(feature, primitive, _rule_that_traces(feature, _linalg.LOWERINGS[primitive.name], multiple_results=True))
 
 
+def _lower_ragged_dot(feature: str, primitive: Any) -> None:
+    def rule(ctx: Any, *operands: Any, **parameters: Any) -> Any:
+        plan = _plan_ragged_dot(ctx, **parameters)
+        if plan is None:
+            return private("interpreters.mlir", "_lowerings")[primitive].rule(ctx, *operands, **parameters)
+        (result,) = ctx.avals_out
+        function = functools.partial(plan.apply, shape=result.shape, dtype=result.dtype)
+        # Where shardings are part of types, JAX would refuse to guess those of the reshapes.
+        if result.sharding.mesh.explicit_axes:
+            axes = result.sharding.mesh.explicit_axes
+            function = jax.sharding.auto_axes(function, axes=axes, out_sharding=result.sharding)
+        return _rule_that_traces(feature, function, multiple_results=False)(ctx, *operands)
+
+    _register(feature, primitive, rule)
+
+
+def _plan_ragged_dot(
+    ctx: Any, *, ragged_dot_dimension_numbers: Any, precision: Any, **others: Any
+) -> _ragged_dot.Plan | None:
+    # The result's type shows these two. Any other parameter asks for something that only JAX's expansion knows of.
+    if any(
+        value is not None for name, value in others.items() if name not in ("preferred_element_type", "out_sharding")
+    ):
+        return None
+    plan = _ragged_dot.Plan.of([aval.ndim for aval in ctx.avals_in], ragged_dot_dimension_numbers, precision)
+    # Axes that are joined into one cannot all stay sharded, as they can in JAX's expansion.
+    is_partitioned = getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
+    return None if plan is not None and is_partitioned and plan.joins_axes() else plan
+
+
 # By the name of a primitive: what users call it, and how to register its rule.
 _RULES: dict[str, tuple[str, Callable[[str, Any], None]]] = {
     "check": ("checkify", _borrow_callback_rule),
@@ -136,6 +167,7 @@ _RULES: dict[str, tuple[str, Callable[[str, Any], None]]] = {
     "spsolve": ("jax.experimental.sparse.linalg.spsolve", _borrow_callback_rule),
     "pbroadcast": ("jax.lax.pbroadcast", _borrow_gpu_rule),
     "pbroadcast_dynamic": ("jax.lax.pbroadcast", _borrow_gpu_rule),
+    "ragged_dot_general": ("jax.lax.ragged_dot", _lower_ragged_dot),
     "rng_uniform": ("jax.lax.rng_uniform", _seed_from_host),
     "pallas_call": ("Pallas", _interpret_pallas),
     **{name: (f"jax.lax.linalg.{name}", _lower_linear_algebra) for name in _linalg.LOWERINGS},
