@@ -62,17 +62,15 @@ def assert_right_with_gradients(results, x, w, sizes, cotangent):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "precision"),
+    ("dtype", "precision", "k", "n"),
     [
-        (np.float32, None),
-        (np.float32, "highest"),
-        (jnp.bfloat16, None),
-        (np.float16, None),
-        (np.float64, None),
-        (np.complex64, None),
+        *((dtype, None, 5, 3) for dtype in (np.float32, jnp.bfloat16, np.float16, np.float64)),
+        *((dtype, None, 160, 136) for dtype in (np.float32, jnp.bfloat16, np.float64)),
+        (np.float32, "highest", 160, 136),
+        (np.float16, None, 48, 56),
+        (np.complex64, None, 48, 56),
     ],
 )
-@pytest.mark.parametrize(("k", "n"), [(5, 3), (48, 56)])
 def test_the_product_and_both_gradients(dtype, precision, k, n):
     arguments = whole(200, k, dtype=dtype), whole(8, k, n, dtype=dtype), SIZES, whole(200, n, dtype=dtype)
     with jax.enable_x64(dtype == np.float64):
@@ -220,6 +218,6 @@ def test_temporaries_do_not_grow_with_the_groups(dtype):
 
 def test_arithmetic_does_not_grow_with_the_groups():
     with ferrox.api_trace() as trace:
-        lax.ragged_dot(whole(512, 264), whole(4, 264, 264), np.full(4, 128, np.int32), precision="highest")
+        lax.ragged_dot(whole(1024, 264), whole(4, 264, 264), np.full(4, 256, np.int32), precision="highest")
     rows = sum(np.prod(call.lhs.shape[:2]) for call in trace.calls)
-    assert 512 <= rows <= 1.25 * 512
+    assert 1024 <= rows <= 1.25 * 1024

@@ -1,5 +1,6 @@
 //! Imports the custom call `ferrox.ragged_dot`, whose format docs/saved-programs.md fixes.
 
+use ferrox_ir::formula::formula;
 use ferrox_ir::{BinaryOp, Builder, ElementType, Literal, Monoid, Op, PadAxis, Precision, Ragged};
 use ferrox_ir::{RaggedDot, Value, WindowAxis};
 
@@ -43,20 +44,23 @@ fn offsets(b: &mut Builder, sizes: Value, length: usize) -> Value {
         return b.filled(Literal::integer(ElementType::I32, 0), &[1]);
     }
     let sizes = if given.bits() < 32 { b.convert(sizes, ElementType::I32) } else { sizes };
-    let sizes = b.binary_with(BinaryOp::Max, sizes, 0.0);
-    let sizes = b.binary_with(BinaryOp::Min, sizes, length as f64);
     let element = ElementType::index_for(groups * length + 1);
-    let (sizes, zero) = (b.convert(sizes, element), b.constant(Literal::integer(element, 0)));
-    let preceding = |size| WindowAxis {
-        padding: PadAxis { low: groups as i64, ..PadAxis::default() },
-        ..WindowAxis::sliding(size)
+    let clamped = |b: &mut Builder, sizes| formula(b, [sizes], |[size]| size.max(0.0).min(length).convert(element));
+    let sums = if groups <= MOST_GROUPS_WITHOUT_SCAN {
+        let dims = [groups + 1, groups];
+        let (all, [offset, group]) =
+            (b.broadcast(sizes, &dims, &[1]), [0, 1].map(|axis| b.iota(ElementType::I32, &dims, axis)));
+        // Clamping last leaves no array that the fuser might store with a kernel of its own.
+        let earlier = formula(b, [all, offset, group], |[size, offset, group]| group.lt(offset).select(size, 0.0));
+        let earlier = clamped(b, earlier);
+        b.reduce(BinaryOp::Add, earlier, &[1])
+    } else {
+        let (sizes, zero) = (clamped(b, sizes), b.constant(Literal::integer(element, 0)));
+        let (padded, padding) =
+            (b.pad_axis(sizes, zero, 0, 1, 0), PadAxis { low: groups as i64, ..PadAxis::default() });
+        let window = vec![WindowAxis { padding, ..WindowAxis::sliding(groups + 1) }];
+        b.op(Op::ReduceWindow { window, body: Monoid { op: BinaryOp::Add, element }.region() }, &[padded, zero])
     };
-    let (input, window) = match groups <= MOST_GROUPS_WITHOUT_SCAN {
-        true => (sizes, preceding(groups)),
-        false => (b.pad_axis(sizes, zero, 0, 1, 0), preceding(groups + 1)),
-    };
-    let body = Monoid { op: BinaryOp::Add, element }.region();
-    let sums = b.op(Op::ReduceWindow { window: vec![window], body }, &[input, zero]);
     let offsets = b.binary_with(BinaryOp::Min, sums, length as f64);
     b.convert(offsets, ElementType::I32)
 }
