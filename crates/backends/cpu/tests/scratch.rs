@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ferrox_device_model::Target;
-use ferrox_ir::ElementType::{Bf16, C64, F32, F64};
+use ferrox_ir::ElementType::{Bf16, C64, F32, F64, I8, I32};
 use ferrox_ir::{
     Callee, Fft, FftKind, Gemm, Literal, Method, Precision, Signature, SingularVectors, Solver, TensorType,
 };
@@ -88,7 +88,8 @@ fn factorisations() -> impl Iterator<Item = Program> {
 }
 
 fn matmuls() -> impl Iterator<Item = Program> {
-    iproduct!([[700, 1100, 64], [100, 100, 9000]], [Bf16, F64]).map(|([m, n, k], element)| {
+    let floats = iproduct!([[700, 1100, 64], [100, 100, 9000]], [(Bf16, Bf16), (F64, F64)]);
+    floats.chain([([100, 100, 9000], (I8, I32))]).map(|([m, n, k], (element, result))| {
         let (transpose_lhs, transpose_rhs, precision) = (true, false, Precision::Default);
         let gemm = Gemm {
             batch: 1,
@@ -98,7 +99,7 @@ fn matmuls() -> impl Iterator<Item = Program> {
             transpose_lhs,
             transpose_rhs,
             operands: [element; 2],
-            result: element,
+            result,
             precision,
             ragged: None,
         };

@@ -22,16 +22,21 @@ use crate::shorthand::Shorthand;
 const BLOCKS_PER_GROUP: usize = 4;
 /// A block's length is a multiple of this, which keeps its matmul aligned and worth a launch.
 const BLOCK_MULTIPLE: usize = 32;
-/// Up to this many multiply-adds, one matmul of every group by everything takes about as long as one launch on a GPU.
-const MOST_DENSE_WORK: usize = 1 << 21;
+/// A step of the loop takes at least as long as this many multiply-adds, on a GPU and with few threads. So no block does
+/// fewer, and a whole matmul that does no more is repeated for every group instead. Both are cautious estimates.
+const STEP_WORK: usize = 1 << 22;
+const STEP_WORK_OF_FEW_THREADS: usize = 1 << 14;
+/// The dense form copies arrays for every group, which may come to this many elements.
+const MOST_DENSE_ELEMENTS: usize = 1 << 22;
 
 /// The result has elements.
 pub(crate) fn expand(b: &mut Builder, dot: RaggedDot, operands: &[Value], options: &Options) -> Value {
     let &[lhs, rhs, offsets] = operands else { unreachable!("a ragged dot has three operands") };
     let (groups, [m, k, n]) = (b.dims(offsets)[0] - 1, [b.dims(lhs)[1], b.dims(lhs)[2], b.dims(rhs)[2]]);
-    let dense_work = [m, k, n].into_iter().fold(groups, usize::saturating_mul);
+    let (work, length) = (m.saturating_mul(k).saturating_mul(n), b.dims(lhs)[dot.ragged.lhs_axis()]);
+    let step_work = if options.few_threads { STEP_WORK_OF_FEW_THREADS } else { STEP_WORK };
     let is_real = [b.element(lhs), b.element(rhs), dot.result].iter().all(|element| !element.is_complex());
-    if dense_work == 0 {
+    if work == 0 || groups == 0 {
         let [_, matrices] = dot.ragged.matrices(groups);
         b.filled(Literal::integer(dot.result, 0), &[matrices, m, n])
     } else if is_real && options.keeps_ragged_dot.is_some_and(|keeps| keeps(&dot, [b.ty(lhs), b.ty(rhs)])) {
@@ -44,16 +49,20 @@ pub(crate) fn expand(b: &mut Builder, dot: RaggedDot, operands: &[Value], option
         let gemm = Gemm::of_ragged_dot(&RaggedDot { result, ..dot }, operands.map(|operand| b.ty(operand)));
         let product = b.op(gemm.into(), &operands);
         b.convert(product, dot.result)
-    } else if dense_work <= MOST_DENSE_WORK || groups == 1 {
+    } else if groups == 1 || work <= step_work && groups * (m * k + length * n) <= MOST_DENSE_ELEMENTS {
         dense(b, dot, [lhs, rhs], offsets)
     } else {
-        by_blocks(b, dot, [lhs, rhs], offsets)
+        let block = length.div_ceil(BLOCKS_PER_GROUP * groups).max(step_work / (work / length));
+        by_blocks(b, dot, [lhs, rhs], offsets, block.next_multiple_of(BLOCK_MULTIPLE).min(length))
     }
 }
 
 /// The types of the operands and of the result with which the host's library can compute it, losing nothing.
 fn host_types(operands: [ElementType; 2], result: ElementType) -> Option<([ElementType; 2], ElementType)> {
-    use ElementType::{Bf16, F16, F32, F64};
+    use ElementType::{Bf16, F16, F32, F64, I8, I32, U8};
+    if result.is_integer() && result.bits() <= 32 && matches!(operands, [I8 | U8, I8 | U8]) {
+        return Some((operands, I32));
+    }
     if !result.is_float() || operands.iter().any(|element| element.is_complex()) {
         return None;
     }
@@ -91,9 +100,8 @@ fn dense(b: &mut Builder, dot: RaggedDot, operands: [Value; 2], offsets: Value) 
     }
 }
 
-fn by_blocks(b: &mut Builder, dot: RaggedDot, [lhs, rhs]: [Value; 2], offsets: Value) -> Value {
+fn by_blocks(b: &mut Builder, dot: RaggedDot, [lhs, rhs]: [Value; 2], offsets: Value, block: usize) -> Value {
     let (groups, length) = (b.dims(offsets)[0] - 1, b.dims(lhs)[dot.ragged.lhs_axis()]);
-    let block = length.div_ceil(BLOCKS_PER_GROUP * groups).next_multiple_of(BLOCK_MULTIPLE).min(length);
     let (m, n) = (b.dims(lhs)[1], b.dims(rhs)[2]);
     let accumulator = if dot.result.is_float() && dot.result.bits() < 32 { ElementType::F32 } else { dot.result };
     let mut zeros = |element, matrices| b.filled(Literal::integer(element, 0), &[matrices, m, n]);

@@ -10,7 +10,8 @@ use crate::{Callee, ElementType, Op, Precision, Ragged, RaggedDot, Signature, Te
 /// `[batch, m, k]` by `[batch, k, n]` into `[batch, m, n]`, all dense and row-major, and none empty.
 ///
 /// Every library takes two operands of one type among bf16, f16, f32 and f64. The result has that type, or is f32
-/// where they have 16 bits, and the accumulator is at least f32 throughout. The CPU's library also takes ragged GEMMs.
+/// where they have 16 bits, and the accumulator is at least f32 throughout. The CPU's library also takes s8 or u8
+/// by s8 or u8 into s32, f32 by s8 in either order into f32, and ragged GEMMs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Gemm {
     pub batch: usize,

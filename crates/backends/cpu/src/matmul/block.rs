@@ -2,7 +2,7 @@
 //!
 //! A *slab* is the part of the right operand for the block's columns and a stretch of the K dimension. It is packed to
 //! stay in the second-level cache, and register tiles of the result pass over it. The left operand is read in place,
-//! unless it is 16-bit or transposed.
+//! unless it must be widened or is transposed.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -104,7 +104,7 @@ impl Lists {
     }
 }
 
-impl<E: Element, R: Element<Accumulator = E::Accumulator>> Matmul<E, R> {
+impl<L: Element<Accumulator = E::Accumulator>, E: Element, R: Element<Accumulator = E::Accumulator>> Matmul<L, E, R> {
     /// # Safety
     ///
     /// As for [`Matmul::compute`], and no other thread uses this block of the result.
@@ -175,7 +175,7 @@ impl<E: Element, R: Element<Accumulator = E::Accumulator>> Matmul<E, R> {
         let (lhs, microkernels) = (&self.lhs, self.microkernels);
         let [vectors, widest] = [block.columns.len() + microkernels.lanes - 1, microkernels.width]
             .map(|lanes| lanes >> microkernels.lanes.ilog2());
-        let is_packed = !(E::IS_ACCUMULATOR && lhs.is_row_major());
+        let is_packed = !(L::IS_ACCUMULATOR && lhs.is_row_major());
         lhs.rows.offsets(block.rows.clone(), &mut scratch.lhs_rows);
         for k_range in block.slabs() {
             let (rhs, multiply) = match self.unpacked_slab(block, k_range.clone()) {
@@ -317,7 +317,7 @@ impl<E: Element, R: Element<Accumulator = E::Accumulator>> Matmul<E, R> {
             (&lists.lines[..], ROWS)
         };
         // SAFETY: the caller vouches for the matrix, and each panel has a vector's margin.
-        unsafe { (self.microkernels.copy)(&packing(lhs, lines, start, stride), &lists.pieces) };
+        unsafe { (self.lhs_microkernels.copy)(&packing(lhs, lines, start, stride), &lists.pieces) };
         Panels { start, apart, step: step as isize }
     }
 }

@@ -82,7 +82,8 @@ pub unsafe fn compute<E: Element>(
                 ([OUTPUT, KERNEL, INPUT], [lhs, rhs, Matrix { columns: Walk::line(inputs, 1), ..windows }])
             }
         };
-        let matmul = Matmul { lhs, rhs, result, accumulates: computed == ComputedArray::Kernel, microkernels };
+        let accumulates = computed == ComputedArray::Kernel;
+        let matmul = Matmul { lhs, rhs, result, accumulates, lhs_microkernels: microkernels, microkernels };
         // SAFETY: a span ties only indices that are within the arrays. Regions that run together write different places.
         unsafe { matmul.compute(Batch(groups, parts.map(|array| [inputs, outputs * filter, outputs][array])), true) }
     };

@@ -75,6 +75,6 @@ pub fn multiply_all<L: Copy, E: Copy, R: Copy>(
 
 /// `count` rows from `start`, of a matrix whose rows are evenly spaced.
 fn rows<E>(matrix: Matrix<E>, start: usize, count: usize) -> Matrix<E> {
-    let stride = matrix.rows.stride().expect("a GEMM's matrices are dense") as usize;
+    let stride = matrix.rows.spacing();
     Matrix { rows: Walk::line(count, stride), ..matrix.moved(start * stride) }
 }

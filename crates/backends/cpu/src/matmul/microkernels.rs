@@ -114,6 +114,7 @@ dispatch!(f64, f64, __m512d, __m256d);
 dispatch!(f32, f32, __m512, __m256);
 dispatch!(bf16, f32, __m512, __m256);
 dispatch!(f16, f32, __m512, __m256);
+dispatch!(i8, f32, __m512, __m256);
 
 unsafe fn multiply<V: Load<<V as Vector>::Lane> + Load<E>, E>(tile: &MicroTile<V::Lane>) {
     // SAFETY: the caller's promises are passed on.

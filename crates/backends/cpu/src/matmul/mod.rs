@@ -1,9 +1,10 @@
 //! GEMMs on the CPU, and convolutions as matmuls that read their windows where they lie.
 //!
-//! They take the widest vectors that the processor has. 16-bit operands are widened as they are read, so no matmul
-//! copies a whole operand.
+//! They take the widest vectors that the processor has. Narrow operands are widened as they are read, so no matmul
+//! copies a whole operand. A matmul of two 8-bit operands widens neither: see [`bytes`].
 
 mod block;
+mod bytes;
 mod convolution;
 mod groups;
 mod microkernels;
@@ -27,14 +28,19 @@ use self::walk::{Matrix, Walk};
 
 /// The slices hold the types of the GEMM's signature.
 pub(crate) fn multiply(gemm: &Gemm, operands: &[HostSlice<()>], result: HostSlice<()>) -> Result<()> {
-    use ElementType::{Bf16, F16, F32, F64};
+    use ElementType::{Bf16, F16, F32, F64, I8, I32, U8};
     match (gemm.operands, gemm.result) {
-        ([F32, F32], F32) => multiply_with::<f32, f32>(gemm, operands, result, fastest()),
-        ([F64, F64], F64) => multiply_with::<f64, f64>(gemm, operands, result, fastest()),
-        ([Bf16, Bf16], F32) => multiply_with::<bf16, f32>(gemm, operands, result, fastest()),
-        ([F16, F16], F32) => multiply_with::<f16, f32>(gemm, operands, result, fastest()),
-        ([Bf16, Bf16], Bf16) => multiply_with::<bf16, bf16>(gemm, operands, result, fastest()),
-        ([F16, F16], F16) => multiply_with::<f16, f16>(gemm, operands, result, fastest()),
+        ([F32, F32], F32) => multiply_with::<f32, f32, f32>(gemm, operands, result, fastest(), fastest()),
+        ([F64, F64], F64) => multiply_with::<f64, f64, f64>(gemm, operands, result, fastest(), fastest()),
+        ([Bf16, Bf16], F32) => multiply_with::<bf16, bf16, f32>(gemm, operands, result, fastest(), fastest()),
+        ([F16, F16], F32) => multiply_with::<f16, f16, f32>(gemm, operands, result, fastest(), fastest()),
+        ([Bf16, Bf16], Bf16) => multiply_with::<bf16, bf16, bf16>(gemm, operands, result, fastest(), fastest()),
+        ([F16, F16], F16) => multiply_with::<f16, f16, f16>(gemm, operands, result, fastest(), fastest()),
+        ([F32, I8], F32) => multiply_with::<f32, i8, f32>(gemm, operands, result, fastest(), fastest()),
+        ([I8, F32], F32) => multiply_with::<i8, f32, f32>(gemm, operands, result, fastest(), fastest()),
+        ([I8 | U8, I8 | U8], I32) => {
+            bytes::multiply(gemm, operands, result, bytes::kernels().next().expect("one kernel runs on any processor"))
+        }
         _ => Err(Error::invalid_argument(format!("gemm {gemm}: no library has these types"))),
     }
 }
@@ -60,14 +66,15 @@ fn fastest<E: Dispatch>() -> &'static Microkernels<E> {
     E::microkernels().next().expect("some microkernels run on any processor")
 }
 
-fn multiply_with<E: Element, R: Element<Accumulator = E::Accumulator>>(
+fn multiply_with<L: Element<Accumulator = E::Accumulator>, E: Element, R: Element<Accumulator = E::Accumulator>>(
     gemm: &Gemm,
     operands: &[HostSlice<()>],
     result: HostSlice<()>,
+    lhs_microkernels: &'static Microkernels<L>,
     microkernels: &'static Microkernels<E>,
 ) -> Result<()> {
     groups::multiply_all(gemm, operands, result, &|lhs, rhs, result, batch| {
-        let matmul = Matmul::<E, R> { lhs, rhs, result, accumulates: false, microkernels };
+        let matmul = Matmul::<L, E, R> { lhs, rhs, result, accumulates: false, lhs_microkernels, microkernels };
         // Groups run at the same time, so partial sums for each of them would take memory without a bound.
         let may_split_k = gemm.ragged.is_none();
         // SAFETY: `multiply_all` vouches for the matrices, and only microkernels that the processor can run are ever

@@ -40,19 +40,23 @@ const PACKED_BYTES: usize = 1 << 20;
 #[derive(Clone, Copy)]
 pub struct Batch(pub usize, pub [usize; 3]);
 
-impl<E: Element, R: Element<Accumulator = E::Accumulator>> Matmul<E, R> {
+impl<L: Element<Accumulator = E::Accumulator>, E: Element, R: Element<Accumulator = E::Accumulator>> Matmul<L, E, R> {
     /// # Safety
     ///
     /// The sizes agree and none is zero. Each matrix of the batch lies within its array, the result's elements are
     /// distinct and no one else uses them, and the processor can run the microkernels.
-    pub unsafe fn compute(self, Batch(count, mut strides): Batch, may_split_k: bool) {
-        let mut matmul = self;
-        if self.is_better_transposed() {
-            let (lhs, rhs, result) = (self.rhs.transposed(), self.lhs.transposed(), self.result.transposed());
-            matmul = Self { lhs, rhs, result, ..self };
-            strides.swap(0, 1);
+    pub unsafe fn compute(self, batch @ Batch(count, [lhs, rhs, result]): Batch, may_split_k: bool) {
+        // SAFETY: the caller's promises are passed on.
+        unsafe {
+            match self.is_better_transposed() {
+                true => self.transposed().as_it_lies(Batch(count, [rhs, lhs, result]), may_split_k),
+                false => self.as_it_lies(batch, may_split_k),
+            }
         }
-        let ([m, n, k], batch) = (matmul.sizes(), Batch(count, strides));
+    }
+
+    unsafe fn as_it_lies(&self, batch @ Batch(count, _): Batch, may_split_k: bool) {
+        let [m, n, k] = self.sizes();
         // With few results, threads share out the K dimension.
         let pieces = (k / LEAST_PIECE_K)
             .min(MOST_PARTIAL_SUMS / (count * m * n))
@@ -61,9 +65,9 @@ impl<E: Element, R: Element<Accumulator = E::Accumulator>> Matmul<E, R> {
         // SAFETY: the caller's promises are passed on.
         unsafe {
             if may_split_k && pieces > 1 {
-                matmul.in_pieces(batch, 1 << pieces.ilog2())
+                self.in_pieces(batch, 1 << pieces.ilog2())
             } else {
-                matmul.in_blocks(batch, 1)
+                self.in_blocks(batch, 1)
             }
         }
     }
@@ -84,9 +88,9 @@ impl<E: Element, R: Element<Accumulator = E::Accumulator>> Matmul<E, R> {
     unsafe fn in_pieces(&self, batch @ Batch(count, [lhs_stride, rhs_stride, _]): Batch, pieces: usize) {
         let [m, n, k] = self.sizes();
         let mut sums = vec![E::Accumulator::default(); count * pieces * m * n];
-        let (all, &Self { lhs, rhs, microkernels, .. }) = (sums.as_mut_ptr_range(), self);
+        let (all, &Self { lhs, rhs, lhs_microkernels, microkernels, .. }) = (sums.as_mut_ptr_range(), self);
         let result = Matrix { start: all.start, end: all.end, rows: Walk::line(m, n), columns: Walk::line(n, 1) };
-        let partial = Matmul { lhs, rhs, result, accumulates: false, microkernels };
+        let partial = Matmul { lhs, rhs, result, accumulates: false, lhs_microkernels, microkernels };
         // SAFETY: the caller vouches for the operands, and `sums` has a matrix for each piece of each problem.
         unsafe { partial.in_blocks(Batch(count, [lhs_stride, rhs_stride, pieces * m * n]), pieces) };
         for (index, sums) in sums.chunks_mut(pieces * m * n).enumerate() {
@@ -128,38 +132,63 @@ impl<E: Element, R: Element<Accumulator = E::Accumulator>> Matmul<E, R> {
             false => (slab_bytes / size_of::<E::Accumulator>() / step).min(MOST_COLUMNS) / width * width,
         };
 
-        let [tiles, panels] = [m.div_ceil(ROWS), n.div_ceil(width)];
+        let grid = Grid { problems: count * pieces, sizes: [m, n], units: [ROWS, width], widest, work };
+        grid.for_each(|index, rows, columns| {
+            let (index, piece) = split(index, pieces);
+            let mut matmul = self.problem(index, batch);
+            matmul.result = matmul.result.moved(piece * m * n);
+            // SAFETY: the caller vouches for the matrices, and each task has a block of its own.
+            unsafe {
+                matmul.compute_block(&Block { rows, columns, k_range: share(piece, pieces, k, MOST_LANES), step })
+            }
+        })
+    }
+}
+
+/// The results of some matmuls of one shape, to be cut into blocks.
+pub struct Grid {
+    pub problems: usize,
+    /// M and N, and what the blocks' edges along each are multiples of.
+    pub sizes: [usize; 2],
+    pub units: [usize; 2],
+    /// The most columns of a block, which is a multiple of their unit.
+    pub widest: usize,
+    /// That of all the problems.
+    pub work: usize,
+}
+
+impl Grid {
+    /// Calls `compute` with the problem, the rows and the columns of each block, on as many threads as pay.
+    pub fn for_each(&self, compute: impl Fn(usize, Range<usize>, Range<usize>) + Sync) {
+        let &Self { problems, sizes: [m, n], units: [height, width], widest, work } = self;
+        let [tiles, panels] = [m.div_ceil(height), n.div_ceil(width)];
         let [mut down, mut across] = [m.div_ceil(MOST_ROWS), n.div_ceil(widest)];
         let threads = if work < 2 * TASK_WORK { 1 } else { rayon::current_num_threads() };
         // Smaller blocks pack more often, so only a long matmul has spare ones to even out the threads.
         let wanted = (work / TASK_WORK).min(threads).max((work / (16 * TASK_WORK)).min(4 * threads));
-        while threads > 1 && count * pieces * down * across < wanted {
+        while threads > 1 && problems * down * across < wanted {
             match [2 * down <= tiles, 2 * across <= panels] {
                 [true, can_narrow] if !can_narrow || m / down > n / across => down *= 2,
                 [_, true] => across *= 2,
                 _ => break,
             }
         }
-        let tasks = count * pieces * down * across;
+        let tasks = problems * down * across;
         let task = |index: usize| {
-            // Dividing takes a tenth of a small matmul's time.
-            let split = |index: usize, count| if count == 1 { (index, 0) } else { (index / count, index % count) };
             let (index, column) = split(index, across);
             let (index, row) = split(index, down);
-            let (index, piece) = split(index, pieces);
-            let mut matmul = self.problem(index, batch);
-            matmul.result = matmul.result.moved(piece * m * n);
-            let (rows, columns) = (share(row, down, m, ROWS), share(column, across, n, width));
-            // SAFETY: the caller vouches for the matrices, and each task has a block of its own.
-            unsafe {
-                matmul.compute_block(&Block { rows, columns, k_range: share(piece, pieces, k, MOST_LANES), step })
-            }
+            compute(index, share(row, down, m, height), share(column, across, n, width))
         };
         match threads {
             1 => (0..tasks).for_each(task),
             _ => in_parallel(tasks, (TASK_WORK / 2 / (work / tasks).max(1)).max(1), &task),
         }
     }
+}
+
+/// The quotient and the remainder. Dividing takes a tenth of a small matmul's time, so it is spared where it can be.
+fn split(index: usize, count: usize) -> (usize, usize) {
+    if count == 1 { (index, 0) } else { (index / count, index % count) }
 }
 
 /// The time of `count` matmuls of that M, N and K, in multiplications.

@@ -8,16 +8,30 @@ use super::walk::Matrix;
 const SHORTEST_DOT_RUN: usize = 32;
 
 #[derive(Clone, Copy)]
-pub struct Matmul<E: Element, R> {
-    pub lhs: Matrix<E>,
+pub struct Matmul<L: Element, E: Element, R> {
+    pub lhs: Matrix<L>,
     pub rhs: Matrix<E>,
     pub result: Matrix<R>,
     /// Whether the output is added to what the result holds.
     pub accumulates: bool,
+    /// For the same vectors as `microkernels`. They only pack the left operand.
+    pub lhs_microkernels: &'static Microkernels<L>,
     pub microkernels: &'static Microkernels<E>,
 }
 
-impl<E: Element, R> Matmul<E, R> {
+impl<L: Element, E: Element, R> Matmul<L, E, R> {
+    /// The matmul that gives the same result from the transposed operands, in the other order.
+    pub fn transposed(self) -> Matmul<E, L, R> {
+        Matmul {
+            lhs: self.rhs.transposed(),
+            rhs: self.lhs.transposed(),
+            result: self.result.transposed(),
+            accumulates: self.accumulates,
+            lhs_microkernels: self.microkernels,
+            microkernels: self.lhs_microkernels,
+        }
+    }
+
     /// M, N and K.
     pub fn sizes(&self) -> [usize; 3] {
         [self.lhs.rows.count(), self.rhs.columns.count(), self.lhs.columns.count()]

@@ -5,7 +5,7 @@ use std::ops::{Add, Mul};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-/// A float in memory.
+/// A float in memory, or a quantised weight that is read as one.
 pub trait Element: Copy + Default + Send + Sync + 'static {
     /// The type in which a matmul of these accumulates.
     type Accumulator: Element<Accumulator = Self::Accumulator>
@@ -60,6 +60,19 @@ element!(f64, f64, copy_from_slice);
 element!(f32, f32, copy_from_slice);
 element!(bf16, f32, convert_from_f32_slice);
 element!(f16, f32, convert_from_f32_slice);
+
+impl Element for i8 {
+    type Accumulator = f32;
+
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        self.into()
+    }
+
+    fn narrow(accumulators: &[f32], elements: &mut [Self]) {
+        elements.iter_mut().zip(accumulators).for_each(|(element, &sum)| *element = sum as i8)
+    }
+}
 
 /// Arrays of 128 bits, which the Rust compiler keeps in the vectors that every processor has: NEON's, or SSE2's.
 macro_rules! baseline {
@@ -183,6 +196,7 @@ pub mod x86 {
             [_mm512_permutex2var_ps(x, low, y), _mm512_permutex2var_ps(x, high, y)]
         }
         load(source: f32) { _mm512_loadu_ps(source) }
+        load(source: i8) { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(source.cast()))) }
         load(source: f16) { _mm512_cvtph_ps(_mm256_loadu_si256(source.cast())) }
         load(source: bf16) {
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(source.cast()))))
@@ -206,6 +220,7 @@ pub mod x86 {
             [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
         }
         load(source: f32) { _mm256_loadu_ps(source) }
+        load(source: i8) { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(source.cast()))) }
         load(source: f16) { _mm256_cvtph_ps(_mm_loadu_si128(source.cast())) }
         load(source: bf16) {
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(source.cast()))))

@@ -73,6 +73,11 @@ impl Walk {
         (self.levels[1].0 == 1).then_some(self.levels[0].1)
     }
 
+    /// The stride of a [`Walk::line`].
+    pub fn spacing(&self) -> usize {
+        self.stride().expect("a line is one loop") as usize
+    }
+
     /// How many offsets at a time are neighbours.
     pub fn run(&self) -> usize {
         if self.levels[0].1 == 1 { self.levels[0].0 } else { 1 }

@@ -3,14 +3,22 @@
 use ferrox_decompose::{Options, decompose};
 use ferrox_interp::evaluate;
 use ferrox_ir::ElementType::{self, Bf16, Bool, C64, F32, F64, I8, I32};
-use ferrox_ir::{Literal, Op, Precision, Ragged, RaggedDot};
+use ferrox_ir::{Graph, Libraries, Literal, Op, Precision, Ragged, RaggedDot};
 
-use crate::harness::{Random, array, check, count_of, single};
+use crate::harness::{Random, array, check_against, count_of, decomposed, single};
 
 const FORMS: [Ragged; 2] = [Ragged::Rows, Ragged::Contraction];
 
 fn op(ragged: Ragged, result: ElementType) -> Op {
     Op::RaggedDot(RaggedDot { ragged, precision: Precision::Default, result })
+}
+
+/// Returns the decomposed graph. For few threads, small arrays are enough to get a loop.
+fn check(op: Op, arguments: &[Literal]) -> Graph {
+    let graph = single(op, arguments);
+    let core = decomposed(&graph, true);
+    check_against(&graph, &core, arguments, 0.0);
+    core
 }
 
 /// The ragged dimension has `length`, and the other two have `side`.
@@ -42,11 +50,11 @@ fn the_interpreter_multiplies_each_group_by_itself() {
 fn a_tiny_ragged_dot_is_one_matmul() {
     for ragged in FORMS {
         for (element, result) in [(F32, F32), (Bf16, Bf16), (I8, I32), (C64, C64), (Bool, Bool)] {
-            let core = check(op(ragged, result), &operands(ragged, element, [11, 3], &[0, 0, 4, 4, 9]), 0.0);
+            let core = check(op(ragged, result), &operands(ragged, element, [11, 3], &[0, 0, 4, 4, 9]));
             assert_eq!(count_of(&core, "repeat"), 0);
         }
-        check(op(ragged, F32), &operands(ragged, F32, [0, 3], &[0, 0, 0]), 0.0);
-        check(op(ragged, F32), &operands(ragged, F32, [5, 3], &[0]), 0.0);
+        check(op(ragged, F32), &operands(ragged, F32, [0, 3], &[0, 0, 0]));
+        check(op(ragged, F32), &operands(ragged, F32, [5, 3], &[0]));
     }
 }
 
@@ -61,7 +69,7 @@ fn a_larger_one_is_a_loop_over_blocks() {
     ];
     for ragged in FORMS {
         for (length, offsets, element, result) in cases {
-            let core = check(op(ragged, result), &operands(ragged, element, [length, 61], offsets), 0.0);
+            let core = check(op(ragged, result), &operands(ragged, element, [length, 23], offsets));
             assert_eq!(count_of(&core, "repeat"), 1);
         }
     }
@@ -69,13 +77,13 @@ fn a_larger_one_is_a_loop_over_blocks() {
 
 #[test]
 fn nans_stay_in_their_group() {
-    for (ragged, side) in itertools::iproduct!(FORMS, [3, 61]) {
+    for (ragged, side) in itertools::iproduct!(FORMS, [3, 23]) {
         let mut arguments = operands(ragged, F32, [100, side], &[0, 10, 20, 40, 50, 70, 90]);
         for operand in &mut arguments[..2] {
             let last = operand.ty().count() - 1;
             *operand = array(F32, &operand.ty().dims, |at| if at % last == 0 { f64::NAN } else { operand.f64_at(at) });
         }
-        check(op(ragged, F32), &arguments, 0.0);
+        check(op(ragged, F32), &arguments);
     }
 }
 
@@ -85,5 +93,20 @@ fn it_is_kept_where_the_target_has_a_kernel() {
     for (element, kept) in [(Bf16, 1), (F64, 0)] {
         let graph = single(op(Ragged::Rows, element), &operands(Ragged::Rows, element, [8, 4], &[0, 3, 8]));
         assert_eq!(count_of(&decompose(&graph, &options).unwrap(), "ragged-dot"), kept);
+    }
+}
+
+#[test]
+fn the_host_library_takes_floats_and_bytes() {
+    let options = Options { libraries: Libraries::ALL, ..Options::default() };
+    for (ragged, (element, result, calls)) in itertools::iproduct!(
+        FORMS,
+        [(Bf16, F32, 1), (F32, Bf16, 1), (I8, I8, 1), (I8, F64, 1), (I32, I32, 0), (C64, C64, 0)]
+    ) {
+        let arguments = operands(ragged, element, [11, 3], &[0, 0, 4, 4, 9]);
+        let graph = single(op(ragged, result), &arguments);
+        let core = decompose(&graph, &options).unwrap();
+        check_against(&graph, &core, &arguments, 0.0);
+        assert_eq!(count_of(&core, "gemm"), calls);
     }
 }
