@@ -100,3 +100,44 @@ def test_a_decoder_joins_its_projections_and_reads_out_after_the_loop(weights_fi
     for ours in zip(*actual, strict=True):
         h, expected = step(h, weights, out, np)
         np.testing.assert_array_equal(np.hstack(ours), np.hstack(expected))
+
+
+def any_bytes(*shape, dtype):
+    return np.random.default_rng(shape).integers(0, 256, shape).astype(dtype)
+
+
+BYTE_LAYOUTS = [
+    ("mk,kn->mn", (37, 70), (70, 83)),
+    ("km,nk->nm", (131, 50), (21, 131)),
+    ("mbk,kbn->mbn", (18, 3, 45), (45, 3, 22)),
+    ("k,nk->n", (200,), (70, 200)),
+]
+
+
+@pytest.mark.parametrize(
+    "types",
+    [("i1", "i1", "i4"), ("u1", "i1", "i4"), ("i1", "u1", "i2"), ("u1", "u1", "u4"), ("i1", "i1", "i1")],
+    ids="-".join,
+)
+@pytest.mark.parametrize(("subscripts", "lhs", "rhs"), BYTE_LAYOUTS)
+def test_products_of_bytes_are_exact(types, subscripts, lhs, rhs):
+    a, b = any_bytes(*lhs, dtype=types[0]), any_bytes(*rhs, dtype=types[1])
+    result = jax.jit(lambda a, b: jnp.einsum(subscripts, a, b, preferred_element_type=types[2]))(a, b)
+    np.testing.assert_array_equal(result, np.einsum(subscripts, a.astype("i8"), b.astype("i8")).astype(types[2]))
+
+
+def test_a_conversion_that_changes_a_byte_is_not_skipped():
+    a, b = any_bytes(30, 40, dtype="i1"), any_bytes(40, 50, dtype="i1")
+    result = jax.jit(lambda a, b: jax.lax.dot(a.astype("u2"), b.astype("u2"), preferred_element_type="u4"))(a, b)
+    np.testing.assert_array_equal(result, a.astype("u2").astype("u4") @ b.astype("u2").astype("u4"))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("subscripts", "lhs", "rhs"), [*BYTE_LAYOUTS, ("mk,kn->mn", (300, 40), (40, 3))])
+def test_weights_in_int8(dtype, subscripts, lhs, rhs):
+    for a, b in [
+        (whole(*lhs, dtype=dtype), any_bytes(*rhs, dtype="i1")),
+        (any_bytes(*lhs, dtype="i1"), whole(*rhs, dtype=dtype)),
+    ]:
+        result = jax.jit(lambda a, b: dot(subscripts, a.astype(dtype), b.astype(dtype)))(a, b)
+        np.testing.assert_array_equal(result, np.einsum(subscripts, *wide(a, b)))

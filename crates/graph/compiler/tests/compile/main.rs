@@ -4,6 +4,7 @@ mod attention;
 mod calls;
 mod cards;
 mod fusion;
+mod host_matmuls;
 mod loops;
 mod matmuls;
 mod memory;

@@ -3,7 +3,7 @@
 use ferrox_device_model::Target;
 use ferrox_ir::{Builder, Dot, ElementType, Library, Precision};
 
-use super::{Factor, accumulator};
+use super::{Factor, accumulator, bytes};
 
 // Work is counted in multiply-adds.
 
@@ -50,6 +50,8 @@ pub(super) struct Shape {
     pub element: ElementType,
     result: ElementType,
     precision: Precision,
+    /// Whether it multiplies 8-bit integers, as the CPU's library can.
+    has_bytes: bool,
 }
 
 impl Shape {
@@ -66,7 +68,8 @@ impl Shape {
             _ if left.is_float() && left.bits() < 16 => ElementType::Bf16,
             _ => left,
         };
-        Self { batch, m, n, k, element, result: dot.result, precision: dot.precision }
+        let has_bytes = bytes::are_integers(b, [lhs, rhs], dot);
+        Self { batch, m, n, k, element, result: dot.result, precision: dot.precision, has_bytes }
     }
 
     /// How many pieces to split the K dimension into, so that a matmul with few results fills the device.
@@ -88,7 +91,9 @@ impl Shape {
 pub fn choose(shape: &Shape, prefers_library: bool, target: &Target) -> Option<Form> {
     let &Shape { batch, m, n, k, element, .. } = shape;
     let each = m.saturating_mul(n).saturating_mul(k);
-    if !element.is_float() || !shape.result.is_float() || each < LEAST_MATMUL_WORK {
+    // A reduction streams bytes against a vector faster than the library packs them.
+    let has_host_kernel = shape.has_bytes && !target.has_warps() && m.min(n) > 1;
+    if !(element.is_float() && shape.result.is_float() || has_host_kernel) || each < LEAST_MATMUL_WORK {
         return None;
     }
     let has_library = target.libraries.contains(Library::Gemm) && batch.max(m).max(n).max(k) <= i32::MAX as usize;

@@ -3,7 +3,7 @@
 //! - A large matmul becomes a call to the GEMM library, in the layout that moves the least data.
 //! - A small or skinny one stays a `dot`, of `[batch, m, k]` by `[batch, k, n]`, for a kernel that is generated for
 //!   the tensor cores. If it has few results and a long K dimension, K is split and the partial results are summed.
-//! - The smallest, and those of integers, become a multiplication and a reduction.
+//! - The smallest, and those of integers but for bytes on a CPU, become a multiplication and a reduction.
 //!
 //! The last two fuse with their neighbours. For example, a transposed operand costs a GEMM nothing:
 //!
@@ -14,6 +14,7 @@
 //!          y: f32[1024,2048]   = reshape g
 //! ```
 
+mod bytes;
 mod form;
 
 use ferrox_device_model::Target;
@@ -67,11 +68,14 @@ fn rewrite(graph: &Graph, choose: &dyn Fn(&Shape) -> Option<Form>, target: &Targ
         let rhs = Factor::new(b, operands[1], &dot.rhs_batch, &dot.rhs_contracting);
         let shape = Shape::new(b, &lhs, &rhs, dot);
         let result = match choose(&shape) {
+            Some(Form::Library) if !target.has_nvidia_libraries() && bytes::are_read(b, [&lhs, &rhs], dot) => {
+                bytes::library(b, [lhs, rhs], dot, wanted_minor_axes.get(&node.result()).copied())
+            }
             Some(form) => {
                 let wanted_minor_axis = wanted_minor_axes.get(&node.result()).copied();
                 let is_widened = shape.element == ElementType::Bf16 && !target.libraries_take_bf16();
                 let element = if is_widened { ElementType::F32 } else { shape.element };
-                as_matrices(b, [lhs, rhs], element, wanted_minor_axis, |b, matrices, transposed| match form {
+                as_matrices(b, [lhs, rhs], Some(element), wanted_minor_axis, |b, matrices, transposed| match form {
                     Form::Library => library(b, matrices, transposed, dot),
                     Form::Generated => generated(b, matrices, transposed, shape.pieces(target)),
                 })
@@ -118,11 +122,12 @@ fn accumulator(lhs: ElementType, rhs: ElementType, result: ElementType) -> Eleme
     }
 }
 
-/// Arranges the factors as batches of matrices, perhaps transposed, for `multiply`, and its result as the dot's.
+/// Arranges the factors as batches of matrices, perhaps transposed, for `multiply`, and its result as the dot's. They
+/// are converted to `element`, if there is one.
 fn as_matrices(
     b: &mut Builder,
     mut factors: [Factor; 2],
-    element: ElementType,
+    element: Option<ElementType>,
     wanted_minor_axis: Option<usize>,
     multiply: impl FnOnce(&mut Builder, [Value; 2], [bool; 2]) -> Value,
 ) -> Value {
@@ -153,7 +158,7 @@ fn as_matrices(
             groups.swap(1, 2);
         }
         let sizes = groups.each_ref().map(|axes| factor.count(b, axes));
-        let converted = b.convert(factor.value, element);
+        let converted = element.map_or(factor.value, |element| b.convert(factor.value, element));
         let arranged = b.transpose(converted, &groups.iter().flatten().copied().collect::<Dims>());
         b.reshape(arranged, &sizes)
     });
