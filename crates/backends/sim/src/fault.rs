@@ -19,6 +19,8 @@ pub enum Cause {
     ReadOnly,
     Race,
     Divergence,
+    /// Every specialised warp that has not ended is waiting.
+    Deadlock,
     Division,
     Shift,
 }

@@ -4,8 +4,16 @@
 //! accesses out of bounds, misaligned, uninitialised or racing, stores to read-only memory, divergent barriers and
 //! shuffles, bad integer divisions and oversized shifts.
 //!
+//! Specialised warps run one at a time instead, with all the blocks of their cluster. Two accesses then race unless
+//! barrier objects order them in every interleaving, and a deadlock is a fault too.
+//!
 //! Loading a program verifies each of its kernels, and checks that no early load races with the thunk before it.
 
+mod barriers;
+mod block;
+mod causality;
+mod cluster;
+mod control;
 mod correlation;
 mod early_loads;
 mod executor;
@@ -14,6 +22,7 @@ mod fragment;
 mod gemm;
 mod load;
 mod machine;
+mod matmuls;
 mod memory;
 mod mma;
 mod races;

@@ -1,5 +1,6 @@
 //! Loads and stores, and every check on them.
 
+mod tensor;
 pub(crate) mod tiles;
 
 use std::cell::{Cell, OnceCell};
@@ -8,6 +9,7 @@ use std::ops::Range;
 
 use ferrox_kernel_ir::{Access, Address, Array, Kernel, Reg, Storage};
 
+use crate::causality::{Causality, Unit};
 use crate::races::{Clock, History, TALLYING};
 use crate::registers::Registers;
 use crate::{Cause, Fault};
@@ -47,8 +49,12 @@ impl Shadow {
     #[inline]
     fn histories(&self, address: usize, bytes: usize) -> impl Iterator<Item = &History> {
         let first = (address - self.addresses.start) >> self.log2_bytes;
-        (first..first + (bytes >> self.log2_bytes))
-            .map(|index| &self.pages[index / PAGE].get_or_init(|| vec![History::default(); PAGE].into())[index % PAGE])
+        (first..first + (bytes >> self.log2_bytes)).map(|index| self.history(index))
+    }
+
+    #[inline(always)]
+    fn history(&self, index: usize) -> &History {
+        &self.pages[index / PAGE].get_or_init(|| vec![History::default(); PAGE].into())[index % PAGE]
     }
 }
 
@@ -58,8 +64,12 @@ pub(crate) struct Memory<'a> {
     /// The first buffer of the running block's segment.
     first_buffer: usize,
     global_shadows: Vec<Shadow>,
+    /// The arrays of each block of the cluster, and where those of the running block start.
     shared: Vec<(Vec<Cell<u8>>, Shadow)>,
+    first_shared: usize,
+    /// The clock orders the accesses of a kernel that has no specialised warps, and so no `causality`.
     clock: Clock,
+    causality: Option<Causality>,
 }
 
 impl<'a> Memory<'a> {
@@ -76,7 +86,7 @@ impl<'a> Memory<'a> {
             }
             overlaps
         });
-        let shared = kernel.shared.iter().map(|array| {
+        let shared = (0..kernel.cluster()).flat_map(|_| &kernel.shared).map(|array| {
             let bytes = vec![Cell::new(0); array.length as usize * array.storage.bytes()];
             let addresses = Region { bytes: &bytes, initialised: None }.addresses();
             (bytes, Shadow::new(addresses, array.storage.bytes().ilog2()))
@@ -90,14 +100,27 @@ impl<'a> Memory<'a> {
                 .map(|(addresses, log2_bytes)| Shadow::new(addresses, log2_bytes))
                 .collect(),
             shared: shared.collect(),
+            first_shared: 0,
             clock: Clock::default(),
+            causality: kernel.specialisation.as_ref().map(|declared| Causality::new(kernel, declared.barriers.len())),
         }
     }
 
-    pub fn begin_block(&mut self, segment: usize) {
+    /// A kernel that has no clusters counts each block as one.
+    pub fn begin_cluster(&mut self, segment: usize) {
         self.first_buffer = segment * self.kernel.buffers_in_segment();
         self.clock.begin_block();
         self.shared.iter_mut().for_each(|(_, shadow)| shadow.pages.fill(OnceCell::new()));
+    }
+
+    /// Makes the accesses that follow those of block `rank` of the cluster.
+    pub fn enter_block(&mut self, rank: usize) {
+        self.first_shared = rank * self.kernel.shared.len();
+        self.causality().rank = rank;
+    }
+
+    pub fn causality(&mut self) -> &mut Causality {
+        self.causality.as_mut().expect("the warps are specialised")
     }
 
     pub fn barrier(&mut self) {
@@ -113,7 +136,8 @@ impl<'a> Memory<'a> {
             let mut is_initialised = initialised.is_none_or(|flags| flags[range.clone()].iter().all(Cell::get));
             if let Some(shadow) = access.shadow {
                 for history in shadow.histories(bytes.as_ptr().addr() + range.start, range.len()) {
-                    history.read(self.clock, thread).map_err(|conflict| access.fault(Cause::Race, thread, conflict))?;
+                    self.record_read(history, thread)
+                        .map_err(|conflict| access.fault(Cause::Race, thread, conflict))?;
                     is_initialised &= !is_shared || history.is_written();
                 }
             }
@@ -152,8 +176,7 @@ impl<'a> Memory<'a> {
             }
             if let Some(shadow) = access.shadow {
                 for history in shadow.histories(written.start, written.len()) {
-                    history
-                        .write(self.clock, thread)
+                    self.record_write(history, thread, Unit::Threads)
                         .map_err(|conflict| access.fault(Cause::Race, thread, conflict))?;
                 }
             }
@@ -196,6 +219,27 @@ impl<'a> Memory<'a> {
         active.iter().try_for_each(|&thread| access.locate(thread).map(drop))
     }
 
+    fn shared_array(&self, index: u32) -> &(Vec<Cell<u8>>, Shadow) {
+        &self.shared[self.first_shared + index as usize]
+    }
+
+    /// The error describes the access that this one races with.
+    #[inline(always)]
+    fn record_read(&self, history: &History, thread: usize) -> Result<(), String> {
+        match &self.causality {
+            None => history.read(self.clock, thread).map_err(|conflict| conflict.to_string()),
+            Some(causality) => causality.read(history, thread),
+        }
+    }
+
+    #[inline(always)]
+    fn record_write(&self, history: &History, thread: usize, unit: Unit) -> Result<(), String> {
+        match &self.causality {
+            None => history.write(self.clock, thread).map_err(|conflict| conflict.to_string()),
+            Some(causality) => causality.write(history, thread, unit),
+        }
+    }
+
     fn prepare<'s>(
         &'s self,
         registers: &'s Registers,
@@ -212,7 +256,7 @@ impl<'a> Memory<'a> {
                 (region, self.global_shadows.iter().find(|shadow| is_writable && shadow.addresses.contains(&start)))
             }
             Array::Shared(index) => {
-                let (bytes, shadow) = &self.shared[index as usize];
+                let (bytes, shadow) = self.shared_array(index);
                 (Region { bytes, initialised: None }, Some(shadow))
             }
         };

@@ -19,10 +19,11 @@ pub(crate) struct Clock {
 }
 
 /// The accesses to an element that a later one could race with: each a phase and a thread, or zero for none.
+/// Among specialised warps they are the marks of [`crate::causality`] instead.
 #[derive(Clone, Default)]
 pub(crate) struct History {
-    write: Cell<u64>,
-    read: Cell<u64>,
+    pub write: Cell<u64>,
+    pub read: Cell<u64>,
 }
 
 /// The earlier access in a race.

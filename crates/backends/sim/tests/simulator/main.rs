@@ -2,6 +2,7 @@
 
 mod device;
 mod faults;
+mod specialised;
 mod threads;
 mod tiles;
 
