@@ -1,5 +1,9 @@
 //! The text of a few kernels, and whether NVIDIA's assembler accepts every form that the emitter can write.
 
+#[expect(dead_code, reason = "only the simulator's tests give it flaws")]
+#[path = "../../sim/tests/simulator/specialised/gemm.rs"]
+mod gemm;
+
 use std::path::Path;
 use std::process::Command;
 
@@ -7,6 +11,7 @@ use ferrox_kernel_ir::{
     Access, Address, Array, Binary, Builder, Comparison, Kernel, MmaInput, Reg, SharedTile, Storage, Type, Unary,
 };
 use ferrox_ptx::emit;
+use gemm::{Fill, Gemm};
 use itertools::iproduct;
 
 fn at(array: Array, index: Reg, offset: i32) -> Address {
@@ -262,6 +267,40 @@ fn tile_matmuls(format: MmaInput) -> Kernel {
 fn tile_matmuls_assemble() {
     let formats = [MmaInput::Tf32, MmaInput::Bf16, MmaInput::F16];
     iproduct!(formats, [8, 9, 10, 12]).for_each(|(format, major)| assemble(&tile_matmuls(format), major, 0));
+}
+
+#[test]
+fn specialised_warps_meet_at_barrier_objects() {
+    insta::assert_snapshot!(emit(&Gemm::new(Fill::Multicast, [MmaInput::Bf16; 2]).kernel(), 9, 0));
+}
+
+const TILE_CARDS: [(u32, u32); 5] = [(8, 0), (8, 9), (9, 0), (10, 0), (12, 0)];
+
+#[test]
+#[ignore = "needs ptxas"]
+fn specialised_warps_assemble() {
+    use MmaInput::*;
+    let formats = [[Tf32; 2], [Bf16; 2], [F16; 2], [S8; 2], [U8; 2], [E4m3, E5m2], [E5m2, E4m3]];
+    for card in TILE_CARDS {
+        for formats in formats.into_iter().filter(|formats| card >= (8, 9) || !matches!(formats[0], E4m3 | E5m2)) {
+            let rows_are_k = [formats[0] == F16; 2];
+            assemble_gemm(Gemm { rows_are_k, ..Gemm::new(Fill::Copies, formats) }, card);
+        }
+        assemble_gemm(Gemm::new(Fill::Stores, [Bf16; 2]), card);
+    }
+    [Fill::Tensor, Fill::Multicast].into_iter().for_each(|fill| assemble_gemm(Gemm::new(fill, [Bf16; 2]), (9, 0)));
+}
+
+#[test]
+#[ignore = "needs ptxas"]
+fn signed_and_unsigned_bytes_assemble_together() {
+    iproduct!([[MmaInput::S8, MmaInput::U8], [MmaInput::U8, MmaInput::S8]], TILE_CARDS)
+        .for_each(|(formats, card)| assemble_gemm(Gemm::new(Fill::Copies, formats), card));
+}
+
+fn assemble_gemm(gemm: Gemm, (major, minor): (u32, u32)) {
+    let name = format!("gemm_{:?}_{:?}_{:?}", gemm.fill, gemm.formats[0], gemm.formats[1]);
+    assemble(&Kernel { name, ..gemm.kernel() }, major, minor);
 }
 
 fn assemble(kernel: &Kernel, major: u32, minor: u32) {

@@ -26,16 +26,28 @@
 //!
 //! Threads that work together
 //! - A shuffle, a ballot or an `Mma` is in a block of whole warps. A CPU's block of 16 may shuffle within itself.
+//! - An `Mma` takes no 8-bit format.
 //! - A tile statement is in a kernel that has `resident_blocks`.
 //! - An asynchronous copy moves one or four words from a read-only buffer to shared memory.
-//! - A tile matmul is in a block of whole warpgroups, reads I32 arrays in shared memory, and has a shape that `wgmma`
-//!   has.
+//! - A tile matmul is in a block of whole warpgroups, reads I32 arrays in shared memory, and has a shape and formats
+//!   that `wgmma` has.
 //!
-//! The simulator checks what depends on values: bounds, alignment, races, and that every thread reaches each barrier.
+//! Specialised warps
+//! - Only a kernel that declares them has their statements. It has `resident_blocks` and whole warps, and no segments,
+//!   block-wide barriers or tallies.
+//! - A cluster has from 1 to 8 blocks. A barrier object expects at least one arrival, and fewer than 2²⁰ arrivals or
+//!   bytes.
+//! - A tensor map is of a read-only buffer, is not empty, and has a stride and a box that the TMA takes.
+//! - The barrier objects and tensor maps that statements name exist, and a tensor copy is to I32 in shared memory.
+//! - `SetRegisters` has a count that PTX allows, in a block of whole warpgroups that has a multiprocessor to itself.
+//!
+//! The simulator checks what depends on values: bounds, alignment, races, deadlocks, and that every thread reaches each
+//! barrier.
 //! The limits on shared memory and on arguments differ between targets, so the compiler checks those.
 
 mod expr;
 mod scopes;
+mod specialisation;
 mod tiles;
 
 use std::fmt;
@@ -98,7 +110,7 @@ fn check_declarations(kernel: &Kernel) -> Checked {
         require!(kernel.starts_early, "g{index} is read early, but the kernel does not start early");
         require!(kernel.segments.is_none(), "g{index} is read early, but the kernel has segments");
     }
-    Ok(())
+    kernel.specialisation.iter().try_for_each(|declared| specialisation::check_declarations(kernel, declared))
 }
 
 struct Verifier<'a> {
@@ -148,7 +160,7 @@ impl Verifier<'_> {
                 require!(self.is_writable(address.array), "it stores to a read-only buffer");
                 Ok(())
             }
-            Statement::Tally(address) => self.shared_word(address),
+            Statement::Tally(address) => self.has_block_barriers().and_then(|()| self.shared_word(address)),
             Statement::Prefetch(address) => {
                 self.storage(address)?;
                 require!(matches!(address.array, Array::Global(_)), "{address} is not in global memory");
@@ -174,12 +186,13 @@ impl Verifier<'_> {
             }
             Statement::Mma(ref mma) => {
                 self.threads_in_groups_of(WARP)?;
+                require!(mma.input.bytes() > 1, "only a tile matmul takes {:?}", mma.input);
                 self.read_as(&mma.lhs, Type::I32)?;
                 self.read_as(&mma.rhs, Type::I32)?;
                 self.read_as(&mma.addend, Type::F32)?;
                 mma.result.iter().try_for_each(|&result| self.define(result, Type::F32))
             }
-            Statement::Barrier => Ok(()),
+            Statement::Barrier => self.has_block_barriers(),
             Statement::If { condition, .. } => self.read_as(&[condition], Type::Pred),
             Statement::Loop(ref body) => {
                 require!(body.iter().any(|inner| matches!(inner, Statement::BreakIf(_))), "the loop has no break");
@@ -190,7 +203,7 @@ impl Verifier<'_> {
                 self.read_as(&[condition], Type::Pred)
             }
             Statement::Tile(ref statement) => self.tile_statement(statement),
-            Statement::Warp(statement) => self.read_as(&statement.operands(), Type::I32),
+            Statement::Warp(statement) => self.warp_statement(statement),
         }
     }
 

@@ -4,6 +4,7 @@ use ferrox_kernel_ir::Statement::{Assign, Ballot, BreakIf, If, Let, Load, Loop, 
 use ferrox_kernel_ir::Statement::{Store, Tally, Tile};
 use ferrox_kernel_ir::Type::{F32, F64, I32, I64, Pred};
 use ferrox_kernel_ir::{Access, Address, Array, Binary, Builder, Comparison, Expr, Kernel, Lhs, Mma, MmaInput, Reg};
+use ferrox_kernel_ir::{BarrierObject, Specialisation, TensorCopy, TensorMap, WarpStatement};
 use ferrox_kernel_ir::{Segments, SharedTile, Statement, Storage, TileMatmul, TileStatement, Type, Unary, verify};
 
 const TYPES: [Type; 5] = [Pred, I32, I64, F32, F64];
@@ -233,6 +234,8 @@ fn warps() {
     rejects("is I64, not I32", [shuffle_from(F32, I64)]);
     rejects("is I64, not I32", [ballot(I64, Pred)]);
     rejects("is I32, not Pred", [ballot(I32, I32)]);
+    let Statement::Mma(valid) = mma([F32, I32, I32, F32]) else { unreachable!() };
+    rejects("only a tile matmul takes S8", [Statement::Mma(Mma { input: MmaInput::S8, ..valid })]);
     for wrong in 0..4 {
         let mut types = [F32, I32, I32, F32];
         types[wrong] = F64;
@@ -273,6 +276,9 @@ fn tile_matmuls() {
     for columns in [0, 24, 272] {
         rejects(&format!("and {columns} columns"), [matmul(&|m| m.accumulator = accumulators(F32, columns))]);
     }
+    accepts([matmul(&|m| m.formats = [MmaInput::E4m3, MmaInput::E5m2])]);
+    accepts([matmul(&|m| (m.formats, m.accumulator) = ([MmaInput::S8, MmaInput::U8], accumulators(I32, 16)))]);
+    rejects("no matmul takes E4m3 and S8", [matmul(&|m| m.formats = [MmaInput::E4m3, MmaInput::S8])]);
     rejects("0 steps", [matmul(&|m| (m.steps, m.lhs) = (0, Lhs::Shared(tile)))]);
     rejects("four registers each", [matmul(&|m| m.steps = 2)]);
     rejects("Tf32", [matmul(&|m| m.rhs.rows_are_k = true)]);
@@ -281,4 +287,79 @@ fn tile_matmuls() {
     rejects("before it is written", [matmul(&|m| m.accumulates = true)]);
     rejects("height is 4", [matmul(&|m| m.rhs.height = 4)]);
     rejects("shared memory", [matmul(&|m| m.lhs = Lhs::Shared(SharedTile { start: at(READ), ..tile }))]);
+}
+
+const MAP: TensorMap = TensorMap { buffer: 0, format: MmaInput::Tf32, rows: 1, columns: 1, row_bytes: 16, box_rows: 8 };
+
+/// An example with two barrier objects and a tensor map.
+fn specialised(statements: impl IntoIterator<Item = Statement>) -> Kernel {
+    let specialisation = Some(Specialisation { barriers: vec![1, 128], cluster: 2, tensor_maps: vec![MAP] });
+    Kernel { specialisation, ..example(statements) }
+}
+
+#[test]
+fn the_declarations_of_specialised_warps() {
+    let declaring = |barriers: &[u32], cluster, map| {
+        let specialisation = Some(Specialisation { barriers: barriers.into(), cluster, tensor_maps: vec![MAP, map] });
+        Kernel { specialisation, ..example([]) }
+    };
+    verify(&declaring(&[(1 << 20) - 1], 8, TensorMap { buffer: 1, box_rows: 256, ..MAP })).unwrap();
+    rejects_kernel("no resident blocks", Kernel { resident_blocks: None, ..specialised([]) });
+    rejects_kernel("but 48 threads", Kernel { threads: 48, ..specialised([]) });
+    let (segments, buffers) = (Some(Segments { count: 1, blocks: 2 }), example([]).buffers[..1].into());
+    rejects_kernel("warps and segments", Kernel { segments, buffers, scalars: 0, ..specialised([]) });
+    for cluster in [0, 9] {
+        rejects_kernel(&format!("a cluster has {cluster} blocks"), declaring(&[], cluster, MAP));
+    }
+    for arrivals in [0, 1 << 20] {
+        rejects_kernel(&format!("object 1 expects {arrivals} arrivals"), declaring(&[1, arrivals], 1, MAP));
+    }
+    for (reason, map) in [
+        ("tensor map 1 is of g3, which does not exist", TensorMap { buffer: 3, ..MAP }),
+        ("not read-only", TensorMap { buffer: 2, ..MAP }),
+        ("has 0 rows", TensorMap { rows: 0, ..MAP }),
+        ("and 0 columns", TensorMap { columns: 0, ..MAP }),
+        ("24 bytes apart", TensorMap { row_bytes: 24, ..MAP }),
+        ("bytes apart", TensorMap { row_bytes: 1 << 40, ..MAP }),
+        ("boxes of 0 rows", TensorMap { box_rows: 0, ..MAP }),
+        ("boxes of 12 rows", TensorMap { box_rows: 12, ..MAP }),
+        ("boxes of 264 rows", TensorMap { box_rows: 264, ..MAP }),
+    ] {
+        rejects_kernel(reason, declaring(&[], 1, map));
+    }
+}
+
+#[test]
+fn the_statements_of_specialised_warps() {
+    use WarpStatement::*;
+    let (int, with) = (old(I32), |statement| specialised([Statement::Warp(statement)]));
+    let barrier = BarrierObject { index: int, offset: 1 };
+    let copy = TensorCopy { map: 0, origin: int, row: int, column: int, to: at(WORDS), barrier, multicasts: true };
+    let naming = |barrier| {
+        let arrivals = [Arrive, ArriveInCluster, ArriveAfterCopies].map(|arrival| arrival(barrier));
+        let others = [ArriveExpecting(barrier, 16), Wait(barrier, int), CopyTensor(TensorCopy { barrier, ..copy })];
+        arrivals.into_iter().chain(others)
+    };
+    for statement in naming(barrier).chain([FenceTiles, SetRegisters(24), SetRegisters(256)]) {
+        verify(&with(statement)).unwrap();
+        rejects("needs a kernel with specialised warps", [Statement::Warp(statement)]);
+    }
+    for (reason, index, offset) in [("barrier object 2 does not exist", int, 2), ("is I64, not I32", old(I64), 0)] {
+        naming(BarrierObject { index, offset }).for_each(|statement| rejects_kernel(reason, with(statement)));
+    }
+    rejects_kernel("is Pred, not I32", with(Wait(barrier, old(Pred))));
+    rejects_kernel("expects 1048576 bytes", with(ArriveExpecting(barrier, 1 << 20)));
+    rejects_kernel("tensor map 1 does not exist", with(CopyTensor(TensorCopy { map: 1, ..copy })));
+    rejects_kernel("is I64, not I32", with(CopyTensor(TensorCopy { row: old(I64), ..copy })));
+    for array in [HALVES, WRITABLE] {
+        rejects_kernel("not an I32 in shared memory", with(CopyTensor(TensorCopy { to: at(array), ..copy })));
+    }
+    for count in [16, 100, 264] {
+        rejects_kernel(&format!("asks for {count} registers"), with(SetRegisters(count)));
+    }
+    rejects_kernel("multiple of 128 threads", Kernel { threads: 160, ..with(SetRegisters(24)) });
+    rejects_kernel("to itself", Kernel { resident_blocks: Some(2), ..with(SetRegisters(24)) });
+    for statement in [Statement::Barrier, Tally(at(WORDS))] {
+        rejects_kernel("no barrier for the whole block", specialised([statement]));
+    }
 }

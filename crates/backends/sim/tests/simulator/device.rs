@@ -5,7 +5,9 @@ mod early_loads;
 use std::sync::Arc;
 
 use ferrox_ir::{ElementType, Gemm, Precision, TensorType};
-use ferrox_kernel_ir::{Access, Builder, Kernel, Storage, Type};
+use ferrox_kernel_ir::{
+    Access, BarrierObject, Builder, Kernel, MmaInput, Storage, TensorCopy, TensorMap, Type, WarpStatement,
+};
 use ferrox_program::{Allocation, AllocationKind, CompiledKernel, Launch, Output, Program};
 use ferrox_program::{SequentialThunk, Slice, Thunk, ThunkInfo, ThunkKind};
 use ferrox_runtime::{ErrorKind, Result};
@@ -113,6 +115,30 @@ fn nothing_may_read_what_was_never_written() {
     fails("on the left is uninitialised", [square(FIRST, OUTPUT)]);
     fails("byte 0 is uninitialised", [copy(INPUT, OUTPUT), copy(FIRST, OUTPUT)]);
     fails("byte 100 is uninitialised", [copy(Slice { bytes: 100, ..INPUT }, Slice { bytes: 100, ..OUTPUT })]);
+}
+
+#[test]
+fn a_tensor_copy_needs_only_its_matrix_to_be_initialised() {
+    // The matrix is the first 16 bytes of each half of the source.
+    let mut b = Builder::new("tensor", 32, true);
+    b.specialise(1);
+    _ = [Access::Read, Access::ReadWrite].map(|access| b.buffer(Storage::I32, access));
+    let (shared, zero) = (b.shared(Storage::I32, 256), b.int(Type::I32, 0));
+    let map = TensorMap { buffer: 0, format: MmaInput::U8, rows: 2, columns: 16, row_bytes: 128, box_rows: 8 };
+    let (map, barrier) = (b.tensor_map(map), BarrierObject { index: zero, offset: b.barrier_objects(1, 1) });
+    let to = at(shared, zero, 0);
+    b.warp(WarpStatement::ArriveExpecting(barrier, 1024));
+    let tensor_copy = TensorCopy { map, origin: zero, row: zero, column: zero, to, barrier, multicasts: false };
+    b.warp(WarpStatement::CopyTensor(tensor_copy));
+    b.warp(WarpStatement::Wait(barrier, zero));
+    let kernel = b.finish();
+    let after_writing = |bytes| {
+        let write = copy(Slice { bytes, ..INPUT }, Slice { bytes, ..FIRST });
+        let thunks = [write, launch(Copier::ReadOnly, 1, FIRST, SECOND), copy(INPUT, OUTPUT)];
+        run_with(|other| *other = kernel.clone(), thunks)
+    };
+    after_writing(144).unwrap();
+    assert!(after_writing(143).unwrap_err().message().contains("row 1 is uninitialised"));
 }
 
 #[test]

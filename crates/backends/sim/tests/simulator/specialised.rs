@@ -1,6 +1,7 @@
 //! A GEMM with specialised warps gives the right product, and each flaw in its synchronisation is found.
 
 mod gemm;
+mod statements;
 
 use ferrox_ir::ElementType;
 use ferrox_kernel_ir::MmaInput::{self, Bf16, E4m3, E5m2, F16, S8, Tf32, U8};
