@@ -9,6 +9,7 @@
 //! | A latency, rate or size that a cost model needs | A field of [`Multiprocessor`] or [`Core`], in `processor.rs` |
 //! | A property that a pass asks about, such as [`Target::has_warps`] | `capabilities.rs` |
 //! | A limit that a launch must not exceed | [`Capability`], in `compute_capability.rs` |
+//! | What an architecture's tensor cores take, and how fast | [`TensorCores`], in `tensor_cores.rs` |
 //! | The cost of an elementwise op | `costs.rs`, or a measured row in `profiles/built_in.txtpb` |
 //!
 //! A constant that describes an algorithm and not the machine, such as how far to unroll, stays beside the algorithm.
@@ -20,6 +21,7 @@ mod compute_capability;
 mod costs;
 mod processor;
 mod profiles;
+mod tensor_cores;
 
 use std::hash::Hash;
 
@@ -31,6 +33,7 @@ pub use compute_capability::Capability;
 pub use costs::OpCosts;
 pub use processor::{AttentionBlock, Core, LinearTime, Multiprocessor, Processor, SortCycles, SortTimes};
 pub use profiles::{OpProfile, OpProfiles, OpTiming, ProfileError};
+pub use tensor_cores::TensorCores;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Architecture {

@@ -17,8 +17,9 @@ const TARGETS: [(u32, Version); 11] = [
 
 /// The version that kernels with tile statements declare. It is CUDA 12.0's, the oldest driver that Ferrox runs on.
 const TILES: Version = (8, 0);
-/// The version that gave sm_89 its matmuls of 8-bit floats, and needs the driver of CUDA 12.4.
-const ADA_FP8: Version = (8, 4);
+/// The version that gave sm_89 its matmuls of 8-bit floats, and `wgmma` those of signed by unsigned bytes. It needs the
+/// driver of CUDA 12.4.
+const MORE_BYTE_MATMULS: Version = (8, 4);
 /// The version that lets a kernel's arguments exceed 4 KiB. It needs the driver of CUDA 12.1.
 const MANY_ARGUMENTS: Version = (8, 1);
 
@@ -55,9 +56,9 @@ impl Isa {
     }
 
     /// A module's first lines.
-    pub fn header(self, uses_tiles: bool, uses_fp8: bool, arguments: usize) -> String {
+    pub fn header(self, uses_tiles: bool, uses_later_matmuls: bool, arguments: usize) -> String {
         let needed =
-            [(uses_tiles, TILES), (uses_fp8 && !self.has_wgmma(), ADA_FP8), (8 * arguments > 4 << 10, MANY_ARGUMENTS)];
+            [(uses_tiles, TILES), (uses_later_matmuls, MORE_BYTE_MATMULS), (8 * arguments > 4 << 10, MANY_ARGUMENTS)];
         let (major, minor) = needed.into_iter().filter(|need| need.0).map(|need| need.1).fold(self.version, Ord::max);
         let features = if uses_tiles && self.has_wgmma() { "a" } else { "" };
         format!(".version {major}.{minor}\n.target sm_{}{features}\n.address_size 64\n", self.sm)

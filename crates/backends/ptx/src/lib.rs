@@ -43,10 +43,10 @@ pub fn emit(kernel: &Kernel, major: u32, minor: u32) -> String {
         }
     };
     let writer = Writer::new(kernel, isa);
-    let uses_fp8 = writer.uses.multiplies_fp8;
+    let uses_later_matmuls = if isa.has_wgmma() { writer.uses.mixes_signs } else { writer.uses.multiplies_fp8 };
     let (declarations, body) = writer.finish();
     let Kernel { name, threads, .. } = kernel;
-    let header = isa.header(kernel.resident_blocks.is_some(), uses_fp8, arguments + 16 * kernel.tensor_maps().len());
+    let header = isa.header(kernel.resident_blocks.is_some(), uses_later_matmuls, arguments + 16 * kernel.tensor_maps().len());
     let (dynamic, residents) = kernel.resident_blocks.map_or_else(Default::default, |blocks| {
         (".extern .shared .align 1024 .b8 $dynamic[];\n", format!(".minnctapersm {blocks}\n"))
     });

@@ -6,12 +6,14 @@ pub(crate) struct Uses {
     assigned: Vec<bool>,
     bits_matter: Vec<bool>,
     pub multiplies_fp8: bool,
+    /// Whether a matmul has a signed and an unsigned operand.
+    pub mixes_signs: bool,
 }
 
 impl Uses {
     pub fn of(kernel: &Kernel) -> Self {
         let none = vec![false; kernel.registers.len()];
-        let mut uses = Self { assigned: none.clone(), bits_matter: none, multiplies_fp8: false };
+        let mut uses = Self { assigned: none.clone(), bits_matter: none, multiplies_fp8: false, mixes_signs: false };
         uses.scan(&kernel.body);
         uses
     }
@@ -38,6 +40,7 @@ impl Uses {
                 Statement::Shuffle { value, .. } | Statement::ShuffleFrom { value, .. } => self.observe(&[*value]),
                 Statement::If { then, otherwise, .. } => [then, otherwise].into_iter().for_each(|arm| self.scan(arm)),
                 Statement::Tile(TileStatement::Multiply(matmul)) => {
+                    self.mixes_signs |= [MmaInput::S8, MmaInput::U8].iter().all(|sign| matmul.formats.contains(sign));
                     self.multiplies_fp8 |= matches!(matmul.formats[0], MmaInput::E4m3 | MmaInput::E5m2);
                     matmul.accumulator.iter().for_each(|reg| self.assigned[reg.as_u32() as usize] = true);
                 }

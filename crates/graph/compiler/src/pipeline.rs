@@ -40,7 +40,7 @@ pub const PASSES: &[Pass] = &[
             few_threads: cx.target.threads_are_vector_lanes(),
             libraries: cx.target.libraries,
             nvidia_libraries: cx.target.has_nvidia_libraries(),
-            keeps_ragged_dot: None,
+            keeps_ragged_dot: Some(&|dot, operands| select_matmul::has_ragged_kernel(dot, operands, cx.target)),
         };
         ferrox_decompose::decompose(graph, &options).map_err(|error| CompileError::Unsupported(error.0))
     }),
@@ -52,6 +52,7 @@ pub const PASSES: &[Pass] = &[
     optional("simplify-matmul", |graph, cx| Ok(simplify::run(graph, cx))),
     optional("align", |graph, cx| Ok(align::run(graph, cx))),
     optional("merge-scatters", |graph, cx| Ok(merge_scatters::run(graph, cx))),
+    optional("split-epilogues", |graph, cx| Ok(split_epilogues::run(graph, cx))),
     optional("form-fma", |graph, cx| Ok(form_fma::run(graph, cx))),
     optional("split-reductions", |graph, cx| Ok(split_reductions::run(graph, cx))),
     optional("rotate", |graph, cx| Ok(rotate::run(graph, cx))),

@@ -249,6 +249,10 @@ impl Op {
         if let Self::Call(callee) = self { Some(callee) } else { None }
     }
 
+    pub fn is_matmul(&self) -> bool {
+        matches!(self, Self::Dot(_) | Self::RaggedDot(_))
+    }
+
     pub fn gemm(&self) -> Option<&Gemm> {
         if let Callee::Gemm(gemm) = self.callee()? { Some(gemm) } else { None }
     }

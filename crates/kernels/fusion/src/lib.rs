@@ -56,5 +56,6 @@ pub use emit::{
     FusedKernel, IN_REGISTERS, REPLICATED, Sharing, emit, emit_slices, is_updated_in_place, slices_in_block,
 };
 pub use group::{Group, UNROLLED, in_place_targets, is_fusible, strip_reshapes, update_chain, updated_parameter};
-pub use plan::{MOST_BUFFERS, Plan, plan};
+pub use plan::{MOST_BUFFERS, Plan, is_pipelined, plan, suits_registers};
 pub use roots::{Seeds, roots};
+pub use survey::{Copied, mma_input, staged};

@@ -1,14 +1,15 @@
 //! The best way to run a group as one kernel.
 
 use ferrox_device_model::{Capability, Chooser, Processor, Target};
-use ferrox_ir::{NodeId, Op, Value};
+use ferrox_ir::{Graph, Node, NodeId, Op, Value};
+use ferrox_tile::gemm::Tiling;
 use itertools::Itertools;
 use num_integer::Integer;
 
 use crate::cost::{Estimate, predict};
 use crate::group::{Group, UNROLLED, in_place_targets, reduced_extent, strip_reshapes};
 use crate::schedule::{MOST_SHARED_BYTES, Schedule, cpu};
-use crate::survey::{Domain, MOST_SHORT, Matmuls, Role, Survey, column_sum_shape, domain};
+use crate::survey::{Domain, MOST_SHORT, Matmuls, Pipelined, Role, Survey, column_sum_shape, domain};
 use crate::tiling::MatmulTiling;
 
 /// Every GPU takes 4 KiB of kernel parameters.
@@ -19,6 +20,17 @@ const MOST_REDUCTIONS: usize = 3;
 const SMALL_OUTPUT: usize = 1024;
 /// How often a random plan is drawn, before the best one stands in for it.
 const MOST_DRAWS: usize = 16;
+
+/// The multiply-adds from which a pipeline may win back the time that it takes to start.
+const LEAST_PIPELINED_WORK: usize = 1 << 26;
+/// Those, times the bytes of an element, that direct loads complete in about that time.
+const MOST_DIRECT_WORK_BYTES: usize = 1 << 30;
+/// With an M or N up to this, a matmul only streams its other operand. With up to twice as many, the small operand
+/// must stay in the cache, so K or the long side must be at most `CACHED_LENGTH`.
+const SKINNY_SIDE: usize = 16;
+const CACHED_LENGTH: usize = 512;
+/// The widest layers of a chain of matmuls that may stay in registers.
+const NARROW_SIDE: usize = 128;
 
 pub struct Plan {
     pub estimate: Estimate,
@@ -35,8 +47,9 @@ pub(crate) enum Layout {
         /// Values whose row one pass computes and later ones load.
         kept: Vec<Value>,
     },
-    /// For a group with matmuls.
+    /// For small or skinny matmuls, whose operands go straight to registers.
     Tiles(Matmuls, MatmulTiling),
+    Pipelined(Box<Pipelined>, Tiling),
 }
 
 /// The plan with the least predicted time. `None` if no one kernel can compute the group.
@@ -66,10 +79,18 @@ fn choose_plan(group: Group, target: &Target, chooser: &Chooser) -> Option<Plan>
     if inputs.len() + group.outputs.len() > MOST_BUFFERS {
         return None;
     }
-    let has_matmuls = nodes.iter().any(|&id| matches!(group.graph.node(id).op, Op::Dot(_)));
-    let plans = if has_matmuls {
-        let domains = Domain::candidates(group, &nodes).into_iter();
-        Vec::from_iter(chooser.first(domains.filter_map(|domain| plan_with_tiles(group, domain, target, chooser))))
+    let matmuls = nodes.iter().map(|&id| group.graph.node(id)).filter(|node| node.op.is_matmul()).collect_vec();
+    let plans = if !matmuls.is_empty() {
+        let (mut direct, mut pipelined) = (Vec::new(), Vec::new());
+        if matmuls.iter().all(|node| may_use_registers(group.graph, node, matmuls.len())) {
+            direct = Domain::candidates(group, &nodes);
+        }
+        if chooser.is_random() || direct.is_empty() || matmuls.iter().any(|node| work(group.graph, node) >= LEAST_PIPELINED_WORK) {
+            pipelined = Domain::pipelined_candidates(group, &nodes);
+        }
+        let direct = chooser.first(direct.into_iter().filter_map(|domain| plan_with_tiles(group, domain, target, chooser)));
+        let pipelined = pipelined.into_iter().find_map(|domain| plan_pipelined(group, domain, target, chooser));
+        direct.into_iter().chain(pipelined).collect_vec()
     } else {
         let counts = row_counts(group, &nodes, target).into_iter();
         counts.filter_map(|rows| plan_with_rows(group, &nodes, rows, target, chooser)).collect()
@@ -154,11 +175,53 @@ fn plan_with_tiles(group: Group, domain: Domain, target: &Target, chooser: &Choo
     Some(Plan { estimate, inputs: Vec::new(), survey, layout: Layout::Tiles(matmuls, tiling) })
 }
 
+fn plan_pipelined(group: Group, domain: Domain, target: &Target, chooser: &Chooser) -> Option<Plan> {
+    let (survey, pipelined) = Survey::of_pipelined(group, domain, target)?;
+    let (tiling, seconds) = Tiling::choose(&pipelined.gemm, target, chooser)?;
+    let code = tiling.instructions(&pipelined.gemm);
+    let estimate = Estimate { seconds, bytes: pipelined.gemm.bytes, code, has_matmuls: true };
+    Some(Plan { estimate, inputs: Vec::new(), survey, layout: Layout::Pipelined(Box::new(pipelined), tiling) })
+}
+
+/// Whether a `[batch, m, k]` by `[batch, k, n]` matmul is so small or so skinny that its operands should go straight
+/// to registers, and not through a pipeline.
+pub fn suits_registers([batch, m, n, k]: [usize; 4], element_bytes: usize) -> bool {
+    let is_skinny = m.min(n) <= SKINNY_SIDE || (m.min(n) <= 2 * SKINNY_SIDE && k.min(m.max(n)) <= CACHED_LENGTH);
+    let work_bytes = [m, n, k, element_bytes].into_iter().fold(batch, usize::saturating_mul);
+    element_bytes > 1 && (is_skinny || work_bytes <= MOST_DIRECT_WORK_BYTES)
+}
+
+/// Whether the node is a matmul that is expected to become a pipelined kernel.
+pub fn is_pipelined(graph: &Graph, node: &Node) -> bool {
+    match node.op {
+        Op::Dot(_) => !suits_registers(sizes(graph, node), graph.ty(node.operands[0]).element.bytes()),
+        _ => node.op.is_matmul(),
+    }
+}
+
+/// A large matmul is worth trying in registers only as a link in a chain of narrow ones.
+fn may_use_registers(graph: &Graph, matmul: &Node, matmuls: usize) -> bool {
+    let is_taken = matches!(matmul.op, Op::Dot(_)) && graph.ty(matmul.operands[0]).element.bytes() > 1;
+    let [_, m, n, k] = sizes(graph, matmul);
+    is_taken && (!is_pipelined(graph, matmul) || (matmuls > 1 && m.min(n).max(k) <= NARROW_SIDE))
+}
+
+/// The batch, M, N and K of a matmul.
+fn sizes(graph: &Graph, matmul: &Node) -> [usize; 4] {
+    let dims = &graph.ty(matmul.result()).dims;
+    [dims[0], dims[1], dims[2], graph.ty(matmul.operands[0]).dims[2]]
+}
+
+fn work(graph: &Graph, matmul: &Node) -> usize {
+    sizes(graph, matmul).into_iter().fold(1, usize::saturating_mul)
+}
+
 impl Plan {
     /// The kernel's blocks, and the threads in each.
     pub(crate) fn launch(&self) -> (usize, usize) {
         match &self.layout {
             Layout::Tiles(matmuls, tiling) => (tiling.blocks(matmuls), tiling.threads()),
+            Layout::Pipelined(pipelined, tiling) => (tiling.blocks(&pipelined.gemm), tiling.threads()),
             Layout::Rows { schedule, .. } => (schedule.blocks(), schedule.threads()),
         }
     }
@@ -171,7 +234,7 @@ impl Plan {
         const LITTLE_WORK: f64 = 1e6;
         let instructions = |Self { survey: Survey { rows, work, .. }, layout, .. }: &Self| match layout {
             Layout::Rows { schedule, .. } => *rows as f64 * (schedule.lanes as f64 * work.repeated + work.spread),
-            Layout::Tiles(..) => 0.0,
+            Layout::Tiles(..) | Layout::Pipelined(..) => 0.0,
         };
         self.estimate.code <= (2.0 * best.estimate.code).max(SHORT_CODE)
             && instructions(self) <= (FACTOR * instructions(best)).max(LITTLE_WORK)
@@ -179,7 +242,7 @@ impl Plan {
 
     /// Changes to a [general](Schedule::general) schedule, if one takes no more than `seconds`.
     fn generalise(&mut self, group: Group, seconds: f64, target: &Target) {
-        if matches!(self.layout, Layout::Tiles(..)) {
+        if !matches!(self.layout, Layout::Rows { .. }) {
             return;
         }
         for schedule in Schedule::general(&self.survey, target).collect_vec() {
@@ -223,6 +286,9 @@ impl Plan {
             }
             (Role::Tiled, Layout::Tiles(matmuls, tiling)) => {
                 tiling.is_exact(matmuls) && reads.all(|read| read == store.index)
+            }
+            (Role::Tiled, Layout::Pipelined(pipelined, tiling)) => {
+                tiling.is_exact(&pipelined.gemm) && reads.all(|read| read == store.index)
             }
             _ => false,
         }

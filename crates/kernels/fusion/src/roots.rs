@@ -57,7 +57,7 @@ pub fn roots(graph: &Graph) -> Seeds {
         let is_in_place = !in_place_targets(graph, node).is_empty();
         let is_root = match (&node.op, demands[id]) {
             _ if !is_fusible(&node.op) || is_in_place || node.results().any(|result| pinned.contains(result)) => true,
-            (Op::Reduce { .. } | Op::SegmentedReduce(_) | Op::Dot(_), _) => true,
+            (Op::Reduce { .. } | Op::SegmentedReduce(_) | Op::Dot(_) | Op::RaggedDot(_), _) => true,
             (Op::Reshape(_), _) => false,
             _ if trivial.contains(id) => false,
             (_, Demand::Segmented) if tree_sizes[node.result()] <= MOST_SEGMENTED_OPS => false,
@@ -116,7 +116,7 @@ fn repeats(graph: &Graph, node: &Node, position: usize) -> bool {
     let (operand, result) = (graph.ty(node.operands[position]).count(), graph.ty(result).count());
     match node.op {
         Op::SegmentedReduce(_) if (node.results().len()..2 * node.results().len()).contains(&position) => false,
-        Op::Dot(_) => true,
+        Op::Dot(_) | Op::RaggedDot(_) => true,
         Op::Pad(_) if position == 0 => result > 2 * operand,
         _ => result > operand,
     }

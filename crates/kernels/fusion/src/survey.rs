@@ -3,7 +3,9 @@
 //! A survey is the cost model's view of a group. It follows the same accesses as the emitter, but once, with a variable
 //! for the row and for each column.
 
+mod copies;
 mod matmuls;
+mod pipelined;
 mod roles;
 mod walk;
 
@@ -11,6 +13,8 @@ use ferrox_device_model::Target;
 use ferrox_ir::{NodeId, Value};
 use num_integer::Integer;
 
+pub use self::copies::Copied;
+pub use self::pipelined::{Pipelined, mma_input, staged};
 pub use self::matmuls::{Domain, ElementWork, KLoop, Matmuls, Matrix};
 pub use self::roles::{MOST_SHORT, Role, column_sum_shape, domain};
 use crate::index::{Frequency, Index, Indices};

@@ -129,26 +129,32 @@ fn generate((op, operands): &Key, target: &Target, spare_seconds: f64) -> Result
     Ok(Generated { sequence, kernels: Vec::new(), sharing, estimate })
 }
 
-/// One launch for `count` of a fusion, whose operands and results follow one another.
+/// One launch for `count` of a fusion, whose operands and results follow one another. A kernel with specialised warps
+/// cannot have segments, and is launched for each.
 fn batch(mut single: Generated, count: usize, target: &Target) -> Generated {
-    let Step { kernel, blocks, buffers, .. } = &mut single.sequence.steps[0];
-    let (results, operands) = (single.sharing.len(), buffers.len() - single.sharing.len());
-    let kernel = Arc::make_mut(kernel);
-    kernel.buffers = kernel.buffers.repeat(count);
-    kernel.segments = Some(Segments { count: count as u32, blocks: *blocks });
-    *blocks = blocks.saturating_mul(count as u32);
+    let mut step = single.sequence.steps.remove(0);
+    let (results, operands) = (single.sharing.len(), step.buffers.len() - single.sharing.len());
     let slots = |index: usize| {
         let inputs = (index * operands..(index + 1) * operands).map(Slot::Input);
         inputs.chain((index * results..(index + 1) * results).map(Slot::Output))
     };
-    *buffers = (0..count).flat_map(slots).collect();
+    let mut estimate = single.estimate;
+    if step.kernel.specialisation.is_some() {
+        single.sequence.steps = (0..count).map(|index| Step { buffers: slots(index).collect(), ..step.clone() }).collect();
+    } else {
+        let kernel = Arc::make_mut(&mut step.kernel);
+        kernel.buffers = kernel.buffers.repeat(count);
+        kernel.segments = Some(Segments { count: count as u32, blocks: step.blocks });
+        estimate = estimate.map(|estimate| estimate.times(count, target));
+        kernel.is_short_running &= estimate.zip(single.estimate).is_some_and(|(all, one)| all.seconds < 2.0 * one.seconds);
+        let (blocks, buffers) = (step.blocks.saturating_mul(count as u32), (0..count).flat_map(slots).collect());
+        single.sequence.steps.push(Step { blocks, buffers, ..step });
+    }
     let sharing = (0..count).cartesian_product(&single.sharing).map(|(index, sharing)| match sharing {
         Sharing::Optional(shared) => {
             Sharing::Optional(shared.iter().map(|operand| index * operands + operand).collect())
         }
         Sharing::InPlace(operand) => Sharing::InPlace(index * operands + operand),
     });
-    let estimate = single.estimate.map(|estimate| estimate.times(count, target));
-    kernel.is_short_running &= estimate.zip(single.estimate).is_some_and(|(all, one)| all.seconds < 2.0 * one.seconds);
     Generated { sharing: sharing.collect(), estimate, ..single }
 }

@@ -1,7 +1,17 @@
-//! Pads the matrices of a large GEMM until each row is a whole number of 16-byte vectors.
+//! Stores the operands of a large matmul in the form that is fastest to read.
 //!
-//! cuBLASLt's fastest kernels need that alignment, which a vocabulary of 50,257 tokens lacks. The padding is zeros, so
-//! it adds nothing to a sum, and the pads and slices usually fuse with their neighbours.
+//! The TMA copies matrices whose rows are a whole number of 16-byte vectors, which a vocabulary of 50,257 tokens lacks,
+//! and only 16-bit operands may have K as their major axis. Threads can read any layout, but more slowly. So an operand
+//! that many tiles read is stored again, behind a barrier that keeps the copy from fusing into the matmul:
+//!
+//! ```text
+//! before:  y = dot x, w: f32[1,4096,4096]
+//! after:   t = barrier (transpose w)
+//!          y = dot x, (transpose t)
+//! ```
+//!
+//! cuBLASLt's fastest kernels need the same alignment, and of their results too. The padding is zeros, so it adds
+//! nothing to a sum, and the pads and slices usually fuse with their neighbours.
 //!
 //! ```text
 //! before:  y: bf16[1,4096,50257] = gemm x, w
@@ -10,12 +20,16 @@
 //!          y: bf16[1,4096,50257] = slice q
 //! ```
 
-use ferrox_ir::{Builder, ElementType, Gemm, Graph, Literal, Op, PadAxis, Precision, Value, rewrite_graph};
+use ferrox_fusion::{Copied, is_pipelined};
+use ferrox_ir::{Builder, ElementType, Gemm, Graph, Literal, Node, Op, PadAxis, Precision, Ragged, Value, Values, rewrite_graph};
 use ferrox_kernel_ir::VECTOR_BYTES;
+use ferrox_tile::gemm::SourceKind;
 use smallvec::smallvec;
 
 use crate::Context;
 
+/// If the other side has no more lines than this, one tile spans them, and so an operand is read only once.
+const MOST_LINES_FOR_ONE_READ: usize = 256;
 /// A smaller GEMM would not win back the launches of its copies.
 const LEAST_MULTIPLICATIONS: f64 = 2e9;
 /// How many multiplications must run faster to pay for copying one byte, on an H200.
@@ -23,13 +37,47 @@ const MULTIPLICATIONS_PER_BYTE_16_BIT: f64 = 45.0;
 const MULTIPLICATIONS_PER_BYTE_TF32: f64 = 50.0;
 
 pub fn run(graph: &Graph, cx: &Context) -> Graph {
-    if !cx.target.has_tensor_cores() || !graph.any_node(&|_, node| node.op.gemm().is_some()) {
+    if !cx.target.has_tensor_cores() || !graph.any_node(&|graph, node| node.op.gemm().is_some() || is_pipelined(graph, node)) {
         return graph.clone();
     }
-    rewrite_graph(graph, |b, node, operands| match aligned(b, &node.op, operands) {
-        Some(padded) if cx.allows("pad a matmul", node) => smallvec![padded],
-        _ => b.push(node.op.with_bodies(|body| run(body, cx)), operands),
+    rewrite_graph(graph, |b, node, operands| {
+        let mut operands = Values::from_slice(operands);
+        for side in (0..2).filter(|_| is_pipelined(graph, node)) {
+            if let Some(k_is_minor) = better_layout(graph, node, side).filter(|_| cx.allows("store an operand again", node)) {
+                operands[side] = stored(b, operands[side], k_is_minor == (side == 1));
+            }
+        }
+        match aligned(b, &node.op, &operands) {
+            Some(padded) if cx.allows("pad a matmul", node) => smallvec![padded],
+            _ => b.push(node.op.with_bodies(|body| run(body, cx)), &operands),
+        }
     })
+}
+
+/// If one side's operand should be stored again, whether K should then be its minor axis.
+fn better_layout(graph: &Graph, matmul: &Node, side: usize) -> Option<bool> {
+    let (Copied { kind, k_is_minor }, result) = (Copied::of_operand(graph, matmul, side), graph.ty(matmul.result()));
+    let may_transpose = graph.ty(matmul.operands[side]).element.bytes() == 2;
+    let (wanted, readers) = match matmul.op {
+        // A group may start anywhere, so the ragged dimension must be the major axis.
+        Op::RaggedDot(dot) if dot.ragged == Ragged::Contraction => (may_transpose.then_some(false)?, result.dims[2 - side]),
+        Op::RaggedDot(_) if side == 0 => (true, result.dims[2]),
+        Op::RaggedDot(_) => (k_is_minor || !may_transpose, result.dims[1] / graph.ty(matmul.operands[1]).dims[0]),
+        _ => (k_is_minor || !may_transpose, result.dims[2 - side]),
+    };
+    let is_ready = matches!(kind, SourceKind::Strided(_)) && k_is_minor == wanted;
+    (!is_ready && readers > MOST_LINES_FOR_ONE_READ).then_some(wanted)
+}
+
+/// `matrices`, as a view of a stored array with aligned rows. That array has the last two axes swapped if `transposes`.
+fn stored(b: &mut Builder, matrices: Value, transposes: bool) -> Value {
+    let order = if transposes { [0, 2, 1] } else { [0, 1, 2] };
+    let (arranged, zero) = (b.transpose(matrices, &order), b.constant(Literal::scalar(b.element(matrices), 0.0)));
+    let (columns, run) = (b.ty(arranged).dims[2], VECTOR_BYTES / b.element(matrices).bytes());
+    let padded = b.pad_axis(arranged, zero, 2, 0, columns.next_multiple_of(run) - columns);
+    let kept = b.op(Op::Barrier, &[padded]);
+    let unpadded = b.slice_axis(kept, 2, 0, columns);
+    b.transpose(unpadded, &order)
 }
 
 fn aligned(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {

@@ -9,7 +9,7 @@
 //! ```
 
 use cranelift_entity::SecondaryMap;
-use ferrox_fusion::{MOST_BUFFERS, strip_reshapes};
+use ferrox_fusion::{MOST_BUFFERS, is_pipelined, strip_reshapes};
 use ferrox_ir::{Graph, NodeId, Op, Value, regroup};
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -79,7 +79,8 @@ fn order(graph: &Graph) -> Vec<Vec<NodeId>> {
         let is_fusion = matches!(node.op, Op::Fusion(_));
         let depth = needs.iter().map(|&group| queue.groups[group].depth).max().unwrap_or(0) + u32::from(is_fusion);
         let made = if is_fusion { node.results().map(temporary_bytes).sum() } else { 0 };
-        let waits = matches!(node.op, Op::Reshape(_)) || is_fusion && made <= budget / 8;
+        let fills_device = matches!(&node.op, Op::Fusion(body) if body.any_node(&is_pipelined));
+        let waits = matches!(node.op, Op::Reshape(_)) || is_fusion && !fills_device && made <= budget / 8;
         let is_idle = node.operands.is_empty() && !is_fusion;
         if queue.made + if waits || is_idle { 0 } else { queue.held } > budget {
             queue.run_all();

@@ -20,5 +20,6 @@ pub mod rotate;
 pub mod scans;
 pub mod select_matmul;
 pub mod simplify;
+pub mod split_epilogues;
 pub mod split_reductions;
 pub mod unroll;

@@ -59,7 +59,7 @@ impl Emitter<'_> {
                 self.segmented_reduction(node, body, index);
                 return self.elements[&(value, index)];
             }
-            Op::Dot(_) => self.matmul_element(value, index),
+            Op::Dot(_) | Op::RaggedDot(_) => self.matmul_element(value, index),
             op if op.is_view() => {
                 let source = self.indices.view_source(graph, node, index);
                 self.element(node.operands[0], source)

@@ -5,7 +5,7 @@
 //! neighbouring ones, and loads them as vectors. The accumulator's layout then matches that of the A operand, which
 //! lets one matmul feed another in registers.
 
-use ferrox_ir::{ElementType, Value};
+use ferrox_ir::{ElementType, Op, Value};
 use ferrox_kernel_ir::{Array, MmaInput, Reg, Regs, Storage, Type, WARP};
 use itertools::{Itertools, iproduct};
 
@@ -14,7 +14,7 @@ use super::loops::Loops;
 use super::stores::Stores;
 use crate::access::Within;
 use crate::index::Index;
-use crate::survey::{KLoop, Matmuls, Matrix, Role, Survey};
+use crate::survey::{KLoop, Matmuls, Matrix, Role, Survey, mma_input};
 use crate::tiling::{MatmulTiling, QUAD, QUADS};
 
 /// A position that is in bounds, and whether it is the one that was asked for.
@@ -185,7 +185,7 @@ impl Emitter<'_> {
         inner: Option<&(Share, Regs)>,
     ) -> Vec<Regs> {
         let (graph, input) = (self.graph, self.input_of(matrix));
-        let (dims, operands) = (&graph.ty(matrix.matmul).dims, &graph.producer(matrix.matmul).operands);
+        let (outer, operands) = ([share.batch, Index::constant(0)], &graph.producer(matrix.matmul).operands);
         let (zero, zeros) =
             (ferrox_elementwise::constant(&mut self.b, graph.ty(operands[0]).element, 0), self.b.int(Type::I32, 0));
         let line = |(row, &(line, _)): (usize, &Clamped)| {
@@ -194,10 +194,10 @@ impl Emitter<'_> {
                     let matrices = inner.k_loop.matrices.iter().enumerate();
                     let accumulators = matrices
                         .map(|(number, &matrix)| (matrix, accumulators[inner.accumulator_at(number, row, column)]));
-                    self.provide_matmul_elements(accumulators.collect(), share.batch, [line, k]);
+                    self.provide_sums(accumulators.collect(), share.batch, [line, k]);
                 }
-                let (operand, index) = matrix.operand(&mut self.indices, dims, share.batch, side, [line, k]);
-                (self.element(operands[operand], index), exists)
+                let (operand, index) = matrix.operand(graph, &mut self.indices, outer, side, [line, k]);
+                (self.element(operand, index), exists)
             };
             let elements = ks.iter().enumerate().map(element).collect_vec();
             let fragment = |parts: &[(Reg, Reg)]| {
@@ -275,14 +275,23 @@ impl Emitter<'_> {
         for (offset, (&(row, _), &(column, _))) in iproduct!(&lines[0], &lines[1]).enumerate() {
             let accumulators =
                 shared.iter().zip(&accumulators).map(|(&(matrix, _), accumulators)| (matrix, accumulators[offset]));
-            self.provide_matmul_elements(accumulators.collect(), batch, [row, column]);
+            self.provide_sums(accumulators.collect(), batch, [row, column]);
             let index = self.indices.sum([batch, row, column].into_iter().zip(domain.strides));
             outputs.iter_mut().for_each(|(position, elements)| elements.push(self.output_element(*position, index)));
         }
         Stores { condition: exists, outputs }
     }
 
-    fn provide_matmul_elements(&mut self, accumulators: Vec<(Matrix, Reg)>, batch: Index, lines: [Index; 2]) {
+    /// Provides matmuls' elements from their accumulators, which have yet to be rounded.
+    fn provide_sums(&mut self, mut sums: Vec<(Matrix, Reg)>, batch: Index, lines: [Index; 2]) {
+        for (matrix, sum) in &mut sums {
+            let convert = Op::Convert(self.graph.ty(matrix.matmul).element);
+            *sum = ferrox_elementwise::lower(&mut self.b, &convert, &[(ElementType::F32, *sum)]);
+        }
+        self.provide_matmul_elements(sums, batch, lines);
+    }
+
+    pub(super) fn provide_matmul_elements(&mut self, accumulators: Vec<(Matrix, Reg)>, batch: Index, lines: [Index; 2]) {
         let element = |(matrix, accumulator): (Matrix, Reg)| {
             (
                 matrix.matmul,
@@ -305,16 +314,13 @@ impl Emitter<'_> {
         (0..count as i64).map(|offset| first.plus(offset)).map(clamped).collect()
     }
 
-    fn unravel<const RANK: usize>(&mut self, index: Index, dims: [usize; RANK]) -> [Index; RANK] {
+    pub(super) fn unravel<const RANK: usize>(&mut self, index: Index, dims: [usize; RANK]) -> [Index; RANK] {
         let coordinates = self.indices.coordinates(index, &dims);
         std::array::from_fn(|axis| coordinates[axis])
     }
 
     fn input_of(&self, matrix: &Matrix) -> MmaInput {
-        match self.graph.ty(self.graph.producer(matrix.matmul).operands[0]).element {
-            ElementType::Bf16 => MmaInput::Bf16,
-            ElementType::F16 => MmaInput::F16,
-            _ => MmaInput::Tf32,
-        }
+        let element = self.graph.ty(self.graph.producer(matrix.matmul).operands[0]).element;
+        mma_input(element).expect("the tensor cores take a matmul's operands")
     }
 }

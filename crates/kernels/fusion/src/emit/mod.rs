@@ -1,13 +1,15 @@
 //! Turns a fusion into a kernel, as its plan says.
 //!
-//! There are three kinds of kernel: [`rows`], [`matmul`] and [`slices`], which is a whole loop. Each decides which
-//! thread takes which elements, and computes what needs several threads. It leaves all else to the [`Emitter`].
+//! There are four kinds of kernel: [`rows`], a small [`matmul`], a [`pipelined`] one, and [`slices`], which is a whole
+//! loop. Each decides which thread takes which elements, and computes what needs several threads. It leaves all else to
+//! the [`Emitter`].
 
 mod elements;
 mod emitter;
 mod loops;
 mod matmul;
 mod memory;
+mod pipelined;
 mod rows;
 mod slices;
 mod stores;
@@ -68,11 +70,15 @@ pub fn emit(fusion: &Graph, target: &Target, spare_seconds: f64) -> Option<Fused
     match &plan.layout {
         Layout::Rows { schedule, kept } => rows::emit(&mut emitter, &plan.survey, *schedule, kept),
         Layout::Tiles(matmuls, tiling) => emitter.matmul_kernel(&plan.survey, matmuls, tiling),
+        Layout::Pipelined(pipelined, tiling) => pipelined::emit(&mut emitter, &plan.survey, pipelined, tiling),
     }
     let [starts_early, is_short_running] =
         [target.early_start_seconds, target.short_kernel_seconds].map(|most| plan.estimate.seconds < most);
     let mut kernel = Kernel { starts_early, is_short_running, ..emitter.b.finish() };
-    if target.has_warps() && blocks * threads <= target.saturating_threads() {
+    if kernel.specialisation.is_some() {
+        // Its blocks take whole multiprocessors, so the next kernel could not start beside them.
+        kernel.is_short_running = false;
+    } else if target.has_warps() && blocks * threads <= target.saturating_threads() {
         kernel.advance_loads();
     }
     Some(FusedKernel { kernel, blocks: blocks as u32, estimate: Some(plan.estimate), sharing })
@@ -119,7 +125,7 @@ fn sharing(fusion: &Graph, plan: &mut Plan, position: usize) -> Sharing {
 fn kernel_name(fusion: &Graph) -> String {
     let interest = |op: &Op| match op {
         Op::Parameter(..) | Op::Constant(_) | Op::Reshape(_) | Op::Broadcast { .. } => 0,
-        Op::Dot(_) => 5,
+        Op::Dot(_) | Op::RaggedDot(_) => 5,
         Op::Unary(_) => 3,
         Op::Binary(_) | Op::Fma => 2,
         _ if op.is_elementwise() => 1,

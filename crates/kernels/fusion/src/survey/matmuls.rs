@@ -1,7 +1,7 @@
 //! What a group with matmuls would compute and read if its outputs were cut into tiles.
 
 use ferrox_device_model::Target;
-use ferrox_ir::{NodeId, Op, Value};
+use ferrox_ir::{Graph, NodeId, Op, Ragged, Value};
 use itertools::Itertools;
 
 use super::walk::Walker;
@@ -32,6 +32,7 @@ pub struct Matrix {
     pub batch_stride: i64,
     /// Whether its rows are the matmul's columns.
     pub transposed: bool,
+    pub ragged: Option<Ragged>,
 }
 
 /// What it takes to compute one element: of an output, or of an operand at one line and one position along K.
@@ -87,27 +88,52 @@ impl Domain {
 }
 
 impl Matrix {
+    pub fn new(graph: &Graph, matmul: Value, start: i64, batch_stride: i64, transposed: bool) -> Self {
+        let node = graph.producer(matmul);
+        let ragged = if let Op::RaggedDot(dot) = node.op { Some(dot.ragged) } else { None };
+        Self { matmul, k: graph.ty(node.operands[0]).dims[2], start, batch_stride, transposed, ragged }
+    }
+
     /// The index in the matmul, of `dims`, of the matrix's element at `lines`.
     pub fn index(&self, indices: &mut Indices, dims: &[usize], batch: Index, lines: [Index; 2]) -> Index {
         let [row, column] = if self.transposed { [lines[1], lines[0]] } else { lines };
         indices.sum([(batch, self.batch_stride), (row, dims[2] as i64), (column, 1)]).plus(self.start)
     }
 
-    /// Which of the matmul's operands gives the lines of `side`, and the index in it of `line` at position `k`.
+    /// The operand that gives the lines of `side`, and the index in it of `line` at position `k`. With ragged rows, the
+    /// `group` picks the matrix of the right operand.
     pub fn operand(
         &self,
+        graph: &Graph,
         indices: &mut Indices,
-        dims: &[usize],
-        batch: Index,
+        [batch, group]: [Index; 2],
         side: usize,
         [line, k]: [Index; 2],
-    ) -> (usize, Index) {
-        let operand = side ^ usize::from(self.transposed);
+    ) -> (Value, Index) {
+        let (operand, dims) = (side ^ usize::from(self.transposed), &graph.ty(self.matmul).dims);
         let origin = self.index(indices, dims, batch, [Index::constant(0); 2]);
         let origin = indices.coordinates(origin, dims);
+        let matrix = match (self.ragged, operand) {
+            (None, _) => origin[0],
+            (Some(Ragged::Rows), 1) => group,
+            _ => Index::constant(0),
+        };
         let (along, across) = if operand == 0 { (self.k, 1) } else { (1, dims[2]) };
-        let parts = [(origin[0], dims[1 + operand] * self.k), (origin[1 + operand], along), (line, along), (k, across)];
-        (operand, indices.sum(parts.map(|(index, stride)| (index, stride as i64))))
+        let parts = [(matrix, dims[1 + operand] * self.k), (origin[1 + operand], along), (line, along), (k, across)];
+        (graph.producer(self.matmul).operands[operand], indices.sum(parts.map(|(index, stride)| (index, stride as i64))))
+    }
+
+    /// How many groups of rows there are.
+    pub fn groups(&self, graph: &Graph) -> usize {
+        if self.ragged == Some(Ragged::Rows) { graph.ty(graph.producer(self.matmul).operands[1]).dims[0] } else { 1 }
+    }
+
+    /// Whether the lines of a side (0) or its K dimension (1) are cut into groups.
+    pub fn ragged_axis(&self, side: usize) -> Option<usize> {
+        match self.ragged? {
+            Ragged::Rows => (side == usize::from(self.transposed)).then_some(0),
+            Ragged::Contraction => Some(1),
+        }
     }
 }
 
@@ -151,7 +177,7 @@ impl KLoop {
 }
 
 impl Walker<'_> {
-    fn element_work(&mut self, walk: impl FnOnce(&mut Self) -> Option<()>) -> Option<ElementWork> {
+    pub(super) fn element_work(&mut self, walk: impl FnOnce(&mut Self) -> Option<()>) -> Option<ElementWork> {
         let (code, loads) = (self.survey.work.column_code, self.survey.loads.len());
         walk(self)?;
         Some(ElementWork {
@@ -191,21 +217,21 @@ impl Walker<'_> {
     fn operands(&mut self, matrices: &[Matrix], batch: Index, side: usize, place: [Index; 2]) -> Option<()> {
         let graph = self.group.graph;
         matrices.iter().try_for_each(|matrix| {
-            let dims = &graph.ty(matrix.matmul).dims;
-            let (operand, index) = matrix.operand(&mut self.survey.indices, dims, batch, side, place);
-            self.walk(graph.producer(matrix.matmul).operands[operand], index).map(drop)
+            let outer = [batch, Index::constant(0)];
+            let (operand, index) = matrix.operand(graph, &mut self.survey.indices, outer, side, place);
+            self.walk(operand, index).map(drop)
         })
     }
 
     /// The matrix whose element at `lines` is the matmul's at `index`.
-    fn matrix(&mut self, matmul: Value, index: Index, batch: Index, lines: [Index; 2]) -> Option<Matrix> {
+    pub(super) fn matrix(&mut self, matmul: Value, index: Index, batch: Index, lines: [Index; 2]) -> Option<Matrix> {
         let (graph, indices) = (self.group.graph, &mut self.survey.indices);
-        let (dims, k) = (&graph.ty(matmul).dims, graph.ty(graph.producer(matmul).operands[0]).dims[2]);
+        let dims = &graph.ty(matmul).dims;
         // The batch is the first variable.
         let [start, next] = [0, 1].map(|batch| indices.evaluate(index, &|number| if number == 0 { batch } else { 0 }));
         let found = indices.coordinates(index, dims);
         let matrices =
-            [false, true].map(|transposed| Matrix { matmul, k, start, batch_stride: next - start, transposed });
+            [false, true].map(|transposed| Matrix::new(graph, matmul, start, next - start, transposed));
         matrices.into_iter().find(|matrix| {
             let origin = matrix.index(indices, dims, batch, [Index::constant(0); 2]);
             let mut expected = indices.coordinates(origin, dims);

@@ -230,7 +230,7 @@ impl<'a> Walker<'a> {
             }
             Op::Reduce { body, .. } => self.reduction(graph.producer_id(value), body, index),
             Op::SegmentedReduce(body) => self.segmented_reduction(node, body, index),
-            Op::Dot(_) => {
+            Op::Dot(_) | Op::RaggedDot(_) => {
                 self.matmuls.push((value, index));
                 Some(0)
             }
@@ -327,7 +327,7 @@ impl<'a> Walker<'a> {
         Some(stage)
     }
 
-    fn all(&mut self, values: &[Value], index: Index) -> Option<u32> {
+    pub(super) fn all(&mut self, values: &[Value], index: Index) -> Option<u32> {
         values.iter().try_fold(0, |stage, &value| Some(stage.max(self.walk(value, index)?)))
     }
 
@@ -371,7 +371,7 @@ impl<'a> Walker<'a> {
         self.survey.indices.variable(extent, frequency)
     }
 
-    fn count(&mut self, index: Index, instructions: f64) {
+    pub(super) fn count(&mut self, index: Index, instructions: f64) {
         let (frequency, work) = (self.survey.indices.frequency(index), &mut self.survey.work);
         let (executed, code) = if frequency.spread {
             (&mut work.spread, &mut work.column_code)
@@ -387,7 +387,7 @@ impl<'a> Walker<'a> {
         ops.map(|(_, node)| self.target.op_cost(&node.op, region.ty(node.result()).element)).sum()
     }
 
-    fn traffic(&self, value: Value, index: Index) -> Traffic {
+    pub(super) fn traffic(&self, value: Value, index: Index) -> Traffic {
         /// The strides are means over this many neighbours.
         const STEPS: i64 = 3;
         let survey = &self.survey;

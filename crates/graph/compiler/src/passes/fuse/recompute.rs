@@ -46,9 +46,9 @@ impl Clusters<'_> {
         let feeds_matmul =
             self.readers[value].iter().any(|&id| self.all[id].kernel.is_some_and(|kernel| kernel.has_matmuls));
         let should_merge =
-            follows(|op| matches!(op, Op::Dot(_))) || feeds_matmul && follows(|op| matches!(op, Op::Reduce { .. }));
+            follows(Op::is_matmul) || feeds_matmul && follows(|op| matches!(op, Op::Reduce { .. }));
         if ((is_long || should_merge) && !counts_launches)
-            || matches!(node.op, Op::Dot(_))
+            || node.op.is_matmul()
             || node.results().len() > 1
             || self.pinned.contains(value)
             || !in_place_targets(graph, node).is_empty()

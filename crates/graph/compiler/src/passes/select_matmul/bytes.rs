@@ -41,7 +41,7 @@ pub(super) fn library(b: &mut Builder, mut factors: [Factor; 2], dot: &Dot, want
     for (side, factor) in factors.iter_mut().enumerate() {
         factor.value = if weights == Some(1 - side) { b.convert(factor.value, F32) } else { source(b, factor) };
     }
-    as_matrices(b, factors, None, wanted_minor_axis, |b, matrices, transposed| {
+    as_matrices(b, factors, wanted_minor_axis, |b, matrices, transposed| {
         let (types, result) = (matrices.map(|matrix| b.ty(matrix)), if weights.is_some() { F32 } else { I32 });
         b.op(Gemm::of(types, transposed, dot.precision, result).into(), &matrices)
     })

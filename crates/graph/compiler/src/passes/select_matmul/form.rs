@@ -1,6 +1,7 @@
 //! Decides, from a matmul's sizes and types, whether it becomes a library call, a generated kernel or a reduction.
 
 use ferrox_device_model::Target;
+use ferrox_fusion::{mma_input, suits_registers};
 use ferrox_ir::{Builder, Dot, ElementType, Library, Precision};
 
 use super::{Factor, accumulator, bytes};
@@ -12,18 +13,14 @@ const LEAST_MATMUL_WORK: usize = 1 << 12;
 /// On a GPU, the work of the whole batch from which tensor cores, and above which the library, replace a reduction.
 const LEAST_TENSOR_CORE_WORK: usize = 1 << 16;
 const LEAST_LIBRARY_WORK: usize = 1 << 21;
-/// The work, times the bytes of an element, that fits in the time that the library spends on starting and ending.
-const MOST_GENERATED_WORK_BYTES: usize = 1 << 30;
 /// An M or N up to this is treated as a matrix times a vector, which never goes to a GPU's library.
 const VECTOR_SIDE: usize = 2;
 /// On a GPU, a K up to this stays a reduction.
 const SHORT_K: usize = 8;
-/// With an M or N up to this, a matmul only streams its other operand. With up to twice as many, the small operand
-/// must stay in the cache, so K or the long side must be at most `CACHED_LENGTH`.
-const SKINNY_SIDE: usize = 16;
-const CACHED_LENGTH: usize = 512;
+/// Sums of up to this many products of bytes cannot overflow 32 bits.
+const MOST_EXACT_BYTE_K: usize = 1 << 15;
 
-/// The tile that a split of K assumes for each block, along the shorter and the longer side of the result.
+/// The tile that a direct kernel's split of K assumes for each block, along the shorter and the longer side of the result.
 const TILE: [usize; 2] = [32, 64];
 /// A split of K aims for this many blocks on each processor.
 const BLOCKS_PER_PROCESSOR: usize = 2;
@@ -33,86 +30,165 @@ const LEAST_PIECE_BYTES: usize = 1 << 10;
 const FEWEST_PIECES: usize = 3;
 /// A split prefers pieces whose length is a multiple of this, and which need no padding.
 const PREFERRED_PIECE_MULTIPLE: usize = 32;
+/// Failing that, it pads them to a multiple of this.
+const PIECE_MULTIPLE: usize = 8;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {
     Library,
-    Generated,
+    /// A kernel for the tensor cores, with the K dimension split into `pieces` of this `length`. They may cover more
+    /// than K, or less.
+    Generated { pieces: usize, length: usize },
 }
 
 /// A matmul as the choice of its form sees it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Shape {
-    batch: usize,
-    m: usize,
-    n: usize,
-    k: usize,
-    /// The type in which tensor cores or a library would take the operands.
-    pub element: ElementType,
-    result: ElementType,
-    precision: Precision,
+    pub batch: usize,
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    /// The types in which tensor cores or a library would take the operands.
+    pub elements: [ElementType; 2],
+    pub result: ElementType,
+    pub precision: Precision,
     /// Whether it multiplies 8-bit integers, as the CPU's library can.
     has_bytes: bool,
+    pub neighbours: Neighbours,
+}
+
+/// What lies around a matmul in its graph.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Neighbours {
+    /// Whether it is the program's only op.
+    pub is_alone: bool,
+    /// Whether an op that an epilogue could compute reads the result.
+    pub has_epilogue: bool,
+    /// Whether an operand is widened from 8 bits or fewer, which a library would need stored.
+    pub has_narrow_source: bool,
 }
 
 impl Shape {
-    pub fn new(b: &Builder, lhs: &Factor, rhs: &Factor, dot: &Dot) -> Self {
+    pub fn new(b: &Builder, [lhs, rhs]: [&Factor; 2], dot: &Dot, neighbours: Neighbours, target: &Target) -> Self {
         let [batch, m, n, k] = [
             lhs.count(b, &lhs.batch),
             lhs.count(b, &lhs.free),
             rhs.count(b, &rhs.free),
             lhs.count(b, &lhs.contracting),
         ];
-        let (left, right) = (b.element(lhs.value), b.element(rhs.value));
-        let element = match left {
-            _ if left != right || dot.result == ElementType::F64 => accumulator(left, right, dot.result),
-            _ if left.is_float() && left.bits() < 16 => ElementType::Bf16,
-            _ => left,
-        };
+        let mut elements = operand_types([lhs, rhs].map(|factor| b.element(factor.value)), dot.result, k, target);
+        // A small matmul widens 8-bit floats in its registers.
+        if elements[0].is_float() && elements[0].bytes() == 1 && suits_registers([batch, m, n, k], 2) {
+            elements = [ElementType::Bf16; 2];
+        }
         let has_bytes = bytes::are_integers(b, [lhs, rhs], dot);
-        Self { batch, m, n, k, element, result: dot.result, precision: dot.precision, has_bytes }
+        Self { batch, m, n, k, elements, result: dot.result, precision: dot.precision, has_bytes, neighbours }
     }
 
-    /// How many pieces to split the K dimension into, so that a matmul with few results fills the device.
-    pub fn pieces(&self, target: &Target) -> usize {
+    /// The type of the accumulators.
+    pub fn sums(&self) -> ElementType {
+        sums(self.elements[0])
+    }
+
+    pub fn rounded(&self) -> ElementType {
+        rounded(self.elements[0], self.result)
+    }
+
+    /// The kernel that loads its operands straight to registers. If it has few results, K is split to fill the device.
+    fn direct(&self, target: &Target) -> Form {
         let tiles = self.batch * self.m.min(self.n).div_ceil(TILE[0]) * self.m.max(self.n).div_ceil(TILE[1]);
-        let bytes = self.k * self.element.bytes();
+        let bytes = self.k * self.elements[0].bytes();
         let wanted = (BLOCKS_PER_PROCESSOR * target.processors / tiles).min(bytes / LEAST_PIECE_BYTES);
         if bytes <= MOST_UNSPLIT_K_BYTES || wanted < FEWEST_PIECES {
-            return 1;
+            return Form::Generated { pieces: 1, length: self.k };
         }
         let fitting = (wanted.div_ceil(2)..=wanted)
             .rev()
             .find(|&pieces| self.k.is_multiple_of(PREFERRED_PIECE_MULTIPLE * pieces));
-        fitting.unwrap_or(wanted)
+        let pieces = fitting.unwrap_or(wanted);
+        Form::Generated { pieces, length: self.k.div_ceil(pieces).next_multiple_of(PIECE_MULTIPLE) }
+    }
+
+    /// The pipelined kernel, or the library if there is one and that is predicted to be faster.
+    fn large(&self, has_library: bool, target: &Target) -> Option<Form> {
+        let Some((pieces, seconds)) = self.pipelined(target) else { return has_library.then_some(Form::Library) };
+        let Neighbours { has_epilogue, has_narrow_source, .. } = self.neighbours;
+        let saved = if has_epilogue && pieces == 1 { self.storing_seconds(target) } else { 0.0 };
+        // The library uses instructions of other cards that the pipelined kernel does not.
+        let can_keep_up = target.tensor_cores().is_some_and(|tensor_cores| tensor_cores.is_asynchronous);
+        let wins = can_keep_up && (has_narrow_source || Some(seconds - saved) <= self.library_seconds(target));
+        let wins = std::env::var("FERROX_GEMM").map_or(wins, |choice| choice == "generated"); // EXPERIMENT
+        let pieces = std::env::var("FERROX_PIECES").map_or(pieces, |choice| choice.parse().unwrap()); // EXPERIMENT
+        Some(if has_library && !wins { Form::Library } else { Form::Generated { pieces, length: self.piece_length(pieces) } })
     }
 }
 
+/// The types in which a target multiplies operands of these types.
+pub fn operand_types(elements: [ElementType; 2], result: ElementType, k: usize, target: &Target) -> [ElementType; 2] {
+    let [left, right] = elements;
+    let is_taken = match (target.tensor_cores(), mma_input(left), mma_input(right)) {
+        (Some(tensor_cores), Some(first), Some(second)) if first.bytes() == 1 && first.goes_with(second) => {
+            // Integer sums wrap at 32 bits, which a narrower result does not show.
+            let sums_suffice = k <= MOST_EXACT_BYTE_K || result.is_integer() && result.bits() <= 32;
+            if left.is_float() { tensor_cores.takes_fp8 && result != ElementType::F64 } else { sums_suffice }
+        }
+        _ => false,
+    };
+    let fits_bf16 = |element: ElementType| element == ElementType::Bf16 || element.is_float() && element.bits() < 16;
+    match left {
+        _ if is_taken => elements,
+        _ if result != ElementType::F64 && fits_bf16(left) && fits_bf16(right) => [ElementType::Bf16; 2],
+        _ if left != right || result == ElementType::F64 || left.is_integer() && target.has_warps() => {
+            [accumulator(left, right, result); 2]
+        }
+        _ => elements,
+    }
+}
+
+/// The type in which the tensor cores sum the products of `operand`.
+fn sums(operand: ElementType) -> ElementType {
+    if operand.is_float() { ElementType::F32 } else { ElementType::I32 }
+}
+
+/// The type that a generated matmul gives: the program's own if the kernel can round to that.
+pub fn rounded(operand: ElementType, result: ElementType) -> ElementType {
+    if operand.is_float() && matches!(result, ElementType::Bf16 | ElementType::F16) { result } else { sums(operand) }
+}
+
+/// Whether generated kernels multiply operands of these types, and give a result of at least the precision asked for.
+pub fn has_instructions(elements: [ElementType; 2], result: ElementType, precision: Precision, target: &Target) -> bool {
+    let is_exact_enough = match elements[0] {
+        ElementType::F32 => precision == Precision::Default && result.is_float(),
+        element => !element.is_float() || result.is_float(),
+    };
+    target.has_tensor_cores() && mma_input(elements[0]).is_some() && is_exact_enough
+}
+
 /// `None` for a reduction.
-pub fn choose(shape: &Shape, prefers_library: bool, target: &Target) -> Option<Form> {
-    let &Shape { batch, m, n, k, element, .. } = shape;
-    let each = m.saturating_mul(n).saturating_mul(k);
-    // A reduction streams bytes against a vector faster than the library packs them.
-    let has_host_kernel = shape.has_bytes && !target.has_warps() && m.min(n) > 1;
-    if !(element.is_float() && shape.result.is_float() || has_host_kernel) || each < LEAST_MATMUL_WORK {
+pub fn choose(shape: &Shape, target: &Target) -> Option<Form> {
+    let &Shape { batch, m, n, k, elements: [element, _], .. } = shape;
+    let (each, is_float) = (m.saturating_mul(n).saturating_mul(k), element.is_float() && shape.result.is_float());
+    if each < LEAST_MATMUL_WORK {
         return None;
     }
     let has_library = target.libraries.contains(Library::Gemm) && batch.max(m).max(n).max(k) <= i32::MAX as usize;
     if !target.has_warps() {
-        return (has_library && m.max(n) > 1 && k > 1).then_some(Form::Library);
+        // A reduction streams bytes against a vector faster than the library packs them.
+        let has_kernel = is_float || shape.has_bytes && m.min(n) > 1;
+        return (has_library && has_kernel && m.max(n) > 1 && k > 1).then_some(Form::Library);
     }
     // A reduction streams a matrix against a vector as fast as anything, and ends small matmuls within the time of a
     // launch. It also keeps all the bits of an f32, which tensor cores do not.
-    let (all, is_narrow) = (each.saturating_mul(batch), element.bytes() == 2);
-    let suits_library = m.min(n) > VECTOR_SIDE && k > SHORT_K && all > LEAST_LIBRARY_WORK;
-    let suits_tensor_cores = match element {
-        _ if !target.has_tensor_cores() => false,
-        ElementType::F32 => suits_library && shape.precision == Precision::Default,
-        _ => is_narrow && k > SHORT_K && all >= LEAST_TENSOR_CORE_WORK,
-    };
-    let is_skinny = m.min(n) <= SKINNY_SIDE || (m.min(n) <= 2 * SKINNY_SIDE && k.min(m.max(n)) <= CACHED_LENGTH);
-    let is_small = is_skinny || all.saturating_mul(element.bytes()) <= MOST_GENERATED_WORK_BYTES;
-    match suits_library && has_library {
-        true if prefers_library || !suits_tensor_cores || !is_small => Some(Form::Library),
-        _ => suits_tensor_cores.then_some(Form::Generated),
+    let all = each.saturating_mul(batch);
+    let is_large = m.min(n) > VECTOR_SIDE && k > SHORT_K && all > LEAST_LIBRARY_WORK;
+    let suits_library = is_large && has_library && is_float && element.bytes() > 1;
+    let suits_tensor_cores = has_instructions(shape.elements, shape.result, shape.precision, target)
+        && if element.bytes() == 2 { k > SHORT_K && all >= LEAST_TENSOR_CORE_WORK } else { is_large };
+    match suits_tensor_cores {
+        // A program of one matmul has nothing to fuse, and the library needs no assembly for a new shape.
+        _ if suits_library && (shape.neighbours.is_alone || !suits_tensor_cores) => Some(Form::Library),
+        true if suits_registers([batch, m, n, k], element.bytes()) => Some(shape.direct(target)),
+        true => shape.large(suits_library, target),
+        false => None,
     }
 }

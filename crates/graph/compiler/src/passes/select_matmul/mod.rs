@@ -1,11 +1,12 @@
 //! Chooses how each `dot` is computed, since no one way is fastest at every size. [`form::choose`] has the rules.
 //!
-//! - A large matmul becomes a call to the GEMM library, in the layout that moves the least data.
-//! - A small or skinny one stays a `dot`, of `[batch, m, k]` by `[batch, k, n]`, for a kernel that is generated for
-//!   the tensor cores. If it has few results and a long K dimension, K is split and the partial results are summed.
-//! - The smallest, and those of integers but for bytes on a CPU, become a multiplication and a reduction.
+//! - On the tensor cores it stays a `dot`, of `[batch, m, k]` by `[batch, k, n]`, for a generated kernel. If it has few
+//!   results and a long K dimension, K is split and the partial results are summed.
+//! - It becomes a call to the GEMM library, in the layout that moves the least data, if that is predicted to be faster
+//!   or if the tensor cores are not exact enough.
+//! - The smallest, and those of wide integers, become a multiplication and a reduction.
 //!
-//! The last two fuse with their neighbours. For example, a transposed operand costs a GEMM nothing:
+//! The first and the last fuse with their neighbours. A transposed operand costs a GEMM nothing:
 //!
 //! ```text
 //! before:  t: f32[4096,2048]   = transpose w
@@ -16,20 +17,23 @@
 
 mod bytes;
 mod form;
+mod time;
 
 use ferrox_device_model::Target;
 use ferrox_ir::{
-    BinaryOp, Builder, Dims, Dot, ElementType, Gemm, Graph, Literal, Op, Precision, Value, inverse_permutation,
+    BinaryOp, Builder, Dims, Dot, ElementType, Gemm, Graph, Literal, Op, RaggedDot, TensorType, Value, inverse_permutation,
     other_axes, rewrite_graph,
 };
 use itertools::Itertools;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::smallvec;
 
-use self::form::{Form, Shape};
+use self::form::{Form, Neighbours, Shape};
 
-/// The length of each piece of a split K dimension is a multiple of this.
-const PIECE_MULTIPLE: usize = 8;
+/// The most ops, views included, that a dequantisation is looked for behind. Unpacking and scaling int4 takes about ten.
+const MOST_DEQUANTISING_OPS: usize = 12;
+/// A ragged kernel counts lines and tiles in 32 bits.
+const MOST_RAGGED_SIZE: usize = 1 << 30;
 
 /// An operand as it lies in memory: a transpose in front of it is absorbed into the lists of axes.
 struct Factor {
@@ -41,49 +45,98 @@ struct Factor {
 }
 
 pub fn run(graph: &Graph, target: &Target) -> Graph {
-    // A program of one matmul has nothing to fuse, and the library needs no assembly for a new shape.
     let is_work = |op: &Op| !matches!(op, Op::Parameter(..)) && !op.is_view();
     let work = graph.nodes().map(|(_, node)| &node.op).filter(|op| is_work(op)).exactly_one();
-    let prefers_library = matches!(work, Ok(Op::Dot(_)));
-    rewrite(graph, &|shape| form::choose(shape, prefers_library, target), target)
+    let mut forms = FxHashMap::default();
+    let mut choose = |shape: &Shape| *forms.entry(*shape).or_insert_with(|| form::choose(shape, target));
+    rewrite(graph, &mut choose, matches!(work, Ok(Op::Dot(_))), target)
 }
 
 /// For a kernel that runs a whole loop, and so can hold neither a library call nor tensor-core tiles.
 pub fn as_reductions(graph: &Graph, target: &Target) -> Graph {
-    rewrite(graph, &|_| None, target)
+    rewrite(graph, &mut |_| None, false, target)
 }
 
-fn rewrite(graph: &Graph, choose: &dyn Fn(&Shape) -> Option<Form>, target: &Target) -> Graph {
+/// Whether the target has a kernel for a ragged dot of these operands.
+pub fn has_ragged_kernel(dot: &RaggedDot, operands: [&TensorType; 2], target: &Target) -> bool {
+    let elements = form::operand_types(operands.map(|ty| ty.element), dot.result, operands[0].dims[2], target);
+    let fits = operands.iter().all(|ty| ty.dims.iter().all(|&size| size < MOST_RAGGED_SIZE));
+    fits && form::has_instructions(elements, dot.result, dot.precision, target)
+}
+
+fn rewrite(graph: &Graph, choose: &mut dyn FnMut(&Shape) -> Option<Form>, is_alone: bool, target: &Target) -> Graph {
     let uses = graph.use_counts();
     let transposes = graph.nodes().filter_map(|(_, node)| match &node.op {
         Op::Transpose(permutation) if uses[node.operands[0]] == 1 => Some((node.operands[0], *permutation.last()?)),
         _ => None,
     });
     let wanted_minor_axes: FxHashMap<Value, usize> = transposes.collect();
+    let computations = graph.nodes().filter(|(_, node)| node.op.is_elementwise() || matches!(node.op, Op::Reduce { .. }));
+    let computed_on: FxHashSet<Value> =
+        computations.flat_map(|(_, node)| &node.operands).map(|&operand| viewed(graph, operand)).collect();
     rewrite_graph(graph, |b, node, operands| {
-        let Op::Dot(dot) = &node.op else {
-            return b.push(node.op.with_bodies(|body| rewrite(body, choose, target)), operands);
+        let dot = match &node.op {
+            Op::Dot(dot) => dot,
+            &Op::RaggedDot(dot) => return smallvec![ragged(b, dot, operands, target)],
+            op => return b.push(op.with_bodies(|body| rewrite(body, choose, false, target)), operands),
         };
         let lhs = Factor::new(b, operands[0], &dot.lhs_batch, &dot.lhs_contracting);
         let rhs = Factor::new(b, operands[1], &dot.rhs_batch, &dot.rhs_contracting);
-        let shape = Shape::new(b, &lhs, &rhs, dot);
+        let neighbours = Neighbours {
+            is_alone,
+            has_epilogue: computed_on.contains(&node.result()),
+            has_narrow_source: node.operands.iter().any(|&operand| is_widened(graph, operand, MOST_DEQUANTISING_OPS)),
+        };
+        let shape = Shape::new(b, [&lhs, &rhs], dot, neighbours, target);
+        let wanted_minor_axis = wanted_minor_axes.get(&node.result()).copied();
         let result = match choose(&shape) {
             Some(Form::Library) if !target.has_nvidia_libraries() && bytes::are_read(b, [&lhs, &rhs], dot) => {
-                bytes::library(b, [lhs, rhs], dot, wanted_minor_axes.get(&node.result()).copied())
+                bytes::library(b, [lhs, rhs], dot, wanted_minor_axis)
             }
             Some(form) => {
-                let wanted_minor_axis = wanted_minor_axes.get(&node.result()).copied();
-                let is_widened = shape.element == ElementType::Bf16 && !target.libraries_take_bf16();
-                let element = if is_widened { ElementType::F32 } else { shape.element };
-                as_matrices(b, [lhs, rhs], Some(element), wanted_minor_axis, |b, matrices, transposed| match form {
+                let is_widened = shape.elements[0] == ElementType::Bf16 && !target.libraries_take_bf16();
+                let mut factors = [lhs, rhs];
+                for (factor, element) in factors.iter_mut().zip(shape.elements) {
+                    factor.value = b.convert(factor.value, if is_widened { ElementType::F32 } else { element });
+                }
+                as_matrices(b, factors, wanted_minor_axis, |b, matrices, transposed| match form {
                     Form::Library => library(b, matrices, transposed, dot),
-                    Form::Generated => generated(b, matrices, transposed, shape.pieces(target)),
+                    Form::Generated { pieces, length } => generated(b, matrices, transposed, &shape, [pieces, length]),
                 })
             }
             None => reduction(b, [lhs, rhs], dot),
         };
         smallvec![b.convert(result, dot.result)]
     })
+}
+
+/// The value of which `value` is a view, or itself.
+fn viewed(graph: &Graph, value: Value) -> Value {
+    let node = graph.producer(value);
+    if node.op.is_view() { viewed(graph, node.operands[0]) } else { value }
+}
+
+/// Whether at most `ops` cheap ops separate `value` from a stored array of narrower elements, of at most 8 bits.
+fn is_widened(graph: &Graph, value: Value, ops: usize) -> bool {
+    let node = graph.producer(value);
+    let is_cheap = node.op.is_view() || node.op.is_elementwise() || matches!(node.op, Op::Concatenate(_) | Op::DynamicSlice(_));
+    let is_whole = |&&operand: &&Value| !matches!(graph.producer(operand).op, Op::Broadcast { .. });
+    match node.op {
+        Op::Parameter(..) | Op::Constant(_) => {
+            let element = graph.ty(value).element;
+            ops < MOST_DEQUANTISING_OPS && element.bytes() == 1 && element != ElementType::Bool
+        }
+        _ => is_cheap && ops > 0 && node.operands.iter().filter(is_whole).take(2).any(|&operand| is_widened(graph, operand, ops - 1)),
+    }
+}
+
+fn ragged(b: &mut Builder, dot: RaggedDot, operands: &[Value], target: &Target) -> Value {
+    let elements = [0, 1].map(|side| b.element(operands[side]));
+    let elements = form::operand_types(elements, dot.result, b.ty(operands[0]).dims[2], target);
+    let [lhs, rhs] = [0, 1].map(|side| b.convert(operands[side], elements[side]));
+    let result = form::rounded(elements[0], dot.result);
+    let output = b.op(Op::RaggedDot(RaggedDot { result, ..dot }), &[lhs, rhs, operands[2]]);
+    b.convert(output, dot.result)
 }
 
 impl Factor {
@@ -122,12 +175,10 @@ fn accumulator(lhs: ElementType, rhs: ElementType, result: ElementType) -> Eleme
     }
 }
 
-/// Arranges the factors as batches of matrices, perhaps transposed, for `multiply`, and its result as the dot's. They
-/// are converted to `element`, if there is one.
+/// Arranges the factors as batches of matrices, perhaps transposed, for `multiply`, and its result as the dot's.
 fn as_matrices(
     b: &mut Builder,
     mut factors: [Factor; 2],
-    element: Option<ElementType>,
     wanted_minor_axis: Option<usize>,
     multiply: impl FnOnce(&mut Builder, [Value; 2], [bool; 2]) -> Value,
 ) -> Value {
@@ -158,8 +209,7 @@ fn as_matrices(
             groups.swap(1, 2);
         }
         let sizes = groups.each_ref().map(|axes| factor.count(b, axes));
-        let converted = element.map_or(factor.value, |element| b.convert(factor.value, element));
-        let arranged = b.transpose(converted, &groups.iter().flatten().copied().collect::<Dims>());
+        let arranged = b.transpose(factor.value, &groups.iter().flatten().copied().collect::<Dims>());
         b.reshape(arranged, &sizes)
     });
     let output = multiply(b, matrices, [!contracts_minor[0], contracts_minor[1]]);
@@ -174,41 +224,42 @@ fn library(b: &mut Builder, matrices: [Value; 2], transposed: [bool; 2], dot: &D
     b.op(Gemm::of(matrices.map(|matrix| b.ty(matrix)), transposed, dot.precision, result).into(), &matrices)
 }
 
-/// A dot of `[batch, m, k]` by `[batch, k, n]` into f32, with K split into `pieces` whose results are then summed.
-fn generated(b: &mut Builder, matrices: [Value; 2], transposed: [bool; 2], pieces: usize) -> Value {
-    let batch = b.ty(matrices[0]).dims[0];
-    let [lhs, rhs] = [0, 1].map(|side| {
-        let k_axis = if transposed[side] { 1 + side } else { 2 - side };
-        let (dims, mut matrix) = (b.dims(matrices[side]), matrices[side]);
-        let (k, free) = (dims[k_axis], dims[3 - k_axis]);
-        let length = if pieces == 1 { k } else { k.div_ceil(pieces).next_multiple_of(PIECE_MULTIPLE) };
-        if pieces * length > k {
-            let zero = b.constant(Literal::scalar(b.element(matrix), 0.0));
-            matrix = b.pad_axis(matrix, zero, k_axis, 0, pieces * length - k);
-        }
-        let (split, order) = match (k_axis, side) {
-            (1, 0) => ([batch, pieces, length, free], [0, 1, 3, 2]),
-            (1, _) => ([batch, pieces, length, free], [0, 1, 2, 3]),
-            (_, 0) => ([batch, free, pieces, length], [0, 2, 1, 3]),
-            _ => ([batch, free, pieces, length], [0, 2, 3, 1]),
-        };
-        let matrix = b.reshape(matrix, &split);
-        let matrix = b.transpose(matrix, &order);
-        b.reshape(matrix, &[batch * pieces, split[order[2]], split[order[3]]])
-    });
-    let axis = |axis| Dims::from_slice(&[axis]);
-    let dot = Dot {
-        lhs_batch: axis(0),
-        rhs_batch: axis(0),
-        lhs_contracting: axis(2),
-        rhs_contracting: axis(1),
-        precision: Precision::Default,
-        result: ElementType::F32,
+/// A dot of `[batch, m, k]` by `[batch, k, n]`, with K split into pieces of one length, whose results are then summed.
+fn generated(b: &mut Builder, matrices: [Value; 2], transposed: [bool; 2], shape: &Shape, split: [usize; 2]) -> Value {
+    let [pieces, length] = split;
+    let is_whole = pieces == 1 && length == shape.k;
+    let dot = Dot::of_matrices([false; 2], shape.precision, if is_whole { shape.rounded() } else { shape.sums() });
+    let mut part = |start: usize, [pieces, length]: [usize; 2]| {
+        let operands = [0, 1].map(|side| in_pieces(b, matrices[side], side, transposed[side], start, [pieces, length]));
+        let output = b.op(Op::Dot(Box::new(dot.clone())), &operands);
+        let dims = b.dims(output);
+        let partial = b.reshape(output, &[shape.batch, pieces, dims[1], dims[2]]);
+        if pieces == 1 { b.reshape(partial, &[shape.batch, dims[1], dims[2]]) } else { b.reduce(BinaryOp::Add, partial, &[1]) }
     };
-    let output = b.op(Op::Dot(Box::new(dot)), &[lhs, rhs]);
-    let dims = b.dims(output);
-    let partial = b.reshape(output, &[batch, pieces, dims[1], dims[2]]);
-    b.reduce(BinaryOp::Add, partial, &[1])
+    let (total, covered) = (part(0, split), pieces * length);
+    if covered >= shape.k {
+        return total;
+    }
+    let rest = part(covered, [1, shape.k - covered]);
+    b.add(total, rest)
+}
+
+/// One side of a matmul, with each piece of K from `start` on as a batch of its own. Zeros make up for what K lacks.
+fn in_pieces(b: &mut Builder, matrix: Value, side: usize, transposed: bool, start: usize, split: [usize; 2]) -> Value {
+    let (dims, k_axis, [pieces, length]) = (b.dims(matrix), if transposed { 1 + side } else { 2 - side }, split);
+    let (batch, k, free, end) = (dims[0], dims[k_axis], dims[3 - k_axis], start + pieces * length);
+    let zero = b.constant(Literal::scalar(b.element(matrix), 0.0));
+    let matrix = b.slice_axis(matrix, k_axis, start, end.min(k));
+    let matrix = b.pad_axis(matrix, zero, k_axis, 0, end.saturating_sub(k));
+    let (split, order) = match (k_axis, side) {
+        (1, 0) => ([batch, pieces, length, free], [0, 1, 3, 2]),
+        (1, _) => ([batch, pieces, length, free], [0, 1, 2, 3]),
+        (_, 0) => ([batch, free, pieces, length], [0, 2, 1, 3]),
+        _ => ([batch, free, pieces, length], [0, 2, 3, 1]),
+    };
+    let matrix = b.reshape(matrix, &split);
+    let matrix = b.transpose(matrix, &order);
+    b.reshape(matrix, &[batch * pieces, split[order[2]], split[order[3]]])
 }
 
 /// Multiplies broadcasts and sums. The summed axes come last if the larger operand has them so, and otherwise first.

@@ -1,0 +1,82 @@
+//! The predicted times of a large matmul, as a pipelined kernel and as a library call.
+
+use ferrox_device_model::{Chooser, Target};
+use ferrox_fusion::{mma_input, staged};
+use ferrox_ir::{ElementType, Precision};
+use ferrox_kernel_ir::VECTOR_BYTES;
+use ferrox_tile::gemm::{Epilogue, Gemm, Source, SourceKind, Tiling};
+
+use super::form::Shape;
+
+/// A piece of a split K dimension has at least this many bytes of each row, which is two stages.
+const LEAST_PIECE_BYTES: usize = 256;
+/// With this many of the largest tiles for each multiprocessor, the last wave is too small a share for a split to pay.
+const UNSPLIT_WAVES: usize = 2;
+const LARGEST_TILE: [usize; 2] = [128, 256];
+/// Each number of pieces that is tried is about this many times the last.
+const PIECES_RATIO: f64 = 1.1;
+
+/// What cuBLASLt takes to start and end, and the share of the tensor cores' rate that it reaches between.
+const LIBRARY_SECONDS: f64 = 5e-6;
+const LIBRARY_EFFICIENCY: f64 = 0.9;
+
+impl Shape {
+    /// The best number of pieces to split K into, and the time of the pipelined kernel and of the sum of the pieces.
+    pub fn pipelined(&self, target: &Target) -> Option<(usize, f64)> {
+        let tiles = self.batch * self.m.div_ceil(LARGEST_TILE[0]) * self.n.div_ceil(LARGEST_TILE[1]);
+        let most = (self.k * self.elements[0].bytes() / LEAST_PIECE_BYTES).min(UNSPLIT_WAVES * target.processors / tiles);
+        let fills_waves = (1..=UNSPLIT_WAVES).map(|waves| waves * target.processors / tiles);
+        let ladder = std::iter::successors(Some(1), |&pieces| Some((pieces as f64 * PIECES_RATIO) as usize + 1));
+        let counts = ladder.take_while(|&pieces| pieces <= most.max(1)).chain(fills_waves.filter(|n| (2..=most).contains(n)));
+        let timed = counts.filter_map(|pieces| Some((pieces, self.split_seconds(pieces, target)?)));
+        timed.min_by(|a, b| a.1.total_cmp(&b.1))
+    }
+
+    /// The length of each piece. What they leave over is a matmul of its own.
+    pub fn piece_length(&self, pieces: usize) -> usize {
+        let run = VECTOR_BYTES / self.elements[0].bytes();
+        if pieces == 1 { self.k } else { self.k / pieces / run * run }
+    }
+
+    fn split_seconds(&self, pieces: usize, target: &Target) -> Option<f64> {
+        let (result, k) = (if pieces == 1 { self.rounded() } else { self.sums() }, self.piece_length(pieces));
+        let (bytes, stored) = (self.elements[0].bytes(), (pieces * self.results() * result.bytes()) as f64);
+        let source = Source { kind: SourceKind::Strided(0), k_is_minor: true, instructions: 0.0, bytes: bytes as f64 };
+        let gemm = Gemm {
+            batches: self.batch * pieces,
+            lines: [self.m, self.n],
+            k,
+            ragged: None,
+            formats: [mma_input(self.elements[0])?, mma_input(self.elements[1])?],
+            sources: vec![source; 2],
+            needs_full_sums: self.precision != Precision::Default,
+            staged: staged(result)?,
+            epilogue: Epilogue { bytes: result.bytes() as f64, ..Epilogue::default() },
+            bytes: self.operand_bytes() + stored,
+        };
+        let launches = usize::from(pieces > 1) + 2 * usize::from(pieces * k < self.k);
+        let summing = if pieces > 1 { stored / target.streaming_bandwidth() } else { 0.0 };
+        Some(Tiling::choose(&gemm, target, &Chooser::default())?.1 + summing + launches as f64 * target.launch_seconds)
+    }
+
+    pub fn library_seconds(&self, target: &Target) -> Option<f64> {
+        let tensor_cores = target.tensor_cores()?;
+        let rate = tensor_cores.multiply_adds_per_cycle * target.processors as f64 * tensor_cores.loaded_clock_hz.min(target.clock_hz);
+        let work = (self.results() * self.k * self.elements[0].bytes()) as f64 / ElementType::Bf16.bytes() as f64;
+        let streaming = self.operand_bytes() / target.streaming_bandwidth() + self.storing_seconds(target);
+        Some(LIBRARY_SECONDS + (work / rate / LIBRARY_EFFICIENCY).max(streaming))
+    }
+
+    /// To write the result to memory, or to read it back.
+    pub fn storing_seconds(&self, target: &Target) -> f64 {
+        (self.results() * self.rounded().bytes()) as f64 / target.streaming_bandwidth()
+    }
+
+    fn results(&self) -> usize {
+        self.batch * self.m * self.n
+    }
+
+    fn operand_bytes(&self) -> f64 {
+        (self.batch * (self.m + self.n) * self.k * self.elements[0].bytes()) as f64
+    }
+}

@@ -1,0 +1,200 @@
+//! Cuts the reductions that follow a pipelined matmul into pieces that its epilogue can compute.
+//!
+//! An epilogue warp holds 64 rows by 64 columns of the result, so it can reduce 64 elements along either axis. A small
+//! kernel then reduces those partial results, and a result that is only reduced is never stored.
+//!
+//! ```text
+//! y: f32[8192,4096] = dot x, w               y: f32[8192,4096] = dot x, w
+//! m: f32[8192] = reduce-max y, axis 1   =>   p: f32[8192,64]   = reduce-max reshape(y): f32[8192,64,64], axis 2
+//!                                            m: f32[8192]      = reduce-max p, axis 1
+//! ```
+//!
+//! A log-sum-exp has `s = sum(exp(y - c))`, where `c` needs the maximum of the whole row. Each piece is shifted by its
+//! own maximum `p` instead, and then `s = sum(sum_of_piece * exp(p - c))`.
+
+use cranelift_entity::{EntitySet, SecondaryMap};
+use ferrox_fusion::{is_pipelined, strip_reshapes};
+use ferrox_ir::{BinaryOp, Builder, Dims, ElementType, Graph, Literal, Monoid, Node, NodeId, Op, Region, UnaryOp};
+use ferrox_ir::{Value, Values, rewrite_graph};
+use ferrox_tile::gemm::UNIT;
+use rustc_hash::FxHashMap;
+
+use crate::Context;
+
+/// A row up to this long stays in the registers of one block. A kernel that normalises it then reads it once, and gains
+/// nothing if the epilogue has reduced it.
+const MOST_KEPT_ROW: usize = 8192;
+
+/// How a reduction lies over the result of a matmul.
+#[derive(Clone, Copy)]
+enum Cut {
+    /// Each result covers one or more runs of this many neighbouring columns.
+    Rows(usize),
+    /// Each result covers neighbouring rows of one column. The matmul has this many matrices and columns.
+    Columns { batches: usize, columns: usize },
+    /// It sums `exp(logits - shift)`, with one shift for each run of `length` columns.
+    Exponentials { logits: Value, shift: Value, length: usize },
+}
+
+pub fn run(graph: &Graph, cx: &Context) -> Graph {
+    if !graph.any_node(&is_pipelined) {
+        return graph.clone();
+    }
+    let (cuts, mut rebuilt) = (find_cuts(graph), FxHashMap::default());
+    rewrite_graph(graph, |b, node, operands| {
+        rebuilt.extend(node.operands.iter().copied().zip(operands.iter().copied()));
+        let cut = node.results().next().and_then(|result| cuts.get(&graph.producer_id(result)));
+        let (Op::Reduce { body, .. }, Some(&cut)) = (&node.op, cut.filter(|_| cx.allows("split a reduction for an epilogue", node))) else {
+            return b.push(node.op.with_bodies(|body| run(body, cx)), operands);
+        };
+        let kept = graph.ty(node.result());
+        let totals = match cut {
+            Cut::Rows(length) => {
+                let pieces = row_pieces(b, body, operands, length);
+                finish(b, body, &pieces, operands, &[kept.count(), b.ty(pieces[0]).count() / kept.count()])
+            }
+            Cut::Columns { batches, columns } => {
+                let rows = b.ty(operands[0]).count() / batches / columns;
+                let pieces = pieces(b, body, operands, [batches, rows, columns]);
+                let groups = kept.count() / columns;
+                finish(b, body, &pieces, operands, &[groups, b.ty(pieces[0]).dims[0] / groups, columns])
+            }
+            Cut::Exponentials { logits, shift, length } => {
+                Values::from_slice(&[sum_of_exponentials(b, rebuilt[&logits], rebuilt[&shift], length)])
+            }
+        };
+        totals.into_iter().map(|total| b.reshape(total, &kept.dims)).collect()
+    })
+}
+
+/// The reductions that an epilogue should begin.
+fn find_cuts(graph: &Graph) -> FxHashMap<NodeId, Cut> {
+    // For each value, the last matmul of which it is an elementwise function, and whether a row's total has gone into it.
+    let (mut matmuls, mut normalised) = (SecondaryMap::<Value, Option<Value>>::new(), EntitySet::<Value>::new());
+    // For each small value, the matmul whose rows have been reduced to give it.
+    let mut totals_of = SecondaryMap::<Value, Option<Value>>::new();
+    let (mut candidates, mut kept_whole) = (Vec::new(), EntitySet::<Value>::new());
+    for (id, node) in graph.nodes() {
+        let operands = || node.operands.iter().copied();
+        let (matmul, total_of) = (operands().filter_map(|v| matmuls[v]).max(), operands().filter_map(|v| totals_of[v]).max());
+        match (&node.op, matmul) {
+            _ if is_pipelined(graph, node) => matmuls[node.result()] = Some(node.result()),
+            (Op::Reduce { axes, .. }, Some(matmul)) => {
+                let cut = cut_of(graph, node, axes, matmul);
+                let is_along_rows = axes.contains(&(graph.ty(node.operands[0]).rank() - 1));
+                node.results().for_each(|result| totals_of[result] = is_along_rows.then_some(matmul));
+                let cut = match (cut, operands().any(|operand| normalised.contains(operand))) {
+                    (Some(Cut::Rows(length)), true) => {
+                        exponentials(graph, node, length).filter(|&(logits, _)| !normalised.contains(logits)).map(
+                            |(logits, shift)| Cut::Exponentials { logits, shift, length },
+                        )
+                    }
+                    (_, true) => None,
+                    (cut, false) => cut,
+                };
+                candidates.extend(cut.map(|cut| (id, matmul, cut)));
+            }
+            (op, Some(matmul)) if op.is_elementwise() || matches!(op, Op::Reshape(_)) => {
+                matmuls[node.result()] = Some(matmul);
+                if total_of == Some(matmul) || operands().any(|v| matmuls[v] == Some(matmul) && normalised.contains(v)) {
+                    normalised.insert(node.result());
+                }
+            }
+            (op, _) if op.is_elementwise() || op.is_view() => totals_of[node.result()] = total_of,
+            _ => {}
+        }
+    }
+    // If a normalised value is used for more than a log-sum-exp, some kernel reads whole rows of the matmul anyway.
+    for (id, node) in graph.nodes().filter(|(_, node)| !node.op.is_elementwise() && !matches!(node.op, Op::Reshape(_))) {
+        if !candidates.iter().any(|&(other, ..)| other == id) {
+            kept_whole.extend(node.operands.iter().filter(|&&v| normalised.contains(v)).filter_map(|&v| matmuls[v]));
+        }
+    }
+    kept_whole.extend(graph.results().iter().filter(|&&v| normalised.contains(v)).filter_map(|&v| matmuls[v]));
+    let pays = |matmul: Value| !kept_whole.contains(matmul) || graph.ty(matmul).dims[2] > MOST_KEPT_ROW;
+    candidates.into_iter().filter(|&(_, matmul, _)| pays(matmul)).map(|(id, _, cut)| (id, cut)).collect()
+}
+
+/// `None` unless the pieces of the reduction would lie on the units of the matmul.
+fn cut_of(graph: &Graph, reduction: &Node, axes: &[usize], matmul: Value) -> Option<Cut> {
+    let (dims, &[batches, rows, columns]) = (&graph.ty(reduction.operands[0]).dims, graph.ty(matmul).dims[..].try_into().ok()?);
+    let (first, last) = (*axes.first()?, *axes.last()?);
+    let [extent, minor] = [&dims[first..=last], &dims[last + 1..]].map(|sizes| sizes.iter().product::<usize>());
+    if extent != graph.ty(reduction.operands[0]).count() / graph.ty(reduction.result()).count() || extent <= UNIT {
+        return None;
+    }
+    let are_whole = |sizes: [usize; 2]| sizes.iter().all(|size| size.is_multiple_of(UNIT));
+    let has_ragged_rows = matches!(graph.producer(matmul).op, Op::RaggedDot(dot) if dot.ragged == ferrox_ir::Ragged::Rows);
+    match minor {
+        1 if extent.is_multiple_of(columns) => (columns >= UNIT / 2).then_some(Cut::Rows(columns)),
+        1 => are_whole([extent, columns]).then_some(Cut::Rows(extent)),
+        _ if minor != columns || columns < UNIT / 2 || has_ragged_rows => None,
+        _ => (extent.is_multiple_of(rows) || are_whole([extent, rows])).then_some(Cut::Columns { batches, columns }),
+    }
+}
+
+/// The logits and the shift, if the reduction is `sum(exp(logits - broadcast(shift)))` over runs of `length`, in f32.
+fn exponentials(graph: &Graph, sum: &Node, length: usize) -> Option<(Value, Value)> {
+    let Op::Reduce { body, .. } = &sum.op else { return None };
+    let producer = |value| graph.producer(strip_reshapes(graph, value));
+    let (power, rows) = (producer(sum.operands[0]), graph.ty(sum.result()).count());
+    if Monoid::of(body) != Monoid::new(BinaryOp::Add, ElementType::F32) || power.op != Op::Unary(UnaryOp::Exp) {
+        return None;
+    }
+    let difference = Some(producer(power.operands[0])).filter(|node| node.op == Op::Binary(BinaryOp::Sub))?;
+    let spread = producer(difference.operands[1]);
+    let Op::Broadcast { axes, .. } = &spread.op else { return None };
+    let is_for_each_row = axes.iter().copied().eq(0..axes.len()) && graph.ty(spread.operands[0]).count() == rows;
+    (is_for_each_row && graph.ty(power.result()).count() == rows * length).then(|| (difference.operands[0], spread.operands[0]))
+}
+
+/// `input` as `[major, length, minor]`, with the middle axis padded and cut into pieces: `[pieces, UNIT, minor]`.
+fn in_pieces(b: &mut Builder, input: Value, filler: Value, [major, length, minor]: [usize; 3]) -> Value {
+    let (whole, count) = (b.reshape(input, &[major, length, minor]), length.div_ceil(UNIT));
+    let padded = b.pad_axis(whole, filler, 1, 0, count * UNIT - length);
+    b.reshape(padded, &[major * count, UNIT, minor])
+}
+
+/// The reduction of each piece. `operands` are the inputs and then the initial values.
+fn pieces(b: &mut Builder, body: &Region, operands: &[Value], shape: [usize; 3]) -> Values {
+    let (inputs, initial) = operands.split_at(operands.len() / 2);
+    let arranged: Values = inputs.iter().zip(initial).map(|(&input, &filler)| in_pieces(b, input, filler, shape)).collect();
+    b.push(Op::Reduce { axes: Dims::from_slice(&[1]), body: body.clone() }, &[&arranged, initial].concat())
+}
+
+fn row_pieces(b: &mut Builder, body: &Region, operands: &[Value], length: usize) -> Values {
+    let rows = b.ty(operands[0]).count() / length;
+    pieces(b, body, operands, [rows, length, 1])
+}
+
+/// Reduces the `pieces` along the second of `dims`.
+fn finish(b: &mut Builder, body: &Region, pieces: &[Value], operands: &[Value], dims: &[usize]) -> Values {
+    let arranged: Values = pieces.iter().map(|&piece| b.reshape(piece, dims)).collect();
+    match dims[1] {
+        1 => arranged,
+        _ => b.push(Op::Reduce { axes: Dims::from_slice(&[1]), body: body.clone() }, &[&arranged, &operands[pieces.len()..]].concat()),
+    }
+}
+
+fn sum_of_exponentials(b: &mut Builder, logits: Value, shift: Value, length: usize) -> Value {
+    let (rows, count) = (b.ty(shift).count(), length.div_ceil(UNIT));
+    let least = b.constant(Literal::scalar(ElementType::F32, f64::NEG_INFINITY));
+    let logits = in_pieces(b, logits, least, [rows, length, 1]);
+    // A finite shift leaves infinities to give what they would have: 0, infinity or NaN.
+    let maxima = b.reduce(BinaryOp::Max, logits, &[1]);
+    let maxima = b.binary_with(BinaryOp::Max, maxima, f32::MIN.into());
+    let maxima = b.binary_with(BinaryOp::Min, maxima, f32::MAX.into());
+    let shifted_exp = |b: &mut Builder, values: Value, shift: Value| {
+        let dims = b.dims(values);
+        let shift = b.reshape(shift, &dims[..1]);
+        let shift = b.broadcast(shift, &dims, &[0]);
+        let difference = b.binary(BinaryOp::Sub, values, shift);
+        b.unary(UnaryOp::Exp, difference)
+    };
+    let powers = shifted_exp(b, logits, maxima);
+    let sums = b.reduce(BinaryOp::Add, powers, &[1]);
+    let [sums, maxima] = [sums, maxima].map(|pieces| b.reshape(pieces, &[rows, count]));
+    let weights = shifted_exp(b, maxima, shift);
+    let terms = b.mul(sums, weights);
+    b.reduce(BinaryOp::Add, terms, &[1])
+}

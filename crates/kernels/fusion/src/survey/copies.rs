@@ -1,0 +1,108 @@
+//! Finds the operands of a pipelined matmul that need no arithmetic, and so can be copied as they lie in memory.
+
+use ferrox_ir::{Graph, Node, Op, Value};
+use ferrox_kernel_ir::VECTOR_BYTES;
+use ferrox_tile::gemm::SourceKind;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::Matrix;
+use crate::access::Start;
+use crate::index::{Frequency, Index, Indices};
+
+/// Marks the variables that run along an operand's lines and along K, and so every index that depends on them.
+const WITHIN_MATRIX: Frequency = Frequency { per_row: 2, spread: true };
+/// The TMA's limit on the distance between rows.
+const MOST_ROW_BYTES: i64 = 1 << 39;
+
+/// How an operand that only views and gathers separate from a stored array lies in that.
+#[derive(Clone, Copy, Debug)]
+pub struct Copied {
+    pub kind: SourceKind,
+    pub k_is_minor: bool,
+}
+
+struct Tracer<'a> {
+    graph: &'a Graph,
+    is_stored: &'a dyn Fn(Value) -> bool,
+    indices: Indices,
+    starts: FxHashMap<Start, Index>,
+}
+
+impl Copied {
+    /// For the whole of one operand of a matmul, if the first op in front of it that is not a view were stored.
+    pub fn of_operand(graph: &Graph, matmul: &Node, operand: usize) -> Self {
+        let is_stored = |value| !graph.producer(value).op.is_view();
+        let dims = &graph.ty(matmul.result()).dims;
+        let matrix = Matrix::new(graph, matmul.result(), 0, (dims[1] * dims[2]) as i64, false);
+        Self::of(graph, &is_stored, &matrix, (dims[0], operand), dims[1 + operand]).expect("views only copy")
+    }
+
+    /// For the `lines` of one side of a matrix that has `batches`. `None` if they are computed.
+    pub(super) fn of(
+        graph: &Graph,
+        is_stored: &dyn Fn(Value) -> bool,
+        matrix: &Matrix,
+        (batches, side): (usize, usize),
+        lines: usize,
+    ) -> Option<Self> {
+        let mut tracer = Tracer { graph, is_stored, indices: Indices::new(), starts: FxHashMap::default() };
+        let outer = [batches, matrix.groups(graph)].map(|extent| tracer.indices.variable(extent, Frequency::ONCE));
+        let (sizes, bytes) = ([lines, matrix.k], graph.ty(graph.producer(matrix.matmul).operands[0]).element.bytes());
+        let (run, place) = (VECTOR_BYTES / bytes, sizes.map(|size| tracer.indices.variable(size, WITHIN_MATRIX)));
+        let at = |tracer: &mut Tracer, place| {
+            let (value, index) = matrix.operand(graph, &mut tracer.indices, outer, side, place);
+            tracer.trace(value, index)
+        };
+        let index = at(&mut tracer, place)?;
+        let origin = tracer.indices.evaluate(index, &|_| 0);
+        let steps = [2, 3].map(|moved| tracer.indices.evaluate(index, &|number| i64::from(number == moved)) - origin);
+        let minor = usize::from(steps[0] != 1 || steps[1] == 1);
+        let copied = |kind| Some(Self { kind, k_is_minor: minor == 1 });
+        // A group may start anywhere, so it would not be aligned along the minor axis.
+        if steps[minor] != 1 || matrix.ragged_axis(side) == Some(minor) {
+            return copied(SourceKind::Computed);
+        }
+
+        let is_aligned = |indices: &Indices, index: Index| (indices.step(index) | index.constant) % run as i64 == 0;
+        let (start, stride) = (tracer.indices.sum([(index, 1), (place[0], -steps[0]), (place[1], -steps[1])]), steps[1 - minor]);
+        let has_aligned_rows = stride % run as i64 == 0 && (sizes[minor] as i64..MOST_ROW_BYTES / bytes as i64).contains(&stride);
+        if has_aligned_rows && tracer.indices.frequency(start) == Frequency::ONCE && is_aligned(&tracer.indices, start) {
+            return copied(SourceKind::Strided(stride as usize * bytes));
+        }
+        if !sizes[minor].is_multiple_of(run) {
+            return copied(SourceKind::Computed);
+        }
+        let piece = tracer.indices.variable(sizes[minor] / run, WITHIN_MATRIX);
+        let piece = (0..run as i64).map(|offset| {
+            let mut place = place;
+            place[minor] = tracer.indices.join(piece, run, Index::constant(offset));
+            at(&mut tracer, place)
+        });
+        let piece = piece.collect::<Option<Vec<_>>>()?;
+        let lies_together = piece.iter().zip(0..).all(|(&index, offset)| index == piece[0].plus(offset));
+        copied(if lies_together && is_aligned(&tracer.indices, piece[0]) { SourceKind::Gathered } else { SourceKind::Computed })
+    }
+}
+
+impl Tracer<'_> {
+    /// The index in a stored array of an element of `value`.
+    fn trace(&mut self, value: Value, index: Index) -> Option<Index> {
+        if (self.is_stored)(value) {
+            return Some(index);
+        }
+        let (graph, node) = (self.graph, self.graph.producer(value));
+        let source = match &node.op {
+            Op::DynamicSlice(_) | Op::Gather { .. } => {
+                let starts = self.indices.starts(graph, node, index).into_iter().map(|start| {
+                    *self.starts.entry(start).or_insert_with(|| self.indices.loaded(start.index, start.greatest + 1))
+                });
+                let starts: SmallVec<[Index; 4]> = starts.collect();
+                self.indices.window_source(graph, node, index, &starts)
+            }
+            op if op.is_view() => self.indices.view_source(graph, node, index),
+            _ => return None,
+        };
+        self.trace(node.operands[0], source)
+    }
+}

@@ -1,0 +1,233 @@
+//! A pipelined matmul on the tensor cores, with fused prologues and a fused epilogue.
+//!
+//! Each multiprocessor runs one persistent block, whose warpgroups have three roles:
+//!
+//! ```text
+//! producers ──ring of stages──▶ consumers ──staging──▶ epilogue warps ──▶ global memory
+//! ```
+//!
+//! - **Producers** fill a stage with 128 bytes of K, for each row and each column of the block's tile.
+//! - **Consumers** multiply the stages into their accumulators. At the end of a tile they leave those in shared memory,
+//!   in the *staging* area, and start on the next tile at once.
+//! - **Epilogue warps** take the staged results in *units* of 64 columns. So an epilogue runs beside the next tile's
+//!   matmuls, reads and writes whole vectors, and is a short loop and not a copy of its code for each accumulator.
+//!
+//! A *side* is 0 for the result's rows and 1 for its columns, and a side's *lines* are those rows or columns. Several
+//! *matrices*, such as the gate and the value of a SwiGLU, may share the operand of side 0.
+
+mod consumer;
+mod producer;
+mod staging;
+mod tiling;
+mod time;
+
+use ferrox_kernel_ir::{Address, Array, Binary, Builder, Comparison, MmaInput, PANEL_WORDS, Reg, SharedTile, Storage};
+use ferrox_kernel_ir::{Type, WARP, WARPGROUP, WarpStatement};
+
+use self::staging::Staging;
+pub use self::staging::{Staged, UNIT, Unit};
+pub use self::tiling::Tiling;
+use crate::order::{Order, Work};
+use crate::ring::Ring;
+use crate::{Coordinate, divide, warp_index};
+
+const WARPGROUP_WARPS: usize = WARPGROUP / WARP;
+
+#[derive(Clone, Debug)]
+pub struct Gemm {
+    pub batches: usize,
+    pub lines: [usize; 2],
+    pub k: usize,
+    pub ragged: Option<Ragged>,
+    /// For each side.
+    pub formats: [MmaInput; 2],
+    /// The operand of side 0, and then that of side 1 for each matrix.
+    pub sources: Vec<Source>,
+    /// Whether 8-bit floats must be summed with all the precision of an f32, which Hopper's tensor cores lack.
+    pub needs_full_sums: bool,
+    pub staged: Staged,
+    pub epilogue: Epilogue,
+    /// What the kernel moves to and from main memory.
+    pub bytes: f64,
+}
+
+/// A dimension that is cut into groups at offsets that are known only at run time.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ragged {
+    /// Each of this many groups of rows has its own operand of side 1. The rows after the last group are zeros.
+    Rows(usize),
+    /// Each batch of the result sums over its own group of K.
+    K,
+}
+
+/// Where the elements of an operand come from.
+#[derive(Clone, Copy, Debug)]
+pub struct Source {
+    pub kind: SourceKind,
+    /// Whether neighbours in global memory are along K, and not along the lines.
+    pub k_is_minor: bool,
+    /// To compute one element: the instructions, and the bytes that are read.
+    pub instructions: f64,
+    pub bytes: f64,
+}
+
+/// Each kind can also be read as any later one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SourceKind {
+    /// A matrix in memory, whose rows are aligned and this many bytes apart. The TMA copies it.
+    Strided(usize),
+    /// Every 16 bytes lie together and aligned in memory, as after a gather of rows. Threads copy it asynchronously.
+    Gathered,
+    /// Threads evaluate each element.
+    Computed,
+}
+
+/// What the tiling must know of the epilogue.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Epilogue {
+    /// For one element: the instructions, and the bytes that are read and written.
+    pub instructions: f64,
+    pub bytes: f64,
+    /// Whether it loads an array as large as the result.
+    pub streams: bool,
+    /// For each side, whether it reduces along that, and so needs whole and aligned [units](UNIT).
+    pub reduces: [bool; 2],
+}
+
+/// Some elements of an operand.
+pub struct Patch<'a> {
+    /// One of [`Gemm::sources`].
+    pub source: usize,
+    pub batch: Reg,
+    /// With [`Ragged::Rows`], the group.
+    pub group: Reg,
+    /// A line and a position along K, and how far from those each element is. Any may be beyond the last, and should
+    /// then be clamped.
+    pub corner: [Coordinate; 2],
+    pub offsets: &'a [[usize; 2]],
+}
+
+/// The part of a kernel that depends on the program: its operands and its epilogue.
+pub trait Client {
+    fn builder(&mut self) -> &mut Builder;
+
+    /// Where the elements of a source that is not computed are.
+    fn locate(&mut self, patch: Patch) -> Vec<Address>;
+
+    /// The elements' values, as [`pack`](crate::pack) takes them.
+    fn evaluate(&mut self, patch: Patch) -> Vec<Reg>;
+
+    /// Where a group of a ragged dimension starts. The group after the last is where that one ends.
+    fn group_offset(&mut self, group: Reg) -> Reg;
+
+    /// Makes one warp compute and store the outputs of a unit. It must [await](Unit::await_results) that first.
+    fn epilogue(&mut self, unit: &Unit);
+}
+
+/// What all the roles of a block share.
+struct Block<'a> {
+    gemm: &'a Gemm,
+    tiling: &'a Tiling,
+    order: Order,
+    ring: Ring,
+    /// For each side, the tiles of all stages.
+    tiles: [Array; 2],
+    staging: Staging,
+}
+
+#[derive(Clone, Copy)]
+enum Role {
+    Consumer,
+    Epilogue,
+    Producer,
+}
+
+/// Writes the whole kernel. The builder must have [`Tiling::threads`], and the launch [`Tiling::blocks`].
+pub fn emit(client: &mut impl Client, gemm: &Gemm, tiling: &Tiling) {
+    let (b, order) = (client.builder(), tiling.order(gemm));
+    b.specialise(order.cluster_blocks() as u32);
+    let releases = tiling.consumers * WARPGROUP_WARPS * order.cluster_blocks();
+    let block = Block {
+        gemm,
+        tiling,
+        order,
+        ring: Ring::new(b, tiling.stages, [producer::arrivals(gemm, tiling), releases]),
+        tiles: [0, 1].map(|side| b.shared(Storage::I32, (tiling.stages * tiling.stage_words(gemm, side)) as u32)),
+        staging: Staging::new(b, gemm, tiling),
+    };
+    let warp = warp_index(b);
+    let warpgroups = [tiling.consumers, tiling.epilogues, tiling.producers];
+    let roles = [Role::Consumer, Role::Epilogue, Role::Producer];
+    block.branch(client, warp, &[0, 1, 2].map(|role| (roles[role], warpgroups[role])));
+}
+
+impl Gemm {
+    pub fn matrices(&self) -> usize {
+        self.sources.len() - 1
+    }
+
+    /// The positions along K in one stage.
+    fn stage_k(&self) -> usize {
+        PANEL_WORDS * self.formats[0].per_fragment()
+    }
+
+    /// Whether the tiles of a side have K along their rows. The tensor cores transpose only 16-bit elements.
+    fn rows_are_k(&self, side: usize) -> bool {
+        !self.sources[side].k_is_minor && self.formats[side].bytes() == 2
+    }
+
+    /// Whether threads must transpose a source as they read it.
+    fn transposes(&self, source: usize) -> bool {
+        self.sources[source].k_is_minor == self.rows_are_k(source.min(1))
+    }
+}
+
+impl Block<'_> {
+    /// Gives the first of `roles` its number of warpgroups, and the others the rest. `warp` counts from the first.
+    fn branch(&self, client: &mut impl Client, warp: Reg, roles: &[(Role, usize)]) {
+        let [(role, warpgroups), ref others @ ..] = *roles else { return };
+        if others.is_empty() {
+            return self.play(client, role, warp);
+        }
+        let (b, warps) = (client.builder(), (warpgroups * WARPGROUP_WARPS) as i64);
+        let has_role = b.compare_with(Comparison::Lt, warp, warps);
+        b.begin_if();
+        self.play(client, role, warp);
+        let b = client.builder();
+        let (then, warp) = (b.begin_else(), b.binary_with(Binary::Sub, warp, warps));
+        self.branch(client, warp, others);
+        client.builder().end_else(has_role, then);
+    }
+
+    fn play(&self, client: &mut impl Client, role: Role, warp: Reg) {
+        if let Some(registers) = self.tiling.registers {
+            client.builder().warp(WarpStatement::SetRegisters(registers[role as usize] as u32));
+        }
+        match role {
+            Role::Consumer => self.consume(client, warp),
+            Role::Epilogue => self.run_epilogues(client, warp),
+            Role::Producer => self.produce(client, warp),
+        }
+    }
+
+    /// How many stages a tile takes.
+    fn steps(&self, b: &mut Builder, work: Work) -> Reg {
+        let stage_k = self.gemm.stage_k();
+        if self.gemm.ragged.is_none() {
+            return b.int(Type::I32, self.gemm.k.div_ceil(stage_k) as i64);
+        }
+        let length = b.sub(work.k_range[1], work.k_range[0]);
+        let rounded_up = b.binary_with(Binary::Add, length, stage_k as i64 - 1);
+        divide(b, rounded_up, stage_k).0
+    }
+
+    /// A stage's tile of one side, from a line that is `first` plus `more`. Whichever way the tile lies, 64 lines take
+    /// the same room, so that line is a multiple of 64. If it is a row of the tile, it may be any multiple of 8.
+    fn tile(&self, b: &mut Builder, side: usize, stage: Reg, (first, more): (Reg, usize)) -> SharedTile {
+        let (words, zero) = (self.tiling.stage_words(self.gemm, side), b.int(Type::I32, 0));
+        let index = crate::offset(b, zero, &[(first, PANEL_WORDS), (stage, words)]);
+        let (start, rows_are_k) =
+            (Address { array: self.tiles[side], index, offset: (more * PANEL_WORDS) as i32 }, self.gemm.rows_are_k(side));
+        SharedTile { start, height: if rows_are_k { self.gemm.stage_k() } else { words / PANEL_WORDS }, rows_are_k }
+    }
+}

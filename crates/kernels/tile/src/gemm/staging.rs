@@ -1,0 +1,198 @@
+//! The staging area, through which results pass from the consumers' accumulators to the epilogue warps.
+//!
+//! Each consumer has a buffer for its own rows. If that cannot hold all the tile's columns, they go in several *passes*.
+
+use ferrox_kernel_ir::{Address, Array, Binary, Builder, Comparison, Reg, Regs, Storage, Type, Unary};
+use ferrox_kernel_ir::{VECTOR_BYTES, Variable, WARPGROUP_ROWS, WarpStatement};
+use itertools::Itertools;
+
+use super::{Block, Client, Gemm, Tiling, WARPGROUP_WARPS};
+use crate::ring::{Ring, Turn};
+use crate::{Coordinate, Digit, Layout, divide, offset};
+
+/// The columns of a unit, and the most rows.
+pub const UNIT: usize = 64;
+/// The elements that each row of a buffer is padded by. A warp's accumulators then fall in different banks.
+const PADDING: usize = 8;
+
+/// The type in which results are staged. Those of 16 bits are rounded from the accumulators.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Staged {
+    Bf16,
+    F16,
+    F32,
+    I32,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Staging {
+    /// Its stages are the consumers' buffers.
+    ring: Ring,
+    array: Array,
+    staged: Staged,
+    matrices: usize,
+    /// The rows of one buffer.
+    rows: usize,
+    /// For each matrix, the columns of a tile and those of a pass.
+    tile_columns: usize,
+    pass_columns: usize,
+}
+
+/// The results that one epilogue warp takes at a time: [`UNIT`] columns of some rows, of each matrix.
+pub struct Unit {
+    pub batch: Reg,
+    /// Its first row and column in the result. Neither is beyond the last.
+    pub corner: [Coordinate; 2],
+    pub rows: usize,
+    /// The row at which its group ends, if the rows are ragged.
+    pub row_end: Option<Reg>,
+    /// How many of its columns belong to the tile, unless all do.
+    pub columns: Option<Reg>,
+    staging: Staging,
+    turn: Turn,
+    /// Where it starts in the array.
+    start: Reg,
+}
+
+impl Staged {
+    pub fn bytes(self) -> usize {
+        self.storage().bytes()
+    }
+
+    fn storage(self) -> Storage {
+        match self {
+            Self::Bf16 => Storage::Bf16,
+            Self::F16 => Storage::U16,
+            Self::F32 => Storage::F32,
+            Self::I32 => Storage::I32,
+        }
+    }
+
+    fn round(self, b: &mut Builder, sum: Reg) -> Reg {
+        match self {
+            Self::Bf16 => b.unary(Unary::RoundToBf16, sum),
+            Self::F16 => b.unary(Unary::EncodeF16, sum),
+            Self::F32 | Self::I32 => sum,
+        }
+    }
+}
+
+impl Staging {
+    pub fn new(b: &mut Builder, gemm: &Gemm, tiling: &Tiling) -> Self {
+        let units = tiling.consumer_rows() / tiling.unit_rows * (tiling.pass_columns / UNIT);
+        Self {
+            ring: Ring::new(b, tiling.consumers, [WARPGROUP_WARPS, units]),
+            array: b.shared(gemm.staged.storage(), (Self::bytes(gemm, tiling) / gemm.staged.bytes()) as u32),
+            staged: gemm.staged,
+            matrices: gemm.matrices(),
+            rows: tiling.consumer_rows(),
+            tile_columns: tiling.columns,
+            pass_columns: tiling.pass_columns,
+        }
+    }
+
+    pub fn bytes(gemm: &Gemm, tiling: &Tiling) -> usize {
+        tiling.rows() * (gemm.matrices() * tiling.pass_columns + PADDING) * gemm.staged.bytes()
+    }
+
+    fn pitch(&self) -> usize {
+        self.matrices * self.pass_columns + PADDING
+    }
+
+    /// Makes a consumer leave one pass of its `accumulators` in its buffer, which is the stage of `turn`.
+    pub fn fill(&self, b: &mut Builder, turn: Turn, pass: usize, accumulators: &[Vec<Variable>]) {
+        let (layout, zero) = (Layout::accumulator(1, self.matrices * self.tile_columns), b.int(Type::I32, 0));
+        let [row, column] = layout.corner(b).map(|coordinate| coordinate.register(b));
+        let index = offset(b, zero, &[(turn.stage, self.rows * self.pitch()), (row, self.pitch()), (column, 1)]);
+        self.ring.await_empty(b, turn);
+        for (block, accumulator) in accumulators.iter().enumerate() {
+            for (pair, [row, column]) in accumulator.chunks(2).zip(layout.offsets().into_iter().step_by(2)) {
+                let (matrix, column) = (column / self.tile_columns, column % self.tile_columns);
+                if column / self.pass_columns == pass {
+                    let sums = pair.iter().map(|&variable| b.get(variable)).collect_vec();
+                    let values = sums.into_iter().map(|sum| self.staged.round(b, sum)).collect_vec();
+                    let place = (block * WARPGROUP_ROWS + row) * self.pitch()
+                        + matrix * self.pass_columns
+                        + column % self.pass_columns;
+                    b.store(Address { array: self.array, index, offset: place as i32 }, &values);
+                }
+            }
+        }
+        b.warp(WarpStatement::Arrive(self.ring.full(turn.stage)));
+    }
+}
+
+impl Unit {
+    pub fn await_results(&self, b: &mut Builder) {
+        self.staging.ring.await_full(b, self.turn);
+    }
+
+    /// `count` neighbouring results of a matrix, from an aligned `place` in the unit, and `below` rows under that.
+    pub fn load(&self, b: &mut Builder, matrix: usize, place: [Reg; 2], below: usize, count: usize) -> Regs {
+        let (staging, [row, mut column]) = (&self.staging, place);
+        if let Some(columns) = self.columns {
+            let last = b.binary_with(Binary::Sub, columns, count as i64);
+            column = b.min(column, last);
+        }
+        let index = offset(b, self.start, &[(column, 1), (row, staging.pitch())]);
+        let (first, width) =
+            (below * staging.pitch() + matrix * staging.pass_columns, count.min(VECTOR_BYTES / staging.staged.bytes()));
+        let vector = |place: usize| b.load(Address { array: staging.array, index, offset: place as i32 }, width);
+        (first..first + count).step_by(width).flat_map(vector).collect()
+    }
+}
+
+impl Block<'_> {
+    /// A warp takes the same units in every pass, so that it sees every phase of their barrier objects.
+    pub(super) fn run_epilogues(&self, client: &mut impl Client, warp: Reg) {
+        let (gemm, tiling, staging) = (self.gemm, self.tiling, self.staging);
+        let digits = [
+            Digit::columns(tiling.pass_columns / UNIT, UNIT),
+            Digit::rows(tiling.rows() / tiling.unit_rows, tiling.unit_rows),
+        ];
+        let b = client.builder();
+        let [zero, passes, units] = [0, tiling.passes(), tiling.units()].map(|count| b.int(Type::I32, count as i64));
+        let parity = b.variable(zero);
+        self.order.for_each_tile(client, |client, work| {
+            let b = client.builder();
+            let (pass_counter, pass) = b.begin_range(zero, passes);
+            let (unit_counter, number) = b.begin_range(warp, units);
+            let [row, column] = Digit::place(b, &digits, number);
+            let in_tile = [row, column.plus(b, Coordinate::new(pass, tiling.passes(), tiling.pass_columns))];
+            let corner = [0, 1].map(|side| work.corner[side].plus(b, in_tile[side]));
+            let [row, column] = [row, column].map(|coordinate| coordinate.register(b));
+            let turn = Turn { stage: divide(b, row, tiling.consumer_rows()).0, parity: b.get(parity) };
+            let columns = (!tiling.columns.is_multiple_of(UNIT)).then(|| {
+                let (all, before) = (b.int(Type::I32, tiling.columns as i64), in_tile[1].register(b));
+                b.sub(all, before)
+            });
+            let start = offset(b, column, &[(row, staging.pitch())]);
+
+            let mut exists = b.truth(true);
+            let ends = [work.row_end, None];
+            for side in (0..2).filter(|&side| ends[side].is_some() || corner[side].greatest >= gemm.lines[side]) {
+                let (first, all) = (corner[side].register(b), b.int(Type::I32, gemm.lines[side] as i64));
+                let is_inside = b.compare(Comparison::Lt, first, ends[side].unwrap_or(all));
+                exists = b.and(exists, is_inside);
+            }
+            let corner = [0, 1].map(|side| {
+                let Coordinate { step, greatest, .. } = corner[side];
+                Coordinate { greatest: greatest.min((gemm.lines[side] - 1) / step * step), ..corner[side] }
+            });
+            let (batch, rows, row_end) = (work.batch, tiling.unit_rows, work.row_end);
+            let unit = Unit { batch, corner, rows, row_end, columns, staging, turn, start };
+            b.begin_if();
+            client.epilogue(&unit);
+            let b = client.builder();
+            let then = b.begin_else();
+            unit.await_results(b);
+            b.end_else(exists, then);
+            b.warp(WarpStatement::Arrive(staging.ring.empty(turn.stage)));
+            b.end_range(unit_counter, (tiling.epilogues * WARPGROUP_WARPS) as i64);
+            let before = b.get(parity);
+            let flipped = b.binary_with(Binary::Xor, before, 1);
+            b.set(parity, flipped);
+            b.end_range(pass_counter, 1);
+        });
+    }
+}

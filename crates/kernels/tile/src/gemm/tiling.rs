@@ -1,0 +1,226 @@
+//! The shape of a GEMM's block: its tile, its warpgroups, and how it spends shared memory and registers.
+
+use ferrox_device_model::{Architecture, Chooser, Target, TensorCores};
+use ferrox_kernel_ir::{MmaInput, PANEL_WORDS, Specialisation, WARPGROUP, WARPGROUP_ROWS};
+use itertools::iproduct;
+
+use super::staging::Staging;
+use super::{Gemm, Ragged, SourceKind, UNIT, WARPGROUP_WARPS, time};
+use crate::order::Order;
+
+/// The columns of the widest matmul instruction, and the multiple of them that each has.
+const MOST_COLUMNS: usize = 256;
+const COLUMN_STEP: usize = 16;
+/// More stages than this hide no more latency.
+const MOST_STAGES: usize = 8;
+/// What each array in shared memory is aligned to. The barrier objects take less than that.
+const ALIGNMENT_BYTES: usize = 1024;
+
+/// The least registers of a thread in each role, from what the assembler needed without spilling. A consumer has these
+/// besides its accumulators.
+const CONSUMER_REGISTERS: usize = 24;
+const SYNCHRONOUS_CONSUMER_REGISTERS: usize = 48;
+const EPILOGUE_REGISTERS: usize = 64;
+const FILLING_REGISTERS: usize = 56;
+const TMA_REGISTERS: usize = 32;
+/// Registers are given in multiples of this.
+const REGISTER_STEP: usize = 8;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Tiling {
+    /// The warpgroups in each role.
+    pub consumers: usize,
+    pub epilogues: usize,
+    pub producers: usize,
+    /// The accumulators of each consumer, which have 64 rows each.
+    pub row_blocks: usize,
+    /// The tile's columns, of each matrix.
+    pub columns: usize,
+    /// The tiles of a cluster, along each side.
+    pub cluster: [usize; 2],
+    pub stages: usize,
+    /// The columns that the staging area holds, of each matrix.
+    pub pass_columns: usize,
+    pub unit_rows: usize,
+    /// Those of a thread of each role, in the order above, unless all keep those that they start with.
+    pub registers: Option<[usize; 3]>,
+    pub tensor_cores: TensorCores,
+    pub processors: usize,
+}
+
+impl Tiling {
+    /// Predicts the time of every tiling that fits, and chooses among them. The time is in seconds.
+    pub fn choose(gemm: &Gemm, target: &Target, chooser: &Chooser) -> Option<(Self, f64)> {
+        let Architecture::Gpu(capability) = target.architecture else { return None };
+        let (tensor_cores, shared_bytes) = (capability.tensor_cores()?, capability.shared_bytes_per_block(1));
+        let least = Self {
+            consumers: 1,
+            epilogues: 1,
+            producers: 1,
+            row_blocks: 1,
+            columns: UNIT,
+            cluster: [1, 1],
+            stages: 2,
+            pass_columns: UNIT,
+            unit_rows: UNIT,
+            registers: None,
+            tensor_cores,
+            processors: target.processors,
+        };
+        let roles: &[_] = if least.fills_by_threads(gemm) { &[[1, 1], [2, 1], [1, 2], [2, 2], [1, 3]] } else { &[[2, 1], [1, 1]] };
+        let mut candidates = Vec::new();
+        for (tile, &[epilogues, producers]) in iproduct!(least.tiles(gemm), roles) {
+            let Some(tiling) = Self { epilogues, producers, ..tile }.with_registers(gemm) else { continue };
+            let staged = (1..=tile.columns.div_ceil(UNIT)).filter_map(|passes| tiling.with_passes(gemm, passes, shared_bytes));
+            let clustered = staged.flat_map(|tiling| least.clusters(gemm).map(move |cluster| Self { cluster, ..tiling }));
+            candidates.extend(clustered.filter(|tiling| tiling.order(gemm).most_tiles() < 1 << 30));
+        }
+        if let Ok(forced) = std::env::var("FERROX_TILING") { // EXPERIMENT
+            let f: Vec<usize> = forced.split(',').map(|x| x.parse().unwrap()).collect(); // EXPERIMENT
+            candidates.retain(|t| [t.rows(), t.columns, t.cluster[0], t.cluster[1], t.passes(), t.epilogues, t.producers].iter().zip(&f).all(|(a, b)| *b == 0 || a == b)); // EXPERIMENT
+        } // EXPERIMENT
+        let timed = candidates.into_iter().map(|tiling| (tiling, time::predict(gemm, &tiling, target)));
+        chooser.cheapest(timed, |&(_, seconds)| seconds)
+    }
+
+    /// This tiling with each size of tile that is worth trying.
+    fn tiles(self, gemm: &Gemm) -> impl Iterator<Item = Self> {
+        let needs_units = gemm.matrices() > 1 || gemm.epilogue.reduces[1] || gemm.transposes(1);
+        let step = if needs_units { UNIT } else { COLUMN_STEP };
+        let widths = (step..=(MOST_COLUMNS / gemm.matrices()).min(gemm.lines[1].next_multiple_of(step))).step_by(step);
+        let heights = [[1, 1], [2, 1], [2, 2]].into_iter().filter(|[consumers, row_blocks]| {
+            *consumers == 1 || consumers * row_blocks * WARPGROUP_ROWS < 2 * gemm.lines[0]
+        });
+        iproduct!(heights, widths).map(move |([consumers, row_blocks], columns)| Self { consumers, row_blocks, columns, ..self })
+    }
+
+    fn clusters(&self, gemm: &Gemm) -> impl Iterator<Item = [usize; 2]> + use<> {
+        let multicasts = !self.fills_by_threads(gemm) && self.processors >= 2;
+        // Neighbouring tiles of ragged rows may belong to different groups.
+        let shares_columns = multicasts && !matches!(gemm.ragged, Some(Ragged::Rows(_)));
+        [([1, 1], true), ([2, 1], shares_columns), ([1, 2], multicasts)].into_iter().filter(|x| x.1).map(|x| x.0)
+    }
+
+    /// `None` if the registers are too few. Those to spare go to the roles that evaluate the program's own code.
+    fn with_registers(self, gemm: &Gemm) -> Option<Self> {
+        let sums = self.row_blocks * gemm.matrices() * self.columns / 2 * if self.promotes(gemm) { 2 } else { 1 };
+        let (is_asynchronous, fills) = (self.tensor_cores.is_asynchronous, self.fills_by_threads(gemm));
+        let consumer = sums + if is_asynchronous { CONSUMER_REGISTERS } else { SYNCHRONOUS_CONSUMER_REGISTERS };
+        let needs = [consumer, EPILOGUE_REGISTERS, if fills { FILLING_REGISTERS } else { TMA_REGISTERS }];
+        let initial = Specialisation::initial_registers(self.threads());
+        if needs.iter().all(|&need| need <= initial) {
+            return Some(self);
+        }
+        let warpgroups = [self.consumers, self.epilogues, self.producers];
+        let needed: usize = needs.iter().zip(warpgroups).map(|(need, count)| need * count).sum();
+        let spare = (initial * self.threads() / WARPGROUP).checked_sub(needed)?;
+        let sharers = self.epilogues + if fills { self.producers } else { 0 };
+        let extra = (spare / sharers).min(initial - EPILOGUE_REGISTERS) / REGISTER_STEP * REGISTER_STEP;
+        let registers = [consumer, needs[1] + extra, needs[2] + if fills { extra } else { 0 }];
+        (is_asynchronous && consumer < 256).then_some(Self { registers: Some(registers), ..self })
+    }
+
+    /// With the staging area for that many passes, and as many stages as fit beside it. `None` if too few do.
+    fn with_passes(mut self, gemm: &Gemm, passes: usize, shared_bytes: usize) -> Option<Self> {
+        let units = self.columns.div_ceil(UNIT);
+        self.pass_columns = units.is_multiple_of(passes).then_some(units / passes * UNIT)?;
+        let left = shared_bytes.checked_sub(Staging::bytes(gemm, &self).next_multiple_of(ALIGNMENT_BYTES) + ALIGNMENT_BYTES)?;
+        // Each producer must keep to its own stages, or it would miss phases of their barrier objects.
+        self.stages = (left / self.stage_bytes(gemm)).min(MOST_STAGES) / self.producers * self.producers;
+        let heights = [UNIT, UNIT / 2, UNIT / 4].into_iter().take(if gemm.epilogue.reduces[0] { 1 } else { 3 });
+        self.unit_rows = heights.min_by_key(|&unit_rows| Self { unit_rows, ..self }.unit_rounds() * unit_rows)?;
+        (self.stages >= 2).then_some(self)
+    }
+
+    pub fn threads(&self) -> usize {
+        (self.consumers + self.epilogues + self.producers) * WARPGROUP
+    }
+
+    pub fn blocks(&self, gemm: &Gemm) -> usize {
+        self.order(gemm).blocks
+    }
+
+    /// About how long the kernel is.
+    pub fn instructions(&self, gemm: &Gemm) -> f64 {
+        /// The pipeline itself, and the copies that are made of the code for one element of an operand or an output.
+        const PIPELINE: f64 = 500.0;
+        const OPERAND_COPIES: f64 = 32.0;
+        const EPILOGUE_COPIES: f64 = 8.0;
+        let computed = (0..gemm.sources.len()).filter(|&source| self.kind(gemm, source) == SourceKind::Computed);
+        let operands = computed.map(|source| gemm.sources[source].instructions).sum::<f64>();
+        PIPELINE + OPERAND_COPIES * operands + EPILOGUE_COPIES * gemm.epilogue.instructions
+    }
+
+    /// Whether every tile is full, so that no thread reads a clamped element that belongs to another.
+    pub fn is_exact(&self, gemm: &Gemm) -> bool {
+        let whole_units = [gemm.lines[0], gemm.lines[1], self.columns].iter().all(|size| size.is_multiple_of(UNIT));
+        whole_units && !matches!(gemm.ragged, Some(Ragged::Rows(_)))
+    }
+
+    pub fn rows(&self) -> usize {
+        self.consumers * self.consumer_rows()
+    }
+
+    pub(super) fn consumer_rows(&self) -> usize {
+        self.row_blocks * WARPGROUP_ROWS
+    }
+
+    pub(super) fn order(&self, gemm: &Gemm) -> Order {
+        let &Gemm { batches, lines, k, ragged, .. } = gemm;
+        let order = Order { batches, lines, tile: [self.rows(), self.columns], k, cluster: self.cluster, ragged, blocks: 0 };
+        let size = order.cluster_blocks();
+        Order { blocks: order.most_tiles().min(self.processors / size * size), ..order }
+    }
+
+    /// How a source is really read.
+    pub(super) fn kind(&self, gemm: &Gemm, source: usize) -> SourceKind {
+        let is_strided = |source: usize| matches!(gemm.sources[source].kind, SourceKind::Strided(_));
+        // The TMA counts a ragged K from its end, and threads count it from its start.
+        let agrees = gemm.ragged != Some(Ragged::K) || (0..gemm.sources.len()).all(|s| is_strided(s) && !gemm.transposes(s));
+        let minor_size = if gemm.sources[source].k_is_minor { gemm.k } else { gemm.lines[source.min(1)] };
+        match gemm.sources[source].kind {
+            _ if gemm.transposes(source) => SourceKind::Computed,
+            kind @ SourceKind::Strided(_) if self.tensor_cores.is_asynchronous && agrees => kind,
+            SourceKind::Computed => SourceKind::Computed,
+            _ if (minor_size * gemm.formats[0].bytes()).is_multiple_of(16) && gemm.formats[0] != MmaInput::Tf32 => SourceKind::Gathered,
+            // A plain copy would leave TF32 to be truncated, and not rounded.
+            _ => SourceKind::Computed,
+        }
+    }
+
+    pub(super) fn fills_by_threads(&self, gemm: &Gemm) -> bool {
+        (0..gemm.sources.len()).any(|source| !matches!(self.kind(gemm, source), SourceKind::Strided(_)))
+    }
+
+    /// Whether each stage is summed apart, and then added to the accumulators by ordinary instructions.
+    pub(super) fn promotes(&self, gemm: &Gemm) -> bool {
+        gemm.needs_full_sums && matches!(gemm.formats[0], MmaInput::E4m3 | MmaInput::E5m2)
+    }
+
+    /// The lines of a side that a stage holds for each matrix. A tile with K along its rows has whole panels.
+    pub(super) fn loaded_lines(&self, gemm: &Gemm, side: usize) -> usize {
+        [self.rows(), self.columns][side].next_multiple_of(if gemm.rows_are_k(side) { gemm.stage_k() } else { 1 })
+    }
+
+    pub(super) fn stage_words(&self, gemm: &Gemm, side: usize) -> usize {
+        self.loaded_lines(gemm, side) * PANEL_WORDS * if side == 1 { gemm.matrices() } else { 1 }
+    }
+
+    pub(super) fn stage_bytes(&self, gemm: &Gemm) -> usize {
+        4 * (self.stage_words(gemm, 0) + self.stage_words(gemm, 1))
+    }
+
+    pub(super) fn passes(&self) -> usize {
+        self.columns.div_ceil(self.pass_columns)
+    }
+
+    /// In one pass.
+    pub(super) fn units(&self) -> usize {
+        self.rows() / self.unit_rows * (self.pass_columns / UNIT)
+    }
+
+    /// How many of those the busiest warp takes.
+    pub(super) fn unit_rounds(&self) -> usize {
+        self.units().div_ceil(self.epilogues * WARPGROUP_WARPS)
+    }
+}

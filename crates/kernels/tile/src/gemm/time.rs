@@ -1,0 +1,94 @@
+//! The predicted time of a GEMM's tiling: the cycles of one step along K, then of one tile, and then of all the waves.
+
+use ferrox_device_model::{Multiprocessor, Processor, Target};
+use ferrox_kernel_ir::{WARP, WARPGROUP, WARPGROUP_ROWS};
+
+use super::producer::pieces_in_trip;
+use super::{Gemm, Ragged, SourceKind, Tiling, UNIT, WARPGROUP_WARPS};
+
+/// The bytes of each line in a stage, which is also what shared memory moves in a cycle.
+const LINE_BYTES: f64 = 128.0;
+/// What a multiprocessor's TMA draws from the L2 cache in a cycle, while all the others do too.
+const L2_BYTES_PER_CYCLE: f64 = 44.0;
+/// From a stage's release until it is full again.
+const REFILL_CYCLES: f64 = 1500.0;
+/// The least for a step, which a consumer spends on its barrier objects.
+const LEAST_STEP_CYCLES: f64 = 200.0;
+/// From the launch until the first stage is full.
+const START_CYCLES: f64 = 3500.0;
+/// For the tensor cores to drain at the end of a tile, and to start again.
+const TILE_CYCLES: f64 = 300.0;
+/// Between two instructions of a warp that evaluates the program's own code.
+const WARP_INSTRUCTION_CYCLES: f64 = 2.5;
+/// The bounds never overlap perfectly; this share of the lesser ones is paid too.
+const EXPOSED: f64 = 0.08;
+
+pub(super) fn predict(gemm: &Gemm, tiling: &Tiling, target: &Target) -> f64 {
+    let Processor::Multiprocessor(sm) = &target.processor else { unreachable!("only a GPU has tensor cores") };
+    let order = tiling.order(gemm);
+    let (tiles, k) = match gemm.ragged {
+        // On average, half of a group's last tile or step is empty.
+        Some(Ragged::Rows(_)) => {
+            let dense = crate::order::Order { ragged: None, ..order }.most_tiles();
+            ((dense + order.most_tiles()).div_ceil(2), gemm.k)
+        }
+        Some(Ragged::K) => (order.most_tiles(), gemm.k / gemm.batches + gemm.stage_k() / 2),
+        None => (order.most_tiles(), gemm.k),
+    };
+    let (waves, steps) = (tiles.div_ceil(order.blocks) as f64, k.div_ceil(gemm.stage_k()) as f64);
+    let (epilogue, passes) = (epilogue_cycles(gemm, tiling, sm), tiling.passes() as f64);
+    let staging = (tiling.rows() * tiling.columns * gemm.matrices() * gemm.staged.bytes()) as f64 / LINE_BYTES;
+    // The consumers wait for the epilogue of every pass but the last.
+    let matmuls = steps * step_cycles(gemm, tiling, sm) + TILE_CYCLES + staging + epilogue * (passes - 1.0) / passes;
+    let busy = START_CYCLES + matmuls + (waves - 1.0) * overlapped(&[matmuls, epilogue + staging]) + epilogue / passes;
+    let bandwidth = (target.streaming_bandwidth() / target.clock_hz).min(tiles as f64 / waves * sm.memory_bytes_per_cycle);
+    let slowing = target.clock_hz / tiling.tensor_cores.loaded_clock_hz.min(target.clock_hz);
+    target.launch_seconds + overlapped(&[busy * slowing, START_CYCLES + gemm.bytes / bandwidth]) / target.clock_hz
+}
+
+fn step_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
+    let (rows, columns) = (tiling.rows() as f64, (tiling.columns * gemm.matrices()) as f64);
+    // A stage is 64 positions of a 16-bit K, and other types take the same time for their own number.
+    let mut tensor = rows * columns * (LINE_BYTES / 2.0) / tiling.tensor_cores.multiply_adds_per_cycle;
+    if tiling.promotes(gemm) {
+        tensor *= if tiling.consumers == 1 { 1.8 } else { 1.15 };
+    }
+    // A warpgroup's matmul reads the columns once. With `mma.sync`, each of its warps does.
+    let readers = if tiling.tensor_cores.is_asynchronous { 1.0 } else { WARPGROUP_WARPS as f64 };
+    let shared = rows + rows / WARPGROUP_ROWS as f64 * columns * readers + tiling.stage_bytes(gemm) as f64 / LINE_BYTES;
+
+    let (mut drawn, mut filling, mut instructions) = (0.0, 0.0, 0.0);
+    for (number, source) in gemm.sources.iter().enumerate() {
+        let (side, kind) = (number.min(1), tiling.kind(gemm, number));
+        let lines = tiling.loaded_lines(gemm, side);
+        let (elements, pieces) = ((lines * gemm.stage_k()) as f64, lines * 8 / WARPGROUP);
+        drawn += (lines.min(gemm.lines[side]) * gemm.stage_k()) as f64 * source.bytes / tiling.cluster[1 - side] as f64;
+        let (own, waits) = match kind {
+            SourceKind::Strided(_) => continue,
+            SourceKind::Gathered => (6.0 * pieces as f64, 0),
+            SourceKind::Computed => {
+                (elements / WARPGROUP as f64 * (source.instructions + 1.0), pieces / pieces_in_trip(gemm, number, pieces))
+            }
+        };
+        instructions += own;
+        filling += own * WARP_INSTRUCTION_CYCLES + waits as f64 * 1.5 * sm.memory_latency_cycles;
+    }
+    let pipeline = (REFILL_CYCLES + filling) / (tiling.stages - 1) as f64;
+    let supply = (filling / tiling.producers as f64).max(1.3 * instructions).max(pipeline).max(LEAST_STEP_CYCLES);
+    overlapped(&[tensor.max(shared), drawn / L2_BYTES_PER_CYCLE, supply])
+}
+
+/// For a whole tile.
+fn epilogue_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
+    let filled = (gemm.lines[0] as f64 / tiling.rows() as f64).min(1.0);
+    let elements = (tiling.passes() * tiling.unit_rounds() * tiling.unit_rows * UNIT / WARP) as f64;
+    let instructions = elements * (gemm.epilogue.instructions + 1.0) + 40.0 * (tiling.passes() * tiling.unit_rounds()) as f64;
+    let waits = elements / 16.0 * if gemm.epilogue.streams { 0.7 * sm.memory_latency_cycles } else { 40.0 };
+    let traffic = filled * (tiling.rows() * tiling.columns) as f64 * gemm.epilogue.bytes / L2_BYTES_PER_CYCLE;
+    (instructions * WARP_INSTRUCTION_CYCLES + waits).max(1.4 * instructions * tiling.epilogues as f64).max(traffic)
+}
+
+fn overlapped(bounds: &[f64]) -> f64 {
+    let greatest = bounds.iter().copied().fold(0.0, f64::max);
+    greatest + EXPOSED * (bounds.iter().sum::<f64>() - greatest)
+}

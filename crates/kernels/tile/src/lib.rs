@@ -1,0 +1,24 @@
+//! The tile layer: the parts of which pipelined tensor-core kernels are made. It is a library over the kernel IR's
+//! [`Builder`](ferrox_kernel_ir::Builder), with no passes of its own, and it knows nothing of the graph.
+//!
+//! | Module | Its job |
+//! | --- | --- |
+//! | `coordinate` | Positions in a matrix that are known at run time, with their alignment and range |
+//! | `layout` | Which thread holds which elements of a tile, and in which register |
+//! | `shared` | Tiles in shared memory, and how threads fill them |
+//! | `ring` | A ring of stages that producer warps fill and consumer warps empty |
+//! | `order` | Which block takes which tiles |
+//! | [`gemm`] | A matmul made of these, whose prologues and epilogue its caller supplies |
+//!
+//! What each card's tensor cores can do is in [`ferrox_device_model::TensorCores`].
+
+mod coordinate;
+pub mod gemm;
+mod layout;
+mod order;
+mod ring;
+mod shared;
+
+pub use coordinate::{Coordinate, divide, offset};
+pub use layout::{Digit, Layout};
+pub use shared::{pack, piece_address, warp_index};

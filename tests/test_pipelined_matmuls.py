@@ -1,0 +1,94 @@
+"""Matmuls that are large enough for the pipelined GEMM, with what fuses before and after them.
+
+The operands are small integers, so every sum is exact in any order and in any of the tensor cores' types.
+"""
+
+import ferrox
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+BF16, F16, F32, I8, U8, I32 = jnp.bfloat16, jnp.float16, jnp.float32, jnp.int8, jnp.uint8, jnp.int32
+E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
+
+
+def whole(dtype, *shape, low=-2):
+    return np.random.default_rng([len(shape), *shape]).integers(low, 3, shape).astype(dtype)
+
+
+def wide(x, w, dtype=F32, **options):
+    return jnp.matmul(x, w, preferred_element_type=dtype, **options)
+
+
+def swiglu(x, w):
+    gate, value = jnp.split(x @ w, 2, -1)
+    return jax.nn.relu(gate) * value
+
+
+def hidden_gradient(dy, w, before):
+    gradient = jnp.where(before > 0, dy @ w.T, 0)
+    return gradient, gradient.astype(F32).sum(0)
+
+
+def scanned(x, layers):
+    return lax.scan(lambda x, w: (jnp.clip(x @ w, -2, 2), x), x, layers)
+
+
+def unpacked(packed):
+    return jnp.concatenate([packed << 4 >> 4, packed >> 4])
+
+
+# A function, and the type and shape of each argument.
+CASES = {
+    "bias": (lambda x, w, b: x @ w + b, (BF16, 1100, 520), (BF16, 520, 1000), (BF16, 1000)),
+    "transposed_operands": (lambda x, w: -(x.T @ w.T), (F16, 520, 1104), (F16, 1000, 520)),
+    "transposed_result": (lambda x, w, r: (x @ w).T + r, (BF16, 1024, 576), (BF16, 576, 1024), (BF16, 1024, 1024)),
+    "odd_sizes": (lambda x, w: jax.nn.relu(x @ w), (BF16, 1101, 515), (BF16, 515, 1003)),
+    "batched": (lambda x, w: abs(jnp.einsum("mbk,bkn->mbn", x, w)), (BF16, 300, 7, 520), (BF16, 7, 520, 504)),
+    "tf32": (lambda x, w: jax.nn.relu(x @ w), (F32, 900, 300), (F32, 300, 1100)),
+    "tf32_transposed_in_kernel": (lambda x, w: -(x @ w), (F32, 200, 100, 132), (F32, 200, 132, 120)),
+    "residual_and_cast": (lambda x, w, r: (y := wide(x, w) + r, y.astype(BF16)), (BF16, 4096, 192), (BF16, 192, 768), (F32, 4096, 768)),
+    "sliced_pair": (swiglu, (BF16, 1030, 264), (BF16, 264, 2000)),
+    "two_matmuls": (lambda x, v, w: jax.nn.relu(x @ v) * (x @ w), (BF16, 2100, 256), (BF16, 256, 1024), (BF16, 256, 1024)),
+    "column_sums": (hidden_gradient, (BF16, 2100, 256), (BF16, 1048, 256), (BF16, 2100, 1048)),
+    "column_sums_by_sample": (lambda x, w: wide(x, w).sum(1), (BF16, 9, 256, 256), (BF16, 256, 1024)),
+    "row_maxima": (lambda x, y: (x @ y.T).max(1), (F32, 2100, 64), (F32, 2101, 64)),
+    "argmin": (lambda x, y: wide(x, y.T).argmin(1), (BF16, 2100, 128), (BF16, 2104, 128)),
+    "sum_of_squares": (lambda x, w: (y := x @ w, (jnp.clip(y, -2, 2).astype(F32) ** 2).sum()), (BF16, 2100, 256), (BF16, 256, 1024)),
+    "log_sum_exp": (lambda x, w: jax.nn.logsumexp(wide(x, w), 1), (BF16, 1030, 128), (BF16, 128, 4200)),
+    "norm_of_heads": (lambda x, w: (y := wide(x, w).reshape(-1, 16, 64)) - y.max(2, keepdims=True), (BF16, 2100, 256), (BF16, 256, 1024)),
+    "scan_over_layers": (scanned, (BF16, 2112, 512), (BF16, 3, 512, 512)),
+    "int8": (lambda x, w: wide(x, w.T, I32), (I8, 300, 528), (I8, 400, 528)),
+    "int8_any_layout": (lambda x, w: wide(x.T, w, I32), (I8, 333, 250), (I8, 333, 130)),
+    "int8_split_k": (lambda x, w: wide(x, w.T, I32), (I8, 100, 20011), (I8, 72, 20011)),
+    "uint8_requantised": (lambda x, w: (wide(x, w, I32) >> 2).astype(I8), (U8, 400, 256), (U8, 256, 512)),
+    "fp8": (lambda x, w: wide(x, w.T, BF16), (E4M3, 1100, 528), (E4M3, 1000, 528)),
+    "fp8_mixed_full_sums": (
+        lambda x, w: lax.dot(x.T, w, precision="highest", preferred_element_type=F32), (E5M2, 528, 1100), (E4M3, 528, 1000)
+    ),
+    "int8_weights": (lambda x, w, s: x @ w.astype(BF16) * s, (BF16, 70, 2048), (I8, 2048, 4096), (BF16, 4096)),
+    "int4_weights_in_groups": (
+        lambda x, w, s: x @ (unpacked(w).astype(BF16).reshape(16, 128, -1) * s[:, None]).reshape(2048, -1),
+        (BF16, 70, 2048), (I8, 1024, 4096), (BF16, 16, 4096),
+    ),
+}  # fmt: skip
+
+
+def on_xla(function, arguments):
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.jit(function)(*arguments)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_large_matmul_agrees_with_xla(name):
+    function, *specs = CASES[name]
+    arguments = [whole(*spec, low=0 if spec[0] == U8 else -2) for spec in specs]
+    with ferrox.api_trace() as trace:
+        actual = jax.block_until_ready(jax.jit(function)(*arguments))
+    if jax.devices()[0].device_kind != "cpu":
+        assert {call.kind for call in trace.calls} == {"generated"}
+    for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(on_xla(function, arguments)), strict=True):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        np.testing.assert_allclose(np.asarray(ours, np.float64), np.asarray(theirs, np.float64), rtol=1e-6)
