@@ -49,17 +49,19 @@ impl Block<'_> {
             if (0..gemm.sources.len()).any(|source| tiling.kind(gemm, source) == SourceKind::Gathered) {
                 b.warp(WarpStatement::FenceTiles);
             }
-            let rhs = self.tile(b, 1, turn.stage, (zero, 0));
-            let mut partial_sums = Vec::new();
+            let (mut partial_sums, width) = (Vec::new(), tiling.instruction_columns(gemm));
             for (block, accumulator) in accumulators.iter().enumerate() {
-                let lhs = self.tile(b, 0, turn.stage, (first_row, block * WARPGROUP_ROWS));
-                match tiling.promotes(gemm) {
-                    true => partial_sums.extend(b.start_matmul(gemm.formats, STAGE_STEPS, [lhs, rhs], columns)),
-                    false => b.start_accumulation(gemm.formats, STAGE_STEPS, (Lhs::Shared(lhs), rhs), accumulator),
+                for (number, part) in accumulator.chunks(width / 2).enumerate() {
+                    let lhs = self.tile(b, 0, turn.stage, (first_row, block * WARPGROUP_ROWS));
+                    let rhs = self.tile(b, 1, turn.stage, (zero, number * width));
+                    match tiling.promotes(gemm) {
+                        true => partial_sums.extend(b.start_matmul(gemm.formats, STAGE_STEPS, [lhs, rhs], 2 * part.len())),
+                        false => b.start_accumulation(gemm.formats, STAGE_STEPS, (Lhs::Shared(lhs), rhs), part),
+                    }
                 }
             }
             if lags {
-                b.await_matmuls(accumulators.len());
+                b.await_matmuls(accumulators.len() * columns.div_ceil(width));
                 release_previous(b, step);
                 b.set(previous, turn.stage);
             } else {

@@ -135,15 +135,8 @@ struct Block<'a> {
     staging: Staging,
 }
 
-#[derive(Clone, Copy)]
-enum Role {
-    Consumer,
-    Epilogue,
-    Producer,
-}
-
 /// Writes the whole kernel. The builder must have [`Tiling::threads`], and the launch [`Tiling::blocks`].
-pub fn emit(client: &mut impl Client, gemm: &Gemm, tiling: &Tiling) {
+pub fn emit<C: Client>(client: &mut C, gemm: &Gemm, tiling: &Tiling) {
     let (b, order) = (client.builder(), tiling.order(gemm));
     b.specialise(order.cluster_blocks() as u32);
     let releases = tiling.consumers * WARPGROUP_WARPS * order.cluster_blocks();
@@ -156,9 +149,24 @@ pub fn emit(client: &mut impl Client, gemm: &Gemm, tiling: &Tiling) {
         staging: Staging::new(b, gemm, tiling),
     };
     let warp = warp_index(b);
-    let warpgroups = [tiling.consumers, tiling.epilogues, tiling.producers];
-    let roles = [Role::Consumer, Role::Epilogue, Role::Producer];
-    block.branch(client, warp, &[0, 1, 2].map(|role| (roles[role], warpgroups[role])));
+    let consumer_warps = tiling.consumers * WARPGROUP_WARPS;
+    let consume = |client: &mut C| {
+        block.set_registers(client, 0);
+        block.consume(client, warp);
+    };
+    branch(client, warp, consumer_warps, consume, |client, warp| block.help(client, warp));
+}
+
+/// Makes the first `count` warps do one thing, and the others another. Those are given their index among themselves.
+fn branch<C: Client>(client: &mut C, warp: Reg, count: usize, first: impl FnOnce(&mut C), others: impl FnOnce(&mut C, Reg)) {
+    let b = client.builder();
+    let is_first = b.compare_with(Comparison::Lt, warp, count as i64);
+    b.begin_if();
+    first(client);
+    let b = client.builder();
+    let (then, warp) = (b.begin_else(), b.binary_with(Binary::Sub, warp, count as i64));
+    others(client, warp);
+    client.builder().end_else(is_first, then);
 }
 
 impl Gemm {
@@ -183,30 +191,30 @@ impl Gemm {
 }
 
 impl Block<'_> {
-    /// Gives the first of `roles` its number of warpgroups, and the others the rest. `warp` counts from the first.
-    fn branch(&self, client: &mut impl Client, warp: Reg, roles: &[(Role, usize)]) {
-        let [(role, warpgroups), ref others @ ..] = *roles else { return };
-        if others.is_empty() {
-            return self.play(client, role, warp);
+    /// All the roles but that of the consumers.
+    fn help<C: Client>(&self, client: &mut C, warp: Reg) {
+        let shares_warpgroup = self.tiling.producers == 0;
+        if shares_warpgroup {
+            self.set_registers(client, 1);
         }
-        let (b, warps) = (client.builder(), (warpgroups * WARPGROUP_WARPS) as i64);
-        let has_role = b.compare_with(Comparison::Lt, warp, warps);
-        b.begin_if();
-        self.play(client, role, warp);
-        let b = client.builder();
-        let (then, warp) = (b.begin_else(), b.binary_with(Binary::Sub, warp, warps));
-        self.branch(client, warp, others);
-        client.builder().end_else(has_role, then);
+        let run_epilogues = |client: &mut C| {
+            if !shares_warpgroup {
+                self.set_registers(client, 1);
+            }
+            self.run_epilogues(client, warp);
+        };
+        branch(client, warp, self.tiling.epilogue_warps(), run_epilogues, |client, warp| {
+            if !shares_warpgroup {
+                self.set_registers(client, 2);
+            }
+            self.produce(client, warp);
+        });
     }
 
-    fn play(&self, client: &mut impl Client, role: Role, warp: Reg) {
+    /// `role` is a position in [`Tiling::registers`].
+    fn set_registers(&self, client: &mut impl Client, role: usize) {
         if let Some(registers) = self.tiling.registers {
-            client.builder().warp(WarpStatement::SetRegisters(registers[role as usize] as u32));
-        }
-        match role {
-            Role::Consumer => self.consume(client, warp),
-            Role::Epilogue => self.run_epilogues(client, warp),
-            Role::Producer => self.produce(client, warp),
+            client.builder().warp(WarpStatement::SetRegisters(registers[role] as u32));
         }
     }
 

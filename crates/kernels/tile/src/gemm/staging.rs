@@ -188,7 +188,7 @@ impl Block<'_> {
             unit.await_results(b);
             b.end_else(exists, then);
             b.warp(WarpStatement::Arrive(staging.ring.empty(turn.stage)));
-            b.end_range(unit_counter, (tiling.epilogues * WARPGROUP_WARPS) as i64);
+            b.end_range(unit_counter, tiling.epilogue_warps() as i64);
             let before = b.get(parity);
             let flipped = b.binary_with(Binary::Xor, before, 1);
             b.set(parity, flipped);

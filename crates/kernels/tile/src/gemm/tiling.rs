@@ -18,17 +18,21 @@ const ALIGNMENT_BYTES: usize = 1024;
 
 /// The least registers of a thread in each role, from what the assembler needed without spilling. A consumer has these
 /// besides its accumulators.
-const CONSUMER_REGISTERS: usize = 24;
+const CONSUMER_REGISTERS: usize = 32;
 const SYNCHRONOUS_CONSUMER_REGISTERS: usize = 48;
 const EPILOGUE_REGISTERS: usize = 64;
 const FILLING_REGISTERS: usize = 56;
 const TMA_REGISTERS: usize = 32;
+/// The assembler refuses a `wgmma` unless its accumulators and this many more fit the registers that a thread starts
+/// with, whatever it has been given since. A wider tile takes several instructions, of `NARROW_COLUMNS`.
+const INSTRUCTION_REGISTERS: usize = 26;
+const NARROW_COLUMNS: usize = 128;
 /// Registers are given in multiples of this.
 const REGISTER_STEP: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Tiling {
-    /// The warpgroups in each role.
+    /// The warpgroups in each role. With no producers, the last warp of the epilogue's warpgroups drives the TMA.
     pub consumers: usize,
     pub epilogues: usize,
     pub producers: usize,
@@ -67,7 +71,7 @@ impl Tiling {
             tensor_cores,
             processors: target.processors,
         };
-        let roles: &[_] = if least.fills_by_threads(gemm) { &[[1, 1], [2, 1], [1, 2], [2, 2], [1, 3]] } else { &[[2, 1], [1, 1]] };
+        let roles: &[_] = if least.fills_by_threads(gemm) { &[[1, 1], [2, 1], [1, 2], [2, 2], [1, 3]] } else { &[[2, 1], [2, 0], [1, 0]] };
         let mut candidates = Vec::new();
         for (tile, &[epilogues, producers]) in iproduct!(least.tiles(gemm), roles) {
             let Some(tiling) = Self { epilogues, producers, ..tile }.with_registers(gemm) else { continue };
@@ -77,7 +81,7 @@ impl Tiling {
         }
         if let Ok(forced) = std::env::var("FERROX_TILING") { // EXPERIMENT
             let f: Vec<usize> = forced.split(',').map(|x| x.parse().unwrap()).collect(); // EXPERIMENT
-            candidates.retain(|t| [t.rows(), t.columns, t.cluster[0], t.cluster[1], t.passes(), t.epilogues, t.producers].iter().zip(&f).all(|(a, b)| *b == 0 || a == b)); // EXPERIMENT
+            candidates.retain(|t| [t.rows(), t.columns, t.cluster[0], t.cluster[1], t.passes(), t.epilogue_warps(), t.producers].iter().zip(&f).all(|(a, b)| *b == 0 || a == b)); // EXPERIMENT
         } // EXPERIMENT
         let timed = candidates.into_iter().map(|tiling| (tiling, time::predict(gemm, &tiling, target)));
         chooser.cheapest(timed, |&(_, seconds)| seconds)
@@ -126,7 +130,8 @@ impl Tiling {
         self.pass_columns = units.is_multiple_of(passes).then_some(units / passes * UNIT)?;
         let left = shared_bytes.checked_sub(Staging::bytes(gemm, &self).next_multiple_of(ALIGNMENT_BYTES) + ALIGNMENT_BYTES)?;
         // Each producer must keep to its own stages, or it would miss phases of their barrier objects.
-        self.stages = (left / self.stage_bytes(gemm)).min(MOST_STAGES) / self.producers * self.producers;
+        self.stages = (left / self.stage_bytes(gemm)).min(MOST_STAGES);
+        self.stages -= self.stages % self.producers.max(1);
         let heights = [UNIT, UNIT / 2, UNIT / 4].into_iter().take(if gemm.epilogue.reduces[0] { 1 } else { 3 });
         self.unit_rows = heights.min_by_key(|&unit_rows| Self { unit_rows, ..self }.unit_rounds() * unit_rows)?;
         (self.stages >= 2).then_some(self)
@@ -221,6 +226,16 @@ impl Tiling {
 
     /// How many of those the busiest warp takes.
     pub(super) fn unit_rounds(&self) -> usize {
-        self.units().div_ceil(self.epilogues * WARPGROUP_WARPS)
+        self.units().div_ceil(self.epilogue_warps())
+    }
+
+    pub(super) fn epilogue_warps(&self) -> usize {
+        self.epilogues * WARPGROUP_WARPS - usize::from(self.producers == 0)
+    }
+
+    /// The most columns that one matmul instruction has.
+    pub(super) fn instruction_columns(&self, gemm: &Gemm) -> usize {
+        let (all, initial) = (gemm.matrices() * self.columns, Specialisation::initial_registers(self.threads()));
+        if all / 2 + INSTRUCTION_REGISTERS <= initial { all } else { NARROW_COLUMNS }
     }
 }

@@ -55,7 +55,7 @@ fn step_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
     }
     // A warpgroup's matmul reads the columns once. With `mma.sync`, each of its warps does.
     let readers = if tiling.tensor_cores.is_asynchronous { 1.0 } else { WARPGROUP_WARPS as f64 };
-    let shared = rows + rows / WARPGROUP_ROWS as f64 * columns * readers + tiling.stage_bytes(gemm) as f64 / LINE_BYTES;
+    let shared = rows * (columns / tiling.instruction_columns(gemm) as f64).ceil() + rows / WARPGROUP_ROWS as f64 * columns * readers + tiling.stage_bytes(gemm) as f64 / LINE_BYTES;
 
     let (mut drawn, mut filling, mut instructions) = (0.0, 0.0, 0.0);
     for (number, source) in gemm.sources.iter().enumerate() {
@@ -74,7 +74,7 @@ fn step_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
         filling += own * WARP_INSTRUCTION_CYCLES + waits as f64 * 1.5 * sm.memory_latency_cycles;
     }
     let pipeline = (REFILL_CYCLES + filling) / (tiling.stages - 1) as f64;
-    let supply = (filling / tiling.producers as f64).max(1.3 * instructions).max(pipeline).max(LEAST_STEP_CYCLES);
+    let supply = (filling / tiling.producers.max(1) as f64).max(1.3 * instructions).max(pipeline).max(LEAST_STEP_CYCLES);
     overlapped(&[tensor.max(shared), drawn / L2_BYTES_PER_CYCLE, supply])
 }
 
