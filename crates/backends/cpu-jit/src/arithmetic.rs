@@ -45,6 +45,7 @@ impl Builder {
             Unary::EncodeF16 => self.encode_f16(x),
             Unary::DecodeF16 => self.decode_f16(x),
             Unary::Exp2Approx | Unary::Log2Approx | Unary::RsqrtApprox | Unary::RecipApprox => return None,
+            Unary::TanhApprox | Unary::EncodeE4m3 | Unary::EncodeE5m2 | Unary::E4m3ToF16 => return None,
         })
     }
 

@@ -89,6 +89,9 @@ impl Writer<'_> {
                 put!(self, "cvt.u16.u32 {half}, {a}");
                 put!(self, "cvt.f32.f16 {d}, {half}");
             }
+            Unary::EncodeE4m3 | Unary::EncodeE5m2 => self.encode_float8(d, Expr::Unary(op, operand)),
+            Unary::E4m3ToF16 => self.e4m3_to_f16(d, operand),
+            Unary::TanhApprox => put!(self, "tanh.approx.f32 {d}, {a}"),
             Unary::Exp2Approx => put!(self, "ex2.approx.ftz.f32 {d}, {a}"),
             Unary::Log2Approx => put!(self, "lg2.approx.ftz.f32 {d}, {a}"),
             Unary::RsqrtApprox => put!(self, "rsqrt.approx.ftz.f32 {d}, {a}"),

@@ -1,8 +1,11 @@
 //! The instruction set that a card gets, and the version of PTX that a module declares.
 
-/// Architectures, each with the first PTX version that knows it. Every driver for the card accepts that one.
+use crate::uses::Float8Uses;
+
+/// Architectures, each with the first PTX version that knows it, or for sm_75 its `tanh`. Every driver that Ferrox runs on
+/// with that card accepts the version.
 const TARGETS: [(u32, Version); 11] = [
-    (75, (6, 3)),
+    (75, (7, 0)),
     (80, (7, 0)),
     (86, (7, 1)),
     (87, (7, 4)),
@@ -19,6 +22,8 @@ const TARGETS: [(u32, Version); 11] = [
 const TILES: Version = (8, 0);
 /// The version that gave sm_89 its matmuls of 8-bit floats, and needs the driver of CUDA 12.4.
 const ADA_FP8: Version = (8, 4);
+/// The version that gave sm_89 its conversions of them, and needs the driver of CUDA 12.1.
+const ADA_FP8_CONVERSIONS: Version = (8, 1);
 /// The version that lets a kernel's arguments exceed 4 KiB. It needs the driver of CUDA 12.1.
 const MANY_ARGUMENTS: Version = (8, 1);
 
@@ -44,6 +49,11 @@ impl Isa {
         self.sm >= 80
     }
 
+    /// Ada and later convert to and from e4m3 and e5m2.
+    pub fn has_float8(self) -> bool {
+        self.sm >= 89
+    }
+
     /// Hopper and later have bfloat16 arithmetic, and can start a kernel before the one that it follows has ended.
     pub fn is_hopper(self) -> bool {
         self.sm >= 90
@@ -55,9 +65,13 @@ impl Isa {
     }
 
     /// A module's first lines.
-    pub fn header(self, uses_tiles: bool, uses_fp8: bool, arguments: usize) -> String {
-        let needed =
-            [(uses_tiles, TILES), (uses_fp8 && !self.has_wgmma(), ADA_FP8), (8 * arguments > 4 << 10, MANY_ARGUMENTS)];
+    pub fn header(self, uses_tiles: bool, float8: Float8Uses, arguments: usize) -> String {
+        let needed = [
+            (uses_tiles, TILES),
+            (float8.multiplies && !self.has_wgmma(), ADA_FP8),
+            (float8.converts && self.sm == 89, ADA_FP8_CONVERSIONS),
+            (8 * arguments > 4 << 10, MANY_ARGUMENTS),
+        ];
         let (major, minor) = needed.into_iter().filter(|need| need.0).map(|need| need.1).fold(self.version, Ord::max);
         let features = if uses_tiles && self.has_wgmma() { "a" } else { "" };
         format!(".version {major}.{minor}\n.target sm_{}{features}\n.address_size 64\n", self.sm)

@@ -1,6 +1,7 @@
 //! Kernel IR to PTX.
 //!
-//! The translation is nearly one to one, in a single pass; register allocation and scheduling are the assembler's.
+//! The translation is nearly one to one, in a single pass; register allocation and scheduling are the assembler's. The
+//! exception is arithmetic on 16-bit floats, where neighbouring elements share an instruction: see `pairs.rs`.
 
 /// Appends an instruction, given as to `format!`, to a [`writer::Writer`].
 macro_rules! put {
@@ -9,13 +10,16 @@ macro_rules! put {
     };
 }
 
-mod bf16;
 mod expr;
+mod float8;
+mod halves;
 mod isa;
 mod memory;
 mod mma;
 mod operand;
 mod overlap;
+mod packed;
+mod pairs;
 mod specialisation;
 mod tiles;
 mod uses;
@@ -43,10 +47,10 @@ pub fn emit(kernel: &Kernel, major: u32, minor: u32) -> String {
         }
     };
     let writer = Writer::new(kernel, isa);
-    let uses_fp8 = writer.uses.multiplies_fp8;
+    let float8 = writer.uses.float8;
     let (declarations, body) = writer.finish();
     let Kernel { name, threads, .. } = kernel;
-    let header = isa.header(kernel.resident_blocks.is_some(), uses_fp8, arguments + 16 * kernel.tensor_maps().len());
+    let header = isa.header(kernel.resident_blocks.is_some(), float8, arguments + 16 * kernel.tensor_maps().len());
     let (dynamic, residents) = kernel.resident_blocks.map_or_else(Default::default, |blocks| {
         (".extern .shared .align 1024 .b8 $dynamic[];\n", format!(".minnctapersm {blocks}\n"))
     });

@@ -5,6 +5,7 @@ use std::fmt;
 use ferrox_kernel_ir::{Access, Address, Array, Reg, Storage, Type};
 use itertools::Itertools;
 
+use crate::halves::Format;
 use crate::operand::{Class, Operand};
 use crate::writer::Writer;
 
@@ -98,19 +99,20 @@ impl Writer<'_> {
         }
     }
 
-    fn extract(&mut self, storage: Storage, result: Reg, word: Operand, position: usize) {
+    pub fn extract(&mut self, storage: Storage, result: Reg, word: Operand, position: usize) {
         let d = self.operand(result);
-        self.bf16s.exact.extend((storage == Storage::Bf16).then_some(result));
-        if storage.bytes() == 2 {
-            self.halves.insert(result, (word, position));
-        }
+        self.parts.insert(result, (word, position * storage.bytes()));
         // Each digit of a selector picks a byte: 0 to 3 from the word, 4 a zero, and 8 + n the sign of byte n.
         let selector = match storage {
             Storage::Bf16 if position == 0 => return put!(self, "shl.b32 {d}, {word}, 16"),
             Storage::Bf16 => return put!(self, "and.b32 {d}, {word}, 0xffff0000"),
             Storage::U8 => 0x4440 + position,
             Storage::S8 => 0x8880 + 0x1111 * position,
-            Storage::U16 => 0x4410 + 0x22 * position,
+            // In this form, the assembler lets an instruction that takes an f16 read it from the word.
+            Storage::U16 => {
+                let half = self.half_of(word, position);
+                return put!(self, "cvt.u32.u16 {d}, {half}");
+            }
             _ => 0x9910 + 0x2222 * position,
         };
         put!(self, "prmt.b32 {d}, {word}, 0, {selector:#06x}");
@@ -139,23 +141,70 @@ impl Writer<'_> {
 
     /// A word whose low bytes hold `values`.
     fn pack(&mut self, storage: Storage, values: &[Reg]) -> Operand {
-        let word = self.temporary(Class::B32);
         let (first, last) = (values[0], values[values.len() - 1]);
-        if let (Storage::Bf16, Some(&low), Some(&high)) =
-            (storage, self.unrounded.get(&first), self.unrounded.get(&last))
-        {
-            // One instruction rounds and packs a pair; the assembler drops the roundings that this leaves unused.
-            put!(self, "cvt.rn.bf16x2.f32 {word}, {high}, {low}");
+        if storage.bytes() == 2 {
+            return self.word(first, last);
+        }
+        if let Some(word) = self.encoded_word(values) {
             return word;
         }
-        let ([low, high], selector) = match (storage, values.len()) {
-            (_, 4) => ([&values[..2], &values[2..]].map(|pair| self.pack(storage, pair)), 0x5410),
-            (Storage::U8 | Storage::S8, _) => ([first, last].map(|value| self.operand(value)), 0x0040),
-            (Storage::Bf16, _) => ([first, last].map(|value| self.operand(value).bits()), 0x7632),
-            _ => ([first, last].map(|value| self.operand(value)), 0x5410),
-        };
-        put!(self, "prmt.b32 {word}, {low}, {high}, {selector:#06x}");
+        if values.len() == 2 {
+            return self.permute_bytes([first, last], |low, high| low + 0x10 * high);
+        }
+        let [low, high] = [&values[..2], &values[2..]].map(|pair| self.pack(storage, pair));
+        let word = self.temporary(Class::B32);
+        put!(self, "prmt.b32 {word}, {low}, {high}, 0x5410");
         word
+    }
+
+    /// A word that holds two 16-bit values.
+    pub fn word(&mut self, low: Reg, high: Reg) -> Operand {
+        let [(first, from), (second, to)] = [low, high].map(|reg| self.source_of(reg));
+        if let (Some(&a), Some(&b), true) = (self.unrounded.get(&low), self.unrounded.get(&high), self.isa.is_ampere())
+        {
+            // One instruction rounds and packs a pair; the assembler drops the roundings that this leaves unused.
+            let (word, suffix) = (self.temporary(Class::B32), Format::of(self.ty(low)).pair_suffix());
+            put!(self, "cvt.rn.{suffix}.f32 {word}, {b}, {a}");
+            return word;
+        }
+        if (first, from, to) == (second, 0, 2) {
+            return first;
+        }
+        let word = self.temporary(Class::B32);
+        if let (Operand::Register(..), true) = (first, (first, from) == (second, to)) {
+            // In this form, the assembler lets a packed instruction read the same half twice.
+            let half = self.half_of(first, from / 2);
+            put!(self, "mov.b32 {word}, {{{half}, {half}}}");
+        } else {
+            put!(self, "prmt.b32 {word}, {first}, {second}, {:#06x}", 0x5410 + 0x11 * from + 0x1100 * to);
+        }
+        word
+    }
+
+    /// The word from which to read a 16-bit value, and the byte of it at which the value starts.
+    fn source_of(&mut self, reg: Reg) -> (Operand, usize) {
+        let own = (self.operand(reg).bits(), if self.ty(reg) == Type::F32 { 2 } else { 0 });
+        // A byte that is read as 16 bits has been extended, which only its own register shows.
+        let is_byte = self.uses.load_of(reg).is_some_and(|(storage, _)| storage.bytes() == 1);
+        self.parts.get(&reg).copied().filter(|_| !is_byte).unwrap_or(own)
+    }
+
+    /// The word from which to read the low byte of an I32, and which byte of it that is.
+    pub fn byte_of(&mut self, reg: Reg) -> (Operand, usize) {
+        self.parts.get(&reg).copied().unwrap_or_else(|| (self.operand(reg), 0))
+    }
+
+    /// A word made of the low bytes of two registers. `selector` gives that of `prmt`, from the digits that pick them.
+    pub fn permute_bytes(&mut self, regs: [Reg; 2], selector: impl Fn(usize, usize) -> usize) -> Operand {
+        let ([(first, from), (second, to)], word) = (regs.map(|reg| self.byte_of(reg)), self.temporary(Class::B32));
+        put!(self, "prmt.b32 {word}, {first}, {second}, {:#06x}", selector(from, 4 + to));
+        word
+    }
+
+    pub fn half_of(&mut self, word: Operand, position: usize) -> Operand {
+        let halves = [(); 2].map(|_| self.temporary(Class::B16));
+        put!(self, "mov.b32 {{{}, {}}}, {word}", halves[0], halves[1]);
+        halves[position]
     }
 
     pub fn place_of(&mut self, address: Address) -> Place {

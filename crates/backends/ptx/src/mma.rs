@@ -3,6 +3,7 @@
 use ferrox_kernel_ir::{Mma, MmaInput, Reg};
 use itertools::Itertools;
 
+use crate::halves::Format;
 use crate::operand::Operand;
 use crate::writer::Writer;
 
@@ -14,17 +15,11 @@ impl Writer<'_> {
     }
 
     pub fn fragment(&mut self, d: Operand, input: MmaInput, low: Reg, high: Reg) {
-        // Halves that were loaded need no conversion, only to be picked from their words.
-        if let (MmaInput::Bf16 | MmaInput::F16, Some(&(first, from)), Some(&(second, to))) =
-            (input, self.halves.get(&low), self.halves.get(&high))
-        {
-            return match (first == second, from, to) {
-                (true, 0, 1) => put!(self, "mov.b32 {d}, {first}"),
-                _ => put!(self, "prmt.b32 {d}, {first}, {second}, {:#06x}", 0x5410 + 0x22 * from + 0x2200 * to),
-            };
-        }
-        if let (MmaInput::F16, Some(&low), Some(&high)) = (input, self.unrounded.get(&low), self.unrounded.get(&high)) {
-            return put!(self, "cvt.rn.f16x2.f32 {d}, {high}, {low}");
+        // Values that already have 16 bits need no rounding, only to be put into one word.
+        let is_bf16 = |reg| self.halves.format(reg) == Some(Format::Bf16);
+        if input == MmaInput::F16 || (input == MmaInput::Bf16 && is_bf16(low) && is_bf16(high)) {
+            let word = self.word(low, high);
+            return put!(self, "mov.b32 {d}, {word}");
         }
         let [low, high] = [low, high].map(|reg| match self.unrounded.get(&reg) {
             Some(&unrounded) if input == MmaInput::Bf16 => unrounded,
@@ -34,7 +29,6 @@ impl Writer<'_> {
             MmaInput::Tf32 if self.isa.is_hopper() => put!(self, "cvt.rn.tf32.f32 {d}, {low}"),
             MmaInput::Tf32 => put!(self, "cvt.rna.tf32.f32 {d}, {low}"),
             MmaInput::Bf16 => put!(self, "cvt.rn.bf16x2.f32 {d}, {high}, {low}"),
-            MmaInput::F16 => put!(self, "prmt.b32 {d}, {low}, {high}, 0x5410"),
             _ => unreachable!("a verified fragment has 16 or 32 bits"),
         }
     }

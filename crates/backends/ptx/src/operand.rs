@@ -41,6 +41,10 @@ pub(crate) enum Operand {
 }
 
 impl Operand {
+    pub fn single(value: f32) -> Self {
+        Self::Immediate(Type::F32, value.to_bits().into())
+    }
+
     /// The same bits, for an instruction that takes integers.
     pub fn bits(self) -> Self {
         match self {

@@ -4,10 +4,12 @@ use std::collections::HashMap;
 use std::fmt::{self, Write};
 
 use ferrox_kernel_ir::{Array, Expr, Kernel, Reg, Statement, Type};
+use rustc_hash::FxHashMap;
 
-use crate::bf16::Bf16s;
+use crate::halves::Halves;
 use crate::isa::Isa;
 use crate::operand::{Class, Operand};
+use crate::pairs::{self, Pair};
 use crate::uses::Uses;
 
 pub(crate) struct Writer<'a> {
@@ -20,9 +22,11 @@ pub(crate) struct Writer<'a> {
     pub addresses: HashMap<(Array, Reg), Operand>,
     /// The results of `RoundToBf16` and `EncodeF16`, each with its operand.
     pub unrounded: HashMap<Reg, Operand>,
-    /// For each 16-bit value that was loaded in a word, that word and which half of it.
-    pub halves: HashMap<Reg, (Operand, usize)>,
-    pub bf16s: Bf16s,
+    /// For each value that was taken out of a word, that word and the byte of it at which the value starts.
+    pub parts: HashMap<Reg, (Operand, usize)>,
+    pub halves: Halves,
+    /// The 16-bit floats that share their instructions with a neighbour.
+    pub pairs: FxHashMap<Reg, Pair>,
     operands: Vec<Option<Operand>>,
     register_counts: [u32; 4],
     labels: u32,
@@ -40,15 +44,18 @@ impl fmt::Display for Label {
 
 impl<'a> Writer<'a> {
     pub fn new(kernel: &'a Kernel, isa: Isa) -> Self {
+        let uses = Uses::of(kernel);
+        let halves = Halves::of(kernel, &uses);
         Self {
             kernel,
-            uses: Uses::of(kernel),
+            pairs: if isa.is_ampere() { pairs::choose(kernel, &uses, &halves) } else { FxHashMap::default() },
+            uses,
             isa,
-            halves: HashMap::new(),
+            halves,
+            parts: HashMap::new(),
             bases: HashMap::new(),
             addresses: HashMap::new(),
             unrounded: HashMap::new(),
-            bf16s: Bf16s::default(),
             operands: vec![None; kernel.registers.len()],
             register_counts: [0; 4],
             labels: 0,
@@ -102,44 +109,51 @@ impl<'a> Writer<'a> {
 
     /// If `statements` are a loop's body, `exit` is the label after that loop.
     pub fn statements<'s>(&mut self, statements: impl IntoIterator<Item = &'s Statement>, exit: Option<Label>) {
-        for statement in statements {
-            match *statement {
-                Statement::Let(result, expr) if self.native_bf16(result, expr) => {}
-                Statement::Let(reg, Expr::Constant(bits))
-                    if self.ty(reg) != Type::Pred && !self.uses.is_assigned(reg) =>
-                {
-                    self.operands[reg.as_u32() as usize] = Some(Operand::Immediate(self.ty(reg), bits));
-                }
-                Statement::Let(result, expr) => self.expr(result, expr),
-                Statement::Assign(variable, value) => self.expr(variable, Expr::Copy(value)),
-                Statement::Load(ref results, address) => {
-                    self.load_packed(results, address, false).into_iter().for_each(|packed| self.unpack(packed))
-                }
-                Statement::Mma(ref mma) => self.mma(mma),
-                Statement::ShuffleFrom { result, value, lane } => {
-                    let [d, a, lane] = [result, value, lane].map(|reg| self.operand(reg).bits());
-                    put!(self, "shfl.sync.idx.b32 {d}, {a}, {lane}, 31, -1");
-                }
-                Statement::Store(address, ref values) => self.store(address, values),
-                Statement::Tally(address) => self.tally(address),
-                Statement::Prefetch(address) => self.prefetch(address),
-                Statement::Ballot { result, condition } => {
-                    let [d, a] = [result, condition].map(|reg| self.operand(reg));
-                    put!(self, "vote.sync.ballot.b32 {d}, {a}, -1");
-                }
-                Statement::Shuffle { result, value, mask } => self.shuffle(result, value, mask),
-                Statement::Tile(ref statement) => self.tile_statement(statement),
-                Statement::Warp(statement) => self.warp_statement(statement),
-                Statement::Barrier => put!(self, "bar.sync 0"),
-                Statement::If { condition, ref then, ref otherwise } => self.branch(condition, then, otherwise),
-                Statement::Loop(ref body) => self.repeat(body),
-                Statement::BreakIf(condition) => {
-                    let condition = self.operand(condition);
-                    put!(self, "@{condition} bra {}", exit.expect("a break is directly in a loop"));
-                }
+        let statements: Vec<_> = statements.into_iter().collect();
+        for run in statements.chunk_by(|first, second| pairs::is_movable(first) && pairs::is_movable(second)) {
+            if run.len() > 1 && !self.pairs.is_empty() {
+                self.run_with_pairs(run);
+            } else {
+                run.iter().for_each(|statement| self.statement(statement, exit));
             }
         }
         self.addresses.clear();
+    }
+
+    pub fn statement(&mut self, statement: &Statement, exit: Option<Label>) {
+        match *statement {
+            Statement::Let(result, _) if self.lone_bf16(result) => {}
+            Statement::Let(reg, Expr::Constant(bits)) if self.ty(reg) != Type::Pred && !self.uses.is_assigned(reg) => {
+                self.operands[reg.as_u32() as usize] = Some(Operand::Immediate(self.ty(reg), bits));
+            }
+            Statement::Let(result, expr) => self.expr(result, expr),
+            Statement::Assign(variable, value) => self.expr(variable, Expr::Copy(value)),
+            Statement::Load(ref results, address) => {
+                self.load_packed(results, address, false).into_iter().for_each(|packed| self.unpack(packed))
+            }
+            Statement::Mma(ref mma) => self.mma(mma),
+            Statement::ShuffleFrom { result, value, lane } => {
+                let [d, a, lane] = [result, value, lane].map(|reg| self.operand(reg).bits());
+                put!(self, "shfl.sync.idx.b32 {d}, {a}, {lane}, 31, -1");
+            }
+            Statement::Store(address, ref values) => self.store(address, values),
+            Statement::Tally(address) => self.tally(address),
+            Statement::Prefetch(address) => self.prefetch(address),
+            Statement::Ballot { result, condition } => {
+                let [d, a] = [result, condition].map(|reg| self.operand(reg));
+                put!(self, "vote.sync.ballot.b32 {d}, {a}, -1");
+            }
+            Statement::Shuffle { result, value, mask } => self.shuffle(result, value, mask),
+            Statement::Tile(ref statement) => self.tile_statement(statement),
+            Statement::Warp(statement) => self.warp_statement(statement),
+            Statement::Barrier => put!(self, "bar.sync 0"),
+            Statement::If { condition, ref then, ref otherwise } => self.branch(condition, then, otherwise),
+            Statement::Loop(ref body) => self.repeat(body),
+            Statement::BreakIf(condition) => {
+                let condition = self.operand(condition);
+                put!(self, "@{condition} bra {}", exit.expect("a break is directly in a loop"));
+            }
+        }
     }
 
     fn branch(&mut self, condition: Reg, then: &[Statement], otherwise: &[Statement]) {

@@ -115,9 +115,12 @@ fn unaries(ty: Type) -> Vec<Unary> {
     let float = [Neg, Abs, Sqrt, Floor, Ceil, Trunc, RoundEven];
     match ty {
         Type::Pred => vec![Not],
-        Type::I32 => vec![Neg, Abs, Not, Popcount, LeadingZeros, DecodeF16],
+        Type::I32 => vec![Neg, Abs, Not, Popcount, LeadingZeros, DecodeF16, E4m3ToF16],
         Type::I64 => vec![Neg, Abs, Not, Popcount, LeadingZeros],
-        Type::F32 => [&float[..], &[RoundToBf16, EncodeF16, Exp2Approx, Log2Approx, RsqrtApprox, RecipApprox]].concat(),
+        Type::F32 => {
+            let special = [Exp2Approx, Log2Approx, RsqrtApprox, RecipApprox, TanhApprox];
+            [&float[..], &[RoundToBf16, EncodeF16, EncodeE4m3, EncodeE5m2], &special].concat()
+        }
         Type::F64 => float.into(),
     }
 }
@@ -282,8 +285,9 @@ fn assemble(kernel: &Kernel, major: u32, minor: u32) {
 #[test]
 #[ignore = "needs ptxas"]
 fn every_form_assembles() {
-    let kernels = [every_expression(), every_access(), with_arguments(4095)];
-    iproduct!(&kernels, [(7, 5), (8, 0), (9, 0), (12, 0)]).for_each(|(kernel, sm)| assemble(kernel, sm.0, sm.1));
+    let kernels = [every_expression(), every_access(), every_pair(), with_arguments(4095)];
+    iproduct!(&kernels, [(7, 5), (8, 0), (8, 9), (9, 0), (12, 0)])
+        .for_each(|(kernel, sm)| assemble(kernel, sm.0, sm.1));
 }
 
 #[test]
@@ -307,4 +311,102 @@ fn hopper_rounds_bf16_arithmetic_in_one_instruction_only_if_both_operands_are_bf
     };
     let is_native = |factor, major| emit(&scaled(factor), major, 0).contains("mul.rn.bf16x2");
     assert_eq!([is_native(1.5, 9), is_native(1.001, 9), is_native(1.5, 8)], [true, false, false]);
+}
+
+/// How many instructions start with `name`.
+fn count(text: &str, name: &str) -> usize {
+    text.lines().filter(|line| line.trim_start().starts_with(name)).count()
+}
+
+fn in_bf16(b: &mut Builder, op: Binary, x: Reg, y: Reg) -> Reg {
+    let wide = b.binary(op, x, y);
+    b.unary(Unary::RoundToBf16, wide)
+}
+
+#[test]
+fn neighbours_share_their_instructions_on_both_sides_of_a_function() {
+    let kernel = map(Storage::Bf16, Storage::Bf16, 8, |b, x| {
+        let square = in_bf16(b, Binary::Mul, x, x);
+        let tanh = b.unary(Unary::TanhApprox, square);
+        let tanh = b.unary(Unary::RoundToBf16, tanh);
+        in_bf16(b, Binary::Add, tanh, x)
+    });
+    let text = emit(&kernel, 9, 0);
+    let counts = ["mul.rn.bf16x2", "tanh", "cvt.rn.bf16x2", "add.rn.bf16x2", "prmt"].map(|name| count(&text, name));
+    assert_eq!(counts, [4, 8, 4, 4, 0]);
+}
+
+#[test]
+fn neighbours_stay_apart_if_joining_them_would_cost_more_than_it_saves() {
+    let kernel = map(Storage::F32, Storage::F32, 4, |b, x| b.unary(Unary::RoundToBf16, x));
+    assert_eq!(count(&emit(&kernel, 9, 0), "cvt.rn.bf16x2"), 4);
+}
+
+#[test]
+fn a_value_is_not_packed_with_one_that_depends_on_it() {
+    let mut b = Builder::new("powers", 32, true);
+    let (array, thread) = (b.buffer(Storage::Bf16, Access::ReadWrite), b.thread());
+    let index = b.binary_with(Binary::Mul, thread, 2);
+    let x = b.load(at(array, index, 0), 2);
+    let first = in_bf16(&mut b, Binary::Mul, x[0], x[0]);
+    let second = in_bf16(&mut b, Binary::Mul, x[1], first);
+    b.store(at(array, index, 0), &[first, second]);
+    assert_eq!(count(&emit(&b.finish(), 9, 0), "mul.rn.bf16x2"), 2);
+}
+
+#[test]
+fn an_8_bit_float_is_checked_for_overflow_only_if_no_clamp_prevents_it() {
+    let clamped = |bound: f64| {
+        let kernel = map(Storage::F32, Storage::U8, 4, |b, x| {
+            let [low, high] = [-bound, bound].map(|bound| b.float(Type::F32, bound));
+            let raised = b.max(x, low);
+            let clamped = b.min(raised, high);
+            b.unary(Unary::EncodeE4m3, clamped)
+        });
+        emit(&kernel, 8, 9)
+    };
+    assert_eq!([448.0, 100.0, 480.0].map(|bound| clamped(bound).contains("setp.gt")), [false, false, true]);
+    assert!(clamped(448.0).starts_with(".version 8.1"));
+}
+
+/// Every step that two 16-bit floats can take together, and every way to store 8-bit floats.
+fn every_pair() -> Kernel {
+    use {Binary::*, Storage::*};
+    let mut b = Builder::new("pairs", 32, true);
+    let (thread, bytes) = (b.thread(), b.buffer(U8, Access::ReadWrite));
+    let signed_bytes = b.buffer(S8, Access::Read);
+    for (storage, round) in [(Bf16, Unary::RoundToBf16), (U16, Unary::EncodeF16)] {
+        let array = b.buffer(storage, Access::ReadWrite);
+        let widen = |b: &mut Builder, x| if storage == Bf16 { x } else { b.unary(Unary::DecodeF16, x) };
+        let mut each = |from, to, count, f: &dyn Fn(&mut Builder, Reg) -> Reg| {
+            let values: Vec<_> = b.load(at(from, thread, 0), count).into_iter().map(|x| f(&mut b, x)).collect();
+            b.store(at(to, thread, 0), &values);
+        };
+        for op in [Add, Sub, Mul, Min, Max] {
+            each(array, array, 2, &|b, x| {
+                let (x, three) = (widen(b, x), b.float(Type::F32, 3.0));
+                let signed = [Unary::Abs, Unary::Neg].into_iter().fold(x, |x, op| b.unary(op, x));
+                let wide = b.binary(op, if op == Add { signed } else { x }, three);
+                b.unary(round, wide)
+            });
+        }
+        for (from, mask) in [(bytes, None), (signed_bytes, None), (bytes, Some(15))] {
+            each(from, array, 4, &|b, x| {
+                let field = mask.map_or(x, |mask| b.binary_with(And, x, mask));
+                let wide = b.convert(field, Type::F32, true);
+                b.unary(round, wide)
+            });
+        }
+        for (encode, count) in iproduct!([Unary::EncodeE4m3, Unary::EncodeE5m2], [2, 4]) {
+            each(array, bytes, count, &|b, x| {
+                let wide = widen(b, x);
+                b.unary(encode, wide)
+            });
+        }
+        if storage == U16 {
+            each(bytes, array, 4, &|b, x| b.unary(Unary::E4m3ToF16, x));
+            each(bytes, array, 4, &|b, x| b.binary_with(ShiftLeft, x, 8));
+        }
+    }
+    b.finish()
 }

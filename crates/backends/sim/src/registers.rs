@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 
+use ferrox_ir::{ElementType, FloatFormat};
 use ferrox_kernel_ir::{Binary, Comparison, Expr, Kernel, Reg, Type, Unary};
 use half::{bf16, f16};
 
@@ -174,6 +175,11 @@ impl Step<'_> {
             (Type::F32, Unary::RoundToBf16) => self.map(a, |x| u32::from(bf16::from_f32(x).to_bits()) << 16),
             (Type::F32, Unary::EncodeF16) => self.map(a, |x| u32::from(f16::from_f32(x).to_bits())),
             (Type::I32, Unary::DecodeF16) => self.map(a, |x: u32| f16::from_bits(x as u16).to_f32()),
+            (Type::F32, Unary::EncodeE4m3) => self.map(a, |x: f32| format(ElementType::F8E4M3Fn).encode(x.into())),
+            (Type::F32, Unary::EncodeE5m2) => self.map(a, |x: f32| format(ElementType::F8E5M2).encode(x.into())),
+            (Type::I32, Unary::E4m3ToF16) => self
+                .map(a, |bits: u64| format(ElementType::F16).encode(format(ElementType::F8E4M3Fn).decode(bits & 0xff))),
+            (Type::F32, Unary::TanhApprox) => self.map(a, |x: f32| f64::from(x).tanh() as f32),
             (Type::F32, Unary::Exp2Approx) => self.map(a, special(f64::exp2)),
             (Type::F32, Unary::Log2Approx) => self.map(a, special(f64::log2)),
             (Type::F32, Unary::RsqrtApprox) => self.map(a, special(|x| x.sqrt().recip())),
@@ -297,6 +303,10 @@ impl Step<'_> {
             (F64, I64, false) => f64 as u64,
         }
     }
+}
+
+fn format(element: ElementType) -> FloatFormat {
+    element.float_format().expect("the element is a float")
 }
 
 /// An ideal special function unit: it rounds correctly, and flushes subnormals in and out.

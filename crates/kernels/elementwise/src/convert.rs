@@ -3,7 +3,7 @@
 use ferrox_ir::{ElementKind, ElementType};
 use ferrox_kernel_ir::Type;
 
-use crate::encoding::{format_of, narrow, round_to_odd, widen};
+use crate::encoding::{as_f16, format_of, narrow, round_to_odd, widen};
 use crate::form::register;
 use crate::integer::wrap;
 use crate::term::{Term, power_of_two};
@@ -14,6 +14,9 @@ pub fn convert(from: ElementType, to: ElementType, x: Term) -> Term {
         (ElementKind::Bool, _) => small_constant(to, 0, x).unless(x, small_constant(to, 1, x)),
         (ElementKind::Float, ElementKind::Bool) => widen(from, x).ne(0.0),
         (_, ElementKind::Bool) => x.ne(0),
+        (ElementKind::Float, _) if to == ElementType::F16 => {
+            as_f16(from, x).unwrap_or_else(|| float_to_float(to, widen(from, x)))
+        }
         (ElementKind::Float, ElementKind::Float) => float_to_float(to, widen(from, x)),
         (ElementKind::Float, _) => float_to_integer(to, widen(from, x)),
         (_, ElementKind::Float) => integer_to_float(from, to, x),

@@ -16,9 +16,17 @@ pub fn widen(element: ElementType, x: Term) -> Term {
     match x.known_bits() {
         _ if x.ty().is_float() => x,
         Some(bits) => x.float(Type::F32, format_of(element).decode(bits)),
-        None if element == ElementType::F16 => x.unary(Unary::DecodeF16),
-        None if element == ElementType::F8E5M2 => (x << 8).unary(Unary::DecodeF16),
-        None => decode(format_of(element), x),
+        None => as_f16(element, x).map_or_else(|| decode(format_of(element), x), |half| half.unary(Unary::DecodeF16)),
+    }
+}
+
+/// The encoding of the f16 that has the value of `x`, if that takes one instruction at most.
+pub fn as_f16(element: ElementType, x: Term) -> Option<Term> {
+    match element {
+        ElementType::F16 => Some(x),
+        ElementType::F8E5M2 => Some(x << 8),
+        ElementType::F8E4M3Fn if x.has_float8_conversions() => Some(x.unary(Unary::E4m3ToF16)),
+        _ => None,
     }
 }
 
@@ -28,6 +36,8 @@ pub fn narrow(element: ElementType, x: Term) -> Term {
         ElementType::F32 | ElementType::F64 => x,
         ElementType::Bf16 => x.unary(Unary::RoundToBf16),
         ElementType::F16 => x.unary(Unary::EncodeF16),
+        ElementType::F8E4M3Fn if x.has_float8_conversions() => x.unary(Unary::EncodeE4m3),
+        ElementType::F8E5M2 if x.has_float8_conversions() => x.unary(Unary::EncodeE5m2),
         ElementType::F8E8M0Fnu => encode_exponent(x),
         _ => encode(format_of(element), x),
     }

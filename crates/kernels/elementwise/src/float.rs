@@ -19,7 +19,8 @@ fn narrow_exact(element: ElementType, x: Term) -> Term {
 
 pub fn unary(op: UnaryOp, element: ElementType, operand: Term) -> Term {
     let (format, x) = (format_of(element), widen(element, operand));
-    let is_sign_and_magnitude = !operand.ty().is_float() && format.non_finite == NonFinite::Ieee;
+    let is_sign_and_magnitude =
+        !operand.ty().is_float() && (format.non_finite == NonFinite::Ieee || element == ElementType::F8E4M3Fn);
     let coarse = is_coarse(element, x);
     let result = match op {
         UnaryOp::Real => return operand,

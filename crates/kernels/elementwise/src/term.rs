@@ -86,6 +86,11 @@ impl<'a> Term<'a> {
         self.is_single() && self.builder.lend().has_special_functions()
     }
 
+    /// Whether the kernel IR's conversions of 8-bit floats may be used.
+    pub fn has_float8_conversions(self) -> bool {
+        self.builder.lend().has_special_functions()
+    }
+
     pub fn known_bits(self) -> Option<u64> {
         self.builder.lend().constant_bits(self.reg)
     }

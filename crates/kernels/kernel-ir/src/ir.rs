@@ -66,6 +66,15 @@ pub enum Unary {
     Log2Approx,
     RsqrtApprox,
     RecipApprox,
+    /// The same unit's `tanh`, which keeps subnormals. NVIDIA promises a relative error of at most 2^-11.
+    TanhApprox,
+    /// F32 to an I32 that holds the nearest f8e4m3fn in its low byte, and zeros above. An overflow gives a NaN. These
+    /// three conversions are only for kernels that may use `Exp2Approx`.
+    EncodeE4m3,
+    /// The same for f8e5m2, where an overflow gives an infinity.
+    EncodeE5m2,
+    /// The f8e4m3fn in the low byte of an I32, as `EncodeF16` would encode its value.
+    E4m3ToF16,
 }
 
 /// Both operands and the result have one type, but for a shift's count, which is an I32 below the width.
@@ -400,7 +409,7 @@ impl Unary {
     /// The type of the result, for an operand of type `operand`.
     pub(crate) fn result(self, operand: Type) -> Type {
         match self {
-            Self::EncodeF16 => Type::I32,
+            Self::EncodeF16 | Self::EncodeE4m3 | Self::EncodeE5m2 => Type::I32,
             Self::DecodeF16 => Type::F32,
             _ => operand,
         }

@@ -76,7 +76,8 @@ fn check(op: &Op, operands: &[Literal]) {
     let Some(expected) = interpret(op, operands) else { return };
     let element = expected.ty().element;
     let may_differ = element.is_float() && matches!(op, Op::Unary(_) | Op::Binary(_));
-    for special_functions in [false].into_iter().chain(may_differ.then_some(true)) {
+    let converts = matches!(op, Op::Convert(_));
+    for special_functions in [false].into_iter().chain((may_differ || converts).then_some(true)) {
         let actual = simulate(op, operands, expected.ty(), special_functions);
         let tolerance = tolerance(op, element, special_functions);
         // This format has no zero, so a result that underflows f32 becomes a NaN and not its least value.
@@ -145,6 +146,16 @@ fn fma_rounds_once() {
 #[test]
 fn conversions() {
     check_on_every_type(real_types().map(Op::Convert), 1, 3000);
+}
+
+#[test]
+fn conversions_of_8_bit_floats_at_every_value() {
+    use ElementType::{Bf16, F8E4M3Fn, F8E5M2, F16, F32};
+    for (float8, wide) in [F8E4M3Fn, F8E5M2].into_iter().flat_map(|float8| [Bf16, F16, F32].map(|wide| (float8, wide)))
+    {
+        check(&Op::Convert(wide), &[array(float8, 0..1 << 8)]);
+        check(&Op::Convert(float8), &[array(wide, (0..1 << 16).map(|bits| bits << (wide.bits() - 16)))]);
+    }
 }
 
 #[test]

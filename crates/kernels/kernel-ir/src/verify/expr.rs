@@ -50,8 +50,9 @@ fn unary_result(op: Unary, operand: Type) -> Option<Type> {
         Not => !operand.is_float(),
         Sqrt | Floor | Ceil | Trunc | RoundEven => operand.is_float(),
         Popcount | LeadingZeros => operand.is_integer(),
-        RoundToBf16 | EncodeF16 | Exp2Approx | Log2Approx | RsqrtApprox | RecipApprox => operand == F32,
-        DecodeF16 => operand == I32,
+        RoundToBf16 | EncodeF16 | EncodeE4m3 | EncodeE5m2 => operand == F32,
+        Exp2Approx | Log2Approx | RsqrtApprox | RecipApprox | TanhApprox => operand == F32,
+        DecodeF16 | E4m3ToF16 => operand == I32,
     };
     is_taken.then(|| op.result(operand))
 }
