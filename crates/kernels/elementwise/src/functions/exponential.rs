@@ -109,9 +109,12 @@ pub fn logistic(x: Term) -> Term {
     (-estimate).fma(small, numerator - estimate).fma(inverse, estimate)
 }
 
+/// Scaling the denominator down yields the subnormals that the special function unit would flush.
 pub fn coarse_logistic(x: Term) -> Term {
-    let small = coarse_exp(-x.abs());
-    small.unless(x.ge(0.0), 1.0) * reciprocal(small + 1.0)
+    /// Enough for every subnormal of bf16, which has seven binades of them.
+    const SHIFT: i64 = 8;
+    let scaled_exp = x.fma(-consts::LOG2_E, -SHIFT as f64).unary(Unary::Exp2Approx);
+    reciprocal(scaled_exp + power_of_two(-SHIFT)) * power_of_two(-SHIFT)
 }
 
 /// `1 - 2 / (e^2x + 1)`, which cancels near zero.
@@ -130,5 +133,5 @@ pub fn tanh(x: Term) -> Term {
 }
 
 pub fn coarse_tanh(x: Term) -> Term {
-    tanh_of_large(x).unless(x.abs().lt(power_of_two(-6)), x)
+    x.unary(Unary::TanhApprox)
 }
