@@ -47,6 +47,7 @@ pub const PASSES: &[Pass] = &[
     optional("merge-dots", |graph, cx| Ok(merge_dots::run(graph, cx))),
     optional("simplify-core", |graph, cx| Ok(simplify::run(graph, cx))),
     optional("attention", |graph, cx| Ok(attention::run(graph, cx))),
+    optional("narrow-types", |graph, cx| Ok(narrow_types::run(graph, cx))),
     required("select-matmul", |graph, cx| Ok(select_matmul::run(graph, cx.target))),
     optional("simplify-matmul", |graph, cx| Ok(simplify::run(graph, cx))),
     optional("align", |graph, cx| Ok(align::run(graph, cx))),

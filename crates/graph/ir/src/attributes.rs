@@ -99,6 +99,11 @@ named! {
         /// TF32 is allowed.
         Default "default",
         Highest "highest",
+        /// As `Highest`, or else that many passes of the tensor cores over parts of the operands. Only for a dot.
+        Bf16x3 "bf16x3",
+        Bf16x6 "bf16x6",
+        Bf16x9 "bf16x9",
+        Tf32x3 "tf32x3",
     }
 }
 

@@ -67,11 +67,28 @@ impl Emitter<'_> {
         // Only an algorithm has a number of passes. Several are a way to approach f32's precision.
         match self.op.attribute("num_primitive_operations").and_then(Attribute::as_integer) {
             Some(1) if declared.is_float() => self.follow_algorithm(&mut dot, &mut operands)?,
-            Some(_) => dot.precision = Precision::Highest,
+            Some(passes) => dot.precision = self.precision_of_passes(passes),
             None => {}
         }
         let matmul = self.value(Op::Dot(Box::new(dot)), &operands)?;
         self.convert(matmul, declared)
+    }
+
+    /// An algorithm that Ferrox does not know is computed in full.
+    fn precision_of_passes(&self, passes: i64) -> Precision {
+        let name = |attribute| match self.op.attribute(attribute) {
+            Some(Attribute::Type(Type::Element(element))) => element.name(),
+            Some(Attribute::Type(Type::Other(name))) => name,
+            // In the text form, `tf32` is a bare word.
+            other => other.and_then(Attribute::as_str).unwrap_or_default(),
+        };
+        match (["lhs_precision_type", "rhs_precision_type", "accumulation_type"].map(name), passes) {
+            (["bf16", "bf16", "f32"], 3) => Precision::Bf16x3,
+            (["bf16", "bf16", "f32"], 6) => Precision::Bf16x6,
+            (["bf16", "bf16", "f32"], 9) => Precision::Bf16x9,
+            (["tf32", "tf32", "f32"], 3) => Precision::Tf32x3,
+            _ => Precision::Highest,
+        }
     }
 
     /// Rounds the operands to the types that a one-pass algorithm multiplies. TF32, which is no element type, is left

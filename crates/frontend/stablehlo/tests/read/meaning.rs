@@ -93,7 +93,8 @@ fn batch_normalisation_follows_its_formulas() {
 fn a_dot_is_as_precise_as_it_asks() {
     let algorithm = |ty: &str, passes: u32| {
         format!(
-            "algorithm = <lhs_precision_type = {ty}, rhs_precision_type = {ty}, num_primitive_operations = {passes}>"
+            "algorithm = <lhs_precision_type = {ty}, rhs_precision_type = {ty}, accumulation_type = f32,
+                num_primitive_operations = {passes}>"
         )
     };
     for (clause, expected) in [
@@ -102,7 +103,9 @@ fn a_dot_is_as_precise_as_it_asks() {
         (algorithm("tf32", 1), (ElementType::F32, Precision::Default)),
         (algorithm("f32", 1), (ElementType::F32, Precision::Highest)),
         (algorithm("f16", 1), (ElementType::F16, Precision::Default)),
-        (algorithm("bf16", 3), (ElementType::F32, Precision::Highest)),
+        (algorithm("bf16", 3), (ElementType::F32, Precision::Bf16x3)),
+        (algorithm("tf32", 3), (ElementType::F32, Precision::Tf32x3)),
+        (algorithm("f16", 3), (ElementType::F32, Precision::Highest)),
     ] {
         let graph = read(format!(
             "func.func @main(%x: tensor<4xf32>) -> tensor<f32> {{

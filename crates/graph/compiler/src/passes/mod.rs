@@ -15,6 +15,7 @@ pub mod loop_starts;
 pub mod loops;
 pub mod merge_dots;
 pub mod merge_scatters;
+pub mod narrow_types;
 pub mod overlap;
 pub mod rotate;
 pub mod scans;

@@ -7,6 +7,7 @@ mod fusion;
 mod loops;
 mod matmuls;
 mod memory;
+mod narrow_types;
 mod op_costs;
 mod overlap;
 mod partition;

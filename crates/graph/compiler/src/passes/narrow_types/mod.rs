@@ -1,0 +1,86 @@
+//! Gives matmuls the narrowest operands that the program allows, so that they reach the fastest tensor cores.
+//!
+//! - [`quantised`] takes the conversions and scales off operands of 8 bits, and applies the scales to the result.
+//! - [`split`] writes an f32 matmul whose algorithm has several passes as one matmul in bf16 or TF32.
+//! - An integer that a mask has cut down to a byte is converted to a float as a byte, which takes fewer instructions.
+//!
+//! ```text
+//! before:  x: bf16[m,k] = multiply (convert a: f8e4m3fn), (broadcast s)
+//!          w: bf16[k,n] = multiply (convert b: f8e4m3fn), (broadcast t)
+//!          y: bf16[m,n] = dot x, w
+//! after:   p: f32[m,n]  = dot a, b
+//!          y: bf16[m,n] = convert (multiply p, (multiply (broadcast s), (broadcast t)))
+//! ```
+
+mod quantised;
+mod split;
+
+use ferrox_fusion::strip_reshapes;
+use ferrox_ir::{BinaryOp, Builder, Dims, Dot, ElementType, Graph, Op, Value, other_axes, rewrite_graph};
+use smallvec::smallvec;
+
+use crate::Context;
+
+pub fn run(graph: &Graph, cx: &Context) -> Graph {
+    let is_candidate = |op: &Op| matches!(op, Op::Dot(_) | Op::Convert(ElementType::Bf16));
+    if !graph.any_node(&|_, node| is_candidate(&node.op)) {
+        return graph.clone();
+    }
+    rewrite_graph(graph, |b, node, operands| {
+        if let (Op::Dot(dot), &[lhs, rhs]) = (&node.op, operands) {
+            let matmul = Matmul::new(b, dot, [lhs, rhs]);
+            if let Some(narrow) = quantised::multiply(b, &matmul, cx.target)
+                && cx.allows("multiply quantised operands", node)
+            {
+                return smallvec![narrow];
+            }
+            if let Some(split) = split::multiply(b, &matmul, cx.target)
+                && cx.allows("split a matmul's operands", node)
+            {
+                return smallvec![split];
+            }
+        }
+        if node.op == Op::Convert(ElementType::Bf16)
+            && is_masked_to_a_byte(b, operands[0])
+            && cx.allows("convert a masked integer as a byte", node)
+        {
+            let byte = b.convert(operands[0], ElementType::U8);
+            return smallvec![b.convert(byte, ElementType::Bf16)];
+        }
+        b.push(node.op.with_bodies(|body| run(body, cx)), operands)
+    })
+}
+
+/// Whether `value` has 32 bits or more, of which only the low eight can be set. Packed int4 weights are unpacked so.
+/// Converting such a type to bf16 must otherwise take care not to round twice.
+fn is_masked_to_a_byte(b: &Builder, value: Value) -> bool {
+    let node = b.producer(strip_reshapes(b, value));
+    let is_mask = |&operand: &Value| b.splat(operand).is_some_and(|mask| (0..=0xff).contains(&mask.integer_at(0)));
+    b.element(value).bits() >= 32 && node.op == Op::Binary(BinaryOp::And) && node.operands.iter().any(is_mask)
+}
+
+/// A dot with its operands. Each array has an entry for the left operand and one for the right.
+struct Matmul<'a> {
+    dot: &'a Dot,
+    operands: [Value; 2],
+    batch: [&'a [usize]; 2],
+    contracting: [&'a [usize]; 2],
+    free: [Dims; 2],
+    /// M and N.
+    sides: [usize; 2],
+    k: usize,
+    /// The multiply-adds of the whole batch.
+    work: f64,
+}
+
+impl<'a> Matmul<'a> {
+    fn new(b: &Builder, dot: &'a Dot, operands: [Value; 2]) -> Self {
+        let batch = [&dot.lhs_batch[..], &dot.rhs_batch];
+        let contracting = [&dot.lhs_contracting[..], &dot.rhs_contracting];
+        let free = [0, 1].map(|side| other_axes(b.ty(operands[side]).rank(), &[batch[side], contracting[side]]));
+        let count = |side: usize, axes: &[usize]| b.ty(operands[side]).sizes_of(axes).iter().product::<usize>();
+        let (sides, k) = ([0, 1].map(|side| count(side, &free[side])), count(0, contracting[0]));
+        let work = b.ty(operands[0]).count() as f64 * sides[1] as f64;
+        Self { dot, operands, batch, contracting, free, sides, k, work }
+    }
+}
