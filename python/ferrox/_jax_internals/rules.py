@@ -10,13 +10,13 @@ import jax
 import numpy as np
 from jax.interpreters import mlir
 
-from ferrox import _linalg
+from ferrox import _linalg, _scaled_matmul
 from ferrox._jax_internals.guards import optional, private, required
 from ferrox._plugin import PLATFORM
 
 Rule = Callable[..., Any]
 
-_ON_DEMAND = "Lowering jax.debug, checkify, Pallas, pbroadcast, spsolve and pivoted QR"
+_ON_DEMAND = "Lowering jax.debug, checkify, Pallas, pbroadcast, scaled_matmul, spsolve and pivoted QR"
 
 # How a rule refuses a program's shapes, types or values.
 _REFUSALS = (TypeError, ValueError, IndexError, NotImplementedError, jax.errors.InconclusiveDimensionOperation)
@@ -128,12 +128,17 @@ def _lower_linear_algebra(feature: str, primitive: Any) -> None:
     _register(feature, primitive, _rule_that_traces(feature, _linalg.LOWERINGS[primitive.name], multiple_results=True))
 
 
+def _dequantise_blocks(feature: str, primitive: Any) -> None:
+    _register(feature, primitive, _rule_that_traces(feature, _scaled_matmul.scaled_matmul, multiple_results=False))
+
+
 # By the name of a primitive: what users call it, and how to register its rule.
 _RULES: dict[str, tuple[str, Callable[[str, Any], None]]] = {
     "check": ("checkify", _borrow_callback_rule),
     "debug_callback": ("jax.debug.callback", _borrow_callback_rule),
     "debug_print": ("jax.debug.print", _borrow_callback_rule),
     "spsolve": ("jax.experimental.sparse.linalg.spsolve", _borrow_callback_rule),
+    **dict.fromkeys(["scaled_matmul", "scaled_matmul_wrapper"], ("jax.nn.scaled_matmul", _dequantise_blocks)),
     "pbroadcast": ("jax.lax.pbroadcast", _borrow_gpu_rule),
     "pbroadcast_dynamic": ("jax.lax.pbroadcast", _borrow_gpu_rule),
     "rng_uniform": ("jax.lax.rng_uniform", _seed_from_host),
