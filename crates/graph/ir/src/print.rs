@@ -100,6 +100,7 @@ fn attributes(op: &Op) -> String {
             dot.rhs_contracting,
             dot.precision.name()
         ),
+        Op::RaggedDot(dot) => format!("{} {}", dot.ragged.name(), dot.precision.name()),
         Op::Convolution(conv) => format!(
             "{:?}x{:?}->{:?} {} groups={}x{} {}",
             conv.input_layout,
@@ -118,7 +119,7 @@ fn attributes(op: &Op) -> String {
         Op::TriangularSolve(solve) => format!("{solve:?}"),
         Op::Linalg(op) => format!("{op:?}"),
         Op::Call(callee) => match &**callee {
-            Callee::Gemm(gemm) => format!("{} {}", gemm.transpositions(), gemm.precision.name()),
+            Callee::Gemm(gemm) => format!("{} {}", gemm.layout(), gemm.precision.name()),
             Callee::Collective(collective) => format!("{:?}", collective.groups),
             Callee::Foreign(foreign) => format!("{:?}", foreign.name),
             callee => format!("{callee:?}"),
