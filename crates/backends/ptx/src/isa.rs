@@ -1,6 +1,6 @@
 //! The instruction set that a card gets, and the version of PTX that a module declares.
 
-use crate::uses::Float8Uses;
+use crate::uses::ByteUses;
 
 /// Architectures, each with the first PTX version that knows it, or for sm_75 its `tanh`. Every driver that Ferrox runs on
 /// with that card accepts the version.
@@ -20,9 +20,10 @@ const TARGETS: [(u32, Version); 11] = [
 
 /// The version that kernels with tile statements declare. It is CUDA 12.0's, the oldest driver that Ferrox runs on.
 const TILES: Version = (8, 0);
-/// The version that gave sm_89 its matmuls of 8-bit floats, and needs the driver of CUDA 12.4.
-const ADA_FP8: Version = (8, 4);
-/// The version that gave sm_89 its conversions of them, and needs the driver of CUDA 12.1.
+/// The version that gave sm_89 its matmuls of 8-bit floats, and `wgmma` those of signed by unsigned bytes. It needs the
+/// driver of CUDA 12.4.
+const MORE_BYTE_MATMULS: Version = (8, 4);
+/// The version that gave sm_89 its conversions of 8-bit floats, and needs the driver of CUDA 12.1.
 const ADA_FP8_CONVERSIONS: Version = (8, 1);
 /// The version that lets a kernel's arguments exceed 4 KiB. It needs the driver of CUDA 12.1.
 const MANY_ARGUMENTS: Version = (8, 1);
@@ -65,11 +66,11 @@ impl Isa {
     }
 
     /// A module's first lines.
-    pub fn header(self, uses_tiles: bool, float8: Float8Uses, arguments: usize) -> String {
+    pub fn header(self, uses_tiles: bool, bytes: ByteUses, arguments: usize) -> String {
         let needed = [
             (uses_tiles, TILES),
-            (float8.multiplies && !self.has_wgmma(), ADA_FP8),
-            (float8.converts && self.sm == 89, ADA_FP8_CONVERSIONS),
+            (if self.has_wgmma() { bytes.mixes_signs } else { bytes.multiplies_fp8 }, MORE_BYTE_MATMULS),
+            (bytes.converts_fp8 && self.sm == 89, ADA_FP8_CONVERSIONS),
             (8 * arguments > 4 << 10, MANY_ARGUMENTS),
         ];
         let (major, minor) = needed.into_iter().filter(|need| need.0).map(|need| need.1).fold(self.version, Ord::max);

@@ -47,10 +47,10 @@ pub fn emit(kernel: &Kernel, major: u32, minor: u32) -> String {
         }
     };
     let writer = Writer::new(kernel, isa);
-    let float8 = writer.uses.float8;
+    let bytes = writer.uses.bytes;
     let (declarations, body) = writer.finish();
     let Kernel { name, threads, .. } = kernel;
-    let header = isa.header(kernel.resident_blocks.is_some(), float8, arguments + 16 * kernel.tensor_maps().len());
+    let header = isa.header(kernel.resident_blocks.is_some(), bytes, arguments + 16 * kernel.tensor_maps().len());
     let (dynamic, residents) = kernel.resident_blocks.map_or_else(Default::default, |blocks| {
         (".extern .shared .align 1024 .b8 $dynamic[];\n", format!(".minnctapersm {blocks}\n"))
     });

@@ -7,14 +7,16 @@ pub(crate) struct Uses {
     bits_matter: Vec<bool>,
     origins: Vec<Option<Origin>>,
     in_order: Vec<Reg>,
-    pub float8: Float8Uses,
+    pub bytes: ByteUses,
 }
 
-/// What a kernel does with 8-bit floats.
+/// What a kernel does with types of 8 bits.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Float8Uses {
-    pub converts: bool,
-    pub multiplies: bool,
+pub(crate) struct ByteUses {
+    pub converts_fp8: bool,
+    pub multiplies_fp8: bool,
+    /// Whether a matmul has a signed and an unsigned operand.
+    pub mixes_signs: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -27,8 +29,8 @@ enum Origin {
 impl Uses {
     pub fn of(kernel: &Kernel) -> Self {
         let none = vec![false; kernel.registers.len()];
-        let (origins, in_order, float8) = (vec![None; none.len()], Vec::new(), Float8Uses::default());
-        let mut uses = Self { assigned: none.clone(), bits_matter: none, origins, in_order, float8 };
+        let (origins, in_order, bytes) = (vec![None; none.len()], Vec::new(), ByteUses::default());
+        let mut uses = Self { assigned: none.clone(), bits_matter: none, origins, in_order, bytes };
         uses.scan(kernel, &kernel.body);
         for slot in uses.in_order.iter().map(|reg| reg.as_u32() as usize) {
             let reads_variable = matches!(uses.origins[slot], Some(Origin::Computed(expr))
@@ -73,7 +75,7 @@ impl Uses {
             match statement {
                 Statement::Let(result, expr) => {
                     self.define(*result, Origin::Computed(*expr));
-                    self.float8.converts |=
+                    self.bytes.converts_fp8 |=
                         matches!(expr, Expr::Unary(Unary::EncodeE4m3 | Unary::EncodeE5m2 | Unary::E4m3ToF16, _));
                     if passes_bits_on(expr) {
                         self.observe(&expr.operands());
@@ -95,7 +97,9 @@ impl Uses {
                     [then, otherwise].into_iter().for_each(|arm| self.scan(kernel, arm))
                 }
                 Statement::Tile(TileStatement::Multiply(matmul)) => {
-                    self.float8.multiplies |= matches!(matmul.formats[0], MmaInput::E4m3 | MmaInput::E5m2);
+                    self.bytes.mixes_signs |=
+                        [MmaInput::S8, MmaInput::U8].iter().all(|sign| matmul.formats.contains(sign));
+                    self.bytes.multiplies_fp8 |= matches!(matmul.formats[0], MmaInput::E4m3 | MmaInput::E5m2);
                     matmul.accumulator.iter().for_each(|reg| self.assigned[reg.as_u32() as usize] = true);
                 }
                 Statement::Tile(_) | Statement::Warp(_) => {}
