@@ -11,13 +11,13 @@ import jax
 import numpy as np
 from jax.interpreters import mlir
 
-from ferrox import _linalg, _ragged_dot
+from ferrox import _linalg, _ragged_dot, _scaled_matmul
 from ferrox._jax_internals.guards import optional, private, required
 from ferrox._plugin import PLATFORM
 
 Rule = Callable[..., Any]
 
-_ON_DEMAND = "Lowering jax.debug, checkify, Pallas, pbroadcast, ragged_dot, spsolve and pivoted QR"
+_ON_DEMAND = "Lowering jax.debug, checkify, Pallas, pbroadcast, ragged_dot, scaled_matmul, spsolve and pivoted QR"
 
 # How a rule refuses a program's shapes, types or values.
 _REFUSALS = (TypeError, ValueError, IndexError, NotImplementedError, jax.errors.InconclusiveDimensionOperation)
@@ -159,12 +159,17 @@ def _plan_ragged_dot(
     return None if plan is not None and is_partitioned and plan.joins_axes() else plan
 
 
+def _dequantise_blocks(feature: str, primitive: Any) -> None:
+    _register(feature, primitive, _rule_that_traces(feature, _scaled_matmul.scaled_matmul, multiple_results=False))
+
+
 # By the name of a primitive: what users call it, and how to register its rule.
 _RULES: dict[str, tuple[str, Callable[[str, Any], None]]] = {
     "check": ("checkify", _borrow_callback_rule),
     "debug_callback": ("jax.debug.callback", _borrow_callback_rule),
     "debug_print": ("jax.debug.print", _borrow_callback_rule),
     "spsolve": ("jax.experimental.sparse.linalg.spsolve", _borrow_callback_rule),
+    **dict.fromkeys(["scaled_matmul", "scaled_matmul_wrapper"], ("jax.nn.scaled_matmul", _dequantise_blocks)),
     "pbroadcast": ("jax.lax.pbroadcast", _borrow_gpu_rule),
     "pbroadcast_dynamic": ("jax.lax.pbroadcast", _borrow_gpu_rule),
     "ragged_dot_general": ("jax.lax.ragged_dot", _lower_ragged_dot),

@@ -8,6 +8,7 @@ mod host_matmuls;
 mod loops;
 mod matmuls;
 mod memory;
+mod narrow_types;
 mod op_costs;
 mod overlap;
 mod partition;
