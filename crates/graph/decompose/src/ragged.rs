@@ -110,21 +110,32 @@ fn by_blocks(b: &mut Builder, dot: RaggedDot, [lhs, rhs]: [Value; 2], offsets: V
         // Only the current group's sum is kept in the accumulator's type.
         Ragged::Contraction => vec![zeros(dot.result, groups), zeros(accumulator, 1)],
     };
+    // A loop's operands are stored, so it takes a transposed one as it lies, and transposes each block.
+    let are_transposed = [lhs, rhs].map(|operand| b.untransposed(operand).is_some());
+    let [lhs, rhs] = [lhs, rhs].map(|operand| {
+        let dims = b.dims(operand);
+        b.untransposed(operand).map_or(operand, |stored| b.reshape(stored, &[dims[0], dims[2], dims[1]]))
+    });
+    let slice = |b: &mut Builder, side: usize, stored, axis: usize, start, size| {
+        let order = if are_transposed[side] { [0, 2, 1] } else { [0, 1, 2] };
+        let part = b.slice_from(stored, order[axis], start, size);
+        b.transpose(part, &order)
+    };
     let state = [&[b.zero(ElementType::I32)], &carries[..], &[lhs, rhs, offsets]].concat();
     let body = region(b.types(&state), |b, state| {
         let &[index, result, .., lhs, rhs, offsets] = state else { unreachable!("the state was listed above") };
         let Step { group, start, is_kept, starts_group } = Step::new(b, index, offsets, block, length);
         let next = b.binary_with(BinaryOp::Add, index, 1.0);
-        let lhs = b.slice_from(lhs, dot.ragged.lhs_axis(), start, block);
+        let lhs = slice(b, 0, lhs, dot.ragged.lhs_axis(), start, block);
         match dot.ragged {
             Ragged::Rows => {
-                let rhs = b.slice_from(rhs, 0, group, 1);
+                let rhs = slice(b, 1, rhs, 0, group, 1);
                 let (new, old) = (matmul(b, dot, [lhs, rhs]), b.slice_from(result, 1, start, block));
                 let rows = masked(b, is_kept, 1, new, old);
                 smallvec![next, b.update_from(result, rows, 1, start)]
             }
             Ragged::Contraction => {
-                let rhs = b.slice_from(rhs, 1, start, block);
+                let rhs = slice(b, 1, rhs, 1, start, block);
                 let term = masked_matmul(b, RaggedDot { result: accumulator, ..dot }, [lhs, rhs], is_kept);
                 let (sum, starts_group) = (b.add(state[2], term), b.broadcast(starts_group, &[1, m, n], &[]));
                 let sum = b.select(starts_group, term, sum);

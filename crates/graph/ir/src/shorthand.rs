@@ -120,6 +120,19 @@ impl Builder {
         if permutation.is_sorted() { operand } else { self.op(Op::Transpose(permutation.into()), &[operand]) }
     }
 
+    /// If a batch of matrices is another array with its last two axes swapped, and perhaps reshaped, that array.
+    pub fn untransposed(&self, matrices: Value) -> Option<Value> {
+        let mut node = self.producer(matrices);
+        while let Op::Reshape(_) = node.op {
+            node = self.producer(node.operands[0]);
+        }
+        let Op::Transpose(order) = &node.op else { return None };
+        let (batch, last_two) = order.split_last_chunk::<2>()?;
+        let only_swaps = batch.iter().copied().eq(0..batch.len()) && last_two[0] > last_two[1];
+        (only_swaps && self.ty(node.result()).dims[batch.len()..] == self.ty(matrices).dims[1..])
+            .then(|| node.operands[0])
+    }
+
     /// Elements `start..limit` along `axis`.
     #[track_caller]
     pub fn slice_axis(&mut self, operand: Value, axis: usize, start: usize, limit: usize) -> Value {

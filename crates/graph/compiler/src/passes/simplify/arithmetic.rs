@@ -1,6 +1,5 @@
 //! Identities of elementwise ops and reductions.
 
-use ferrox_fusion::strip_reshapes;
 use ferrox_ir::{
     BinaryOp, Builder, Dims, ElementType, Gemm, Literal, Monoid, Node, NonFinite, Op, UnaryOp, Value, Values,
     inverse_permutation, other_axes,
@@ -136,13 +135,7 @@ fn before_transpose(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Valu
 pub fn gemm(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {
     let gemm = *op.gemm()?;
     let (mut operands, mut transposed) = (Values::from(operands), [gemm.transpose_lhs, gemm.transpose_rhs]);
-    let (side, source) = operands[..2].iter().enumerate().find_map(|(side, &operand)| {
-        let (dims, node) = (&b.ty(operand).dims, b.producer(strip_reshapes(b, operand)));
-        let Op::Transpose(order) = &node.op else { return None };
-        let (batch, last_two) = order.split_at(order.len() - 2);
-        let only_swaps = batch.iter().copied().eq(0..batch.len()) && last_two[0] > last_two[1];
-        (only_swaps && b.ty(node.result()).dims[batch.len()..] == dims[1..]).then(|| (side, node.operands[0]))
-    })?;
+    let (side, source) = (0..2).find_map(|side| Some((side, b.untransposed(operands[side])?)))?;
     let dims = b.dims(operands[side]);
     (operands[side], transposed[side]) = (reshape(b, source, &[dims[0], dims[2], dims[1]]), !transposed[side]);
     Some(emit(b, Gemm { transpose_lhs: transposed[0], transpose_rhs: transposed[1], ..gemm }.into(), &operands))
