@@ -5,11 +5,15 @@ use std::sync::Arc;
 
 use ferrox_ir::{BinaryOp, ElementType, Op, UnaryOp};
 
-use crate::{OpProfile, OpProfiles, OpTiming, ProfileError, Target};
+use crate::{Architecture, OpProfile, OpProfiles, OpTiming, ProfileError, Target};
 
 /// An f32 addition, for a table that has no row for it.
 const ADDITION_CLOCK_CYCLES: f64 = 8.0;
 const ADDITION_THROUGHPUT: f64 = 128.0;
+
+/// For each element of a pair, as counted in the assembler's output.
+const PAIRED_INSTRUCTIONS: f64 = 0.5;
+const PAIRED_TANH_INSTRUCTIONS: f64 = 4.0;
 
 /// The unary ops, the binary ones, and a row that all others share.
 const ROWS: usize = UnaryOp::ALL.len() + BinaryOp::ALL.len() + 1;
@@ -23,6 +27,21 @@ impl Target {
     #[inline]
     pub fn op_cost(&self, op: &Op, element: ElementType) -> f64 {
         self.op_costs.0[row(op)][element as usize].into()
+    }
+
+    /// The same in a thread that has neighbouring elements. Hopper computes two 16-bit floats in one instruction.
+    pub fn paired_op_cost(&self, op: &Op, element: ElementType) -> f64 {
+        use {BinaryOp::*, UnaryOp::*};
+        let has_pairs = matches!(self.architecture, Architecture::Gpu(capability) if capability.major >= 9);
+        match (op, element) {
+            (Op::Binary(Add | Sub | Mul | Min | Max) | Op::Unary(Neg | Abs), ElementType::Bf16 | ElementType::F16)
+                if has_pairs =>
+            {
+                PAIRED_INSTRUCTIONS
+            }
+            (Op::Unary(Tanh | Logistic), ElementType::Bf16) if has_pairs => PAIRED_TANH_INSTRUCTIONS,
+            _ => self.op_cost(op, element),
+        }
     }
 
     /// The same device, with the costs in its table. The tables time PTX, so a CPU keeps its estimates.

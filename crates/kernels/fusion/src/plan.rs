@@ -85,10 +85,14 @@ fn choose_plan(group: Group, target: &Target, chooser: &Chooser) -> Option<Plan>
         if matmuls.iter().all(|node| may_use_registers(group.graph, node, matmuls.len())) {
             direct = Domain::candidates(group, &nodes);
         }
-        if chooser.is_random() || direct.is_empty() || matmuls.iter().any(|node| work(group.graph, node) >= LEAST_PIPELINED_WORK) {
+        if chooser.is_random()
+            || direct.is_empty()
+            || matmuls.iter().any(|node| work(group.graph, node) >= LEAST_PIPELINED_WORK)
+        {
             pipelined = Domain::pipelined_candidates(group, &nodes);
         }
-        let direct = chooser.first(direct.into_iter().filter_map(|domain| plan_with_tiles(group, domain, target, chooser)));
+        let direct =
+            chooser.first(direct.into_iter().filter_map(|domain| plan_with_tiles(group, domain, target, chooser)));
         let pipelined = pipelined.into_iter().find_map(|domain| plan_pipelined(group, domain, target, chooser));
         direct.into_iter().chain(pipelined).collect_vec()
     } else {

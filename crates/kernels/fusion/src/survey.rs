@@ -14,8 +14,8 @@ use ferrox_ir::{NodeId, Value};
 use num_integer::Integer;
 
 pub use self::copies::Copied;
-pub use self::pipelined::{Pipelined, mma_input, staged};
 pub use self::matmuls::{Domain, ElementWork, KLoop, Matmuls, Matrix};
+pub use self::pipelined::{Pipelined, mma_input, staged};
 pub use self::roles::{MOST_SHORT, Role, column_sum_shape, domain};
 use crate::index::{Frequency, Index, Indices};
 

@@ -80,7 +80,11 @@ impl Order {
         let first = divide(b, block, size).0;
         let groups = matches!(self.ragged, Some(Ragged::Rows(_))).then(|| {
             let before_first = b.int(Type::I32, -1);
-            Groups { group: b.variable(before_first), rows: [(); 2].map(|()| b.variable(zero)), first_tile: b.variable(zero) }
+            Groups {
+                group: b.variable(before_first),
+                rows: [(); 2].map(|()| b.variable(zero)),
+                first_tile: b.variable(zero),
+            }
         });
         let (counter, number) = b.begin_range(first, end);
         let work = match (self.ragged, groups) {

@@ -140,13 +140,15 @@ fn batch(mut single: Generated, count: usize, target: &Target) -> Generated {
     };
     let mut estimate = single.estimate;
     if step.kernel.specialisation.is_some() {
-        single.sequence.steps = (0..count).map(|index| Step { buffers: slots(index).collect(), ..step.clone() }).collect();
+        single.sequence.steps =
+            (0..count).map(|index| Step { buffers: slots(index).collect(), ..step.clone() }).collect();
     } else {
         let kernel = Arc::make_mut(&mut step.kernel);
         kernel.buffers = kernel.buffers.repeat(count);
         kernel.segments = Some(Segments { count: count as u32, blocks: step.blocks });
         estimate = estimate.map(|estimate| estimate.times(count, target));
-        kernel.is_short_running &= estimate.zip(single.estimate).is_some_and(|(all, one)| all.seconds < 2.0 * one.seconds);
+        kernel.is_short_running &=
+            estimate.zip(single.estimate).is_some_and(|(all, one)| all.seconds < 2.0 * one.seconds);
         let (blocks, buffers) = (step.blocks.saturating_mul(count as u32), (0..count).flat_map(slots).collect());
         single.sequence.steps.push(Step { blocks, buffers, ..step });
     }

@@ -21,7 +21,9 @@
 //! ```
 
 use ferrox_fusion::{Copied, is_pipelined};
-use ferrox_ir::{Builder, ElementType, Gemm, Graph, Literal, Node, Op, PadAxis, Precision, Ragged, Value, Values, rewrite_graph};
+use ferrox_ir::{
+    Builder, ElementType, Gemm, Graph, Literal, Node, Op, PadAxis, Precision, Ragged, Value, Values, rewrite_graph,
+};
 use ferrox_kernel_ir::VECTOR_BYTES;
 use ferrox_tile::gemm::SourceKind;
 use smallvec::smallvec;
@@ -37,13 +39,17 @@ const MULTIPLICATIONS_PER_BYTE_16_BIT: f64 = 45.0;
 const MULTIPLICATIONS_PER_BYTE_TF32: f64 = 50.0;
 
 pub fn run(graph: &Graph, cx: &Context) -> Graph {
-    if !cx.target.has_tensor_cores() || !graph.any_node(&|graph, node| node.op.gemm().is_some() || is_pipelined(graph, node)) {
+    if !cx.target.has_tensor_cores()
+        || !graph.any_node(&|graph, node| node.op.gemm().is_some() || is_pipelined(graph, node))
+    {
         return graph.clone();
     }
     rewrite_graph(graph, |b, node, operands| {
         let mut operands = Values::from_slice(operands);
         for side in (0..2).filter(|_| is_pipelined(graph, node)) {
-            if let Some(k_is_minor) = better_layout(graph, node, side).filter(|_| cx.allows("store an operand again", node)) {
+            if let Some(k_is_minor) =
+                better_layout(graph, node, side).filter(|_| cx.allows("store an operand again", node))
+            {
                 operands[side] = stored(b, operands[side], k_is_minor == (side == 1));
             }
         }
@@ -60,7 +66,9 @@ fn better_layout(graph: &Graph, matmul: &Node, side: usize) -> Option<bool> {
     let may_transpose = graph.ty(matmul.operands[side]).element.bytes() == 2;
     let (wanted, readers) = match matmul.op {
         // A group may start anywhere, so the ragged dimension must be the major axis.
-        Op::RaggedDot(dot) if dot.ragged == Ragged::Contraction => (may_transpose.then_some(false)?, result.dims[2 - side]),
+        Op::RaggedDot(dot) if dot.ragged == Ragged::Contraction => {
+            (may_transpose.then_some(false)?, result.dims[2 - side])
+        }
         Op::RaggedDot(_) if side == 0 => (true, result.dims[2]),
         Op::RaggedDot(_) => (k_is_minor || !may_transpose, result.dims[1] / graph.ty(matmul.operands[1]).dims[0]),
         _ => (k_is_minor || !may_transpose, result.dims[2 - side]),

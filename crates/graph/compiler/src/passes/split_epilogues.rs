@@ -44,7 +44,9 @@ pub fn run(graph: &Graph, cx: &Context) -> Graph {
     rewrite_graph(graph, |b, node, operands| {
         rebuilt.extend(node.operands.iter().copied().zip(operands.iter().copied()));
         let cut = node.results().next().and_then(|result| cuts.get(&graph.producer_id(result)));
-        let (Op::Reduce { body, .. }, Some(&cut)) = (&node.op, cut.filter(|_| cx.allows("split a reduction for an epilogue", node))) else {
+        let (Op::Reduce { body, .. }, Some(&cut)) =
+            (&node.op, cut.filter(|_| cx.allows("split a reduction for an epilogue", node)))
+        else {
             return b.push(node.op.with_bodies(|body| run(body, cx)), operands);
         };
         let kept = graph.ty(node.result());
@@ -76,7 +78,8 @@ fn find_cuts(graph: &Graph) -> FxHashMap<NodeId, Cut> {
     let (mut candidates, mut kept_whole) = (Vec::new(), EntitySet::<Value>::new());
     for (id, node) in graph.nodes() {
         let operands = || node.operands.iter().copied();
-        let (matmul, total_of) = (operands().filter_map(|v| matmuls[v]).max(), operands().filter_map(|v| totals_of[v]).max());
+        let (matmul, total_of) =
+            (operands().filter_map(|v| matmuls[v]).max(), operands().filter_map(|v| totals_of[v]).max());
         match (&node.op, matmul) {
             _ if is_pipelined(graph, node) => matmuls[node.result()] = Some(node.result()),
             (Op::Reduce { axes, .. }, Some(matmul)) => {
@@ -84,11 +87,9 @@ fn find_cuts(graph: &Graph) -> FxHashMap<NodeId, Cut> {
                 let is_along_rows = axes.contains(&(graph.ty(node.operands[0]).rank() - 1));
                 node.results().for_each(|result| totals_of[result] = is_along_rows.then_some(matmul));
                 let cut = match (cut, operands().any(|operand| normalised.contains(operand))) {
-                    (Some(Cut::Rows(length)), true) => {
-                        exponentials(graph, node, length).filter(|&(logits, _)| !normalised.contains(logits)).map(
-                            |(logits, shift)| Cut::Exponentials { logits, shift, length },
-                        )
-                    }
+                    (Some(Cut::Rows(length)), true) => exponentials(graph, node, length)
+                        .filter(|&(logits, _)| !normalised.contains(logits))
+                        .map(|(logits, shift)| Cut::Exponentials { logits, shift, length }),
                     (_, true) => None,
                     (cut, false) => cut,
                 };
@@ -96,7 +97,8 @@ fn find_cuts(graph: &Graph) -> FxHashMap<NodeId, Cut> {
             }
             (op, Some(matmul)) if op.is_elementwise() || matches!(op, Op::Reshape(_)) => {
                 matmuls[node.result()] = Some(matmul);
-                if total_of == Some(matmul) || operands().any(|v| matmuls[v] == Some(matmul) && normalised.contains(v)) {
+                if total_of == Some(matmul) || operands().any(|v| matmuls[v] == Some(matmul) && normalised.contains(v))
+                {
                     normalised.insert(node.result());
                 }
             }
@@ -105,7 +107,8 @@ fn find_cuts(graph: &Graph) -> FxHashMap<NodeId, Cut> {
         }
     }
     // If a normalised value is used for more than a log-sum-exp, some kernel reads whole rows of the matmul anyway.
-    for (id, node) in graph.nodes().filter(|(_, node)| !node.op.is_elementwise() && !matches!(node.op, Op::Reshape(_))) {
+    for (id, node) in graph.nodes().filter(|(_, node)| !node.op.is_elementwise() && !matches!(node.op, Op::Reshape(_)))
+    {
         if !candidates.iter().any(|&(other, ..)| other == id) {
             kept_whole.extend(node.operands.iter().filter(|&&v| normalised.contains(v)).filter_map(|&v| matmuls[v]));
         }
@@ -117,14 +120,16 @@ fn find_cuts(graph: &Graph) -> FxHashMap<NodeId, Cut> {
 
 /// `None` unless the pieces of the reduction would lie on the units of the matmul.
 fn cut_of(graph: &Graph, reduction: &Node, axes: &[usize], matmul: Value) -> Option<Cut> {
-    let (dims, &[batches, rows, columns]) = (&graph.ty(reduction.operands[0]).dims, graph.ty(matmul).dims[..].try_into().ok()?);
+    let (dims, &[batches, rows, columns]) =
+        (&graph.ty(reduction.operands[0]).dims, graph.ty(matmul).dims[..].try_into().ok()?);
     let (first, last) = (*axes.first()?, *axes.last()?);
     let [extent, minor] = [&dims[first..=last], &dims[last + 1..]].map(|sizes| sizes.iter().product::<usize>());
     if extent != graph.ty(reduction.operands[0]).count() / graph.ty(reduction.result()).count() || extent <= UNIT {
         return None;
     }
     let are_whole = |sizes: [usize; 2]| sizes.iter().all(|size| size.is_multiple_of(UNIT));
-    let has_ragged_rows = matches!(graph.producer(matmul).op, Op::RaggedDot(dot) if dot.ragged == ferrox_ir::Ragged::Rows);
+    let has_ragged_rows =
+        matches!(graph.producer(matmul).op, Op::RaggedDot(dot) if dot.ragged == ferrox_ir::Ragged::Rows);
     match minor {
         1 if extent.is_multiple_of(columns) => (columns >= UNIT / 2).then_some(Cut::Rows(columns)),
         1 => are_whole([extent, columns]).then_some(Cut::Rows(extent)),
@@ -145,7 +150,8 @@ fn exponentials(graph: &Graph, sum: &Node, length: usize) -> Option<(Value, Valu
     let spread = producer(difference.operands[1]);
     let Op::Broadcast { axes, .. } = &spread.op else { return None };
     let is_for_each_row = axes.iter().copied().eq(0..axes.len()) && graph.ty(spread.operands[0]).count() == rows;
-    (is_for_each_row && graph.ty(power.result()).count() == rows * length).then(|| (difference.operands[0], spread.operands[0]))
+    (is_for_each_row && graph.ty(power.result()).count() == rows * length)
+        .then(|| (difference.operands[0], spread.operands[0]))
 }
 
 /// `input` as `[major, length, minor]`, with the middle axis padded and cut into pieces: `[pieces, UNIT, minor]`.
@@ -158,7 +164,8 @@ fn in_pieces(b: &mut Builder, input: Value, filler: Value, [major, length, minor
 /// The reduction of each piece. `operands` are the inputs and then the initial values.
 fn pieces(b: &mut Builder, body: &Region, operands: &[Value], shape: [usize; 3]) -> Values {
     let (inputs, initial) = operands.split_at(operands.len() / 2);
-    let arranged: Values = inputs.iter().zip(initial).map(|(&input, &filler)| in_pieces(b, input, filler, shape)).collect();
+    let arranged: Values =
+        inputs.iter().zip(initial).map(|(&input, &filler)| in_pieces(b, input, filler, shape)).collect();
     b.push(Op::Reduce { axes: Dims::from_slice(&[1]), body: body.clone() }, &[&arranged, initial].concat())
 }
 
@@ -172,7 +179,10 @@ fn finish(b: &mut Builder, body: &Region, pieces: &[Value], operands: &[Value], 
     let arranged: Values = pieces.iter().map(|&piece| b.reshape(piece, dims)).collect();
     match dims[1] {
         1 => arranged,
-        _ => b.push(Op::Reduce { axes: Dims::from_slice(&[1]), body: body.clone() }, &[&arranged, &operands[pieces.len()..]].concat()),
+        _ => b.push(
+            Op::Reduce { axes: Dims::from_slice(&[1]), body: body.clone() },
+            &[&arranged, &operands[pieces.len()..]].concat(),
+        ),
     }
 }
 

@@ -291,7 +291,12 @@ impl Emitter<'_> {
         self.provide_matmul_elements(sums, batch, lines);
     }
 
-    pub(super) fn provide_matmul_elements(&mut self, accumulators: Vec<(Matrix, Reg)>, batch: Index, lines: [Index; 2]) {
+    pub(super) fn provide_matmul_elements(
+        &mut self,
+        accumulators: Vec<(Matrix, Reg)>,
+        batch: Index,
+        lines: [Index; 2],
+    ) {
         let element = |(matrix, accumulator): (Matrix, Reg)| {
             (
                 matrix.matmul,

@@ -65,9 +65,12 @@ impl Copied {
         }
 
         let is_aligned = |indices: &Indices, index: Index| (indices.step(index) | index.constant) % run as i64 == 0;
-        let (start, stride) = (tracer.indices.sum([(index, 1), (place[0], -steps[0]), (place[1], -steps[1])]), steps[1 - minor]);
-        let has_aligned_rows = stride % run as i64 == 0 && (sizes[minor] as i64..MOST_ROW_BYTES / bytes as i64).contains(&stride);
-        if has_aligned_rows && tracer.indices.frequency(start) == Frequency::ONCE && is_aligned(&tracer.indices, start) {
+        let (start, stride) =
+            (tracer.indices.sum([(index, 1), (place[0], -steps[0]), (place[1], -steps[1])]), steps[1 - minor]);
+        let has_aligned_rows =
+            stride % run as i64 == 0 && (sizes[minor] as i64..MOST_ROW_BYTES / bytes as i64).contains(&stride);
+        if has_aligned_rows && tracer.indices.frequency(start) == Frequency::ONCE && is_aligned(&tracer.indices, start)
+        {
             return copied(SourceKind::Strided(stride as usize * bytes));
         }
         if !sizes[minor].is_multiple_of(run) {
@@ -81,7 +84,11 @@ impl Copied {
         });
         let piece = piece.collect::<Option<Vec<_>>>()?;
         let lies_together = piece.iter().zip(0..).all(|(&index, offset)| index == piece[0].plus(offset));
-        copied(if lies_together && is_aligned(&tracer.indices, piece[0]) { SourceKind::Gathered } else { SourceKind::Computed })
+        copied(if lies_together && is_aligned(&tracer.indices, piece[0]) {
+            SourceKind::Gathered
+        } else {
+            SourceKind::Computed
+        })
     }
 }
 

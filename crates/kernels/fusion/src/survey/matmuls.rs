@@ -120,7 +120,10 @@ impl Matrix {
         };
         let (along, across) = if operand == 0 { (self.k, 1) } else { (1, dims[2]) };
         let parts = [(matrix, dims[1 + operand] * self.k), (origin[1 + operand], along), (line, along), (k, across)];
-        (graph.producer(self.matmul).operands[operand], indices.sum(parts.map(|(index, stride)| (index, stride as i64))))
+        (
+            graph.producer(self.matmul).operands[operand],
+            indices.sum(parts.map(|(index, stride)| (index, stride as i64))),
+        )
     }
 
     /// How many groups of rows there are.
@@ -230,8 +233,7 @@ impl Walker<'_> {
         // The batch is the first variable.
         let [start, next] = [0, 1].map(|batch| indices.evaluate(index, &|number| if number == 0 { batch } else { 0 }));
         let found = indices.coordinates(index, dims);
-        let matrices =
-            [false, true].map(|transposed| Matrix::new(graph, matmul, start, next - start, transposed));
+        let matrices = [false, true].map(|transposed| Matrix::new(graph, matmul, start, next - start, transposed));
         matrices.into_iter().find(|matrix| {
             let origin = matrix.index(indices, dims, batch, [Index::constant(0); 2]);
             let mut expected = indices.coordinates(origin, dims);

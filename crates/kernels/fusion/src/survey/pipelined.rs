@@ -66,10 +66,12 @@ impl Domain {
         let mut domains = Vec::new();
         for [rows, all_columns] in [[dims[1], dims[2]], [dims[2], dims[1]]] {
             // The outputs have fewer columns than the matmul if that is sliced into several matrices, or is reduced.
-            let used = Some(largest / (batches * rows)).filter(|&used| used < all_columns && used * batches * rows == largest);
+            let used =
+                Some(largest / (batches * rows)).filter(|&used| used < all_columns && used * batches * rows == largest);
             for columns in used.into_iter().chain([all_columns]) {
                 let orders = [[rows * columns, columns, 1], [columns, batches * columns, 1]];
-                let domain = |strides: [usize; 3]| Self { batches, lines: [rows, columns], strides: strides.map(|s| s as i64) };
+                let domain =
+                    |strides: [usize; 3]| Self { batches, lines: [rows, columns], strides: strides.map(|s| s as i64) };
                 domains.extend(orders.into_iter().take(batches.min(2)).map(domain));
             }
         }
@@ -115,8 +117,9 @@ impl Survey {
         let roles: Vec<_> = group.outputs.iter().map(|&output| domain.role(group, output)).collect::<Option<_>>()?;
         let pieces = domain.pieces();
         let mut walker = Walker::new(group, domain.batches * domain.lines[0] * pieces[1], roles.clone(), &[], target);
-        let [batch, row_piece, column_piece] =
-            [domain.batches, pieces[0], pieces[1]].map(|extent| walker.variable(Variable::Other, extent, Frequency::ONCE));
+        walker.has_neighbours = true;
+        let [batch, row_piece, column_piece] = [domain.batches, pieces[0], pieces[1]]
+            .map(|extent| walker.variable(Variable::Other, extent, Frequency::ONCE));
         let in_unit = [walker.variable(Variable::Row, UNIT, Frequency::ONCE), walker.column(UNIT, 0)];
         let indices = &mut walker.survey.indices;
         let lines = [(0, row_piece), (1, column_piece)].map(|(side, piece)| {
@@ -134,7 +137,8 @@ impl Survey {
             })
         })?;
         let met = std::mem::take(&mut walker.matmuls).into_iter();
-        let matrices: Vec<_> = met.map(|(matmul, index)| walker.matrix(matmul, index, batch, lines)).collect::<Option<_>>()?;
+        let matrices: Vec<_> =
+            met.map(|(matmul, index)| walker.matrix(matmul, index, batch, lines)).collect::<Option<_>>()?;
 
         // No reduction in front of the matmul is staged, so no index may look like a piece of a row.
         walker.survey.row = Index::constant(-1);
@@ -145,13 +149,19 @@ impl Survey {
             return None;
         }
 
-        let (first, streams) = (graph.producer(matrices[0].matmul), || epilogue.loads.iter().filter(|load| is_streamed(load)));
-        let tiled = || survey.stores.iter().zip(&roles).filter(|(_, role)| **role == Role::Tiled).map(|(store, _)| store);
-        let reduces = [roles.iter().any(|role| matches!(role, Role::ColumnSums { .. })), !survey.staged.is_empty() || roles.contains(&Role::Narrow(1))];
+        let (first, streams) =
+            (graph.producer(matrices[0].matmul), || epilogue.loads.iter().filter(|load| is_streamed(load)));
+        let tiled =
+            || survey.stores.iter().zip(&roles).filter(|(_, role)| **role == Role::Tiled).map(|(store, _)| store);
+        let reduces = [
+            roles.iter().any(|role| matches!(role, Role::ColumnSums { .. })),
+            !survey.staged.is_empty() || roles.contains(&Role::Narrow(1)),
+        ];
         let accesses = (epilogue.loads.len() + tiled().count()) as f64;
         let each_element = streams().chain(tiled()).map(|traffic| traffic.element_bytes as f64).sum::<f64>();
         let reduced = group.outputs.iter().zip(&roles).filter(|(_, role)| **role != Role::Tiled);
-        let format = |side: usize| mma_input(graph.ty(first.operands[side ^ usize::from(matrices[0].transposed)]).element);
+        let format =
+            |side: usize| mma_input(graph.ty(first.operands[side ^ usize::from(matrices[0].transposed)]).element);
         let gemm = Gemm {
             batches: domain.batches,
             lines: domain.lines,
@@ -189,7 +199,8 @@ impl Pipelined {
     fn is_legal(&self, group: Group) -> bool {
         let (graph, Domain { batches, lines, .. }) = (group.graph, self.domain);
         let nodes = || self.matrices.iter().map(|matrix| graph.producer(matrix.matmul));
-        let are_alike = nodes().map(|node| (&node.op, graph.ty(node.operands[1]).element, node.operands.get(2))).all_equal();
+        let are_alike =
+            nodes().map(|node| (&node.op, graph.ty(node.operands[1]).element, node.operands.get(2))).all_equal();
         // The emitter tells the matrices of one matmul apart by their starts alone.
         let are_distinct = self.matrices.iter().map(|matrix| (matrix.matmul, matrix.start)).all_unique()
             && self.matrices.iter().map(|matrix| matrix.transposed).all_equal();
@@ -231,12 +242,14 @@ impl Walker<'_> {
         let (mut sources, mut read) = (Vec::new(), Vec::new());
         for side in 0..2 {
             let place = [self.variable(Variable::Row, domain.lines[side], Frequency::ONCE), position];
-            let elements = matrices.iter().map(|matrix| matrix.operand(graph, &mut self.survey.indices, outer, side, place));
+            let elements =
+                matrices.iter().map(|matrix| matrix.operand(graph, &mut self.survey.indices, outer, side, place));
             let elements = elements.collect_vec();
             if side == 0 && !elements.iter().all_equal() {
                 return None;
             }
-            for (matrix, &(value, index)) in matrices.iter().zip(&elements).take(if side == 0 { 1 } else { usize::MAX }) {
+            for (matrix, &(value, index)) in matrices.iter().zip(&elements).take(if side == 0 { 1 } else { usize::MAX })
+            {
                 let work = self.element_work(|walker| walker.walk(value, index).map(drop))?;
                 let copied = Copied::of(graph, is_input, matrix, (domain.batches, side), domain.lines[side]);
                 sources.push(source(&work, copied));

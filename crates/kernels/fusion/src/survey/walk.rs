@@ -44,6 +44,8 @@ pub(super) struct Walker<'a> {
     context: Frequency,
     /// How many loops that one thread runs alone are around it.
     serial_nesting: usize,
+    /// Whether each thread is sure to compute runs of neighbouring elements.
+    pub has_neighbours: bool,
 }
 
 impl Survey {
@@ -97,6 +99,7 @@ impl<'a> Walker<'a> {
             matmuls,
             context,
             serial_nesting: 0,
+            has_neighbours: false,
         }
     }
 
@@ -245,7 +248,8 @@ impl<'a> Walker<'a> {
                 self.all(&node.operands, index)
             }
             op => {
-                self.count(index, self.target.op_cost(op, graph.ty(value).element));
+                let cost = if self.has_neighbours { Target::paired_op_cost } else { Target::op_cost };
+                self.count(index, cost(self.target, op, graph.ty(value).element));
                 self.all(&node.operands, index)
             }
         }

@@ -49,19 +49,16 @@ impl Block<'_> {
             if (0..gemm.sources.len()).any(|source| tiling.kind(gemm, source) == SourceKind::Gathered) {
                 b.warp(WarpStatement::FenceTiles);
             }
-            let (mut partial_sums, width) = (Vec::new(), tiling.instruction_columns(gemm));
+            let (rhs, mut partial_sums) = (self.tile(b, 1, turn.stage, (zero, 0)), Vec::new());
             for (block, accumulator) in accumulators.iter().enumerate() {
-                for (number, part) in accumulator.chunks(width / 2).enumerate() {
-                    let lhs = self.tile(b, 0, turn.stage, (first_row, block * WARPGROUP_ROWS));
-                    let rhs = self.tile(b, 1, turn.stage, (zero, number * width));
-                    match tiling.promotes(gemm) {
-                        true => partial_sums.extend(b.start_matmul(gemm.formats, STAGE_STEPS, [lhs, rhs], 2 * part.len())),
-                        false => b.start_accumulation(gemm.formats, STAGE_STEPS, (Lhs::Shared(lhs), rhs), part),
-                    }
+                let lhs = self.tile(b, 0, turn.stage, (first_row, block * WARPGROUP_ROWS));
+                match tiling.promotes(gemm) {
+                    true => partial_sums.extend(b.start_matmul(gemm.formats, STAGE_STEPS, [lhs, rhs], columns)),
+                    false => b.start_accumulation(gemm.formats, STAGE_STEPS, (Lhs::Shared(lhs), rhs), accumulator),
                 }
             }
             if lags {
-                b.await_matmuls(accumulators.len() * columns.div_ceil(width));
+                b.await_matmuls(accumulators.len());
                 release_previous(b, step);
                 b.set(previous, turn.stage);
             } else {
@@ -83,7 +80,8 @@ impl Block<'_> {
 
     /// Every block of a cluster writes to the stage, so each must hear that it is free.
     fn release(&self, b: &mut Builder, stage: Reg) {
-        let arrive = if self.order.cluster_blocks() > 1 { WarpStatement::ArriveInCluster } else { WarpStatement::Arrive };
+        let arrive =
+            if self.order.cluster_blocks() > 1 { WarpStatement::ArriveInCluster } else { WarpStatement::Arrive };
         b.warp(arrive(self.ring.empty(stage)));
     }
 }

@@ -22,7 +22,7 @@ mod tiling;
 mod time;
 
 use ferrox_kernel_ir::{Address, Array, Binary, Builder, Comparison, MmaInput, PANEL_WORDS, Reg, SharedTile, Storage};
-use ferrox_kernel_ir::{Type, WARP, WARPGROUP, WarpStatement};
+use ferrox_kernel_ir::{Type, WARP, WARPGROUP};
 
 use self::staging::Staging;
 pub use self::staging::{Staged, UNIT, Unit};
@@ -149,16 +149,26 @@ pub fn emit<C: Client>(client: &mut C, gemm: &Gemm, tiling: &Tiling) {
         staging: Staging::new(b, gemm, tiling),
     };
     let warp = warp_index(b);
-    let consumer_warps = tiling.consumers * WARPGROUP_WARPS;
-    let consume = |client: &mut C| {
-        block.set_registers(client, 0);
-        block.consume(client, warp);
-    };
-    branch(client, warp, consumer_warps, consume, |client, warp| block.help(client, warp));
+    branch(
+        client,
+        warp,
+        tiling.consumers * WARPGROUP_WARPS,
+        |client| block.consume(client, warp),
+        |client, warp| {
+            let run_epilogues = |client: &mut C| block.run_epilogues(client, warp);
+            branch(client, warp, tiling.epilogue_warps(), run_epilogues, |client, warp| block.produce(client, warp));
+        },
+    );
 }
 
 /// Makes the first `count` warps do one thing, and the others another. Those are given their index among themselves.
-fn branch<C: Client>(client: &mut C, warp: Reg, count: usize, first: impl FnOnce(&mut C), others: impl FnOnce(&mut C, Reg)) {
+fn branch<C: Client>(
+    client: &mut C,
+    warp: Reg,
+    count: usize,
+    first: impl FnOnce(&mut C),
+    others: impl FnOnce(&mut C, Reg),
+) {
     let b = client.builder();
     let is_first = b.compare_with(Comparison::Lt, warp, count as i64);
     b.begin_if();
@@ -191,33 +201,6 @@ impl Gemm {
 }
 
 impl Block<'_> {
-    /// All the roles but that of the consumers.
-    fn help<C: Client>(&self, client: &mut C, warp: Reg) {
-        let shares_warpgroup = self.tiling.producers == 0;
-        if shares_warpgroup {
-            self.set_registers(client, 1);
-        }
-        let run_epilogues = |client: &mut C| {
-            if !shares_warpgroup {
-                self.set_registers(client, 1);
-            }
-            self.run_epilogues(client, warp);
-        };
-        branch(client, warp, self.tiling.epilogue_warps(), run_epilogues, |client, warp| {
-            if !shares_warpgroup {
-                self.set_registers(client, 2);
-            }
-            self.produce(client, warp);
-        });
-    }
-
-    /// `role` is a position in [`Tiling::registers`].
-    fn set_registers(&self, client: &mut impl Client, role: usize) {
-        if let Some(registers) = self.tiling.registers {
-            client.builder().warp(WarpStatement::SetRegisters(registers[role] as u32));
-        }
-    }
-
     /// How many stages a tile takes.
     fn steps(&self, b: &mut Builder, work: Work) -> Reg {
         let stage_k = self.gemm.stage_k();
@@ -234,8 +217,10 @@ impl Block<'_> {
     fn tile(&self, b: &mut Builder, side: usize, stage: Reg, (first, more): (Reg, usize)) -> SharedTile {
         let (words, zero) = (self.tiling.stage_words(self.gemm, side), b.int(Type::I32, 0));
         let index = crate::offset(b, zero, &[(first, PANEL_WORDS), (stage, words)]);
-        let (start, rows_are_k) =
-            (Address { array: self.tiles[side], index, offset: (more * PANEL_WORDS) as i32 }, self.gemm.rows_are_k(side));
+        let (start, rows_are_k) = (
+            Address { array: self.tiles[side], index, offset: (more * PANEL_WORDS) as i32 },
+            self.gemm.rows_are_k(side),
+        );
         SharedTile { start, height: if rows_are_k { self.gemm.stage_k() } else { words / PANEL_WORDS }, rows_are_k }
     }
 }

@@ -179,7 +179,10 @@ impl Block<'_> {
         let unrolled = (pieces_in_trip(gemm, source, together * height / rows) / together).max(1);
         let unrolled = (1..=unrolled).rfind(|&count| (height / rows).is_multiple_of(count)).unwrap_or(1);
         let layout = Layout { threads, registers: vec![Digit::rows(together, 1), Digit::rows(unrolled, rows)] };
-        (layout, vec![Digit::columns(width / across, across * run), Digit::rows(height / rows / unrolled, rows * unrolled)])
+        (
+            layout,
+            vec![Digit::columns(width / across, across * run), Digit::rows(height / rows / unrolled, rows * unrolled)],
+        )
     }
 
     fn fill_by_threads(&self, client: &mut impl Client, step: Step, source: usize) {

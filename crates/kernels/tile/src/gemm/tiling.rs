@@ -1,7 +1,7 @@
 //! The shape of a GEMM's block: its tile, its warpgroups, and how it spends shared memory and registers.
 
-use ferrox_device_model::{Architecture, Chooser, Target, TensorCores};
-use ferrox_kernel_ir::{MmaInput, PANEL_WORDS, Specialisation, WARPGROUP, WARPGROUP_ROWS};
+use ferrox_device_model::{Architecture, Chooser, Multiprocessor, Processor, Target, TensorCores};
+use ferrox_kernel_ir::{MmaInput, PANEL_WORDS, WARPGROUP, WARPGROUP_ROWS};
 use itertools::iproduct;
 
 use super::staging::Staging;
@@ -16,17 +16,13 @@ const MOST_STAGES: usize = 8;
 /// What each array in shared memory is aligned to. The barrier objects take less than that.
 const ALIGNMENT_BYTES: usize = 1024;
 
-/// The least registers of a thread in each role, from what the assembler needed without spilling. A consumer has these
-/// besides its accumulators.
-const CONSUMER_REGISTERS: usize = 32;
-const SYNCHRONOUS_CONSUMER_REGISTERS: usize = 48;
-const EPILOGUE_REGISTERS: usize = 64;
-const FILLING_REGISTERS: usize = 56;
-const TMA_REGISTERS: usize = 32;
-/// The assembler refuses a `wgmma` unless its accumulators and this many more fit the registers that a thread starts
-/// with, whatever it has been given since. A wider tile takes several instructions, of `NARROW_COLUMNS`.
-const INSTRUCTION_REGISTERS: usize = 26;
-const NARROW_COLUMNS: usize = 128;
+/// The registers that a consumer needs besides its accumulators: what the assembler demands for `wgmma`, and for
+/// `mma.sync` also room for fragments. Every thread of the block is given as many, since the driver's linker ignores
+/// `setmaxnreg`. So a wider tile leaves room for fewer warps in the other roles.
+const SPARE_REGISTERS: usize = 26;
+const SPARE_SYNCHRONOUS_REGISTERS: usize = 48;
+/// The least for a thread that evaluates the program's own code.
+const LEAST_REGISTERS: usize = 80;
 /// Registers are given in multiples of this.
 const REGISTER_STEP: usize = 8;
 
@@ -46,8 +42,6 @@ pub struct Tiling {
     /// The columns that the staging area holds, of each matrix.
     pub pass_columns: usize,
     pub unit_rows: usize,
-    /// Those of a thread of each role, in the order above, unless all keep those that they start with.
-    pub registers: Option<[usize; 3]>,
     pub tensor_cores: TensorCores,
     pub processors: usize,
 }
@@ -55,7 +49,10 @@ pub struct Tiling {
 impl Tiling {
     /// Predicts the time of every tiling that fits, and chooses among them. The time is in seconds.
     pub fn choose(gemm: &Gemm, target: &Target, chooser: &Chooser) -> Option<(Self, f64)> {
-        let Architecture::Gpu(capability) = target.architecture else { return None };
+        let (Architecture::Gpu(capability), Processor::Multiprocessor(sm)) = (target.architecture, &target.processor)
+        else {
+            return None;
+        };
         let (tensor_cores, shared_bytes) = (capability.tensor_cores()?, capability.shared_bytes_per_block(1));
         let least = Self {
             consumers: 1,
@@ -67,21 +64,35 @@ impl Tiling {
             stages: 2,
             pass_columns: UNIT,
             unit_rows: UNIT,
-            registers: None,
             tensor_cores,
             processors: target.processors,
         };
-        let roles: &[_] = if least.fills_by_threads(gemm) { &[[1, 1], [2, 1], [1, 2], [2, 2], [1, 3]] } else { &[[2, 1], [2, 0], [1, 0]] };
+        let roles: &[_] = if least.fills_by_threads(gemm) {
+            &[[1, 1], [2, 1], [1, 2], [2, 2], [1, 3]]
+        } else {
+            &[[2, 1], [2, 0], [1, 0]]
+        };
         let mut candidates = Vec::new();
         for (tile, &[epilogues, producers]) in iproduct!(least.tiles(gemm), roles) {
-            let Some(tiling) = Self { epilogues, producers, ..tile }.with_registers(gemm) else { continue };
-            let staged = (1..=tile.columns.div_ceil(UNIT)).filter_map(|passes| tiling.with_passes(gemm, passes, shared_bytes));
-            let clustered = staged.flat_map(|tiling| least.clusters(gemm).map(move |cluster| Self { cluster, ..tiling }));
+            let tiling = Self { epilogues, producers, ..tile };
+            if !tiling.has_enough_registers(gemm, sm) {
+                continue;
+            }
+            let staged =
+                (1..=tile.columns.div_ceil(UNIT)).filter_map(|passes| tiling.with_passes(gemm, passes, shared_bytes));
+            let clustered =
+                staged.flat_map(|tiling| least.clusters(gemm).map(move |cluster| Self { cluster, ..tiling }));
             candidates.extend(clustered.filter(|tiling| tiling.order(gemm).most_tiles() < 1 << 30));
         }
-        if let Ok(forced) = std::env::var("FERROX_TILING") { // EXPERIMENT
+        if let Ok(forced) = std::env::var("FERROX_TILING") {
+            // EXPERIMENT
             let f: Vec<usize> = forced.split(',').map(|x| x.parse().unwrap()).collect(); // EXPERIMENT
-            candidates.retain(|t| [t.rows(), t.columns, t.cluster[0], t.cluster[1], t.passes(), t.epilogue_warps(), t.producers].iter().zip(&f).all(|(a, b)| *b == 0 || a == b)); // EXPERIMENT
+            candidates.retain(|t| {
+                [t.rows(), t.columns, t.cluster[0], t.cluster[1], t.passes(), t.epilogue_warps(), t.producers]
+                    .iter()
+                    .zip(&f)
+                    .all(|(a, b)| *b == 0 || a == b)
+            }); // EXPERIMENT
         } // EXPERIMENT
         let timed = candidates.into_iter().map(|tiling| (tiling, time::predict(gemm, &tiling, target)));
         chooser.cheapest(timed, |&(_, seconds)| seconds)
@@ -89,13 +100,20 @@ impl Tiling {
 
     /// This tiling with each size of tile that is worth trying.
     fn tiles(self, gemm: &Gemm) -> impl Iterator<Item = Self> {
-        let needs_units = gemm.matrices() > 1 || gemm.epilogue.reduces[1] || gemm.transposes(1);
+        // If the columns are neighbours in memory, a tile that starts inside a cache line draws twice as many lines.
+        let splits_lines = !gemm.sources[1].k_is_minor && gemm.lines[1] > UNIT;
+        let needs_units = gemm.matrices() > 1 || gemm.epilogue.reduces[1] || gemm.transposes(1) || splits_lines;
         let step = if needs_units { UNIT } else { COLUMN_STEP };
         let widths = (step..=(MOST_COLUMNS / gemm.matrices()).min(gemm.lines[1].next_multiple_of(step))).step_by(step);
-        let heights = [[1, 1], [2, 1], [2, 2]].into_iter().filter(|[consumers, row_blocks]| {
-            *consumers == 1 || consumers * row_blocks * WARPGROUP_ROWS < 2 * gemm.lines[0]
-        });
-        iproduct!(heights, widths).map(move |([consumers, row_blocks], columns)| Self { consumers, row_blocks, columns, ..self })
+        let heights = [[1, 1], [2, 1], [3, 1], [2, 2]]
+            .into_iter()
+            .filter(|[consumers, row_blocks]| (consumers - 1) * row_blocks * WARPGROUP_ROWS < gemm.lines[0]);
+        iproduct!(heights, widths).map(move |([consumers, row_blocks], columns)| Self {
+            consumers,
+            row_blocks,
+            columns,
+            ..self
+        })
     }
 
     fn clusters(&self, gemm: &Gemm) -> impl Iterator<Item = [usize; 2]> + use<> {
@@ -105,30 +123,19 @@ impl Tiling {
         [([1, 1], true), ([2, 1], shares_columns), ([1, 2], multicasts)].into_iter().filter(|x| x.1).map(|x| x.0)
     }
 
-    /// `None` if the registers are too few. Those to spare go to the roles that evaluate the program's own code.
-    fn with_registers(self, gemm: &Gemm) -> Option<Self> {
+    fn has_enough_registers(&self, gemm: &Gemm, sm: &Multiprocessor) -> bool {
         let sums = self.row_blocks * gemm.matrices() * self.columns / 2 * if self.promotes(gemm) { 2 } else { 1 };
-        let (is_asynchronous, fills) = (self.tensor_cores.is_asynchronous, self.fills_by_threads(gemm));
-        let consumer = sums + if is_asynchronous { CONSUMER_REGISTERS } else { SYNCHRONOUS_CONSUMER_REGISTERS };
-        let needs = [consumer, EPILOGUE_REGISTERS, if fills { FILLING_REGISTERS } else { TMA_REGISTERS }];
-        let initial = Specialisation::initial_registers(self.threads());
-        if needs.iter().all(|&need| need <= initial) {
-            return Some(self);
-        }
-        let warpgroups = [self.consumers, self.epilogues, self.producers];
-        let needed: usize = needs.iter().zip(warpgroups).map(|(need, count)| need * count).sum();
-        let spare = (initial * self.threads() / WARPGROUP).checked_sub(needed)?;
-        let sharers = self.epilogues + if fills { self.producers } else { 0 };
-        let extra = (spare / sharers).min(initial - EPILOGUE_REGISTERS) / REGISTER_STEP * REGISTER_STEP;
-        let registers = [consumer, needs[1] + extra, needs[2] + if fills { extra } else { 0 }];
-        (is_asynchronous && consumer < 256).then_some(Self { registers: Some(registers), ..self })
+        let spare = if self.tensor_cores.is_asynchronous { SPARE_REGISTERS } else { SPARE_SYNCHRONOUS_REGISTERS };
+        let needed = (sums + spare).max(LEAST_REGISTERS).next_multiple_of(REGISTER_STEP);
+        needed < sm.registers_per_thread && needed * self.threads() <= sm.registers
     }
 
     /// With the staging area for that many passes, and as many stages as fit beside it. `None` if too few do.
     fn with_passes(mut self, gemm: &Gemm, passes: usize, shared_bytes: usize) -> Option<Self> {
         let units = self.columns.div_ceil(UNIT);
         self.pass_columns = units.is_multiple_of(passes).then_some(units / passes * UNIT)?;
-        let left = shared_bytes.checked_sub(Staging::bytes(gemm, &self).next_multiple_of(ALIGNMENT_BYTES) + ALIGNMENT_BYTES)?;
+        let left = shared_bytes
+            .checked_sub(Staging::bytes(gemm, &self).next_multiple_of(ALIGNMENT_BYTES) + ALIGNMENT_BYTES)?;
         // Each producer must keep to its own stages, or it would miss phases of their barrier objects.
         self.stages = (left / self.stage_bytes(gemm)).min(MOST_STAGES);
         self.stages -= self.stages % self.producers.max(1);
@@ -172,7 +179,8 @@ impl Tiling {
 
     pub(super) fn order(&self, gemm: &Gemm) -> Order {
         let &Gemm { batches, lines, k, ragged, .. } = gemm;
-        let order = Order { batches, lines, tile: [self.rows(), self.columns], k, cluster: self.cluster, ragged, blocks: 0 };
+        let order =
+            Order { batches, lines, tile: [self.rows(), self.columns], k, cluster: self.cluster, ragged, blocks: 0 };
         let size = order.cluster_blocks();
         Order { blocks: order.most_tiles().min(self.processors / size * size), ..order }
     }
@@ -181,13 +189,16 @@ impl Tiling {
     pub(super) fn kind(&self, gemm: &Gemm, source: usize) -> SourceKind {
         let is_strided = |source: usize| matches!(gemm.sources[source].kind, SourceKind::Strided(_));
         // The TMA counts a ragged K from its end, and threads count it from its start.
-        let agrees = gemm.ragged != Some(Ragged::K) || (0..gemm.sources.len()).all(|s| is_strided(s) && !gemm.transposes(s));
+        let agrees =
+            gemm.ragged != Some(Ragged::K) || (0..gemm.sources.len()).all(|s| is_strided(s) && !gemm.transposes(s));
         let minor_size = if gemm.sources[source].k_is_minor { gemm.k } else { gemm.lines[source.min(1)] };
         match gemm.sources[source].kind {
             _ if gemm.transposes(source) => SourceKind::Computed,
             kind @ SourceKind::Strided(_) if self.tensor_cores.is_asynchronous && agrees => kind,
             SourceKind::Computed => SourceKind::Computed,
-            _ if (minor_size * gemm.formats[0].bytes()).is_multiple_of(16) && gemm.formats[0] != MmaInput::Tf32 => SourceKind::Gathered,
+            _ if (minor_size * gemm.formats[0].bytes()).is_multiple_of(16) && gemm.formats[0] != MmaInput::Tf32 => {
+                SourceKind::Gathered
+            }
             // A plain copy would leave TF32 to be truncated, and not rounded.
             _ => SourceKind::Computed,
         }
@@ -231,11 +242,5 @@ impl Tiling {
 
     pub(super) fn epilogue_warps(&self) -> usize {
         self.epilogues * WARPGROUP_WARPS - usize::from(self.producers == 0)
-    }
-
-    /// The most columns that one matmul instruction has.
-    pub(super) fn instruction_columns(&self, gemm: &Gemm) -> usize {
-        let (all, initial) = (gemm.matrices() * self.columns, Specialisation::initial_registers(self.threads()));
-        if all / 2 + INSTRUCTION_REGISTERS <= initial { all } else { NARROW_COLUMNS }
     }
 }

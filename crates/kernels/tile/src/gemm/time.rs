@@ -41,7 +41,8 @@ pub(super) fn predict(gemm: &Gemm, tiling: &Tiling, target: &Target) -> f64 {
     // The consumers wait for the epilogue of every pass but the last.
     let matmuls = steps * step_cycles(gemm, tiling, sm) + TILE_CYCLES + staging + epilogue * (passes - 1.0) / passes;
     let busy = START_CYCLES + matmuls + (waves - 1.0) * overlapped(&[matmuls, epilogue + staging]) + epilogue / passes;
-    let bandwidth = (target.streaming_bandwidth() / target.clock_hz).min(tiles as f64 / waves * sm.memory_bytes_per_cycle);
+    let bandwidth =
+        (target.streaming_bandwidth() / target.clock_hz).min(tiles as f64 / waves * sm.memory_bytes_per_cycle);
     let slowing = target.clock_hz / tiling.tensor_cores.loaded_clock_hz.min(target.clock_hz);
     target.launch_seconds + overlapped(&[busy * slowing, START_CYCLES + gemm.bytes / bandwidth]) / target.clock_hz
 }
@@ -55,7 +56,7 @@ fn step_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
     }
     // A warpgroup's matmul reads the columns once. With `mma.sync`, each of its warps does.
     let readers = if tiling.tensor_cores.is_asynchronous { 1.0 } else { WARPGROUP_WARPS as f64 };
-    let shared = rows * (columns / tiling.instruction_columns(gemm) as f64).ceil() + rows / WARPGROUP_ROWS as f64 * columns * readers + tiling.stage_bytes(gemm) as f64 / LINE_BYTES;
+    let shared = rows + rows / WARPGROUP_ROWS as f64 * columns * readers + tiling.stage_bytes(gemm) as f64 / LINE_BYTES;
 
     let (mut drawn, mut filling, mut instructions) = (0.0, 0.0, 0.0);
     for (number, source) in gemm.sources.iter().enumerate() {
@@ -66,15 +67,17 @@ fn step_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
         let (own, waits) = match kind {
             SourceKind::Strided(_) => continue,
             SourceKind::Gathered => (6.0 * pieces as f64, 0),
-            SourceKind::Computed => {
-                (elements / WARPGROUP as f64 * (source.instructions + 1.0), pieces / pieces_in_trip(gemm, number, pieces))
-            }
+            SourceKind::Computed => (
+                elements / WARPGROUP as f64 * (source.instructions + 1.0),
+                pieces / pieces_in_trip(gemm, number, pieces),
+            ),
         };
         instructions += own;
         filling += own * WARP_INSTRUCTION_CYCLES + waits as f64 * 1.5 * sm.memory_latency_cycles;
     }
     let pipeline = (REFILL_CYCLES + filling) / (tiling.stages - 1) as f64;
-    let supply = (filling / tiling.producers.max(1) as f64).max(1.3 * instructions).max(pipeline).max(LEAST_STEP_CYCLES);
+    let supply =
+        (filling / tiling.producers.max(1) as f64).max(1.3 * instructions).max(pipeline).max(LEAST_STEP_CYCLES);
     overlapped(&[tensor.max(shared), drawn / L2_BYTES_PER_CYCLE, supply])
 }
 
@@ -82,7 +85,8 @@ fn step_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
 fn epilogue_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
     let filled = (gemm.lines[0] as f64 / tiling.rows() as f64).min(1.0);
     let elements = (tiling.passes() * tiling.unit_rounds() * tiling.unit_rows * UNIT / WARP) as f64;
-    let instructions = elements * (gemm.epilogue.instructions + 1.0) + 40.0 * (tiling.passes() * tiling.unit_rounds()) as f64;
+    let instructions =
+        elements * (gemm.epilogue.instructions + 1.0) + 40.0 * (tiling.passes() * tiling.unit_rounds()) as f64;
     let waits = elements / 16.0 * if gemm.epilogue.streams { 0.7 * sm.memory_latency_cycles } else { 40.0 };
     let traffic = filled * (tiling.rows() * tiling.columns) as f64 * gemm.epilogue.bytes / L2_BYTES_PER_CYCLE;
     (instructions * WARP_INSTRUCTION_CYCLES + waits).max(1.4 * instructions * tiling.epilogues as f64).max(traffic)

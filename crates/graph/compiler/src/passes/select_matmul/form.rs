@@ -38,7 +38,10 @@ pub enum Form {
     Library,
     /// A kernel for the tensor cores, with the K dimension split into `pieces` of this `length`. They may cover more
     /// than K, or less.
-    Generated { pieces: usize, length: usize },
+    Generated {
+        pieces: usize,
+        length: usize,
+    },
 }
 
 /// A matmul as the choice of its form sees it.
@@ -119,7 +122,11 @@ impl Shape {
         let wins = can_keep_up && (has_narrow_source || Some(seconds - saved) <= self.library_seconds(target));
         let wins = std::env::var("FERROX_GEMM").map_or(wins, |choice| choice == "generated"); // EXPERIMENT
         let pieces = std::env::var("FERROX_PIECES").map_or(pieces, |choice| choice.parse().unwrap()); // EXPERIMENT
-        Some(if has_library && !wins { Form::Library } else { Form::Generated { pieces, length: self.piece_length(pieces) } })
+        Some(if has_library && !wins {
+            Form::Library
+        } else {
+            Form::Generated { pieces, length: self.piece_length(pieces) }
+        })
     }
 }
 
@@ -156,7 +163,12 @@ pub fn rounded(operand: ElementType, result: ElementType) -> ElementType {
 }
 
 /// Whether generated kernels multiply operands of these types, and give a result of at least the precision asked for.
-pub fn has_instructions(elements: [ElementType; 2], result: ElementType, precision: Precision, target: &Target) -> bool {
+pub fn has_instructions(
+    elements: [ElementType; 2],
+    result: ElementType,
+    precision: Precision,
+    target: &Target,
+) -> bool {
     let is_exact_enough = match elements[0] {
         ElementType::F32 => precision == Precision::Default && result.is_float(),
         element => !element.is_float() || result.is_float(),

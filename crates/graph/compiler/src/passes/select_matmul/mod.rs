@@ -21,8 +21,8 @@ mod time;
 
 use ferrox_device_model::Target;
 use ferrox_ir::{
-    BinaryOp, Builder, Dims, Dot, ElementType, Gemm, Graph, Literal, Op, RaggedDot, TensorType, Value, inverse_permutation,
-    other_axes, rewrite_graph,
+    BinaryOp, Builder, Dims, Dot, ElementType, Gemm, Graph, Literal, Op, RaggedDot, TensorType, Value,
+    inverse_permutation, other_axes, rewrite_graph,
 };
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -71,7 +71,8 @@ fn rewrite(graph: &Graph, choose: &mut dyn FnMut(&Shape) -> Option<Form>, is_alo
         _ => None,
     });
     let wanted_minor_axes: FxHashMap<Value, usize> = transposes.collect();
-    let computations = graph.nodes().filter(|(_, node)| node.op.is_elementwise() || matches!(node.op, Op::Reduce { .. }));
+    let computations =
+        graph.nodes().filter(|(_, node)| node.op.is_elementwise() || matches!(node.op, Op::Reduce { .. }));
     let computed_on: FxHashSet<Value> =
         computations.flat_map(|(_, node)| &node.operands).map(|&operand| viewed(graph, operand)).collect();
     rewrite_graph(graph, |b, node, operands| {
@@ -119,14 +120,19 @@ fn viewed(graph: &Graph, value: Value) -> Value {
 /// Whether at most `ops` cheap ops separate `value` from a stored array of narrower elements, of at most 8 bits.
 fn is_widened(graph: &Graph, value: Value, ops: usize) -> bool {
     let node = graph.producer(value);
-    let is_cheap = node.op.is_view() || node.op.is_elementwise() || matches!(node.op, Op::Concatenate(_) | Op::DynamicSlice(_));
+    let is_cheap =
+        node.op.is_view() || node.op.is_elementwise() || matches!(node.op, Op::Concatenate(_) | Op::DynamicSlice(_));
     let is_whole = |&&operand: &&Value| !matches!(graph.producer(operand).op, Op::Broadcast { .. });
     match node.op {
         Op::Parameter(..) | Op::Constant(_) => {
             let element = graph.ty(value).element;
             ops < MOST_DEQUANTISING_OPS && element.bytes() == 1 && element != ElementType::Bool
         }
-        _ => is_cheap && ops > 0 && node.operands.iter().filter(is_whole).take(2).any(|&operand| is_widened(graph, operand, ops - 1)),
+        _ => {
+            is_cheap
+                && ops > 0
+                && node.operands.iter().filter(is_whole).take(2).any(|&operand| is_widened(graph, operand, ops - 1))
+        }
     }
 }
 
@@ -234,7 +240,11 @@ fn generated(b: &mut Builder, matrices: [Value; 2], transposed: [bool; 2], shape
         let output = b.op(Op::Dot(Box::new(dot.clone())), &operands);
         let dims = b.dims(output);
         let partial = b.reshape(output, &[shape.batch, pieces, dims[1], dims[2]]);
-        if pieces == 1 { b.reshape(partial, &[shape.batch, dims[1], dims[2]]) } else { b.reduce(BinaryOp::Add, partial, &[1]) }
+        if pieces == 1 {
+            b.reshape(partial, &[shape.batch, dims[1], dims[2]])
+        } else {
+            b.reduce(BinaryOp::Add, partial, &[1])
+        }
     };
     let (total, covered) = (part(0, split), pieces * length);
     if covered >= shape.k {

@@ -24,10 +24,12 @@ impl Shape {
     /// The best number of pieces to split K into, and the time of the pipelined kernel and of the sum of the pieces.
     pub fn pipelined(&self, target: &Target) -> Option<(usize, f64)> {
         let tiles = self.batch * self.m.div_ceil(LARGEST_TILE[0]) * self.n.div_ceil(LARGEST_TILE[1]);
-        let most = (self.k * self.elements[0].bytes() / LEAST_PIECE_BYTES).min(UNSPLIT_WAVES * target.processors / tiles);
+        let most =
+            (self.k * self.elements[0].bytes() / LEAST_PIECE_BYTES).min(UNSPLIT_WAVES * target.processors / tiles);
         let fills_waves = (1..=UNSPLIT_WAVES).map(|waves| waves * target.processors / tiles);
         let ladder = std::iter::successors(Some(1), |&pieces| Some((pieces as f64 * PIECES_RATIO) as usize + 1));
-        let counts = ladder.take_while(|&pieces| pieces <= most.max(1)).chain(fills_waves.filter(|n| (2..=most).contains(n)));
+        let counts =
+            ladder.take_while(|&pieces| pieces <= most.max(1)).chain(fills_waves.filter(|n| (2..=most).contains(n)));
         let timed = counts.filter_map(|pieces| Some((pieces, self.split_seconds(pieces, target)?)));
         timed.min_by(|a, b| a.1.total_cmp(&b.1))
     }
@@ -61,7 +63,9 @@ impl Shape {
 
     pub fn library_seconds(&self, target: &Target) -> Option<f64> {
         let tensor_cores = target.tensor_cores()?;
-        let rate = tensor_cores.multiply_adds_per_cycle * target.processors as f64 * tensor_cores.loaded_clock_hz.min(target.clock_hz);
+        let rate = tensor_cores.multiply_adds_per_cycle
+            * target.processors as f64
+            * tensor_cores.loaded_clock_hz.min(target.clock_hz);
         let work = (self.results() * self.k * self.elements[0].bytes()) as f64 / ElementType::Bf16.bytes() as f64;
         let streaming = self.operand_bytes() / target.streaming_bandwidth() + self.storing_seconds(target);
         Some(LIBRARY_SECONDS + (work / rate / LIBRARY_EFFICIENCY).max(streaming))

@@ -21,9 +21,9 @@ use crate::survey::{Pipelined, Role, Survey};
 
 /// The most neighbouring columns of a lane. They fill a vector of 16-bit elements.
 const MOST_WIDTH: usize = 8;
-/// Steps are unrolled up to this many instructions, and this many elements for each lane. More would not fit the
-/// registers that epilogue warps are left with.
-const UNROLLED_INSTRUCTIONS: f64 = 320.0;
+/// Steps are unrolled up to this many instructions, and this many elements for each lane, so that their loads are in
+/// flight together. Longer code takes longer to assemble.
+const UNROLLED_INSTRUCTIONS: f64 = 640.0;
 const UNROLLED_ELEMENTS: usize = 32;
 /// What one prefetch is taken to bring.
 const PREFETCHED_BYTES: usize = 128;
@@ -70,7 +70,8 @@ pub(super) fn emit(e: &mut Emitter, survey: &Survey, pipelined: &Pipelined, unit
     let thread = e.bind(thread, 1 << 10);
     let warp_lane = e.indices.rem(thread, WARP as i64);
     let [lane_row, lane] = e.unravel(warp_lane, [WARP / row_lanes, row_lanes]);
-    let (batch, corner) = (e.bind(unit.batch, domain.batches), unit.corner.map(|coordinate| e.bind_coordinate(coordinate)));
+    let (batch, corner) =
+        (e.bind(unit.batch, domain.batches), unit.corner.map(|coordinate| e.bind_coordinate(coordinate)));
     let vector = |first: usize| {
         let start = e.indices.join(lane, width, Index::constant(first as i64));
         let column = e.indices.sum([(corner[1], 1), (start, 1)]);
@@ -81,13 +82,15 @@ pub(super) fn emit(e: &mut Emitter, survey: &Survey, pipelined: &Pipelined, unit
     let summed = graph.results().iter().zip(&survey.roles).filter(|(_, role)| matches!(role, Role::ColumnSums { .. }));
     let column_sums = summed.map(|(&output, _)| graph.producer_id(output)).unique().map(|id| graph.node(id)).collect();
     let (in_step, step_rows) = (width * vectors.len(), WARP / row_lanes);
-    let mut epilogue = Epilogue { e, survey, pipelined, unit, batch, corner, width, row_lanes, lane, vectors, column_sums };
+    let mut epilogue =
+        Epilogue { e, survey, pipelined, unit, batch, corner, width, row_lanes, lane, vectors, column_sums };
 
     epilogue.prefetch(warp_lane);
     unit.await_results(&mut epilogue.e.b);
     let affordable = ((UNROLLED_INSTRUCTIONS / (gemm.epilogue.instructions + 2.0)) as usize).min(UNROLLED_ELEMENTS);
     let unroll = 1 << (affordable / in_step).clamp(1, unit.rows / step_rows).ilog2();
-    let initial = epilogue.column_sums.iter().flat_map(|node| epilogue.e.initial_values(node).repeat(in_step)).collect();
+    let initial =
+        epilogue.column_sums.iter().flat_map(|node| epilogue.e.initial_values(node).repeat(in_step)).collect();
     let totals = epilogue.repeat(unit.rows / step_rows / unroll, initial, |epilogue, mut totals, trip| {
         let first = epilogue.e.indices.join(trip, unroll * step_rows, lane_row);
         let stores = (0..unroll).flat_map(|step| epilogue.step(first, step * step_rows, &mut totals)).collect_vec();
@@ -105,7 +108,8 @@ impl<'a> Epilogue<'_, 'a> {
             let Place::Memory(memory) = e.places[&value].clone() else { continue };
             let columns = (0..UNIT).step_by(PREFETCHED_BYTES / e.graph.ty(value).element.bytes());
             for (row, column) in (0..self.unit.rows).step_by(WARP).cartesian_product(columns) {
-                let in_unit = [e.indices.rem(warp_lane.plus(row as i64), self.unit.rows as i64), Index::constant(column as i64)];
+                let in_unit =
+                    [e.indices.rem(warp_lane.plus(row as i64), self.unit.rows as i64), Index::constant(column as i64)];
                 let lines = [0, 1].map(|side| e.clamped_sum(self.corner[side], in_unit[side], domain.lines[side]));
                 let index = e.indices.sum([self.batch, lines[0], lines[1]].into_iter().zip(domain.strides));
                 let address = e.address(memory.array, index);
@@ -119,8 +123,10 @@ impl<'a> Epilogue<'_, 'a> {
         let (graph, domain, in_unit) = (self.e.graph, self.pipelined.domain, first.plus(below as i64));
         let unclamped = self.e.indices.sum([(self.corner[0], 1), (in_unit, 1)]);
         let row_exists = self.e.holds(Within { index: unclamped, size: domain.lines[0] });
-        let (row, row_exists) =
-            (self.e.indices.confine(unclamped, domain.lines[0]), self.e.and_below(row_exists, unclamped, self.unit.row_end));
+        let (row, row_exists) = (
+            self.e.indices.confine(unclamped, domain.lines[0]),
+            self.e.and_below(row_exists, unclamped, self.unit.row_end),
+        );
         let elements = self.load(first, below, row);
         let piece = self.e.indices.div(self.corner[1], UNIT as i64);
         let row_piece = domain.row_piece(&mut self.e.indices, [self.batch, row, piece]);
@@ -152,7 +158,8 @@ impl<'a> Epilogue<'_, 'a> {
             }
             stores.push(Stores { condition: self.e.b.and(row_exists, vector.exists), outputs: tiled });
         }
-        let reduced = outputs(Role::Narrow(1)).map(|position| (position, vec![self.e.output_element(position, row_piece)]));
+        let reduced =
+            outputs(Role::Narrow(1)).map(|position| (position, vec![self.e.output_element(position, row_piece)]));
         let (outputs, is_first) = (reduced.collect(), self.e.holds(Within { index: self.lane, size: 1 }));
         stores.push(Stores { condition: self.e.b.and(row_exists, is_first), outputs });
         stores
@@ -164,11 +171,16 @@ impl<'a> Epilogue<'_, 'a> {
         for vector in &self.vectors {
             let place = [first, vector.start].map(|index| e.narrow_register(index));
             let matrices = 0..self.pipelined.matrices.len();
-            let results = matrices.map(|matrix| self.unit.load(&mut e.b, matrix, place, below, self.width)).collect_vec();
+            let results =
+                matrices.map(|matrix| self.unit.load(&mut e.b, matrix, place, below, self.width)).collect_vec();
             elements.extend((0..self.width).map(|offset| {
                 let in_unit = vector.start.plus(offset as i64);
                 let column = e.clamped_sum(self.corner[1], in_unit, self.pipelined.domain.lines[1]);
-                Element { in_unit, lines: [row, column], results: results.iter().map(|vector| vector[offset]).collect() }
+                Element {
+                    in_unit,
+                    lines: [row, column],
+                    results: results.iter().map(|vector| vector[offset]).collect(),
+                }
             }));
         }
         elements
@@ -207,7 +219,8 @@ impl<'a> Epilogue<'_, 'a> {
             for offset in 0..self.width as i64 {
                 let total = rest.split_off(..node.results().len()).expect("each column has its totals");
                 let total = self.across_lanes(node, total.into(), self.row_lanes.ilog2()..WARP.ilog2());
-                let column = self.e.clamped_sum(self.corner[1], vector.start.plus(offset), self.pipelined.domain.lines[1]);
+                let column =
+                    self.e.clamped_sum(self.corner[1], vector.start.plus(offset), self.pipelined.domain.lines[1]);
                 let index = self.column_piece(column);
                 for (position, values) in &mut outputs {
                     values.push((index, total[graph.result_index(graph.results()[*position])]));

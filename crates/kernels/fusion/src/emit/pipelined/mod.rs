@@ -53,7 +53,8 @@ impl PipelinedKernel<'_, '_> {
         let (e, Pipelined { domain, matrices, .. }) = (&mut *self.e, self.pipelined);
         let (side, matrix) = (patch.source.min(1), &matrices[patch.source.saturating_sub(1)]);
         let outer = [e.bind(patch.batch, domain.batches), e.bind(patch.group, matrix.groups(e.graph))];
-        let (corner, sizes) = (patch.corner.map(|coordinate| e.bind_coordinate(coordinate)), [domain.lines[side], matrix.k]);
+        let (corner, sizes) =
+            (patch.corner.map(|coordinate| e.bind_coordinate(coordinate)), [domain.lines[side], matrix.k]);
         let element = |offsets: &[usize; 2]| {
             let place = [0, 1].map(|axis| e.indices.confine(corner[axis].plus(offsets[axis] as i64), sizes[axis]));
             matrix.operand(e.graph, &mut e.indices, outer, side, place)
