@@ -21,7 +21,7 @@ impl Capability {
         // The rates follow from the peaks that NVIDIA publishes. Hopper's clock was measured on an H100.
         let (multiply_adds_per_cycle, loaded_clock_hz) = match (self.major, self.minor) {
             (..8, _) => return None,
-            (9, 0) => (2048.0, 1.55e9),
+            (9, 0) => (2048.0, 1.6e9),
             (8, 0) | (10 | 11, _) => (1024.0, f64::INFINITY),
             _ => (512.0, f64::INFINITY),
         };

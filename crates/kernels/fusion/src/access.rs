@@ -1,10 +1,10 @@
 //! Which elements of its operands an op reads for one element of its result. Every index returned is in bounds.
 
-use ferrox_ir::{Graph, Indexing, Node, Op, PadAxis, Value, other_axes, row_major_strides};
+use ferrox_ir::{Dims, Graph, Indexing, Node, Op, PadAxis, Value, other_axes, row_major_strides};
 use itertools::izip;
 use smallvec::{SmallVec, smallvec};
 
-use crate::index::{Index, Indices};
+use crate::index::{Frequency, Index, Indices};
 
 /// The condition that `index` is in `0..size`.
 #[derive(Clone, Copy)]
@@ -28,10 +28,36 @@ pub struct Start {
     pub greatest: usize,
 }
 
+/// Where the elements of an array lie in another, the `holder`.
+pub struct StridedView {
+    pub holder: Value,
+    pub offset: usize,
+    pub strides: Dims,
+}
+
 type Strides = SmallVec<[i64; 4]>;
 
 fn strides_of(dims: &[usize]) -> Strides {
     row_major_strides(dims).into_iter().map(|stride| stride as i64).collect()
+}
+
+/// How `value`, reshaped to `dims`, lies in each array that it is a reshape, a transpose or a slice of, nearest first.
+/// Those in which an axis has no single stride are left out.
+pub fn strided_views(graph: &Graph, mut value: Value, dims: &[usize]) -> Vec<StridedView> {
+    let (mut indices, mut views) = (Indices::new(), Vec::new());
+    let coordinates: Vec<_> = dims.iter().map(|&size| indices.variable(size, Frequency::ONCE)).collect();
+    let mut index = indices.sum(coordinates.iter().copied().zip(strides_of(dims)));
+    while let node @ Node { op: Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_), .. } = graph.producer(value) {
+        (value, index) = (node.operands[0], indices.view_source(graph, node, index));
+        let offset = indices.evaluate(index, &|_| 0);
+        let step = |axis| indices.evaluate(index, &|number| i64::from(number == axis)) - offset;
+        let strides: Strides = (0..dims.len()).map(step).collect();
+        if indices.sum(coordinates.iter().copied().zip(strides.clone())).plus(offset) == index {
+            let strides = strides.into_iter().map(|stride| stride as usize).collect();
+            views.push(StridedView { holder: value, offset: offset as usize, strides });
+        }
+    }
+    views
 }
 
 impl Indices {

@@ -51,6 +51,7 @@ mod schedule;
 mod survey;
 mod tiling;
 
+pub use access::{StridedView, strided_views};
 pub use cost::Estimate;
 pub use emit::{
     FusedKernel, IN_REGISTERS, REPLICATED, Sharing, emit, emit_slices, is_updated_in_place, slices_in_block,

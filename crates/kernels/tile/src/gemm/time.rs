@@ -43,7 +43,9 @@ pub(super) fn predict(gemm: &Gemm, tiling: &Tiling, target: &Target) -> f64 {
     let busy = START_CYCLES + matmuls + (waves - 1.0) * overlapped(&[matmuls, epilogue + staging]) + epilogue / passes;
     let bandwidth =
         (target.streaming_bandwidth() / target.clock_hz).min(tiles as f64 / waves * sm.memory_bytes_per_cycle);
-    let slowing = target.clock_hz / tiling.tensor_cores.loaded_clock_hz.min(target.clock_hz);
+    // The power limit leaves a higher clock if some multiprocessors are idle.
+    let clock_hz = tiling.tensor_cores.loaded_clock_hz * (waves * target.processors as f64 / tiles as f64).sqrt();
+    let slowing = target.clock_hz / clock_hz.min(target.clock_hz);
     target.launch_seconds + overlapped(&[busy * slowing, START_CYCLES + gemm.bytes / bandwidth]) / target.clock_hz
 }
 
@@ -56,7 +58,7 @@ fn step_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
     }
     // A warpgroup's matmul reads the columns once. With `mma.sync`, each of its warps does.
     let readers = if tiling.tensor_cores.is_asynchronous { 1.0 } else { WARPGROUP_WARPS as f64 };
-    let shared = rows + rows / WARPGROUP_ROWS as f64 * columns * readers + tiling.stage_bytes(gemm) as f64 / LINE_BYTES;
+    let shared = rows + rows / WARPGROUP_ROWS as f64 * columns * readers;
 
     let (mut drawn, mut filling, mut instructions) = (0.0, 0.0, 0.0);
     for (number, source) in gemm.sources.iter().enumerate() {

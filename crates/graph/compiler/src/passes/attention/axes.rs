@@ -3,6 +3,7 @@
 //! Names cross an op along its [`Factor`]s. A reshape needs none: names are listed in the order of the elements, which
 //! it keeps. So they survive even `[4,6] -> [6,4] -> [4,6]`, where neither step has factors for all of an axis.
 
+use ferrox_fusion::StridedView;
 use ferrox_ir::factors::{Factor, FactorKind};
 use ferrox_ir::{Builder, Dims, Graph, Node, Op, Value, row_major_strides};
 use itertools::Itertools;
@@ -152,24 +153,17 @@ impl Array {
         }
     }
 
-    /// The array that holds this one, through any slice; where this starts in it; and the stride of each of `axes`.
+    /// The array that holds this one, through any views; where this starts in it; and the stride of each of `axes`.
     pub fn located(&self, graph: &Graph, axes: &[Axis]) -> (Value, usize, Dims) {
-        let node = graph.producer(self.value);
-        let (holder, offset, strides) = match (&node.op, self.groups(graph)) {
-            (Op::Slice(slice), Some(groups)) if graph.ty(node.operands[0]).count() <= i32::MAX as usize => {
-                let whole = row_major_strides(&graph.ty(node.operands[0]).dims);
-                let strides = itertools::izip!(&groups, slice, &whole).flat_map(|(group, axis, whole)| {
-                    row_major_strides(&sizes(group)).into_iter().map(move |stride| stride * axis.stride * whole)
-                });
-                (
-                    node.operands[0],
-                    slice.iter().zip(&whole).map(|(axis, whole)| axis.start * whole).sum(),
-                    strides.collect(),
-                )
-            }
-            _ => (self.value, 0, row_major_strides(&sizes(&self.order))),
+        let views = ferrox_fusion::strided_views(graph, self.value, &sizes(&self.order));
+        // The kernels copy rows whose elements are neighbours, and count elements in 32 bits.
+        let is_usable = |view: &StridedView| {
+            view.strides.last().is_none_or(|&stride| stride <= 1) && graph.ty(view.holder).count() <= i32::MAX as usize
         };
-        (holder, offset, self.strides(&strides, axes))
+        match views.into_iter().rfind(is_usable) {
+            Some(StridedView { holder, offset, strides }) => (holder, offset, self.strides(&strides, axes)),
+            None => (self.value, 0, self.strides(&row_major_strides(&sizes(&self.order)), axes)),
+        }
     }
 
     /// The stride of each of `axes`, given those of the array's own.

@@ -45,7 +45,11 @@ impl Clusters<'_> {
             |test: fn(&Op) -> bool| self.all[owner].inputs.iter().any(|&input| test(&graph.producer(input).op));
         let feeds_matmul =
             self.readers[value].iter().any(|&id| self.all[id].kernel.is_some_and(|kernel| kernel.has_matmuls));
-        let should_merge = follows(Op::is_matmul) || feeds_matmul && follows(|op| matches!(op, Op::Reduce { .. }));
+        // A value that is wider than its inputs, such as logits that are cast to f32, is dearer to store than they are.
+        let widens =
+            graph.ty(value).bytes() > self.all[owner].inputs.iter().map(|&input| graph.ty(input).bytes()).sum();
+        let should_merge = follows(Op::is_matmul) && (feeds_matmul || !widens)
+            || feeds_matmul && follows(|op| matches!(op, Op::Reduce { .. }));
         if ((is_long || should_merge) && !counts_launches)
             || node.op.is_matmul()
             || node.results().len() > 1

@@ -18,7 +18,7 @@ const PIECES_RATIO: f64 = 1.1;
 
 /// What cuBLASLt takes to start and end, and the share of the tensor cores' rate that it reaches between.
 const LIBRARY_SECONDS: f64 = 5e-6;
-const LIBRARY_EFFICIENCY: f64 = 0.9;
+const LIBRARY_EFFICIENCY: f64 = 0.81;
 
 impl Shape {
     /// The best number of pieces to split K into, and the time of the pipelined kernel and of the sum of the pieces.
