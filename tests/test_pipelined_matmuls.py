@@ -40,6 +40,23 @@ def unpacked(packed):
     return jnp.concatenate([packed << 4 >> 4, packed >> 4])
 
 
+def chain(x, weights, biases):
+    for w, b in zip(weights[:-1], biases, strict=True):
+        x = jnp.clip(x @ w + b, -1, 2)
+    return x @ weights[-1]
+
+
+def rotary(x, w, cos, sin):
+    first, second = jnp.split((x @ w).reshape(len(x), -1, 128), 2, -1)
+    cos, sin = cos[:, None], sin[:, None]
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def interleaved(x, w):
+    pairs = (x @ w).reshape(len(x), -1, 2)
+    return jnp.stack([-pairs[..., 1], pairs[..., 0]], -1)
+
+
 # A function, and the type and shape of each argument.
 CASES = {
     "bias": (lambda x, w, b: x @ w + b, (BF16, 1100, 520), (BF16, 520, 1000), (BF16, 1000)),
@@ -59,6 +76,17 @@ CASES = {
     "sum_of_squares": (lambda x, w: (y := x @ w, (jnp.clip(y, -2, 2).astype(F32) ** 2).sum()), (BF16, 2100, 256), (BF16, 256, 1024)),
     "log_sum_exp": (lambda x, w: jax.nn.logsumexp(wide(x, w), 1), (BF16, 1030, 128), (BF16, 128, 4200)),
     "norm_of_heads": (lambda x, w: (y := wide(x, w).reshape(-1, 16, 64)) - y.max(2, keepdims=True), (BF16, 2100, 256), (BF16, 256, 1024)),
+    "lora": (lambda x, w, u, v: x @ w + (u @ v) * 0.5, (BF16, 2100, 264), (BF16, 264, 1000), (BF16, 2100, 16), (BF16, 16, 1000)),
+    "sum_of_three": (
+        lambda x, w, r: x[0] @ w[0].T + r + x[1] @ w[1].T + x[2] @ w[2].T, (F32, 3, 1100, 260), (F32, 3, 1000, 260), (F32, 1100, 1000)
+    ),
+    "concatenated_input": (lambda x, h, w: -(jnp.concatenate([x, h], 1) @ w), (BF16, 2100, 200), (BF16, 2100, 72), (BF16, 272, 1000)),
+    "chain": (lambda x, u, v, w, b: chain(x, [u, v, w], [b[:96], b[:40]]), (BF16, 150000, 48), (BF16, 48, 96), (BF16, 96, 40), (BF16, 40, 96), (BF16, 96)),
+    "tf32_chain": (lambda x, w, b: chain(x, w, b), (F32, 70001, 64), (F32, 3, 64, 64), (F32, 2, 64)),
+    "symmetric": (lambda x, r: x @ x.T + r, (BF16, 2000, 1024), (BF16, 2000, 2000)),
+    "tf32_symmetric": (lambda x: x.T @ x, (F32, 1024, 1500)),
+    "rotary": (rotary, (BF16, 2100, 256), (BF16, 256, 1024), (BF16, 2100, 64), (BF16, 2100, 64)),
+    "interleaved_pairs": (interleaved, (BF16, 2100, 256), (BF16, 256, 1024)),
     "scan_over_layers": (scanned, (BF16, 2112, 512), (BF16, 3, 512, 512)),
     "int8": (lambda x, w: wide(x, w.T, I32), (I8, 300, 528), (I8, 400, 528)),
     "int8_any_layout": (lambda x, w: wide(x.T, w, I32), (I8, 333, 250), (I8, 333, 130)),

@@ -2,7 +2,7 @@
 
 use ferrox_device_model::{Capability, Chooser, Processor, Target};
 use ferrox_ir::{Graph, Node, NodeId, Op, Value};
-use ferrox_tile::gemm::Tiling;
+use ferrox_tile::gemm::{MOST_CHAINED_K, Tiling};
 use itertools::Itertools;
 use num_integer::Integer;
 
@@ -29,8 +29,6 @@ const MOST_DIRECT_WORK_BYTES: usize = 1 << 30;
 /// must stay in the cache, so K or the long side must be at most `CACHED_LENGTH`.
 const SKINNY_SIDE: usize = 16;
 const CACHED_LENGTH: usize = 512;
-/// The widest layers of a chain of matmuls that may stay in registers.
-const NARROW_SIDE: usize = 128;
 
 pub struct Plan {
     pub estimate: Estimate,
@@ -207,7 +205,7 @@ pub fn is_pipelined(graph: &Graph, node: &Node) -> bool {
 fn may_use_registers(graph: &Graph, matmul: &Node, matmuls: usize) -> bool {
     let is_taken = matches!(matmul.op, Op::Dot(_)) && graph.ty(matmul.operands[0]).element.bytes() > 1;
     let [_, m, n, k] = sizes(graph, matmul);
-    is_taken && (!is_pipelined(graph, matmul) || (matmuls > 1 && m.min(n).max(k) <= NARROW_SIDE))
+    is_taken && (!is_pipelined(graph, matmul) || (matmuls > 1 && m.min(n).max(k) <= MOST_CHAINED_K))
 }
 
 /// The batch, M, N and K of a matmul.
@@ -221,6 +219,12 @@ fn work(graph: &Graph, matmul: &Node) -> usize {
 }
 
 impl Plan {
+    /// The last matmul, if the kernel is pipelined.
+    pub fn pipelined_matmul(&self) -> Option<Value> {
+        let Layout::Pipelined(pipelined, _) = &self.layout else { return None };
+        pipelined.matrices.iter().map(|matrix| matrix.matmul).max()
+    }
+
     /// The kernel's blocks, and the threads in each.
     pub(crate) fn launch(&self) -> (usize, usize) {
         match &self.layout {

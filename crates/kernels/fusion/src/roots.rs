@@ -7,6 +7,7 @@ use ferrox_ir::{BinaryOp, Graph, Node, NodeId, Op, Value};
 use rustc_hash::FxBuildHasher;
 
 use crate::group::{in_place_targets, is_fusible, strip_reshapes};
+use crate::plan::is_pipelined;
 
 /// Operands in one first cluster, which bounds the length of its kernel and the number of its buffers.
 const MOST_OPERANDS: u32 = 380;
@@ -48,6 +49,7 @@ pub fn roots(graph: &Graph) -> Seeds {
         pinned.extend(node.results().filter(|_| matches!(node.op, Op::Update(_))));
         targets.extend(in_place.iter().map(|&target| graph.producer_id(strip_reshapes(graph, target))));
     }
+    let segmented = segmented_operands(graph);
     let trivial = trivial_nodes(graph, &targets);
     let tree_sizes = tree_sizes(graph, &pinned);
 
@@ -59,6 +61,7 @@ pub fn roots(graph: &Graph) -> Seeds {
             _ if !is_fusible(&node.op) || is_in_place || node.results().any(|result| pinned.contains(result)) => true,
             (Op::Reduce { .. } | Op::SegmentedReduce(_) | Op::Dot(_) | Op::RaggedDot(_), _) => true,
             (Op::Reshape(_), _) => false,
+            _ if segmented.contains(id) => false,
             _ if trivial.contains(id) => false,
             (_, Demand::Segmented) if tree_sizes[node.result()] <= MOST_SEGMENTED_OPS => false,
             (_, Demand::Once { root, .. }) => sizes[root] + node.operands.len() as u32 > MOST_OPERANDS,
@@ -88,6 +91,18 @@ pub fn roots(graph: &Graph) -> Seeds {
         }
     }
     Seeds { roots, pinned, trivial }
+}
+
+/// Where both operands of a pipelined matmul are concatenations along K, the kernel reads the parts where they lie.
+fn segmented_operands(graph: &Graph) -> EntitySet<NodeId> {
+    let mut operands = EntitySet::new();
+    for (_, matmul) in graph.nodes().filter(|(_, node)| is_pipelined(graph, node)) {
+        let ids = [0, 1].map(|side| graph.producer_id(matmul.operands[side]));
+        if ids.map(|id| &graph.node(id).op) == [&Op::Concatenate(2), &Op::Concatenate(1)] {
+            operands.extend(ids);
+        }
+    }
+    operands
 }
 
 /// Whether the operand is the input of a segmented reduction, and has rows that fill sectors of memory, so that any

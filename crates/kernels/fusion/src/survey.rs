@@ -7,16 +7,18 @@ mod copies;
 mod matmuls;
 mod pipelined;
 mod roles;
+mod segments;
 mod walk;
 
 use ferrox_device_model::Target;
 use ferrox_ir::{NodeId, Value};
 use num_integer::Integer;
 
-pub use self::copies::Copied;
+pub use self::copies::{Copied, is_symmetric};
 pub use self::matmuls::{Domain, ElementWork, KLoop, Matmuls, Matrix};
 pub use self::pipelined::{Pipelined, mma_input, staged};
 pub use self::roles::{MOST_SHORT, Role, column_sum_shape, domain};
+pub use self::segments::{MOST_SEGMENTS, Segment};
 use crate::index::{Frequency, Index, Indices};
 
 /// A reduction that a row's lanes compute together.

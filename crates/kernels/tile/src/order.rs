@@ -20,7 +20,8 @@ pub struct Order {
     /// The rows and columns of the result, and those of a tile.
     pub lines: [usize; 2],
     pub tile: [usize; 2],
-    pub k: usize,
+    /// Whether the tiles above the diagonal are left out. A cluster's tiles must then form a square.
+    pub is_triangular: bool,
     /// The tiles of a cluster, along each side.
     pub cluster: [usize; 2],
     pub ragged: Option<Ragged>,
@@ -38,7 +39,9 @@ pub struct Work {
     pub corner: [Coordinate; 2],
     /// With [`Ragged::Rows`], the row at which the group ends.
     pub row_end: Option<Reg>,
-    /// The part of K that it sums over.
+    /// False for the rows after the last group, which are zeros.
+    pub has_operands: Reg,
+    /// With [`Ragged::K`], the part of K that it sums over.
     pub k_range: [Reg; 2],
 }
 
@@ -63,6 +66,9 @@ impl Order {
     /// The most tiles that there may be. Each group of rows starts a tile of its own.
     pub fn most_tiles(&self) -> usize {
         let [rows, columns] = self.grid();
+        if self.is_triangular {
+            return self.batches * rows * (rows + 1) / 2 * self.cluster_blocks();
+        }
         let unfilled = if let Some(Ragged::Rows(groups)) = self.ragged { groups.min(self.lines[0]) } else { 0 };
         self.batches * (rows + unfilled) * columns * self.cluster_blocks()
     }
@@ -96,15 +102,15 @@ impl Order {
     }
 
     fn in_batches(&self, client: &mut impl Client, number: Reg) -> Work {
-        let (b, [rows, columns]) = (client.builder(), self.grid());
-        let ((batch, number), rows) = (divide(b, number, rows * columns), b.int(Type::I32, rows as i64));
-        let (corner, zero) = (self.corner(b, number, rows), b.int(Type::I32, 0));
-        let (k, next) = (b.int(Type::I32, self.k as i64), b.binary_with(Binary::Add, batch, 1));
+        let (b, each) = (client.builder(), self.most_tiles() / self.cluster_blocks() / self.batches);
+        let ((batch, number), rows) = (divide(b, number, each), b.int(Type::I32, self.grid()[0] as i64));
+        let (corner, zero, has_operands) = (self.corner(b, number, rows), b.int(Type::I32, 0), b.truth(true));
+        let next = b.binary_with(Binary::Add, batch, 1);
         let k_range = match self.ragged {
             Some(Ragged::K) => [batch, next].map(|group| client.group_offset(group)),
-            _ => [zero, k],
+            _ => [zero; 2],
         };
-        Work { batch, group: zero, corner, row_end: None, k_range }
+        Work { batch, group: zero, corner, row_end: None, has_operands, k_range }
     }
 
     /// Moves on to the group that has the tile, and leaves the loop over tiles if none does.
@@ -144,13 +150,32 @@ impl Order {
         let [row, column] = self.corner(b, number, rows);
         let row = row.register(b);
         let row = Coordinate::new(b.add(start, row), self.lines[0], 1);
-        let (zero, k, is_rest) = (b.int(Type::I32, 0), b.int(Type::I32, self.k as i64), is_above(b, group, count - 1));
-        let (group, k) = (b.binary_with(Binary::Min, group, count as i64 - 1), b.select(is_rest, zero, k));
-        Work { batch: zero, group, corner: [row, column], row_end: Some(end), k_range: [zero, k] }
+        let (zero, has_operands) = (b.int(Type::I32, 0), b.compare_with(Comparison::Lt, group, count as i64));
+        let group = b.binary_with(Binary::Min, group, count as i64 - 1);
+        Work { batch: zero, group, corner: [row, column], row_end: Some(end), has_operands, k_range: [zero; 2] }
     }
 
     /// The corner of the block's tile, in the `number`th cluster of a matrix that has `rows` rows of clusters.
     fn corner(&self, b: &mut Builder, number: Reg, rows: Reg) -> [Coordinate; 2] {
+        let place = if self.is_triangular { self.in_triangle(b, number) } else { self.in_bands(b, number, rows) };
+        let (grid, rank) = (self.grid(), self.rank(b));
+        [0, 1].map(|side| {
+            let first = Coordinate::new(place[side], grid[side], self.tile[side] * self.cluster[side]);
+            first.plus(b, Coordinate::new(rank, self.cluster[side], self.tile[side]))
+        })
+    }
+
+    /// A short row of the triangle and a long one together have one more tile than the longest.
+    fn in_triangle(&self, b: &mut Builder, number: Reg) -> [Reg; 2] {
+        let size = self.grid()[0];
+        let ((short_row, place), last) = (divide(b, number, size + 1), b.int(Type::I32, size as i64 - 1));
+        let (is_in_short, long_row) = (b.compare(Comparison::Le, place, short_row), b.sub(last, short_row));
+        let beyond = b.sub(place, short_row);
+        let beyond = b.binary_with(Binary::Sub, beyond, 1);
+        [b.select(is_in_short, short_row, long_row), b.select(is_in_short, place, beyond)]
+    }
+
+    fn in_bands(&self, b: &mut Builder, number: Reg, rows: Reg) -> [Reg; 2] {
         let (grid, full_height) = (self.grid(), BAND_ROWS / (self.tile[0] * self.cluster[0]));
         let full_height = full_height.min(grid[0]);
         let (band, number) = divide(b, number, full_height * grid[1]);
@@ -164,11 +189,7 @@ impl Order {
             let before = b.mul(column, height);
             (column, b.sub(number, before))
         };
-        let (place, rank) = ([b.add(above, row), column], self.rank(b));
-        [0, 1].map(|side| {
-            let first = Coordinate::new(place[side], grid[side], self.tile[side] * self.cluster[side]);
-            first.plus(b, Coordinate::new(rank, self.cluster[side], self.tile[side]))
-        })
+        [b.add(above, row), column]
     }
 }
 

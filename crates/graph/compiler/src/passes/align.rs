@@ -20,7 +20,7 @@
 //!          y: bf16[1,4096,50257] = slice q
 //! ```
 
-use ferrox_fusion::{Copied, is_pipelined};
+use ferrox_fusion::{Copied, is_pipelined, is_symmetric};
 use ferrox_ir::{
     Builder, ElementType, Gemm, Graph, Literal, Node, Op, PadAxis, Precision, Ragged, Value, Values, rewrite_graph,
 };
@@ -50,7 +50,10 @@ pub fn run(graph: &Graph, cx: &Context) -> Graph {
             if let Some(k_is_minor) =
                 better_layout(graph, node, side).filter(|_| cx.allows("store an operand again", node))
             {
-                operands[side] = stored(b, operands[side], k_is_minor == (side == 1));
+                operands[side] = match side == 1 && is_symmetric(graph, node.result()) {
+                    true => b.transpose(operands[0], &[0, 2, 1]),
+                    false => stored(b, operands[side], k_is_minor == (side == 1)),
+                };
             }
         }
         match aligned(b, &node.op, &operands) {

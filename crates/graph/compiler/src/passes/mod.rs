@@ -23,4 +23,5 @@ pub mod select_matmul;
 pub mod simplify;
 pub mod split_epilogues;
 pub mod split_reductions;
+pub mod sum_matmuls;
 pub mod unroll;

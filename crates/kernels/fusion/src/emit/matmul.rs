@@ -283,7 +283,7 @@ impl Emitter<'_> {
     }
 
     /// Provides matmuls' elements from their accumulators, which have yet to be rounded.
-    fn provide_sums(&mut self, mut sums: Vec<(Matrix, Reg)>, batch: Index, lines: [Index; 2]) {
+    pub(super) fn provide_sums(&mut self, mut sums: Vec<(Matrix, Reg)>, batch: Index, lines: [Index; 2]) {
         for (matrix, sum) in &mut sums {
             let convert = Op::Convert(self.graph.ty(matrix.matmul).element);
             *sum = ferrox_elementwise::lower(&mut self.b, &convert, &[(ElementType::F32, *sum)]);

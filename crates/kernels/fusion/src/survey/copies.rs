@@ -3,6 +3,7 @@
 use ferrox_ir::{Graph, Node, Op, Value};
 use ferrox_kernel_ir::VECTOR_BYTES;
 use ferrox_tile::gemm::SourceKind;
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -34,7 +35,7 @@ impl Copied {
     pub fn of_operand(graph: &Graph, matmul: &Node, operand: usize) -> Self {
         let is_stored = |value| !graph.producer(value).op.is_view();
         let dims = &graph.ty(matmul.result()).dims;
-        let matrix = Matrix::new(graph, matmul.result(), 0, (dims[1] * dims[2]) as i64, false);
+        let matrix = Matrix::whole(graph, matmul.result());
         Self::of(graph, &is_stored, &matrix, (dims[0], operand), dims[1 + operand]).expect("views only copy")
     }
 
@@ -52,7 +53,7 @@ impl Copied {
         let (run, place) = (VECTOR_BYTES / bytes, sizes.map(|size| tracer.indices.variable(size, WITHIN_MATRIX)));
         let at = |tracer: &mut Tracer, place| {
             let (value, index) = matrix.operand(graph, &mut tracer.indices, outer, side, place);
-            tracer.trace(value, index)
+            Some(tracer.trace(value, index)?.1)
         };
         let index = at(&mut tracer, place)?;
         let origin = tracer.indices.evaluate(index, &|_| 0);
@@ -92,11 +93,27 @@ impl Copied {
     }
 }
 
+/// Whether a matmul multiplies an array by its own transpose.
+pub fn is_symmetric(graph: &Graph, matmul: Value) -> bool {
+    let (matrix, dims) = (Matrix::whole(graph, matmul), &graph.ty(matmul).dims);
+    if dims[1] != dims[2] || matrix.ragged.is_some() {
+        return false;
+    }
+    let is_stored = |value| !graph.producer(value).op.is_view();
+    let mut tracer = Tracer { graph, is_stored: &is_stored, indices: Indices::new(), starts: FxHashMap::default() };
+    let [batch, line, k] = [dims[0], dims[1], matrix.k].map(|extent| tracer.indices.variable(extent, Frequency::ONCE));
+    let [left, right] = [0, 1].map(|side| {
+        let (value, index) = matrix.operand(graph, &mut tracer.indices, [batch, Index::constant(0)], side, [line, k]);
+        tracer.trace(value, index)
+    });
+    left == right
+}
+
 impl Tracer<'_> {
-    /// The index in a stored array of an element of `value`.
-    fn trace(&mut self, value: Value, index: Index) -> Option<Index> {
+    /// The stored array that has an element of `value`, and its index there.
+    fn trace(&mut self, value: Value, index: Index) -> Option<(Value, Index)> {
         if (self.is_stored)(value) {
-            return Some(index);
+            return Some((value, index));
         }
         let (graph, node) = (self.graph, self.graph.producer(value));
         let source = match &node.op {
@@ -106,6 +123,10 @@ impl Tracer<'_> {
                 });
                 let starts: SmallVec<[Index; 4]> = starts.collect();
                 self.indices.window_source(graph, node, index, &starts)
+            }
+            Op::Concatenate(_) => {
+                let part = self.indices.choices(graph, node, index, &[]).into_iter().exactly_one().ok()?;
+                return self.trace(part.value, part.index);
             }
             op if op.is_view() => self.indices.view_source(graph, node, index),
             _ => return None,

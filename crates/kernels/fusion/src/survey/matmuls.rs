@@ -25,7 +25,8 @@ pub struct Domain {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Matrix {
     pub matmul: Value,
-    /// The size of the contracting dimension.
+    /// The part of the contracting dimension that it sums over: where that starts, and its size.
+    pub first_k: usize,
     pub k: usize,
     /// Where in the matmul it starts, and how far each of the kernel's batches moves that.
     pub start: i64,
@@ -91,7 +92,13 @@ impl Matrix {
     pub fn new(graph: &Graph, matmul: Value, start: i64, batch_stride: i64, transposed: bool) -> Self {
         let node = graph.producer(matmul);
         let ragged = if let Op::RaggedDot(dot) = node.op { Some(dot.ragged) } else { None };
-        Self { matmul, k: graph.ty(node.operands[0]).dims[2], start, batch_stride, transposed, ragged }
+        Self { matmul, first_k: 0, k: graph.ty(node.operands[0]).dims[2], start, batch_stride, transposed, ragged }
+    }
+
+    /// All of a matmul.
+    pub fn whole(graph: &Graph, matmul: Value) -> Self {
+        let dims = &graph.ty(matmul).dims;
+        Self::new(graph, matmul, 0, (dims[1] * dims[2]) as i64, false)
     }
 
     /// The index in the matmul, of `dims`, of the matrix's element at `lines`.
@@ -118,8 +125,9 @@ impl Matrix {
             (Some(Ragged::Rows), 1) => group,
             _ => Index::constant(0),
         };
-        let (along, across) = if operand == 0 { (self.k, 1) } else { (1, dims[2]) };
-        let parts = [(matrix, dims[1 + operand] * self.k), (origin[1 + operand], along), (line, along), (k, across)];
+        let (all_k, k) = (graph.ty(graph.producer(self.matmul).operands[0]).dims[2], k.plus(self.first_k as i64));
+        let (along, across) = if operand == 0 { (all_k, 1) } else { (1, dims[2]) };
+        let parts = [(matrix, dims[1 + operand] * all_k), (origin[1 + operand], along), (line, along), (k, across)];
         (
             graph.producer(self.matmul).operands[operand],
             indices.sum(parts.map(|(index, stride)| (index, stride as i64))),

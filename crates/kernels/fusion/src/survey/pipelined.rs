@@ -6,26 +6,28 @@
 
 use ferrox_device_model::Target;
 use ferrox_ir::{ElementType, NodeId, Op, Precision, Ragged, Value};
-use ferrox_kernel_ir::{MmaInput, VECTOR_BYTES};
-use ferrox_tile::gemm::{self, Epilogue, Gemm, Source, SourceKind, Staged, UNIT};
+use ferrox_kernel_ir::MmaInput;
+use ferrox_tile::gemm::{self, Epilogue, Gemm, Staged, UNIT};
 use itertools::Itertools;
 
-use super::copies::Copied;
 use super::walk::Walker;
-use super::{Domain, ElementWork, Matrix, Role, Survey, Traffic, Variable, column_sum_shape, domain};
+use super::{Domain, Matrix, Role, Segment, Survey, Traffic, Variable, column_sum_shape, domain, is_symmetric};
 use crate::group::{Group, in_place_targets};
 use crate::index::{Frequency, Index, Indices};
 
 /// What the survey counts for each element that is loaded or stored, and vectors save.
-const SHARED_ACCESS_INSTRUCTIONS: f64 = 1.75;
+pub(super) const SHARED_ACCESS_INSTRUCTIONS: f64 = 1.75;
 /// For each element, its share of the shuffles that reduce a piece of a row.
 const SHUFFLE_INSTRUCTIONS: f64 = 1.0;
+/// The widths of the windows that an epilogue may read results from. They hold the usual heads of attention.
+const WINDOWS: [usize; 3] = [UNIT, 2 * UNIT, 4 * UNIT];
 
 /// All that a pipelined kernel computes.
 pub struct Pipelined {
     /// Its columns are neighbours in the outputs.
     pub domain: Domain,
     pub matrices: Vec<Matrix>,
+    pub segments: Vec<Segment>,
     pub gemm: Gemm,
     /// The inputs that the epilogue reads in the order of its outputs.
     pub streamed: Vec<Value>,
@@ -136,13 +138,22 @@ impl Survey {
                 _ => walker.output(output, role),
             })
         })?;
-        let met = std::mem::take(&mut walker.matmuls).into_iter();
-        let matrices: Vec<_> =
-            met.map(|(matmul, index)| walker.matrix(matmul, index, batch, lines)).collect::<Option<_>>()?;
+        let met = std::mem::take(&mut walker.matmuls);
+        let (matrices, window) =
+            match met.iter().map(|&(matmul, index)| walker.matrix(matmul, index, batch, lines)).collect() {
+                Some(matrices) => (matrices, None),
+                None => walker
+                    .window(&met, domain, [batch, lines[0], lines[1]])
+                    .map(|(matrix, width)| (vec![matrix], Some(width)))?,
+            };
 
         // No reduction in front of the matmul is staged, so no index may look like a piece of a row.
         walker.survey.row = Index::constant(-1);
-        let (sources, operand_bytes) = walker.sources(&matrices, domain, batch)?;
+        let segments = walker.segments(&matrices, domain.lines, (batch, domain.batches))?;
+        if let Some(&offsets) = group.graph.producer(matrices[0].matmul).operands.get(2) {
+            let position = walker.variable(Variable::Other, group.graph.ty(offsets).count(), Frequency::ONCE);
+            walker.walk(offsets, position).filter(|_| walker.matmuls.is_empty())?;
+        }
         let (survey, graph) = (walker.survey, group.graph);
         let has_loops = survey.work.repeated_trips + survey.work.spread_trips > 0.0;
         if has_loops || survey.staged.iter().any(|staged| (staged.extent, staged.results_per_row) != (UNIT, 1)) {
@@ -162,16 +173,22 @@ impl Survey {
         let reduced = group.outputs.iter().zip(&roles).filter(|(_, role)| **role != Role::Tiled);
         let format =
             |side: usize| mma_input(graph.ty(first.operands[side ^ usize::from(matrices[0].transposed)]).element);
-        let gemm = Gemm {
+        let reads = segments.iter().flat_map(|segment| segment.reads.iter().copied()).into_grouping_map().sum();
+        let reads = reads.into_iter().sorted_by_key(|&(value, _)| value);
+        let operand_bytes: f64 = reads.map(|(value, bytes)| bytes.min(graph.ty(value).bytes() as f64)).sum();
+        let is_whole = matrices[0].start == 0 && graph.ty(first.result()).count() == domain.count();
+        let common = Gemm {
             batches: domain.batches,
             lines: domain.lines,
-            k: matrices[0].k,
+            k: 0,
+            sources: Vec::new(),
+            earlier: Vec::new(),
+            is_symmetric: matrices.len() == 1 && segments.len() == 1 && is_whole && is_symmetric(graph, first.result()),
             ragged: match matrices[0].ragged {
                 Some(Ragged::Rows) => Some(gemm::Ragged::Rows(matrices[0].groups(graph))),
                 ragged => ragged.map(|_| gemm::Ragged::K),
             },
             formats: [format(0)?, format(1)?],
-            sources,
             needs_full_sums: match &first.op {
                 Op::Dot(dot) => dot.precision,
                 Op::RaggedDot(dot) => dot.precision,
@@ -184,13 +201,22 @@ impl Survey {
                 bytes: each_element,
                 streams: streams().next().is_some(),
                 reduces,
+                window,
             },
             bytes: operand_bytes
                 + each_element * domain.count() as f64
                 + reduced.map(|(&output, _)| graph.ty(output).bytes() as f64).sum::<f64>(),
         };
+        let of_segment = |Segment { matrices, lines, sources, .. }: &Segment| Gemm {
+            k: matrices[0].k,
+            lines: *lines,
+            sources: sources.clone(),
+            ..common.clone()
+        };
+        let (last, earlier) = segments.split_last()?;
+        let gemm = Gemm { earlier: earlier.iter().map(of_segment).collect(), ..of_segment(last) };
         let streamed = streams().filter(|load| load.index == index).map(|load| load.value).collect();
-        let pipelined = Pipelined { domain, matrices, gemm, streamed };
+        let pipelined = Pipelined { domain, matrices, segments, gemm, streamed };
         pipelined.is_legal(group).then_some((survey, pipelined))
     }
 }
@@ -216,8 +242,7 @@ impl Pipelined {
             }
         };
         let fits = [batches, lines[0], lines[1], self.gemm.k].iter().all(|&size| size < 1 << 30);
-        let lie_alike = self.gemm.sources[1..].iter().map(|source| source.k_is_minor).all_equal();
-        are_alike && are_distinct && fits && lie_alike && self.matrices.iter().all(has_own_groups)
+        are_alike && are_distinct && fits && self.matrices.iter().all(has_own_groups)
     }
 }
 
@@ -233,62 +258,30 @@ impl Walker<'_> {
         Some(())
     }
 
-    /// The sources of the matrices, and the bytes of main memory that they read.
-    fn sources(&mut self, matrices: &[Matrix], domain: Domain, batch: Index) -> Option<(Vec<Source>, f64)> {
-        let (Group { graph, is_input, .. }, first) = (self.group, matrices.first()?);
-        let (k, groups) = (matrices.iter().map(|matrix| matrix.k).all_equal_value().ok()?, first.groups(graph));
-        let outer = [batch, self.variable(Variable::Other, groups, Frequency::ONCE)];
-        let position = self.variable(Variable::Column, k, Frequency { per_row: k as u64, spread: true });
-        let (mut sources, mut read) = (Vec::new(), Vec::new());
-        for side in 0..2 {
-            let place = [self.variable(Variable::Row, domain.lines[side], Frequency::ONCE), position];
-            let elements =
-                matrices.iter().map(|matrix| matrix.operand(graph, &mut self.survey.indices, outer, side, place));
-            let elements = elements.collect_vec();
-            if side == 0 && !elements.iter().all_equal() {
-                return None;
-            }
-            for (matrix, &(value, index)) in matrices.iter().zip(&elements).take(if side == 0 { 1 } else { usize::MAX })
-            {
-                let work = self.element_work(|walker| walker.walk(value, index).map(drop))?;
-                let copied = Copied::of(graph, is_input, matrix, (domain.batches, side), domain.lines[side]);
-                sources.push(source(&work, copied));
-                let count = if side == 1 { groups } else { 1 } * domain.batches * domain.lines[side] * k;
-                read.extend(work.loads.iter().map(|load| (load.value, (count * load.element_bytes) as f64)));
-            }
-        }
-        if let Some(&offsets) = graph.producer(first.matmul).operands.get(2) {
-            let group = self.variable(Variable::Other, graph.ty(offsets).count(), Frequency::ONCE);
-            self.walk(offsets, group)?;
-        }
-        let read = read.into_iter().into_grouping_map().sum().into_iter().sorted_by_key(|&(value, _)| value);
-        let bytes = read.map(|(value, bytes)| bytes.min(graph.ty(value).bytes() as f64)).sum();
-        self.matmuls.is_empty().then_some((sources, bytes))
-    }
-}
-
-fn source(work: &ElementWork, copied: Option<Copied>) -> Source {
-    let streams = || work.loads.iter().filter(|load| is_streamed(load));
-    let widest = streams().max_by_key(|load| load.element_bytes);
-    let k_is_minor =
-        copied.map_or(widest.is_none_or(|load| load.column_stride <= load.row_stride), |copied| copied.k_is_minor);
-    let is_vectorised = |load: &&Traffic| {
-        let strides = [load.row_stride, load.column_stride];
-        let [minor, major] = if k_is_minor { [strides[1], strides[0]] } else { strides };
-        minor <= 1.0 && (major as usize * load.element_bytes).is_multiple_of(VECTOR_BYTES / 2)
-    };
-    let shared = SHARED_ACCESS_INSTRUCTIONS * work.loads.iter().filter(is_vectorised).count() as f64;
-    // A load of its own takes a whole register for each element.
-    let bytes = |load: &Traffic| if is_vectorised(&load) { load.element_bytes } else { load.element_bytes.max(4) };
-    Source {
-        kind: copied.map_or(SourceKind::Computed, |copied| copied.kind),
-        k_is_minor,
-        instructions: (work.instructions - shared).max(0.0),
-        bytes: streams().map(bytes).sum::<usize>() as f64,
+    /// If every element that was `met` is of one whole matmul, in the row of `lines` and near its column: that matmul,
+    /// and the width of the narrowest window that holds them.
+    fn window(
+        &mut self,
+        met: &[(Value, Index)],
+        domain: Domain,
+        [batch, row, column]: [Index; 3],
+    ) -> Option<(Matrix, usize)> {
+        let (graph, indices) = (self.group.graph, &mut self.survey.indices);
+        let matmul = met.iter().map(|&(matmul, _)| matmul).all_equal_value().ok()?;
+        let dims = Some(&graph.ty(matmul).dims)
+            .filter(|dims| dims[..] == [domain.batches, domain.lines[0], domain.lines[1]])?;
+        let holds_all = |&width: &usize| {
+            let holds = |&(_, index): &(Value, Index)| {
+                let found = indices.coordinates(index, dims);
+                found[..2] == [batch, row] && indices.div(found[2], width as i64) == indices.div(column, width as i64)
+            };
+            dims[2].is_multiple_of(width) && met.iter().all(holds)
+        };
+        Some((Matrix::whole(graph, matmul), WINDOWS.into_iter().find(holds_all)?))
     }
 }
 
 /// Whether a load takes a new element in each row and in each column.
-fn is_streamed(load: &Traffic) -> bool {
+pub(super) fn is_streamed(load: &Traffic) -> bool {
     load.row_stride > 0.0 && load.column_stride > 0.0
 }

@@ -31,6 +31,8 @@ use crate::order::{Order, Work};
 use crate::ring::Ring;
 use crate::{Coordinate, divide, warp_index};
 
+/// The longest K of a chained segment. Its operand and its sums must fit in registers together.
+pub const MOST_CHAINED_K: usize = 128;
 const WARPGROUP_WARPS: usize = WARPGROUP / WARP;
 
 #[derive(Clone, Debug)]
@@ -47,6 +49,11 @@ pub struct Gemm {
     pub needs_full_sums: bool,
     pub staged: Staged,
     pub epilogue: Epilogue,
+    /// Whether the two operands are one array, so that the results above the diagonal repeat those below it.
+    pub is_symmetric: bool,
+    /// The *segments* that are multiplied before this one, for the same tile. They differ from it only in `k`, in their
+    /// sources and, in a chain, in their columns. Each adds to the sums so far, unless it is [chained](SourceKind::Chained).
+    pub earlier: Vec<Gemm>,
     /// What the kernel moves to and from main memory.
     pub bytes: f64,
 }
@@ -71,7 +78,6 @@ pub struct Source {
     pub bytes: f64,
 }
 
-/// Each kind can also be read as any later one.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum SourceKind {
     /// A matrix in memory, whose rows are aligned and this many bytes apart. The TMA copies it.
@@ -80,6 +86,8 @@ pub enum SourceKind {
     Gathered,
     /// Threads evaluate each element.
     Computed,
+    /// For side 0 only. The consumers evaluate each element from the sums so far, which never leave their registers.
+    Chained,
 }
 
 /// What the tiling must know of the epilogue.
@@ -92,11 +100,15 @@ pub struct Epilogue {
     pub streams: bool,
     /// For each side, whether it reduces along that, and so needs whole and aligned [units](UNIT).
     pub reduces: [bool; 2],
+    /// If it reads results in other columns than its own, as a rotary embedding does: the width of the aligned window
+    /// that those lie in, which is a multiple of a unit's.
+    pub window: Option<usize>,
 }
 
 /// Some elements of an operand.
 pub struct Patch<'a> {
-    /// One of [`Gemm::sources`].
+    /// One of [`Gemm::segments`], and one of its sources.
+    pub segment: usize,
     pub source: usize,
     pub batch: Reg,
     /// With [`Ragged::Rows`], the group.
@@ -105,6 +117,8 @@ pub struct Patch<'a> {
     /// then be clamped.
     pub corner: [Coordinate; 2],
     pub offsets: &'a [[usize; 2]],
+    /// For a chained source, the previous segment's sum at each of those.
+    pub sums: &'a [Reg],
 }
 
 /// The part of a kernel that depends on the program: its operands and its epilogue.
@@ -125,8 +139,12 @@ pub trait Client {
 }
 
 /// What all the roles of a block share.
+#[derive(Clone, Copy)]
 struct Block<'a> {
+    whole: &'a Gemm,
+    /// The segment that is being written, and its number.
     gemm: &'a Gemm,
+    segment: usize,
     tiling: &'a Tiling,
     order: Order,
     ring: Ring,
@@ -141,7 +159,9 @@ pub fn emit<C: Client>(client: &mut C, gemm: &Gemm, tiling: &Tiling) {
     b.specialise(order.cluster_blocks() as u32);
     let releases = tiling.consumers * WARPGROUP_WARPS * order.cluster_blocks();
     let block = Block {
+        whole: gemm,
         gemm,
+        segment: gemm.earlier.len(),
         tiling,
         order,
         ring: Ring::new(b, tiling.stages, [producer::arrivals(gemm, tiling), releases]),
@@ -184,6 +204,14 @@ impl Gemm {
         self.sources.len() - 1
     }
 
+    pub fn segments(&self) -> impl Iterator<Item = &Self> {
+        self.earlier.iter().chain([self])
+    }
+
+    fn is_chained(&self) -> bool {
+        self.sources[0].kind == SourceKind::Chained
+    }
+
     /// The positions along K in one stage.
     fn stage_k(&self) -> usize {
         PANEL_WORDS * self.formats[0].per_fragment()
@@ -201,11 +229,20 @@ impl Gemm {
 }
 
 impl Block<'_> {
-    /// How many stages a tile takes.
+    fn segments(&self) -> impl Iterator<Item = Self> {
+        self.whole.segments().enumerate().map(|(segment, gemm)| Self { gemm, segment, ..*self })
+    }
+
+    fn patch<'p>(&self, work: Work, source: usize, corner: [Coordinate; 2], offsets: &'p [[usize; 2]]) -> Patch<'p> {
+        Patch { segment: self.segment, source, batch: work.batch, group: work.group, corner, offsets, sums: &[] }
+    }
+
+    /// How many stages a tile takes, in this segment.
     fn steps(&self, b: &mut Builder, work: Work) -> Reg {
         let stage_k = self.gemm.stage_k();
-        if self.gemm.ragged.is_none() {
-            return b.int(Type::I32, self.gemm.k.div_ceil(stage_k) as i64);
+        if self.gemm.ragged != Some(Ragged::K) {
+            let [all, none] = [self.gemm.k.div_ceil(stage_k), 0].map(|steps| b.int(Type::I32, steps as i64));
+            return b.select(work.has_operands, all, none);
         }
         let length = b.sub(work.k_range[1], work.k_range[0]);
         let rounded_up = b.binary_with(Binary::Add, length, stage_k as i64 - 1);

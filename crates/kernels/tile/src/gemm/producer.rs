@@ -7,8 +7,9 @@ use ferrox_kernel_ir::{Array, Binary, Builder, Comparison, ORIGIN_BYTES, PANEL_W
 use ferrox_kernel_ir::{TensorMap, Type, VECTOR_BYTES, WARPGROUP, WarpStatement};
 use itertools::Itertools;
 
-use super::{Block, Client, Gemm, Patch, Ragged, SourceKind, Tiling, WARPGROUP_WARPS};
+use super::{Block, Client, Gemm, Ragged, SourceKind, Tiling, WARPGROUP_WARPS};
 use crate::order::Work;
+use crate::ring::Cursor;
 use crate::shared::{PANEL_PIECES, PIECE_WORDS};
 use crate::{Coordinate, Digit, Layout, divide, pack, piece_address};
 
@@ -35,8 +36,9 @@ pub(super) fn arrivals(gemm: &Gemm, tiling: &Tiling) -> usize {
         SourceKind::Strided(_) => 1,
         SourceKind::Gathered => WARPGROUP,
         SourceKind::Computed => WARPGROUP_WARPS,
+        SourceKind::Chained => 0,
     };
-    (0..gemm.sources.len()).map(|source| of(tiling.kind(gemm, source))).unique().sum()
+    tiling.kinds(gemm).map(of).unique().sum()
 }
 
 /// How many of its `pieces` of one tile a thread takes in one trip.
@@ -56,25 +58,32 @@ impl Block<'_> {
         b.begin_if();
         let cursor = self.ring.cursor(b);
         self.order.for_each_tile(client, |client, work| {
-            let b = client.builder();
-            let (zero, count) = (b.int(Type::I32, 0), self.steps(b, work));
-            let (counter, number) = b.begin_range(zero, count);
-            let turn = cursor.take(b);
-            let step = Step { work, stage: turn.stage, number, count };
-            if self.tiling.producers > 1 {
-                let owner = divide(b, turn.stage, self.tiling.producers).1;
-                let is_own = b.compare(Comparison::Eq, owner, producer);
-                b.begin_if();
-                self.ring.await_empty(b, turn);
-                self.fill_stage(client, step, copies_tensors);
-                client.builder().end_if(is_own);
-            } else {
-                self.ring.await_empty(b, turn);
-                self.fill_stage(client, step, copies_tensors);
+            for segment in self.segments() {
+                // The segments in front of a chained one have a single tile of columns.
+                let is_inner = self.whole.segments().skip(segment.segment + 1).any(Gemm::is_chained);
+                let column = if is_inner { Coordinate::zero(client.builder()) } else { work.corner[1] };
+                let work = Work { corner: [work.corner[0], column], ..work };
+                segment.fill_stages(client, work, &cursor, [producer, copies_tensors]);
             }
-            client.builder().end_range(counter, 1);
         });
         client.builder().end_if(takes_part);
+    }
+
+    fn fill_stages(&self, client: &mut impl Client, work: Work, cursor: &Cursor, [producer, copies_tensors]: [Reg; 2]) {
+        let b = client.builder();
+        let (zero, count) = (b.int(Type::I32, 0), self.steps(b, work));
+        let (counter, number) = b.begin_range(zero, count);
+        let turn = cursor.take(b);
+        let is_own = (self.tiling.producers > 1).then(|| {
+            let owner = divide(b, turn.stage, self.tiling.producers).1;
+            b.compare(Comparison::Eq, owner, producer)
+        });
+        is_own.iter().for_each(|_| b.begin_if());
+        self.ring.await_empty(b, turn);
+        self.fill_stage(client, Step { work, stage: turn.stage, number, count }, copies_tensors);
+        let b = client.builder();
+        is_own.into_iter().for_each(|is_own| b.end_if(is_own));
+        b.end_range(counter, 1);
     }
 
     fn fill_stage(&self, client: &mut impl Client, step: Step, copies_tensors: Reg) {
@@ -86,7 +95,8 @@ impl Block<'_> {
                 bytes += 4 * PANEL_WORDS * tiling.loaded_lines(gemm, source.min(1));
             }
         }
-        if !copies.is_empty() {
+        // Every stage needs the same arrivals, so each kind of source signals even in a segment that has none of it.
+        if tiling.kinds(self.whole).any(|kind| matches!(kind, SourceKind::Strided(_))) {
             client.builder().when(copies_tensors, |b| {
                 b.warp(WarpStatement::ArriveExpecting(full, bytes as u32));
                 copies.into_iter().for_each(|copy| b.warp(WarpStatement::CopyTensor(copy)));
@@ -99,7 +109,10 @@ impl Block<'_> {
         for (kind, signal) in signals {
             let sources = (0..gemm.sources.len()).filter(|&source| tiling.kind(gemm, source) == kind).collect_vec();
             sources.iter().for_each(|&source| self.fill_by_threads(client, step, source));
-            signal.iter().filter(|_| !sources.is_empty()).for_each(|&statement| client.builder().warp(statement));
+            signal
+                .iter()
+                .filter(|_| tiling.kinds(self.whole).contains(&kind))
+                .for_each(|&statement| client.builder().warp(statement));
         }
     }
 
@@ -125,7 +138,7 @@ impl Block<'_> {
             let lead = b.sub(length, covered);
             k = b.add(k, lead);
         }
-        let patch = Patch { source, batch: work.batch, group: work.group, corner: [zero, first_k], offsets: &[[0; 2]] };
+        let patch = self.patch(work, source, [zero, first_k], &[[0; 2]]);
         let start = client.locate(patch)[0];
         let b = client.builder();
         let element = b.binary_with(Binary::Add, start.index, start.offset.into());
@@ -210,7 +223,7 @@ impl Block<'_> {
         let offsets = rows.iter().cartesian_product(0..if is_gathered { 1 } else { run });
         let offsets = offsets.map(|(&row, column)| axes.map(|axis| [row, column][axis])).collect_vec();
         let exists = offsets.iter().map(|&[_, beyond]| self.is_within_k(b, work, corner[1], beyond)).collect_vec();
-        let patch = Patch { source, batch: work.batch, group: work.group, corner, offsets: &offsets };
+        let patch = self.patch(work, source, corner, &offsets);
         if is_gathered {
             let sources = client.locate(patch);
             for ((to, from), exists) in targets.into_iter().zip(sources).zip(exists) {
@@ -236,7 +249,7 @@ impl Block<'_> {
     }
 
     /// Whether the position that is `beyond` after `k` is to be summed. Aligned neighbours get the same register.
-    fn is_within_k(&self, b: &mut Builder, work: Work, k: Coordinate, beyond: usize) -> Reg {
+    pub(super) fn is_within_k(&self, b: &mut Builder, work: Work, k: Coordinate, beyond: usize) -> Reg {
         if self.gemm.ragged == Some(Ragged::K) {
             let k = k.register(b);
             let k = b.binary_with(Binary::Add, k, beyond as i64);

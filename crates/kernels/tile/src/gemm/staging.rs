@@ -39,6 +39,7 @@ pub(super) struct Staging {
 }
 
 /// The results that one epilogue warp takes at a time: [`UNIT`] columns of some rows, of each matrix.
+#[derive(Clone, Copy)]
 pub struct Unit {
     pub batch: Reg,
     /// Its first row and column in the result. Neither is beyond the last.
@@ -51,7 +52,9 @@ pub struct Unit {
     staging: Staging,
     turn: Turn,
     /// Where it starts in the array.
-    start: Reg,
+    start: Coordinate,
+    /// Whether its rows are the columns of the array.
+    is_mirrored: bool,
 }
 
 impl Staged {
@@ -134,11 +137,22 @@ impl Unit {
             let last = b.binary_with(Binary::Sub, columns, count as i64);
             column = b.min(column, last);
         }
-        let index = offset(b, self.start, &[(column, 1), (row, staging.pitch())]);
-        let (first, width) =
-            (below * staging.pitch() + matrix * staging.pass_columns, count.min(VECTOR_BYTES / staging.staged.bytes()));
-        let vector = |place: usize| b.load(Address { array: staging.array, index, offset: place as i32 }, width);
-        (first..first + count).step_by(width).flat_map(vector).collect()
+        let ([down, across], width) = match self.is_mirrored {
+            true => ([1, staging.pitch()], 1),
+            false => ([staging.pitch(), 1], count.min(VECTOR_BYTES / staging.staged.bytes())),
+        };
+        let (start, first) = (self.start.register(b), below * down + matrix * staging.pass_columns);
+        let index = offset(b, start, &[(column, across), (row, down)]);
+        let vector = |column: usize| {
+            b.load(Address { array: staging.array, index, offset: (first + column * across) as i32 }, width)
+        };
+        (0..count).step_by(width).flat_map(vector).collect()
+    }
+
+    /// For an epilogue that reads a [window](super::Epilogue::window): the array, where the unit starts in it, and the
+    /// distance between its rows.
+    pub fn memory(&self) -> (Array, Coordinate, usize) {
+        (self.staging.array, self.start, self.staging.pitch())
     }
 }
 
@@ -160,13 +174,15 @@ impl Block<'_> {
             let [row, column] = Digit::place(b, &digits, number);
             let in_tile = [row, column.plus(b, Coordinate::new(pass, tiling.passes(), tiling.pass_columns))];
             let corner = [0, 1].map(|side| work.corner[side].plus(b, in_tile[side]));
-            let [row, column] = [row, column].map(|coordinate| coordinate.register(b));
+            let start =
+                Coordinate { step: row.step * staging.pitch(), greatest: row.greatest * staging.pitch(), ..row }
+                    .plus(b, column);
+            let row = row.register(b);
             let turn = Turn { stage: divide(b, row, tiling.consumer_rows()).0, parity: b.get(parity) };
             let columns = (!tiling.columns.is_multiple_of(UNIT)).then(|| {
                 let (all, before) = (b.int(Type::I32, tiling.columns as i64), in_tile[1].register(b));
                 b.sub(all, before)
             });
-            let start = offset(b, column, &[(row, staging.pitch())]);
 
             let mut exists = b.truth(true);
             let ends = [work.row_end, None];
@@ -175,14 +191,25 @@ impl Block<'_> {
                 let is_inside = b.compare(Comparison::Lt, first, ends[side].unwrap_or(all));
                 exists = b.and(exists, is_inside);
             }
+            let [first_row, first_column] = corner.map(|coordinate| coordinate.register(b));
+            if tiling.mirrors {
+                let is_in_triangle = b.compare(Comparison::Le, first_column, first_row);
+                exists = b.and(exists, is_in_triangle);
+            }
             let corner = [0, 1].map(|side| {
                 let Coordinate { step, greatest, .. } = corner[side];
                 Coordinate { greatest: greatest.min((gemm.lines[side] - 1) / step * step), ..corner[side] }
             });
             let (batch, rows, row_end) = (work.batch, tiling.unit_rows, work.row_end);
-            let unit = Unit { batch, corner, rows, row_end, columns, staging, turn, start };
+            let unit = Unit { batch, corner, rows, row_end, columns, staging, turn, start, is_mirrored: false };
             b.begin_if();
             client.epilogue(&unit);
+            if tiling.mirrors {
+                let is_below_diagonal = client.builder().compare(Comparison::Lt, first_column, first_row);
+                client.builder().begin_if();
+                client.epilogue(&Unit { corner: [corner[1], corner[0]], is_mirrored: true, ..unit });
+                client.builder().end_if(is_below_diagonal);
+            }
             let b = client.builder();
             let then = b.begin_else();
             unit.await_results(b);

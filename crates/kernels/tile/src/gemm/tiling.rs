@@ -21,6 +21,8 @@ const ALIGNMENT_BYTES: usize = 1024;
 /// `setmaxnreg`. So a wider tile leaves room for fewer warps in the other roles.
 const SPARE_REGISTERS: usize = 26;
 const SPARE_SYNCHRONOUS_REGISTERS: usize = 48;
+/// Those for computing the operand of a chained segment.
+const ACTIVATION_REGISTERS: usize = 16;
 /// The least for a thread that evaluates the program's own code.
 const LEAST_REGISTERS: usize = 80;
 /// Registers are given in multiples of this.
@@ -38,6 +40,8 @@ pub struct Tiling {
     pub columns: usize,
     /// The tiles of a cluster, along each side.
     pub cluster: [usize; 2],
+    /// Whether only the tiles on and below the diagonal are computed, and the epilogue also runs on their mirror images.
+    pub mirrors: bool,
     pub stages: usize,
     /// The columns that the staging area holds, of each matrix.
     pub pass_columns: usize,
@@ -61,6 +65,7 @@ impl Tiling {
             row_blocks: 1,
             columns: UNIT,
             cluster: [1, 1],
+            mirrors: false,
             stages: 2,
             pass_columns: UNIT,
             unit_rows: UNIT,
@@ -82,7 +87,8 @@ impl Tiling {
                 (1..=tile.columns.div_ceil(UNIT)).filter_map(|passes| tiling.with_passes(gemm, passes, shared_bytes));
             let clustered =
                 staged.flat_map(|tiling| least.clusters(gemm).map(move |cluster| Self { cluster, ..tiling }));
-            candidates.extend(clustered.filter(|tiling| tiling.order(gemm).most_tiles() < 1 << 30));
+            let ordered = clustered.flat_map(|tiling| [Some(tiling), tiling.mirrored(gemm)]).flatten();
+            candidates.extend(ordered.filter(|tiling| tiling.order(gemm).most_tiles() < 1 << 30));
         }
         if let Ok(forced) = std::env::var("FERROX_TILING") {
             // EXPERIMENT
@@ -103,8 +109,12 @@ impl Tiling {
         // If the columns are neighbours in memory, a tile that starts inside a cache line draws twice as many lines.
         let splits_lines = !gemm.sources[1].k_is_minor && gemm.lines[1] > UNIT;
         let needs_units = gemm.matrices() > 1 || gemm.epilogue.reduces[1] || gemm.transposes(1) || splits_lines;
-        let step = if needs_units { UNIT } else { COLUMN_STEP };
-        let widths = (step..=(MOST_COLUMNS / gemm.matrices()).min(gemm.lines[1].next_multiple_of(step))).step_by(step);
+        let step =
+            gemm.epilogue.window.unwrap_or(if needs_units || !gemm.earlier.is_empty() { UNIT } else { COLUMN_STEP });
+        let least =
+            gemm.segments().filter(|segment| segment.is_chained()).map(|segment| segment.k).fold(step, usize::max);
+        let most = (MOST_COLUMNS / gemm.matrices()).min(gemm.lines[1].max(least).next_multiple_of(step));
+        let widths = (least.next_multiple_of(step)..=most).step_by(step);
         let heights = [[1, 1], [2, 1], [3, 1], [2, 2]]
             .into_iter()
             .filter(|[consumers, row_blocks]| (consumers - 1) * row_blocks * WARPGROUP_ROWS < gemm.lines[0]);
@@ -117,7 +127,7 @@ impl Tiling {
     }
 
     fn clusters(&self, gemm: &Gemm) -> impl Iterator<Item = [usize; 2]> + use<> {
-        let multicasts = !self.fills_by_threads(gemm) && self.processors >= 2;
+        let multicasts = !self.fills_by_threads(gemm) && self.processors >= 2 && !gemm.segments().any(Gemm::is_chained);
         // Neighbouring tiles of ragged rows may belong to different groups.
         let shares_columns = multicasts && !matches!(gemm.ragged, Some(Ragged::Rows(_)));
         [([1, 1], true), ([2, 1], shares_columns), ([1, 2], multicasts)].into_iter().filter(|x| x.1).map(|x| x.0)
@@ -126,7 +136,10 @@ impl Tiling {
     fn has_enough_registers(&self, gemm: &Gemm, sm: &Multiprocessor) -> bool {
         let sums = self.row_blocks * gemm.matrices() * self.columns / 2 * if self.promotes(gemm) { 2 } else { 1 };
         let spare = if self.tensor_cores.is_asynchronous { SPARE_REGISTERS } else { SPARE_SYNCHRONOUS_REGISTERS };
-        let needed = (sums + spare).max(LEAST_REGISTERS).next_multiple_of(REGISTER_STEP);
+        let chained = gemm.segments().filter(|segment| segment.is_chained());
+        let operand = chained
+            .map(|segment| self.row_blocks * segment.k / gemm.formats[0].per_fragment() / 2 + ACTIVATION_REGISTERS);
+        let needed = (sums + operand.max().unwrap_or(0) + spare).max(LEAST_REGISTERS).next_multiple_of(REGISTER_STEP);
         needed < sm.registers_per_thread && needed * self.threads() <= sm.registers
     }
 
@@ -141,7 +154,17 @@ impl Tiling {
         self.stages -= self.stages % self.producers.max(1);
         let heights = [UNIT, UNIT / 2, UNIT / 4].into_iter().take(if gemm.epilogue.reduces[0] { 1 } else { 3 });
         self.unit_rows = heights.min_by_key(|&unit_rows| Self { unit_rows, ..self }.unit_rounds() * unit_rows)?;
-        (self.stages >= 2).then_some(self)
+        (self.stages >= 2 && gemm.epilogue.window.is_none_or(|window| self.pass_columns.is_multiple_of(window)))
+            .then_some(self)
+    }
+
+    /// The same for one half of a symmetric result, if the tiles of a cluster form a square of whole units.
+    fn mirrored(self, gemm: &Gemm) -> Option<Self> {
+        let is_square =
+            self.rows() * self.cluster[0] == self.columns * self.cluster[1] && self.columns.is_multiple_of(UNIT);
+        let applies =
+            gemm.is_symmetric && gemm.epilogue.window.is_none() && gemm.lines[0] > self.rows() * self.cluster[0];
+        (applies && is_square).then_some(Self { mirrors: true, unit_rows: UNIT, ..self })
     }
 
     pub fn threads(&self) -> usize {
@@ -158,8 +181,9 @@ impl Tiling {
         const PIPELINE: f64 = 500.0;
         const OPERAND_COPIES: f64 = 32.0;
         const EPILOGUE_COPIES: f64 = 8.0;
-        let computed = (0..gemm.sources.len()).filter(|&source| self.kind(gemm, source) == SourceKind::Computed);
-        let operands = computed.map(|source| gemm.sources[source].instructions).sum::<f64>();
+        let sources = gemm.segments().flat_map(|segment| &segment.sources).zip(self.kinds(gemm));
+        let computed = sources.filter(|(_, kind)| matches!(kind, SourceKind::Computed | SourceKind::Chained));
+        let operands = computed.map(|(source, _)| source.instructions).sum::<f64>();
         PIPELINE + OPERAND_COPIES * operands + EPILOGUE_COPIES * gemm.epilogue.instructions
     }
 
@@ -178,9 +202,16 @@ impl Tiling {
     }
 
     pub(super) fn order(&self, gemm: &Gemm) -> Order {
-        let &Gemm { batches, lines, k, ragged, .. } = gemm;
-        let order =
-            Order { batches, lines, tile: [self.rows(), self.columns], k, cluster: self.cluster, ragged, blocks: 0 };
+        let &Gemm { batches, lines, ragged, .. } = gemm;
+        let order = Order {
+            batches,
+            lines,
+            tile: [self.rows(), self.columns],
+            is_triangular: self.mirrors,
+            cluster: self.cluster,
+            ragged,
+            blocks: 0,
+        };
         let size = order.cluster_blocks();
         Order { blocks: order.most_tiles().min(self.processors / size * size), ..order }
     }
@@ -193,6 +224,7 @@ impl Tiling {
             gemm.ragged != Some(Ragged::K) || (0..gemm.sources.len()).all(|s| is_strided(s) && !gemm.transposes(s));
         let minor_size = if gemm.sources[source].k_is_minor { gemm.k } else { gemm.lines[source.min(1)] };
         match gemm.sources[source].kind {
+            SourceKind::Chained => SourceKind::Chained,
             _ if gemm.transposes(source) => SourceKind::Computed,
             kind @ SourceKind::Strided(_) if self.tensor_cores.is_asynchronous && agrees => kind,
             SourceKind::Computed => SourceKind::Computed,
@@ -205,7 +237,13 @@ impl Tiling {
     }
 
     pub(super) fn fills_by_threads(&self, gemm: &Gemm) -> bool {
-        (0..gemm.sources.len()).any(|source| !matches!(self.kind(gemm, source), SourceKind::Strided(_)))
+        self.kinds(gemm).any(|kind| matches!(kind, SourceKind::Gathered | SourceKind::Computed))
+    }
+
+    /// That of each source of each segment.
+    pub(super) fn kinds(&self, gemm: &Gemm) -> impl Iterator<Item = SourceKind> {
+        gemm.segments()
+            .flat_map(move |segment| (0..segment.sources.len()).map(move |source| self.kind(segment, source)))
     }
 
     /// Whether each stage is summed apart, and then added to the accumulators by ordinary instructions.

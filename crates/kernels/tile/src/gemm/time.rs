@@ -20,26 +20,25 @@ const START_CYCLES: f64 = 3500.0;
 const TILE_CYCLES: f64 = 300.0;
 /// Between two instructions of a warp that evaluates the program's own code.
 const WARP_INSTRUCTION_CYCLES: f64 = 2.5;
+/// An epilogue and its mirror image, which reads the staging area one element at a time, against the first alone.
+const MIRRORED_COST: f64 = 4.0;
 /// The bounds never overlap perfectly; this share of the lesser ones is paid too.
 const EXPOSED: f64 = 0.08;
 
 pub(super) fn predict(gemm: &Gemm, tiling: &Tiling, target: &Target) -> f64 {
     let Processor::Multiprocessor(sm) = &target.processor else { unreachable!("only a GPU has tensor cores") };
     let order = tiling.order(gemm);
-    let (tiles, k) = match gemm.ragged {
-        // On average, half of a group's last tile or step is empty.
-        Some(Ragged::Rows(_)) => {
-            let dense = crate::order::Order { ragged: None, ..order }.most_tiles();
-            ((dense + order.most_tiles()).div_ceil(2), gemm.k)
-        }
-        Some(Ragged::K) => (order.most_tiles(), gemm.k / gemm.batches + gemm.stage_k() / 2),
-        None => (order.most_tiles(), gemm.k),
+    // On average, half of a ragged group's last tile or step is empty.
+    let tiles = (crate::order::Order { ragged: None, ..order }.most_tiles() + order.most_tiles()).div_ceil(2);
+    let segment_cycles = |segment: &Gemm| {
+        let k = if gemm.ragged == Some(Ragged::K) { gemm.k / gemm.batches + gemm.stage_k() / 2 } else { segment.k };
+        TILE_CYCLES + k.div_ceil(gemm.stage_k()) as f64 * step_cycles(segment, tiling, sm)
     };
-    let (waves, steps) = (tiles.div_ceil(order.blocks) as f64, k.div_ceil(gemm.stage_k()) as f64);
+    let waves = tiles.div_ceil(order.blocks) as f64;
     let (epilogue, passes) = (epilogue_cycles(gemm, tiling, sm), tiling.passes() as f64);
     let staging = (tiling.rows() * tiling.columns * gemm.matrices() * gemm.staged.bytes()) as f64 / LINE_BYTES;
     // The consumers wait for the epilogue of every pass but the last.
-    let matmuls = steps * step_cycles(gemm, tiling, sm) + TILE_CYCLES + staging + epilogue * (passes - 1.0) / passes;
+    let matmuls = gemm.segments().map(segment_cycles).sum::<f64>() + staging + epilogue * (passes - 1.0) / passes;
     let busy = START_CYCLES + matmuls + (waves - 1.0) * overlapped(&[matmuls, epilogue + staging]) + epilogue / passes;
     let bandwidth =
         (target.streaming_bandwidth() / target.clock_hz).min(tiles as f64 / waves * sm.memory_bytes_per_cycle);
@@ -68,6 +67,13 @@ fn step_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
         drawn += (lines.min(gemm.lines[side]) * gemm.stage_k()) as f64 * source.bytes / tiling.cluster[1 - side] as f64;
         let (own, waits) = match kind {
             SourceKind::Strided(_) => continue,
+            // While a consumer computes its operand, it has no matmul running.
+            SourceKind::Chained => {
+                let own = elements / WARPGROUP as f64 * (source.instructions + 1.0);
+                tensor = (tensor + own)
+                    .max((TILE_CYCLES + tensor + WARP_INSTRUCTION_CYCLES * own) / tiling.consumers as f64);
+                continue;
+            }
             SourceKind::Gathered => (6.0 * pieces as f64, 0),
             SourceKind::Computed => (
                 elements / WARPGROUP as f64 * (source.instructions + 1.0),
@@ -87,6 +93,7 @@ fn step_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
 fn epilogue_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
     let filled = (gemm.lines[0] as f64 / tiling.rows() as f64).min(1.0);
     let elements = (tiling.passes() * tiling.unit_rounds() * tiling.unit_rows * UNIT / WARP) as f64;
+    let elements = elements * if tiling.mirrors { MIRRORED_COST } else { 1.0 };
     let instructions =
         elements * (gemm.epilogue.instructions + 1.0) + 40.0 * (tiling.passes() * tiling.unit_rounds()) as f64;
     let waits = elements / 16.0 * if gemm.epilogue.streams { 0.7 * sm.memory_latency_cycles } else { 40.0 };

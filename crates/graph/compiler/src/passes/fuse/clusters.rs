@@ -26,6 +26,8 @@ pub struct Cluster {
     pub roots: Vec<NodeId>,
     pub inputs: Vec<Value>,
     pub kernel: Option<Estimate>,
+    /// The large matmul that the kernel is built around, if there is one.
+    pub matmul: Option<Value>,
     /// Greater than the rank of every cluster that this one must follow.
     pub rank: usize,
     /// Clusters that must run earlier although this one reads nothing of theirs, and the reverse.
@@ -49,7 +51,13 @@ pub struct Clusters<'a> {
 
 impl Cluster {
     pub fn planned(roots: Vec<NodeId>, plan: Plan) -> Self {
-        Self { roots, kernel: Some(plan.estimate), inputs: plan.inputs, ..Self::default() }
+        Self {
+            roots,
+            kernel: Some(plan.estimate),
+            matmul: plan.pipelined_matmul(),
+            inputs: plan.inputs,
+            ..Self::default()
+        }
     }
 
     pub fn seconds(&self) -> f64 {

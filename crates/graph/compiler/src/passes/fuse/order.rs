@@ -72,8 +72,13 @@ impl Clusters<'_> {
             }
         }
         // What a cluster needs runs just before it, unless the program had it earlier.
+        // A large matmul keeps its own place, where its operands are still in the cache, however late its epilogue is.
+        let place = |id: ClusterId| {
+            let cluster = &self.all[id];
+            cluster.matmul.map(|matmul| self.graph.producer_id(matmul)).or(cluster.roots.last().copied())
+        };
         let latest_first = |ids: &mut dyn Iterator<Item = ClusterId>| {
-            ids.sorted_by_key(|&id| Reverse(self.all[id].roots.last().copied())).map(|id| (id, false)).collect_vec()
+            ids.sorted_by_key(|&id| Reverse(place(id))).map(|id| (id, false)).collect_vec()
         };
         let mut pending = latest_first(&mut self.all.keys().filter(|&id| !self.all[id].roots.is_empty()));
         let (mut order, mut seen) = (Vec::new(), EntitySet::new());

@@ -48,7 +48,9 @@ impl Clusters<'_> {
         // A value that is wider than its inputs, such as logits that are cast to f32, is dearer to store than they are.
         let widens =
             graph.ty(value).bytes() > self.all[owner].inputs.iter().map(|&input| graph.ty(input).bytes()).sum();
-        let should_merge = follows(Op::is_matmul) && (feeds_matmul || !widens)
+        // A matmul may read the parts of a concatenation where they lie.
+        let is_cheap_to_read = if feeds_matmul { matches!(node.op, Op::Concatenate(_)) } else { widens };
+        let should_merge = follows(Op::is_matmul) && !is_cheap_to_read
             || feeds_matmul && follows(|op| matches!(op, Op::Reduce { .. }));
         if ((is_long || should_merge) && !counts_launches)
             || node.op.is_matmul()

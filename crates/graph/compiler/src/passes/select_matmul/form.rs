@@ -57,6 +57,8 @@ pub(super) struct Shape {
     pub precision: Precision,
     /// Whether it multiplies 8-bit integers, as the CPU's library can.
     has_bytes: bool,
+    /// Whether it multiplies an array by its own transpose.
+    pub is_symmetric: bool,
     pub neighbours: Neighbours,
 }
 
@@ -67,6 +69,8 @@ pub(super) struct Neighbours {
     pub is_alone: bool,
     /// Whether an op that an epilogue could compute reads the result.
     pub has_epilogue: bool,
+    /// Whether its left operand is computed from another matmul.
+    pub follows_matmul: bool,
     /// Whether an operand is widened from 8 bits or fewer, which a library would need stored.
     pub has_narrow_source: bool,
 }
@@ -85,7 +89,18 @@ impl Shape {
             elements = [ElementType::Bf16; 2];
         }
         let has_bytes = bytes::are_integers(b, [lhs, rhs], dot);
-        Self { batch, m, n, k, elements, result: dot.result, precision: dot.precision, has_bytes, neighbours }
+        Self {
+            batch,
+            m,
+            n,
+            k,
+            elements,
+            result: dot.result,
+            precision: dot.precision,
+            has_bytes,
+            is_symmetric: lhs == rhs,
+            neighbours,
+        }
     }
 
     /// The type of the accumulators.
@@ -115,11 +130,11 @@ impl Shape {
     /// The pipelined kernel, or the library if there is one and that is predicted to be faster.
     fn large(&self, has_library: bool, target: &Target) -> Option<Form> {
         let Some((pieces, seconds)) = self.pipelined(target) else { return has_library.then_some(Form::Library) };
-        let Neighbours { has_epilogue, has_narrow_source, .. } = self.neighbours;
-        let saved = if has_epilogue && pieces == 1 { self.storing_seconds(target) } else { 0.0 };
+        let saved = if pieces == 1 { self.fusing_seconds(target) } else { 0.0 };
         // The library uses instructions of other cards that the pipelined kernel does not.
         let can_keep_up = target.tensor_cores().is_some_and(|tensor_cores| tensor_cores.is_asynchronous);
-        let wins = can_keep_up && (has_narrow_source || Some(seconds - saved) <= self.library_seconds(target));
+        let wins =
+            can_keep_up && (self.neighbours.has_narrow_source || Some(seconds - saved) <= self.library_seconds(target));
         let wins = std::env::var("FERROX_GEMM").map_or(wins, |choice| choice == "generated"); // EXPERIMENT
         let pieces = std::env::var("FERROX_PIECES").map_or(pieces, |choice| choice.parse().unwrap()); // EXPERIMENT
         Some(if has_library && !wins {
@@ -198,7 +213,9 @@ pub fn choose(shape: &Shape, target: &Target) -> Option<Form> {
         && if element.bytes() == 2 { k > SHORT_K && all >= LEAST_TENSOR_CORE_WORK } else { is_large };
     match suits_tensor_cores {
         // A program of one matmul has nothing to fuse, and the library needs no assembly for a new shape.
-        _ if suits_library && (shape.neighbours.is_alone || !suits_tensor_cores) => Some(Form::Library),
+        _ if suits_library && (shape.neighbours.is_alone && !shape.is_symmetric || !suits_tensor_cores) => {
+            Some(Form::Library)
+        }
         true if suits_registers([batch, m, n, k], element.bytes()) => Some(shape.direct(target)),
         true => shape.large(suits_library, target),
         false => None,

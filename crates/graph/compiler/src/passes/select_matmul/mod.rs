@@ -19,6 +19,7 @@ mod bytes;
 mod form;
 mod time;
 
+use cranelift_entity::EntitySet;
 use ferrox_device_model::Target;
 use ferrox_ir::{
     BinaryOp, Builder, Dims, Dot, ElementType, Gemm, Graph, Literal, Op, RaggedDot, TensorType, Value,
@@ -36,6 +37,7 @@ const MOST_DEQUANTISING_OPS: usize = 12;
 const MOST_RAGGED_SIZE: usize = 1 << 30;
 
 /// An operand as it lies in memory: a transpose in front of it is absorbed into the lists of axes.
+#[derive(PartialEq)]
 struct Factor {
     value: Value,
     batch: Dims,
@@ -75,6 +77,13 @@ fn rewrite(graph: &Graph, choose: &mut dyn FnMut(&Shape) -> Option<Form>, is_alo
         graph.nodes().filter(|(_, node)| node.op.is_elementwise() || matches!(node.op, Op::Reduce { .. }));
     let computed_on: FxHashSet<Value> =
         computations.flat_map(|(_, node)| &node.operands).map(|&operand| viewed(graph, operand)).collect();
+    let mut after_matmul = EntitySet::<Value>::new();
+    for (_, node) in graph.nodes() {
+        let passes_on = node.op.is_elementwise() || matches!(node.op, Op::Reshape(_));
+        if node.op.is_matmul() || passes_on && node.operands.iter().any(|&operand| after_matmul.contains(operand)) {
+            after_matmul.insert(node.result());
+        }
+    }
     rewrite_graph(graph, |b, node, operands| {
         let dot = match &node.op {
             Op::Dot(dot) => dot,
@@ -86,6 +95,7 @@ fn rewrite(graph: &Graph, choose: &mut dyn FnMut(&Shape) -> Option<Form>, is_alo
         let neighbours = Neighbours {
             is_alone,
             has_epilogue: computed_on.contains(&node.result()),
+            follows_matmul: after_matmul.contains(node.operands[0]),
             has_narrow_source: node.operands.iter().any(|&operand| is_widened(graph, operand, MOST_DEQUANTISING_OPS)),
         };
         let shape = Shape::new(b, [&lhs, &rhs], dot, neighbours, target);

@@ -4,9 +4,9 @@ use ferrox_device_model::{Chooser, Target};
 use ferrox_fusion::{mma_input, staged};
 use ferrox_ir::{ElementType, Precision};
 use ferrox_kernel_ir::VECTOR_BYTES;
-use ferrox_tile::gemm::{Epilogue, Gemm, Source, SourceKind, Tiling};
+use ferrox_tile::gemm::{Epilogue, Gemm, MOST_CHAINED_K, Source, SourceKind, Tiling};
 
-use super::form::Shape;
+use super::form::{Neighbours, Shape};
 
 /// A piece of a split K dimension has at least this many bytes of each row, which is two stages.
 const LEAST_PIECE_BYTES: usize = 256;
@@ -49,6 +49,8 @@ impl Shape {
             lines: [self.m, self.n],
             k,
             ragged: None,
+            is_symmetric: self.is_symmetric,
+            earlier: Vec::new(),
             formats: [mma_input(self.elements[0])?, mma_input(self.elements[1])?],
             sources: vec![source; 2],
             needs_full_sums: self.precision != Precision::Default,
@@ -72,8 +74,17 @@ impl Shape {
     }
 
     /// To write the result to memory, or to read it back.
-    pub fn storing_seconds(&self, target: &Target) -> f64 {
+    fn storing_seconds(&self, target: &Target) -> f64 {
         (self.results() * self.rounded().bytes()) as f64 / target.streaming_bandwidth()
+    }
+
+    /// What a kernel saves by computing the ops around the matmul, which a library leaves to kernels of their own.
+    pub fn fusing_seconds(&self, target: &Target) -> f64 {
+        let Neighbours { has_epilogue, follows_matmul, .. } = self.neighbours;
+        let lhs_bytes = (self.batch * self.m * self.k * self.elements[0].bytes()) as f64;
+        let chaining =
+            if follows_matmul && self.k <= MOST_CHAINED_K { lhs_bytes / target.streaming_bandwidth() } else { 0.0 };
+        chaining + if has_epilogue { self.storing_seconds(target) } else { 0.0 }
     }
 
     fn results(&self) -> usize {

@@ -14,7 +14,7 @@ use num_integer::Integer;
 use crate::access::Within;
 use crate::emit::emitter::Emitter;
 use crate::emit::loops::Loops;
-use crate::emit::memory::Place;
+use crate::emit::memory::{Memory, Place};
 use crate::emit::stores::Stores;
 use crate::index::Index;
 use crate::survey::{Pipelined, Role, Survey};
@@ -86,6 +86,9 @@ pub(super) fn emit(e: &mut Emitter, survey: &Survey, pipelined: &Pipelined, unit
         Epilogue { e, survey, pipelined, unit, batch, corner, width, row_lanes, lane, vectors, column_sums };
 
     epilogue.prefetch(warp_lane);
+    if gemm.epilogue.window.is_some() {
+        epilogue.place_results();
+    }
     unit.await_results(&mut epilogue.e.b);
     let affordable = ((UNROLLED_INSTRUCTIONS / (gemm.epilogue.instructions + 2.0)) as usize).min(UNROLLED_ELEMENTS);
     let unroll = 1 << (affordable / in_step).clamp(1, unit.rows / step_rows).ilog2();
@@ -116,6 +119,16 @@ impl<'a> Epilogue<'_, 'a> {
                 e.b.prefetch(address);
             }
         }
+    }
+
+    /// Lets any element of the matmul be loaded from the staging area, as if that were an input.
+    fn place_results(&mut self) {
+        let ((array, start, pitch), domain) = (self.unit.memory(), self.pipelined.domain);
+        let (start, pitch) = (self.e.bind_coordinate(start), pitch as i64);
+        let base = self.e.indices.sum([(start, 1), (self.corner[0], -pitch), (self.corner[1], -1)]);
+        let axes = vec![(domain.batches, 0), (domain.lines[0], pitch), (domain.lines[1], 1)];
+        let memory = Memory { array, base, axes, changes: true };
+        self.e.places.insert(self.pipelined.matrices[0].matmul, Place::Memory(memory));
     }
 
     /// Computes the lane's outputs in the unit's row `first + below`, and adds to the `totals` of its columns.

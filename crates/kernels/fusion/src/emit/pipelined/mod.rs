@@ -29,11 +29,11 @@ impl Client for PipelinedKernel<'_, '_> {
     }
 
     fn locate(&mut self, patch: Patch) -> Vec<Address> {
-        self.elements_of(patch).into_iter().map(|(value, index)| self.e.address_of_copy(value, index)).collect()
+        self.for_each_element(patch, Emitter::address_of_copy)
     }
 
     fn evaluate(&mut self, patch: Patch) -> Vec<Reg> {
-        self.elements_of(patch).into_iter().map(|(value, index)| self.e.element(value, index)).collect()
+        self.for_each_element(patch, Emitter::element)
     }
 
     fn group_offset(&mut self, group: Reg) -> Reg {
@@ -47,19 +47,24 @@ impl Client for PipelinedKernel<'_, '_> {
     }
 }
 
-impl PipelinedKernel<'_, '_> {
-    /// The operand, and the index in it, of each element of a patch.
-    fn elements_of(&mut self, patch: Patch) -> Vec<(Value, Index)> {
-        let (e, Pipelined { domain, matrices, .. }) = (&mut *self.e, self.pipelined);
-        let (side, matrix) = (patch.source.min(1), &matrices[patch.source.saturating_sub(1)]);
+impl<'a> PipelinedKernel<'_, 'a> {
+    /// Gives `visit` the operand, and the index in it, of each element of a patch.
+    fn for_each_element<T>(&mut self, patch: Patch, visit: impl Fn(&mut Emitter<'a>, Value, Index) -> T) -> Vec<T> {
+        let (e, Pipelined { domain, segments, .. }) = (&mut *self.e, self.pipelined);
+        let (side, segment) = (patch.source.min(1), &segments[patch.segment]);
+        let matrix = &segment.matrices[patch.source.saturating_sub(1)];
         let outer = [e.bind(patch.batch, domain.batches), e.bind(patch.group, matrix.groups(e.graph))];
         let (corner, sizes) =
-            (patch.corner.map(|coordinate| e.bind_coordinate(coordinate)), [domain.lines[side], matrix.k]);
-        let element = |offsets: &[usize; 2]| {
+            (patch.corner.map(|coordinate| e.bind_coordinate(coordinate)), [segment.lines[side], matrix.k]);
+        let element = |(number, offsets): (usize, &[usize; 2])| {
             let place = [0, 1].map(|axis| e.indices.confine(corner[axis].plus(offsets[axis] as i64), sizes[axis]));
-            matrix.operand(e.graph, &mut e.indices, outer, side, place)
+            if let Some(&sum) = patch.sums.get(number) {
+                e.provide_sums(vec![(segments[patch.segment - 1].matrices[0], sum)], outer[0], place);
+            }
+            let (operand, index) = matrix.operand(e.graph, &mut e.indices, outer, side, place);
+            visit(e, operand, index)
         };
-        patch.offsets.iter().map(element).collect()
+        patch.offsets.iter().enumerate().map(element).collect()
     }
 }
 
@@ -83,6 +88,10 @@ impl Emitter<'_> {
         let node = self.graph.producer(value);
         let source = match node.op {
             Op::DynamicSlice(_) | Op::Gather { .. } => self.window_source(node, index),
+            Op::Concatenate(_) => {
+                let part = self.indices.choices(self.graph, node, index, &[]).remove(0);
+                return self.address_of_copy(part.value, part.index);
+            }
             _ => self.indices.view_source(self.graph, node, index),
         };
         self.address_of_copy(node.operands[0], source)
