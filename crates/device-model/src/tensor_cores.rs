@@ -4,8 +4,8 @@ use crate::{Architecture, Capability, Target};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TensorCores {
-    /// Whether matmuls are Hopper's asynchronous `wgmma`, which comes with the TMA, clusters and `setmaxnreg`. Otherwise
-    /// they are `mma.sync`, fed by `cp.async`.
+    /// Whether matmuls are Hopper's asynchronous `wgmma`, which comes with the TMA and clusters. Otherwise they are
+    /// `mma.sync`, fed by `cp.async`.
     pub is_asynchronous: bool,
     /// Whether they take e4m3 and e5m2. All take TF32, both 16-bit floats and 8-bit integers.
     pub takes_fp8: bool,

@@ -72,11 +72,6 @@ impl Writer<'_> {
             }
             WarpStatement::CopyTensor(copy) => self.copy_tensor(copy),
             WarpStatement::FenceTiles => self.fence_tiles(),
-            WarpStatement::SetRegisters(count) => {
-                let initial = Specialisation::initial_registers(self.kernel.threads as usize);
-                let direction = if count as usize > initial { "inc" } else { "dec" };
-                put!(self, "setmaxnreg.{direction}.sync.aligned.u32 {count}");
-            }
         }
     }
 

@@ -30,10 +30,8 @@ pub(crate) struct Cluster<'a, 'm> {
     warps_in_block: usize,
     states: Vec<State<'a>>,
     barriers: Vec<Barrier>,
-    /// Indexed by the first warp of each.
-    warpgroups: Vec<Warpgroup<'a>>,
-    /// For each block, the registers that its warpgroups have given up, counted for one thread of each.
-    spare_registers: Vec<usize>,
+    /// Those of each warpgroup, indexed by its first warp.
+    matmuls: Vec<Matmuls<'a>>,
 }
 
 #[derive(Clone, Copy)]
@@ -43,15 +41,7 @@ enum State<'a> {
     Waiting(usize),
     /// At a statement that its warpgroup runs as one. Meeting there orders no accesses.
     Meeting(&'a Statement),
-    /// For this many more registers in each thread.
-    Growing(usize),
     Ended,
-}
-
-#[derive(Default)]
-struct Warpgroup<'a> {
-    matmuls: Matmuls<'a>,
-    has_set_registers: bool,
 }
 
 impl<'a, 'm> Cluster<'a, 'm> {
@@ -67,20 +57,8 @@ impl<'a, 'm> Cluster<'a, 'm> {
         let arrivals = specialisation.barriers.repeat(blocks.len()).into_iter().enumerate();
         let barriers = arrivals.map(|(index, arrivals)| Barrier::new(index, arrivals, causality)).collect();
         let states = vec![State::Ready; blocks.len() * warps_in_block];
-        let warpgroups = states.iter().map(|_| Warpgroup::default()).collect();
-        let spare_registers = vec![0; blocks.len()];
-        Self {
-            kernel,
-            specialisation,
-            first_block,
-            blocks,
-            memory,
-            warps_in_block,
-            states,
-            barriers,
-            warpgroups,
-            spare_registers,
-        }
+        let matmuls = states.iter().map(|_| Matmuls::default()).collect();
+        Self { kernel, specialisation, first_block, blocks, memory, warps_in_block, states, barriers, matmuls }
     }
 
     pub fn run(mut self) -> Result<(), Fault> {
@@ -135,7 +113,7 @@ impl<'a, 'm> Cluster<'a, 'm> {
         let (Statement::Assign(reg, _) | Statement::Let(_, Expr::Copy(reg))) = *statement else {
             return Ok(());
         };
-        if self.warpgroups[self.warpgroup(warp).start].matmuls.writes(reg) {
+        if self.matmuls[self.warpgroup(warp).start].writes(reg) {
             let message = format_args!("uses {reg}, which an unfinished matmul is writing");
             return Err(Fault::in_thread(Cause::Race, thread, message));
         }
@@ -150,7 +128,7 @@ impl<'a, 'm> Cluster<'a, 'm> {
                 self.memory.causality().await_copies(warp, unfinished);
                 self.memory.causality().fence(warp);
             }
-            Statement::Warp(inner) if !matches!(inner, WarpStatement::SetRegisters(_)) => {
+            Statement::Warp(inner) => {
                 let outcome = self.warp_statement(warp, inner);
                 return outcome.map_err(|fault| fault.within(format_args!("warp {}", warp % self.warps_in_block)));
             }
@@ -190,7 +168,6 @@ impl<'a, 'm> Cluster<'a, 'm> {
                 self.memory.causality().fence(warp);
                 Ok(())
             }
-            WarpStatement::SetRegisters(_) => unreachable!("its warpgroup meets"),
         }
     }
 
@@ -232,7 +209,7 @@ impl<'a, 'm> Cluster<'a, 'm> {
         self.states[warps.clone()].fill(State::Ready);
         let threads: Vec<_> = self.threads(warps.clone()).collect();
         let registers = &self.blocks[warp / self.warps_in_block].registers;
-        let matmuls = &mut self.warpgroups[warps.start].matmuls;
+        let matmuls = &mut self.matmuls[warps.start];
         match *statement {
             Statement::Tile(TileStatement::Multiply(ref matmul)) => {
                 matmuls.start(matmul, registers, self.memory, &threads)?;
@@ -242,30 +219,7 @@ impl<'a, 'm> Cluster<'a, 'm> {
                 matmuls.finish(unfinished, registers, &threads);
                 warps.for_each(|warp| self.memory.causality().await_matmuls(warp, unfinished));
             }
-            Statement::Warp(WarpStatement::SetRegisters(count)) => self.set_registers(warps, count as usize)?,
             _ => unreachable!("no other statement is a warpgroup's"),
-        }
-        Ok(())
-    }
-
-    fn set_registers(&mut self, warps: Range<usize>, count: usize) -> Result<(), Fault> {
-        if std::mem::replace(&mut self.warpgroups[warps.start].has_set_registers, true) {
-            return Err(Fault::in_thread(Cause::Malformed, self.threads(warps).start, "sets its registers twice"));
-        }
-        let (rank, initial) =
-            (warps.start / self.warps_in_block, Specialisation::initial_registers(self.kernel.threads as usize));
-        let spare = &mut self.spare_registers[rank];
-        match count.checked_sub(initial) {
-            Some(more) => self.states[warps].fill(State::Growing(more)),
-            None => *spare += initial - count,
-        }
-        for group in self.states[rank * self.warps_in_block..][..self.warps_in_block].chunks_mut(WARPS_IN_GROUP) {
-            if let State::Growing(more) = group[0]
-                && more <= *spare
-            {
-                *spare -= more;
-                group.fill(State::Ready);
-            }
         }
         Ok(())
     }
@@ -274,7 +228,7 @@ impl<'a, 'm> Cluster<'a, 'm> {
         self.check_deadlock()?;
         let causality = self.memory.causality();
         self.barriers.iter().try_for_each(|barrier| barrier.check_end(causality))?;
-        for (warp, Warpgroup { matmuls, .. }) in self.warpgroups.iter().enumerate() {
+        for (warp, matmuls) in self.matmuls.iter().enumerate() {
             if !matmuls.is_empty() || !causality.copies_have_landed(warp) {
                 let work = if matmuls.is_empty() { "copies" } else { "matmuls" };
                 return Err(Fault::new(
@@ -288,7 +242,7 @@ impl<'a, 'm> Cluster<'a, 'm> {
 
     /// Says what each warp waits for, unless all have ended.
     fn check_deadlock(&mut self) -> Result<(), Fault> {
-        let is_stuck = |state: &State| matches!(state, State::Waiting(_) | State::Growing(_));
+        let is_stuck = |state: &State| matches!(state, State::Waiting(_));
         let diverges = (0..self.states.len()).any(|warp| {
             matches!(self.states[warp], State::Meeting(_)) && !self.states[self.warpgroup(warp)].iter().any(is_stuck)
         });
@@ -297,10 +251,6 @@ impl<'a, 'm> Cluster<'a, 'm> {
             State::Ready | State::Ended => None,
             State::Waiting(barrier) => Some((warp, self.barriers[barrier].describe(causality))),
             State::Meeting(_) => Some((warp, "the rest of its warpgroup".into())),
-            State::Growing(more) => {
-                let spare = self.spare_registers[warp / self.warps_in_block];
-                Some((warp, format!("{more} more registers for each thread, where its block can spare {spare}")))
-            }
         };
         let waits: Vec<_> = self.states.iter().enumerate().filter_map(describe).collect();
         let lines = waits.chunk_by(|a, b| a.0 + 1 == b.0 && a.1 == b.1).map(|run| {

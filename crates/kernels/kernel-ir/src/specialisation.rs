@@ -85,9 +85,6 @@ pub enum WarpStatement {
     CopyTensor(TensorCopy),
     /// Must lie between a thread's store or copy to shared memory and a tile matmul that reads it, in either warp.
     FenceTiles,
-    /// Changes the registers that each thread of the warpgroup has, on sm_90. It is a multiple of 8 from 24 to 256. All
-    /// of the warpgroup must reach it, once, and the block as a whole cannot gain any.
-    SetRegisters(u32),
 }
 
 impl Default for Specialisation {
@@ -99,12 +96,6 @@ impl Default for Specialisation {
 impl Specialisation {
     /// The shared memory of each barrier object.
     pub const BARRIER_BYTES: usize = 8;
-
-    /// The registers that each thread starts with, in a block of `threads` that has a multiprocessor to itself.
-    pub fn initial_registers(threads: usize) -> usize {
-        const REGISTER_FILE: usize = 64 << 10;
-        (REGISTER_FILE / threads).min(255) / 8 * 8
-    }
 }
 
 impl WarpStatement {
@@ -116,7 +107,7 @@ impl WarpStatement {
             | Self::ArriveAfterCopies(barrier)
             | Self::Wait(barrier, _)
             | Self::CopyTensor(TensorCopy { barrier, .. }) => Some(barrier),
-            Self::FenceTiles | Self::SetRegisters(_) => None,
+            Self::FenceTiles => None,
         }
     }
 

@@ -39,7 +39,6 @@
 //!   bytes.
 //! - A tensor map is of a read-only buffer, is not empty, and has a stride and a box that the TMA takes.
 //! - The barrier objects and tensor maps that statements name exist, and a tensor copy is to I32 in shared memory.
-//! - `SetRegisters` has a count that PTX allows, in a block of whole warpgroups that has a multiprocessor to itself.
 //!
 //! The simulator checks what depends on values: bounds, alignment, races, deadlocks, and that every thread reaches each
 //! barrier.

@@ -340,7 +340,7 @@ fn the_statements_of_specialised_warps() {
         let others = [ArriveExpecting(barrier, 16), Wait(barrier, int), CopyTensor(TensorCopy { barrier, ..copy })];
         arrivals.into_iter().chain(others)
     };
-    for statement in naming(barrier).chain([FenceTiles, SetRegisters(24), SetRegisters(256)]) {
+    for statement in naming(barrier).chain([FenceTiles]) {
         verify(&with(statement)).unwrap();
         rejects("needs a kernel with specialised warps", [Statement::Warp(statement)]);
     }
@@ -354,11 +354,6 @@ fn the_statements_of_specialised_warps() {
     for array in [HALVES, WRITABLE] {
         rejects_kernel("not an I32 in shared memory", with(CopyTensor(TensorCopy { to: at(array), ..copy })));
     }
-    for count in [16, 100, 264] {
-        rejects_kernel(&format!("asks for {count} registers"), with(SetRegisters(count)));
-    }
-    rejects_kernel("multiple of 128 threads", Kernel { threads: 160, ..with(SetRegisters(24)) });
-    rejects_kernel("to itself", Kernel { resident_blocks: Some(2), ..with(SetRegisters(24)) });
     for statement in [Statement::Barrier, Tally(at(WORDS))] {
         rejects_kernel("no barrier for the whole block", specialised([statement]));
     }

@@ -142,7 +142,6 @@ fn everything_belongs_to_one_phase() {
 fn a_deadlock_says_what_each_warp_waits_for() {
     finds(Tensor, KeepsLastStage, Deadlock, "warp 0 waits for phase 1 of barrier object 2, which lacks 4 of 4");
     finds(Multicast, ExpectsTooMuch, Deadlock, "object 0 of block 1, which lacks 0 of 1 arrivals and 128 bytes");
-    finds(Tensor, TakesTooManyRegisters, Deadlock, "72 more registers for each thread, where its block can spare 64");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! The rules for kernels with specialised warps.
 
 use super::{Checked, Verifier, require};
-use crate::{Access, Kernel, MOST_BOX_ROWS, ORIGIN_BYTES, Specialisation, TensorMap, Type, WARP, WARPGROUP};
+use crate::{Access, Kernel, MOST_BOX_ROWS, ORIGIN_BYTES, Specialisation, TensorMap, Type, WARP};
 use crate::{TensorCopy, WarpStatement};
 
 /// PTX's limit on both the arrivals and the bytes that an `mbarrier` can expect.
@@ -57,12 +57,6 @@ impl Verifier<'_> {
             WarpStatement::CopyTensor(TensorCopy { map, to, .. }) => {
                 require!((map as usize) < tensor_maps.len(), "tensor map {map} does not exist");
                 self.shared_word(to)?;
-            }
-            WarpStatement::SetRegisters(count) => {
-                self.threads_in_groups_of(WARPGROUP)?;
-                let is_count = count.is_multiple_of(8) && (24..=256).contains(&count);
-                require!(is_count, "it asks for {count} registers, not a multiple of 8 from 24 to 256");
-                require!(self.kernel.resident_blocks == Some(1), "its block does not have a multiprocessor to itself");
             }
             WarpStatement::Arrive(_)
             | WarpStatement::ArriveInCluster(_)

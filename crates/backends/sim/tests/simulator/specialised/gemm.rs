@@ -51,7 +51,6 @@ pub enum Flaw {
     BlocksShareResults,
     ParityDiffersByLane,
     OneWarpSkipsMatmul,
-    TakesTooManyRegisters,
     CopiesOneStageMore,
     MisalignedColumn,
     MisalignedStage,
@@ -108,15 +107,9 @@ impl Gemm {
         let group = b.binary_with(Binary::Div, thread, 128);
         let thread = b.binary_with(Binary::Rem, thread, 128);
         let mut roles = Roles { gemm: self, b, inputs, out, stages, staging, full, empty, staged, drained, thread };
-        let greediest = if self.flaw == Some(Flaw::TakesTooManyRegisters) { 240 } else { 232 };
         let bodies: [fn(&mut Roles); 3] = [Roles::produce, Roles::consume, Roles::store];
-        for (index, (body, registers)) in (0..).zip(bodies.into_iter().zip([104, greediest, 168])) {
-            roles.when(Comparison::Eq, group, index, |roles| {
-                if roles.uses_tma() {
-                    roles.b.warp(SetRegisters(registers));
-                }
-                body(roles);
-            });
+        for (index, body) in (0..).zip(bodies) {
+            roles.when(Comparison::Eq, group, index, body);
         }
         roles.b.finish()
     }

@@ -134,7 +134,6 @@ fn operands_are_in_range() {
         let two = e.b.int(Type::I32, 2);
         e.b.warp(Wait(e.barrier, two));
     });
-    fails(Cause::Malformed, "sets its registers twice", |e| (0..2).for_each(|_| e.b.warp(SetRegisters(24))));
     fails(Cause::Divergence, "without thread 1", |e| {
         let is_first = e.b.compare_with(Comparison::Eq, e.thread, 0);
         e.b.when(is_first, |b| b.warp(Arrive(e.barrier)));
