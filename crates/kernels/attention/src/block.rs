@@ -2,9 +2,8 @@
 
 use ferrox_device_model::Target;
 use ferrox_ir::{Attention, AttentionInput, ElementType, Matrix, Role, row_major_strides};
-use ferrox_kernel_ir::{
-    Access, Address, Array, Binary, Builder, Comparison, MmaInput, Reg, Storage, Type, Unary, Variable, WARP,
-};
+use ferrox_kernel_ir::{Access, Address, Array, Binary, Builder, Comparison, MmaInput, Reg, Storage, Type, Variable};
+use ferrox_tile::{Accumulator, Coordinate, Layout, divide, offset};
 
 use crate::tiling::AttentionTiling;
 
@@ -16,16 +15,21 @@ pub struct Block<'a> {
     pub inputs: Vec<Input<'a>>,
     results: Vec<Array>,
     coordinates: Vec<Reg>,
-    pub first_row: Reg,
+    pub first_row: Coordinate,
+    /// That of a tile of scores.
+    pub layout: Layout,
     /// The thread's two rows, which may be beyond the last.
     rows: [Reg; 2],
-    /// The first of the thread's columns in a tile.
+    /// The first of the thread's columns in a tile, with its range and as a register.
+    pub first_column: Coordinate,
     pub lane_column: Reg,
 }
 
 #[derive(Clone, Copy)]
 pub struct Input<'a> {
-    pub array: Array,
+    array: Array,
+    /// The index of the block's part.
+    start: Reg,
     pub layout: &'a AttentionInput,
     /// How many of the operand's elements each of the array's is.
     packing: usize,
@@ -36,11 +40,11 @@ impl Input<'_> {
     pub fn stride(&self, axis: usize, rank: usize) -> usize {
         self.layout.strides[self.layout.strides.len() - rank + axis] / self.packing
     }
-}
 
-/// The position in a tile of a thread's `index`th score: which of its rows, and how far from its first column.
-pub fn position(index: usize) -> (usize, usize) {
-    (index / 2 % 2, index / 4 * 8 + index % 2)
+    /// The start of the block's part, moved by some indices, each with its stride.
+    pub fn address(&self, b: &mut Builder, moves: &[(Reg, usize)]) -> Address {
+        Address { array: self.array, index: offset(b, self.start, moves), offset: 0 }
+    }
 }
 
 impl<'a> Block<'a> {
@@ -57,7 +61,7 @@ impl<'a> Block<'a> {
             ElementType::F16 => MmaInput::F16,
             _ => MmaInput::Tf32,
         };
-        let mut terms = op.terms();
+        let ((coordinates, first_row), mut terms) = (locate(&mut b, op, tiling, target), op.terms());
         let declare = |layout: &'a AttentionInput| {
             let (storage, packing) = match layout.role {
                 Role::Matrix(_) | Role::Transposed(_) => (Storage::I32, format.per_fragment()),
@@ -71,20 +75,21 @@ impl<'a> Block<'a> {
                 ),
                 Role::Start | Role::End => (Storage::I32, 1),
             };
-            Input { array: b.buffer(storage, Access::Read), layout, packing }
+            let strides = layout.strides.iter().map(|stride| stride / packing);
+            let batch: Vec<_> = coordinates.iter().copied().zip(strides).collect();
+            let first = b.int(Type::I32, (layout.offset / packing) as i64);
+            Input { array: b.buffer(storage, Access::Read), start: offset(&mut b, first, &batch), layout, packing }
         };
         let inputs = op.inputs.iter().map(declare).collect();
         let storages =
             op.result_types().map(|ty| if ty.element == ElementType::F32 { Storage::F32 } else { Storage::I32 });
         let results = storages.map(|storage| b.buffer(storage, Access::ReadWrite)).collect();
 
-        let (coordinates, first_row) = locate(&mut b, op, tiling, target);
-        let thread = b.thread();
-        let (warp, lane) = divide(&mut b, thread, WARP);
-        let (lane_row, quarter) = divide(&mut b, lane, 4);
-        let row = offset(&mut b, first_row, &[(warp, 16), (lane_row, 1)]);
-        let (rows, lane_column) = ([row, b.binary_with(Binary::Add, row, 8)], b.binary_with(Binary::Mul, quarter, 2));
-        Self { b, op, tiling, format, inputs, results, coordinates, first_row, rows, lane_column }
+        let layout = Layout::accumulator(tiling.warpgroups, tiling.columns);
+        let [row, first_column] = layout.corner(&mut b);
+        let (lane_column, row) = (first_column.register(&mut b), first_row.plus(&mut b, row).register(&mut b));
+        let rows = [0, 1].map(|own| b.binary_with(Binary::Add, row, layout.rows()[own] as i64));
+        Self { b, op, tiling, format, inputs, results, coordinates, first_row, layout, rows, first_column, lane_column }
     }
 
     pub fn int(&mut self, value: usize) -> Reg {
@@ -97,14 +102,6 @@ impl<'a> Block<'a> {
 
     pub fn input(&self, role: Role) -> Input<'a> {
         *self.inputs.iter().find(|input| input.layout.role == role).expect("the op has every input that it needs")
-    }
-
-    /// The index of the block's part of `input`, moved by some indices, each with its stride.
-    pub fn index(&mut self, input: Input, moves: &[(Reg, usize)]) -> Reg {
-        let strides = input.layout.strides.iter().map(|stride| stride / input.packing);
-        let batch: Vec<_> = self.coordinates.iter().copied().zip(strides).collect();
-        let start = self.int(input.layout.offset / input.packing);
-        offset(&mut self.b, start, &[&batch, moves].concat())
     }
 
     /// The thread's rows, where the last stands in for those beyond it.
@@ -123,7 +120,7 @@ impl<'a> Block<'a> {
         if !self.inputs.iter().any(|input| input.layout.role == Role::Start) {
             return [self.int(0), all];
         }
-        let first_span = divide(&mut self.b, self.first_row, Attention::SPAN).0;
+        let first_span = self.first_row.in_units_of(&mut self.b, Attention::SPAN);
         let bounds = [(Role::Start, Binary::Min, 0), (Role::End, Binary::Max, width - 1)];
         let [start, end] = bounds.map(|(role, widest, rounding)| {
             let mut bound = None;
@@ -144,62 +141,44 @@ impl<'a> Block<'a> {
     pub fn load_each<const N: usize>(&mut self, role: Role, indices: [Reg; N]) -> [Reg; N] {
         let input = self.input(role);
         indices.map(|index| {
-            let index = self.index(input, &[(index, input.stride(0, 1))]);
-            self.b.load(Address { array: input.array, index, offset: 0 }, 1)[0]
+            let address = input.address(&mut self.b, &[(index, input.stride(0, 1))]);
+            self.b.load(address, 1)[0]
         })
     }
 
-    /// Zeroed accumulators, for a weighted sum of the rows of `matrix`.
-    pub fn accumulators(&mut self, matrix: Matrix) -> Vec<Variable> {
-        let zero = self.float(0.0);
-        (0..self.op.features(matrix).next_multiple_of(16) / 2).map(|_| self.b.variable(zero)).collect()
+    /// A zeroed accumulator, for a weighted sum of the rows of `matrix`.
+    pub fn accumulator(&mut self, matrix: Matrix) -> Accumulator {
+        let (columns, zero) = (self.op.features(matrix).next_multiple_of(16), self.float(0.0));
+        Accumulator::from_fn(&Layout::accumulator(self.tiling.warpgroups, columns), |_| self.b.variable(zero))
     }
 
     pub fn values(&mut self, variables: &[Variable]) -> Vec<Reg> {
         variables.iter().map(|&variable| self.b.get(variable)).collect()
     }
 
-    /// Rounds a tile of weights to the fragments of a matmul's A operand.
-    pub fn pack(&mut self, weights: &[Reg]) -> Vec<Reg> {
-        let (b, format) = (&mut self.b, self.format);
-        match format {
-            MmaInput::Tf32 => {
-                let reordered = weights.chunks(4).flat_map(|four| [four[0], four[2], four[1], four[3]]);
-                reordered.map(|weight| b.fragment(format, &[weight])).collect()
-            }
-            MmaInput::Bf16 => weights.chunks(2).map(|pair| b.fragment(format, pair)).collect(),
-            _ => {
-                let halves: Vec<_> = weights.iter().map(|&weight| b.unary(Unary::EncodeF16, weight)).collect();
-                halves.chunks(2).map(|pair| b.fragment(format, pair)).collect()
-            }
-        }
-    }
-
-    /// Writes one of the op's outputs: its accumulators, times a factor for each of the thread's rows.
-    pub fn store_output(&mut self, result: usize, accumulators: &[Variable], factors: [Reg; 2]) {
+    /// Writes one of the op's outputs: its accumulator, times a factor for each of the thread's rows.
+    pub fn store_output(&mut self, result: usize, accumulator: &Accumulator, factors: [Reg; 2]) {
         let (output, array) = (&self.op.outputs[result], self.results[result]);
-        let (accumulators, packing) = (self.values(accumulators), 4 / output.element.bytes());
+        let (sums, packing) = (accumulator.get(&mut self.b), 4 / output.element.bytes());
         let mut strides = row_major_strides(&self.op.output_type(output).dims);
         strides.iter_mut().for_each(|stride| *stride /= packing);
         let (row_stride, features) = (strides.remove(output.row_axis), self.op.features(output.summed()));
-        let start = divide(&mut self.b, self.lane_column, packing).0;
-        self.for_own_rows(start, &strides, row_stride, |block, half, index| {
-            for (eighth, four) in accumulators.chunks(4).take(features / 8).enumerate() {
-                let pair = [0, 1].map(|column| block.b.mul(four[2 * half + column], factors[half]));
-                let words = if packing == 1 { pair.to_vec() } else { block.pack(&pair) };
-                block.b.store(Address { array, index, offset: (8 * eighth / packing) as i32 }, &words);
-            }
+        let (start, narrow) =
+            (self.first_column.in_units_of(&mut self.b, packing), (packing > 1).then_some(self.format));
+        self.for_own_rows(start, &strides, row_stride, |block, row, index| {
+            let scaled = sums.map(|sum, at| block.b.mul(sum, factors[at.row]));
+            scaled.store_row(&mut block.b, (row, features), Address { array, index, offset: 0 }, narrow);
         });
     }
 
     /// Writes the results that follow O. The four threads of a row agree on them.
     pub fn store_statistics(&mut self, statistics: [[Reg; 2]; 2]) {
         let (zero, strides) = (self.int(0), row_major_strides(&[&self.op.batch[..], &[self.op.queries]].concat()));
-        let is_first = self.b.compare(Comparison::Eq, self.lane_column, zero);
+        let is_first = self.first_column.is_below(&mut self.b, 0, 1);
         self.b.begin_if();
-        self.for_own_rows(zero, &strides, 1, |block, half, index| {
+        self.for_own_rows(zero, &strides, 1, |block, row, index| {
             for (&array, values) in block.results[1..].iter().zip(statistics) {
-                block.b.store(Address { array, index, offset: 0 }, &[values[half]]);
+                block.b.store(Address { array, index, offset: 0 }, &[values[row]]);
             }
         });
         self.b.end_if(is_first);
@@ -209,11 +188,11 @@ impl<'a> Block<'a> {
     fn for_own_rows(&mut self, start: Reg, strides: &[usize], row_stride: usize, body: impl Fn(&mut Self, usize, Reg)) {
         let batch: Vec<_> = self.coordinates.iter().copied().zip(strides.iter().copied()).collect();
         let start = offset(&mut self.b, start, &batch);
-        for (half, row) in self.rows.into_iter().enumerate() {
+        for (own, row) in self.rows.into_iter().enumerate() {
             let exists = self.b.compare_with(Comparison::Lt, row, self.op.rows_and_columns()[0] as i64);
             self.b.begin_if();
             let index = offset(&mut self.b, start, &[(row, row_stride)]);
-            body(self, half, index);
+            body(self, own, index);
             self.b.end_if(exists);
         }
     }
@@ -223,7 +202,7 @@ impl<'a> Block<'a> {
 ///
 /// Under a causal mask the last queries and the first keys have the most work, so they go first. That order spans as
 /// many heads as have room for their columns in the cache.
-fn locate(b: &mut Builder, op: &Attention, tiling: AttentionTiling, target: &Target) -> (Vec<Reg>, Reg) {
+fn locate(b: &mut Builder, op: &Attention, tiling: AttentionTiling, target: &Target) -> (Vec<Reg>, Coordinate) {
     let ([rows, columns], heads) = (op.rows_and_columns(), op.batch.iter().product::<usize>());
     let head_bytes = columns * (op.key_features + op.value_features) * op.element.bytes();
     let room = (target.last_level_cache_bytes / 2 / head_bytes).clamp(1, heads);
@@ -240,28 +219,5 @@ fn locate(b: &mut Builder, op: &Attention, tiling: AttentionTiling, target: &Tar
     for (coordinate, &size) in coordinates.iter_mut().zip(&op.batch).rev() {
         (head, *coordinate) = divide(b, head, size);
     }
-    (coordinates, b.binary_with(Binary::Mul, tile, tiling.rows() as i64))
-}
-
-/// The quotient and the remainder of a number that is not negative.
-pub fn divide(b: &mut Builder, number: Reg, divisor: usize) -> (Reg, Reg) {
-    let bits = divisor.next_power_of_two().ilog2() as i64;
-    if divisor.is_power_of_two() {
-        return (
-            b.binary_with(Binary::ShiftRightUnsigned, number, bits),
-            b.binary_with(Binary::And, number, divisor as i64 - 1),
-        );
-    }
-    let scaled = b.binary_with(Binary::MulHighUnsigned, number, (1 << (31 + bits)) / divisor as i64 + 1);
-    let quotient = b.binary_with(Binary::ShiftRightUnsigned, scaled, bits - 1);
-    let multiple = b.binary_with(Binary::Mul, quotient, divisor as i64);
-    (quotient, b.sub(number, multiple))
-}
-
-/// `start`, plus each index times its stride.
-pub fn offset(b: &mut Builder, start: Reg, moves: &[(Reg, usize)]) -> Reg {
-    moves.iter().filter(|(_, stride)| *stride != 0).fold(start, |sum, &(index, stride)| {
-        let distance = b.binary_with(Binary::Mul, index, stride as i64);
-        b.add(sum, distance)
-    })
+    (coordinates, Coordinate::new(tile, tiles, tiling.rows()))
 }

@@ -7,13 +7,13 @@
 //! copies. A first matmul of the two gives a tile of scores. The op's regions, such as masks and biases, are evaluated
 //! on those in registers. A second matmul, of the result and the columns, adds to accumulators that stay in registers
 //! to the end. Each accumulator belongs to one thread, so nothing is atomic, and the price is that dQ and dK both
-//! compute the scores.
+//! compute the scores. The tiles, their layouts and the pipeline are those of [`ferrox_tile`].
 //!
 //! | To change | Edit |
 //! | --- | --- |
 //! | The online softmax, or the formulas of the gradients | `forward.rs`, `backward.rs` |
 //! | How masks and biases are read and applied | `scores.rs` |
-//! | The copies to shared memory, and the matmuls that read them | `pipeline.rs` |
+//! | Which tiles are in shared memory, and the matmuls that read them | `operands.rs` |
 //! | Which block takes which rows, and how outputs are stored | `block.rs` |
 //! | What must fit in registers and shared memory | `tiling.rs` |
 //! | The tile sizes, and their order of preference | [`ferrox_device_model::Multiprocessor::attention_blocks`] |
@@ -21,7 +21,7 @@
 mod backward;
 mod block;
 mod forward;
-mod pipeline;
+mod operands;
 mod scores;
 mod tiling;
 

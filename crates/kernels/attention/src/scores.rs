@@ -1,11 +1,10 @@
 //! The op's regions, evaluated on a thread's scores in one tile.
 
-use std::collections::HashMap;
-
 use ferrox_ir::{ElementType, Graph, Role};
-use ferrox_kernel_ir::{Address, Binary, Comparison, Reg, Type, Variable};
+use ferrox_kernel_ir::{Address, Binary, Builder, Comparison, Reg, Type, Variable};
+use ferrox_tile::{Element, RegisterTile, offset};
 
-use crate::block::{Block, Input, offset, position};
+use crate::block::{Block, Input};
 use crate::tiling::reads_score;
 
 /// The words of each truth-valued term, for both of the thread's rows. They are read a tile ahead.
@@ -18,8 +17,7 @@ pub struct Terms {
 
 enum Term {
     Bits([Vec<Reg>; 2]),
-    /// One for each score.
-    Elements(Vec<Reg>),
+    Elements(RegisterTile),
 }
 
 impl Masks {
@@ -56,48 +54,51 @@ impl Terms {
     }
 
     /// The logits, which beyond the last column are minus infinity.
-    pub fn logits(&self, block: &mut Block, scores: &[Reg]) -> Vec<Reg> {
+    pub fn logits(&self, block: &mut Block, scores: &RegisterTile) -> RegisterTile {
         let logits = self.apply(block, &block.op.logits, scores, scores);
         self.fill_missing_columns(block, logits, f64::NEG_INFINITY)
     }
 
     /// Applies `weights` or `gradient`. Beyond the last column scores are zero, where a function may not be finite.
-    pub fn weigh(&self, block: &mut Block, region: &Graph, numbers: &[Reg], scores: &[Reg]) -> Vec<Reg> {
+    pub fn weigh(
+        &self,
+        block: &mut Block,
+        region: &Graph,
+        numbers: &RegisterTile,
+        scores: &RegisterTile,
+    ) -> RegisterTile {
         let weighed = self.apply(block, region, numbers, scores);
         if reads_score(region) { self.fill_missing_columns(block, weighed, 0.0) } else { weighed }
     }
 
-    fn fill_missing_columns(&self, block: &mut Block, values: Vec<Reg>, filler: f64) -> Vec<Reg> {
+    fn fill_missing_columns(&self, block: &mut Block, values: RegisterTile, filler: f64) -> RegisterTile {
         let (length, width) = (block.op.rows_and_columns()[1], block.tiling.columns);
         if length.is_multiple_of(width) {
             return values;
         }
         let (is_last, filler) =
             (block.b.compare_with(Comparison::Eq, self.tile, (length / width) as i64), block.float(filler));
-        replace_when(block, is_last, &values, |block, index| match (length % width) as i64 - position(index).1 as i64 {
-            ..=0 => filler,
-            7.. => values[index],
-            room => {
-                let exists = block.b.compare_with(Comparison::Lt, block.lane_column, room);
-                block.b.select(exists, values[index], filler)
-            }
+        values.map_when(&mut block.b, is_last, |b, value, at| {
+            let exists = block.first_column.is_below(b, at.column, length % width);
+            b.select(exists, value, filler)
         })
     }
 
     /// A region that only masks is skipped by a thread whose masks all hold, as they do in most tiles.
-    fn apply(&self, block: &mut Block, region: &Graph, numbers: &[Reg], scores: &[Reg]) -> Vec<Reg> {
+    fn apply(&self, block: &mut Block, region: &Graph, numbers: &RegisterTile, scores: &RegisterTile) -> RegisterTile {
         let is_logits = std::ptr::eq(region, &*block.op.logits);
-        let evaluate = |block: &mut Block, index: usize, unmasked: bool| {
-            let mut arguments = vec![numbers[index], scores[index]];
+        let evaluate = |b: &mut Builder, at: Element, unmasked: bool| {
+            let mut arguments = vec![numbers[at], scores[at]];
             arguments.extend(self.terms.iter().map(|term| match term {
-                Term::Bits(_) if unmasked => block.b.truth(true),
-                Term::Bits(words) => bit(block, words, index, is_logits),
-                Term::Elements(elements) => elements[index],
+                Term::Bits(_) if unmasked => b.truth(true),
+                Term::Bits(words) => bit(b, &words[at.row], (block.lane_column, at.column), is_logits),
+                Term::Elements(elements) => elements[at],
             }));
-            ferrox_elementwise::apply(&mut block.b, region, &arguments)[0]
+            ferrox_elementwise::apply(b, region, &arguments)[0]
         };
-        if region.results() == &region.parameters()[..1] || evaluate(block, 0, true) != numbers[0] {
-            return (0..numbers.len()).map(|index| evaluate(block, index, false)).collect();
+        let first = Element::default();
+        if region.results() == &region.parameters()[..1] || evaluate(&mut block.b, first, true) != numbers[first] {
+            return numbers.map(|_, at| evaluate(&mut block.b, at, false));
         }
         let (uses, all) = (region.use_counts(), block.b.int(Type::I32, -1));
         let mut common = all;
@@ -107,37 +108,20 @@ impl Terms {
             }
         }
         let is_masked = block.b.compare(Comparison::Ne, common, all);
-        replace_when(block, is_masked, numbers, |block, index| evaluate(block, index, false))
+        numbers.map_when(&mut block.b, is_masked, |b, _, at| evaluate(b, at, false))
     }
-}
-
-fn replace_when(
-    block: &mut Block,
-    condition: Reg,
-    values: &[Reg],
-    replacement: impl Fn(&mut Block, usize) -> Reg,
-) -> Vec<Reg> {
-    let variables: Vec<_> = values.iter().map(|&value| block.b.variable(value)).collect();
-    block.b.begin_if();
-    for (index, &variable) in variables.iter().enumerate() {
-        let value = replacement(block, index);
-        block.b.set(variable, value);
-    }
-    block.b.end_if(condition);
-    block.values(&variables)
 }
 
 /// The logits test a bit in a way of their own. Otherwise the assembler would share the tests with the other regions,
 /// and so do them in every tile.
-fn bit(block: &mut Block, words: &[Vec<Reg>; 2], index: usize, is_logits: bool) -> Reg {
-    let (half, column) = position(index);
+fn bit(b: &mut Builder, words: &[Reg], (first, beyond): (Reg, usize), is_logits: bool) -> Reg {
     let (shift, distance, place) = match is_logits {
-        true => (Binary::ShiftRightUnsigned, block.lane_column, column % 32),
-        false => (Binary::ShiftLeft, block.b.binary_with(Binary::Xor, block.lane_column, 6), column % 32 + 6),
+        true => (Binary::ShiftRightUnsigned, first, beyond % 32),
+        false => (Binary::ShiftLeft, b.binary_with(Binary::Xor, first, 6), beyond % 32 + 6),
     };
-    let own = block.b.binary(shift, words[half][column / 32], distance);
-    let bit = block.b.binary_with(Binary::And, own, 1 << place);
-    block.b.compare_with(Comparison::Ne, bit, 0)
+    let own = b.binary(shift, words[beyond / 32], distance);
+    let bit = b.binary_with(Binary::And, own, 1 << place);
+    b.compare_with(Comparison::Ne, bit, 0)
 }
 
 fn term_inputs<'a>(block: &Block<'a>) -> Vec<(Input<'a>, ElementType)> {
@@ -150,31 +134,28 @@ fn load_masks(block: &mut Block, tile: Reg) -> Vec<[Vec<Reg>; 2]> {
     let masks = term_inputs(block).into_iter().filter(|(_, element)| *element == ElementType::Bool);
     let load = |(input, _): (Input, _)| {
         rows.map(|row| {
-            let index = block.index(input, &[(row, input.stride(0, 2)), (tile, words)]);
-            block.b.load(Address { array: input.array, index, offset: 0 }, words).to_vec()
+            let address = input.address(&mut block.b, &[(row, input.stride(0, 2)), (tile, words)]);
+            block.b.load(address, words).to_vec()
         })
     };
     masks.map(load).collect()
 }
 
-fn load_elements(block: &mut Block, input: Input, element: ElementType, tile: Reg) -> Vec<Reg> {
+fn load_elements(block: &mut Block, input: Input, element: ElementType, tile: Reg) -> RegisterTile {
     let (length, width) = (block.op.rows_and_columns()[1], block.tiling.columns);
     let (stride, rows, is_ragged) = (input.stride(1, 2), block.clamped_rows(), !length.is_multiple_of(width));
     let mut others = input.layout.strides.iter().rev().skip(1).chain([&input.layout.offset]);
     let count = if stride == 1 && length % 2 == 0 && others.all(|distance| distance % 2 == 0) { 2 } else { 1 };
-    let first = offset(&mut block.b, block.lane_column, &[(tile, width)]);
-    let mut loaded = HashMap::new();
-    let load = |index: usize| {
-        let (half, column) = position(index);
-        let (mut start, mut distance) = (first, column - column % count);
-        if is_ragged && distance + 6 >= length % width {
-            start = block.b.binary_with(Binary::Add, first, std::mem::take(&mut distance) as i64);
-            start = block.b.binary_with(Binary::Min, start, (length - count) as i64);
+    let b = &mut block.b;
+    let first = offset(b, block.lane_column, &[(tile, width)]);
+    let stored = RegisterTile::load(b, &block.layout, count, |b, row, mut distance| {
+        let mut start = first;
+        if is_ragged && distance + block.first_column.greatest >= length % width {
+            start = b.binary_with(Binary::Add, first, std::mem::take(&mut distance) as i64);
+            start = b.binary_with(Binary::Min, start, (length - count) as i64);
         }
-        let index = block.index(input, &[(rows[half], input.stride(0, 2)), (start, stride)]);
-        let address = Address { array: input.array, index, offset: (distance * stride) as i32 };
-        let value = loaded.entry(address).or_insert_with(|| block.b.load(address, count))[column % count];
-        ferrox_elementwise::from_storage(&mut block.b, element, value)
-    };
-    (0..width / 2).map(load).collect()
+        let address = input.address(b, &[(rows[row], input.stride(0, 2)), (start, stride)]);
+        Address { offset: (distance * stride) as i32, ..address }
+    });
+    stored.map(|value, _| ferrox_elementwise::from_storage(b, element, value))
 }

@@ -3,6 +3,7 @@
 use ferrox_device_model::{Architecture, AttentionBlock, Processor, Target};
 use ferrox_ir::{Attention, ElementType, Graph, Role};
 use ferrox_kernel_ir::{PANEL_WORDS, WARPGROUP, WARPGROUP_ROWS};
+use ferrox_tile::DoubleBuffer;
 
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionTiling {
@@ -12,8 +13,6 @@ pub struct AttentionTiling {
     pub residents: usize,
 }
 
-/// How many tiles of columns shared memory holds. A third was measured to gain nothing.
-pub const STAGES: usize = 2;
 /// Addresses, counters and the values in flight.
 const SPARE_REGISTERS: usize = 24;
 /// Room is left to align each streamed tile in shared memory to this many words.
@@ -59,8 +58,9 @@ impl AttentionTiling {
     fn shared_words(self, op: &Attention) -> usize {
         let words = |role, length| self.tile_shape(op, role, length).iter().product::<usize>();
         let row_tiles = op.factors().into_iter().map(|[matrix, _]| words(Role::Matrix(matrix), self.rows()));
-        let streamed =
-            streamed(op).into_iter().map(|role| (STAGES * words(role, self.columns)).next_multiple_of(ALIGNMENT_WORDS));
+        let streamed = streamed(op)
+            .into_iter()
+            .map(|role| (DoubleBuffer::STAGES * words(role, self.columns)).next_multiple_of(ALIGNMENT_WORDS));
         row_tiles.chain(streamed).sum()
     }
 

@@ -12,13 +12,11 @@ mod search;
 mod time;
 
 use ferrox_kernel_ir::{VECTOR_BYTES, WARP};
+use ferrox_tile::direct::{QUAD, QUADS};
 use num_integer::Integer;
 
 use crate::survey::{KLoop, Matmuls, Traffic};
 
-/// The threads of a warp lie in this many quads. The four threads of a quad have the same lines, and divide K.
-pub const QUADS: usize = 8;
-pub const QUAD: usize = WARP / QUADS;
 /// Accumulators are f32.
 const ACCUMULATOR_BYTES: usize = 4;
 /// Those that one vector access holds.

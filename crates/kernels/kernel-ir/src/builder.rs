@@ -85,6 +85,11 @@ impl Builder {
         self.special_functions
     }
 
+    /// Those of a block.
+    pub fn threads(&self) -> usize {
+        self.kernel.threads as usize
+    }
+
     /// How many registers have been made, which is about the number of instructions.
     pub fn register_count(&self) -> usize {
         self.kernel.registers.len()

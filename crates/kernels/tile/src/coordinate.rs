@@ -1,6 +1,6 @@
 //! Arithmetic on positions that are known only at run time. All are I32, and none is negative.
 
-use ferrox_kernel_ir::{Binary, Builder, Reg, Type};
+use ferrox_kernel_ir::{Binary, Builder, Comparison, Reg, Type};
 use num_integer::Integer;
 
 /// The position `steps * step` along one axis. Whoever loads from it needs its alignment, to use wide accesses, and its
@@ -30,6 +30,15 @@ impl Coordinate {
         let (step, zero) = (self.step.gcd(&other.step), b.int(Type::I32, 0));
         let steps = offset(b, zero, &[self, other].map(|part| (part.steps, part.step / step)));
         Self { steps, step, greatest: self.greatest + other.greatest }
+    }
+
+    /// Whether the position that is `beyond` after this one is less than `limit`. It is a constant if the range decides
+    /// that, and aligned neighbours get the same register.
+    pub fn is_below(self, b: &mut Builder, beyond: usize, limit: usize) -> Reg {
+        match limit.saturating_sub(beyond) {
+            room if room == 0 || self.greatest < room => b.truth(room > 0),
+            room => b.compare_with(Comparison::Lt, self.steps, room.div_ceil(self.step) as i64),
+        }
     }
 
     pub fn register(self, b: &mut Builder) -> Reg {

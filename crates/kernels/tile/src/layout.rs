@@ -11,7 +11,8 @@
 //! So the thread's digits are 4 columns by steps of 2 and then 8 rows. The register's are 2 columns, then 2 rows by
 //! steps of 8, and then columns by steps of 8.
 
-use ferrox_kernel_ir::{Builder, Reg, WARP, WARPGROUP};
+use ferrox_kernel_ir::{Builder, Reg, Type, WARP, WARPGROUP};
+use itertools::Itertools;
 
 use crate::{Coordinate, divide};
 
@@ -30,6 +31,15 @@ pub struct Layout {
     pub registers: Vec<Digit>,
 }
 
+/// One of a thread's elements of a tile.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Element {
+    pub register: usize,
+    /// Which of the thread's [rows](Layout::rows) it is in, and how far it is from the thread's first column.
+    pub row: usize,
+    pub column: usize,
+}
+
 impl Digit {
     pub fn rows(size: usize, step: usize) -> Self {
         Self { size, axis: 0, step }
@@ -40,11 +50,17 @@ impl Digit {
     }
 
     /// The row and the column that the `digits` of `number` add up to.
-    pub fn place(b: &mut Builder, digits: &[Self], mut number: Reg) -> [Coordinate; 2] {
+    pub fn place(b: &mut Builder, digits: &[Self], number: Reg) -> [Coordinate; 2] {
+        Self::place_below(b, digits, number, usize::MAX)
+    }
+
+    /// The same for a number below `limit`, which saves masking its leading digit.
+    fn place_below(b: &mut Builder, digits: &[Self], mut number: Reg, mut limit: usize) -> [Coordinate; 2] {
         let mut place = [Coordinate::zero(b); 2];
         for &Self { size, axis, step } in digits.iter().filter(|digit| digit.size > 1) {
             let digit;
-            (number, digit) = divide(b, number, size);
+            (number, digit) = if limit <= size { (b.int(Type::I32, 0), number) } else { divide(b, number, size) };
+            limit = limit.div_ceil(size);
             place[axis] = place[axis].plus(b, Coordinate::new(digit, size, step));
         }
         place
@@ -62,24 +78,48 @@ impl Layout {
 
     /// The row and the column of the running thread's first element.
     pub fn corner(&self, b: &mut Builder) -> [Coordinate; 2] {
-        let thread = b.thread();
-        Digit::place(b, &self.threads, thread)
+        let (thread, threads) = (b.thread(), b.threads());
+        Digit::place_below(b, &self.threads, thread, threads)
     }
 
-    /// How far from that corner the element in a register is.
-    pub fn offset(&self, mut register: usize) -> [usize; 2] {
-        let mut offset = [0; 2];
-        for digit in &self.registers {
-            offset[digit.axis] += register % digit.size * digit.step;
-            register /= digit.size;
-        }
-        offset
-    }
-
-    /// The same for each of a thread's registers.
+    /// How far from that corner the element in each register is.
     pub fn offsets(&self) -> Vec<[usize; 2]> {
-        (0..self.registers.iter().map(|digit| digit.size).product()).map(|register| self.offset(register)).collect()
+        self.registers.iter().fold(vec![[0; 2]], |lower, &Digit { size, axis, step }| {
+            let moved = |(digit, mut offset): (usize, [usize; 2])| {
+                offset[axis] += digit * step;
+                offset
+            };
+            (0..size).cartesian_product(lower).map(moved).collect()
+        })
     }
+
+    /// How far below the corner each of a thread's rows is.
+    pub fn rows(&self) -> Vec<usize> {
+        self.offsets().into_iter().map(|[row, _]| row).sorted().dedup().collect()
+    }
+
+    pub fn elements(&self) -> impl Iterator<Item = Element> + use<> {
+        let rows = self.rows();
+        self.offsets().into_iter().enumerate().map(move |(register, [below, column])| Element {
+            register,
+            row: rows.partition_point(|&row| row < below),
+            column,
+        })
+    }
+}
+
+/// The index of the thread's warp in its block.
+pub fn warp_index(b: &mut Builder) -> Reg {
+    group_index(b, WARP)
+}
+
+/// Which of its block's groups of `threads` the thread is in. Those are whole warps.
+///
+/// The shuffle tells the assembler that a warp's threads agree, so that what follows from it stays in uniform registers.
+pub fn group_index(b: &mut Builder, threads: usize) -> Reg {
+    let (thread, first) = (b.thread(), b.int(Type::I32, 0));
+    let group = divide(b, thread, threads).0;
+    b.shuffle_from(group, first)
 }
 
 #[cfg(test)]

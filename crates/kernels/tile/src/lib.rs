@@ -5,7 +5,10 @@
 //! | --- | --- |
 //! | `coordinate` | Positions in a matrix that are known at run time, with their alignment and range |
 //! | `layout` | Which thread holds which elements of a tile, and in which register |
-//! | `shared` | Tiles in shared memory, and how threads fill them |
+//! | `registers` | Tiles in registers: elementwise ops, reductions along rows, fragments and stores |
+//! | `shared` | How threads fill a tile in shared memory, with copies or with computed values |
+//! | [`direct`] | A warp's matmul, whose operands go straight to registers |
+//! | `double_buffer` | Two stages that a whole block fills and empties by turns |
 //! | `ring` | A ring of stages that producer warps fill and consumer warps empty |
 //! | `order` | Which block takes which tiles |
 //! | [`gemm`] | A matmul made of these, whose prologues and epilogue its caller supplies |
@@ -13,12 +16,17 @@
 //! What each card's tensor cores can do is in [`ferrox_device_model::TensorCores`].
 
 mod coordinate;
+pub mod direct;
+mod double_buffer;
 pub mod gemm;
 mod layout;
 mod order;
+mod registers;
 mod ring;
 mod shared;
 
 pub use coordinate::{Coordinate, divide, offset};
-pub use layout::{Digit, Layout};
-pub use shared::{pack, piece_address, warp_index};
+pub use double_buffer::{DoubleBuffer, Stream};
+pub use layout::{Digit, Element, Layout, group_index, warp_index};
+pub use registers::{Accumulator, RegisterTile, pack};
+pub use shared::StridedMatrix;

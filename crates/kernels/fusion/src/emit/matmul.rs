@@ -1,12 +1,10 @@
-//! A kernel with matmuls. Warps accumulate tiles on the tensor cores and leave them in shared memory, and then the
-//! block computes the epilogue from those.
-//!
-//! The tensor cores do not care in which order the lines and the positions along K come, so each thread is given
-//! neighbouring ones, and loads them as vectors. The accumulator's layout then matches that of the A operand, which
-//! lets one matmul feed another in registers.
+//! A kernel with matmuls. Warps accumulate tiles with the tile layer's [`direct`] matmul and leave them in shared
+//! memory, and then the block computes the epilogue from those.
 
 use ferrox_ir::{ElementType, Op, Value};
 use ferrox_kernel_ir::{Array, MmaInput, Reg, Regs, Storage, Type, WARP};
+use ferrox_tile::Layout;
+use ferrox_tile::direct::{self, QUAD, QUADS, WarpMatmul};
 use itertools::{Itertools, iproduct};
 
 use super::emitter::Emitter;
@@ -15,7 +13,7 @@ use super::stores::Stores;
 use crate::access::Within;
 use crate::index::Index;
 use crate::survey::{KLoop, Matmuls, Matrix, Role, Survey, mma_input};
-use crate::tiling::{MatmulTiling, QUAD, QUADS};
+use crate::tiling::MatmulTiling;
 
 /// A position that is in bounds, and whether it is the one that was asked for.
 type Clamped = (Index, Reg);
@@ -24,27 +22,21 @@ type Clamped = (Index, Reg);
 struct Share<'s> {
     k_loop: &'s KLoop,
     batch: Index,
+    thread: Index,
+    warp: WarpMatmul,
+    /// The side that is the A operand.
     tall_side: usize,
-    /// For each side, the lines whose operands the thread loads, and which run of each step along K.
+    /// For each side, the lines whose operands the thread loads, and where its run starts in each step along K.
     lines: [Vec<Clamped>; 2],
     runs: [Index; 2],
-    /// For a side that is loaded in another order, the lane that has the thread's fragments.
+    /// For a side that is regrouped, the lane that has the thread's fragments.
     sources: [Option<Reg>; 2],
-    /// The thread's quad in its warp, and its place in that.
-    quad: Index,
-    place: Index,
 }
 
 impl Share<'_> {
-    /// The thread has the accumulators of its own tall lines, with twice as many short lines as it loads.
-    fn accumulator_shape(&self) -> [usize; 2] {
-        [self.lines[self.tall_side].len(), 2 * self.lines[1 - self.tall_side].len()]
-    }
-
-    /// Where among the thread's accumulators one is.
-    fn accumulator_at(&self, matrix: usize, tall: usize, short: usize) -> usize {
-        let [height, width] = self.accumulator_shape();
-        (matrix * height + tall) * width + short
+    /// How many accumulators the thread has for each matrix.
+    fn accumulators(&self) -> usize {
+        self.warp.accumulator_shape().iter().product()
     }
 }
 
@@ -62,39 +54,36 @@ impl Emitter<'_> {
             }
         };
         let corner = [self.indices.sum([(row, tile[0] as i64)]), self.indices.sum([(column, tile[1] as i64)])];
-        let [k_split, warp_row, warp_column, quad, place] =
-            self.unravel(thread, [tiling.k_splits, tiling.warps[0], tiling.warps[1], QUADS, WARP / QUADS]);
-        let warp = [warp_row, warp_column];
-        let first_line = |emitter: &mut Self, side: usize, (of_warp, spacing): (Index, usize)| {
-            let count = tiling.per_thread[side] as i64;
-            emitter.indices.sum([(warp[side], QUADS as i64 * count), (of_warp, spacing as i64 * count)])
+        let [k_split, warp_row, warp_column, _] =
+            self.unravel(thread, [tiling.k_splits, tiling.warps[0], tiling.warps[1], WARP]);
+        let first_line = |emitter: &mut Self, side: usize, in_warp: Index| {
+            let warp_lines = (QUADS * tiling.per_thread[side]) as i64;
+            emitter.indices.sum([([warp_row, warp_column][side], warp_lines), (in_warp, 1)])
         };
-        let lane = self.indices.rem(thread, WARP as i64);
-        let [regrouped_run, regrouped_quad] = self.unravel(lane, [QUAD, QUADS]);
-        let source = self.indices.join(place, QUADS, quad);
-        let source = self.register(source);
-        let source = self.b.convert(source, Type::I32, true);
-        let first_accumulator =
-            [0, 1].map(|side| first_line(self, side, if side == tiling.tall_side { (quad, 1) } else { (place, 2) }));
+        let tall_side = tiling.tall_side;
+        let warp =
+            WarpMatmul { lines: [0, 1].map(|operand| tiling.per_thread[operand ^ tall_side]), run: matmuls.run() };
+        let (source, own) = (direct::source_lane(&mut self.b), self.corner_in(&warp.accumulator(), thread));
+        let first_accumulator = [0, 1].map(|side| first_line(self, side, own[side ^ tall_side]));
 
         let mut shared = Vec::new();
         for k_loop in &matmuls.k_loops {
             let sources = [0, 1].map(|side| tiling.regroups(k_loop, side).then_some(source));
-            let runs = sources.map(|source| source.map_or(place, |_| regrouped_run));
+            let own =
+                [0, 1].map(|side| self.corner_in(&warp.operand(side ^ tall_side, sources[side].is_some()), thread));
             let lines = [0, 1].map(|side| {
-                let first = first_line(self, side, (sources[side].map_or(quad, |_| regrouped_quad), 1));
+                let first = first_line(self, side, own[side][0]);
                 let first = self.indices.sum([(corner[side], 1), (first, 1)]);
                 self.neighbours(first, tiling.per_thread[side], domain.lines[side])
             });
-            let share = Share { k_loop, batch, tall_side: tiling.tall_side, lines, runs, sources, quad, place };
+            let share = Share { k_loop, batch, thread, warp, tall_side, lines, runs: own.map(|[_, k]| k), sources };
             let accumulators =
                 self.k_loop(&share, matmuls, tiling.trips(matmuls, k_loop.k), (k_split, tiling.k_splits));
-            for (number, &matrix) in k_loop.matrices.iter().enumerate() {
+            for (&matrix, accumulators) in k_loop.matrices.iter().zip(accumulators.chunks(share.accumulators())) {
                 let array = self.b.shared(Storage::F32, tiling.shared_length(matmuls) as u32);
-                let accumulator = |lines: [usize; 2]| {
-                    accumulators[share.accumulator_at(number, lines[share.tall_side], lines[1 - share.tall_side])]
-                };
-                let counts = [0, 1].map(|side| share.accumulator_shape()[side ^ share.tall_side]);
+                let shape = warp.accumulator_shape();
+                let accumulator = |lines: [usize; 2]| accumulators[lines[tall_side] * shape[1] + lines[1 - tall_side]];
+                let counts = [0, 1].map(|side| shape[side ^ tall_side]);
                 self.share_accumulators((matmuls, tiling), (array, k_split), (first_accumulator, counts), accumulator);
                 shared.push((matrix, array));
             }
@@ -129,7 +118,7 @@ impl Emitter<'_> {
         k_split: (Index, usize),
     ) -> Regs {
         let (run, zero) = (matmuls.run(), self.b.float(Type::F32, 0.0));
-        let zeros = Regs::from_elem(zero, share.accumulator_at(share.k_loop.matrices.len(), 0, 0));
+        let zeros = Regs::from_elem(zero, share.k_loop.matrices.len() * share.accumulators());
         self.repeat(trips, zeros, |emitter, accumulators, trip| {
             let first = emitter.indices.sum([(trip, (k_split.1 * unroll) as i64), (k_split.0, unroll as i64)]);
             (0..unroll as i64).fold(accumulators, |accumulators, step| {
@@ -142,35 +131,25 @@ impl Emitter<'_> {
     /// Accumulates one step: `QUAD` runs of K, from `start`.
     fn step(&mut self, share: &Share, matmuls: &Matmuls, start: Index, mut accumulators: Regs) -> Regs {
         let (k_loop, run, tall) = (share.k_loop, matmuls.run(), share.tall_side);
-        let ks = share.runs.map(|number| {
-            let first = self.indices.sum([(start, 1), (number, run as i64)]);
+        let ks = share.runs.map(|own| {
+            let first = self.indices.sum([(start, 1), (own, 1)]);
             self.neighbours(first, run, k_loop.k)
         });
         let inner = k_loop.inner.as_ref().map(|(_, inner)| {
-            let first = self.indices.sum([(start, 1), (share.quad, run as i64 / 2)]);
-            let lines = [share.lines[tall].clone(), self.neighbours(first, run / 2, k_loop.k)];
-            let inner =
-                Share { k_loop: inner, tall_side: 0, lines, runs: [share.place; 2], sources: [None; 2], ..*share };
+            let warp = share.warp.inner();
+            let [line, k] = self.corner_in(&warp.operand(1, false), share.thread);
+            let first = self.indices.sum([(start, 1), (line, 1)]);
+            let lines = [share.lines[tall].clone(), self.neighbours(first, warp.lines[1], k_loop.k)];
+            let inner = Share { k_loop: inner, warp, tall_side: 0, lines, runs: [k; 2], sources: [None; 2], ..*share };
             let accumulators =
                 self.k_loop(&inner, matmuls, [1, matmuls.steps(inner.k_loop.k)], (Index::constant(0), 1));
             (inner, accumulators)
         });
-        for (number, matrix) in k_loop.matrices.iter().enumerate() {
-            let input = self.input_of(matrix);
+        for (matrix, accumulator) in k_loop.matrices.iter().zip(accumulators.chunks_mut(share.accumulators())) {
             let lhs = self.fragments(share, matrix, tall, &ks[tall], inner.as_ref());
             let rhs = self.fragments(share, matrix, 1 - tall, &ks[1 - tall], None);
-            for (word, row, column) in iproduct!([0, 2], (0..lhs.len()).step_by(2), 0..rhs.len()) {
-                let places =
-                    [0, 1, 2, 3].map(|at| share.accumulator_at(number, row + at / 2, at % 2 * rhs.len() + column));
-                let factors = [0, 1, 2, 3].map(|at| lhs[row + at % 2][word + at / 2]);
-                let results = self.b.mma(
-                    input,
-                    factors,
-                    [0, 1].map(|at| rhs[column][word + at]),
-                    places.map(|at| accumulators[at]),
-                );
-                places.into_iter().zip(results).for_each(|(at, accumulator)| accumulators[at] = accumulator);
-            }
+            let input = self.input_of(matrix);
+            share.warp.multiply(&mut self.b, input, [lhs, rhs], accumulator);
         }
         accumulators
     }
@@ -185,29 +164,22 @@ impl Emitter<'_> {
         inner: Option<&(Share, Regs)>,
     ) -> Vec<Regs> {
         let (graph, input) = (self.graph, self.input_of(matrix));
-        let (outer, operands) = ([share.batch, Index::constant(0)], &graph.producer(matrix.matmul).operands);
-        let (zero, zeros) =
-            (ferrox_elementwise::constant(&mut self.b, graph.ty(operands[0]).element, 0), self.b.int(Type::I32, 0));
+        let outer = [share.batch, Index::constant(0)];
         let line = |(row, &(line, _)): (usize, &Clamped)| {
             let element = |(column, &(k, exists)): (usize, &Clamped)| {
                 if let Some((inner, accumulators)) = inner {
-                    let matrices = inner.k_loop.matrices.iter().enumerate();
-                    let accumulators = matrices
-                        .map(|(number, &matrix)| (matrix, accumulators[inner.accumulator_at(number, row, column)]));
-                    self.provide_sums(accumulators.collect(), share.batch, [line, k]);
+                    let sums = accumulators.chunks(inner.accumulators()).map(|sums| sums[row * ks.len() + column]);
+                    self.provide_sums(
+                        inner.k_loop.matrices.iter().copied().zip(sums).collect(),
+                        share.batch,
+                        [line, k],
+                    );
                 }
                 let (operand, index) = matrix.operand(graph, &mut self.indices, outer, side, [line, k]);
                 (self.element(operand, index), exists)
             };
             let elements = ks.iter().enumerate().map(element).collect_vec();
-            let fragment = |parts: &[(Reg, Reg)]| {
-                let (exists, last) = (parts[0].1, parts[parts.len() - 1]);
-                let high = if last.1 == exists { last.0 } else { self.b.select(last.1, last.0, zero) };
-                let word = self.b.fragment(input, &[parts[0].0, high]);
-                let word = self.b.select(exists, word, zeros);
-                share.sources[side].map_or(word, |lane| self.b.shuffle_from(word, lane))
-            };
-            elements.chunks(input.per_fragment()).map(fragment).collect()
+            direct::fragments(&mut self.b, input, &elements, share.sources[side])
         };
         share.lines[side].iter().enumerate().map(line).collect()
     }
@@ -317,6 +289,17 @@ impl Emitter<'_> {
     fn neighbours(&mut self, first: Index, count: usize, size: usize) -> Vec<Clamped> {
         let clamped = |index| (self.indices.confine(index, size), self.holds(Within { index, size }));
         (0..count as i64).map(|offset| first.plus(offset)).map(clamped).collect()
+    }
+
+    /// [`Layout::corner`] as indices, whose ranges and alignments are known.
+    fn corner_in(&mut self, layout: &Layout, mut thread: Index) -> [Index; 2] {
+        let mut corner = [Index::constant(0); 2];
+        for digit in &layout.threads {
+            let value = self.indices.rem(thread, digit.size as i64);
+            corner[digit.axis] = self.indices.sum([(corner[digit.axis], 1), (value, digit.step as i64)]);
+            thread = self.indices.div(thread, digit.size as i64);
+        }
+        corner
     }
 
     pub(super) fn unravel<const RANK: usize>(&mut self, index: Index, dims: [usize; RANK]) -> [Index; RANK] {

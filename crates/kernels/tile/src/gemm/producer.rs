@@ -9,8 +9,8 @@ use itertools::Itertools;
 
 use super::{Block, Client, Gemm, Patch, Ragged, SourceKind, Tiling, WARPGROUP_WARPS};
 use crate::order::Work;
-use crate::shared::{PANEL_PIECES, PIECE_WORDS};
-use crate::{Coordinate, Digit, Layout, divide, pack, piece_address};
+use crate::shared::{PANEL_PIECES, Pieces};
+use crate::{Coordinate, Digit, Layout, divide};
 
 /// The elements that a thread evaluates in one trip, so that their loads are in flight together, and the bytes that
 /// those may fill in its registers.
@@ -194,10 +194,10 @@ impl Block<'_> {
         let counter = (trips > 1).then(|| b.begin_range(zero, end));
         let moved = Digit::place(b, &trip_digits, counter.map_or(zero, |(_, trip)| trip));
         let in_tile = [0, 1].map(|axis| own[axis].plus(b, moved[axis]));
-        let (tile, row, piece) =
-            (self.source_tile(b, step.stage, source, zero), in_tile[0].register(b), in_tile[1].in_units_of(b, run));
-        let rows = layout.offsets().into_iter().map(|[row, _]| row).collect_vec();
-        let targets = rows.iter().map(|&below| piece_address(b, tile, (row, below), piece)).collect_vec();
+        let (tile, starts) = (self.source_tile(b, step.stage, source, zero), layout.offsets());
+        let (row, piece) = (in_tile[0].register(b), in_tile[1].in_units_of(b, run));
+        let (panel, piece) = divide(b, piece, PANEL_PIECES);
+        let pieces = Pieces::new(b, tile, [panel, row, piece], &starts);
 
         // From here on, a place is a line and a position along K.
         let axes = if tile.rows_are_k { [1, 0] } else { [0, 1] };
@@ -207,45 +207,27 @@ impl Block<'_> {
         }
         let corner = [work.corner[side].plus(b, in_tile[axes[0]]), first_k.plus(b, in_tile[axes[1]])];
         let is_gathered = self.tiling.kind(gemm, source) == SourceKind::Gathered;
-        let offsets = rows.iter().cartesian_product(0..if is_gathered { 1 } else { run });
-        let offsets = offsets.map(|(&row, column)| axes.map(|axis| [row, column][axis])).collect_vec();
+        let offsets = starts.iter().cartesian_product(0..if is_gathered { 1 } else { run });
+        let offsets = offsets.map(|(&[row, _], column)| axes.map(|axis| [row, column][axis])).collect_vec();
         let exists = offsets.iter().map(|&[_, beyond]| self.is_within_k(b, work, corner[1], beyond)).collect_vec();
         let patch = Patch { source, batch: work.batch, group: work.group, corner, offsets: &offsets };
         if is_gathered {
             let sources = client.locate(patch);
-            for ((to, from), exists) in targets.into_iter().zip(sources).zip(exists) {
-                client.builder().start_copy(to, from, PIECE_WORDS, exists);
-            }
+            pieces.copy(client.builder(), sources, exists);
         } else {
-            let (values, b) = (client.evaluate(patch), client.builder());
-            let word = |(values, exists): (&[Reg], &[Reg])| {
-                if exists.iter().all_equal() {
-                    let word = pack(b, format, values);
-                    return b.select(exists[0], word, zero);
-                }
-                let nothing = b.constant(b.ty(values[0]), 0);
-                let values = values.iter().zip(exists).map(|(&value, &exists)| b.select(exists, value, nothing));
-                let values = values.collect_vec();
-                pack(b, format, &values)
-            };
-            let words = values.chunks(format.per_fragment()).zip(exists.chunks(format.per_fragment())).map(word);
-            let words = words.collect_vec();
-            targets.into_iter().zip(words.chunks(PIECE_WORDS)).for_each(|(to, words)| b.store(to, words));
+            let elements = client.evaluate(patch).into_iter().zip(exists).collect_vec();
+            pieces.store(client.builder(), format, &elements);
         }
         counter.into_iter().for_each(|(counter, _)| client.builder().end_range(counter, 1));
     }
 
-    /// Whether the position that is `beyond` after `k` is to be summed. Aligned neighbours get the same register.
+    /// Whether the position that is `beyond` after `k` is to be summed.
     fn is_within_k(&self, b: &mut Builder, work: Work, k: Coordinate, beyond: usize) -> Reg {
         if self.gemm.ragged == Some(Ragged::K) {
             let k = k.register(b);
             let k = b.binary_with(Binary::Add, k, beyond as i64);
             return b.compare(Comparison::Lt, k, work.k_range[1]);
         }
-        match self.gemm.k.saturating_sub(beyond) {
-            limit if k.greatest < limit => b.truth(true),
-            _ if k.greatest == 0 => b.truth(false),
-            limit => b.compare_with(Comparison::Lt, k.steps, limit.div_ceil(k.step) as i64),
-        }
+        k.is_below(b, beyond, self.gemm.k)
     }
 }
