@@ -94,7 +94,7 @@ impl Tiling {
             // EXPERIMENT
             let f: Vec<usize> = forced.split(',').map(|x| x.parse().unwrap()).collect(); // EXPERIMENT
             candidates.retain(|t| {
-                [t.rows(), t.columns, t.cluster[0], t.cluster[1], t.passes(), t.epilogue_warps(), t.producers]
+                [t.rows(), t.columns, t.cluster[0], t.cluster[1], t.passes(), t.epilogue_warps(), t.producers, 1 + t.mirrors as usize]
                     .iter()
                     .zip(&f)
                     .all(|(a, b)| *b == 0 || a == b)

@@ -22,6 +22,8 @@ const TILE_CYCLES: f64 = 300.0;
 const WARP_INSTRUCTION_CYCLES: f64 = 2.5;
 /// An epilogue and its mirror image, which reads the staging area one element at a time, against the first alone.
 const MIRRORED_COST: f64 = 4.0;
+/// The most that the clock rises by, when multiprocessors are idle.
+const MOST_BOOST: f64 = 1.1;
 /// The bounds never overlap perfectly; this share of the lesser ones is paid too.
 const EXPOSED: f64 = 0.08;
 
@@ -43,7 +45,7 @@ pub(super) fn predict(gemm: &Gemm, tiling: &Tiling, target: &Target) -> f64 {
     let bandwidth =
         (target.streaming_bandwidth() / target.clock_hz).min(tiles as f64 / waves * sm.memory_bytes_per_cycle);
     // The power limit leaves a higher clock if some multiprocessors are idle.
-    let clock_hz = tiling.tensor_cores.loaded_clock_hz * (waves * target.processors as f64 / tiles as f64).sqrt();
+    let clock_hz = tiling.tensor_cores.loaded_clock_hz * (waves * target.processors as f64 / tiles as f64).sqrt().min(MOST_BOOST);
     let slowing = target.clock_hz / clock_hz.min(target.clock_hz);
     target.launch_seconds + overlapped(&[busy * slowing, START_CYCLES + gemm.bytes / bandwidth]) / target.clock_hz
 }
