@@ -64,6 +64,39 @@ const TRANSPOSE: Family = Family {
     tolerance: 0.0,
 };
 
+/// A transpose under a pad, beside a second one of a wider type and a second output.
+const PADDED_TRANSPOSE: Family = Family {
+    text: "(%x: <$Nx$Mxi8>, %y: <$Nx$Mxf64>) -> (<80x$Nxi8>, <80x$Nxf64>) {
+        %zero = s.constant dense<0> : <i8>
+        %one = s.constant dense<1.0> : <f64>
+        %xt = s.transpose %x, dims = [1, 0] : (<$Nx$Mxi8>) -> <$Mx$Nxi8>
+        %yt = s.transpose %y, dims = [1, 0] : (<$Nx$Mxf64>) -> <$Mx$Nxf64>
+        %a = s.pad %xt, %zero, low = [$K, 0], high = [0, 0], interior = [0, 0] : (<$Mx$Nxi8>, <i8>) -> <80x$Nxi8>
+        %b = s.pad %yt, %one, low = [$K, 0], high = [0, 0], interior = [0, 0] : (<$Mx$Nxf64>, <f64>) -> <80x$Nxf64>
+        %wide = s.convert %a : (<80x$Nxi8>) -> <80x$Nxf64>
+        %z = s.subtract %wide, %b : <80x$Nxf64>
+        return %a, %z : <80x$Nxi8>, <80x$Nxf64> }",
+    sizes: [&[72], &[3, 33, 48], &[8]],
+    kernel: "transpose",
+    tolerance: 0.0,
+};
+
+/// Short rows of two types, in arrays that need not end with a whole vector.
+const SHORT_ROWS: Family = Family {
+    text: "(%x: <$Mx$Nxi8>, %y: <$Mx$Nxi32>) -> (<$Mx$Nxi8>, <$Mxi32>) {
+        %zero = s.constant dense<0> : <i32>
+        %wide = s.convert %x : (<$Mx$Nxi8>) -> <$Mx$Nxi32>
+        %xy = s.multiply %wide, %y : <$Mx$Nxi32>
+        %sum = s.reduce(%xy init: %zero) applies s.add across dimensions = [1] : (<$Mx$Nxi32>, <i32>) -> <$Mxi32>
+        %each = s.broadcast_in_dim %sum, dims = [0] : (<$Mxi32>) -> <$Mx$Nxi32>
+        %z = s.xor %y, %each : <$Mx$Nxi32>
+        %narrow = s.convert %z : (<$Mx$Nxi32>) -> <$Mx$Nxi8>
+        return %narrow, %sum : <$Mx$Nxi8>, <$Mxi32> }",
+    sizes: [&[2, 33, 128, 129], &[9, 10, 27, 36], &[1]],
+    kernel: "reduce",
+    tolerance: 0.0,
+};
+
 /// A matmul with an epilogue.
 const MATMUL: Family = Family {
     text: "(%a: <$Mx$Kxbf16>, %b: <$Kx$Nxbf16>, %c: <$Mx$Nxf32>) -> <$Mx$Nxf32> {
@@ -161,7 +194,8 @@ const ATTENTION: Family = Family {
     tolerance: 1.0 / 256.0,
 };
 
-const FAMILIES: [Family; 8] = [ROWS, COLUMN_SUMS, TRANSPOSE, MATMUL, TWO_MATMULS, SORT, LOOP, ATTENTION];
+const FAMILIES: [Family; 10] =
+    [ROWS, SHORT_ROWS, COLUMN_SUMS, TRANSPOSE, PADDED_TRANSPOSE, MATMUL, TWO_MATMULS, SORT, LOOP, ATTENTION];
 
 impl Family {
     /// The arguments are whole numbers up to 7, or eighths of those if the results are not exact.
@@ -197,7 +231,9 @@ fn sim() -> Device {
 #[test]
 fn row_kernels_agree_with_the_interpreter() {
     for device in [cpu(), sim()] {
-        [ROWS, COLUMN_SUMS, TRANSPOSE].iter().for_each(|family| family.check(&device, 0..40));
+        [ROWS, SHORT_ROWS, COLUMN_SUMS, TRANSPOSE, PADDED_TRANSPOSE]
+            .iter()
+            .for_each(|family| family.check(&device, 0..40));
     }
 }
 

@@ -17,9 +17,10 @@ const SETUP_INSTRUCTIONS: f64 = 12.0;
 /// through shared memory if a row has several warps.
 const SHUFFLE_INSTRUCTIONS: f64 = 2.0;
 const ACROSS_WARPS_INSTRUCTIONS: f64 = 14.0;
-/// The wait for the lanes to combine a stage's reductions, as a share of a wait for memory.
+/// The wait for the lanes to combine a stage's reductions, or for a block to exchange its rows in shared memory, as a
+/// share of a wait for memory.
 const STAGE_WAIT: f64 = 0.4;
-/// Tiles read both a transposed array and a plain one as if neighbouring threads were at most this far apart.
+/// Tiles in registers read both a transposed array and a plain one as if neighbouring threads were at most this far apart.
 const TILED_STRIDE: f64 = 2.0;
 
 #[derive(Clone, Copy, Debug)]
@@ -73,6 +74,7 @@ fn moved_bytes(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Tar
         let (mut touched, mut size) = (0.0, 0.0);
         for (traffic, share) in traffics {
             let stride = match schedule.tile {
+                _ if schedule.shared_tile.is_some() => traffic.row_stride.min(1.0),
                 Some(_) => traffic.row_stride.min(TILED_STRIDE),
                 None if traffic.frequency.spread && !schedule.rows_fastest => traffic.column_stride,
                 None => traffic.row_stride,
@@ -115,7 +117,8 @@ fn gpu_cycles(survey: &Survey, schedule: &Schedule, moved: &Moved, sm: &Multipro
     let column_trips = survey.extents().map(|extent| schedule.trips(extent)).max().filter(|&trips| trips > 1);
     let trips = column_trips.map_or(1, |trips| trips * survey.passes() as usize) as f64;
     let serial_trips = (work.repeated_trips + work.spread_trips / lanes) / SERIAL_UNROLL as f64;
-    let waits = schedule.rounds as f64 * (trips + serial_trips + STAGE_WAIT * f64::from(survey.stages()));
+    let stages = survey.stages() + u32::from(schedule.is_buffered || schedule.shared_tile.is_some());
+    let waits = schedule.rounds as f64 * (trips + serial_trips + STAGE_WAIT * f64::from(stages));
     overlapped(&[
         memory_cycles(moved.memory, busy, sm, target),
         moved.cache / (busy * sm.cache_bytes_per_cycle),

@@ -145,7 +145,7 @@ fn row_counts(group: Group, nodes: &[NodeId], target: &Target) -> Vec<usize> {
 fn plan_with_rows(group: Group, nodes: &[NodeId], rows: usize, target: &Target, chooser: &Chooser) -> Option<Plan> {
     let graph = group.graph;
     let survey = Survey::new(group, nodes, rows, &[], target)?;
-    let schedule = Schedule::choose(graph, &survey, target, chooser)?;
+    let schedule = Schedule::choose(group, &survey, target, chooser)?;
     let scatters_alone =
         !survey.roles.contains(&Role::Scatter) || group.outputs.iter().map(|&v| graph.producer_id(v)).all_equal();
     if !scatters_alone || !can_launch(&survey, &schedule) {

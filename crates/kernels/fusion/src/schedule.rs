@@ -1,10 +1,13 @@
 //! How rows and columns are given to blocks and threads: what a [`Schedule`] says, and what follows from that.
 //!
-//! [`gpu`] and [`cpu`] choose one.
+//! [`gpu`] and [`cpu`] choose one. On a GPU, large transposes ([`shared_tile`]) and many short rows ([`buffered`]) have
+//! rules of their own.
 
+mod buffered;
 pub mod cpu;
 mod gpu;
 mod random;
+mod shared_tile;
 
 use ferrox_device_model::{Capability, Chooser, Processor, Target};
 use ferrox_ir::{Graph, row_major_strides};
@@ -12,11 +15,18 @@ use ferrox_kernel_ir::WARP;
 use itertools::Itertools;
 use num_integer::Integer;
 
+pub use self::buffered::{buffered_inputs, buffered_outputs};
+pub use self::shared_tile::{SharedTile, transposed_values};
+use crate::group::Group;
 use crate::survey::{Role, Survey};
 
 /// What every GPU gives a block, less room for aligning each array.
 pub const MOST_SHARED_BYTES: usize = Capability::MOST_STATIC_SHARED_BYTES - (8 << 10);
 const MOST_THREADS: usize = Capability::MOST_THREADS as usize;
+/// From this stride on, each f32 that is loaded lies in a sector of its own.
+const SECTOR_STRIDE: f64 = 8.0;
+/// The least at which a load is not contiguous.
+const LEAST_STRIDE: f64 = 2.0;
 
 /// A thread takes `height` runs of rows, `stride` apart, so that it reads whole vectors of a transposed array.
 #[derive(Clone, Copy, Debug)]
@@ -44,6 +54,11 @@ pub struct Schedule {
     /// Neighbouring rows that a thread takes together, as in unroll-and-jam; it divides `rows`.
     pub jam: usize,
     pub tile: Option<TransposeTile>,
+    /// With this, a block's rows are a tile that it transposes in shared memory, and `slots` are its threads.
+    pub shared_tile: Option<SharedTile>,
+    /// Whether the block's rows of dense [inputs](buffered_inputs) and [outputs](buffered_outputs) pass through
+    /// shared memory. A thread then has one row.
+    pub is_buffered: bool,
     /// Threads to a row: a power of two, or a multiple of a warp.
     pub lanes: usize,
     /// Groups of rows that a block has in hand at once.
@@ -69,6 +84,8 @@ impl Schedule {
             rows,
             jam: 1,
             tile: None,
+            shared_tile: None,
+            is_buffered: false,
             lanes: 1,
             slots: 1,
             rounds: 1,
@@ -81,14 +98,14 @@ impl Schedule {
     }
 
     /// `None` if the survey's column sums cannot be scheduled.
-    pub fn choose(graph: &Graph, survey: &Survey, target: &Target, chooser: &Chooser) -> Option<Self> {
+    pub fn choose(group: Group, survey: &Survey, target: &Target, chooser: &Chooser) -> Option<Self> {
         let plain = Self::plain(survey.rows, target);
         let summed_rows = |role: &Role| if let Role::ColumnSums { rows, .. } = role { Some(*rows) } else { None };
         let rounds = survey.roles.iter().filter_map(summed_rows).dedup().at_most_one().ok()?;
         match &target.processor {
-            Processor::Core(core) => Some(plain.for_cpu(graph, survey, rounds, core, chooser)),
-            _ if chooser.is_random() => plain.random_for_gpu(graph, survey, rounds, target, chooser),
-            Processor::Multiprocessor(_) => plain.for_gpu(graph, survey, rounds, target),
+            Processor::Core(core) => Some(plain.for_cpu(group.graph, survey, rounds, core, chooser)),
+            _ if chooser.is_random() => plain.random_for_gpu(group, survey, rounds, target, chooser),
+            Processor::Multiprocessor(_) => plain.for_gpu(group, survey, rounds, target),
         }
     }
 
@@ -97,7 +114,10 @@ impl Schedule {
     }
 
     pub fn rows_per_thread(&self) -> usize {
-        self.jam * self.tile.map_or(1, |tile| tile.height)
+        match self.shared_tile {
+            Some(tile) => tile.area() / self.slots,
+            None => self.jam * self.tile.map_or(1, |tile| tile.height),
+        }
     }
 
     pub fn groups(&self) -> usize {
@@ -105,7 +125,10 @@ impl Schedule {
     }
 
     pub fn blocks(&self) -> usize {
-        self.groups().div_ceil(self.slots * self.rounds)
+        match self.shared_tile {
+            Some(tile) => tile.grid(self.rows).iter().product(),
+            None => self.groups().div_ceil(self.slots * self.rounds),
+        }
     }
 
     /// Iterations of the loop over `extent` columns.
@@ -117,7 +140,7 @@ impl Schedule {
 
     /// Whether one barrier can part all of the kernel's loads from the stores of its narrow and short outputs.
     pub fn is_single_phase(&self) -> bool {
-        self.blocks() == 1 && self.rounds == 1 && !self.is_general
+        self.blocks() == 1 && self.rounds == 1 && !self.is_general && self.shared_tile.is_none()
     }
 
     /// Whether the last block may have threads past the last row.
@@ -136,7 +159,7 @@ impl Schedule {
         let no_spare_rows = self.skips_spare_threads() || !self.has_spare_threads();
         let (chunks, per_trip) = (extent / self.width, self.lanes * self.unroll);
         let no_spare_columns = chunks.is_multiple_of(if chunks <= per_trip { self.lanes } else { per_trip });
-        self.in_lockstep || (!self.is_general && no_spare_rows && no_spare_columns)
+        self.in_lockstep || (!self.is_general && !self.is_buffered && no_spare_rows && no_spare_columns)
     }
 
     /// The lanes of a row that one warp holds, and so the number of warps that hold a row.
@@ -150,16 +173,21 @@ fn power_of_two_in(size: usize, limit: usize) -> usize {
     1 << size.trailing_zeros().min(limit.max(1).ilog2())
 }
 
-/// The stride and size of an axis of the first output along which a badly strided load is contiguous.
-fn transposed_axis(graph: &Graph, survey: &Survey) -> Option<(usize, usize)> {
-    /// From this stride on, each f32 that is loaded lies in a sector of its own.
-    const BAD_STRIDE: f64 = 8.0;
+/// The stride and size of an axis of the first output along which a load is contiguous, although its neighbouring rows
+/// are at least `least_stride` apart. The axes before it count as part of it, as long as the load stays contiguous.
+fn transposed_axis(graph: &Graph, survey: &Survey, least_stride: f64) -> Option<(usize, usize)> {
     let dims = &graph.ty(survey.stores.iter().find(|store| graph.ty(store.value).count() == survey.rows)?.value).dims;
     let axes = || {
         row_major_strides(dims).into_iter().zip(dims.iter().copied()).filter(|&(stride, size)| stride > 1 && size > 1)
     };
-    survey.loads.iter().filter(|load| load.row_stride >= BAD_STRIDE).find_map(|load| {
+    survey.loads.iter().filter(|load| load.row_stride >= least_stride).find_map(|load| {
         let origin = survey.probe(load.index, 0, 0);
-        axes().find(|&(stride, _)| survey.probe(load.index, stride as i64, 0) == origin + 1)
+        let step = |stride: usize| survey.probe(load.index, stride as i64, 0) - origin;
+        let (stride, mut extent) = axes().find(|&(stride, _)| step(stride) == 1)?;
+        while let Some((_, size)) = axes().find(|&(outer, _)| outer == stride * extent && step(outer) == extent as i64)
+        {
+            extent *= size;
+        }
+        Some((stride, extent))
     })
 }

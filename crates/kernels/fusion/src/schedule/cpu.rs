@@ -5,7 +5,7 @@
 use ferrox_device_model::{Chooser, Core};
 use ferrox_ir::{Graph, row_major_strides};
 
-use super::{Schedule, TransposeTile, power_of_two_in, transposed_axis};
+use super::{SECTOR_STRIDE, Schedule, TransposeTile, power_of_two_in, transposed_axis};
 use crate::index::Atom;
 use crate::survey::{Role, Survey, Traffic};
 
@@ -67,7 +67,7 @@ impl Schedule {
             let heights = (1..=vectors * lanes / self.slots).rev().filter(|&height| extent.is_multiple_of(height));
             let height = chooser.first(heights).unwrap_or(1);
             self.tile = Some(TransposeTile { stride, extent, height, patch: [self.slots, extent / height] });
-        } else if let Some((stride, extent)) = transposed_axis(graph, survey).filter(is_worth_tiles) {
+        } else if let Some((stride, extent)) = transposed_axis(graph, survey, SECTOR_STRIDE).filter(is_worth_tiles) {
             let affordable = (2.0 * LOOP_CODE / work.row_code) as usize;
             let height = power_of_two_in(extent, chooser.usually(affordable.min(lanes), [1, 2, 4]));
             let patch = match stride.is_multiple_of(lanes) {

@@ -5,22 +5,25 @@ use ferrox_device_model::Target;
 use ferrox_ir::Graph;
 use ferrox_kernel_ir::{VECTOR_BYTES, WARP};
 
-use super::{MOST_SHARED_BYTES, MOST_THREADS, Schedule, TransposeTile, power_of_two_in, transposed_axis};
+use super::{
+    MOST_SHARED_BYTES, MOST_THREADS, SECTOR_STRIDE, Schedule, TransposeTile, power_of_two_in, transposed_axis,
+};
+use crate::group::Group;
 use crate::survey::{Role, Survey, Traffic};
 
 /// Instructions up to which code is unrolled. Assembly time, which the user waits for, grows with them.
-const CODE_BUDGET: f64 = 900.0;
+pub(super) const CODE_BUDGET: f64 = 900.0;
 /// A row that stays in registers is read once, which is worth more code.
-const RESIDENT_CODE_BUDGET: f64 = 2600.0;
+pub(super) const RESIDENT_CODE_BUDGET: f64 = 2600.0;
 /// The most columns of such a row that one lane holds.
-const MOST_RESIDENT_COLUMNS: usize = 16;
+pub(super) const MOST_RESIDENT_COLUMNS: usize = 16;
 /// Neighbouring threads take neighbouring rows if that moves less than this share of the bytes that columns would.
 const ACROSS_ROWS_SHARE: f64 = 0.9;
 /// The most chunks that a lane takes in one iteration, when its neighbours take other columns, and other rows.
 const MOST_UNROLL_ALONG: usize = 4;
 const MOST_UNROLL_ACROSS: usize = 8;
 /// The most rows that a thread takes in order to share their loads, and the longest side of a thread's tile.
-const MOST_JAM: usize = 4;
+pub(super) const MOST_JAM: usize = 4;
 /// The threads of a block, unless one row needs more.
 const USUAL_BLOCK: usize = 256;
 /// The same when neighbouring threads take neighbouring rows.
@@ -39,22 +42,20 @@ impl Schedule {
     }
 
     /// Column sums dictate the `rounds`, and need their row to stay in registers. `None` if it cannot.
-    pub(super) fn for_gpu(
-        self,
-        graph: &Graph,
-        survey: &Survey,
-        rounds: Option<usize>,
-        target: &Target,
-    ) -> Option<Self> {
+    pub(super) fn for_gpu(self, group: Group, survey: &Survey, rounds: Option<usize>, target: &Target) -> Option<Self> {
         let spread = || survey.loads.iter().chain(&survey.stores).filter(|traffic| traffic.frequency.spread);
         let moved = |stride: fn(&Traffic) -> f64| {
             spread().map(|t| t.moved_bytes(stride(t), target) * t.frequency.per_row as f64).sum::<f64>()
         };
         let rows_fastest = survey.rows > 1 && moved(|t| t.row_stride) < ACROSS_ROWS_SHARE * moved(|t| t.column_stride);
         Some(match (survey.extents().max(), rounds) {
-            (None, _) => self.without_columns(graph, survey, target),
+            (None, _) => self
+                .through_shared_tile(group, survey, target)
+                .unwrap_or_else(|| self.without_columns(group.graph, survey, target)),
             (Some(extent), None) if rows_fastest => self.across_rows(survey, extent, target),
-            (Some(extent), None) => self.along_rows(survey, extent, target),
+            (Some(extent), None) => self
+                .short_rows(group.graph, survey, extent, target)
+                .unwrap_or_else(|| self.along_rows(survey, extent, target)),
             (Some(extent), Some(rounds)) => {
                 let resident = self.resident(survey, extent, target).filter(|schedule| schedule.lanes >= WARP)?;
                 Self { rounds, slots: 1, ..resident }
@@ -70,7 +71,9 @@ impl Schedule {
         let plentiful = self.rows / (target.saturating_threads() / 4);
         if !survey.work.has_lone_loops && !survey.roles.contains(&Role::Scatter) {
             self.jam = power_of_two_in(self.rows, (vector_length(survey) / per_row).min(affordable).min(plentiful));
-            if let Some((stride, extent)) = transposed_axis(graph, survey).filter(|_| per_row == 1 && plentiful > 0) {
+            if let Some((stride, extent)) =
+                transposed_axis(graph, survey, SECTOR_STRIDE).filter(|_| per_row == 1 && plentiful > 0)
+            {
                 self.jam = power_of_two_in(stride, MOST_JAM.min(affordable.isqrt()).min(plentiful));
                 let height = power_of_two_in(extent, MOST_JAM.min(affordable / self.jam));
                 self.tile = Some(TransposeTile::for_warp(stride, extent, [self.jam, height]));
@@ -153,7 +156,7 @@ impl Schedule {
 }
 
 /// Elements in a full vector of the narrowest of the arrays that are streamed most.
-fn vector_length(survey: &Survey) -> usize {
+pub(super) fn vector_length(survey: &Survey) -> usize {
     let streamed = || survey.loads.iter().chain(&survey.stores).filter(|t| t.row_stride + t.column_stride > 0.0);
     let most = streamed().map(|traffic| traffic.frequency.per_row).max();
     let narrowest =

@@ -26,10 +26,8 @@ impl RowKernel<'_, '_> {
         for position in self.rows_of_extent(extent) {
             let KeptRow { value, array: Some(array) } = self.kept[position] else { continue };
             for chunk in chunks {
-                let (index, address) = (self.index_in_row(extent, chunk), self.e.address(array, chunk.position));
-                let stored = self.e.b.load(address, 1)[0];
-                let element = ferrox_elementwise::from_storage(&mut self.e.b, self.e.graph.ty(value).element, stored);
-                self.e.elements.insert((value, index), element);
+                let index = self.index_in_row(extent, chunk);
+                self.recall(value, &[index], array, chunk.position);
             }
         }
     }

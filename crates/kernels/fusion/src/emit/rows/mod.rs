@@ -1,29 +1,37 @@
 //! A kernel that is cut into rows: which rows and columns each thread takes, and in what order things happen.
 
+mod buffered;
 mod kept;
 mod outputs;
+mod shared_tile;
 mod stages;
 
 use ferrox_ir::Value;
-use ferrox_kernel_ir::{Binary, Comparison, Reg, Regs};
+use ferrox_kernel_ir::{Array, Binary, Comparison, Reg, Regs, VECTOR_BYTES};
 use itertools::Itertools;
 
+use self::buffered::Buffer;
 use self::kept::KeptRow;
 use super::emitter::Emitter;
 use super::loops::Loops;
 use super::memory::{Memory, Place};
 use crate::access::Within;
+use crate::group::Group;
 use crate::index::Index;
-use crate::schedule::Schedule;
+use crate::schedule::{Schedule, transposed_values};
 use crate::survey::Survey;
 
 struct RowKernel<'e, 'a> {
     e: &'e mut Emitter<'a>,
     schedule: Schedule,
     kept: Vec<KeptRow>,
+    input_buffers: Vec<Buffer>,
+    output_buffers: Vec<Buffer>,
     /// The thread's place in its row, and the place of that row in the block.
     lane: Index,
     slot: Index,
+    /// The same as `slot`, but in a thread that repeats the last row it is that row's.
+    slot_of_row: Index,
     /// The thread's rows in the current round.
     rows: Vec<Index>,
     /// False in a thread that only repeats the last row.
@@ -49,7 +57,9 @@ pub(super) fn emit(e: &mut Emitter, survey: &Survey, schedule: Schedule, kept: &
     let (slot, lane) = if schedule.rows_fastest { (fast, slow) } else { (slow, fast) };
     let kept = kept.iter().copied().map(KeptRow::new).collect();
     e.run_length = schedule.jam * schedule.width;
-    RowKernel { e, schedule, kept, lane, slot, rows: Vec::new(), has_rows }.body(survey, thread, block);
+    let (input_buffers, output_buffers, rows) = Default::default();
+    RowKernel { e, schedule, kept, input_buffers, output_buffers, lane, slot, slot_of_row: slot, rows, has_rows }
+        .body(survey, thread, block);
 }
 
 impl<'a> Loops<'a> for RowKernel<'_, 'a> {
@@ -68,6 +78,16 @@ impl RowKernel<'_, '_> {
             self.e.store_short_outputs_in_first_block(survey, thread, block);
             Vec::new()
         };
+        if let Some(tile) = schedule.shared_tile {
+            let graph = self.e.graph;
+            let is_input = |value| self.e.places.contains_key(&value);
+            let group = Group { graph, outputs: graph.results(), is_input: &is_input };
+            let values = transposed_values(group, survey, tile.matrix[1]);
+            return self.transpose(survey, tile, &values, block);
+        }
+        if schedule.is_buffered {
+            self.fill_buffers(survey, thread, block);
+        }
         let sums = self.initial_column_sums(survey);
         let turns = schedule.groups().div_ceil(schedule.slots);
         let sums = if schedule.rounds > 1 {
@@ -83,6 +103,7 @@ impl RowKernel<'_, '_> {
         } else {
             self.turn(survey, block, sums)
         };
+        self.drain_buffers(thread, block);
         self.store_column_sums(survey, block, sums);
         short.into_iter().for_each(|stores| self.e.flush(stores));
     }
@@ -124,7 +145,7 @@ impl RowKernel<'_, '_> {
         let group = self.e.indices.join(turn, self.schedule.slots, self.slot);
         if self.schedule.has_spare_threads() {
             let group = self.e.register(group);
-            self.round_with_spare_threads(survey, group);
+            self.round_with_spare_threads(survey, turn, group);
             return sums;
         }
         // Lanes are known to be neighbours, or to agree, only while the slot is a term of its own.
@@ -136,7 +157,7 @@ impl RowKernel<'_, '_> {
         self.round(survey, group, sums)
     }
 
-    fn round_with_spare_threads(&mut self, survey: &Survey, group: Reg) {
+    fn round_with_spare_threads(&mut self, survey: &Survey, turn: Index, group: Reg) {
         let groups = self.schedule.groups();
         let exists = self.e.b.compare_with(Comparison::Lt, group, groups as i64);
         if self.schedule.skips_spare_threads() {
@@ -148,6 +169,11 @@ impl RowKernel<'_, '_> {
             self.has_rows = exists;
             let group = self.e.b.binary_with(Binary::Min, group, groups as i64 - 1);
             let group = self.e.bind(group, groups);
+            if !self.input_buffers.is_empty() {
+                let slot = self.e.indices.sum([(group, 1), (turn, -(self.schedule.slots as i64))]);
+                let slot = self.e.register(slot);
+                self.slot_of_row = self.e.bind(slot, self.schedule.slots);
+            }
             self.round(survey, group, Regs::new());
         }
     }
@@ -204,6 +230,7 @@ impl RowKernel<'_, '_> {
         self.repeat(self.schedule.trips(extent), carried, |kernel, carried, trip| {
             let chunks = kernel.chunks(extent, trip);
             kernel.recall_rows(extent, &chunks);
+            kernel.read_buffers(extent, &chunks);
             let carried = body(kernel, carried, &chunks);
             kernel.keep_rows(extent, &chunks);
             carried
@@ -216,14 +243,28 @@ impl RowKernel<'_, '_> {
         let first = self.e.indices.join(trip, lanes * unroll, self.lane);
         let chunk = |step: usize| {
             let index = first.plus((step * lanes) as i64);
-            let inside = self.e.indices.confine(index, size);
+            let (inside, exists) = self.clamped(index, size);
             let start = self.e.indices.join(inside, width, Index::constant(0));
-            Chunk {
-                columns: (0..width as i64).map(|offset| start.plus(offset)).collect(),
-                exists: self.e.holds(Within { index, size }),
-                position: index,
-            }
+            Chunk { columns: (0..width as i64).map(|offset| start.plus(offset)).collect(), exists, position: index }
         };
         (0..unroll.min(size.div_ceil(lanes))).map(chunk).collect()
+    }
+
+    /// An index in `0..size`, and whether it is the one that was asked for.
+    fn clamped(&mut self, index: Index, size: usize) -> (Index, Reg) {
+        (self.e.indices.confine(index, size), self.e.holds(Within { index, size }))
+    }
+
+    /// Takes the elements of `value` at `indices` from a shared array, where they are an aligned run from `first`.
+    fn recall(&mut self, value: Value, indices: &[Index], array: Array, first: Index) {
+        let element = self.e.graph.ty(value).element;
+        let length = indices.len().min(VECTOR_BYTES / element.bytes());
+        for (offset, indices) in (0..).step_by(length).zip(indices.chunks(length)) {
+            let address = self.e.address(array, first.plus(offset));
+            for (&index, stored) in indices.iter().zip(self.e.b.load(address, length)) {
+                let reg = ferrox_elementwise::from_storage(&mut self.e.b, element, stored);
+                self.e.elements.insert((value, index), reg);
+            }
+        }
     }
 }

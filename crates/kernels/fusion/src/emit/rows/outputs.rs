@@ -57,7 +57,14 @@ impl<'a> RowKernel<'_, 'a> {
             };
             self.over_columns(same_extent[0].0, Regs::new(), |kernel, nothing, chunks| {
                 let stores = chunks.iter().map(|chunk| compute(kernel, chunk)).collect_vec();
-                stores.into_iter().for_each(|stores| kernel.e.flush(stores));
+                for (chunk, Stores { condition, outputs }) in chunks.iter().zip(stores) {
+                    let placed =
+                        outputs.into_iter().map(|(position, elements)| kernel.place_chunk(position, chunk, elements));
+                    let placed = placed.collect_vec();
+                    kernel.e.when(condition, |e| {
+                        placed.into_iter().for_each(|(array, element, elements)| e.store_to(array, element, elements))
+                    });
+                }
                 nothing
             });
         }
