@@ -64,7 +64,7 @@ impl Expected {
         (0..self.value.ty().count()).try_for_each(|at| {
             let (got, wanted) = (actual.f64_at(at), self.value.f64_at(at));
             let bound = self.bounds.as_ref().map_or(0.0, |bounds| bounds[at]);
-            let is_close = got == wanted || (got - wanted).abs() <= bound;
+            let is_close = got == wanted || (got.is_nan() && wanted.is_nan()) || (got - wanted).abs() <= bound;
             if is_close { Ok(()) } else { Err(format!("element {at} is {got}, not {wanted} ± {bound}")) }
         })
     }

@@ -3,6 +3,8 @@
 mod control;
 mod convolution;
 mod matmul;
+mod pipelined;
+mod reductions;
 
 use std::sync::Arc;
 
@@ -15,6 +17,8 @@ use rand::{Rng, SeedableRng};
 
 pub use self::convolution::convolution;
 pub use self::matmul::matmul;
+pub use self::pipelined::pipelined;
+pub use self::reductions::{exponentials, reductions};
 use crate::case::Case;
 
 const SIZES: &[usize] = &[1, 2, 3, 4, 5, 7, 8, 12, 16, 24, 33, 64, 100, 128, 520, 1500, 4096];
@@ -184,13 +188,22 @@ impl<'a> Generator<'a> {
     }
 
     fn reduction(&mut self, x: Value) -> Value {
-        let (x, dims) = (self.summable(x), self.b.dims(x));
-        let axes = self.axes(dims.len());
+        let x = self.summable(x);
+        let axes = self.axes(self.b.ty(x).rank());
+        self.reduce_along(x, axes)
+    }
+
+    /// A sum, an extremum or an argmax, of a value that is [summable](Self::summable).
+    fn reduce_along(&mut self, x: Value, axes: Dims) -> Value {
         if self.random.random_bool(0.75) {
             let op = self.monoid(x).op;
             return self.b.reduce(op, x, &axes);
         }
-        let element = self.b.element(x);
+        self.argmax(x, axes)
+    }
+
+    fn argmax(&mut self, x: Value, axes: Dims) -> Value {
+        let (element, dims) = (self.b.element(x), self.b.dims(x));
         let (mut body, p) = Builder::with_parameters([element, I32, element, I32].map(TensorType::scalar));
         let [greater, equal, earlier] =
             [(Direction::Gt, 0), (Direction::Eq, 0), (Direction::Lt, 1)].map(|(d, i)| body.compare(d, p[i], p[i + 2]));

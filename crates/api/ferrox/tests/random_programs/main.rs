@@ -17,24 +17,26 @@ use ferrox_runtime::Device;
 
 use crate::case::Case;
 use crate::coverage::Coverage;
-use crate::variation::Variation;
+use crate::variation::{Variation, passes_for_selected_matmuls};
 
 /// A kind of random program.
 #[derive(Clone, Copy, Debug)]
 enum Family {
     Mixed,
     Matmul,
+    Pipelined,
     Convolution,
     Attention,
 }
 
 impl Family {
-    const ALL: [Self; 4] = [Self::Mixed, Self::Matmul, Self::Convolution, Self::Attention];
+    const ALL: [Self; 5] = [Self::Mixed, Self::Matmul, Self::Pipelined, Self::Convolution, Self::Attention];
 
     fn case(self, seed: u64) -> Case {
         match self {
             Self::Mixed => generator::mixed(seed),
             Self::Matmul => generator::matmul(seed),
+            Self::Pipelined => generator::pipelined(seed),
             Self::Convolution => generator::convolution(seed),
             Self::Attention => attention::attention(seed),
         }
@@ -45,6 +47,7 @@ impl Family {
         match self {
             Self::Mixed => 150,
             Self::Matmul => 40,
+            Self::Pipelined => 30,
             Self::Convolution => 27,
             Self::Attention => 10,
         }
@@ -64,6 +67,59 @@ fn the_simulated_gpu_agrees_on_mixed_programs() {
 #[test]
 fn the_simulated_gpu_agrees_on_tensor_core_matmuls() {
     check_on_simulator(Family::Matmul, ["mma in Tf32", "mma in Bf16", "mma in F16"]);
+}
+
+#[test]
+fn the_simulated_gpu_agrees_on_pipelined_matmuls() {
+    check_on_simulator(Family::Pipelined, ["ragged rows", "ragged contraction"]);
+}
+
+#[test]
+fn any_tiling_of_a_pipelined_matmul_is_right_with_wgmma() {
+    let formats = ["Tf32", "Bf16", "F16", "S8", "U8", "E4m3", "E5m2"].map(|format| format!("pipelined {format}"));
+    let prologues =
+        ["slice", "dynamic-slice", "gather", "broadcast", "pad", "multiply"].map(|op| format!("{op} before"));
+    let epilogues = ["transpose", "slice", "dynamic-update-slice"].map(|op| format!("{op} after"));
+    let others = [
+        ["TMA", "multicast", "cp.async", "full sums"],
+        ["tiles of lines by lines", "tiles of lines by K", "tiles of K by lines", "tiles of K by K"],
+        ["several passes", "several tiles for a block", "batches", "a size of 1"],
+        ["ragged rows", "ragged contraction", "two matmuls", "in place"],
+        ["reduction of rows", "reduction of columns", "argmax of rows", "argmax of columns"],
+    ];
+    let forms = formats.into_iter().chain(prologues).chain(epilogues);
+    check_tilings("sm_90", 0..200, forms.chain(others.into_iter().flatten().map(String::from)));
+}
+
+#[test]
+fn any_tiling_of_a_pipelined_matmul_is_right_with_mma_sync() {
+    let forms = ["cp.async", "pipelined Tf32", "pipelined Bf16", "pipelined S8", "ragged rows", "ragged contraction"];
+    check_tilings("sm_80", 200..240, forms);
+    check_tilings("sm_89", 240..270, ["cp.async", "pipelined E4m3"]);
+    check_tilings("sm_120", 270..300, ["cp.async", "pipelined E4m3"]);
+}
+
+#[test]
+fn reductions_keep_their_meaning_when_they_are_split_for_an_epilogue() {
+    let passes = passes_for_selected_matmuls();
+    for (name, generate) in
+        [("reductions", generator::reductions as fn(u64) -> Case), ("exponentials", generator::exponentials)]
+    {
+        let (seeds, mut split) = (chosen_seeds().unwrap_or(0..120), 0);
+        for seed in seeds.clone() {
+            // The pass must not rely on the forms that the simplifier leaves.
+            let skipped_passes = if seed.is_multiple_of(2) { vec!["simplify-matmul"] } else { Vec::new() };
+            let (case, options) =
+                (generate(seed), Options { passes: passes.clone(), skipped_passes, ..Options::default() });
+            let [before, after] = ["merge-scatters", "split-epilogues"].map(|last| {
+                let options = options.clone().ending_with(last).unwrap();
+                ferrox_compiler::optimise(&case.module.main, &Target::h100(), &options).unwrap()
+            });
+            split += usize::from(after.value_count() > before.value_count());
+            case.interpret(&after).unwrap_or_else(|reason| panic!("{name} seed {seed}: {reason}\n{before}\n{after}"));
+        }
+        assert!(5 * split >= seeds.count(), "only {split} {name} were split");
+    }
 }
 
 #[test]
@@ -125,6 +181,9 @@ fn the_gpu_agrees_with_the_interpreter() {
     for variation in [Variation::None, Variation::Schedules, Variation::Rewrites] {
         check_all(&device, variation);
     }
+    if device.target().has_tensor_cores() {
+        check(&device, Variation::Tilings, Family::Pipelined, chosen_seeds().unwrap_or(0..300));
+    }
 }
 
 fn chosen_seeds() -> Option<Range<u64>> {
@@ -150,20 +209,32 @@ fn check_on_simulator(family: Family, forms: impl IntoIterator<Item = impl Into<
     }
 }
 
+/// As [`check_on_simulator`], for pipelined matmuls with random tilings.
+#[track_caller]
+fn check_tilings(card: &str, seeds: Range<u64>, forms: impl IntoIterator<Item = impl Into<String>>) {
+    let device = ferrox_sim::executor_for(Target::named(card).unwrap(), 0).unwrap();
+    let coverage = check(&device, Variation::Tilings, Family::Pipelined, chosen_seeds().unwrap_or(seeds));
+    if chosen_seeds().is_none() {
+        coverage.assert_reaches(forms);
+    }
+}
+
 /// Compiles each program for `device`, and runs it there.
 fn check(device: &Device, variation: Variation, family: Family, seeds: Range<u64>) -> Coverage {
     let (mut coverage, mut failures) = (Coverage::default(), Vec::new());
     for seed in seeds {
         let case = family.case(seed);
-        let outcome = variation.compile(&case.module, device.target(), seed).map_err(Into::into).and_then(|program| {
-            coverage.add(&program);
-            case.run(device, program)
-        });
+        let outcome =
+            variation.compile(&case.module, device.target(), seed).map_err(Into::into).and_then(|(program, graph)| {
+                coverage.add(&program, &graph);
+                case.run(device, program)
+            });
         if let Err(reason) = outcome {
             if failures.is_empty() {
                 eprintln!("{}", case.module);
             }
-            failures.push(format!("{family:?} seed {seed} on {}: {reason}", device.target().name));
+            let Target { name, architecture, .. } = device.target();
+            failures.push(format!("{family:?} seed {seed} on {}: {reason}", architecture.label(name)));
         }
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));

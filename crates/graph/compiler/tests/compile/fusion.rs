@@ -1,4 +1,5 @@
-use crate::{arena_bytes, compile, kinds};
+use crate::{arena_bytes, compile, kinds, module};
+use ferrox_device_model::Target;
 
 const SOFTMAX: &str = "
     %low = s.constant dense<0xFF800000> : <f32>
@@ -68,8 +69,13 @@ fn layers(rows: usize) -> String {
 
 #[test]
 fn large_matmuls_go_to_the_library_untransposed_and_equal_layers_share_a_kernel() {
-    let program = compile(&layers(4096));
+    let program = ferrox_compiler::compile(&module(&layers(4096)), &Target::named("A100").unwrap()).unwrap();
     assert_eq!((kinds(&program), program.kernels.len()), (vec!["gemm", "kernel", "gemm", "kernel"], 1));
+}
+
+#[test]
+fn on_hopper_large_matmuls_take_their_activations_along() {
+    assert_eq!(kinds(&compile(&layers(4096))), ["kernel", "kernel"]);
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod calls;
 mod cards;
 mod fusion;
 mod host_matmuls;
+mod large_matmuls;
 mod loops;
 mod matmuls;
 mod memory;

@@ -26,10 +26,9 @@ fn uses_tensor_cores(program: &Program) -> bool {
 }
 
 #[test]
-fn a_skinny_matmul_is_one_kernel_with_its_neighbour_and_a_large_one_goes_to_the_library() {
+fn a_skinny_matmul_is_one_kernel_with_its_neighbour() {
     let skinny = layer([32, 512, 1024], "f32");
     assert_eq!((kinds(&skinny), uses_tensor_cores(&skinny)), (vec!["kernel"], true));
-    assert_eq!(kinds(&layer([2048, 2048, 2048], "bf16")), ["gemm", "kernel"]);
 }
 
 #[test]
