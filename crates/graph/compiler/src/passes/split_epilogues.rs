@@ -149,7 +149,8 @@ fn exponentials(graph: &Graph, sum: &Node, length: usize) -> Option<(Value, Valu
     let difference = Some(producer(power.operands[0])).filter(|node| node.op == Op::Binary(BinaryOp::Sub))?;
     let spread = producer(difference.operands[1]);
     let Op::Broadcast { axes, .. } = &spread.op else { return None };
-    let is_for_each_row = axes.iter().copied().eq(0..axes.len()) && graph.ty(spread.operands[0]).count() == rows;
+    let repeats = graph.ty(spread.result()).dims[axes.last().map_or(0, |last| last + 1)..].iter().product::<usize>();
+    let is_for_each_row = axes.is_sorted() && repeats == length && graph.ty(spread.operands[0]).count() == rows;
     (is_for_each_row && graph.ty(power.result()).count() == rows * length)
         .then(|| (difference.operands[0], spread.operands[0]))
 }

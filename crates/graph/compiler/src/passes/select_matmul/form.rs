@@ -19,6 +19,8 @@ const VECTOR_SIDE: usize = 2;
 const SHORT_K: usize = 8;
 /// Sums of up to this many products of bytes cannot overflow 32 bits.
 const MOST_EXACT_BYTE_K: usize = 1 << 15;
+/// Under this, the launch takes as long as the matmul, so that a generated kernel cannot repay its assembly.
+const MOST_UNASSEMBLED_SECONDS: f64 = 50e-6;
 
 /// The tile that a direct kernel's split of K assumes for each block, along the shorter and the longer side of the result.
 const TILE: [usize; 2] = [32, 64];
@@ -127,6 +129,14 @@ impl Shape {
         Form::Generated { pieces, length: self.k.div_ceil(pieces).next_multiple_of(PIECE_MULTIPLE) }
     }
 
+    /// A program of one short matmul has nothing to fuse, and the library needs no assembly for a new shape. But the
+    /// library has no good kernel for a batch of narrow matrices, and computes both halves of a symmetric result.
+    fn is_not_worth_assembling(&self, target: &Target) -> bool {
+        let is_narrow_batch = self.batch > 1 && self.m.min(self.n) <= TILE[0];
+        let is_short = self.library_seconds(target).is_none_or(|seconds| seconds < MOST_UNASSEMBLED_SECONDS);
+        self.neighbours.is_alone && is_short && !is_narrow_batch && !self.is_symmetric
+    }
+
     /// The pipelined kernel, or the library if there is one and that is predicted to be faster.
     fn large(&self, has_library: bool, target: &Target) -> Option<Form> {
         let Some((pieces, seconds)) = self.pipelined(target) else { return has_library.then_some(Form::Library) };
@@ -212,10 +222,7 @@ pub fn choose(shape: &Shape, target: &Target) -> Option<Form> {
     let suits_tensor_cores = has_instructions(shape.elements, shape.result, shape.precision, target)
         && if element.bytes() == 2 { k > SHORT_K && all >= LEAST_TENSOR_CORE_WORK } else { is_large };
     match suits_tensor_cores {
-        // A program of one matmul has nothing to fuse, and the library needs no assembly for a new shape.
-        _ if suits_library && (shape.neighbours.is_alone && !shape.is_symmetric || !suits_tensor_cores) => {
-            Some(Form::Library)
-        }
+        _ if suits_library && (shape.is_not_worth_assembling(target) || !suits_tensor_cores) => Some(Form::Library),
         true if suits_registers([batch, m, n, k], element.bytes()) => Some(shape.direct(target)),
         true => shape.large(suits_library, target),
         false => None,
