@@ -1,7 +1,11 @@
 //! The predicted time of a GEMM's tiling: the cycles of one step along K, then of one tile, and then of all the waves.
+//!
+//! The constants are fitted to an H100, on which each tiling of some forty matmuls was timed: squares, the layers of
+//! transformers and their gradients, and tall or skinny ones, with and without epilogues.
 
 use ferrox_device_model::{Multiprocessor, Processor, Target};
 use ferrox_kernel_ir::{WARP, WARPGROUP, WARPGROUP_ROWS};
+use num_integer::Integer;
 
 use super::producer::pieces_in_trip;
 use super::{Gemm, Ragged, SourceKind, Tiling, UNIT, WARPGROUP_WARPS};
@@ -9,7 +13,9 @@ use super::{Gemm, Ragged, SourceKind, Tiling, UNIT, WARPGROUP_WARPS};
 /// The bytes of each line in a stage, which is also what shared memory moves in a cycle.
 const LINE_BYTES: f64 = 128.0;
 /// What a multiprocessor's TMA draws from the L2 cache in a cycle, while all the others do too.
-const L2_BYTES_PER_CYCLE: f64 = 44.0;
+const L2_BYTES_PER_CYCLE: f64 = 48.0;
+/// What a row of a stage costs on top of that, if it lies across two cache lines.
+const STRADDLING_COST: f64 = 0.75;
 /// From a stage's release until it is full again.
 const REFILL_CYCLES: f64 = 1500.0;
 /// The least for a step, which a consumer spends on its barrier objects.
@@ -66,7 +72,12 @@ fn step_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
         let (side, kind) = (number.min(1), tiling.kind(gemm, number));
         let lines = tiling.loaded_lines(gemm, side);
         let (elements, pieces) = ((lines * gemm.stage_k()) as f64, lines * 8 / WARPGROUP);
-        drawn += (lines.min(gemm.lines[side]) * gemm.stage_k()) as f64 * source.bytes / tiling.cluster[1 - side] as f64;
+        let straddling = match kind {
+            SourceKind::Strided(row_bytes) => 1.0 - row_bytes.gcd(&sm.line_bytes) as f64 / sm.line_bytes as f64,
+            _ => 0.0,
+        };
+        let bytes = (lines.min(gemm.lines[side]) * gemm.stage_k()) as f64 * source.bytes;
+        drawn += bytes * (1.0 + STRADDLING_COST * straddling) / tiling.cluster[1 - side] as f64;
         let (own, waits) = match kind {
             SourceKind::Strided(_) => continue,
             // While a consumer computes its operand, it has no matmul running.
