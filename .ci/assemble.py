@@ -9,7 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -24,9 +24,14 @@ ROOT = Path(__file__).parents[1]
 
 # KiB for a block, from the table of compute capabilities in NVIDIA's programming guide.
 SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99}
+USUAL_CARDS = ["sm_75", "sm_80", "sm_90", "sm_120"]
+TENSOR_CORE_CARDS = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120"]
 MOST_THREADS = 1024
 ENTRY = ".visible .entry "
 KERNEL = re.compile(r"^// kernel \d+\n// (\d+) threads, (\d+) bytes of shared memory\n", re.MULTILINE)
+# Only a pipelined matmul has barrier objects.
+PIPELINE = "mbarrier.init"
+SPILLS = re.compile(r"Function properties for (\w+)\n.*?(\d+) bytes spill stores")
 
 FLOATS = ["float4_e2m1fn", "float8_e4m3fn", "float8_e5m2", "bfloat16", "float16", "float32", "float64"]
 INTEGERS = ["int4", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
@@ -63,6 +68,74 @@ def attention_and_gradients(q: jax.Array, k: jax.Array, v: jax.Array, cotangent:
     return result, pullback(cotangent)
 
 
+def wide(x: jax.Array, w: jax.Array) -> jax.Array:
+    return jnp.matmul(x, w, preferred_element_type=jnp.int32 if x.dtype == jnp.int8 else jnp.float32)
+
+
+def swiglu(x: jax.Array, w: jax.Array) -> jax.Array:
+    gate, value = jnp.split(x @ w, 2, -1)
+    return jax.nn.silu(gate) * value
+
+
+def hidden_gradient(dy: jax.Array, w: jax.Array, before: jax.Array) -> Any:
+    (gradient,) = jax.vjp(jax.nn.gelu, before)[1](dy @ w.T)
+    return gradient, gradient.sum(0)
+
+
+def rotary(x: jax.Array, w: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    first, second = jnp.split((x @ w).reshape(len(x), -1, 128), 2, -1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def large_matmuls() -> Iterator[tuple[str, Program]]:
+    """Each has a pipelined kernel on sm_90."""
+    x, w, y = array("bfloat16", 8192, 1024), array("bfloat16", 1024, 4096), array("bfloat16", 8192, 4096)
+    yield "gelu", (lambda x, w, bias: jax.nn.gelu(x @ w + bias), [x, w, array("bfloat16", 4096)])
+    yield "swiglu", (swiglu, [x, w])
+    yield "bias_gradient", (hidden_gradient, [x, array("bfloat16", 4096, 1024), y])
+    yield "log_sum_exp", (lambda x, w: jax.nn.logsumexp(wide(x, w), 1), [x, w])
+    yield "argmax", (lambda x, w: wide(x, w).argmax(1), [x, w])
+    yield "rotary", (rotary, [x, w, *[array("bfloat16", 8192, 1, 64)] * 2])
+    yield "symmetric", (lambda x: jnp.abs(x @ x.T), [x])
+    adapter = [array("bfloat16", 8192, 16), array("bfloat16", 16, 4096)]
+    yield "lora", (lambda x, w, u, v: x @ w + u @ v, [x, w, *adapter])
+    yield (
+        "int8_weights",
+        (lambda x, w: x @ w.astype(x.dtype), [array("bfloat16", 128, 4096), array("int8", 4096, 8192)]),
+    )
+    for dtype in ["bfloat16", "float32"]:
+        yield f"chain_{dtype}", (layers, [array(dtype, 1 << 20, 64), *[array(dtype, 64, 64)] * 2])
+
+
+def pipelined_matmuls() -> Iterator[tuple[str, Program]]:
+    """Each has a pipelined kernel on every card with tensor cores, since no library call can take its place."""
+    x, sizes, rows = array("int8", 4096, 1024), array("int32", 8), array("int32", 8192)
+    yield "int8_copied", (lambda x, w: wide(x, w.T), [x, x])
+    yield "int8_transposed", (wide, [array("int8", 64, 200, 1024), array("int8", 64, 1024, 200)])
+    yield "int8_unaligned", (wide, [array("int8", 64, 201, 1023), array("int8", 64, 1023, 203)])
+    for dtype in ["float8_e4m3fn", "bfloat16", "float16", "float32"]:
+        x, w = array(dtype, 8192, 1024), array(dtype, 8, 1024, 2048)
+        yield f"ragged_rows_{dtype}", (ragged_rows, [x, w, sizes])
+        yield f"ragged_k_{dtype}", (ragged_k, [x, array(dtype, 8192, 2048), sizes])
+    x, w = array("bfloat16", 2048, 1024), array("bfloat16", 8, 1024, 256)
+    yield "ragged_gathered", (lambda x, rows, w, sizes: ragged_rows(x[rows], w, sizes), [x, rows, w, sizes])
+    yield (
+        "ragged_computed",
+        (lambda x, w, sizes: ragged_rows(x, w.astype(x.dtype), sizes), [x, array("int8", *w.shape), sizes]),
+    )
+
+
+def ragged_rows(x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
+    """`lax.ragged_dot` as Ferrox lowers it, which JAX's rule for the TPU does not."""
+    result = array("float32", len(x), w.shape[2])
+    return jax.ffi.ffi_call("ferrox.ragged_dot", result)(x, w, sizes)
+
+
+def ragged_k(x: jax.Array, y: jax.Array, sizes: jax.Array) -> jax.Array:
+    result = array("float32", len(sizes), x.shape[1], y.shape[1])
+    return jax.ffi.ffi_call("ferrox.ragged_dot", result)(x.T, y, sizes)
+
+
 def programs() -> Iterator[tuple[str, Program]]:
     for dtype in FLOATS + INTEGERS:
         yield f"arithmetic_{dtype}", (arithmetic, [array(dtype, 64, 96)])
@@ -84,7 +157,9 @@ def programs() -> Iterator[tuple[str, Program]]:
     yield "many_leaves", (lambda *leaves: [2 * leaf for leaf in leaves], [array("float32", 256)] * 300)
 
 
-def write_programs(folder: Path) -> Iterator[Path]:
+def write_programs(folder: Path) -> Iterator[tuple[Path, Collection[str]]]:
+    """Each program, and the cards on which it must have a pipelined kernel. If there are any, it is for those alone."""
+
     def write(name: str, function: Callable[..., Any], arguments: Any) -> Path:
         path = folder / f"{name}.mlir"
         path.write_text(jax.jit(function).trace(*arguments).lower(lowering_platforms=("tpu",)).as_text())
@@ -92,10 +167,13 @@ def write_programs(folder: Path) -> Iterator[Path]:
 
     sys.path.insert(0, str(ROOT / "benchmarks" / "workloads"))
     for name in WORKLOADS:
-        yield write(name, *__import__(name).build("small"))
+        yield write(name, *__import__(name).build("small")), []
     with jax.enable_x64():
         for name, (function, arguments) in programs():
-            yield write(name, function, arguments)
+            yield write(name, function, arguments), []
+    for matmuls, cards in [(large_matmuls(), ["sm_90"]), (pipelined_matmuls(), TENSOR_CORE_CARDS)]:
+        for name, (function, arguments) in matmuls:
+            yield write(name, function, arguments), cards
 
 
 def run(*command: str | Path) -> str:
@@ -106,48 +184,72 @@ def run(*command: str | Path) -> str:
     return done.stdout
 
 
-def assemble(module: Path, card: str, folder: Path, *options: str) -> None:
+def assemble(module: Path, card: str, folder: Path) -> dict[str, int]:
+    """The bytes that each kernel spills. The driver's linker asks for relocatable code, so this does too."""
     architecture = "sm_90a" if card == "sm_90" and ".target sm_90a" in module.read_text() else card
-    run(os.environ["PTXAS"], f"-arch={architecture}", *options, module, "-o", folder / f"{module.stem}.{card}.cubin")
+    cubin = folder / f"{module.stem}.{card}.cubin"
+    command = [
+        os.environ["PTXAS"],
+        f"-arch={architecture}",
+        "--compile-only",
+        "--verbose",
+        str(module),
+        "-o",
+        str(cubin),
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    # ptxas only notes that it has made `wgmma` wait for each matmul, which ends the overlap that a kernel is built for.
+    notes = [
+        line for line in done.stderr.splitlines() if "serialized" in line or not line.startswith(("ptxas info", " "))
+    ]
+    if done.returncode or notes:
+        raise RuntimeError("\n".join(notes)[:2000])
+    return {name: int(count) for name, count in SPILLS.findall(done.stderr)}
 
 
-def check_program(program: Path, card: str, folder: Path) -> int:
+def check_program(program: Path, card: str, folder: Path, must_pipeline: bool) -> int:
     """Kernels with one header are assembled as one module, as the executor has them."""
     parts = KERNEL.split(run(sys.executable, "-m", "ferrox", "inspect", program, "--ptx", "--target", card))[1:]
     modules: dict[str, str] = {}
+    pipelined, spills = [], {}
     for index, (threads, shared_bytes, text) in enumerate(zip(parts[::3], parts[1::3], parts[2::3], strict=True)):
         if int(threads) > MOST_THREADS or int(shared_bytes) > SHARED_KIB[card] << 10:
             raise RuntimeError(f"kernel {index} has {threads} threads and {shared_bytes} bytes of shared memory")
         header, entry = text.split(ENTRY)
         modules[header] = modules.get(header, header) + f"{ENTRY}k{index}_{entry}"
-    if not modules:
-        raise RuntimeError("there is no kernel")
+        if PIPELINE in entry:
+            pipelined.append(f"k{index}_{entry.split('(')[0]}")
+    if not modules or (must_pipeline and not pipelined):
+        raise RuntimeError("there is no pipelined kernel" if modules else "there is no kernel")
     for index, text in enumerate(modules.values()):
         module = folder / f"{program.stem}.{card}.{index}.ptx"
         module.write_text(text)
-        assemble(module, card, folder)
+        spills |= assemble(module, card, folder)
+    if spilt := [f"{name} spills {spills[name]} bytes" for name in pipelined if spills[name]]:
+        raise RuntimeError(", ".join(spilt))
     return len(parts) // 3
 
 
 def check_builtins(module: Path, card: str, folder: Path) -> int:
-    """They are left unlinked, since they may call a function that the driver supplies."""
-    assemble(module, card, folder, "--compile-only")
+    assemble(module, card, folder)
     return module.read_text().count(ENTRY)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, help="StableHLO programs")
-    parser.add_argument("--cards", nargs="+", choices=SHARED_KIB, default=["sm_75", "sm_80", "sm_90", "sm_120"])
+    parser.add_argument("--cards", nargs="+", choices=SHARED_KIB)
     options = parser.parse_args()
 
     failures = kernels = 0
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
         folder, jobs = Path(scratch), {}
-        builtins = sorted((ROOT / "crates/backends/cuda/src/ptx").glob("*.ptx"))
-        for check, paths in [(check_builtins, builtins), (check_program, options.files or write_programs(folder))]:
-            for path in paths:
-                jobs |= {f"{path.stem} for {card}": pool.submit(check, path, card, folder) for card in options.cards}
+        cards = options.cards or USUAL_CARDS
+        for path in sorted((ROOT / "crates/backends/cuda/src/ptx").glob("*.ptx")):
+            jobs |= {f"{path.stem} for {card}": pool.submit(check_builtins, path, card, folder) for card in cards}
+        for path, own_cards in [(path, []) for path in options.files] or write_programs(folder):
+            for card in [card for card in own_cards if card in (options.cards or own_cards)] if own_cards else cards:
+                jobs[f"{path.stem} for {card}"] = pool.submit(check_program, path, card, folder, bool(own_cards))
         for name, job in jobs.items():
             try:
                 kernels += job.result()
