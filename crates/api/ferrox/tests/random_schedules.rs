@@ -87,6 +87,29 @@ const TWO_MATMULS: Family = Family {
     tolerance: 0.0,
 };
 
+/// A pipelined matmul whose K is split into pieces and a remainder.
+const LONG_BYTE_MATMUL: Family = Family {
+    text: "(%a: <$Mx$Kxi8>, %b: <$Nx$Kxi8>) -> <$Mx$Nxi32> {
+        %ab = s.dot_general %a, %b, contracting_dims = [1] x [1] : (<$Mx$Kxi8>, <$Nx$Kxi8>) -> <$Mx$Nxi32>
+        return %ab : <$Mx$Nxi32> }",
+    sizes: [&[40, 70], &[24, 33], &[2304, 3001, 4112]],
+    kernel: "dot",
+    tolerance: 0.0,
+};
+
+/// A ragged dot and the gradient of its weights. The sizes of the groups may sum to more than the rows, or to less.
+const RAGGED_DOTS: Family = Family {
+    text: "(%x: <$Mx$Kxbf16>, %w: <6x$Kx$Nxbf16>, %g: <$Mx$Nxbf16>, %root: <6xi32>) -> (<$Mx$Nxf32>, <6x$Kx$Nxf32>) {
+        %n = s.multiply %root, %root : <6xi32>
+        %y = s.custom_call @ferrox.ragged_dot(%x, %w, %n) : (<$Mx$Kxbf16>, <6x$Kx$Nxbf16>, <6xi32>) -> <$Mx$Nxf32>
+        %t = s.transpose %x, dims = [1, 0] : (<$Mx$Kxbf16>) -> <$Kx$Mxbf16>
+        %dw = s.custom_call @ferrox.ragged_dot(%t, %g, %n) : (<$Kx$Mxbf16>, <$Mx$Nxbf16>, <6xi32>) -> <6x$Kx$Nxf32>
+        return %y, %dw : <$Mx$Nxf32>, <6x$Kx$Nxf32> }",
+    sizes: [&[4, 100, 150], &[24, 67, 136], &[9, 72]],
+    kernel: "dot",
+    tolerance: 0.0,
+};
+
 const SORT: Family = Family {
     text: r#"(%keys: <$Mx$Nxi32>) -> (<$Mx$Nxi32>, <$Mx$Nxi32>) {
         %places = s.iota dim = 1 : <$Mx$Nxi32>
@@ -161,7 +184,8 @@ const ATTENTION: Family = Family {
     tolerance: 1.0 / 256.0,
 };
 
-const FAMILIES: [Family; 8] = [ROWS, COLUMN_SUMS, TRANSPOSE, MATMUL, TWO_MATMULS, SORT, LOOP, ATTENTION];
+const FAMILIES: [Family; 10] =
+    [ROWS, COLUMN_SUMS, TRANSPOSE, MATMUL, TWO_MATMULS, LONG_BYTE_MATMUL, RAGGED_DOTS, SORT, LOOP, ATTENTION];
 
 impl Family {
     /// The arguments are whole numbers up to 7, or eighths of those if the results are not exact.
@@ -204,6 +228,18 @@ fn row_kernels_agree_with_the_interpreter() {
 #[test]
 fn matmuls_agree_with_the_interpreter() {
     [MATMUL, TWO_MATMULS].iter().for_each(|family| family.check(&sim(), 0..12));
+}
+
+#[test]
+fn pipelined_matmuls_agree_with_the_interpreter() {
+    for card in ["sm_80", "sm_90"] {
+        let device = ferrox_sim::executor_for(Target { processors: 5, ..Target::named(card).unwrap() }, 0).unwrap();
+        for family in [LONG_BYTE_MATMUL, RAGGED_DOTS] {
+            let kernels = compile(&family.program(0).0, device.target(), 0).unwrap().kernels;
+            assert!(kernels.iter().any(|kernel| kernel.ir.specialisation.is_some()), "{}", family.text);
+            family.check(&device, 0..6);
+        }
+    }
 }
 
 #[test]

@@ -47,11 +47,17 @@ impl Coverage {
     fn add_pipelined(&mut self, thunk: &Thunk, launch: &Launch, kernel: &Kernel) {
         let (statements, gemm) = (flattened(&kernel.body), thunk.gemms()[0]);
         let is_multiply = |statement: &Statement| matches!(statement, Statement::Tile(TileStatement::Multiply(_)));
+        let is_chain = statements.iter().any(|statement| {
+            matches!(statement, Statement::Tile(TileStatement::Multiply(matmul)) if matches!(matmul.lhs, Lhs::Registers(_)))
+        });
         let mut accumulators = 0;
         for statement in &statements {
             match statement {
                 Statement::Tile(TileStatement::Multiply(matmul)) => {
-                    let Lhs::Shared(lhs) = matmul.lhs else { continue };
+                    let Lhs::Shared(lhs) = matmul.lhs else {
+                        self.note(if matmul.formats[0].bytes() == 2 { "chain in 16 bits" } else { "chain in TF32" });
+                        continue;
+                    };
                     let majors = [lhs, matmul.rhs].map(|tile| if tile.rows_are_k { "K" } else { "lines" });
                     self.note(format!("pipelined {:?}", matmul.formats[0]));
                     self.note(format!("tiles of {} by {}", majors[0], majors[1]));
@@ -68,7 +74,11 @@ impl Coverage {
                 {
                     let waits =
                         body.iter().filter(|statement| matches!(statement, Statement::Warp(WarpStatement::Wait(..))));
-                    self.note_if(waits.count() > 1, "several passes");
+                    self.note_if(waits.count() > 1 && !is_chain, "several passes");
+                    let loops = body
+                        .iter()
+                        .filter(|inner| matches!(inner, Statement::Loop(steps) if steps.iter().any(is_multiply)));
+                    self.note_if(loops.count() > 1, "segments of K");
                 }
                 _ => {}
             }
@@ -79,7 +89,16 @@ impl Coverage {
             "several tiles for a block",
         );
         self.note_if(launch.buffers.iter().collect::<HashSet<_>>().len() < launch.buffers.len(), "in place");
-        self.note_if(thunk.gemms().len() > 1, "two matmuls");
+        self.note_if(thunk.gemms().len() > 1 && !is_chain, "two matmuls");
+        // An epilogue warp waits for a unit, for its mirror image, or for one that it skips.
+        let waits = |branch: &[Statement]| branch.iter().any(|s| matches!(s, Statement::Warp(WarpStatement::Wait(..))));
+        let mirrors = |statement: &&Statement| {
+            let Statement::If { then, otherwise, .. } = statement else { return false };
+            waits(then)
+                && waits(otherwise)
+                && then.iter().any(|s| matches!(s, Statement::If { then, .. } if waits(then)))
+        };
+        self.note_if(statements.iter().any(mirrors), "half of a symmetric result");
         self.note_if(gemm.m.min(gemm.n).min(gemm.k) == 1, "a size of 1");
         match gemm.ragged {
             Some(ragged) => self.note(format!("ragged {}", ragged.name())),
@@ -117,6 +136,14 @@ impl Coverage {
 
     fn note_if(&mut self, holds: bool, form: impl Into<String>) {
         self.0.extend(holds.then(|| form.into()));
+    }
+
+    pub fn include(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+
+    pub fn reaches(&self, forms: &[String]) -> bool {
+        forms.iter().all(|form| self.0.contains(form))
     }
 
     /// Fails unless the programs hold each of `forms`.

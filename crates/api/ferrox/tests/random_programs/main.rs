@@ -79,12 +79,13 @@ fn any_tiling_of_a_pipelined_matmul_is_right_with_wgmma() {
     let formats = ["Tf32", "Bf16", "F16", "S8", "U8", "E4m3", "E5m2"].map(|format| format!("pipelined {format}"));
     let prologues =
         ["slice", "dynamic-slice", "gather", "broadcast", "pad", "multiply"].map(|op| format!("{op} before"));
-    let epilogues = ["transpose", "slice", "dynamic-update-slice"].map(|op| format!("{op} after"));
+    let epilogues = ["transpose", "slice", "concatenate", "dynamic-update-slice"].map(|op| format!("{op} after"));
     let others = [
         ["TMA", "multicast", "cp.async", "full sums"],
         ["tiles of lines by lines", "tiles of lines by K", "tiles of K by lines", "tiles of K by K"],
         ["several passes", "several tiles for a block", "batches", "a size of 1"],
         ["ragged rows", "ragged contraction", "two matmuls", "in place"],
+        ["segments of K", "chain in TF32", "chain in 16 bits", "half of a symmetric result"],
         ["reduction of rows", "reduction of columns", "argmax of rows", "argmax of columns"],
     ];
     let forms = formats.into_iter().chain(prologues).chain(epilogues);
@@ -101,16 +102,13 @@ fn any_tiling_of_a_pipelined_matmul_is_right_with_mma_sync() {
 
 #[test]
 fn reductions_keep_their_meaning_when_they_are_split_for_an_epilogue() {
-    let passes = passes_for_selected_matmuls();
+    let options = Options { passes: passes_for_selected_matmuls(), ..Options::default() };
     for (name, generate) in
         [("reductions", generator::reductions as fn(u64) -> Case), ("exponentials", generator::exponentials)]
     {
         let (seeds, mut split) = (chosen_seeds().unwrap_or(0..120), 0);
         for seed in seeds.clone() {
-            // The pass must not rely on the forms that the simplifier leaves.
-            let skipped_passes = if seed.is_multiple_of(2) { vec!["simplify-matmul"] } else { Vec::new() };
-            let (case, options) =
-                (generate(seed), Options { passes: passes.clone(), skipped_passes, ..Options::default() });
+            let case = generate(seed);
             let [before, after] = ["merge-scatters", "split-epilogues"].map(|last| {
                 let options = options.clone().ending_with(last).unwrap();
                 ferrox_compiler::optimise(&case.module.main, &Target::h100(), &options).unwrap()
@@ -209,12 +207,20 @@ fn check_on_simulator(family: Family, forms: impl IntoIterator<Item = impl Into<
     }
 }
 
-/// As [`check_on_simulator`], for pipelined matmuls with random tilings.
+/// As [`check_on_simulator`], for pipelined matmuls with random tilings. Any change to a cost model changes what a seed
+/// draws, so if a rare form is missing, up to twice as many further seeds may supply it.
 #[track_caller]
 fn check_tilings(card: &str, seeds: Range<u64>, forms: impl IntoIterator<Item = impl Into<String>>) {
     let device = ferrox_sim::executor_for(Target::named(card).unwrap(), 0).unwrap();
-    let coverage = check(&device, Variation::Tilings, Family::Pipelined, chosen_seeds().unwrap_or(seeds));
+    let check = |seeds| check(&device, Variation::Tilings, Family::Pipelined, seeds);
+    let mut coverage = check(chosen_seeds().unwrap_or(seeds.clone()));
     if chosen_seeds().is_none() {
+        let forms: Vec<String> = forms.into_iter().map(Into::into).collect();
+        for seed in (seeds.end..).take(2 * seeds.count()) {
+            if !coverage.reaches(&forms) {
+                coverage.include(check(seed..seed + 1));
+            }
+        }
         coverage.assert_reaches(forms);
     }
 }

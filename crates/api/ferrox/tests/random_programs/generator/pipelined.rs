@@ -34,6 +34,29 @@ const MOST_RESULTS: usize = 150_000;
 /// The rows and columns that an epilogue warp takes at a time.
 const UNIT: usize = 64;
 
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    Plain,
+    /// The product of two matmuls with one left operand, as in a gated MLP.
+    Pair,
+    /// The same, with the two as halves of one matmul.
+    Halves,
+    /// A sum of matmuls, which may become one with its K dimension in segments.
+    Sum,
+    /// One that has been joined already.
+    Segments,
+    /// Narrow layers, each of which feeds the next.
+    Chain,
+    /// A matrix times its own transpose.
+    Symmetric,
+    Rotary,
+}
+
+const FORMS: &[Form] = {
+    use Form::*;
+    &[Plain, Plain, Plain, Pair, Halves, Sum, Segments, Chain, Symmetric, Symmetric, Rotary]
+};
+
 struct Matmuls<'a> {
     g: Generator<'a>,
     arguments: Vec<Literal>,
@@ -46,9 +69,10 @@ type Poison<'a> = &'a dyn Fn([usize; 3]) -> bool;
 
 pub fn pipelined(seed: u64) -> Case {
     let mut random = SmallRng::seed_from_u64(seed);
-    let is_tidy = random.random_bool(0.4);
+    let form = FORMS[seed as usize % FORMS.len()];
+    let is_tidy = random.random_bool(if matches!(form, Form::Sum | Form::Segments) { 0.75 } else { 0.4 });
     let mut matmuls = Matmuls { g: Generator::new(&mut random, 20_000), arguments: Vec::new(), is_tidy };
-    let value = matmuls.product();
+    let value = matmuls.product(form);
     let value = matmuls.epilogue(value);
     let Matmuls { mut g, mut arguments, .. } = matmuls;
     let output = g.output(value);
@@ -60,47 +84,119 @@ pub fn pipelined(seed: u64) -> Case {
 }
 
 impl Matmuls<'_> {
-    /// One matmul, or the product of two with one left operand, as in a gated MLP.
-    fn product(&mut self) -> Value {
-        let ragged = self.g.pick(&[None, None, Some(Ragged::Rows), Some(Ragged::Contraction)]);
-        let (elements, [matrices, halves]) =
-            (self.g.pick(FORMATS), self.g.pick(&[[1, 1], [1, 1], [1, 1], [2, 1], [1, 2]]));
-        let [batch, m, n, k] = self.sizes(ragged, matrices * halves);
-        let result = if elements[0].is_float() { self.g.pick(&[F32, F32, Bf16, F16]) } else { I32 };
+    fn product(&mut self, form: Form) -> Value {
+        let ragged = match form {
+            Form::Chain | Form::Symmetric => None,
+            Form::Segments => self.g.pick(&[None, Some(Ragged::Rows)]),
+            _ => self.g.pick(&[None, None, Some(Ragged::Rows), Some(Ragged::Contraction)]),
+        };
+        let mut elements = self.g.pick(FORMATS);
+        while form == Form::Chain && elements[0].bytes() == 1 {
+            elements = self.g.pick(FORMATS);
+        }
+        // The terms of a sum are not rounded one by one, so their type must hold them exactly.
+        let floats: &[_] = if form == Form::Sum { &[F32] } else { &[F32, F32, Bf16, F16] };
+        let result = if elements[0].is_float() { self.g.pick(floats) } else { I32 };
         let is_float8 = elements[0].is_float() && elements[0].bytes() == 1;
         let precision = if is_float8 && self.g.below(3) == 0 { Precision::Highest } else { Precision::Default };
-
-        let offsets = self.offsets(batch, if ragged == Some(Ragged::Rows) { m } else { k });
-        let (op, [lhs_batch, rhs_batch]) = match ragged {
+        let [batch, m, n, k] = self.sizes(form, ragged);
+        let starts = self.offsets(batch, if ragged == Some(Ragged::Rows) { m } else { k });
+        let offsets = ragged.map(|_| self.array(I32, &[batch + 1], |_, at| starts[at] as f64));
+        let (op, batches) = match ragged {
             None => (Op::Dot(Box::new(Dot::of_matrices([false; 2], precision, result))), [batch; 2]),
             Some(ragged) => (Op::RaggedDot(RaggedDot { ragged, precision, result }), [1, ragged.matrices(batch)[0]]),
         };
+
         // One group may hold NaNs too, which must not reach its neighbours.
         let spoilt = self.g.below(4 * batch);
-        let is_spoilt =
-            |at: usize| at >= offsets[batch] || offsets[1..].iter().position(|&end| at < end) == Some(spoilt);
+        let is_spoilt = |at: usize| starts[1..].iter().position(|&end| at < end).is_none_or(|group| group == spoilt);
         let poison = |side: usize, [matrix, row, column]: [usize; 3]| match (ragged, side) {
             (None, _) => false,
-            (Some(Ragged::Rows), 1) => offsets[matrix] == offsets[matrix + 1],
+            (Some(Ragged::Rows), 1) => starts[matrix] == starts[matrix + 1],
             (Some(Ragged::Contraction), 0) => is_spoilt(column),
             _ => is_spoilt(row),
         };
-        let lhs = self.operand(elements[0], [lhs_batch, m, k], 2, &|index| poison(0, index));
-        let offsets_operand = ragged.map(|_| self.array(I32, &[batch + 1], |_, at| offsets[at] as f64));
-        let mut factors = Vec::new();
-        for _ in 0..matrices {
-            let rhs = self.operand(elements[1], [rhs_batch, k, halves * n], 1, &|index| poison(1, index));
-            let operands: Vec<_> = [lhs, rhs].into_iter().chain(offsets_operand).collect();
-            let whole = self.g.b.op(op.clone(), &operands);
-            factors.extend((0..halves).map(|half| self.g.b.slice_axis(whole, 2, half * n, (half + 1) * n)));
+        let left = |this: &mut Self, k| this.operand(elements[0], [batches[0], m, k], 2, &|index| poison(0, index));
+        let right = |this: &mut Self, k, n| this.operand(elements[1], [batches[1], k, n], 1, &|index| poison(1, index));
+        let times = |this: &mut Self, lhs, rhs| this.g.b.op(op.clone(), &[&[lhs, rhs], offsets.as_slice()].concat());
+        let times_new = |this: &mut Self, lhs: Value, n| {
+            let rhs = right(this, this.g.b.ty(lhs).dims[2], n);
+            times(this, lhs, rhs)
+        };
+
+        let lhs = left(self, k);
+        match form {
+            Form::Plain => times_new(self, lhs, n),
+            Form::Pair => {
+                let [value, gate] = [n; 2].map(|n| times_new(self, lhs, n));
+                self.gated(value, gate)
+            }
+            Form::Halves => {
+                let whole = times_new(self, lhs, 2 * n);
+                let [value, gate] = [0, n].map(|start| self.g.b.slice_axis(whole, 2, start, start + n));
+                self.gated(value, gate)
+            }
+            Form::Sum => (0..1 + self.g.below(2)).fold(times_new(self, lhs, n), |total, _| {
+                let k = if ragged == Some(Ragged::Contraction) { k } else { self.g.pick(&[k, 16, 48, 80]) };
+                let lhs = left(self, k);
+                let term = times_new(self, lhs, n);
+                let factor = self.g.pick(&[1.0, 1.0, 2.0]);
+                let term = self.g.b.binary_with(BinaryOp::Mul, term, factor);
+                self.g.b.add(total, term)
+            }),
+            Form::Segments => {
+                let (mut lhs, mut rhs) = (vec![lhs], vec![right(self, k, n)]);
+                for _ in 0..1 + self.g.below(2) {
+                    let k = self.g.pick(&[8, 16, 48, 80, 144]);
+                    lhs.push(left(self, k));
+                    rhs.push(right(self, k, n));
+                }
+                let (lhs, rhs) = (self.g.b.concatenate(&lhs, 2), self.g.b.concatenate(&rhs, 1));
+                times(self, lhs, rhs)
+            }
+            Form::Chain => {
+                let hidden = (0..1 + self.g.below(2)).fold(lhs, |input, _| {
+                    let width = self.g.pick(&[7, 16, 40, 64, 100, 128]);
+                    let sums = times_new(self, input, width);
+                    let activations = self.elementwise(sums);
+                    let activations = self.g.b.binary_with(BinaryOp::Rem, activations, 7.0);
+                    self.g.b.convert(activations, elements[0])
+                });
+                times_new(self, hidden, n)
+            }
+            Form::Symmetric => {
+                let rhs = self.g.b.transpose(lhs, &[0, 2, 1]);
+                times(self, lhs, rhs)
+            }
+            Form::Rotary => {
+                let whole = times_new(self, lhs, n);
+                self.rotated(whole)
+            }
         }
-        let [value, gate] = factors[..] else { return factors[0] };
-        let gate = self.g.small(gate, result);
+    }
+
+    fn gated(&mut self, value: Value, gate: Value) -> Value {
+        let gate = self.g.small(gate, self.g.b.element(value));
         self.g.b.mul(value, gate)
     }
 
+    /// Combines each element with another of its row, as a rotary embedding does.
+    fn rotated(&mut self, value: Value) -> Value {
+        let dims = self.g.b.dims(value);
+        let widths: Vec<_> =
+            [2, 32, 64, 96, 128, 256].into_iter().filter(|&width| dims[2].is_multiple_of(width)).collect();
+        let width = self.g.pick(&widths);
+        let heads = self.g.b.reshape(value, &[dims[0], dims[1], dims[2] / width, width]);
+        let halves = [width / 2, 0].map(|start| self.g.b.slice_axis(heads, 3, start, start + width / 2));
+        let swapped = self.g.b.concatenate(&halves, 3);
+        let differences = self.g.b.sub(heads, swapped);
+        self.g.b.reshape(differences, &dims)
+    }
+
     /// The batch or the number of groups, M, N and K.
-    fn sizes(&mut self, ragged: Option<Ragged>, matrices: usize) -> [usize; 4] {
+    fn sizes(&mut self, form: Form, ragged: Option<Ragged>) -> [usize; 4] {
+        let matrices =
+            if matches!(form, Form::Pair | Form::Halves | Form::Sum | Form::Segments | Form::Chain) { 2 } else { 1 };
         loop {
             let batch = self.g.pick(if ragged.is_some() { &[1, 2, 3, 5, 9] } else { &[1, 1, 1, 2, 3] });
             let [m, n, k] = [1, 2, 3].map(|axis| {
@@ -108,6 +204,11 @@ impl Matmuls<'_> {
                 let is_aligned = (self.is_tidy && !is_ragged) || self.g.random.random();
                 self.g.pick(if is_aligned { ALIGNED_SIZES } else { OTHER_SIZES })
             });
+            let [m, n] = match form {
+                Form::Symmetric => [m.max(n).max(UNIT + 8); 2],
+                Form::Rotary => [m, n.next_multiple_of(UNIT)],
+                _ => [m, n],
+            };
             let [rows, columns, length] = [m, n, k].map(|size| size.next_multiple_of(UNIT));
             let results =
                 matrices * columns * if ragged == Some(Ragged::Rows) { rows + batch * UNIT } else { batch * rows };
@@ -165,7 +266,7 @@ impl Matmuls<'_> {
     /// A parameter, a view of one, or a prologue.
     fn source(&mut self, element: ElementType, dims: [usize; 3], poison: Poison) -> Value {
         let (axis, mut other, clean) = (self.g.below(3), dims, &|_| false);
-        match self.g.below(if self.is_tidy { 6 } else { 13 }) {
+        match self.g.below(if self.is_tidy { 6 } else { 15 }) {
             0..3 => self.stored(element, dims, poison),
             3 => {
                 let [before, after] =
@@ -212,6 +313,14 @@ impl Matmuls<'_> {
                 let forwards = self.stored(element, dims, clean);
                 self.g.b.op(Op::Reverse([axis][..].into()), &[forwards])
             }
+            12 | 13 if dims[axis] > 1 => {
+                let first = self.g.pick(&[16, 64, dims[axis] / 2]).min(dims[axis] - 1);
+                let parts = [first, dims[axis] - first].map(|size| {
+                    other[axis] = size;
+                    self.stored(element, other, clean)
+                });
+                self.g.b.concatenate(&parts, axis)
+            }
             10 | 11 if element.bytes() > 1 => {
                 let quantised = self.g.parameter(I8, &dims, &mut self.arguments);
                 let scales = self.g.parameter(element, &dims[axis..=axis], &mut self.arguments);
@@ -226,12 +335,16 @@ impl Matmuls<'_> {
         }
     }
 
-    /// Elementwise ops. A residual has the type of the result, so that the kernel may overwrite it.
     fn epilogue(&mut self, mut value: Value) -> Value {
         if self.g.below(4) == 0 {
             let order = self.g.pick(&[[0, 2, 1], [1, 0, 2], [2, 0, 1]]);
             value = self.g.b.transpose(value, &order);
         }
+        self.elementwise(value)
+    }
+
+    /// Biases and residuals. They have the type of the value, so that a kernel may overwrite one with its result.
+    fn elementwise(&mut self, mut value: Value) -> Value {
         let (element, dims) = (self.g.b.element(value), self.g.b.dims(value));
         for _ in 0..self.g.below(3) {
             let axes = self.g.pick(&[&[2][..], &[1], &[0, 2], &[0, 1, 2], &[0, 1, 2]]);
