@@ -31,6 +31,9 @@ ENTRY = ".visible .entry "
 KERNEL = re.compile(r"^// kernel \d+\n// (\d+) threads, (\d+) bytes of shared memory\n", re.MULTILINE)
 # Only a pipelined matmul has barrier objects.
 PIPELINE = "mbarrier.init"
+# What a pipelined kernel may spill; on other cards, nothing. In relocatable code for sm_8x, `bar.warp.sync` is a call,
+# around which ptxas saves up to 188 bytes. For sm_100 it spills up to 60, nearly all in kernels for fp8.
+SPILLED_BYTES = {"sm_80": 256, "sm_86": 256, "sm_89": 256, "sm_100": 128}
 SPILLS = re.compile(r"Function properties for (\w+)\n.*?(\d+) bytes spill stores")
 
 FLOATS = ["float4_e2m1fn", "float8_e4m3fn", "float8_e5m2", "bfloat16", "float16", "float32", "float64"]
@@ -225,7 +228,7 @@ def check_program(program: Path, card: str, folder: Path, must_pipeline: bool) -
         module = folder / f"{program.stem}.{card}.{index}.ptx"
         module.write_text(text)
         spills |= assemble(module, card, folder)
-    if spilt := [f"{name} spills {spills[name]} bytes" for name in pipelined if spills[name]]:
+    if spilt := [f"{name} spills {spills[name]} bytes" for name in pipelined if spills[name] > SPILLED_BYTES.get(card, 0)]:
         raise RuntimeError(", ".join(spilt))
     return len(parts) // 3
 
