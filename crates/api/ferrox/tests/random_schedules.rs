@@ -143,6 +143,22 @@ const RAGGED_DOTS: Family = Family {
     tolerance: 0.0,
 };
 
+/// An epilogue that reads other columns, of groups that start inside a matrix with fewer rows than a warp takes at once.
+const RAGGED_ROTARY: Family = Family {
+    text: "(%x: <$Mx$Kxbf16>, %w: <4x$Kx64xbf16>, %any: <4xi32>) -> <$Mx64xbf16> {
+        %three = s.constant dense<3> : <4xi32>
+        %n = s.and %any, %three : <4xi32>
+        %y = s.custom_call @ferrox.ragged_dot(%x, %w, %n) : (<$Mx$Kxbf16>, <4x$Kx64xbf16>, <4xi32>) -> <$Mx64xbf16>
+        %first = s.slice %y [0:$M, 0:32] : (<$Mx64xbf16>) -> <$Mx32xbf16>
+        %second = s.slice %y [0:$M, 32:64] : (<$Mx64xbf16>) -> <$Mx32xbf16>
+        %swapped = s.concatenate %second, %first, dim = 1 : (<$Mx32xbf16>, <$Mx32xbf16>) -> <$Mx64xbf16>
+        %z = s.subtract %y, %swapped : <$Mx64xbf16>
+        return %z : <$Mx64xbf16> }",
+    sizes: [&[3, 7], &[1], &[16, 40]],
+    kernel: "dot",
+    tolerance: 0.0,
+};
+
 const SORT: Family = Family {
     text: r#"(%keys: <$Mx$Nxi32>) -> (<$Mx$Nxi32>, <$Mx$Nxi32>) {
         %places = s.iota dim = 1 : <$Mx$Nxi32>
@@ -217,7 +233,7 @@ const ATTENTION: Family = Family {
     tolerance: 1.0 / 256.0,
 };
 
-const FAMILIES: [Family; 12] = [
+const FAMILIES: [Family; 13] = [
     ROWS,
     SHORT_ROWS,
     COLUMN_SUMS,
@@ -227,6 +243,7 @@ const FAMILIES: [Family; 12] = [
     TWO_MATMULS,
     LONG_BYTE_MATMUL,
     RAGGED_DOTS,
+    RAGGED_ROTARY,
     SORT,
     LOOP,
     ATTENTION,
@@ -281,7 +298,7 @@ fn matmuls_agree_with_the_interpreter() {
 fn pipelined_matmuls_agree_with_the_interpreter() {
     for card in ["sm_80", "sm_90"] {
         let device = ferrox_sim::executor_for(Target { processors: 5, ..Target::named(card).unwrap() }, 0).unwrap();
-        for family in [LONG_BYTE_MATMUL, RAGGED_DOTS] {
+        for family in [LONG_BYTE_MATMUL, RAGGED_DOTS, RAGGED_ROTARY] {
             let kernels = compile(&family.program(0).0, device.target(), 0).unwrap().kernels;
             assert!(kernels.iter().any(|kernel| kernel.ir.specialisation.is_some()), "{}", family.text);
             family.check(&device, 0..6);

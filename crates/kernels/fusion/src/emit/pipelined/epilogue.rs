@@ -135,6 +135,10 @@ impl<'a> Epilogue<'_, 'a> {
     fn step(&mut self, first: Index, below: usize, totals: &mut Regs) -> Vec<Stores> {
         let (graph, domain, in_unit) = (self.e.graph, self.pipelined.domain, first.plus(below as i64));
         let unclamped = self.e.indices.sum([(self.corner[0], 1), (in_unit, 1)]);
+        // A row that never exists would be confined to row 0, which may lie before the unit, and so outside the staging area.
+        if self.e.indices.range(unclamped).0 >= domain.lines[0] as i64 {
+            return Vec::new();
+        }
         let row_exists = self.e.holds(Within { index: unclamped, size: domain.lines[0] });
         let (row, row_exists) = (
             self.e.indices.confine(unclamped, domain.lines[0]),
