@@ -130,7 +130,7 @@ fn fp8_is_widened_on_a_card_that_cannot_multiply_it() {
 #[test]
 fn an_operand_that_the_tma_cannot_copy_is_stored_again() {
     let target = without_libraries("H100");
-    let stored = |sizes, elements| nodes(&after_for(&target, "align", &with_epilogue(sizes, elements)), "barrier");
+    let stored = |sizes, elements| nodes(&after_for(&target, "align", &with_epilogue(sizes, elements)), "opt-barrier");
     assert_eq!(stored(LAYER, ["bf16"; 2]), [""; 0]);
     assert_eq!(stored([8192, 1024, 4099], ["bf16"; 2]), ["bf16[1,1024,4104] -> bf16[1,1024,4104]"]);
     // Only 16-bit operands may have K as their major axis.
