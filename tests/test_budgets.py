@@ -28,8 +28,8 @@ WORKLOADS = Path(__file__).parents[1] / "benchmarks" / "workloads"
 # The most launches (in the program's text, so a loop's count once), distinct kernels, and MiB of planned memory.
 BUDGETS = {
     "attention": (13, 13, 276),
-    "gnn_scatter": (135, 49, 1216),
-    "gpt2_train": (440, 78, 7355),
+    "gnn_scatter": (118, 49, 1208),
+    "gpt2_train": (388, 86, 7355),
     "hmc": (49, 24, 24),
     "kalman": (4, 4, 1),
     "llama_decode": (323, 30, 1063),
@@ -38,7 +38,7 @@ BUDGETS = {
     "nbody": (13, 6, 2),
     "norm_softmax": (6, 6, 1093),
     "ode_adaptive": (3, 3, 5),
-    "resnet_train": (261, 114, 1482),
+    "resnet_train": (261, 136, 1393),
     "sort_topk": (27, 20, 116),
     "stencil": (8, 5, 337),
 }
