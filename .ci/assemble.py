@@ -228,8 +228,9 @@ def check_program(program: Path, card: str, folder: Path, must_pipeline: bool) -
         module = folder / f"{program.stem}.{card}.{index}.ptx"
         module.write_text(text)
         spills |= assemble(module, card, folder)
-    if spilt := [f"{name} spills {spills[name]} bytes" for name in pipelined if spills[name] > SPILLED_BYTES.get(card, 0)]:
-        raise RuntimeError(", ".join(spilt))
+    for name in pipelined:
+        if spills[name] > SPILLED_BYTES.get(card, 0):
+            raise RuntimeError(f"{name} spills {spills[name]} bytes")
     return len(parts) // 3
 
 
