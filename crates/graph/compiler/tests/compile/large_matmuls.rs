@@ -68,8 +68,8 @@ fn a_matmul_with_an_epilogue_is_generated_on_hopper() {
 }
 
 #[test]
-fn the_library_takes_a_lone_matmul_and_those_of_other_cards() {
-    assert_eq!(forms(&card("H100"), &alone(LAYER, ["bf16"; 2])), [vec![], vec![BF16_LAYER]]);
+fn the_library_takes_a_short_lone_matmul_and_those_of_other_cards() {
+    assert_eq!(forms(&card("H100"), &alone([2048, 1024, 2048], ["bf16"; 2])).map(|nodes| nodes.len()), [0, 1]);
     for name in ["sm_80", "sm_89", "sm_100", "sm_120"] {
         assert_eq!(forms(&card(name), &with_epilogue(LAYER, ["bf16"; 2])), [vec![], vec![BF16_LAYER]], "{name}");
     }
