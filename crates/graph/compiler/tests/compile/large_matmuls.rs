@@ -68,8 +68,8 @@ fn a_matmul_with_an_epilogue_is_generated_on_hopper() {
 }
 
 #[test]
-fn the_library_takes_a_lone_matmul_and_those_of_other_cards() {
-    assert_eq!(forms(&card("H100"), &alone(LAYER, ["bf16"; 2])), [vec![], vec![BF16_LAYER]]);
+fn the_library_takes_a_short_lone_matmul_and_those_of_other_cards() {
+    assert_eq!(forms(&card("H100"), &alone([2048, 1024, 2048], ["bf16"; 2])).map(|nodes| nodes.len()), [0, 1]);
     for name in ["sm_80", "sm_89", "sm_100", "sm_120"] {
         assert_eq!(forms(&card(name), &with_epilogue(LAYER, ["bf16"; 2])), [vec![], vec![BF16_LAYER]], "{name}");
     }
@@ -130,7 +130,7 @@ fn fp8_is_widened_on_a_card_that_cannot_multiply_it() {
 #[test]
 fn an_operand_that_the_tma_cannot_copy_is_stored_again() {
     let target = without_libraries("H100");
-    let stored = |sizes, elements| nodes(&after_for(&target, "align", &with_epilogue(sizes, elements)), "barrier");
+    let stored = |sizes, elements| nodes(&after_for(&target, "align", &with_epilogue(sizes, elements)), "opt-barrier");
     assert_eq!(stored(LAYER, ["bf16"; 2]), [""; 0]);
     assert_eq!(stored([8192, 1024, 4099], ["bf16"; 2]), ["bf16[1,1024,4104] -> bf16[1,1024,4104]"]);
     // Only 16-bit operands may have K as their major axis.

@@ -51,7 +51,8 @@ pub(super) fn predict(gemm: &Gemm, tiling: &Tiling, target: &Target) -> f64 {
     let bandwidth =
         (target.streaming_bandwidth() / target.clock_hz).min(tiles as f64 / waves * sm.memory_bytes_per_cycle);
     // The power limit leaves a higher clock if some multiprocessors are idle.
-    let clock_hz = tiling.tensor_cores.loaded_clock_hz * (waves * target.processors as f64 / tiles as f64).sqrt().min(MOST_BOOST);
+    let clock_hz =
+        tiling.tensor_cores.loaded_clock_hz * (waves * target.processors as f64 / tiles as f64).sqrt().min(MOST_BOOST);
     let slowing = target.clock_hz / clock_hz.min(target.clock_hz);
     target.launch_seconds + overlapped(&[busy * slowing, START_CYCLES + gemm.bytes / bandwidth]) / target.clock_hz
 }
