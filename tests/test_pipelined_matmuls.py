@@ -97,6 +97,13 @@ CASES = {
         lambda x, w: lax.dot(x.T, w, precision="highest", preferred_element_type=F32), (E5M2, 528, 1100), (E4M3, 528, 1000)
     ),
     "int8_weights": (lambda x, w, s: x @ w.astype(BF16) * s, (BF16, 70, 2048), (I8, 2048, 4096), (BF16, 4096)),
+    "int8_weights_of_many_rows": (lambda x, w, s: x @ w.astype(BF16) * s, (BF16, 1000, 520), (I8, 520, 2064), (BF16, 2064)),
+    "fp8_weights_by_rows": (lambda x, w: (y := wide(x, w.astype(BF16).T), y.sum(0), y.max(1)), (BF16, 1000, 528), (E4M3, 2100, 528)),
+    "int8_weights_in_groups": (
+        lambda x, w, s: x @ (w.astype(BF16).reshape(4, 128, -1) * s[:, None]).reshape(512, -1),
+        (BF16, 1000, 512), (I8, 512, 4096), (BF16, 4, 4096),
+    ),
+    "tf32_weight_gradient": (lambda x, dy: -(x.T @ dy), (F32, 300, 2100), (F32, 300, 1000)),
     "int4_weights_in_groups": (
         lambda x, w, s: x @ (unpacked(w).astype(BF16).reshape(16, 128, -1) * s[:, None]).reshape(2048, -1),
         (BF16, 70, 2048), (I8, 1024, 4096), (BF16, 16, 4096),

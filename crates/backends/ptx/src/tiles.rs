@@ -121,7 +121,8 @@ impl Writer<'_> {
     }
 
     /// The lane's address in a tile's first 16 rows and 8 words, whose halves two bits of the lane pick.
-    fn lane_address(&mut self, tile: SharedTile, row_bit: u32, word_bit: u32) -> Operand {
+    fn lane_address(&mut self, mut tile: SharedTile, row_bit: u32, word_bit: u32) -> Operand {
+        tile.start.offset -= tile.skipped_words() as i32;
         let (address, row) = (self.tile_address(tile), self.thread_bits(0, 3));
         let (lower, piece) = (self.thread_bits(row_bit, 1), self.thread_bits(word_bit, 1));
         put!(self, "xor.b32 {piece}, {piece}, {row}");
@@ -135,7 +136,7 @@ impl Writer<'_> {
         let modifier = if tile.rows_are_k { ".trans" } else { "" };
         let (address, words) = (self.temporary(Class::B32), [(); 4].map(|()| self.temporary(Class::B32)));
         let (offset, list) = (4 * tile.position(row, word / PANEL_WORDS * PANEL_WORDS), words.iter().format(", "));
-        put!(self, "xor.b32 {address}, {lanes}, {}", 4 * (word % PANEL_WORDS));
+        put!(self, "xor.b32 {address}, {lanes}, {}", 4 * (tile.skipped_words() + word % PANEL_WORDS));
         put!(self, "ldmatrix.sync.aligned.m8n8.x4{modifier}.shared.b16 {{{list}}}, [{address}+{offset}]");
         words
     }

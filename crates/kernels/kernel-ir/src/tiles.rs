@@ -20,7 +20,7 @@ pub const STEP_WORDS: usize = 8;
 /// [`PANEL_WORDS`], which lie one after another. [`SharedTile::position`] gives the layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SharedTile {
-    /// It must be at a multiple of 256 words, and be the same in all threads.
+    /// It must be at a multiple of 256 words, unless it [skips steps](Self::skipping), and be the same in all threads.
     pub start: Address,
     /// The rows from the start of one panel to that of the next: a multiple of 8.
     pub height: usize,
@@ -71,6 +71,17 @@ pub enum TileStatement {
 }
 
 impl SharedTile {
+    /// The same tile for a matmul that leaves out its first `steps` along K. It must then end within the first panel.
+    pub fn skipping(mut self, steps: usize) -> Self {
+        self.start.offset += (steps * STEP_WORDS * if self.rows_are_k { 2 * PANEL_WORDS } else { 1 }) as i32;
+        self
+    }
+
+    /// The words of each row that are skipped.
+    pub fn skipped_words(&self) -> usize {
+        self.start.offset as usize % PANEL_WORDS
+    }
+
     /// How many words from the tile's start an element lies. This is the 128-byte swizzle: each row permutes its 16-byte
     /// pieces, so that reading a column has no bank conflicts.
     pub fn position(&self, row: usize, word: usize) -> usize {

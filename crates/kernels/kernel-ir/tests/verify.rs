@@ -351,9 +351,8 @@ fn the_statements_of_specialised_warps() {
     rejects_kernel("expects 1048576 bytes", with(ArriveExpecting(barrier, 1 << 20)));
     rejects_kernel("tensor map 1 does not exist", with(CopyTensor(TensorCopy { map: 1, ..copy })));
     rejects_kernel("is I64, not I32", with(CopyTensor(TensorCopy { row: old(I64), ..copy })));
-    for array in [HALVES, WRITABLE] {
-        rejects_kernel("not an I32 in shared memory", with(CopyTensor(TensorCopy { to: at(array), ..copy })));
-    }
+    verify(&with(CopyTensor(TensorCopy { to: at(HALVES), ..copy }))).unwrap();
+    rejects_kernel("not in shared memory", with(CopyTensor(TensorCopy { to: at(WRITABLE), ..copy })));
     for statement in [Statement::Barrier, Tally(at(WORDS))] {
         rejects_kernel("no barrier for the whole block", specialised([statement]));
     }

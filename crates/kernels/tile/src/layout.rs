@@ -76,6 +76,14 @@ impl Layout {
         }
     }
 
+    /// That of one warpgroup's A operand, for one step along K, with `per_fragment` elements in each register.
+    pub fn left_operand(per_fragment: usize) -> Self {
+        let along_k = Digit::columns(2, 4 * per_fragment);
+        let mut layout = Self::accumulator(1, 0);
+        layout.threads[0] = Digit::columns(4, per_fragment);
+        Self { registers: vec![Digit::columns(per_fragment, 1), Digit::rows(2, 8), along_k], ..layout }
+    }
+
     /// The row and the column of the running thread's first element.
     pub fn corner(&self, b: &mut Builder) -> [Coordinate; 2] {
         let (thread, threads) = (b.thread(), b.threads());

@@ -62,13 +62,14 @@ impl Memory<'_> {
         let first = i64::from(index) + i64::from(to.offset);
         let fault =
             |cause, reason: &str| Fault::new(cause, format!("it copies a box to {to}, element {first}, {reason}"));
-        if index < 0 || first < 0 || 4 * (first as usize + words.len()) > bytes.len() {
-            return Err(fault(Cause::OutOfBounds, &format!("outside its {} elements", bytes.len() / 4)));
+        let size = self.kernel.storage(to.array).bytes();
+        if index < 0 || first < 0 || size * first as usize + 4 * words.len() > bytes.len() {
+            return Err(fault(Cause::OutOfBounds, &format!("outside its {} elements", bytes.len() / size)));
         }
-        if !(first as usize).is_multiple_of(TILE_ALIGNMENT) {
+        if !(size * first as usize).is_multiple_of(4 * TILE_ALIGNMENT) {
             return Err(fault(Cause::Misaligned, "where no tile may start"));
         }
-        let cells = &bytes[4 * first as usize..][..4 * words.len()];
+        let cells = &bytes[size * first as usize..][..4 * words.len()];
         let check = self.causality.as_ref().expect("the warps are specialised").tensor_writer(warp, barrier, phases);
         let mut histories = shadow.histories(cells.as_ptr().addr(), cells.len());
         histories.try_for_each(check).map_err(|conflict| fault(Cause::Race, &conflict))?;

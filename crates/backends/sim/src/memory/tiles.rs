@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use ferrox_kernel_ir::{Address, Array, Reg, SharedTile};
+use ferrox_kernel_ir::{STEP_WORDS, Address, Array, Reg, SharedTile};
 
 use super::Memory;
 use crate::causality::Unit;
@@ -114,7 +114,9 @@ impl Memory<'_> {
         if let Some(&thread) = group.iter().find(|&&thread| access.index(thread) != access.index(first_thread)) {
             return Err(access.fault(Cause::Divergence, thread, "which is not its warpgroup's tile"));
         }
-        if first_word % TILE_ALIGNMENT != 0 {
+        let skipped = tile.skipped_words();
+        let skips_steps = skipped.is_multiple_of(STEP_WORDS) && skipped + words <= ROW_WORDS;
+        if first_word % TILE_ALIGNMENT != if skips_steps { skipped } else { 0 } {
             return Err(access.fault(Cause::Misaligned, first_thread, "where no tile may start"));
         }
         let window = Window { tile, array, first_word, first_thread, rows, words };

@@ -32,6 +32,8 @@ use crate::Context;
 
 /// If the other side has no more lines than this, one tile spans them, and so an operand is read only once.
 const MOST_LINES_FOR_ONE_READ: usize = 256;
+/// With more lines on the other side, a transposed copy costs an H100 less than reading the operand raw does.
+const MOST_LINES_FOR_RAW_READS: usize = 8192;
 /// A smaller GEMM would not win back the launches of its copies.
 const LEAST_MULTIPLICATIONS: f64 = 2e9;
 /// How many multiplications must run faster to pay for copying one byte, on an H200.
@@ -46,9 +48,9 @@ pub fn run(graph: &Graph, cx: &Context) -> Graph {
     }
     rewrite_graph(graph, |b, node, operands| {
         let mut operands = Values::from_slice(operands);
-        for side in (0..2).filter(|_| is_pipelined(graph, node)) {
-            if let Some(k_is_minor) =
-                better_layout(graph, node, side).filter(|_| cx.allows("store an operand again", node))
+        let layouts = if is_pipelined(graph, node) { better_layouts(graph, node, cx) } else { [None; 2] };
+        for (side, layout) in layouts.into_iter().enumerate() {
+            if let Some(k_is_minor) = layout.filter(|_| cx.allows("store an operand again", node))
             {
                 operands[side] = match side == 1 && is_symmetric(graph, node.result()) {
                     true => b.transpose(operands[0], &[0, 2, 1]),
@@ -61,6 +63,21 @@ pub fn run(graph: &Graph, cx: &Context) -> Graph {
             _ => b.push(node.op.with_bodies(|body| run(body, cx)), &operands),
         }
     })
+}
+
+/// Where the TMA and `wgmma` exist, one TF32 operand may stay transposed, since the kernel can read it raw.
+fn better_layouts(graph: &Graph, matmul: &Node, cx: &Context) -> [Option<bool>; 2] {
+    let (mut layouts, dims) = ([0, 1].map(|side| better_layout(graph, matmul, side)), &graph.ty(matmul.result()).dims);
+    let can_read_raw = cx.target.tensor_cores().is_some_and(|tensor_cores| tensor_cores.is_asynchronous)
+        && matches!(matmul.op, Op::Dot(_))
+        && graph.ty(matmul.operands[0]).element == ElementType::F32
+        && !is_symmetric(graph, matmul.result());
+    let is_strided = |side| matches!(Copied::of_operand(graph, matmul, side).kind, SourceKind::Strided(_));
+    let largest = (0..2).filter(|&side| layouts[side].is_some() && is_strided(side)).min_by_key(|side| dims[2 - side]);
+    if let Some(side) = largest.filter(|side| can_read_raw && dims[2 - side] <= MOST_LINES_FOR_RAW_READS) {
+        layouts[side] = None;
+    }
+    layouts
 }
 
 /// If one side's operand should be stored again, whether K should then be its minor axis.

@@ -5,7 +5,7 @@
 
 use ferrox_ir::{Op, Value};
 use ferrox_kernel_ir::VECTOR_BYTES;
-use ferrox_tile::gemm::{MOST_CHAINED_K, Source, SourceKind};
+use ferrox_tile::gemm::{MOST_CHAINED_K, Raw, Source, SourceKind};
 use itertools::Itertools;
 
 use super::copies::Copied;
@@ -17,6 +17,8 @@ use crate::index::{Frequency, Index};
 
 /// Each segment has a copy of the loops of the producers and the consumers.
 pub const MOST_SEGMENTS: usize = 8;
+/// The TMA counts the bytes of a raw row in an I32, and may look a tile beyond its end.
+const MOST_RAW_ROW_BYTES: i64 = 1 << 30;
 
 pub struct Segment {
     /// Each with the segment's own part of K.
@@ -25,8 +27,19 @@ pub struct Segment {
     pub lines: [usize; 2],
     /// The operand of side 0, and then that of side 1 for each matrix.
     pub sources: Vec<Source>,
+    /// For each source, where its [raw](Source::raw) matrix lies.
+    pub raws: Vec<Option<RawMatrix>>,
     /// The inputs that they read, each with how many bytes.
     pub reads: Vec<(Value, f64)>,
+}
+
+/// An input that an operand reads one element of for each of its own.
+#[derive(Clone, Copy)]
+pub struct RawMatrix {
+    pub value: Value,
+    pub start: i64,
+    /// Between batches, between lines, and along K.
+    pub strides: [i64; 3],
 }
 
 impl Walker<'_> {
@@ -42,7 +55,7 @@ impl Walker<'_> {
         for [start, end] in cuts(self.group, matrices, lines, batch.1) {
             let parts = matrices.iter().map(|&matrix| Matrix { first_k: start, k: end - start, ..matrix }).collect();
             self.add_segment(
-                Segment { matrices: parts, lines, sources: Vec::new(), reads: Vec::new() },
+                Segment { matrices: parts, lines, sources: Vec::new(), raws: Vec::new(), reads: Vec::new() },
                 batch,
                 &mut segments,
             )?;
@@ -71,6 +84,9 @@ impl Walker<'_> {
             for (matrix, (value, index)) in segment.matrices.iter().zip(elements) {
                 let work = self.element_work(|walker| walker.walk(value, index).map(drop))?;
                 let mut source = source(&work, Copied::of(graph, is_input, matrix, (batches, side), lines));
+                let raw = self.raw_matrix(&work, source.k_is_minor, [batch, place[0], place[1]], [lines, k]);
+                source.raw = raw.map(|(raw, _)| raw);
+                segment.raws.push(raw.map(|(_, matrix)| matrix));
                 if let Some((matmul, index)) = self.matmuls.pop() {
                     let element =
                         |matmul| graph.types(&graph.producer(matmul).operands[..2]).into_iter().map(|ty| ty.element);
@@ -82,7 +98,7 @@ impl Walker<'_> {
                     }
                     let inner = self.matrix(matmul, index, batch, place).filter(|inner| inner.ragged.is_none())?;
                     all.extend(self.segments(&[inner], [lines, k], (batch, batches))?);
-                    source = Source { kind: SourceKind::Chained, k_is_minor: true, ..source };
+                    source = Source { kind: SourceKind::Chained, k_is_minor: true, raw: None, ..source };
                 }
                 segment.sources.push(source);
                 let count = if side == 1 { groups } else { 1 } * batches * lines * k;
@@ -92,6 +108,33 @@ impl Walker<'_> {
         let lie_alike = segment.sources[1..].iter().map(|source| source.k_is_minor).all_equal();
         all.push(segment);
         lie_alike.then_some(())
+    }
+
+    /// The first of an operand's loads that the TMA could copy. `variables` are the batch, the line and the position
+    /// along K, and `sizes` those of the last two.
+    fn raw_matrix(
+        &mut self,
+        work: &ElementWork,
+        k_is_minor: bool,
+        variables: [Index; 3],
+        sizes: [usize; 2],
+    ) -> Option<(Raw, RawMatrix)> {
+        let (graph, indices, minor) = (self.group.graph, &mut self.survey.indices, usize::from(k_is_minor));
+        let loads_more = work.loads.iter().filter(|load| self.group.graph.ty(load.value).count() > sizes[0]).count() > 1;
+        work.loads.iter().find_map(|&Traffic { value, index, element_bytes, .. }| {
+            let stride_of = |variable: Index| {
+                let atom = indices.terms(variable).next().map(|(atom, _)| atom);
+                indices.terms(index).find(|&(other, _)| Some(other) == atom).map_or(0, |(_, stride)| stride)
+            };
+            let strides = variables.map(stride_of);
+            let rest = variables.into_iter().zip(strides.map(|stride| -stride)).chain([(index, 1)]);
+            let (start, pitch, bytes) = (indices.sum(rest).as_constant()?, strides[2 - minor], element_bytes as i64);
+            let is_aligned = (start | pitch | strides[0]) * bytes % VECTOR_BYTES as i64 == 0;
+            let is_matrix = strides[1 + minor] == 1 && (sizes[minor] as i64..MOST_RAW_ROW_BYTES / bytes).contains(&pitch);
+            let storage = ferrox_elementwise::storage(graph.ty(value).element);
+            let raw = Raw { storage, row_bytes: (pitch * bytes) as usize, loads_more };
+            (is_aligned && is_matrix && bytes <= 4).then_some((raw, RawMatrix { value, start, strides }))
+        })
     }
 }
 
@@ -138,5 +181,6 @@ fn source(work: &ElementWork, copied: Option<Copied>) -> Source {
         k_is_minor,
         instructions: (work.instructions - shared).max(0.0),
         bytes: streams().map(bytes).sum::<usize>() as f64,
+        raw: None,
     }
 }

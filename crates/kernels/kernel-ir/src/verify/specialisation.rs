@@ -2,7 +2,7 @@
 
 use super::{Checked, Verifier, require};
 use crate::{Access, Kernel, MOST_BOX_ROWS, ORIGIN_BYTES, Specialisation, TensorMap, Type, WARP};
-use crate::{TensorCopy, WarpStatement};
+use crate::{Array, TensorCopy, WarpStatement};
 
 /// PTX's limit on both the arrivals and the bytes that an `mbarrier` can expect.
 const MOST_EXPECTED: u32 = (1 << 20) - 1;
@@ -56,7 +56,8 @@ impl Verifier<'_> {
             }
             WarpStatement::CopyTensor(TensorCopy { map, to, .. }) => {
                 require!((map as usize) < tensor_maps.len(), "tensor map {map} does not exist");
-                self.shared_word(to)?;
+                self.storage(to)?;
+                require!(matches!(to.array, Array::Shared(_)), "{to} is not in shared memory");
             }
             WarpStatement::Arrive(_)
             | WarpStatement::ArriveInCluster(_)

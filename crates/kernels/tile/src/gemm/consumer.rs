@@ -4,6 +4,7 @@ use ferrox_kernel_ir::{Binary, Builder, Comparison, Lhs, MmaInput, PANEL_WORDS, 
 use ferrox_kernel_ir::{WARP, WARPGROUP_ROWS, WarpStatement};
 use itertools::Itertools;
 
+use super::raw::Boxes;
 use super::{Block, Client, Patch, SourceKind, WARPGROUP_WARPS};
 use crate::order::Work;
 use crate::ring::{Cursor, Turn};
@@ -29,6 +30,7 @@ impl Block<'_> {
         let (index, zero) = (divide(b, warp, WARPGROUP_WARPS).0, b.int(Type::I32, 0));
         let first_row = Coordinate::new(index, tiling.consumers, tiling.consumer_rows());
         let (consumer, parity) = (Consumer { cursor: self.ring.cursor(b), first_row }, b.variable(zero));
+        let layout = tiling.with_lines(self.gemm, Layout::accumulator(1, self.columns()));
         self.order.for_each_tile(client, |client, work| {
             let mut accumulators = self.zeros(client.builder());
             for segment in self.segments() {
@@ -37,13 +39,13 @@ impl Block<'_> {
                     accumulators = self.zeros(client.builder());
                     segment.accumulate_fragments(client.builder(), &consumer, &fragments, &accumulators);
                 } else {
-                    segment.accumulate(client.builder(), &consumer, work, &accumulators);
+                    segment.accumulate(client, &consumer, work, &accumulators);
                 }
             }
             let b = client.builder();
             for pass in 0..tiling.passes() {
                 let turn = Turn { stage: index, parity: b.get(parity) };
-                self.staging.fill(b, turn, pass, &accumulators);
+                self.staging.fill(b, turn, pass, &layout, &accumulators);
                 let flipped = b.binary_with(Binary::Xor, turn.parity, 1);
                 b.set(parity, flipped);
             }
@@ -60,9 +62,9 @@ impl Block<'_> {
     }
 
     /// Multiplies the stages of a segment.
-    fn accumulate(&self, b: &mut Builder, consumer: &Consumer, work: Work, accumulators: &Accumulators) {
-        let (gemm, tiling, steps, first_row) =
-            (self.gemm, self.tiling, self.steps(b, work), consumer.first_row.register(b));
+    fn accumulate(&self, client: &mut impl Client, consumer: &Consumer, work: Work, accumulators: &Accumulators) {
+        let (gemm, tiling, b) = (self.gemm, self.tiling, client.builder());
+        let (steps, first_row) = (self.steps(b, work), consumer.first_row.register(b));
         // An asynchronous matmul's stage is released one step late, so that the tensor cores always have work queued.
         let (lags, zero) = (tiling.tensor_cores.is_asynchronous && !tiling.promotes(gemm), b.int(Type::I32, 0));
         let previous = b.variable(zero);
@@ -71,34 +73,70 @@ impl Block<'_> {
             b.when(exists, |b| self.release(b, stage));
         };
 
-        b.for_range(zero, steps, 1, |b, step| {
-            let stage = self.acquire(b, consumer);
-            let (rhs, mut partial_sums) = (self.tile(b, 1, stage, (zero, 0)), Vec::new());
+        let (counter, step) = b.begin_range(zero, steps);
+        let (stage, mut partial_sums) = (self.acquire(b, consumer), Vec::new());
+        let rhs = self.tile(b, 1, stage, (zero, 0));
+        // A raw operand is converted in parts, each while the tensor cores multiply the one before.
+        let parts = if tiling.reads_raw { STAGE_STEPS } else { 1 };
+        for part in 0..parts {
             for (block, accumulator) in accumulators.iter().enumerate() {
-                let lhs = self.tile(b, 0, stage, (first_row, block * WARPGROUP_ROWS));
+                let first = [block * WARPGROUP_ROWS, part * gemm.stage_k() / parts];
+                if let Some(boxes) = tiling.boxes(gemm) {
+                    let fragments = self.convert(client, consumer, work, boxes, [step, stage], first);
+                    let operands = (Lhs::Registers(fragments), rhs.skipping(part));
+                    client.builder().start_accumulation(gemm.formats, 1, operands, accumulator);
+                    continue;
+                }
+                let b = client.builder();
+                let lhs = self.tile(b, 0, stage, (first_row, first[0]));
                 match tiling.promotes(gemm) {
                     true => partial_sums.extend(b.start_matmul(gemm.formats, STAGE_STEPS, [lhs, rhs], self.columns())),
                     false => b.start_accumulation(gemm.formats, STAGE_STEPS, (Lhs::Shared(lhs), rhs), accumulator),
                 }
             }
-            if lags {
-                b.await_matmuls(accumulators.len());
-                release_previous(b, step);
-                b.set(previous, stage);
-            } else {
-                b.await_matmuls(0);
-                self.release(b, stage);
+            client.builder().await_matmuls(if lags { accumulators.len() } else { 0 });
+            if lags && part == 0 {
+                release_previous(client.builder(), step);
             }
-            for (&total, partial) in accumulators.iter().flatten().zip(partial_sums) {
-                let (before, partial) = (b.get(total), b.get(partial));
-                let after = b.add(before, partial);
-                b.set(total, after);
-            }
-        });
+        }
+        let b = client.builder();
+        match lags {
+            true => b.set(previous, stage),
+            false => self.release(b, stage),
+        }
+        for (&total, partial) in accumulators.iter().flatten().zip(partial_sums) {
+            let (before, partial) = (b.get(total), b.get(partial));
+            let after = b.add(before, partial);
+            b.set(total, after);
+        }
+        b.end_range(counter, 1);
         if lags {
             b.await_matmuls(0);
             release_previous(b, steps);
         }
+    }
+
+    /// The A operand of one instruction, from the raw elements of the tile's `step`, which are in `stage`. `first` is
+    /// its first row among the consumer's, and its first position along K in the stage.
+    fn convert(
+        &self,
+        client: &mut impl Client,
+        consumer: &Consumer,
+        work: Work,
+        boxes: Boxes,
+        [step, stage]: [Reg; 2],
+        first: [usize; 2],
+    ) -> Vec<Reg> {
+        let (gemm, format, b) = (self.gemm, self.gemm.formats[0], client.builder());
+        let layout = self.tiling.with_lines(gemm, Layout::left_operand(format.per_fragment()));
+        let [row, k] = layout.corner(b);
+        let row = consumer.first_row.plus(b, row);
+        let offsets = layout.offsets().into_iter().map(|[row, k]| [first[0] + row, first[1] + k]).collect_vec();
+        let raw = self.load_raw(b, boxes, stage, [row, k], &offsets);
+        let first_k = Coordinate::new(step, gemm.k.div_ceil(gemm.stage_k()), gemm.stage_k());
+        let corner = [work.corner[0].plus(b, row), first_k.plus(b, k)];
+        let values = self.evaluate_within_k(client, work, Patch { raw: &raw, ..self.patch(work, 0, corner, &offsets) });
+        values.chunks(format.per_fragment()).map(|values| pack(client.builder(), format, values)).collect()
     }
 
     /// The A operand of a chained segment, which the client computes from the accumulators of the one before.
@@ -117,18 +155,24 @@ impl Block<'_> {
             let offsets = layout.offsets().into_iter().map(|[row, k]| [block * WARPGROUP_ROWS + row, k]).collect_vec();
             let sums = sums[..offsets.len()].iter().map(|&sum| client.builder().get(sum)).collect_vec();
             let patch = Patch { sums: &sums, ..self.patch(work, 0, [row, k], &offsets) };
-            let (values, b) = (client.evaluate(patch), client.builder());
-            let within_k = |(value, &[_, beyond]): (Reg, &[usize; 2])| {
-                let (exists, zero) = (self.is_within_k(b, work, k, beyond), b.constant(b.ty(value), 0));
-                b.select(exists, value, zero)
-            };
-            let mut values = values.into_iter().zip(&offsets).map(within_k).collect_vec();
+            let (mut values, b) = (self.evaluate_within_k(client, work, patch), client.builder());
             if format == MmaInput::Tf32 {
                 values = values.chunks(STEP_FRAGMENTS).flat_map(|four| in_tf32_order(b, four)).collect();
             }
             values.chunks(format.per_fragment()).map(|values| pack(b, format, values)).collect()
         };
         sums.iter().enumerate().map(fragments).collect()
+    }
+
+    /// The elements of a patch, with zeros past the end of K.
+    fn evaluate_within_k(&self, client: &mut impl Client, work: Work, patch: Patch) -> Vec<Reg> {
+        let (k, offsets) = (patch.corner[1], patch.offsets);
+        let (values, b) = (client.evaluate(patch), client.builder());
+        let within_k = |(value, &[_, beyond]): (Reg, &[usize; 2])| {
+            let (exists, zero) = (self.is_within_k(b, work, k, beyond), b.constant(b.ty(value), 0));
+            b.select(exists, value, zero)
+        };
+        values.into_iter().zip(offsets).map(within_k).collect()
     }
 
     fn accumulate_fragments(

@@ -17,6 +17,7 @@
 
 mod consumer;
 mod producer;
+mod raw;
 mod staging;
 mod tiling;
 mod time;
@@ -24,6 +25,7 @@ mod time;
 use ferrox_kernel_ir::{Address, Array, Binary, Builder, Comparison, MmaInput, PANEL_WORDS, Reg, SharedTile, Storage};
 use ferrox_kernel_ir::{Type, WARP, WARPGROUP};
 
+pub use self::raw::Raw;
 use self::staging::Staging;
 pub use self::staging::{Staged, UNIT, Unit};
 pub use self::tiling::Tiling;
@@ -76,6 +78,8 @@ pub struct Source {
     /// To compute one element: the instructions, and the bytes that are read.
     pub instructions: f64,
     pub bytes: f64,
+    /// The matrix that it is an elementwise function of, if there is one. It lies as `k_is_minor` says.
+    pub raw: Option<Raw>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -88,6 +92,8 @@ pub enum SourceKind {
     Computed,
     /// For side 0 only. The consumers evaluate each element from the sums so far, which never leave their registers.
     Chained,
+    /// For side 0, if the [`Tiling`] chooses so. The consumers evaluate each element from a copy of its [`Raw`] matrix.
+    Raw,
 }
 
 /// What the tiling must know of the epilogue.
@@ -119,13 +125,15 @@ pub struct Patch<'a> {
     pub offsets: &'a [[usize; 2]],
     /// For a chained source, the previous segment's sum at each of those.
     pub sums: &'a [Reg],
+    /// For a source that is read raw, the raw element at each.
+    pub raw: &'a [Reg],
 }
 
 /// The part of a kernel that depends on the program: its operands and its epilogue.
 pub trait Client {
     fn builder(&mut self) -> &mut Builder;
 
-    /// Where the elements of a source that is not computed are.
+    /// Where the elements of a source that is not computed are, or those of its [`Raw`] matrix.
     fn locate(&mut self, patch: Patch) -> Vec<Address>;
 
     /// The elements' values, as [`pack`](crate::pack) takes them.
@@ -155,7 +163,10 @@ struct Block<'a> {
 
 /// Writes the whole kernel. The builder must have [`Tiling::threads`], and the launch [`Tiling::blocks`].
 pub fn emit<C: Client>(client: &mut C, gemm: &Gemm, tiling: &Tiling) {
+    let gemm = &tiling.oriented(gemm);
     let (b, order) = (client.builder(), tiling.order(gemm));
+    let storages = [tiling.boxes(gemm).map_or(Storage::I32, |boxes| boxes.raw.storage), Storage::I32];
+    let lengths = [0, 1].map(|side| tiling.stages * 4 * tiling.stage_words(gemm, side) / storages[side].bytes());
     b.specialise(order.cluster_blocks() as u32);
     let releases = tiling.consumers * WARPGROUP_WARPS * order.cluster_blocks();
     let block = Block {
@@ -165,7 +176,7 @@ pub fn emit<C: Client>(client: &mut C, gemm: &Gemm, tiling: &Tiling) {
         tiling,
         order,
         ring: Ring::new(b, tiling.stages, [producer::arrivals(gemm, tiling), releases]),
-        tiles: [0, 1].map(|side| b.shared(Storage::I32, (tiling.stages * tiling.stage_words(gemm, side)) as u32)),
+        tiles: [0, 1].map(|side| b.shared(storages[side], lengths[side] as u32)),
         staging: Staging::new(b, gemm, tiling),
     };
     let warp = warp_index(b);
@@ -234,7 +245,8 @@ impl Block<'_> {
     }
 
     fn patch<'p>(&self, work: Work, source: usize, corner: [Coordinate; 2], offsets: &'p [[usize; 2]]) -> Patch<'p> {
-        Patch { segment: self.segment, source, batch: work.batch, group: work.group, corner, offsets, sums: &[] }
+        let (Work { batch, group, .. }, source) = (work, source ^ usize::from(self.tiling.swaps));
+        Patch { segment: self.segment, source, batch, group, corner, offsets, sums: &[], raw: &[] }
     }
 
     /// How many stages a tile takes, in this segment.

@@ -7,7 +7,7 @@ use ferrox_kernel_ir::{Array, Binary, Builder, Comparison, ORIGIN_BYTES, PANEL_W
 use ferrox_kernel_ir::{TensorMap, Type, VECTOR_BYTES, WARPGROUP, WarpStatement};
 use itertools::Itertools;
 
-use super::{Block, Client, Gemm, Ragged, SourceKind, Tiling, WARPGROUP_WARPS};
+use super::{Block, Client, Gemm, Patch, Ragged, SourceKind, Tiling, WARPGROUP_WARPS};
 use crate::order::Work;
 use crate::ring::Cursor;
 use crate::shared::{PANEL_PIECES, Pieces};
@@ -36,7 +36,7 @@ pub(super) fn arrivals(gemm: &Gemm, tiling: &Tiling) -> usize {
         SourceKind::Strided(_) => 1,
         SourceKind::Gathered => WARPGROUP,
         SourceKind::Computed => WARPGROUP_WARPS,
-        SourceKind::Chained => 0,
+        SourceKind::Chained | SourceKind::Raw => 0,
     };
     tiling.kinds(gemm).map(of).unique().sum()
 }
@@ -89,6 +89,10 @@ impl Block<'_> {
     fn fill_stage(&self, client: &mut impl Client, step: Step, copies_tensors: Reg) {
         let (gemm, tiling, full) = (self.gemm, self.tiling, self.ring.full(step.stage));
         let (mut copies, mut bytes) = (Vec::new(), 0);
+        if let Some(boxes) = tiling.boxes(gemm) {
+            let k = client.builder().binary_with(Binary::Mul, step.number, gemm.stage_k() as i64);
+            (copies, bytes) = (self.raw_copies(client, boxes, step.work, [step.stage, k]), boxes.bytes());
+        }
         for source in 0..gemm.sources.len() {
             if let SourceKind::Strided(row_bytes) = tiling.kind(gemm, source) {
                 copies.extend(self.tensor_copies(client, step, source, row_bytes));
@@ -121,6 +125,15 @@ impl Block<'_> {
         self.tile(b, source.min(1), stage, (first, source.saturating_sub(1) * self.tiling.columns))
     }
 
+    /// The buffer that holds the one element of `patch`, and where that is in it, as a [`TensorCopy`] counts.
+    pub(super) fn origin(&self, client: &mut impl Client, patch: Patch, element_bytes: usize) -> (u32, Reg) {
+        let (start, b) = (client.locate(patch)[0], client.builder());
+        let Array::Global(buffer) = start.array else { unreachable!("an operand is in global memory") };
+        let element = b.binary_with(Binary::Add, start.index, start.offset.into());
+        let origin = b.binary_with(Binary::ShiftRightUnsigned, element, (ORIGIN_BYTES / element_bytes).ilog2().into());
+        (buffer, b.convert(origin, Type::I32, false))
+    }
+
     /// The blocks of a cluster that need the same tile each copy a share of it, to all of them.
     fn tensor_copies(&self, client: &mut impl Client, step: Step, source: usize, row_bytes: usize) -> Vec<TensorCopy> {
         let (gemm, Step { work, .. }, side) = (self.gemm, step, source.min(1));
@@ -139,12 +152,8 @@ impl Block<'_> {
             k = b.add(k, lead);
         }
         let patch = self.patch(work, source, [zero, first_k], &[[0; 2]]);
-        let start = client.locate(patch)[0];
+        let (buffer, origin) = self.origin(client, patch, gemm.formats[side].bytes());
         let b = client.builder();
-        let element = b.binary_with(Binary::Add, start.index, start.offset.into());
-        let per_origin = ORIGIN_BYTES / gemm.formats[side].bytes();
-        let origin = b.binary_with(Binary::ShiftRightUnsigned, element, per_origin.ilog2().into());
-        let origin = b.convert(origin, Type::I32, false);
 
         // A tile that has K along its rows takes a box for each panel. If those cannot be shared out, their rows are.
         let (rows_are_k, rank) = (gemm.rows_are_k(side), self.order.rank(b));
@@ -154,7 +163,6 @@ impl Block<'_> {
         let mut corner = [work.corner[side].register(b), k];
         corner[usize::from(shares_k)] = b.add(corner[usize::from(shares_k)], skipped);
         let (tile, sizes) = (self.source_tile(b, step.stage, source, skipped), [gemm.lines[side], gemm.k]);
-        let Array::Global(buffer) = start.array else { unreachable!("an operand is in global memory") };
         let [major, minor] = if rows_are_k { [1, 0] } else { [0, 1] };
         let map = b.tensor_map(TensorMap {
             buffer,

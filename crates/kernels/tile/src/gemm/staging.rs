@@ -30,12 +30,13 @@ pub(super) struct Staging {
     ring: Ring,
     array: Array,
     staged: Staged,
-    matrices: usize,
     /// The rows of one buffer.
     rows: usize,
     /// For each matrix, the columns of a tile and those of a pass.
     tile_columns: usize,
     pass_columns: usize,
+    /// The distances between the tile's rows and between its columns. The client's own columns are neighbours.
+    strides: [usize; 2],
 }
 
 /// The results that one epilogue warp takes at a time: [`UNIT`] columns of some rows, of each matrix.
@@ -82,43 +83,50 @@ impl Staged {
 
 impl Staging {
     pub fn new(b: &mut Builder, gemm: &Gemm, tiling: &Tiling) -> Self {
+        let [_, pitch] = Self::shape(gemm, tiling);
         let units = tiling.consumer_rows() / tiling.unit_rows * (tiling.pass_columns / UNIT);
         Self {
             ring: Ring::new(b, tiling.consumers, [WARPGROUP_WARPS, units]),
             array: b.shared(gemm.staged.storage(), (Self::bytes(gemm, tiling) / gemm.staged.bytes()) as u32),
             staged: gemm.staged,
-            matrices: gemm.matrices(),
             rows: tiling.consumer_rows(),
             tile_columns: tiling.columns,
             pass_columns: tiling.pass_columns,
+            strides: if tiling.swaps { [1, pitch] } else { [pitch, 1] },
         }
     }
 
     pub fn bytes(gemm: &Gemm, tiling: &Tiling) -> usize {
-        tiling.rows() * (gemm.matrices() * tiling.pass_columns + PADDING) * gemm.staged.bytes()
+        Self::shape(gemm, tiling).iter().product::<usize>() * gemm.staged.bytes()
+    }
+
+    fn shape(gemm: &Gemm, tiling: &Tiling) -> [usize; 2] {
+        let (rows, columns) = (tiling.rows(), gemm.matrices() * tiling.pass_columns);
+        if tiling.swaps { [columns, rows + PADDING] } else { [rows, columns + PADDING] }
     }
 
     fn pitch(&self) -> usize {
-        self.matrices * self.pass_columns + PADDING
+        self.strides[0].max(self.strides[1])
     }
 
     /// Makes a consumer leave one pass of its `accumulators` in its buffer, which is the stage of `turn`.
-    pub fn fill(&self, b: &mut Builder, turn: Turn, pass: usize, accumulators: &[Vec<Variable>]) {
-        let (layout, zero) = (Layout::accumulator(1, self.matrices * self.tile_columns), b.int(Type::I32, 0));
+    pub fn fill(&self, b: &mut Builder, turn: Turn, pass: usize, layout: &Layout, accumulators: &[Vec<Variable>]) {
+        let ([down, across], zero) = (self.strides, b.int(Type::I32, 0));
         let [row, column] = layout.corner(b).map(|coordinate| coordinate.register(b));
-        let index = offset(b, zero, &[(turn.stage, self.rows * self.pitch()), (row, self.pitch()), (column, 1)]);
+        let index = offset(b, zero, &[(turn.stage, self.rows * down), (row, down), (column, across)]);
         self.ring.await_empty(b, turn);
         for (block, accumulator) in accumulators.iter().enumerate() {
-            for (pair, [row, column]) in accumulator.chunks(2).zip(layout.offsets().into_iter().step_by(2)) {
+            let in_pass = accumulator.iter().zip(layout.offsets()).filter_map(|(&variable, [row, column])| {
                 let (matrix, column) = (column / self.tile_columns, column % self.tile_columns);
-                if column / self.pass_columns == pass {
-                    let sums = pair.iter().map(|&variable| b.get(variable)).collect_vec();
-                    let values = sums.into_iter().map(|sum| self.staged.round(b, sum)).collect_vec();
-                    let place = (block * WARPGROUP_ROWS + row) * self.pitch()
-                        + matrix * self.pass_columns
-                        + column % self.pass_columns;
-                    b.store(Address { array: self.array, index, offset: place as i32 }, &values);
-                }
+                let in_buffer = matrix * self.pass_columns + column % self.pass_columns;
+                let place = (block * WARPGROUP_ROWS + row) * down + in_buffer * across;
+                (column / self.pass_columns == pass).then_some((place, variable))
+            });
+            let in_pass = in_pass.sorted_by_key(|&(place, _)| place).collect_vec();
+            for neighbours in in_pass.chunk_by(|before, after| before.0 + 1 == after.0) {
+                let sums = neighbours.iter().map(|&(_, variable)| b.get(variable)).collect_vec();
+                let values = sums.into_iter().map(|sum| self.staged.round(b, sum)).collect_vec();
+                b.store(Address { array: self.array, index, offset: neighbours[0].0 as i32 }, &values);
             }
         }
         b.warp(WarpStatement::Arrive(self.ring.full(turn.stage)));
@@ -174,9 +182,9 @@ impl Block<'_> {
             let [row, column] = Digit::place(b, &digits, number);
             let in_tile = [row, column.plus(b, Coordinate::new(pass, tiling.passes(), tiling.pass_columns))];
             let corner = [0, 1].map(|side| work.corner[side].plus(b, in_tile[side]));
-            let start =
-                Coordinate { step: row.step * staging.pitch(), greatest: row.greatest * staging.pitch(), ..row }
-                    .plus(b, column);
+            let [down, across] = [(row, staging.strides[0]), (column, staging.strides[1])]
+                .map(|(line, stride)| Coordinate { step: line.step * stride, greatest: line.greatest * stride, ..line });
+            let start = down.plus(b, across);
             let row = row.register(b);
             let turn = Turn { stage: divide(b, row, tiling.consumer_rows()).0, parity: b.get(parity) };
             let columns = (!tiling.columns.is_multiple_of(UNIT)).then(|| {
@@ -200,6 +208,7 @@ impl Block<'_> {
                 let Coordinate { step, greatest, .. } = corner[side];
                 Coordinate { greatest: greatest.min((gemm.lines[side] - 1) / step * step), ..corner[side] }
             });
+            let corner = if tiling.swaps { [corner[1], corner[0]] } else { corner };
             let (batch, rows, row_end) = (work.batch, tiling.unit_rows, work.row_end);
             let unit = Unit { batch, corner, rows, row_end, columns, staging, turn, start, is_mirrored: false };
             b.begin_if();

@@ -23,6 +23,8 @@ const SPARE_REGISTERS: usize = 26;
 const SPARE_SYNCHRONOUS_REGISTERS: usize = 48;
 /// Those for computing the operand of a chained segment.
 const ACTIVATION_REGISTERS: usize = 16;
+/// Those that 64 rows of a raw operand add: the fragments of two instructions, and the elements of one on their way.
+const RAW_REGISTERS: usize = 12;
 /// The least for a thread that evaluates the program's own code.
 const LEAST_REGISTERS: usize = 80;
 /// Registers are given in multiples of this.
@@ -42,6 +44,10 @@ pub struct Tiling {
     pub cluster: [usize; 2],
     /// Whether only the tiles on and below the diagonal are computed, and the epilogue also runs on their mirror images.
     pub mirrors: bool,
+    /// Whether side 0 is [read raw](super::raw), and whether it is the client's side 1. The rows and columns of this
+    /// tiling are then the result's columns and rows.
+    pub reads_raw: bool,
+    pub swaps: bool,
     pub stages: usize,
     /// The columns that the staging area holds, of each matrix.
     pub pass_columns: usize,
@@ -66,19 +72,36 @@ impl Tiling {
             columns: UNIT,
             cluster: [1, 1],
             mirrors: false,
+            reads_raw: false,
+            swaps: false,
             stages: 2,
             pass_columns: UNIT,
             unit_rows: UNIT,
             tensor_cores,
             processors: target.processors,
         };
-        let roles: &[_] = if least.fills_by_threads(gemm) {
+        let mut timed = Vec::new();
+        let swapped = gemm.swapped();
+        for (gemm, reads_raw, swaps) in [(Some(gemm), false, false), (Some(gemm), true, false), (swapped.as_ref(), true, true)] {
+            let least = Self { reads_raw, swaps, ..least };
+            let can_read_raw = |gemm: &Gemm| tensor_cores.is_asynchronous && gemm.may_read_raw() && !least.promotes(gemm);
+            let Some(gemm) = gemm.filter(|gemm| !reads_raw || can_read_raw(gemm)) else { continue };
+            let candidates = least.candidates(gemm, sm, shared_bytes).into_iter();
+            timed.extend(candidates.map(|tiling| (tiling, time::predict(gemm, &tiling, target))));
+        }
+        if let Ok(forced) = std::env::var("FERROX_TILING") { let f: Vec<usize> = forced.split(',').map(|x| x.parse().unwrap()).collect(); timed.retain(|(t, _)| [t.rows(), t.columns, t.cluster[0], t.cluster[1], t.passes(), t.epilogue_warps(), t.producers, 1 + t.reads_raw as usize].iter().zip(&f).all(|(a, b)| *b == 0 || a == b)); } // EXPERIMENT
+        chooser.cheapest(timed, |&(_, seconds)| seconds)
+    }
+
+    /// This tiling with every tile, set of roles, staging area and order that fits.
+    fn candidates(self, gemm: &Gemm, sm: &Multiprocessor, shared_bytes: usize) -> Vec<Self> {
+        let roles: &[_] = if self.fills_by_threads(gemm) {
             &[[1, 1], [2, 1], [1, 2], [2, 2], [1, 3]]
         } else {
             &[[2, 1], [2, 0], [1, 0]]
         };
         let mut candidates = Vec::new();
-        for (tile, &[epilogues, producers]) in iproduct!(least.tiles(gemm), roles) {
+        for (tile, &[epilogues, producers]) in iproduct!(self.tiles(gemm), roles) {
             let tiling = Self { epilogues, producers, ..tile };
             if !tiling.has_enough_registers(gemm, sm) {
                 continue;
@@ -86,38 +109,23 @@ impl Tiling {
             let staged =
                 (1..=tile.columns.div_ceil(UNIT)).filter_map(|passes| tiling.with_passes(gemm, passes, shared_bytes));
             let clustered =
-                staged.flat_map(|tiling| least.clusters(gemm).map(move |cluster| Self { cluster, ..tiling }));
+                staged.flat_map(|tiling| self.clusters(gemm).map(move |cluster| Self { cluster, ..tiling }));
             let ordered = clustered.flat_map(|tiling| [Some(tiling), tiling.mirrored(gemm)]).flatten();
             candidates.extend(ordered.filter(|tiling| tiling.order(gemm).most_tiles() < 1 << 30));
         }
-        if let Ok(forced) = std::env::var("FERROX_TILING") {
-            // EXPERIMENT
-            let f: Vec<usize> = forced.split(',').map(|x| x.parse().unwrap()).collect(); // EXPERIMENT
-            candidates.retain(|t| {
-                [
-                    t.rows(),
-                    t.columns,
-                    t.cluster[0],
-                    t.cluster[1],
-                    t.passes(),
-                    t.epilogue_warps(),
-                    t.producers,
-                    1 + t.mirrors as usize,
-                ]
-                .iter()
-                .zip(&f)
-                .all(|(a, b)| *b == 0 || a == b)
-            }); // EXPERIMENT
-        } // EXPERIMENT
-        let timed = candidates.into_iter().map(|tiling| (tiling, time::predict(gemm, &tiling, target)));
-        chooser.cheapest(timed, |&(_, seconds)| seconds)
+        candidates
+    }
+
+    /// The client's `gemm`, as this tiling sees it.
+    pub(super) fn oriented(&self, gemm: &Gemm) -> Gemm {
+        gemm.swapped().filter(|_| self.swaps).unwrap_or_else(|| gemm.clone())
     }
 
     /// This tiling with each size of tile that is worth trying.
     fn tiles(self, gemm: &Gemm) -> impl Iterator<Item = Self> {
         // If the columns are neighbours in memory, a tile that starts inside a cache line draws twice as many lines.
         let splits_lines = !gemm.sources[1].k_is_minor && gemm.lines[1] > UNIT;
-        let needs_units = gemm.matrices() > 1 || gemm.epilogue.reduces[1] || gemm.transposes(1) || splits_lines;
+        let needs_units = gemm.matrices() > 1 || gemm.epilogue.reduces[1] || gemm.transposes(1) || splits_lines || self.swaps;
         let step =
             gemm.epilogue.window.unwrap_or(if needs_units || !gemm.earlier.is_empty() { UNIT } else { COLUMN_STEP });
         let least =
@@ -139,7 +147,7 @@ impl Tiling {
         let multicasts = !self.fills_by_threads(gemm) && self.processors >= 2 && !gemm.segments().any(Gemm::is_chained);
         // Neighbouring tiles of ragged rows may belong to different groups.
         let shares_columns = multicasts && !matches!(gemm.ragged, Some(Ragged::Rows(_)));
-        [([1, 1], true), ([2, 1], shares_columns), ([1, 2], multicasts)].into_iter().filter(|x| x.1).map(|x| x.0)
+        [([1, 1], true), ([2, 1], shares_columns), ([1, 2], multicasts && !self.reads_raw)].into_iter().filter(|x| x.1).map(|x| x.0)
     }
 
     fn has_enough_registers(&self, gemm: &Gemm, sm: &Multiprocessor) -> bool {
@@ -148,7 +156,8 @@ impl Tiling {
         let chained = gemm.segments().filter(|segment| segment.is_chained());
         let operand = chained
             .map(|segment| self.row_blocks * segment.k / gemm.formats[0].per_fragment() / 2 + ACTIVATION_REGISTERS);
-        let needed = (sums + operand.max().unwrap_or(0) + spare).max(LEAST_REGISTERS).next_multiple_of(REGISTER_STEP);
+        let raw = if self.reads_raw { self.row_blocks * RAW_REGISTERS } else { 0 };
+        let needed = (sums + operand.max().unwrap_or(raw) + spare).max(LEAST_REGISTERS).next_multiple_of(REGISTER_STEP);
         needed < sm.registers_per_thread && needed * self.threads() <= sm.registers
     }
 
@@ -161,7 +170,7 @@ impl Tiling {
         // Each producer must keep to its own stages, or it would miss phases of their barrier objects.
         self.stages = (left / self.stage_bytes(gemm)).min(MOST_STAGES);
         self.stages -= self.stages % self.producers.max(1);
-        let heights = [UNIT, UNIT / 2, UNIT / 4].into_iter().take(if gemm.epilogue.reduces[0] { 1 } else { 3 });
+        let heights = [UNIT, UNIT / 2, UNIT / 4].into_iter().take(if gemm.epilogue.reduces[0] || self.swaps { 1 } else { 3 });
         self.unit_rows = heights.min_by_key(|&unit_rows| Self { unit_rows, ..self }.unit_rounds() * unit_rows)?;
         (self.stages >= 2 && gemm.epilogue.window.is_none_or(|window| self.pass_columns.is_multiple_of(window)))
             .then_some(self)
@@ -172,7 +181,7 @@ impl Tiling {
         let is_square =
             self.rows() * self.cluster[0] == self.columns * self.cluster[1] && self.columns.is_multiple_of(UNIT);
         let applies =
-            gemm.is_symmetric && gemm.epilogue.window.is_none() && gemm.lines[0] > self.rows() * self.cluster[0];
+            gemm.is_symmetric && !self.reads_raw && gemm.epilogue.window.is_none() && gemm.lines[0] > self.rows() * self.cluster[0];
         (applies && is_square).then_some(Self { mirrors: true, unit_rows: UNIT, ..self })
     }
 
@@ -181,7 +190,7 @@ impl Tiling {
     }
 
     pub fn blocks(&self, gemm: &Gemm) -> usize {
-        self.order(gemm).blocks
+        self.order(&self.oriented(gemm)).blocks
     }
 
     /// About how long the kernel is.
@@ -190,8 +199,9 @@ impl Tiling {
         const PIPELINE: f64 = 500.0;
         const OPERAND_COPIES: f64 = 32.0;
         const EPILOGUE_COPIES: f64 = 8.0;
+        let gemm = &self.oriented(gemm);
         let sources = gemm.segments().flat_map(|segment| &segment.sources).zip(self.kinds(gemm));
-        let computed = sources.filter(|(_, kind)| matches!(kind, SourceKind::Computed | SourceKind::Chained));
+        let computed = sources.filter(|(_, kind)| !matches!(kind, SourceKind::Strided(_) | SourceKind::Gathered));
         let operands = computed.map(|(source, _)| source.instructions).sum::<f64>();
         PIPELINE + OPERAND_COPIES * operands + EPILOGUE_COPIES * gemm.epilogue.instructions
     }
@@ -234,6 +244,7 @@ impl Tiling {
         let minor_size = if gemm.sources[source].k_is_minor { gemm.k } else { gemm.lines[source.min(1)] };
         match gemm.sources[source].kind {
             SourceKind::Chained => SourceKind::Chained,
+            _ if self.reads_raw && source == 0 => SourceKind::Raw,
             _ if gemm.transposes(source) => SourceKind::Computed,
             kind @ SourceKind::Strided(_) if self.tensor_cores.is_asynchronous && agrees => kind,
             SourceKind::Computed => SourceKind::Computed,
@@ -266,7 +277,11 @@ impl Tiling {
     }
 
     pub(super) fn stage_words(&self, gemm: &Gemm, side: usize) -> usize {
-        self.loaded_lines(gemm, side) * PANEL_WORDS * if side == 1 { gemm.matrices() } else { 1 }
+        match (side, self.boxes(gemm)) {
+            (0, Some(boxes)) => boxes.bytes() / 4,
+            (0, None) => self.loaded_lines(gemm, 0) * PANEL_WORDS,
+            _ => self.loaded_lines(gemm, 1) * PANEL_WORDS * gemm.matrices(),
+        }
     }
 
     pub(super) fn stage_bytes(&self, gemm: &Gemm) -> usize {

@@ -26,6 +26,9 @@ const START_CYCLES: f64 = 3500.0;
 const TILE_CYCLES: f64 = 300.0;
 /// Between two instructions of a warp that evaluates the program's own code.
 const WARP_INSTRUCTION_CYCLES: f64 = 2.5;
+/// To load and to pack a raw element, and the time between two of those instructions, of which few are independent.
+const RAW_INSTRUCTIONS: f64 = 1.5;
+const RAW_INSTRUCTION_CYCLES: f64 = 4.0;
 /// An epilogue and its mirror image, which reads the staging area one element at a time, against the first alone.
 const MIRRORED_COST: f64 = 4.0;
 /// The most that the clock rises by, when multiprocessors are idle.
@@ -86,6 +89,12 @@ fn step_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
                 let own = elements / WARPGROUP as f64 * (source.instructions + 1.0);
                 tensor = (tensor + own)
                     .max((TILE_CYCLES + tensor + WARP_INSTRUCTION_CYCLES * own) / tiling.consumers as f64);
+                continue;
+            }
+            SourceKind::Raw => {
+                let own = elements / WARPGROUP as f64 * (source.instructions + RAW_INSTRUCTIONS);
+                let waiting = if source.raw.is_some_and(|raw| raw.loads_more) { sm.memory_latency_cycles } else { 0.0 };
+                tensor = overlapped(&[tensor, RAW_INSTRUCTION_CYCLES * own / tiling.consumers as f64 + waiting]);
                 continue;
             }
             SourceKind::Gathered => (6.0 * pieces as f64, 0),

@@ -134,7 +134,7 @@ fn is_widened(graph: &Graph, value: Value, ops: usize) -> bool {
         node.op.is_view() || node.op.is_elementwise() || matches!(node.op, Op::Concatenate(_) | Op::DynamicSlice(_));
     let is_whole = |&&operand: &&Value| !matches!(graph.producer(operand).op, Op::Broadcast { .. });
     match node.op {
-        Op::Parameter(..) | Op::Constant(_) => {
+        Op::Parameter(..) | Op::Constant(_) | Op::Barrier => {
             let element = graph.ty(value).element;
             ops < MOST_DEQUANTISING_OPS && element.bytes() == 1 && element != ElementType::Bool
         }

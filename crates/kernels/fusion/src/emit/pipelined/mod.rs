@@ -13,6 +13,9 @@ use super::memory::Place;
 use crate::index::Index;
 use crate::survey::{Pipelined, Survey};
 
+/// An array, and an index in it.
+type Element = (Value, Index);
+
 struct PipelinedKernel<'k, 'a> {
     e: &'k mut Emitter<'a>,
     survey: &'k Survey,
@@ -29,11 +32,14 @@ impl Client for PipelinedKernel<'_, '_> {
     }
 
     fn locate(&mut self, patch: Patch) -> Vec<Address> {
-        self.for_each_element(patch, Emitter::address_of_copy)
+        self.for_each_element(patch, |e, element, raw| {
+            let (value, index) = raw.unwrap_or(element);
+            e.address_of_copy(value, index)
+        })
     }
 
     fn evaluate(&mut self, patch: Patch) -> Vec<Reg> {
-        self.for_each_element(patch, Emitter::element)
+        self.for_each_element(patch, |e, (value, index), _| e.element(value, index))
     }
 
     fn group_offset(&mut self, group: Reg) -> Reg {
@@ -48,8 +54,8 @@ impl Client for PipelinedKernel<'_, '_> {
 }
 
 impl<'a> PipelinedKernel<'_, 'a> {
-    /// Gives `visit` the operand, and the index in it, of each element of a patch.
-    fn for_each_element<T>(&mut self, patch: Patch, visit: impl Fn(&mut Emitter<'a>, Value, Index) -> T) -> Vec<T> {
+    /// Gives `visit` each element of a patch, and the element of its raw matrix if it has one.
+    fn for_each_element<T>(&mut self, patch: Patch, visit: impl Fn(&mut Emitter<'a>, Element, Option<Element>) -> T) -> Vec<T> {
         let (e, Pipelined { domain, segments, .. }) = (&mut *self.e, self.pipelined);
         let (side, segment) = (patch.source.min(1), &segments[patch.segment]);
         let matrix = &segment.matrices[patch.source.saturating_sub(1)];
@@ -61,8 +67,15 @@ impl<'a> PipelinedKernel<'_, 'a> {
             if let Some(&sum) = patch.sums.get(number) {
                 e.provide_sums(vec![(segments[patch.segment - 1].matrices[0], sum)], outer[0], place);
             }
-            let (operand, index) = matrix.operand(e.graph, &mut e.indices, outer, side, place);
-            visit(e, operand, index)
+            let raw = segment.raws[patch.source].map(|raw| {
+                (raw.value, e.indices.sum([outer[0], place[0], place[1]].into_iter().zip(raw.strides)).plus(raw.start))
+            });
+            if let Some((raw, &stored)) = raw.zip(patch.raw.get(number)) {
+                let element = ferrox_elementwise::from_storage(&mut e.b, e.graph.ty(raw.0).element, stored);
+                e.elements.insert(raw, element);
+            }
+            let element = matrix.operand(e.graph, &mut e.indices, outer, side, place);
+            visit(e, element, raw)
         };
         patch.offsets.iter().enumerate().map(element).collect()
     }
