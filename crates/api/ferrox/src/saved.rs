@@ -167,7 +167,7 @@ mod tests {
 
     #[test]
     fn a_missing_library_is_named() {
-        let ty = "tensor<2048x2048xf32>";
+        let ty = "tensor<2048x2048xf64>";
         let matmul = format!("stablehlo.dot_general %x, %x, contracting_dims = [1] x [0] : ({ty}, {ty}) -> {ty}");
         let source = format!("func.func @main(%x: {ty}) -> {ty} {{ %y = {matmul} return %y : {ty} }}");
         let program = build(source.as_bytes(), ORIGIN, &Target::h100()).unwrap();

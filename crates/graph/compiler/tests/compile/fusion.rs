@@ -133,7 +133,8 @@ fn only_a_matmul_with_much_work_for_its_size_is_padded_to_whole_vectors() {
     let matmul = |k: usize| {
         let [x, w, y] =
             [[8192, k], [50257, k], [8192, 50257]].map(|[rows, columns]| format!("<{rows}x{columns}xbf16>"));
-        crate::after(
+        crate::after_for(
+            &Target::named("A100").unwrap(),
             "align",
             &format!(
                 "(%x: {x}, %w: {w}) -> {y} {{
