@@ -8,7 +8,7 @@
 //! after:   y = dot (concatenate x, u * 0.25), (concatenate w, v)
 //! ```
 //!
-//! The terms are no longer rounded one by one, so the sum is at least as exact as before.
+//! The terms are no longer rounded one by one. A scaled term has one rounding of its operand in place of two of its result.
 
 use cranelift_entity::{EntitySet, SecondaryMap};
 use ferrox_fusion::{Copied, MOST_SEGMENTS, is_pipelined};

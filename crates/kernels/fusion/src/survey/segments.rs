@@ -148,8 +148,11 @@ fn cuts(group: Group, matrices: &[Matrix], lines: [usize; 2], batches: usize) ->
         }
         if let (Op::Concatenate(axis), false) = (&graph.producer(operand).op, is_input(operand)) {
             let sizes = graph.producer(operand).operands.iter().map(|&part| graph.ty(part).dims[*axis]);
-            let totals = sizes.scan(0, |total, size| Some(*total += size).map(|()| *total));
-            ends.extend(totals.map(|total| total * k / graph.ty(operand).dims[*axis]));
+            let mut total = 0;
+            for size in sizes {
+                total += size;
+                ends.push(total * k / graph.ty(operand).dims[*axis]);
+            }
         }
     }
     let cuts = ends.into_iter().sorted().dedup().tuple_windows().map(|(start, end)| [start, end]).collect_vec();

@@ -66,7 +66,9 @@ impl Block<'_> {
         let (gemm, tiling, b) = (self.gemm, self.tiling, client.builder());
         let (steps, first_row) = (self.steps(b, work), consumer.first_row.register(b));
         // An asynchronous matmul's stage is released one step late, so that the tensor cores always have work queued.
-        let (lags, zero) = (tiling.tensor_cores.is_asynchronous && !tiling.promotes(gemm), b.int(Type::I32, 0));
+        // But the assembler serialises matmuls that read registers if one is still running at a branch.
+        let lags = tiling.tensor_cores.is_asynchronous && !tiling.promotes(gemm) && !tiling.reads_raw;
+        let zero = b.int(Type::I32, 0);
         let previous = b.variable(zero);
         let release_previous = |b: &mut Builder, steps_done: Reg| {
             let (exists, stage) = (b.compare(Comparison::Lt, zero, steps_done), b.get(previous));
@@ -94,15 +96,14 @@ impl Block<'_> {
                     false => b.start_accumulation(gemm.formats, STAGE_STEPS, (Lhs::Shared(lhs), rhs), accumulator),
                 }
             }
-            client.builder().await_matmuls(if lags { accumulators.len() } else { 0 });
-            if lags && part == 0 {
-                release_previous(client.builder(), step);
-            }
+            client.builder().await_matmuls(if lags || part + 1 < parts { accumulators.len() } else { 0 });
         }
         let b = client.builder();
-        match lags {
-            true => b.set(previous, stage),
-            false => self.release(b, stage),
+        if lags {
+            release_previous(b, step);
+            b.set(previous, stage);
+        } else {
+            self.release(b, stage);
         }
         for (&total, partial) in accumulators.iter().flatten().zip(partial_sums) {
             let (before, partial) = (b.get(total), b.get(partial));

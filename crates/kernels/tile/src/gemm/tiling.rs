@@ -89,7 +89,6 @@ impl Tiling {
             let candidates = least.candidates(gemm, sm, shared_bytes).into_iter();
             timed.extend(candidates.map(|tiling| (tiling, time::predict(gemm, &tiling, target))));
         }
-        if let Ok(forced) = std::env::var("FERROX_TILING") { let f: Vec<usize> = forced.split(',').map(|x| x.parse().unwrap()).collect(); timed.retain(|(t, _)| [t.rows(), t.columns, t.cluster[0], t.cluster[1], t.passes(), t.epilogue_warps(), t.producers, 1 + t.reads_raw as usize].iter().zip(&f).all(|(a, b)| *b == 0 || a == b)); } // EXPERIMENT
         chooser.cheapest(timed, |&(_, seconds)| seconds)
     }
 

@@ -29,6 +29,10 @@ const WARP_INSTRUCTION_CYCLES: f64 = 2.5;
 /// To load and to pack a raw element, and the time between two of those instructions, of which few are independent.
 const RAW_INSTRUCTIONS: f64 = 1.5;
 const RAW_INSTRUCTION_CYCLES: f64 = 4.0;
+/// What a consumer waits for shared memory in each step, if it reads a raw operand.
+const RAW_LATENCY_CYCLES: f64 = 130.0;
+/// A producer's wait for one trip of its loads, in waits for an idle memory.
+const PRODUCER_WAIT: f64 = 2.0;
 /// An epilogue and its mirror image, which reads the staging area one element at a time, against the first alone.
 const MIRRORED_COST: f64 = 4.0;
 /// The most that the clock rises by, when multiprocessors are idle.
@@ -93,8 +97,11 @@ fn step_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
             }
             SourceKind::Raw => {
                 let own = elements / WARPGROUP as f64 * (source.instructions + RAW_INSTRUCTIONS);
-                let waiting = if source.raw.is_some_and(|raw| raw.loads_more) { sm.memory_latency_cycles } else { 0.0 };
-                tensor = overlapped(&[tensor, RAW_INSTRUCTION_CYCLES * own / tiling.consumers as f64 + waiting]);
+                let loads_more = source.raw.is_some_and(|raw| raw.loads_more);
+                let waiting = RAW_LATENCY_CYCLES + if loads_more { sm.memory_latency_cycles / 2.0 } else { 0.0 };
+                // A consumer's conversions hardly overlap its own matmuls, but they do those of the others.
+                let each = (tensor + RAW_INSTRUCTION_CYCLES * own) / tiling.consumers as f64;
+                tensor = overlapped(&[tensor, each + waiting]);
                 continue;
             }
             SourceKind::Gathered => (6.0 * pieces as f64, 0),
@@ -104,7 +111,7 @@ fn step_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
             ),
         };
         instructions += own;
-        filling += own * WARP_INSTRUCTION_CYCLES + waits as f64 * 1.5 * sm.memory_latency_cycles;
+        filling += own * WARP_INSTRUCTION_CYCLES + waits as f64 * PRODUCER_WAIT * sm.memory_latency_cycles;
     }
     let pipeline = (REFILL_CYCLES + filling) / (tiling.stages - 1) as f64;
     let supply =

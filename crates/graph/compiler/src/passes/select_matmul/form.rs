@@ -145,8 +145,6 @@ impl Shape {
         let can_keep_up = target.tensor_cores().is_some_and(|tensor_cores| tensor_cores.is_asynchronous);
         let wins =
             can_keep_up && (self.neighbours.has_narrow_source || Some(seconds - saved) <= self.library_seconds(target));
-        let wins = std::env::var("FERROX_GEMM").map_or(wins, |choice| choice == "generated"); // EXPERIMENT
-        let pieces = std::env::var("FERROX_PIECES").map_or(pieces, |choice| choice.parse().unwrap()); // EXPERIMENT
         Some(if has_library && !wins {
             Form::Library
         } else {
