@@ -59,19 +59,19 @@ impl Target {
 
     /// Whether generated kernels can use tensor cores, for TF32 and both 16-bit types.
     pub fn has_tensor_cores(&self) -> bool {
-        matches!(self.architecture, Architecture::Gpu(capability) if capability.major >= 8)
+        self.tensor_cores().is_some()
     }
 
     /// Whether the tensor cores also multiply f8e4m3fn and f8e5m2.
     pub fn has_float8_tensor_cores(&self) -> bool {
-        matches!(self.architecture, Architecture::Gpu(capability) if (capability.major, capability.minor) >= (8, 9))
+        self.tensor_cores().is_some_and(|tensor_cores| tensor_cores.takes_fp8)
     }
 
     /// Whether the tensor cores do over ten times as many multiply-adds in 16 bits as the other cores do in f32, which
     /// is so on the A100, H100 and B200. On the cards that are made for graphics too, they do two to four times as many.
     pub fn has_full_rate_tensor_cores(&self) -> bool {
-        matches!(self.architecture, Architecture::Gpu(capability)
-            if matches!((capability.major, capability.minor), (8, 0) | (9 | 10, _)))
+        const FULL_RATE: f64 = 1024.0;
+        self.tensor_cores().is_some_and(|tensor_cores| tensor_cores.multiply_adds_per_cycle >= FULL_RATE)
     }
 
     /// Whether the libraries multiply and convolve bfloat16. NVIDIA's promise that only from Ampere on.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 
 use ferrox_ir::{Callee, Graph, Op};
-use ferrox_kernel_ir::{Access, Kernel, Lhs, Statement, TileStatement, WarpStatement};
+use ferrox_kernel_ir::{Access, Kernel, Lhs, Statement, Storage, TileStatement, WarpStatement};
 use ferrox_program::{Launch, Program, Thunk, ThunkKind};
 
 #[derive(Default)]
@@ -47,7 +47,9 @@ impl Coverage {
     fn add_pipelined(&mut self, thunk: &Thunk, launch: &Launch, kernel: &Kernel) {
         let (statements, gemm) = (flattened(&kernel.body), thunk.gemms()[0]);
         let is_multiply = |statement: &Statement| matches!(statement, Statement::Tile(TileStatement::Multiply(_)));
-        let is_chain = statements.iter().any(|statement| {
+        // The first shared array holds the stages of side 0, in words unless they are raw.
+        let raw = Some(kernel.shared[0].storage).filter(|&storage| storage != Storage::I32);
+        let is_chain = raw.is_none() && statements.iter().any(|statement| {
             matches!(statement, Statement::Tile(TileStatement::Multiply(matmul)) if matches!(matmul.lhs, Lhs::Registers(_)))
         });
         let mut accumulators = 0;
@@ -55,7 +57,11 @@ impl Coverage {
             match statement {
                 Statement::Tile(TileStatement::Multiply(matmul)) => {
                     let Lhs::Shared(lhs) = matmul.lhs else {
-                        self.note(if matmul.formats[0].bytes() == 2 { "chain in 16 bits" } else { "chain in TF32" });
+                        let format = matmul.formats[0];
+                        self.note(match raw {
+                            Some(storage) => format!("raw {storage:?} as {} bytes", format.bytes()),
+                            None => format!("chain in {}", if format.bytes() == 2 { "16 bits" } else { "TF32" }),
+                        });
                         continue;
                     };
                     let majors = [lhs, matmul.rhs].map(|tile| if tile.rows_are_k { "K" } else { "lines" });

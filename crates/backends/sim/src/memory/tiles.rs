@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use ferrox_kernel_ir::{STEP_WORDS, Address, Array, Reg, SharedTile};
+use ferrox_kernel_ir::{Address, Array, Reg, STEP_WORDS, SharedTile};
 
 use super::Memory;
 use crate::causality::Unit;

@@ -50,8 +50,7 @@ pub fn run(graph: &Graph, cx: &Context) -> Graph {
         let mut operands = Values::from_slice(operands);
         let layouts = if is_pipelined(graph, node) { better_layouts(graph, node, cx) } else { [None; 2] };
         for (side, layout) in layouts.into_iter().enumerate() {
-            if let Some(k_is_minor) = layout.filter(|_| cx.allows("store an operand again", node))
-            {
+            if let Some(k_is_minor) = layout.filter(|_| cx.allows("store an operand again", node)) {
                 operands[side] = match side == 1 && is_symmetric(graph, node.result()) {
                     true => b.transpose(operands[0], &[0, 2, 1]),
                     false => stored(b, operands[side], k_is_minor == (side == 1)),

@@ -10,7 +10,7 @@
 //!
 //! The terms are no longer rounded one by one. A scaled term has one rounding of its operand in place of two of its result.
 
-use cranelift_entity::{EntitySet, SecondaryMap};
+use cranelift_entity::EntitySet;
 use ferrox_fusion::{Copied, MOST_SEGMENTS, is_pipelined};
 use ferrox_ir::{BinaryOp, Builder, ElementType, Graph, Literal, Node, Op, Ragged, Value, rewrite_graph};
 use ferrox_kernel_ir::VECTOR_BYTES;
@@ -19,9 +19,8 @@ use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
+use super::simplify::Uses;
 use crate::Context;
-
-type Uses = SecondaryMap<Value, u32>;
 
 /// A term of a sum, which is `value` times a constant, if there is one.
 #[derive(Clone, Copy)]

@@ -120,7 +120,8 @@ impl Walker<'_> {
         sizes: [usize; 2],
     ) -> Option<(Raw, RawMatrix)> {
         let (graph, indices, minor) = (self.group.graph, &mut self.survey.indices, usize::from(k_is_minor));
-        let loads_more = work.loads.iter().filter(|load| self.group.graph.ty(load.value).count() > sizes[0]).count() > 1;
+        let loads_more =
+            work.loads.iter().filter(|load| self.group.graph.ty(load.value).count() > sizes[0]).count() > 1;
         work.loads.iter().find_map(|&Traffic { value, index, element_bytes, .. }| {
             let stride_of = |variable: Index| {
                 let atom = indices.terms(variable).next().map(|(atom, _)| atom);
@@ -130,7 +131,8 @@ impl Walker<'_> {
             let rest = variables.into_iter().zip(strides.map(|stride| -stride)).chain([(index, 1)]);
             let (start, pitch, bytes) = (indices.sum(rest).as_constant()?, strides[2 - minor], element_bytes as i64);
             let is_aligned = (start | pitch | strides[0]) * bytes % VECTOR_BYTES as i64 == 0;
-            let is_matrix = strides[1 + minor] == 1 && (sizes[minor] as i64..MOST_RAW_ROW_BYTES / bytes).contains(&pitch);
+            let is_matrix =
+                strides[1 + minor] == 1 && (sizes[minor] as i64..MOST_RAW_ROW_BYTES / bytes).contains(&pitch);
             let storage = ferrox_elementwise::storage(graph.ty(value).element);
             let raw = Raw { storage, row_bytes: (pitch * bytes) as usize, loads_more };
             (is_aligned && is_matrix && bytes <= 4).then_some((raw, RawMatrix { value, start, strides }))

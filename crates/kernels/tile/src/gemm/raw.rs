@@ -55,7 +55,8 @@ impl Gemm {
 
     /// Whether side 0 could be read raw, and could not simply be copied.
     pub(super) fn may_read_raw(&self) -> bool {
-        let is_copied = |source: usize| matches!(self.sources[source].kind, SourceKind::Strided(_)) && !self.transposes(source);
+        let is_copied =
+            |source: usize| matches!(self.sources[source].kind, SourceKind::Strided(_)) && !self.transposes(source);
         let is_plain = self.earlier.is_empty() && self.ragged.is_none();
         is_plain && self.sources[0].raw.is_some() && !is_copied(0) && (1..self.sources.len()).all(is_copied)
     }

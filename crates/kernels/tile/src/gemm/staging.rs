@@ -46,10 +46,10 @@ pub struct Unit {
     /// Its first row and column in the result. Neither is beyond the last.
     pub corner: [Coordinate; 2],
     pub rows: usize,
-    /// The row at which its group ends, if the rows are ragged.
+    /// The row at which its tile ends, or its group of ragged rows, if that may be inside it.
     pub row_end: Option<Reg>,
-    /// How many of its columns belong to the tile, unless all do.
-    pub columns: Option<Reg>,
+    /// How many of its rows, and of its columns, belong to the tile, unless all do.
+    pub filled: [Option<Reg>; 2],
     staging: Staging,
     turn: Turn,
     /// Where it starts in the array.
@@ -140,8 +140,12 @@ impl Unit {
 
     /// `count` neighbouring results of a matrix, from an aligned `place` in the unit, and `below` rows under that.
     pub fn load(&self, b: &mut Builder, matrix: usize, place: [Reg; 2], below: usize, count: usize) -> Regs {
-        let (staging, [row, mut column]) = (&self.staging, place);
-        if let Some(columns) = self.columns {
+        let (staging, [mut row, mut column], mut below) = (&self.staging, place, below);
+        if let Some(rows) = self.filled[0] {
+            let (wanted, last) = (b.binary_with(Binary::Add, row, below as i64), b.binary_with(Binary::Sub, rows, 1));
+            (row, below) = (b.min(wanted, last), 0);
+        }
+        if let Some(columns) = self.filled[1] {
             let last = b.binary_with(Binary::Sub, columns, count as i64);
             column = b.min(column, last);
         }
@@ -182,8 +186,9 @@ impl Block<'_> {
             let [row, column] = Digit::place(b, &digits, number);
             let in_tile = [row, column.plus(b, Coordinate::new(pass, tiling.passes(), tiling.pass_columns))];
             let corner = [0, 1].map(|side| work.corner[side].plus(b, in_tile[side]));
-            let [down, across] = [(row, staging.strides[0]), (column, staging.strides[1])]
-                .map(|(line, stride)| Coordinate { step: line.step * stride, greatest: line.greatest * stride, ..line });
+            let [down, across] = [(row, staging.strides[0]), (column, staging.strides[1])].map(|(line, stride)| {
+                Coordinate { step: line.step * stride, greatest: line.greatest * stride, ..line }
+            });
             let start = down.plus(b, across);
             let row = row.register(b);
             let turn = Turn { stage: divide(b, row, tiling.consumer_rows()).0, parity: b.get(parity) };
@@ -208,9 +213,12 @@ impl Block<'_> {
                 let Coordinate { step, greatest, .. } = corner[side];
                 Coordinate { greatest: greatest.min((gemm.lines[side] - 1) / step * step), ..corner[side] }
             });
-            let corner = if tiling.swaps { [corner[1], corner[0]] } else { corner };
-            let (batch, rows, row_end) = (work.batch, tiling.unit_rows, work.row_end);
-            let unit = Unit { batch, corner, rows, row_end, columns, staging, turn, start, is_mirrored: false };
+            let (corner, filled, row_end) = match tiling.swaps {
+                true => ([corner[1], corner[0]], [columns, None], columns.map(|count| b.add(first_column, count))),
+                false => (corner, [None, columns], work.row_end),
+            };
+            let (batch, rows) = (work.batch, tiling.unit_rows);
+            let unit = Unit { batch, corner, rows, row_end, filled, staging, turn, start, is_mirrored: false };
             b.begin_if();
             client.epilogue(&unit);
             if tiling.mirrors {

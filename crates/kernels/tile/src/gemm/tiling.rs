@@ -82,9 +82,12 @@ impl Tiling {
         };
         let mut timed = Vec::new();
         let swapped = gemm.swapped();
-        for (gemm, reads_raw, swaps) in [(Some(gemm), false, false), (Some(gemm), true, false), (swapped.as_ref(), true, true)] {
+        for (gemm, reads_raw, swaps) in
+            [(Some(gemm), false, false), (Some(gemm), true, false), (swapped.as_ref(), true, true)]
+        {
             let least = Self { reads_raw, swaps, ..least };
-            let can_read_raw = |gemm: &Gemm| tensor_cores.is_asynchronous && gemm.may_read_raw() && !least.promotes(gemm);
+            let can_read_raw =
+                |gemm: &Gemm| tensor_cores.is_asynchronous && gemm.may_read_raw() && !least.promotes(gemm);
             let Some(gemm) = gemm.filter(|gemm| !reads_raw || can_read_raw(gemm)) else { continue };
             let candidates = least.candidates(gemm, sm, shared_bytes).into_iter();
             timed.extend(candidates.map(|tiling| (tiling, time::predict(gemm, &tiling, target))));
@@ -124,7 +127,8 @@ impl Tiling {
     fn tiles(self, gemm: &Gemm) -> impl Iterator<Item = Self> {
         // If the columns are neighbours in memory, a tile that starts inside a cache line draws twice as many lines.
         let splits_lines = !gemm.sources[1].k_is_minor && gemm.lines[1] > UNIT;
-        let needs_units = gemm.matrices() > 1 || gemm.epilogue.reduces[1] || gemm.transposes(1) || splits_lines || self.swaps;
+        let is_reduced = gemm.epilogue.reduces[usize::from(!self.swaps)];
+        let needs_units = gemm.matrices() > 1 || is_reduced || gemm.transposes(1) || splits_lines;
         let step =
             gemm.epilogue.window.unwrap_or(if needs_units || !gemm.earlier.is_empty() { UNIT } else { COLUMN_STEP });
         let least =
@@ -146,7 +150,10 @@ impl Tiling {
         let multicasts = !self.fills_by_threads(gemm) && self.processors >= 2 && !gemm.segments().any(Gemm::is_chained);
         // Neighbouring tiles of ragged rows may belong to different groups.
         let shares_columns = multicasts && !matches!(gemm.ragged, Some(Ragged::Rows(_)));
-        [([1, 1], true), ([2, 1], shares_columns), ([1, 2], multicasts && !self.reads_raw)].into_iter().filter(|x| x.1).map(|x| x.0)
+        [([1, 1], true), ([2, 1], shares_columns), ([1, 2], multicasts && !self.reads_raw)]
+            .into_iter()
+            .filter(|x| x.1)
+            .map(|x| x.0)
     }
 
     fn has_enough_registers(&self, gemm: &Gemm, sm: &Multiprocessor) -> bool {
@@ -169,7 +176,8 @@ impl Tiling {
         // Each producer must keep to its own stages, or it would miss phases of their barrier objects.
         self.stages = (left / self.stage_bytes(gemm)).min(MOST_STAGES);
         self.stages -= self.stages % self.producers.max(1);
-        let heights = [UNIT, UNIT / 2, UNIT / 4].into_iter().take(if gemm.epilogue.reduces[0] || self.swaps { 1 } else { 3 });
+        let heights =
+            [UNIT, UNIT / 2, UNIT / 4].into_iter().take(if gemm.epilogue.reduces[0] || self.swaps { 1 } else { 3 });
         self.unit_rows = heights.min_by_key(|&unit_rows| Self { unit_rows, ..self }.unit_rounds() * unit_rows)?;
         (self.stages >= 2 && gemm.epilogue.window.is_none_or(|window| self.pass_columns.is_multiple_of(window)))
             .then_some(self)
@@ -179,8 +187,10 @@ impl Tiling {
     fn mirrored(self, gemm: &Gemm) -> Option<Self> {
         let is_square =
             self.rows() * self.cluster[0] == self.columns * self.cluster[1] && self.columns.is_multiple_of(UNIT);
-        let applies =
-            gemm.is_symmetric && !self.reads_raw && gemm.epilogue.window.is_none() && gemm.lines[0] > self.rows() * self.cluster[0];
+        let applies = gemm.is_symmetric
+            && !self.reads_raw
+            && gemm.epilogue.window.is_none()
+            && gemm.lines[0] > self.rows() * self.cluster[0];
         (applies && is_square).then_some(Self { mirrors: true, unit_rows: UNIT, ..self })
     }
 

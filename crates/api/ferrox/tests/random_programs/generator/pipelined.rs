@@ -50,11 +50,13 @@ enum Form {
     /// A matrix times its own transpose.
     Symmetric,
     Rotary,
+    /// A plain matmul, one of whose operands the consumers could convert themselves.
+    Raw,
 }
 
 const FORMS: &[Form] = {
     use Form::*;
-    &[Plain, Plain, Plain, Pair, Halves, Sum, Segments, Chain, Symmetric, Symmetric, Rotary]
+    &[Plain, Plain, Plain, Pair, Halves, Sum, Segments, Chain, Symmetric, Symmetric, Rotary, Raw, Raw]
 };
 
 struct Matmuls<'a> {
@@ -62,6 +64,8 @@ struct Matmuls<'a> {
     arguments: Vec<Literal>,
     /// Whether the operands are such that the TMA can copy them, which clusters need.
     is_tidy: bool,
+    /// How many more operands come before the one that is converted or transposed, however tidy the others are.
+    before_raw: Option<usize>,
 }
 
 /// Says which elements of a batch of matrices are NaN.
@@ -71,7 +75,9 @@ pub fn pipelined(seed: u64) -> Case {
     let mut random = SmallRng::seed_from_u64(seed);
     let form = FORMS[seed as usize % FORMS.len()];
     let is_tidy = random.random_bool(if matches!(form, Form::Sum | Form::Segments) { 0.75 } else { 0.4 });
-    let mut matmuls = Matmuls { g: Generator::new(&mut random, 20_000), arguments: Vec::new(), is_tidy };
+    let before_raw = (form == Form::Raw).then(|| random.random_range(0..2));
+    let is_tidy = is_tidy || form == Form::Raw;
+    let mut matmuls = Matmuls { g: Generator::new(&mut random, 20_000), arguments: Vec::new(), is_tidy, before_raw };
     let value = matmuls.product(form);
     let value = matmuls.epilogue(value);
     let Matmuls { mut g, mut arguments, .. } = matmuls;
@@ -86,7 +92,7 @@ pub fn pipelined(seed: u64) -> Case {
 impl Matmuls<'_> {
     fn product(&mut self, form: Form) -> Value {
         let ragged = match form {
-            Form::Chain | Form::Symmetric => None,
+            Form::Chain | Form::Symmetric | Form::Raw => None,
             Form::Segments => self.g.pick(&[None, Some(Ragged::Rows)]),
             _ => self.g.pick(&[None, None, Some(Ragged::Rows), Some(Ragged::Contraction)]),
         };
@@ -126,7 +132,7 @@ impl Matmuls<'_> {
 
         let lhs = left(self, k);
         match form {
-            Form::Plain => times_new(self, lhs, n),
+            Form::Plain | Form::Raw => times_new(self, lhs, n),
             Form::Pair => {
                 let [value, gate] = [n; 2].map(|n| times_new(self, lhs, n));
                 self.gated(value, gate)
@@ -255,18 +261,21 @@ impl Matmuls<'_> {
 
     /// A batch of matrices, in any layout.
     fn operand(&mut self, element: ElementType, dims: [usize; 3], k_axis: usize, poison: Poison) -> Value {
-        let minor = if self.is_tidy && element.bytes() != 2 { k_axis } else { 1 + self.g.below(2) };
+        let is_raw = self.before_raw == Some(0);
+        self.before_raw = self.before_raw.and_then(|count| count.checked_sub(1));
+        let minor = if self.is_tidy && !is_raw && element.bytes() != 2 { k_axis } else { 1 + self.g.below(2) };
         let order = self.g.pick(&[[0, 3 - minor, minor], [0, 3 - minor, minor], [3 - minor, 0, minor]]);
         let back = inverse_permutation(&order);
-        let source = self
-            .source(element, order.map(|axis| dims[axis]), &|index| poison([0, 1, 2].map(|axis| index[back[axis]])));
+        let kind = if is_raw { self.g.pick(&[3, 10, 14]) } else { self.g.below(if self.is_tidy { 6 } else { 15 }) };
+        let poison = |index: [usize; 3]| poison([0, 1, 2].map(|axis| index[back[axis]]));
+        let source = self.source(kind, element, order.map(|axis| dims[axis]), &poison);
         self.g.b.transpose(source, &back)
     }
 
-    /// A parameter, a view of one, or a prologue.
-    fn source(&mut self, element: ElementType, dims: [usize; 3], poison: Poison) -> Value {
+    /// A parameter, a view of one (`kind` 3 to 9), or a prologue, such as a dequantisation (10) or a cast (14).
+    fn source(&mut self, kind: usize, element: ElementType, dims: [usize; 3], poison: Poison) -> Value {
         let (axis, mut other, clean) = (self.g.below(3), dims, &|_| false);
-        match self.g.below(if self.is_tidy { 6 } else { 15 }) {
+        match kind {
             0..3 => self.stored(element, dims, poison),
             3 => {
                 let [before, after] =

@@ -43,7 +43,13 @@ impl Shape {
     fn split_seconds(&self, pieces: usize, target: &Target) -> Option<f64> {
         let (result, k) = (if pieces == 1 { self.rounded() } else { self.sums() }, self.piece_length(pieces));
         let (bytes, stored) = (self.elements[0].bytes(), (pieces * self.results() * result.bytes()) as f64);
-        let source = Source { kind: SourceKind::Strided(0), k_is_minor: true, instructions: 0.0, bytes: bytes as f64, raw: None };
+        let source = Source {
+            kind: SourceKind::Strided(0),
+            k_is_minor: true,
+            instructions: 0.0,
+            bytes: bytes as f64,
+            raw: None,
+        };
         let gemm = Gemm {
             batches: self.batch * pieces,
             lines: [self.m, self.n],

@@ -21,7 +21,7 @@ use ferrox_ir::{Builder, Graph, Node, Op, Value, Values, rewrite_graph};
 
 use crate::Context;
 
-type Uses = SecondaryMap<Value, u32>;
+pub(super) type Uses = SecondaryMap<Value, u32>;
 
 /// A rewrite of one op that is not control flow.
 struct Rule {

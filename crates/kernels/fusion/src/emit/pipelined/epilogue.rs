@@ -76,7 +76,7 @@ pub(super) fn emit(e: &mut Emitter, survey: &Survey, pipelined: &Pipelined, unit
         let start = e.indices.join(lane, width, Index::constant(first as i64));
         let column = e.indices.sum([(corner[1], 1), (start, 1)]);
         let exists = e.holds(Within { index: column, size: domain.lines[1] });
-        Vector { start, exists: e.and_below(exists, start, unit.columns) }
+        Vector { start, exists: e.and_below(exists, start, unit.filled[1]) }
     };
     let vectors = (0..UNIT).step_by(width * row_lanes).map(vector).collect_vec();
     let summed = graph.results().iter().zip(&survey.roles).filter(|(_, role)| matches!(role, Role::ColumnSums { .. }));

@@ -55,7 +55,11 @@ impl Client for PipelinedKernel<'_, '_> {
 
 impl<'a> PipelinedKernel<'_, 'a> {
     /// Gives `visit` each element of a patch, and the element of its raw matrix if it has one.
-    fn for_each_element<T>(&mut self, patch: Patch, visit: impl Fn(&mut Emitter<'a>, Element, Option<Element>) -> T) -> Vec<T> {
+    fn for_each_element<T>(
+        &mut self,
+        patch: Patch,
+        visit: impl Fn(&mut Emitter<'a>, Element, Option<Element>) -> T,
+    ) -> Vec<T> {
         let (e, Pipelined { domain, segments, .. }) = (&mut *self.e, self.pipelined);
         let (side, segment) = (patch.source.min(1), &segments[patch.segment]);
         let matrix = &segment.matrices[patch.source.saturating_sub(1)];
