@@ -66,22 +66,61 @@ CASES = {
     "batched": (lambda x, w: abs(jnp.einsum("mbk,bkn->mbn", x, w)), (BF16, 300, 7, 520), (BF16, 7, 520, 504)),
     "tf32": (lambda x, w: jax.nn.relu(x @ w), (F32, 900, 300), (F32, 300, 1100)),
     "tf32_transposed_in_kernel": (lambda x, w: -(x @ w), (F32, 200, 100, 132), (F32, 200, 132, 120)),
-    "residual_and_cast": (lambda x, w, r: (y := wide(x, w) + r, y.astype(BF16)), (BF16, 4096, 192), (BF16, 192, 768), (F32, 4096, 768)),
+    "residual_and_cast": (
+        lambda x, w, r: (y := wide(x, w) + r, y.astype(BF16)),
+        (BF16, 4096, 192),
+        (BF16, 192, 768),
+        (F32, 4096, 768),
+    ),
     "sliced_pair": (swiglu, (BF16, 1030, 264), (BF16, 264, 2000)),
-    "two_matmuls": (lambda x, v, w: jax.nn.relu(x @ v) * (x @ w), (BF16, 2100, 256), (BF16, 256, 1024), (BF16, 256, 1024)),
+    "two_matmuls": (
+        lambda x, v, w: jax.nn.relu(x @ v) * (x @ w),
+        (BF16, 2100, 256),
+        (BF16, 256, 1024),
+        (BF16, 256, 1024),
+    ),
     "column_sums": (hidden_gradient, (BF16, 2100, 256), (BF16, 1048, 256), (BF16, 2100, 1048)),
     "column_sums_by_sample": (lambda x, w: wide(x, w).sum(1), (BF16, 9, 256, 256), (BF16, 256, 1024)),
     "row_maxima": (lambda x, y: (x @ y.T).max(1), (F32, 2100, 64), (F32, 2101, 64)),
     "argmin": (lambda x, y: wide(x, y.T).argmin(1), (BF16, 2100, 128), (BF16, 2104, 128)),
-    "sum_of_squares": (lambda x, w: (y := x @ w, (jnp.clip(y, -2, 2).astype(F32) ** 2).sum()), (BF16, 2100, 256), (BF16, 256, 1024)),
-    "log_sum_exp": (lambda x, w: jax.nn.logsumexp(wide(x, w), 1), (BF16, 1030, 128), (BF16, 128, 4200)),
-    "norm_of_heads": (lambda x, w: (y := wide(x, w).reshape(-1, 16, 64)) - y.max(2, keepdims=True), (BF16, 2100, 256), (BF16, 256, 1024)),
-    "lora": (lambda x, w, u, v: x @ w + (u @ v) * 0.5, (BF16, 2100, 264), (BF16, 264, 1000), (BF16, 2100, 16), (BF16, 16, 1000)),
-    "sum_of_three": (
-        lambda x, w, r: x[0] @ w[0].T + r + x[1] @ w[1].T + x[2] @ w[2].T, (F32, 3, 1100, 260), (F32, 3, 1000, 260), (F32, 1100, 1000)
+    "sum_of_squares": (
+        lambda x, w: (y := x @ w, (jnp.clip(y, -2, 2).astype(F32) ** 2).sum()),
+        (BF16, 2100, 256),
+        (BF16, 256, 1024),
     ),
-    "concatenated_input": (lambda x, h, w: -(jnp.concatenate([x, h], 1) @ w), (BF16, 2100, 200), (BF16, 2100, 72), (BF16, 272, 1000)),
-    "chain": (lambda x, u, v, w, b: chain(x, [u, v, w], [b[:96], b[:40]]), (BF16, 150000, 48), (BF16, 48, 96), (BF16, 96, 40), (BF16, 40, 96), (BF16, 96)),
+    "log_sum_exp": (lambda x, w: jax.nn.logsumexp(wide(x, w), 1), (BF16, 1030, 128), (BF16, 128, 4200)),
+    "norm_of_heads": (
+        lambda x, w: (y := wide(x, w).reshape(-1, 16, 64)) - y.max(2, keepdims=True),
+        (BF16, 2100, 256),
+        (BF16, 256, 1024),
+    ),
+    "lora": (
+        lambda x, w, u, v: x @ w + (u @ v) * 0.5,
+        (BF16, 2100, 264),
+        (BF16, 264, 1000),
+        (BF16, 2100, 16),
+        (BF16, 16, 1000),
+    ),
+    "sum_of_three": (
+        lambda x, w, r: x[0] @ w[0].T + r + x[1] @ w[1].T + x[2] @ w[2].T,
+        (F32, 3, 1100, 260),
+        (F32, 3, 1000, 260),
+        (F32, 1100, 1000),
+    ),
+    "concatenated_input": (
+        lambda x, h, w: -(jnp.concatenate([x, h], 1) @ w),
+        (BF16, 2100, 200),
+        (BF16, 2100, 72),
+        (BF16, 272, 1000),
+    ),
+    "chain": (
+        lambda x, u, v, w, b: chain(x, [u, v, w], [b[:96], b[:40]]),
+        (BF16, 150000, 48),
+        (BF16, 48, 96),
+        (BF16, 96, 40),
+        (BF16, 40, 96),
+        (BF16, 96),
+    ),
     "tf32_chain": (lambda x, w, b: chain(x, w, b), (F32, 70001, 64), (F32, 3, 64, 64), (F32, 2, 64)),
     "symmetric": (lambda x, r: x @ x.T + r, (BF16, 2000, 1024), (BF16, 2000, 2000)),
     "tf32_symmetric": (lambda x: x.T @ x, (F32, 1024, 1500)),
@@ -94,21 +133,36 @@ CASES = {
     "uint8_requantised": (lambda x, w: (wide(x, w, I32) >> 2).astype(I8), (U8, 400, 256), (U8, 256, 512)),
     "fp8": (lambda x, w: wide(x, w.T, BF16), (E4M3, 1100, 528), (E4M3, 1000, 528)),
     "fp8_mixed_full_sums": (
-        lambda x, w: lax.dot(x.T, w, precision="highest", preferred_element_type=F32), (E5M2, 528, 1100), (E4M3, 528, 1000)
+        lambda x, w: lax.dot(x.T, w, precision="highest", preferred_element_type=F32),
+        (E5M2, 528, 1100),
+        (E4M3, 528, 1000),
     ),
     "int8_weights": (lambda x, w, s: x @ w.astype(BF16) * s, (BF16, 70, 2048), (I8, 2048, 4096), (BF16, 4096)),
-    "int8_weights_of_many_rows": (lambda x, w, s: x @ w.astype(BF16) * s, (BF16, 1000, 520), (I8, 520, 2064), (BF16, 2064)),
-    "fp8_weights_by_rows": (lambda x, w: (y := wide(x, w.astype(BF16).T), y.sum(0), y.max(1)), (BF16, 1000, 528), (E4M3, 2100, 528)),
+    "int8_weights_of_many_rows": (
+        lambda x, w, s: x @ w.astype(BF16) * s,
+        (BF16, 1000, 520),
+        (I8, 520, 2064),
+        (BF16, 2064),
+    ),
+    "fp8_weights_by_rows": (
+        lambda x, w: (y := wide(x, w.astype(BF16).T), y.sum(0), y.max(1)),
+        (BF16, 1000, 528),
+        (E4M3, 2100, 528),
+    ),
     "int8_weights_in_groups": (
         lambda x, w, s: x @ (w.astype(BF16).reshape(4, 128, -1) * s[:, None]).reshape(512, -1),
-        (BF16, 1000, 512), (I8, 512, 4096), (BF16, 4, 4096),
+        (BF16, 1000, 512),
+        (I8, 512, 4096),
+        (BF16, 4, 4096),
     ),
     "tf32_weight_gradient": (lambda x, dy: -(x.T @ dy), (F32, 300, 2100), (F32, 300, 1000)),
     "int4_weights_in_groups": (
         lambda x, w, s: x @ (unpacked(w).astype(BF16).reshape(16, 128, -1) * s[:, None]).reshape(2048, -1),
-        (BF16, 70, 2048), (I8, 1024, 4096), (BF16, 16, 4096),
+        (BF16, 70, 2048),
+        (I8, 1024, 4096),
+        (BF16, 16, 4096),
     ),
-}  # fmt: skip
+}
 
 
 def on_xla(function, arguments):

@@ -16,7 +16,8 @@
 //! row for each element, with one lane and no columns.
 //!
 //! A group with a matmul for the tensor cores is cut into tiles instead. The ops in front of the matmul, and those of
-//! its epilogue, are evaluated on demand in the same way.
+//! its epilogue, are evaluated on demand in the same way. A small matmul loads its operands straight to registers, and a
+//! large one is the pipelined GEMM of `ferrox-tile`, for which this crate supplies the operands and the epilogue.
 //!
 //! # The modules, in the order of the work
 //!
@@ -26,7 +27,7 @@
 //! | `group`, `roots` | What can be fused, and the fuser's first choice of the values that are stored |
 //! | `survey` | Counts the instructions, loads and stores of a group, for one number of rows |
 //! | `schedule`, `cost` | Gives rows and columns to threads, and predicts the time |
-//! | `tiling` | The same for matmuls |
+//! | `tiling` | The same for small matmuls |
 //! | `plan` | Tries each plausible number of rows, and keeps the fastest |
 //! | `emit` | Writes the kernel |
 //!

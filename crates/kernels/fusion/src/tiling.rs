@@ -6,7 +6,7 @@
 //!
 //! Operands go from memory straight to the registers of the threads that feed them to the tensor cores, and a block's
 //! warps share them through the cache. That has the least latency and takes any computation in front of it, but does
-//! not reach the library's rate on large matmuls.
+//! not reach the pipelined GEMM's rate on large matmuls.
 
 mod search;
 mod time;

@@ -12,6 +12,8 @@
 //! - **Epilogue warps** take the staged results in *units* of 64 columns. So an epilogue runs beside the next tile's
 //!   matmuls, reads and writes whole vectors, and is a short loop and not a copy of its code for each accumulator.
 //!
+//! Each operand has a [kind of source](SourceKind), which says who copies or computes it.
+//!
 //! A *side* is 0 for the result's rows and 1 for its columns, and a side's *lines* are those rows or columns. Several
 //! *matrices*, such as the gate and the value of a SwiGLU, may share the operand of side 0.
 
