@@ -106,6 +106,8 @@ def large_matmuls() -> Iterator[tuple[str, Program]]:
         "int8_weights",
         (lambda x, w: x @ w.astype(x.dtype), [array("bfloat16", 128, 4096), array("int8", 4096, 8192)]),
     )
+    yield "int8_weights_of_many_rows", (lambda x, w: x @ w.astype(x.dtype), [x, array("int8", *w.shape)])
+    yield "tf32_raw", (lambda x, w: jax.nn.relu(x @ w), [array("float32", 4096, 4096)] * 2)
     for dtype in ["bfloat16", "float32"]:
         yield f"chain_{dtype}", (layers, [array(dtype, 1 << 20, 64), *[array(dtype, 64, 64)] * 2])
 

@@ -66,8 +66,9 @@ impl Copied {
         }
 
         let is_aligned = |indices: &Indices, index: Index| (indices.step(index) | index.constant) % run as i64 == 0;
-        let (start, stride) =
-            (tracer.indices.sum([(index, 1), (place[0], -steps[0]), (place[1], -steps[1])]), steps[1 - minor]);
+        let start = tracer.indices.sum([(index, 1), (place[0], -steps[0]), (place[1], -steps[1])]);
+        // A single row, as in a matrix times a vector, has no distance to the next.
+        let stride = if sizes[1 - minor] == 1 { sizes[minor].next_multiple_of(run) as i64 } else { steps[1 - minor] };
         let has_aligned_rows =
             stride % run as i64 == 0 && (sizes[minor] as i64..MOST_ROW_BYTES / bytes as i64).contains(&stride);
         if has_aligned_rows && tracer.indices.frequency(start) == Frequency::ONCE && is_aligned(&tracer.indices, start)

@@ -61,6 +61,8 @@ pub(super) struct Shape {
     has_bytes: bool,
     /// Whether it multiplies an array by its own transpose.
     pub is_symmetric: bool,
+    /// For each operand, whether neighbours in memory are along K.
+    pub k_is_minor: [bool; 2],
     pub neighbours: Neighbours,
 }
 
@@ -101,6 +103,7 @@ impl Shape {
             precision: dot.precision,
             has_bytes,
             is_symmetric: lhs == rhs,
+            k_is_minor: [lhs, rhs].map(|factor| factor.contracts_minor_axis(b)),
             neighbours,
         }
     }

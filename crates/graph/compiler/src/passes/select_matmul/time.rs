@@ -19,6 +19,8 @@ const PIECES_RATIO: f64 = 1.1;
 /// What cuBLASLt takes to start and end, and the share of the tensor cores' rate that it reaches between.
 const LIBRARY_SECONDS: f64 = 5e-6;
 const LIBRARY_EFFICIENCY: f64 = 0.81;
+/// The share that is left of that for each TF32 operand that it must transpose. It is 0.8 to 1 on an H100.
+const TRANSPOSING_EFFICIENCY: f64 = 0.87;
 
 impl Shape {
     /// The best number of pieces to split K into, and the time of the pipelined kernel and of the sum of the pieces.
@@ -43,12 +45,18 @@ impl Shape {
     fn split_seconds(&self, pieces: usize, target: &Target) -> Option<f64> {
         let (result, k) = (if pieces == 1 { self.rounded() } else { self.sums() }, self.piece_length(pieces));
         let (bytes, stored) = (self.elements[0].bytes(), (pieces * self.results() * result.bytes()) as f64);
-        let source = Source {
-            kind: SourceKind::Strided(0),
-            k_is_minor: true,
-            instructions: 0.0,
-            bytes: bytes as f64,
-            raw: None,
+        // Rows are taken to be as `align` will leave them, or as good.
+        let source = |side: usize| {
+            let k_is_minor = self.k_is_minor[side] || bytes != 2;
+            let row_bytes =
+                (bytes * if k_is_minor { self.k } else { [self.m, self.n][side] }).next_multiple_of(VECTOR_BYTES);
+            Source {
+                kind: SourceKind::Strided(row_bytes),
+                k_is_minor,
+                instructions: 0.0,
+                bytes: bytes as f64,
+                raw: None,
+            }
         };
         let gemm = Gemm {
             batches: self.batch * pieces,
@@ -58,7 +66,7 @@ impl Shape {
             is_symmetric: self.is_symmetric,
             earlier: Vec::new(),
             formats: [mma_input(self.elements[0])?, mma_input(self.elements[1])?],
-            sources: vec![source; 2],
+            sources: vec![source(0), source(1)],
             needs_full_sums: self.precision != Precision::Default,
             staged: staged(result)?,
             epilogue: Epilogue { bytes: result.bytes() as f64, ..Epilogue::default() },
@@ -76,7 +84,9 @@ impl Shape {
             * tensor_cores.loaded_clock_hz.min(target.clock_hz);
         let work = (self.results() * self.k * self.elements[0].bytes()) as f64 / ElementType::Bf16.bytes() as f64;
         let streaming = self.operand_bytes() / target.streaming_bandwidth() + self.storing_seconds(target);
-        Some(LIBRARY_SECONDS + (work / rate / LIBRARY_EFFICIENCY).max(streaming))
+        let transposed = self.k_is_minor.iter().filter(|&&is_minor| !is_minor && self.elements[0].bytes() > 2).count();
+        let efficiency = LIBRARY_EFFICIENCY * TRANSPOSING_EFFICIENCY.powi(transposed as i32);
+        Some(LIBRARY_SECONDS + (work / rate / efficiency).max(streaming))
     }
 
     /// To write the result to memory, or to read it back.
