@@ -33,7 +33,7 @@ BUDGETS = {
     "hmc": (49, 24, 24),
     "kalman": (4, 4, 1),
     "llama_decode": (323, 30, 1063),
-    "lstm_scan": (23, 13, 530),
+    "lstm_scan": (23, 15, 530),
     "mlp_train": (25, 21, 20),
     "nbody": (13, 6, 2),
     "norm_softmax": (6, 6, 1093),

@@ -59,12 +59,12 @@ def interleaved(x, w):
 
 # A function, and the type and shape of each argument.
 CASES = {
-    "bias": (lambda x, w, b: x @ w + b, (BF16, 1100, 520), (BF16, 520, 1000), (BF16, 1000)),
-    "transposed_operands": (lambda x, w: -(x.T @ w.T), (F16, 520, 1104), (F16, 1000, 520)),
+    "bias": (lambda x, w, b: x @ w + b, (BF16, 2100, 264), (BF16, 264, 2000), (BF16, 2000)),
+    "transposed_operands": (lambda x, w: -(x.T @ w.T), (F16, 264, 2104), (F16, 2000, 264)),
     "transposed_result": (lambda x, w, r: (x @ w).T + r, (BF16, 1024, 576), (BF16, 576, 1024), (BF16, 1024, 1024)),
-    "odd_sizes": (lambda x, w: jax.nn.relu(x @ w), (BF16, 1101, 515), (BF16, 515, 1003)),
+    "odd_sizes": (lambda x, w: jax.nn.relu(x @ w), (BF16, 2101, 259), (BF16, 259, 2003)),
     "batched": (lambda x, w: abs(jnp.einsum("mbk,bkn->mbn", x, w)), (BF16, 300, 7, 520), (BF16, 7, 520, 504)),
-    "tf32": (lambda x, w: jax.nn.relu(x @ w), (F32, 900, 300), (F32, 300, 1100)),
+    "tf32": (lambda x, w: jax.nn.relu(x @ w), (F32, 1900, 140), (F32, 140, 2100)),
     "tf32_transposed_in_kernel": (lambda x, w: -(x @ w), (F32, 200, 100, 132), (F32, 200, 132, 120)),
     "residual_and_cast": (
         lambda x, w, r: (y := wide(x, w) + r, y.astype(BF16)),

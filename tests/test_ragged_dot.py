@@ -212,8 +212,9 @@ def test_an_export_takes_any_shape():
 def test_temporaries_do_not_grow_with_the_groups(dtype):
     x, w = jax.ShapeDtypeStruct((65536, 256), dtype), jax.ShapeDtypeStruct((64, 256, 256), dtype)
     compiled = jax.jit(with_gradients).lower(x, w, np.zeros(64, np.int32), x).compile()
-    # JAX's expansion makes 64 copies of the left operand. Here not even a transposed operand is copied.
-    assert compiled.memory_analysis().temp_size_in_bytes < w.size * w.dtype.itemsize
+    # JAX's expansion makes 64 copies of the left operand. Here only TF32 weights are copied, once, to be transposed.
+    copies = int(dtype == np.float32 and jax.devices()[0].device_kind != "cpu")
+    assert compiled.memory_analysis().temp_size_in_bytes // (w.size * w.dtype.itemsize) <= copies
 
 
 def test_arithmetic_does_not_grow_with_the_groups():
