@@ -102,7 +102,7 @@ CASES = {
         (BF16, 16, 1000),
     ),
     "sum_of_three": (
-        lambda x, w, r: x[0] @ w[0].T + r + x[1] @ w[1].T + x[2] @ w[2].T,
+        lambda x, w, r: x[0] @ w[0].T + x[1] @ w[1].T + x[2] @ w[2].T + r,
         (F32, 3, 1100, 260),
         (F32, 3, 1000, 260),
         (F32, 1100, 1000),
@@ -182,3 +182,21 @@ def test_a_large_matmul_agrees_with_xla(name):
     for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(on_xla(function, arguments)), strict=True):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         np.testing.assert_allclose(np.asarray(ours, np.float64), np.asarray(theirs, np.float64), rtol=1e-6)
+
+
+def lora_operands():
+    return whole(BF16, 1000, 528), whole(BF16, 528, 1104), whole(BF16, 1000, 16), whole(BF16, 16, 1104)
+
+
+def test_a_small_matmul_is_not_lost_after_a_large_one_has_cancelled():
+    x, w, u, v = lora_operands()
+    u, r = u / BF16(256), -on_xla(jnp.matmul, [x, w])
+    actual = jax.jit(lambda x, w, r, u, v: (x @ w + r) + u @ v)(x, w, np.asarray(r), u, v)
+    np.testing.assert_array_equal(np.asarray(actual, F32), u.astype(F32) @ v.astype(F32))
+
+
+def test_an_infinite_factor_stays_outside_its_matmul():
+    def function(x, w, u, v):
+        return (x @ w + (u @ v) * jnp.inf).astype(F32)
+
+    np.testing.assert_array_equal(jax.jit(function)(*lora_operands()), on_xla(function, lora_operands()))

@@ -8,7 +8,8 @@
 //! after:   y = dot (concatenate x, u * 0.25), (concatenate w, v)
 //! ```
 //!
-//! The terms are no longer rounded one by one. A scaled term has one rounding of its operand in place of two of its result.
+//! The terms are no longer rounded one by one, and a scaled term has one rounding of its operand in place of two of its
+//! result. Matmuls are never joined across another term, as in `(x @ w + r) + u @ v`, since `r` may cancel the first.
 
 use cranelift_entity::EntitySet;
 use ferrox_fusion::{Copied, MOST_SEGMENTS, is_pipelined};
@@ -22,11 +23,21 @@ use smallvec::smallvec;
 use super::simplify::Uses;
 use crate::Context;
 
+/// A factor beyond this, or below its reciprocal, might overflow an operand or flush it to zero. LoRA's are near 1.
+const MOST_FACTOR: f64 = 1024.0;
+
 /// A term of a sum, which is `value` times a constant, if there is one.
 #[derive(Clone, Copy)]
 struct Term<'a> {
     value: Value,
     factor: Option<&'a Literal>,
+}
+
+#[derive(Default)]
+struct Sum<'a> {
+    terms: Vec<Term<'a>>,
+    /// The results of its additions.
+    parts: Vec<Value>,
 }
 
 pub fn run(graph: &Graph, cx: &Context) -> Graph {
@@ -35,67 +46,61 @@ pub fn run(graph: &Graph, cx: &Context) -> Graph {
     }
     let (uses, mut inner_sums, mut sums) = (graph.use_counts(), EntitySet::<Value>::new(), FxHashMap::default());
     for (_, node) in graph.nodes().rev().filter(|(_, node)| node.op == Op::Binary(BinaryOp::Add)) {
-        if !inner_sums.contains(node.result()) {
-            let mut terms = Vec::new();
-            node.operands.iter().for_each(|&operand| add_terms(graph, &uses, operand, &mut terms, &mut inner_sums));
-            sums.extend(joinable(graph, &uses, terms).map(|parts| (node.result(), parts)));
+        let mut sum = Sum::default();
+        if !inner_sums.contains(node.result()) && sum.take_apart(graph, &uses, node) && sum.is_joinable(graph, &uses) {
+            inner_sums.extend(sum.parts);
+            sums.insert(node.result(), sum.terms);
         }
     }
     let mut rebuilt = FxHashMap::default();
     rewrite_graph(graph, |b, node, operands| {
         rebuilt.extend(node.operands.iter().copied().zip(operands.iter().copied()));
         let sum = node.results().next().and_then(|result| sums.get(&result));
-        let Some([matmuls, others]) = sum.filter(|_| cx.allows("join a sum of matmuls", node)) else {
+        let Some(terms) = sum.filter(|_| cx.allows("join a sum of matmuls", node)) else {
             return b.push(node.op.with_bodies(|body| run(body, cx)), operands);
         };
-        let (dims, joined) = (&graph.ty(node.result()).dims, join(b, graph, matmuls, &rebuilt));
-        let mut total = b.reshape(joined, dims);
-        for term in others {
-            let value = scaled(b, rebuilt[&term.value], term.factor);
-            let value = b.reshape(value, dims);
-            total = b.add(total, value);
-        }
-        smallvec![total]
+        let joined = join(b, graph, terms, &rebuilt);
+        smallvec![b.reshape(joined, &graph.ty(node.result()).dims)]
     })
 }
 
-/// Appends the terms that `value` is the sum of. Only a value that nothing else reads is taken apart.
-fn add_terms<'a>(graph: &'a Graph, uses: &Uses, value: Value, terms: &mut Vec<Term<'a>>, sums: &mut EntitySet<Value>) {
-    let node = graph.producer(value);
-    let unshaped = |mut value: Value| {
-        while uses[value] == 1 && matches!(graph.producer(value).op, Op::Reshape(_)) {
-            value = graph.producer(value).operands[0];
-        }
-        value
-    };
-    let constant = || (0..2).find_map(|side| Some((graph.splat(node.operands[side])?, node.operands[1 - side])));
-    match node.op {
-        Op::Binary(BinaryOp::Add) | Op::Reshape(_) if uses[value] == 1 => {
-            sums.insert(value);
-            node.operands.iter().for_each(|&operand| add_terms(graph, uses, operand, terms, sums));
-        }
-        Op::Binary(BinaryOp::Mul) if let (1, Some((factor, operand))) = (uses[value], constant()) => {
-            terms.push(Term { value: unshaped(operand), factor: Some(factor) });
-        }
-        _ => terms.push(Term { value, factor: None }),
+impl<'a> Sum<'a> {
+    /// Appends the terms of an addition, and says whether they are few enough. Only a value that nothing else reads is
+    /// taken apart.
+    fn take_apart(&mut self, graph: &'a Graph, uses: &Uses, addition: &Node) -> bool {
+        let unshaped = |mut value: Value| {
+            while uses[value] == 1 && matches!(graph.producer(value).op, Op::Reshape(_)) {
+                value = graph.producer(value).operands[0];
+            }
+            value
+        };
+        self.parts.push(addition.result());
+        self.parts.len() < MOST_SEGMENTS
+            && addition.operands.iter().map(|&operand| unshaped(operand)).all(|value| {
+                let node = graph.producer(value);
+                let constant =
+                    || (0..2).find_map(|side| Some((graph.splat(node.operands[side])?, node.operands[1 - side])));
+                match node.op {
+                    Op::Binary(BinaryOp::Add) if uses[value] == 1 => return self.take_apart(graph, uses, node),
+                    Op::Binary(BinaryOp::Mul) if let (1, Some((factor, operand))) = (uses[value], constant()) => {
+                        self.terms.push(Term { value: unshaped(operand), factor: Some(factor) });
+                    }
+                    _ => self.terms.push(Term { value, factor: None }),
+                }
+                true
+            })
     }
-}
 
-/// The matmuls that can be joined, if there are several and one is large, and the other terms.
-fn joinable<'a>(graph: &Graph, uses: &Uses, terms: Vec<Term<'a>>) -> Option<[Vec<Term<'a>>; 2]> {
-    let is_candidate = |term: &Term| uses[term.value] == 1 && has_plain_operands(graph, term);
-    let first = terms.iter().find(|term| is_pipelined(graph, graph.producer(term.value)) && is_candidate(term))?;
-    let kind = |value: Value| {
-        let node = graph.producer(value);
-        (&node.op, graph.ty(value), [0, 1].map(|side| graph.ty(node.operands[side]).element), node.operands.get(2))
-    };
-    let (wanted, mut room) = (kind(first.value), 0..MOST_SEGMENTS);
-    let (matmuls, others): (Vec<_>, Vec<_>) = terms
-        .iter()
-        .copied()
-        .partition(|term| is_candidate(term) && kind(term.value) == wanted && room.next().is_some());
-    let is_large = matmuls.iter().any(|term| is_pipelined(graph, graph.producer(term.value)));
-    (matmuls.len() > 1 && is_large).then_some([matmuls, others])
+    /// Whether the terms are matmuls of one kind, and one is large.
+    fn is_joinable(&self, graph: &Graph, uses: &Uses) -> bool {
+        let kind = |&Term { value, .. }: &Term| {
+            let node = graph.producer(value);
+            (&node.op, graph.ty(value), [0, 1].map(|side| graph.ty(node.operands[side]).element), node.operands.get(2))
+        };
+        self.terms.iter().any(|term| is_pipelined(graph, graph.producer(term.value)))
+            && self.terms.iter().all(|term| uses[term.value] == 1 && has_plain_operands(graph, term))
+            && self.terms.iter().map(kind).all_equal()
+    }
 }
 
 /// Whether the term is a matmul whose operands the TMA can copy, and whose factor one of them can take.
@@ -114,7 +119,8 @@ fn has_plain_operands(graph: &Graph, term: &Term) -> bool {
         && lhs.element == graph.ty(term.value).element
         && (lhs.dims[2] * lhs.element.bytes()).is_multiple_of(VECTOR_BYTES)
         && lhs.count() < graph.ty(term.value).count();
-    (term.factor.is_none() || takes_factor) && (0..2).all(is_copied)
+    let is_moderate = |factor: &Literal| (1.0 / MOST_FACTOR..=MOST_FACTOR).contains(&factor.f64_at(0).abs());
+    term.factor.is_none_or(|factor| takes_factor && is_moderate(factor)) && (0..2).all(is_copied)
 }
 
 fn join(b: &mut Builder, graph: &Graph, matmuls: &[Term], rebuilt: &FxHashMap<Value, Value>) -> Value {

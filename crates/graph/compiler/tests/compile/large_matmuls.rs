@@ -251,3 +251,18 @@ fn the_logits_of_a_log_sum_exp_are_not_stored() {
     );
     assert_fuses(&matmul(LAYER, ["bf16", "f32"], "", &body, "<8192xf32>"), 1);
 }
+
+#[test]
+fn matmuls_are_joined_only_if_nothing_is_added_between_them() {
+    let dots = |first: &str, second: &str| {
+        let body = format!(
+            "%l = s.dot_general %u, %v, contracting_dims = [1] x [0] : (<4096x16xbf16>, <16x2048xbf16>) -> <Y>
+            %t = s.add %y, {first} : <Y>
+            %z = s.add %t, {second} : <Y>"
+        );
+        let parameters = ", %u: <4096x16xbf16>, %v: <16x2048xbf16>, %r: <Y>";
+        nodes(&after("sum-matmuls", &matmul([4096, 1024, 2048], ["bf16"; 2], parameters, &body, "<Y>")), "dot")
+    };
+    assert_eq!(dots("%l", "%r"), ["bf16[1,4096,1040] bf16[1,1040,2048] -> bf16[1,4096,2048]"]);
+    assert_eq!(dots("%r", "%l").len(), 2);
+}
