@@ -62,6 +62,11 @@ impl Target {
         self.tensor_cores().is_some()
     }
 
+    /// Whether they are Hopper's `wgmma`, which comes with the TMA and clusters.
+    pub fn has_asynchronous_tensor_cores(&self) -> bool {
+        self.tensor_cores().is_some_and(|tensor_cores| tensor_cores.is_asynchronous)
+    }
+
     /// Whether the tensor cores also multiply f8e4m3fn and f8e5m2.
     pub fn has_float8_tensor_cores(&self) -> bool {
         self.tensor_cores().is_some_and(|tensor_cores| tensor_cores.takes_fp8)

@@ -44,6 +44,11 @@ pub struct Traffic {
 }
 
 impl Traffic {
+    /// Whether it takes a new element in each row and in each column.
+    pub fn is_streamed(&self) -> bool {
+        self.row_stride > 0.0 && self.column_stride > 0.0
+    }
+
     /// The bytes that one access draws from the cache when neighbouring threads are `stride` elements apart.
     pub fn moved_bytes(&self, stride: f64, target: &Target) -> f64 {
         /// Threads that all read one element still draw it once for every few of them.

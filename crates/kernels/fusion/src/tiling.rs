@@ -126,8 +126,7 @@ impl MatmulTiling {
     /// The tensor cores want neighbouring threads along K, and so each would read a sector of another row.
     pub fn regroups(&self, k_loop: &KLoop, side: usize) -> bool {
         let has_inner = k_loop.inner.as_ref().is_some_and(|(inner_side, _)| *inner_side == side);
-        let streamed =
-            || k_loop.operands[side].loads.iter().filter(|load| load.row_stride > 0.0 && load.column_stride > 0.0);
+        let streamed = || k_loop.operands[side].loads.iter().filter(|load| load.is_streamed());
         let is_wide = |load: &Traffic| load.row_stride == 1.0 && self.per_thread[side] * load.element_bytes >= 8;
         !has_inner && streamed().next().is_some() && streamed().all(is_wide)
     }

@@ -10,7 +10,7 @@ use crate::{Coordinate, Digit, Layout, divide, offset};
 const PIECE_WORDS: usize = VECTOR_BYTES / 4;
 pub(crate) const PANEL_PIECES: usize = PANEL_WORDS / PIECE_WORDS;
 /// The swizzle repeats after this many rows.
-const SWIZZLED_ROWS: usize = 8;
+pub(crate) const SWIZZLED_ROWS: usize = 8;
 
 /// Where the pieces lie that one thread fills.
 pub(crate) struct Pieces(Vec<Address>);

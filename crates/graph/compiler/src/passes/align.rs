@@ -67,7 +67,7 @@ pub fn run(graph: &Graph, cx: &Context) -> Graph {
 /// Where the TMA and `wgmma` exist, one TF32 operand may stay transposed, since the kernel can read it raw.
 fn better_layouts(graph: &Graph, matmul: &Node, cx: &Context) -> [Option<bool>; 2] {
     let (mut layouts, dims) = ([0, 1].map(|side| better_layout(graph, matmul, side)), &graph.ty(matmul.result()).dims);
-    let can_read_raw = cx.target.tensor_cores().is_some_and(|tensor_cores| tensor_cores.is_asynchronous)
+    let can_read_raw = cx.target.has_asynchronous_tensor_cores()
         && matches!(matmul.op, Op::Dot(_))
         && graph.ty(matmul.operands[0]).element == ElementType::F32
         && !is_symmetric(graph, matmul.result());

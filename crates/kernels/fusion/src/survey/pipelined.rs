@@ -11,7 +11,7 @@ use ferrox_tile::gemm::{self, Epilogue, Gemm, Staged, UNIT};
 use itertools::Itertools;
 
 use super::walk::Walker;
-use super::{Domain, Matrix, Role, Segment, Survey, Traffic, Variable, column_sum_shape, domain, is_symmetric};
+use super::{Domain, Matrix, Role, Segment, Survey, Variable, column_sum_shape, domain, is_symmetric};
 use crate::group::{Group, in_place_targets};
 use crate::index::{Frequency, Index, Indices};
 
@@ -161,7 +161,7 @@ impl Survey {
         }
 
         let (first, streams) =
-            (graph.producer(matrices[0].matmul), || epilogue.loads.iter().filter(|load| is_streamed(load)));
+            (graph.producer(matrices[0].matmul), || epilogue.loads.iter().filter(|load| load.is_streamed()));
         let tiled =
             || survey.stores.iter().zip(&roles).filter(|(_, role)| **role == Role::Tiled).map(|(store, _)| store);
         let reduces = [
@@ -279,9 +279,4 @@ impl Walker<'_> {
         };
         Some((Matrix::whole(graph, matmul), WINDOWS.into_iter().find(holds_all)?))
     }
-}
-
-/// Whether a load takes a new element in each row and in each column.
-pub(super) fn is_streamed(load: &Traffic) -> bool {
-    load.row_stride > 0.0 && load.column_stride > 0.0
 }

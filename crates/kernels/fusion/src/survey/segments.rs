@@ -9,7 +9,7 @@ use ferrox_tile::gemm::{MOST_CHAINED_K, Raw, Source, SourceKind};
 use itertools::Itertools;
 
 use super::copies::Copied;
-use super::pipelined::{SHARED_ACCESS_INSTRUCTIONS, is_streamed};
+use super::pipelined::SHARED_ACCESS_INSTRUCTIONS;
 use super::walk::Walker;
 use super::{ElementWork, Matrix, Traffic, Variable};
 use crate::group::Group;
@@ -169,7 +169,7 @@ fn cuts(group: Group, matrices: &[Matrix], lines: [usize; 2], batches: usize) ->
 }
 
 fn source(work: &ElementWork, copied: Option<Copied>) -> Source {
-    let streams = || work.loads.iter().filter(|load| is_streamed(load));
+    let streams = || work.loads.iter().filter(|load| load.is_streamed());
     let widest = streams().max_by_key(|load| load.element_bytes);
     let k_is_minor =
         copied.map_or(widest.is_none_or(|load| load.column_stride <= load.row_stride), |copied| copied.k_is_minor);

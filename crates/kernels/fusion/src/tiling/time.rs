@@ -191,7 +191,7 @@ impl Model<'_> {
     /// All that one block draws from the L2 cache.
     fn draws(&self, tiling: &MatmulTiling) -> Vec<Draw> {
         let (matmuls, tile, lines) = (self.matmuls, tiling.tile(), self.matmuls.domain.lines);
-        let streamed = matmuls.epilogue.loads.iter().filter(|load| load.row_stride > 0.0 && load.column_stride > 0.0);
+        let streamed = matmuls.epilogue.loads.iter().filter(|load| load.is_streamed());
         let each_result = ACCUMULATOR_BYTES + streamed.map(|load| load.element_bytes).sum::<usize>();
         let mut draws = vec![Draw {
             bytes: tiling.kept_count(matmuls) * each_result,

@@ -11,11 +11,10 @@ use itertools::Itertools;
 
 use super::{Block, Client, Gemm, SourceKind, Tiling};
 use crate::order::Work;
+use crate::shared::SWIZZLED_ROWS;
 use crate::{Coordinate, Digit, Layout, divide, offset};
 
 const PANEL_BYTES: usize = 4 * PANEL_WORDS;
-/// The swizzle repeats after this many rows.
-const SWIZZLED_ROWS: usize = 8;
 
 /// A matrix in memory with one element for each of an operand's. Its rows are aligned, and `row_bytes` apart.
 #[derive(Clone, Copy, Debug)]

@@ -145,7 +145,7 @@ impl Shape {
         let Some((pieces, seconds)) = self.pipelined(target) else { return has_library.then_some(Form::Library) };
         let saved = if pieces == 1 { self.fusing_seconds(target) } else { 0.0 };
         // The library uses instructions of other cards that the pipelined kernel does not.
-        let can_keep_up = target.tensor_cores().is_some_and(|tensor_cores| tensor_cores.is_asynchronous);
+        let can_keep_up = target.has_asynchronous_tensor_cores();
         let wins =
             can_keep_up && (self.neighbours.has_narrow_source || Some(seconds - saved) <= self.library_seconds(target));
         Some(if has_library && !wins {
