@@ -24,6 +24,7 @@ pub fn emit(block: &mut Block) {
     let (least, scale) = (block.float(f32::MIN.into()), block.float(op.scale.0 * LOG2_E));
     let headroom = block.float(-headroom_bits(op));
     let (row_maxima, row_sums) = ([(); 2].map(|()| block.b.variable(least)), [(); 2].map(|()| block.b.variable(zero)));
+    let exact_maxima = [(); 2].map(|()| block.b.variable(least));
     let weights: Vec<_> =
         (0..block.tiling.columns / 2 / block.format.per_fragment()).map(|_| block.b.variable(no_bits)).collect();
 
@@ -41,8 +42,10 @@ pub fn emit(block: &mut Block) {
     let b = &mut block.b;
     let decays = [0, 1].map(|row| {
         let (old_max, old_sum) = (b.get(row_maxima[row]), b.get(row_sums[row]));
-        let row_max = powers.reduce_in_thread(b, Binary::Max, row, Some(old_max));
+        let old_exact = b.get(exact_maxima[row]);
+        let row_max = powers.reduce_in_thread(b, Binary::Max, row, Some(old_exact));
         let row_max = block.layout.reduce_across_row(b, Binary::Max, row_max);
+        b.set(exact_maxima[row], row_max);
         let (rise, slack) = (b.sub(row_max, old_max), b.float(Type::F32, MAXIMUM_SLACK / op.scale.0));
         let stays = b.compare(Comparison::Lt, rise, slack);
         let row_max = b.select(stays, old_max, row_max);
@@ -86,11 +89,13 @@ pub fn emit(block: &mut Block) {
         let (reciprocal, scale) = (b.unary(Unary::RecipApprox, row_sum), b.float(Type::F32, op.outputs[0].scale.0));
         b.mul(reciprocal, scale)
     });
-    let log_sums = row_sums.map(|row_sum| {
-        let lowered = b.unary(Unary::Log2Approx, row_sum);
-        b.sub(lowered, headroom)
+    let log_sums = [0, 1].map(|row| {
+        let lowered = b.unary(Unary::Log2Approx, row_sums[row]);
+        let (used, exact) = (b.get(row_maxima[row]), b.get(exact_maxima[row]));
+        let (log_sum, lag) = (b.sub(lowered, headroom), b.sub(used, exact));
+        b.fma(lag, scale, log_sum)
     });
-    let statistics = [row_maxima.map(|row_max| b.get(row_max)), log_sums];
+    let statistics = [exact_maxima.map(|row_max| b.get(row_max)), log_sums];
     b.await_matmuls(0);
     block.store_output(0, &accumulator, factors);
     block.store_statistics(statistics);

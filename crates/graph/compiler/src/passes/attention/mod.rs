@@ -1,5 +1,5 @@
 //! Finds attention and its gradients, and replaces the matmuls that make them with [`Op::Attention`], or on the CPU
-//! with loops over [blocks]. Neither stores the matrix of scores, whose traffic is most of the cost otherwise.
+//! with loops over blocks. Neither stores the matrix of scores, whose traffic is most of the cost otherwise.
 //!
 //! ```text
 //! s = q @ transpose(k)
@@ -13,16 +13,13 @@
 //! whose polynomials are those of attention. Any other user, which would need the scores, leaves the program as it is.
 
 mod axes;
-mod blocks;
 mod emit;
 mod f16;
-mod masks;
+mod fused;
 mod polynomial;
 mod scalars;
 mod site;
-mod skipping;
 mod trace;
-mod translation;
 
 use cranelift_entity::SecondaryMap;
 use ferrox_ir::{Graph, Node, NodeId, Op, UnaryOp, Value, rewrite_graph};
@@ -32,11 +29,6 @@ use smallvec::{SmallVec, smallvec};
 use self::emit::Emitter;
 use self::site::Site;
 use crate::Context;
-
-/// With fewer scores than this, the ordinary kernels take as long as their launches, and compile sooner.
-const FEWEST_SCORES: usize = 1 << 16;
-/// Fewer stay in a CPU's cache anyway.
-const FEWEST_CPU_SCORES: usize = 1 << 21;
 
 /// The nodes that use each value, where `None` stands for the graph's results.
 type Users = SecondaryMap<Value, SmallVec<[Option<NodeId>; 2]>>;
@@ -72,7 +64,7 @@ fn sites(graph: &Graph, cx: &Context) -> Vec<Site> {
         node.operands.iter().for_each(|&operand| users[operand].push(Some(id)));
     }
     graph.results().iter().for_each(|&result| users[result].push(None));
-    let fewest = if cx.target.has_warps() { FEWEST_SCORES } else { FEWEST_CPU_SCORES };
+    let fewest = fused::fewest_scores(cx.target);
     let matmuls =
         graph.nodes().filter(|(_, node)| matches!(node.op, Op::Dot(_)) && graph.ty(node.result()).count() >= fewest);
     let site = |scores: &Node| {

@@ -1,40 +1,40 @@
 //! Decides whether the traced users of a matmul compute attention, and whether fusing them pays. A match is a [`Site`].
 
 use ferrox_device_model::Target;
-use ferrox_ir::{Attention, AttentionOutput, ElementType, Graph, Matrix, Op, Precision, Scale, TensorType};
+use ferrox_ir::{ElementType, Graph, Matrix, Op, Precision, TensorType};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-use super::axes::{Array, Axis, Order, joined, sizes};
+use super::axes::{Array, Axis, Order, joined};
+use super::fused::{Part, Problem, Wanted};
 use super::polynomial::{Atom, Polynomial};
 use super::scalars::{Term, is_wide};
 use super::trace::{Ending, Trace};
 use super::{Users, f16};
 
-/// Fewer queries or keys would leave most of a tile empty, and the ordinary kernels do better.
-const SHORTEST: usize = 32;
 const MOST_TERMS: usize = 8;
-/// A block takes about as long for a column as the ordinary kernels, on the whole device, take for this many scores.
-const SCORES_PER_COLUMN: usize = 2048;
-/// This many columns take as long as the launches that fusion saves.
-const FREE_COLUMNS: usize = 2048;
 
 pub struct Site {
-    pub batch: Order,
-    pub query: Axis,
-    pub key: Axis,
-    pub matrices: FxHashMap<Matrix, Array>,
+    pub problem: Problem,
     pub terms: Vec<Term>,
-    /// The forward op and then those of the gradients, without their inputs.
-    pub ops: Vec<Attention>,
+    pub output: Wanted,
+    pub gradients: Vec<Wanted>,
     pub exits: Vec<Exit>,
+}
+
+/// The axes and the matrices that have been found so far.
+struct Matrices {
+    batch: Order,
+    query: Axis,
+    key: Axis,
+    matrices: FxHashMap<Matrix, Array>,
 }
 
 /// A matmul that one of the ops' outputs replaces, after any sum over the axes that it lacks.
 pub struct Exit {
     pub result: Array,
     pub ty: TensorType,
-    pub output: AttentionOutput,
+    pub gradient_of: Option<Matrix>,
 }
 
 impl Site {
@@ -48,15 +48,7 @@ impl Site {
         if let Some(matmul) = &trace.cotangents {
             matrices.extend([Matrix::Cotangent, Matrix::Value].into_iter().zip(by_key(matmul.factors(graph)?, key)?));
         }
-        let mut site = Self {
-            batch,
-            query,
-            key,
-            matrices,
-            terms: trace.scalars.terms.clone(),
-            ops: Vec::new(),
-            exits: Vec::new(),
-        };
+        let mut site = Matrices { batch, query, key, matrices };
 
         let (mut element, mut multipliers) = (common_element(graph, &trace, target)?, [trace.weights.clone(), None]);
         let parts = trace.endings.iter().map(|ending| site.classify(ending, &mut multipliers));
@@ -70,34 +62,50 @@ impl Site {
             // TF32 has the precision of f16 and the range of f32.
             element = ElementType::F32;
         }
+        // The program never rounds a result that only the correction needs, so it may lie outside the range of f16.
+        let part = Part::Matrix { gradient_of: None, row_axis: site.batch.len() };
+        let unrounded = if element == ElementType::F16 { ElementType::F32 } else { element };
+        let mut output = Wanted { part, element: unrounded, scale: 1.0 };
+        let (mut gradients, mut exits) = (Vec::new(), Vec::new());
         for (ending, (gradient_of, scale)) in trace.endings.iter().zip(parts) {
-            let output = site.output(graph, users, &ending.result, gradient_of, element, scale);
-            site.exits.push(Exit { result: ending.result.clone(), ty: graph.ty(ending.result.value).clone(), output });
+            let wanted = site.output(graph, users, &ending.result, gradient_of, element, scale);
+            match gradient_of {
+                Some(_) => gradients.push(wanted),
+                None => output = wanted,
+            }
+            exits.push(Exit { result: ending.result.clone(), ty: graph.ty(ending.result.value).clone(), gradient_of });
         }
-        let features = |matrix| Some(site.matrices.get(&matrix)?.features()?.size);
-        let (scale, logits) = trace.scalars.logits(logit);
-        let op = Attention {
-            batch: sizes(&site.batch),
-            queries: query.size,
-            keys: key.size,
-            key_features: features(Matrix::Key)?,
-            value_features: features(Matrix::Value)?,
-            element,
-            scale: Scale(scale),
-            logits,
-            weights,
-            gradient,
-            inputs: Vec::new(),
-            outputs: Vec::new(),
+        let ((scale, logits), Matrices { batch, query, key, matrices }) = (trace.scalars.logits(logit), site);
+        let terms = trace.scalars.terms.iter().map(|term| term.array.clone()).collect();
+        let problem = Problem { batch, query, key, element, scale, logits, weights, gradient, matrices, terms };
+        let site = Self { problem, terms: trace.scalars.terms, output, gradients, exits };
+        (site.is_well_formed(graph) && site.problem.check(graph, &site.gradients, target).is_ok()).then_some(site)
+    }
+
+    /// Whether each array is there by the time of the first matmul that needs it, and has the axes that it should.
+    fn is_well_formed(&self, graph: &Graph) -> bool {
+        let problem = &self.problem;
+        let is_ready = |array: &Array, only_for_gradients: bool| {
+            let mut exits = self.exits.iter().filter(|exit| !only_for_gradients || exit.gradient_of.is_some());
+            exits.all(|exit| array.value < exit.result.value)
         };
-        site.ops = site.divide(&op, target)?;
-        (site.is_well_formed(graph, &op) && site.is_worthwhile(target)).then_some(site)
+        let is_matrix = |(&matrix, array): (&Matrix, &Array)| {
+            let has_only_own_length =
+                [problem.query, problem.key].iter().all(|&axis| array.has(axis) == (axis == problem.length_of(matrix)));
+            has_only_own_length
+                && array.features() == Some(problem.features(matrix))
+                && is_ready(array, matrix == Matrix::Cotangent)
+        };
+        let is_term = |array: &Array| is_ready(array, false) && !graph.ty(array.value).element.is_complex();
+        !self.exits.is_empty()
+            && problem.matrices.contains_key(&Matrix::Value)
+            && problem.matrices.iter().all(is_matrix)
+            && problem.terms.len() <= MOST_TERMS
+            && problem.terms.iter().all(is_term)
     }
+}
 
-    pub fn length_of(&self, matrix: Matrix) -> Axis {
-        if matches!(matrix, Matrix::Query | Matrix::Cotangent) { self.query } else { self.key }
-    }
-
+impl Matrices {
     /// What an ending computes, and its coefficient. All must agree on the multipliers of weights and of gradients.
     fn classify(
         &mut self,
@@ -135,7 +143,7 @@ impl Site {
         gradient_of: Option<Matrix>,
         element: ElementType,
         scale: f64,
-    ) -> AttentionOutput {
+    ) -> Wanted {
         let (mut wanted, mut is_narrow) = (result.clone(), graph.ty(result.value).element == element);
         while let [Some(user)] = users[wanted.value][..] {
             let node = graph.node(user);
@@ -156,73 +164,7 @@ impl Site {
             after_rows.find_map(|axis| self.batch.iter().position(|own| own == axis)).unwrap_or(self.batch.len());
         let is_summed = !self.batch.iter().all(|&axis| result.has(axis));
         let element = if is_narrow && !is_summed { element } else { ElementType::F32 };
-        AttentionOutput { gradient_of, element, scale: Scale(scale), row_axis }
-    }
-
-    /// Shares the outputs among ops that fit the device.
-    fn divide(&self, op: &Attention, target: &Target) -> Option<Vec<Attention>> {
-        let with = |parts: &[Option<Matrix>]| {
-            let outputs =
-                parts.iter().filter_map(|&part| self.exits.iter().find(|exit| exit.output.gradient_of == part));
-            Attention { outputs: outputs.map(|exit| exit.output.clone()).collect(), ..op.clone() }
-        };
-        let fits = |op: &Attention| {
-            op.outputs.is_empty() || !target.has_warps() || ferrox_attention::attention_fits(op, target)
-        };
-        let mut ops =
-            vec![with(&[None]), with(&[Some(Matrix::Query)]), with(&[Some(Matrix::Key), Some(Matrix::Value)])];
-        if ops[0].outputs.is_empty() {
-            let (scale, row_axis) = (Scale(1.0), self.batch.len());
-            // The program never rounds this result, so it may lie outside the range of f16.
-            let element = if op.element == ElementType::F16 { ElementType::F32 } else { op.element };
-            ops[0].outputs.push(AttentionOutput { gradient_of: None, element, scale, row_axis });
-        }
-        if !fits(&ops[2]) {
-            ops.splice(2.., [Matrix::Key, Matrix::Value].map(|matrix| with(&[Some(matrix)])));
-        }
-        ops.retain(|op| !op.outputs.is_empty());
-        ops.iter().all(fits).then_some(ops)
-    }
-
-    /// Whether the kernels can address every array, and each is there by the time of the first matmul that needs it.
-    fn is_well_formed(&self, graph: &Graph, op: &Attention) -> bool {
-        let is_ready = |array: &Array, only_for_gradients: bool| {
-            let mut exits = self.exits.iter().filter(|exit| !only_for_gradients || exit.output.gradient_of.is_some());
-            graph.ty(array.value).count() <= i32::MAX as usize / 2 && exits.all(|exit| array.value < exit.result.value)
-        };
-        let is_matrix = |(&matrix, array): (&Matrix, &Array)| {
-            let has_only_own_length =
-                [self.query, self.key].iter().all(|&axis| array.has(axis) == (axis == self.length_of(matrix)));
-            has_only_own_length
-                && array.features() == Some(Axis::features(op.features(matrix)))
-                && op.features(matrix).is_multiple_of(8)
-                && is_ready(array, matrix == Matrix::Cotangent)
-        };
-        let heads: usize = op.batch.iter().product();
-        let bits =
-            |array: &Array| sizes(&self.batch_of(array)).iter().product::<usize>().saturating_mul(op.queries * op.keys);
-        let is_term = |Term { array, .. }: &Term| {
-            is_ready(array, false)
-                && !graph.ty(array.value).element.is_complex()
-                && bits(array) / 16 <= i32::MAX as usize
-        };
-        !self.exits.is_empty()
-            && self.matrices.iter().all(is_matrix)
-            && heads * op.queries.max(op.keys) * op.key_features.max(op.value_features) <= i32::MAX as usize / 2
-            && self.terms.len() <= MOST_TERMS
-            && self.terms.iter().all(is_term)
-    }
-
-    fn is_worthwhile(&self, target: &Target) -> bool {
-        let scores = sizes(&self.batch).iter().product::<usize>() * self.query.size * self.key.size;
-        let longest = self.ops.iter().map(|op| op.rows_and_columns()[1]).max().unwrap_or(0);
-        let fills_device = !target.has_warps() || longest <= FREE_COLUMNS + scores / SCORES_PER_COLUMN;
-        self.query.size.min(self.key.size) >= SHORTEST && fills_device
-    }
-
-    /// The axes of the batch along which `array` varies.
-    pub fn batch_of(&self, array: &Array) -> Order {
-        self.batch.iter().copied().filter(|&axis| array.has(axis)).collect()
+        Wanted { part: Part::Matrix { gradient_of, row_axis }, element, scale }
     }
 }
 

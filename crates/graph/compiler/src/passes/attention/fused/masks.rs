@@ -4,7 +4,7 @@
 
 use ferrox_ir::{Attention, BinaryOp, Builder, ElementType, Literal};
 
-use super::axes::{Array, Axis, Order, sizes};
+use super::super::axes::{Array, Axis, Order, sizes};
 
 /// A mask as words of 32 columns, and its last two axes.
 pub fn packed(b: &mut Builder, mask: &Array, batch: &[Axis], [rows, columns]: [Axis; 2]) -> (Array, [Axis; 2]) {

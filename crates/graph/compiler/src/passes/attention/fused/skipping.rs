@@ -15,10 +15,9 @@ use cranelift_entity::SecondaryMap;
 use ferrox_ir::formula::{formula, formulas};
 use ferrox_ir::{Attention, BinaryOp, Builder, ElementType, Graph, Literal, Matrix, Op, UnaryOp, Value};
 
-use super::axes::{Array, Axis, Order, sizes};
-use super::scalars::is_wide;
-use super::site::Site;
-use super::translation::{Translation, translated};
+use super::super::axes::{Array, Axis, Order, sizes};
+use super::super::scalars::is_wide;
+use super::Problem;
 
 /// Up to this length, finding the tiles to skip takes longer than computing them.
 const LONGEST_UNSKIPPED: usize = 256;
@@ -45,7 +44,7 @@ pub struct LiveTiles {
 
 impl LiveTiles {
     /// `None` if no tile can be skipped, or if that would not pay.
-    pub fn find(b: &mut Builder, site: &Site, op: &Attention, terms: &[Array], translate: Translation) -> Option<Self> {
+    pub fn find(b: &mut Builder, site: &Problem, op: &Attention, terms: &[Array]) -> Option<Self> {
         let (uses, parameters) = (op.logits.use_counts(), &op.logits.parameters()[2..]);
         let terms = terms.iter().zip(parameters).map(|(term, &parameter)| (term, uses[parameter] > 0));
         let used = || terms.clone().filter(|(_, is_used)| *is_used).map(|(term, _)| term);
@@ -80,7 +79,7 @@ impl LiveTiles {
         };
         Some(Self {
             tiles: any_in_each_tile(b, Array { value: live, order: axes.into() }),
-            is_within_limit: (limit < greatest_score).then(|| scores_are_within(b, site, limit, translate)),
+            is_within_limit: (limit < greatest_score).then(|| scores_are_within(b, site, limit)),
         })
     }
 
@@ -120,10 +119,10 @@ fn any_in_each_tile(b: &mut Builder, Array { mut value, mut order }: Array) -> A
 }
 
 /// For each head, whether no score's magnitude can exceed `limit`. A norm that overflows or is NaN proves nothing.
-fn scores_are_within(b: &mut Builder, site: &Site, limit: f64, translate: Translation) -> Array {
-    let features = Axis::features(site.ops[0].key_features);
+fn scores_are_within(b: &mut Builder, site: &Problem, limit: f64) -> Array {
+    let features = site.features(Matrix::Key);
     let longest = [Matrix::Query, Matrix::Key].map(|matrix| {
-        let Array { value, mut order } = translated(&site.matrices[&matrix], translate);
+        let Array { value, mut order } = site.matrices[&matrix].clone();
         if limit >= LEAST_COARSE_LIMIT {
             let flat = b.reshape(value, &[b.ty(value).count()]);
             let magnitudes = formula(b, [flat], |[x]| x.convert(ElementType::F32).abs());
