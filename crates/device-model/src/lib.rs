@@ -31,7 +31,7 @@ use serde::{Deserialize, Serialize};
 pub use chooser::Chooser;
 pub use compute_capability::Capability;
 pub use costs::OpCosts;
-pub use processor::{AttentionBlock, Core, LinearTime, Multiprocessor, Processor, SortCycles, SortTimes};
+pub use processor::{Core, LinearTime, Multiprocessor, Processor, SortCycles, SortTimes};
 pub use profiles::{OpProfile, OpProfiles, OpTiming, ProfileError};
 pub use tensor_cores::TensorCores;
 

@@ -60,20 +60,7 @@ pub struct Multiprocessor {
     pub memory_bytes_per_cycle: f64,
     pub memory_latency_cycles: f64,
 
-    /// The shapes of an attention kernel's block, fastest first. The first that fits is used.
-    pub attention_blocks: Vec<AttentionBlock>,
     pub sort_times: SortTimes,
-}
-
-/// The shape of a block of an attention kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct AttentionBlock {
-    /// Those in a block. Each takes 64 rows of scores.
-    pub warpgroups: usize,
-    /// The columns of scores in a tile: 32 or 64.
-    pub columns: usize,
-    /// How many blocks share a multiprocessor.
-    pub residents: usize,
 }
 
 /// The times of the steps of a GPU's sorts, over the whole device.
@@ -138,17 +125,6 @@ impl Multiprocessor {
     pub fn typical() -> Self {
         // Measured on Hopper. Small blocks that drift apart keep the tensor cores busier than large ones in step, and
         // their kernels assemble sooner.
-        let attention_blocks = [
-            [1, 64, 4],
-            [2, 64, 2],
-            [1, 64, 3],
-            [1, 64, 2],
-            [2, 64, 1],
-            [1, 32, 2],
-            [2, 32, 1],
-            [1, 64, 1],
-            [1, 32, 1],
-        ];
         let time = |fixed_seconds, seconds_per_element| LinearTime { fixed_seconds, seconds_per_element };
         Self {
             registers: 64 << 10,
@@ -176,9 +152,6 @@ impl Multiprocessor {
             memory_bytes_per_cycle: 40.0,
             memory_latency_cycles: 450.0,
 
-            attention_blocks: attention_blocks
-                .map(|[warpgroups, columns, residents]| AttentionBlock { warpgroups, columns, residents })
-                .into(),
             // Measured on an H200.
             sort_times: SortTimes {
                 tile_sort: time(15e-6, 30e-12),

@@ -1,6 +1,6 @@
 //! Warp specialisation: barrier objects, clusters, and copies by the tensor memory accelerator.
 
-use ferrox_kernel_ir::{BarrierObject, Specialisation, TensorCopy, WarpStatement};
+use ferrox_kernel_ir::{Addend, BarrierObject, Specialisation, TensorCopy, WarpStatement};
 
 use crate::memory::Place;
 use crate::operand::{Class, Operand};
@@ -72,6 +72,25 @@ impl Writer<'_> {
             }
             WarpStatement::CopyTensor(copy) => self.copy_tensor(copy),
             WarpStatement::FenceTiles => self.fence_tiles(),
+            WarpStatement::AwaitTurn(flag, turn) => {
+                let (flag, turn, again) = (self.place_of(flag), self.operand(turn), self.label());
+                let (seen, differs) = (self.temporary(Class::B32), self.temporary(Class::Pred));
+                self.place(again);
+                if std::env::var("FERROX_RELAXED").is_ok() { put!(self, "ld.relaxed.gpu.global.b32 {seen}, {flag}"); } else { // EXPERIMENT
+                put!(self, "ld.acquire.gpu.global.b32 {seen}, {flag}");
+                }
+                put!(self, "setp.ne.b32 {differs}, {seen}, {turn}");
+                put!(self, "@{differs} bra {again}");
+            }
+            WarpStatement::Add(addend) => self.add_in_turn(addend),
+            WarpStatement::EndTurn(flag, turn) => {
+                let (flag, turn, elected) = (self.place_of(flag), self.operand(turn), self.elect());
+                put!(self, "cp.async.bulk.wait_group 0");
+                if std::env::var("FERROX_RELAXED").is_ok() { put!(self, "@{elected} st.relaxed.gpu.global.b32 {flag}, {turn}"); } else { // EXPERIMENT
+                put!(self, "@{elected} st.release.gpu.global.b32 {flag}, {turn}");
+                }
+                put!(self, "bar.warp.sync -1");
+            }
         }
     }
 
@@ -96,7 +115,18 @@ impl Writer<'_> {
         );
     }
 
-    /// A predicate that holds in one thread of the warp.
+    fn add_in_turn(&mut self, Addend { from, to, length, is_first }: Addend) {
+        let (from, to, is_first, bytes) = (self.place_of(from), self.place_of(to), self.operand(is_first), 4 * length);
+        put!(self, "bar.warp.sync -1");
+        let (elected, [stores, adds]) = (self.elect(), [(); 2].map(|()| self.temporary(Class::Pred)));
+        put!(self, "and.pred {stores}, {elected}, {is_first}");
+        put!(self, "xor.pred {adds}, {elected}, {stores}");
+        put!(self, "@{stores} cp.async.bulk.global.shared::cta.bulk_group {to}, {from}, {bytes}");
+        put!(self, "@{adds} cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 {to}, {from}, {bytes}");
+        put!(self, "cp.async.bulk.commit_group");
+    }
+
+    /// A predicate that holds in one thread of the warp, and always in the same one.
     fn elect(&mut self) -> Operand {
         let elected = self.temporary(Class::Pred);
         if self.isa.is_hopper() {

@@ -203,6 +203,18 @@ impl Causality {
         *awaited_copies = groups.drain(..groups.len().saturating_sub(unfinished)).fold(*awaited_copies, u32::max);
     }
 
+    /// The lanes of `warp` meet, and it starts an [addition](ferrox_kernel_ir::Addend), which counts as a copy.
+    pub fn started_addition(&mut self, warp: usize) {
+        self.release(warp, Release::Everything, &mut self.empty_clock());
+        self.started_copy(warp);
+    }
+
+    pub fn await_additions(&mut self, warp: usize) {
+        let Warp { clock, now, .. } = &mut self.warps[warp];
+        clock.finished[slot(warp, Unit::Copies)] = now[Unit::Copies as usize];
+        now[Unit::Copies as usize] += 1;
+    }
+
     pub fn started_matmul(&mut self, warp: usize) {
         self.warps[warp].now[Unit::Matmuls as usize] += 1;
     }
@@ -273,6 +285,13 @@ impl Causality {
         let (warp, lane) = self.locate(thread);
         self.check_overwrite([history.write.get(), history.read.take()], warp, lane)?;
         history.write.set(self.mark(self.now(warp, unit), lane));
+        Ok(())
+    }
+
+    /// Checks a word that an addition of `warp` reads.
+    pub fn read_addend(&self, history: &History, warp: usize) -> Checked {
+        self.check(history.write.get(), Need::Fenced, "wrote", warp, WHOLE_WARP)?;
+        history.read.set(self.mark(Event { earlier: history.read.get(), ..self.now(warp, Unit::Copies) }, WHOLE_WARP));
         Ok(())
     }
 

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use ferrox_kernel_ir::{
-    BarrierObject, Expr, Kernel, PANEL_WORDS, Reg, Specialisation, Statement, TensorCopy, TileStatement, WARP,
+    Address, BarrierObject, Expr, Kernel, PANEL_WORDS, Reg, Specialisation, Statement, TensorCopy, TileStatement, WARP,
     WARPGROUP, WarpStatement,
 };
 
@@ -16,6 +16,7 @@ use crate::causality::Release;
 use crate::control::Cursor;
 use crate::matmuls::Matmuls;
 use crate::memory::Memory;
+use crate::memory::turns::Turn;
 use crate::{Cause, Fault};
 
 const WARPS_IN_GROUP: usize = WARPGROUP / WARP;
@@ -168,7 +169,27 @@ impl<'a, 'm> Cluster<'a, 'm> {
                 self.memory.causality().fence(warp);
                 Ok(())
             }
+            WarpStatement::AwaitTurn(flag, turn) => {
+                let turn = self.turn(warp, flag, turn)?;
+                self.memory.await_turn(warp, turn)
+            }
+            WarpStatement::Add(addend) => {
+                for reg in [addend.from.index, addend.to.index] {
+                    self.uniform(warp, reg)?;
+                }
+                let (is_first, thread) = (self.uniform(warp, addend.is_first)? != 0, self.threads(warp..warp + 1).start);
+                self.memory.add(&self.blocks[warp / self.warps_in_block].registers, (warp, thread), addend, is_first)
+            }
+            WarpStatement::EndTurn(flag, turn) => {
+                let turn = self.turn(warp, flag, turn)?;
+                self.memory.end_turn(warp, turn)
+            }
         }
+    }
+
+    fn turn(&self, warp: usize, flag: Address, number: Reg) -> Result<Turn, Fault> {
+        let element = i64::from(self.uniform(warp, flag.index)?) + i64::from(flag.offset);
+        Ok(Turn { flags: flag.array, element, number: self.uniform(warp, number)? })
     }
 
     fn copy_tensor(&mut self, warp: usize, copy: TensorCopy) -> Result<(), Fault> {

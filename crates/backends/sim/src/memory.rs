@@ -2,6 +2,7 @@
 
 mod tensor;
 pub(crate) mod tiles;
+pub(crate) mod turns;
 
 use std::cell::{Cell, OnceCell};
 use std::fmt;
@@ -70,6 +71,7 @@ pub(crate) struct Memory<'a> {
     /// The clock orders the accesses of a kernel that has no specialised warps, and so no `causality`.
     clock: Clock,
     causality: Option<Causality>,
+    turns: turns::Turns,
 }
 
 impl<'a> Memory<'a> {
@@ -102,6 +104,7 @@ impl<'a> Memory<'a> {
             shared: shared.collect(),
             first_shared: 0,
             clock: Clock::default(),
+            turns: turns::Turns::default(),
             causality: kernel.specialisation.as_ref().map(|declared| Causality::new(kernel, declared.barriers.len())),
         }
     }
@@ -110,6 +113,7 @@ impl<'a> Memory<'a> {
     pub fn begin_cluster(&mut self, segment: usize) {
         self.first_buffer = segment * self.kernel.buffers_in_segment();
         self.clock.begin_block();
+        self.turns.begin_cluster();
         self.shared.iter_mut().for_each(|(_, shadow)| shadow.pages.fill(OnceCell::new()));
     }
 

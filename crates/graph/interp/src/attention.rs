@@ -1,7 +1,8 @@
 //! Evaluates attention and its gradients by the formulas of [`Attention`], one row of scores at a time and in f64.
 
-use ferrox_ir::{Attention, AttentionInput, AttentionOutput, ElementType, Literal, Matrix, Role, TensorType};
-use itertools::{Itertools, izip};
+use ferrox_ir::{Attention, AttentionInput, AttentionOutput, AttentionPart, ElementType, Literal, Matrix, Op, Role};
+use ferrox_ir::{TensorType, TermSource};
+use itertools::{Itertools, iproduct, izip};
 
 use crate::array::{for_each_index, offset};
 use crate::number::{Bits, Number};
@@ -11,15 +12,15 @@ pub(crate) fn attention(op: &Attention, operands: &[Literal], types: &[TensorTyp
     let mut results = types.iter().map(|ty| vec![0.0; ty.count()]).collect_vec();
     for_each_index(&op.batch, |batch| {
         let head = Head::new(op, operands, batch);
-        for row in 0..op.rows_and_columns()[0] {
-            let (scores, statistics) = head.scores(row);
+        for (segment, row) in iproduct!(0..op.segments(), 0..op.rows_and_columns()[0]) {
+            let (scores, statistics) = head.scores(segment, row);
             for (output, ty, values) in izip!(&op.outputs, types, &mut results) {
-                let index = [&batch[..output.row_axis], &[row], &batch[output.row_axis..], &[0]].concat();
-                let features = head.output_row(output, &scores);
-                values[offset(&ty.dims, |axis| index[axis])..][..features.len()].copy_from_slice(&features);
+                head.add_row(output, [segment, row], &scores, |index, addend| {
+                    values[offset(&ty.dims, |axis| index[axis])] += output.scale.0 * addend;
+                });
             }
             for (values, statistic) in results[op.outputs.len()..].iter_mut().zip(statistics) {
-                values[offset(&op.batch, |axis| batch[axis]) * op.queries + row] = statistic;
+                values[(segment * op.heads() + head.number) * op.queries + row] = statistic;
             }
         }
     });
@@ -29,6 +30,8 @@ pub(crate) fn attention(op: &Attention, operands: &[Literal], types: &[TensorTyp
 /// The operands at one index of the batch.
 struct Head<'a> {
     op: &'a Attention,
+    batch: &'a [usize],
+    number: usize,
     arrays: Vec<Array<'a>>,
 }
 
@@ -46,8 +49,8 @@ struct Score {
     /// What the regions take after their first argument: the score itself, then the terms.
     arguments: Vec<Bits>,
     probability: f64,
-    /// `ds`, if the op needs it.
-    cotangent: f64,
+    /// `dl`, if the op needs it.
+    gradient: f64,
 }
 
 impl Array<'_> {
@@ -59,29 +62,19 @@ impl Array<'_> {
         Number::at(self.operand, self.offset(index)).real()
     }
 
-    /// An element of a matrix, in whichever form it is given.
-    fn feature(&self, position: usize, feature: usize) -> f64 {
-        match self.role {
-            Role::Transposed(_) => self.at(&[feature, position / 8 * 8 + position % 2 * 4 + position % 8 / 2]),
-            _ => self.at(&[position, feature]),
-        }
-    }
-
-    fn term(&self, element: ElementType, row: usize, column: usize) -> Bits {
-        match element {
-            ElementType::Bool => self.operand.bits_at(self.offset(&[row, column / 32])) >> (column % 32) & 1,
-            _ => self.operand.bits_at(self.offset(&[row, column])),
-        }
+    fn bits(&self, index: &[usize]) -> Bits {
+        self.operand.bits_at(self.offset(index))
     }
 }
 
 impl<'a> Head<'a> {
-    fn new(op: &'a Attention, operands: &'a [Literal], batch: &[usize]) -> Self {
+    fn new(op: &'a Attention, operands: &'a [Literal], batch: &'a [usize]) -> Self {
         let array = |(input, operand): (&'a AttentionInput, _)| {
             let whole = Array { role: input.role, operand, first: input.offset, strides: &input.strides };
             Array { first: whole.offset(batch), strides: &input.strides[batch.len()..], ..whole }
         };
-        Self { op, arrays: op.inputs.iter().zip(operands).map(array).collect() }
+        let number = offset(&op.batch, |axis| batch[axis]);
+        Self { op, batch, number, arrays: op.inputs.iter().zip(operands).map(array).collect() }
     }
 
     fn find(&self, role: Role) -> Option<&Array<'a>> {
@@ -92,59 +85,108 @@ impl<'a> Head<'a> {
         self.find(role).expect("the op has the inputs that it needs")
     }
 
-    /// The scores of the columns that are not skipped, and for the forward op the row's two statistics.
-    fn scores(&self, row: usize) -> (Vec<Score>, [f64; 2]) {
-        let (op, factors) = (self.op, self.op.factors());
-        let [mut logits, mut weights, mut gradient] = [&op.logits, &op.weights, &op.gradient].map(|f| Function::new(f));
-        let bound = |role| Some(self.find(role)?.at(&[row / Attention::SPAN]) as usize * Attention::SPAN);
-        let columns =
-            bound(Role::Start).unwrap_or(0)..bound(Role::End).unwrap_or(usize::MAX).min(op.rows_and_columns()[1]);
-        let terms = self.arrays.iter().filter(|array| array.role == Role::Term).zip(op.terms()).collect_vec();
+    /// An element of a matrix, in whichever form it is given.
+    fn feature(&self, role: Role, position: usize, feature: usize) -> f64 {
+        let (array, Role::Matrix(matrix)) = (self.get(role), role) else {
+            return self.get(role).at(&[feature, position / 8 * 8 + position % 2 * 4 + position % 8 / 2]);
+        };
+        let paged = self.arrays.iter().find_map(|pages| match pages.role {
+            Role::Pages(own, rows) if own == matrix => Some((pages.at(&[position / rows]) as usize, position % rows)),
+            _ => None,
+        });
+        let (distance, row) = paged.unwrap_or((0, position));
+        let moved = distance * Attention::PAGE_UNIT / self.op.element.bytes();
+        Number::at(array.operand, moved + array.offset(&[row, feature])).real()
+    }
+
+    fn is_live(&self, row: usize, column: usize) -> bool {
+        let [row, column] = [row / self.op.tiling.tile[0], column / self.op.tiling.tile[1]];
+        let skips = self.find(Role::SkipsTiles).is_none_or(|flag| flag.at(&[]) != 0.0);
+        self.find(Role::Tiles).filter(|_| skips).is_none_or(|tiles| tiles.at(&[row, column + 1]) >= 2.0 * column as f64)
+    }
+
+    fn terms(&self, row: usize, column: usize) -> impl Iterator<Item = Bits> {
+        self.op.typed_terms().map(move |(term, _, input)| match (term.source, input.map(|at| &self.arrays[at])) {
+            (TermSource::Bits, Some(words)) => words.bits(&[row, column / 32]) >> (column % 32) & 1,
+            (TermSource::Interleaved, Some(array)) => array.bits(&[row, Attention::interleaved(column)]),
+            (_, Some(array)) => array.bits(&[row, column]),
+            (TermSource::Row, _) => row as Bits,
+            (TermSource::Column, _) => column as Bits,
+            // No tile is taken to be unmasked, so that a comparison with a kernel checks that claim.
+            _ => 0,
+        })
+    }
+
+    /// The scores of a segment's live columns, and for the forward op the row's two statistics.
+    fn scores(&self, segment: usize, row: usize) -> (Vec<Score>, [f64; 2]) {
+        let (op, factors, width) = (self.op, self.op.factors(), self.op.tiling.segment * self.op.tiling.tile[1]);
+        let [mut logits, mut weights] = [&op.logits, &op.weights].map(|region| Function::new(region));
+        let columns = segment * width..op.rows_and_columns()[1].min((segment + 1) * width);
         let logit = |column| {
             let score = self.dot(factors[0], row, column);
-            let terms = terms.iter().map(|(array, element)| array.term(*element, row, column));
-            let arguments = [f32_bits(score)].into_iter().chain(terms).collect_vec();
+            let arguments = [f32_bits(score)].into_iter().chain(self.terms(row, column)).collect_vec();
             (column, apply(&mut logits, score, &arguments), arguments)
         };
-        let logits = columns.map(logit).collect_vec();
+        let logits = columns.filter(|&column| self.is_live(row, column)).map(logit).collect_vec();
 
         let exponential = |logit: f64, row_max: f64| (op.scale.0 * (logit - row_max)).exp();
-        let row_max = logits.iter().map(|&(_, logit, _)| logit).fold(f64::NEG_INFINITY, f64::max);
+        let row_max = logits.iter().map(|&(_, logit, _)| logit).fold(f32::MIN.into(), f64::max);
         let statistics = [row_max, logits.iter().map(|&(_, logit, _)| exponential(logit, row_max)).sum::<f64>().log2()];
+        let is_empty = op.is_forward() && statistics[1] == f64::NEG_INFINITY;
+        let is_zero = is_empty && (op.segments() > 1 || op.weights.any_node(&|_, node| node.op == Op::Select));
         let score = |(column, logit, arguments): (_, _, Vec<Bits>)| {
-            let of_query = |role| self.get(role).at(&[if op.rows_are_keys() { column } else { row }]);
+            let of_query = |role| self.get(role).at(&[if op.rows_are_keys { column } else { row }]);
             let [row_max, log_sum] =
                 if op.is_forward() { statistics } else { [Role::RowMax, Role::LogSum].map(of_query) };
-            let probability = exponential(logit, row_max) / log_sum.exp2();
-            let cotangent = factors.get(1).map_or(0.0, |&pair| {
+            let probability = if is_zero { 0.0 } else { exponential(logit, row_max) / log_sum.exp2() };
+            let gradient = factors.get(1).map_or(0.0, |&pair| {
                 let weighted = apply(&mut weights, self.dot(pair, row, column), &arguments);
-                apply(&mut gradient, probability * (weighted - of_query(Role::Correction)), &arguments)
+                probability * (weighted - of_query(Role::Correction))
             });
-            Score { column, arguments, probability, cotangent }
+            Score { column, arguments, probability, gradient }
         };
         (logits.into_iter().map(score).collect(), statistics)
     }
 
     fn dot(&self, matrices: [Matrix; 2], row: usize, column: usize) -> f64 {
-        let [rows, columns] = matrices.map(|matrix| self.get(Role::Matrix(matrix)));
-        (0..self.op.features(matrices[0]))
-            .map(|feature| rows.feature(row, feature) * columns.feature(column, feature))
-            .sum()
+        let [rows, columns] = matrices.map(Role::Matrix);
+        let product = |feature| self.feature(rows, row, feature) * self.feature(columns, column, feature);
+        (0..self.op.features(matrices[0])).map(product).sum()
     }
 
-    fn output_row(&self, output: &AttentionOutput, scores: &[Score]) -> Vec<f64> {
-        let (summed, mut weights) = (self.get(self.op.summed_role(output.summed())), Function::new(&self.op.weights));
-        let mut totals = vec![0.0; self.op.features(output.summed())];
-        for score in scores {
-            let factor = match output.gradient_of {
-                Some(Matrix::Query | Matrix::Key) => score.cotangent,
-                _ => apply(&mut weights, score.probability, &score.arguments),
+    /// Gives `add` what a row of scores adds to each element of `output`, with that element's index.
+    fn add_row(
+        &self,
+        output: &AttentionOutput,
+        [segment, row]: [usize; 2],
+        scores: &[Score],
+        mut add: impl FnMut(&[usize], f64),
+    ) {
+        let (op, (before, after), [height, width]) = (self.op, self.batch.split_at(output.row_axis), Attention::PIECE);
+        let mut region = Function::new(match &output.part {
+            AttentionPart::RowSums(factor) | AttentionPart::RunSums(factor) => factor,
+            part if part.reads_logit_gradients() => &op.gradient,
+            _ => &op.weights,
+        });
+        for &Score { column, ref arguments, probability, gradient } in scores {
+            let number = if output.part.reads_logit_gradients() { gradient } else { probability };
+            let factor = apply(&mut region, number, arguments);
+            let Some((matrix, role)) = output.part.summed().zip(op.summed_role(output)) else {
+                match output.part {
+                    AttentionPart::RunSums(_) => add(&[self.number / op.tiling.run, row, column], factor),
+                    _ => add(&[&[segment], self.batch, &[row]].concat(), factor),
+                }
+                continue;
             };
-            for (feature, total) in totals.iter_mut().enumerate() {
-                *total += output.scale.0 * factor * summed.feature(score.column, feature);
+            let [segment, own, summed] = if op.is_across(output) { [0, column, row] } else { [segment, row, column] };
+            for feature in 0..op.features(matrix) {
+                let index = match op.is_summed_by_turns(output) {
+                    true => vec![self.number, own / height, feature / width, own % height, feature % width],
+                    false => [&[segment], before, &[own], after, &[feature]].concat(),
+                };
+                add(&index, factor * self.feature(role, summed, feature));
             }
         }
-        totals
     }
 }
 

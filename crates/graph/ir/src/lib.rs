@@ -37,7 +37,8 @@ mod slicing;
 mod types;
 mod verify;
 
-pub use attention::{Attention, AttentionInput, AttentionOutput, Matrix, Role, Scale};
+pub use attention::{Attention, AttentionInput, AttentionOutput, AttentionPart, AttentionTiling};
+pub use attention::{Matrix, Role, Scale, Term, TermSource};
 pub use attributes::*;
 pub use axes::{inverse_permutation, other_axes, row_major_strides};
 pub use batching::{Batching, after_batch_axis, with_batch_axis};

@@ -272,14 +272,14 @@ impl Op {
 
     pub fn regions(&self) -> SmallVec<[&Region; 2]> {
         match self {
-            Self::Attention(op) => [&op.logits, &op.weights, &op.gradient].into_iter().collect(),
+            Self::Attention(op) => op.regions().collect(),
             op => regions_of!(op),
         }
     }
 
     pub fn regions_mut(&mut self) -> SmallVec<[&mut Region; 2]> {
         match self {
-            Self::Attention(op) => [&mut op.logits, &mut op.weights, &mut op.gradient].into_iter().collect(),
+            Self::Attention(op) => op.regions_mut().collect(),
             op => regions_of!(op),
         }
     }

@@ -1,95 +1,96 @@
-//! A block's place in the op, and its arrays in global memory.
+//! A block's place in the op, and its inputs in global memory.
 
 use ferrox_device_model::Target;
-use ferrox_ir::{Attention, AttentionInput, ElementType, Matrix, Role, row_major_strides};
-use ferrox_kernel_ir::{Access, Address, Array, Binary, Builder, Comparison, MmaInput, Reg, Storage, Type, Variable};
+use ferrox_ir::{Attention, AttentionInput, AttentionPart, ElementType, Matrix, Role, TermSource};
+use ferrox_kernel_ir::{Access, Address, Array, Binary, Builder, MmaInput, Reg, Storage, Type};
 use ferrox_tile::{Accumulator, Coordinate, Layout, divide, offset};
 
-use crate::tiling::AttentionTiling;
+use crate::footprint::{threads, warpgroups};
 
 pub struct Block<'a> {
     pub b: Builder,
     pub op: &'a Attention,
-    pub tiling: AttentionTiling,
     pub format: MmaInput,
-    pub inputs: Vec<Input<'a>>,
-    results: Vec<Array>,
-    coordinates: Vec<Reg>,
-    pub first_row: Coordinate,
+    pub has_tma: bool,
+    pub inputs: Vec<Array>,
+    pub results: Vec<Array>,
+    /// Which run of heads, tile of rows and segment of columns the block has.
+    pub run: Reg,
+    pub row_tile: Reg,
+    pub segment: Reg,
+    /// The current head, counted through the whole batch.
+    pub head: Reg,
     /// That of a tile of scores.
     pub layout: Layout,
-    /// The thread's two rows, which may be beyond the last.
-    rows: [Reg; 2],
+    /// The first of the thread's rows in a tile, and its two rows in the op, which may be beyond the last.
+    pub lane_row: Reg,
+    pub rows: [Reg; 2],
     /// The first of the thread's columns in a tile, with its range and as a register.
     pub first_column: Coordinate,
     pub lane_column: Reg,
 }
 
-#[derive(Clone, Copy)]
-pub struct Input<'a> {
-    array: Array,
-    /// The index of the block's part.
-    start: Reg,
-    pub layout: &'a AttentionInput,
-    /// How many of the operand's elements each of the array's is.
-    packing: usize,
-}
-
-impl Input<'_> {
-    /// Along the first or second axis after the batch, of `rank`.
-    pub fn stride(&self, axis: usize, rank: usize) -> usize {
-        self.layout.strides[self.layout.strides.len() - rank + axis] / self.packing
-    }
-
-    /// The start of the block's part, moved by some indices, each with its stride.
-    pub fn address(&self, b: &mut Builder, moves: &[(Reg, usize)]) -> Address {
-        Address { array: self.array, index: offset(b, self.start, moves), offset: 0 }
-    }
-}
-
 impl<'a> Block<'a> {
-    pub fn new(op: &'a Attention, tiling: AttentionTiling, target: &Target) -> Self {
-        let name = match op.outputs[0].gradient_of {
-            None => "attention_kernel",
-            Some(Matrix::Query) => "attention_query_gradient_kernel",
-            Some(_) => "attention_key_value_gradient_kernel",
-        };
-        let mut b = Builder::new(name, tiling.threads() as u32, target.has_special_functions());
-        b.use_tiles(tiling.residents as u32);
+    pub fn new(op: &'a Attention, target: &Target) -> Self {
+        let mut b = Builder::new(name(op), threads(op) as u32, target.has_special_functions());
+        b.use_tiles(op.tiling.residents as u32);
+        b.specialise(1);
         let format = match op.element {
             ElementType::Bf16 => MmaInput::Bf16,
             ElementType::F16 => MmaInput::F16,
             _ => MmaInput::Tf32,
         };
-        let ((coordinates, first_row), mut terms) = (locate(&mut b, op, tiling, target), op.terms());
-        let declare = |layout: &'a AttentionInput| {
-            let (storage, packing) = match layout.role {
-                Role::Matrix(_) | Role::Transposed(_) => (Storage::I32, format.per_fragment()),
-                Role::RowMax | Role::LogSum | Role::Correction => (Storage::F32, 1),
-                Role::Term => (
-                    terms
-                        .next()
-                        .filter(|&term| term != ElementType::Bool)
-                        .map_or(Storage::I32, ferrox_elementwise::storage),
-                    1,
-                ),
-                Role::Start | Role::End => (Storage::I32, 1),
-            };
-            let strides = layout.strides.iter().map(|stride| stride / packing);
-            let batch: Vec<_> = coordinates.iter().copied().zip(strides).collect();
-            let first = b.int(Type::I32, (layout.offset / packing) as i64);
-            Input { array: b.buffer(storage, Access::Read), start: offset(&mut b, first, &batch), layout, packing }
+        let storage = |(position, input): (usize, &AttentionInput)| match input.role {
+            Role::RowMax | Role::LogSum | Role::Correction => Storage::F32,
+            _ => match op.typed_terms().find(|(_, _, input)| *input == Some(position)) {
+                Some((term, element, _)) if term.source != TermSource::Bits => ferrox_elementwise::storage(element),
+                _ => Storage::I32,
+            },
         };
-        let inputs = op.inputs.iter().map(declare).collect();
+        let inputs = op.inputs.iter().enumerate().map(|input| b.buffer(storage(input), Access::Read)).collect();
         let storages =
             op.result_types().map(|ty| if ty.element == ElementType::F32 { Storage::F32 } else { Storage::I32 });
         let results = storages.map(|storage| b.buffer(storage, Access::ReadWrite)).collect();
 
-        let layout = Layout::accumulator(tiling.warpgroups, tiling.columns);
-        let [row, first_column] = layout.corner(&mut b);
-        let (lane_column, row) = (first_column.register(&mut b), first_row.plus(&mut b, row).register(&mut b));
+        let ([run, row_tile, segment], layout) =
+            (locate(&mut b, op, target), Layout::accumulator(warpgroups(op), op.tiling.tile[1]));
+        let [lane_row, first_column] = layout.corner(&mut b);
+        let [lane_row, lane_column] = [lane_row, first_column].map(|coordinate| coordinate.register(&mut b));
+        let row = offset(&mut b, lane_row, &[(row_tile, op.tiling.tile[0])]);
         let rows = [0, 1].map(|own| b.binary_with(Binary::Add, row, layout.rows()[own] as i64));
-        Self { b, op, tiling, format, inputs, results, coordinates, first_row, layout, rows, first_column, lane_column }
+        let has_tma = target.tensor_cores().is_some_and(|cores| cores.is_asynchronous);
+        let head = run;
+        Self {
+            b,
+            op,
+            format,
+            has_tma,
+            inputs,
+            results,
+            run,
+            row_tile,
+            segment,
+            head,
+            layout,
+            lane_row,
+            rows,
+            first_column,
+            lane_column,
+        }
+    }
+
+    pub fn for_each_head(&mut self, body: impl FnOnce(&mut Self)) {
+        let length = self.op.tiling.run;
+        if length == 1 {
+            return body(self);
+        }
+        let first = self.b.binary_with(Binary::Mul, self.run, length as i64);
+        let end = self.b.binary_with(Binary::Add, first, length as i64);
+        let end = self.b.binary_with(Binary::Min, end, self.op.heads() as i64);
+        let counter;
+        (counter, self.head) = self.b.begin_range(first, end);
+        body(self);
+        self.b.end_range(counter, 1);
     }
 
     pub fn int(&mut self, value: usize) -> Reg {
@@ -100,124 +101,95 @@ impl<'a> Block<'a> {
         self.b.float(Type::F32, value)
     }
 
-    pub fn input(&self, role: Role) -> Input<'a> {
-        *self.inputs.iter().find(|input| input.layout.role == role).expect("the op has every input that it needs")
+    /// The position among the inputs of the one with `role`.
+    pub fn find(&self, role: Role) -> Option<usize> {
+        self.op.inputs.iter().position(|input| input.role == role)
+    }
+
+    pub fn input(&self, role: Role) -> usize {
+        self.find(role).expect("the op has every input that it needs")
+    }
+
+    /// The current head's index along each axis of the batch.
+    pub fn coordinates(&mut self) -> Vec<Reg> {
+        let (mut rest, mut coordinates) = (self.head, vec![self.head; self.op.batch.len()]);
+        for (axis, &size) in self.op.batch.iter().enumerate().skip(1).rev() {
+            (rest, coordinates[axis]) = divide(&mut self.b, rest, size);
+        }
+        coordinates.iter_mut().take(1).for_each(|first| *first = rest);
+        coordinates
+    }
+
+    /// Where the current head's part of an input starts, in units of `unit` elements.
+    pub fn start(&mut self, input: usize, unit: usize) -> Reg {
+        let AttentionInput { offset: first, strides, .. } = &self.op.inputs[input];
+        let moves: Vec<_> = self.coordinates().into_iter().zip(strides.iter().map(|stride| stride / unit)).collect();
+        let first = self.int(first / unit);
+        offset(&mut self.b, first, &moves)
+    }
+
+    /// The strides of an input's axes after the batch.
+    pub fn strides(&self, input: usize) -> &'a [usize] {
+        &self.op.inputs[input].strides[self.op.batch.len()..]
+    }
+
+    /// An element of the current head's part of an input.
+    pub fn address(&mut self, input: usize, indices: &[Reg]) -> Address {
+        let moves: Vec<_> = indices.iter().copied().zip(self.strides(input).iter().copied()).collect();
+        let start = self.start(input, 1);
+        Address { array: self.inputs[input], index: offset(&mut self.b, start, &moves), offset: 0 }
+    }
+
+    pub fn load(&mut self, input: usize, indices: &[Reg]) -> Reg {
+        let address = self.address(input, indices);
+        self.b.load(address, 1)[0]
     }
 
     /// The thread's rows, where the last stands in for those beyond it.
     pub fn clamped_rows(&mut self) -> [Reg; 2] {
         let length = self.op.rows_and_columns()[0];
-        match length.is_multiple_of(self.tiling.rows()) {
+        match length.is_multiple_of(self.op.tiling.tile[0]) {
             true => self.rows,
             false => self.rows.map(|row| self.b.binary_with(Binary::Min, row, length as i64 - 1)),
         }
     }
 
-    /// The first tile of columns that the block needs, and the one after the last.
-    pub fn live_tiles(&mut self) -> [Reg; 2] {
-        let ([rows, columns], width) = (self.op.rows_and_columns(), self.tiling.columns);
-        let all = self.int(columns.div_ceil(width));
-        if !self.inputs.iter().any(|input| input.layout.role == Role::Start) {
-            return [self.int(0), all];
-        }
-        let first_span = self.first_row.in_units_of(&mut self.b, Attention::SPAN);
-        let bounds = [(Role::Start, Binary::Min, 0), (Role::End, Binary::Max, width - 1)];
-        let [start, end] = bounds.map(|(role, widest, rounding)| {
-            let mut bound = None;
-            for span in 0..self.tiling.rows() / Attention::SPAN {
-                let span = self.b.binary_with(Binary::Add, first_span, span as i64);
-                let span = self.b.binary_with(Binary::Min, span, rows.div_ceil(Attention::SPAN) as i64 - 1);
-                let [own] = self.load_each(role, [span]);
-                bound = Some(bound.map_or(own, |other| self.b.binary(widest, own, other)));
-            }
-            let rounding = self.int(rounding);
-            let column = offset(&mut self.b, rounding, &[(bound.expect("a block has rows"), Attention::SPAN)]);
-            divide(&mut self.b, column, width).0
-        });
-        [start, self.b.min(end, all)]
-    }
-
-    /// Elements of an input that has one axis after the batch.
-    pub fn load_each<const N: usize>(&mut self, role: Role, indices: [Reg; N]) -> [Reg; N] {
-        let input = self.input(role);
-        indices.map(|index| {
-            let address = input.address(&mut self.b, &[(index, input.stride(0, 1))]);
-            self.b.load(address, 1)[0]
-        })
-    }
-
-    /// A zeroed accumulator, for a weighted sum of the rows of `matrix`.
-    pub fn accumulator(&mut self, matrix: Matrix) -> Accumulator {
-        let (columns, zero) = (self.op.features(matrix).next_multiple_of(16), self.float(0.0));
-        Accumulator::from_fn(&Layout::accumulator(self.tiling.warpgroups, columns), |_| self.b.variable(zero))
-    }
-
-    pub fn values(&mut self, variables: &[Variable]) -> Vec<Reg> {
-        variables.iter().map(|&variable| self.b.get(variable)).collect()
-    }
-
-    /// Writes one of the op's outputs: its accumulator, times a factor for each of the thread's rows.
-    pub fn store_output(&mut self, result: usize, accumulator: &Accumulator, factors: [Reg; 2]) {
-        let (output, array) = (&self.op.outputs[result], self.results[result]);
-        let (sums, packing) = (accumulator.get(&mut self.b), 4 / output.element.bytes());
-        let mut strides = row_major_strides(&self.op.output_type(output).dims);
-        strides.iter_mut().for_each(|stride| *stride /= packing);
-        let (row_stride, features) = (strides.remove(output.row_axis), self.op.features(output.summed()));
-        let (start, narrow) =
-            (self.first_column.in_units_of(&mut self.b, packing), (packing > 1).then_some(self.format));
-        self.for_own_rows(start, &strides, row_stride, |block, row, index| {
-            let scaled = sums.map(|sum, at| block.b.mul(sum, factors[at.row]));
-            scaled.store_row(&mut block.b, (row, features), Address { array, index, offset: 0 }, narrow);
-        });
-    }
-
-    /// Writes the results that follow O. The four threads of a row agree on them.
-    pub fn store_statistics(&mut self, statistics: [[Reg; 2]; 2]) {
-        let (zero, strides) = (self.int(0), row_major_strides(&[&self.op.batch[..], &[self.op.queries]].concat()));
-        let is_first = self.first_column.is_below(&mut self.b, 0, 1);
-        self.b.begin_if();
-        self.for_own_rows(zero, &strides, 1, |block, row, index| {
-            for (&array, values) in block.results[1..].iter().zip(statistics) {
-                block.b.store(Address { array, index, offset: 0 }, &[values[row]]);
-            }
-        });
-        self.b.end_if(is_first);
-    }
-
-    /// Runs `body` for each of the thread's rows that exists, with its index in an array of these strides.
-    fn for_own_rows(&mut self, start: Reg, strides: &[usize], row_stride: usize, body: impl Fn(&mut Self, usize, Reg)) {
-        let batch: Vec<_> = self.coordinates.iter().copied().zip(strides.iter().copied()).collect();
-        let start = offset(&mut self.b, start, &batch);
-        for (own, row) in self.rows.into_iter().enumerate() {
-            let exists = self.b.compare_with(Comparison::Lt, row, self.op.rows_and_columns()[0] as i64);
-            self.b.begin_if();
-            let index = offset(&mut self.b, start, &[(row, row_stride)]);
-            body(self, own, index);
-            self.b.end_if(exists);
-        }
+    /// A zeroed accumulator for the block's rows.
+    pub fn accumulator(&mut self, columns: usize) -> Accumulator {
+        let (layout, zero) = (Layout::accumulator(warpgroups(self.op), columns.next_multiple_of(16)), self.float(0.0));
+        Accumulator::from_fn(&layout, |_| self.b.variable(zero))
     }
 }
 
-/// The block's index in the batch, and its first row.
+fn name(op: &Attention) -> &'static str {
+    let has = |matrix| op.outputs.iter().any(|output| output.part == AttentionPart::Gradient(matrix));
+    match (has(Matrix::Query), has(Matrix::Key) || has(Matrix::Value)) {
+        _ if op.is_forward() => "attention_kernel",
+        (true, true) => "attention_gradient_kernel",
+        (true, false) => "attention_query_gradient_kernel",
+        (false, true) => "attention_key_value_gradient_kernel",
+        (false, false) => "attention_score_gradient_kernel",
+    }
+}
+
+/// The block's run, its tile of rows and its segment.
 ///
 /// Under a causal mask the last queries and the first keys have the most work, so they go first. That order spans as
-/// many heads as have room for their columns in the cache.
-fn locate(b: &mut Builder, op: &Attention, tiling: AttentionTiling, target: &Target) -> (Vec<Reg>, Coordinate) {
-    let ([rows, columns], heads) = (op.rows_and_columns(), op.batch.iter().product::<usize>());
-    let head_bytes = columns * (op.key_features + op.value_features) * op.element.bytes();
-    let room = (target.last_level_cache_bytes / 2 / head_bytes).clamp(1, heads);
-    let together = (1..=room).rfind(|&count| heads.is_multiple_of(count)).unwrap_or(1);
-    let (tiles, block) = (rows.div_ceil(tiling.rows()), b.block());
+/// many runs as have room for their columns in the cache.
+fn locate(b: &mut Builder, op: &Attention, target: &Target) -> [Reg; 3] {
+    let (runs, tiles) = (op.heads().div_ceil(op.tiling.run), op.tiles()[0]);
+    let sums = usize::from(op.outputs.iter().any(|output| op.is_summed_by_turns(output)));
+    let column_bytes = (op.key_features + op.value_features) * op.element.bytes() + sums * 4 * op.key_features;
+    let room = target.last_level_cache_bytes / 2 / (op.rows_and_columns()[1] * column_bytes);
+    let room = std::env::var("FERROX_ROOM").map_or(room, |room| room.parse().unwrap()); // EXPERIMENT
+    let together = if tiles == 1 { runs } else { (1..=room).rfind(|&count| runs.is_multiple_of(count)).unwrap_or(1) };
+    let block = b.block();
     let (rest, member) = divide(b, block, together);
+    let (rest, segment) = divide(b, rest, op.segments());
     let (group, mut tile) = divide(b, rest, tiles);
-    if !op.rows_are_keys() {
+    if !op.rows_are_keys {
         let last = b.int(Type::I32, tiles as i64 - 1);
         tile = b.sub(last, tile);
     }
-    let mut head = offset(b, member, &[(group, together)]);
-    let mut coordinates = vec![head; op.batch.len()];
-    for (coordinate, &size) in coordinates.iter_mut().zip(&op.batch).rev() {
-        (head, *coordinate) = divide(b, head, size);
-    }
-    (coordinates, Coordinate::new(tile, tiles, tiling.rows()))
+    [offset(b, member, &[(group, together)]), tile, segment]
 }

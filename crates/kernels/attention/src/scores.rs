@@ -1,65 +1,44 @@
 //! The op's regions, evaluated on a thread's scores in one tile.
 
-use ferrox_ir::{ElementType, Graph, Role};
-use ferrox_kernel_ir::{Address, Binary, Builder, Comparison, Reg, Type, Variable};
-use ferrox_tile::{Element, RegisterTile, offset};
+use ferrox_ir::{Attention, ElementType, Graph, Term, TermSource};
+use ferrox_kernel_ir::{Address, Binary, Builder, Comparison, Reg, VECTOR_BYTES};
+use ferrox_tile::{Element, RegisterTile, divide, offset};
 
-use crate::block::{Block, Input};
-use crate::tiling::reads_score;
+use crate::block::Block;
+use crate::footprint::reads_score;
+use crate::live::Tile;
 
-/// The words of each truth-valued term, for both of the thread's rows. They are read a tile ahead.
-pub struct Masks(Vec<[Vec<Variable>; 2]>);
-
+/// The terms of one tile. Those of masks are loaded only in a branch that needs them.
 pub struct Terms {
-    tile: Reg,
-    terms: Vec<Term>,
+    tile: Tile,
+    loaded: Vec<Option<Loaded>>,
 }
 
-enum Term {
+#[derive(Clone)]
+enum Loaded {
+    /// For each of the thread's rows, the words, shifted so that its first column is bit zero.
     Bits([Vec<Reg>; 2]),
     Elements(RegisterTile),
-}
-
-impl Masks {
-    pub fn new(block: &mut Block, tile: Reg) -> Self {
-        let masks = load_masks(block, tile).into_iter();
-        Self(
-            masks
-                .map(|rows| rows.map(|words| words.into_iter().map(|word| block.b.variable(word)).collect()))
-                .collect(),
-        )
-    }
-
-    /// Reads the words for the tile after `tile`.
-    pub fn advance(&self, block: &mut Block, tile: Reg) {
-        let next = block.b.binary_with(Binary::Add, tile, 1);
-        for (&variable, word) in
-            self.0.iter().flatten().flatten().zip(load_masks(block, next).into_iter().flatten().flatten())
-        {
-            block.b.set(variable, word);
-        }
-    }
+    Rows([Reg; 2]),
+    /// The index of the thread's first column.
+    Columns(Reg),
+    Uniform(Reg),
 }
 
 impl Terms {
-    pub fn load(block: &mut Block, masks: &Masks, tile: Reg) -> Self {
-        let (inputs, mut masks) = (term_inputs(block), masks.0.iter());
-        let load = |(input, element)| match element {
-            ElementType::Bool => {
-                Term::Bits(masks.next().expect("each has its words").each_ref().map(|words| block.values(words)))
-            }
-            _ => Term::Elements(load_elements(block, input, element, tile)),
-        };
-        Self { tile, terms: inputs.into_iter().map(load).collect() }
+    pub fn load(block: &mut Block, tile: Tile) -> Self {
+        let terms = block.op.typed_terms();
+        let loaded = terms.map(|term| (!term.0.is_of_mask).then(|| load(block, term, tile.number))).collect();
+        Self { tile, loaded }
     }
 
-    /// The logits, which beyond the last column are minus infinity.
+    /// The logits, which outside the matrix of scores are minus infinity.
     pub fn logits(&self, block: &mut Block, scores: &RegisterTile) -> RegisterTile {
         let logits = self.apply(block, &block.op.logits, scores, scores);
-        self.fill_missing_columns(block, logits, f64::NEG_INFINITY)
+        self.fill_outside(block, logits, f64::NEG_INFINITY)
     }
 
-    /// Applies `weights` or `gradient`. Beyond the last column scores are zero, where a function may not be finite.
+    /// Applies any other region. Outside the matrix scores are zero, where a function may not be finite.
     pub fn weigh(
         &self,
         block: &mut Block,
@@ -68,94 +47,128 @@ impl Terms {
         scores: &RegisterTile,
     ) -> RegisterTile {
         let weighed = self.apply(block, region, numbers, scores);
-        if reads_score(region) { self.fill_missing_columns(block, weighed, 0.0) } else { weighed }
+        if reads_score(region) { self.fill_outside(block, weighed, 0.0) } else { weighed }
     }
 
-    fn fill_missing_columns(&self, block: &mut Block, values: RegisterTile, filler: f64) -> RegisterTile {
-        let (length, width) = (block.op.rows_and_columns()[1], block.tiling.columns);
-        if length.is_multiple_of(width) {
-            return values;
+    /// Rows beyond the last matter only to a sum over the rows.
+    fn fill_outside(&self, block: &mut Block, mut values: RegisterTile, filler: f64) -> RegisterTile {
+        let (op, filler) = (block.op, block.float(filler));
+        let ([rows, columns], [height, width], b) = (op.rows_and_columns(), op.tiling.tile, &mut block.b);
+        if !columns.is_multiple_of(width) {
+            let is_last = b.compare_with(Comparison::Eq, self.tile.number, (columns / width) as i64);
+            values = values.map_when(b, is_last, |b, value, at| {
+                let exists = block.first_column.is_below(b, at.column, columns % width);
+                b.select(exists, value, filler)
+            });
         }
-        let (is_last, filler) =
-            (block.b.compare_with(Comparison::Eq, self.tile, (length / width) as i64), block.float(filler));
-        values.map_when(&mut block.b, is_last, |b, value, at| {
-            let exists = block.first_column.is_below(b, at.column, length % width);
-            b.select(exists, value, filler)
-        })
+        if !rows.is_multiple_of(height) && op.outputs.iter().any(|output| op.is_across(output)) {
+            let is_last = b.compare_with(Comparison::Eq, block.row_tile, (rows / height) as i64);
+            values = values.map_when(b, is_last, |b, value, at| {
+                let exists = b.compare_with(Comparison::Lt, block.rows[at.row], rows as i64);
+                b.select(exists, value, filler)
+            });
+        }
+        values
     }
 
-    /// A region that only masks is skipped by a thread whose masks all hold, as they do in most tiles.
+    /// A region that only masks costs nothing in a tile that is not masked.
     fn apply(&self, block: &mut Block, region: &Graph, numbers: &RegisterTile, scores: &RegisterTile) -> RegisterTile {
-        let is_logits = std::ptr::eq(region, &*block.op.logits);
-        let evaluate = |b: &mut Builder, at: Element, unmasked: bool| {
-            let mut arguments = vec![numbers[at], scores[at]];
-            arguments.extend(self.terms.iter().map(|term| match term {
-                Term::Bits(_) if unmasked => b.truth(true),
-                Term::Bits(words) => bit(b, &words[at.row], (block.lane_column, at.column), is_logits),
-                Term::Elements(elements) => elements[at],
-            }));
-            ferrox_elementwise::apply(b, region, &arguments)[0]
+        let (op, uses) = (block.op, region.use_counts());
+        let evaluate = |block: &mut Block, is_unmasked: bool| {
+            let complete = |(term @ (Term { source, .. }, element, _), loaded): (_, &Option<Loaded>)| match loaded {
+                _ if source == TermSource::IsUnmasked => Loaded::Uniform(block.b.truth(is_unmasked)),
+                Some(loaded) => loaded.clone(),
+                None if is_unmasked => Loaded::Uniform(ferrox_elementwise::constant(&mut block.b, element, 0)),
+                None => load(block, term, self.tile.number),
+            };
+            let terms: Vec<_> = op.typed_terms().zip(&self.loaded).map(complete).collect();
+            numbers.map(|number, at| {
+                let mut arguments = vec![number, scores[at]];
+                arguments.extend(terms.iter().map(|term| term.at(&mut block.b, at)));
+                ferrox_elementwise::apply(&mut block.b, region, &arguments)[0]
+            })
         };
-        let first = Element::default();
-        if region.results() == &region.parameters()[..1] || evaluate(&mut block.b, first, true) != numbers[first] {
-            return numbers.map(|_, at| evaluate(&mut block.b, at, false));
+        let mut terms = op.terms.iter().zip(&region.parameters()[2..]);
+        if !terms.any(|(term, &parameter)| term.source == TermSource::IsUnmasked && uses[parameter] > 0) {
+            return evaluate(block, false);
         }
-        let (uses, all) = (region.use_counts(), block.b.int(Type::I32, -1));
-        let mut common = all;
-        for (term, &parameter) in self.terms.iter().zip(&region.parameters()[2..]) {
-            if let (Term::Bits(words), 1..) = (term, uses[parameter]) {
-                common = words.iter().flatten().fold(common, |common, &word| block.b.and(common, word));
+        let variables = numbers.map(|number, _| block.b.variable(number));
+        let assign = |block: &mut Block, is_unmasked| {
+            let values = evaluate(block, is_unmasked);
+            for at in numbers.layout.elements().filter(|&at| values[at] != numbers[at]) {
+                block.b.set(variables[at], values[at]);
             }
-        }
-        let is_masked = block.b.compare(Comparison::Ne, common, all);
-        numbers.map_when(&mut block.b, is_masked, |b, _, at| evaluate(b, at, false))
+        };
+        block.b.begin_if();
+        assign(block, false);
+        let then = block.b.begin_else();
+        assign(block, true);
+        block.b.end_else(self.tile.is_masked, then);
+        variables.get(&mut block.b)
     }
 }
 
-/// The logits test a bit in a way of their own. Otherwise the assembler would share the tests with the other regions,
-/// and so do them in every tile.
-fn bit(b: &mut Builder, words: &[Reg], (first, beyond): (Reg, usize), is_logits: bool) -> Reg {
-    let (shift, distance, place) = match is_logits {
-        true => (Binary::ShiftRightUnsigned, first, beyond % 32),
-        false => (Binary::ShiftLeft, b.binary_with(Binary::Xor, first, 6), beyond % 32 + 6),
+impl Loaded {
+    fn at(&self, b: &mut Builder, at: Element) -> Reg {
+        match self {
+            Self::Bits(words) => {
+                let bit = b.binary_with(Binary::And, words[at.row][at.column / 32], 1 << (at.column % 32));
+                b.compare_with(Comparison::Ne, bit, 0)
+            }
+            Self::Elements(elements) => elements[at],
+            Self::Rows(rows) => rows[at.row],
+            Self::Columns(first) => b.binary_with(Binary::Add, *first, at.column as i64),
+            Self::Uniform(value) => *value,
+        }
+    }
+}
+
+fn load(block: &mut Block, (term, element, input): (Term, ElementType, Option<usize>), tile: Reg) -> Loaded {
+    let first = offset(&mut block.b, block.lane_column, &[(tile, block.op.tiling.tile[1])]);
+    let stored = match (term.source, input) {
+        (TermSource::Bits, Some(input)) => return Loaded::Bits(load_bits(block, input, first)),
+        (TermSource::Interleaved, Some(input)) => load_interleaved(block, input, element, tile),
+        (_, Some(input)) => load_elements(block, input, first),
+        (TermSource::Row, _) => return Loaded::Rows(block.rows),
+        _ => return Loaded::Columns(first),
     };
-    let own = b.binary(shift, words[beyond / 32], distance);
-    let bit = b.binary_with(Binary::And, own, 1 << place);
-    b.compare_with(Comparison::Ne, bit, 0)
+    Loaded::Elements(stored.map(|value, _| ferrox_elementwise::from_storage(&mut block.b, element, value)))
 }
 
-fn term_inputs<'a>(block: &Block<'a>) -> Vec<(Input<'a>, ElementType)> {
-    block.inputs.iter().copied().filter(|input| input.layout.role == Role::Term).zip(block.op.terms()).collect()
+fn load_bits(block: &mut Block, input: usize, first_column: Reg) -> [Vec<Reg>; 2] {
+    let ((word, bit), count) = (divide(&mut block.b, first_column, 32), block.op.tiling.tile[1].div_ceil(32));
+    block.clamped_rows().map(|row| {
+        let address = block.address(input, &[row, word]);
+        let words = block.b.load(address, count);
+        words.into_iter().map(|word| block.b.binary(Binary::ShiftRightUnsigned, word, bit)).collect()
+    })
 }
 
-fn load_masks(block: &mut Block, tile: Reg) -> Vec<[Vec<Reg>; 2]> {
-    let (words, tiles) = (block.tiling.columns / 32, block.op.rows_and_columns()[1].div_ceil(block.tiling.columns));
-    let (tile, rows) = (block.b.binary_with(Binary::Min, tile, tiles as i64 - 1), block.clamped_rows());
-    let masks = term_inputs(block).into_iter().filter(|(_, element)| *element == ElementType::Bool);
-    let load = |(input, _): (Input, _)| {
-        rows.map(|row| {
-            let address = input.address(&mut block.b, &[(row, input.stride(0, 2)), (tile, words)]);
-            block.b.load(address, words).to_vec()
-        })
-    };
-    masks.map(load).collect()
+fn load_interleaved(block: &mut Block, input: usize, element: ElementType, tile: Reg) -> RegisterTile {
+    let (count, zero) = ((VECTOR_BYTES / element.bytes()).min(8), block.int(0));
+    let moves = [(block.lane_column, Attention::interleaved(2) / 2), (tile, block.op.tiling.tile[1])];
+    let first = offset(&mut block.b, zero, &moves);
+    let starts = block.clamped_rows().map(|row| block.address(input, &[row, first]));
+    let mut vectors = std::collections::HashMap::new();
+    RegisterTile::from_fn(&block.layout, |at| {
+        let place = Attention::interleaved(at.column);
+        let address = Address { offset: (place - place % count) as i32, ..starts[at.row] };
+        vectors.entry(address).or_insert_with(|| block.b.load(address, count))[place % count]
+    })
 }
 
-fn load_elements(block: &mut Block, input: Input, element: ElementType, tile: Reg) -> RegisterTile {
-    let (length, width) = (block.op.rows_and_columns()[1], block.tiling.columns);
-    let (stride, rows, is_ragged) = (input.stride(1, 2), block.clamped_rows(), !length.is_multiple_of(width));
-    let mut others = input.layout.strides.iter().rev().skip(1).chain([&input.layout.offset]);
+fn load_elements(block: &mut Block, input: usize, first: Reg) -> RegisterTile {
+    let (length, width, layout) = (block.op.rows_and_columns()[1], block.op.tiling.tile[1], &block.op.inputs[input]);
+    let (stride, is_ragged, zero) = (block.strides(input)[1], !length.is_multiple_of(width), block.int(0));
+    let mut others = layout.strides.iter().rev().skip(1).chain([&layout.offset]);
     let count = if stride == 1 && length % 2 == 0 && others.all(|distance| distance % 2 == 0) { 2 } else { 1 };
-    let b = &mut block.b;
-    let first = offset(b, block.lane_column, &[(tile, width)]);
-    let stored = RegisterTile::load(b, &block.layout, count, |b, row, mut distance| {
+    let rows = block.clamped_rows().map(|row| block.address(input, &[row, zero]));
+    RegisterTile::load(&mut block.b, &block.layout, count, |b, row, mut distance| {
         let mut start = first;
         if is_ragged && distance + block.first_column.greatest >= length % width {
             start = b.binary_with(Binary::Add, first, std::mem::take(&mut distance) as i64);
             start = b.binary_with(Binary::Min, start, (length - count) as i64);
         }
-        let address = input.address(b, &[(rows[row], input.stride(0, 2)), (start, stride)]);
-        Address { offset: (distance * stride) as i32, ..address }
-    });
-    stored.map(|value, _| ferrox_elementwise::from_storage(b, element, value))
+        Address { index: offset(b, rows[row].index, &[(start, stride)]), offset: (distance * stride) as i32, ..rows[row] }
+    })
 }

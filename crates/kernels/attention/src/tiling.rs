@@ -1,96 +1,127 @@
-//! Which matrices a kernel holds, and how large their tiles are.
+//! Chooses the shape of a kernel's blocks, and how the op's work is shared among them.
 
-use ferrox_device_model::{Architecture, AttentionBlock, Processor, Target};
-use ferrox_ir::{Attention, ElementType, Graph, Role};
-use ferrox_kernel_ir::{PANEL_WORDS, WARPGROUP, WARPGROUP_ROWS};
-use ferrox_tile::DoubleBuffer;
+use ferrox_device_model::{Architecture, Processor, Target};
+use ferrox_ir::{Attention, AttentionPart, AttentionTiling, ElementType};
+use ferrox_kernel_ir::{MOST_BOX_ROWS, PANEL_WORDS, WARP};
+use itertools::Itertools;
 
-#[derive(Clone, Copy, Debug)]
-pub struct AttentionTiling {
-    pub warpgroups: usize,
-    pub columns: usize,
-    /// How many blocks share a multiprocessor.
-    pub residents: usize,
+use crate::across::Share;
+use crate::footprint::{self, threads};
+
+/// The rows and the columns of a tile, the stages, the residents, and whether there is a producer and a lag.
+type Shape = ([usize; 2], usize, usize, bool, bool);
+
+const FORWARD: &[Shape] = &[
+    ([128, 128], 4, 1, true, true),
+    ([128, 128], 3, 1, false, true),
+    ([128, 64], 3, 1, false, true),
+    ([128, 64], 2, 1, false, true),
+];
+const SINGLE_PASS: &[Shape] = &[([128, 128], 3, 1, false, true), ([128, 64], 3, 1, false, true)];
+const BACKWARD: &[Shape] = &[([128, 64], 4, 1, true, false), ([128, 64], 3, 1, false, false), ([128, 64], 2, 1, false, false)];
+/// For few rows or columns, and for whatever fits nothing else.
+const SMALL: &[Shape] = &[
+    ([64, 16], 3, 4, true, false),
+    ([64, 16], 3, 3, true, false),
+    ([64, 32], 3, 3, true, false),
+    ([64, 64], 3, 3, true, false),
+    ([64, 64], 2, 3, true, false),
+    ([64, 64], 3, 2, true, false),
+    ([64, 64], 2, 2, true, false),
+    ([64, 64], 3, 1, true, false),
+    ([64, 64], 2, 2, false, false),
+    ([64, 64], 2, 1, true, false),
+    ([64, 32], 2, 2, false, false),
+    ([128, 32], 2, 1, false, false),
+    ([64, 32], 2, 1, true, false),
+];
+
+/// The best tiling for `op`, whose inputs need not be listed yet. `None` if none fits the device.
+///
+/// If the op has [sums of runs](AttentionPart::RunSums), a run must divide `summed_heads`.
+pub fn tiling(op: &Attention, summed_heads: usize, target: &Target) -> Option<AttentionTiling> {
+    let is_across = op.outputs.iter().any(|output| op.is_across(output));
+    let [rows, columns] = op.rows_and_columns();
+    let large = if op.is_forward() { FORWARD } else if is_across { SINGLE_PASS } else { BACKWARD };
+    let suits = |&&([height, width], ..): &&Shape| {
+        target.chooser(op).is_random() || (height == 64 || rows > 64) && (width >= 64 || columns <= width) && (width <= 64 || columns > 64)
+    };
+    let mut shapes = large.iter().chain(SMALL).filter(suits).chain(SMALL.iter().filter(|shape| shape.0[1] > 16)).copied().collect_vec();
+    // EXPERIMENT
+    let kind = if op.is_forward() { "F" } else if is_across { "B" } else if op.outputs[0].part.summed().is_none() { "S" } else if op.rows_are_keys { "K" } else { "Q" };
+    let mut forced = vec![];
+    if let Ok(text) = std::env::var(format!("FERROX_{kind}")) {
+        forced = text.split(':').map(|x| x.parse::<usize>().unwrap()).collect_vec();
+        let f = &forced;
+        if f.len() == 1 { return None; }
+        shapes = vec![([f[0], f[1]], f[2], f[3], f[4] == 1, f[5] == 1)];
+    }
+    let tilings = shapes.into_iter().filter_map(|(tile, stages, residents, has_producer, lags)| {
+        let tiling = AttentionTiling { tile, stages, residents, has_producer, lags, segment: 1, run: 1 };
+        let mut op = Attention { tiling, ..op.clone() };
+        share_out(&mut op, summed_heads, target);
+        if let Some(&run) = forced.get(6).filter(|&&x| x > 0) { op.tiling.run = run; } // EXPERIMENT
+        if let Some(&n) = forced.get(7) { op.tiling.segment = op.tiles()[1].div_ceil(n); } // EXPERIMENT
+        (is_legal(&op, target) && fits(&op, target, !forced.is_empty())).then_some(op.tiling)
+    });
+    target.chooser(op).first(tilings)
 }
 
-/// Addresses, counters and the values in flight.
-const SPARE_REGISTERS: usize = 24;
-/// Room is left to align each streamed tile in shared memory to this many words.
-const ALIGNMENT_WORDS: usize = 256;
+pub fn blocks(op: &Attention) -> usize {
+    op.heads().div_ceil(op.tiling.run) * op.tiles()[0] * op.segments()
+}
 
-impl AttentionTiling {
-    /// The device's fastest tiling for which `op` has enough registers and shared memory.
-    pub fn choose(op: &Attention, target: &Target) -> Option<Self> {
-        let (Architecture::Gpu(capability), Processor::Multiprocessor(sm), true) =
-            (target.architecture, &target.processor, target.has_tensor_cores())
-        else {
-            return None;
-        };
-        let fits = |tiling: &Self| {
-            tiling.registers(op) <= (sm.registers / tiling.threads() / tiling.residents).min(sm.registers_per_thread)
-                && 4 * tiling.shared_words(op) <= capability.shared_bytes_per_block(tiling.residents)
-        };
-        let tilings = sm.attention_blocks.iter();
-        let tilings =
-            tilings.map(|&AttentionBlock { warpgroups, columns, residents }| Self { warpgroups, columns, residents });
-        target.chooser(op).first(tilings.filter(fits))
+fn has_run_sums(op: &Attention) -> bool {
+    op.outputs.iter().any(|output| matches!(output.part, AttentionPart::RunSums(_)))
+}
+
+/// Sets the segments and the runs.
+fn share_out(op: &mut Attention, summed_heads: usize, target: &Target) {
+    let ([row_tiles, column_tiles], chooser) = (op.tiles(), target.chooser(&*op));
+    let (slots, mut tasks) = (target.processors * op.tiling.residents, op.heads() * row_tiles);
+    if has_run_sums(op) {
+        tasks *= column_tiles;
+        let runs = (1..=summed_heads).filter(|&run| summed_heads.is_multiple_of(run) && (run == 1 || op.tiling.has_producer));
+        let time = |&run: &usize| ((tasks / run).div_ceil(slots) * (run + 4)) as f64;
+        op.tiling.run = chooser.cheapest(runs, time).unwrap_or(1);
+        return;
     }
-
-    pub fn rows(self) -> usize {
-        self.warpgroups * WARPGROUP_ROWS
-    }
-
-    pub fn threads(self) -> usize {
-        self.warpgroups * WARPGROUP
-    }
-
-    /// The height and the words of a tile of `length` rows or columns, padded to what the block copies at once.
-    pub fn tile_shape(self, op: &Attention, role: Role, length: usize) -> [usize; 2] {
-        match role {
-            Role::Matrix(matrix) => {
-                [length, (op.features(matrix) * op.element.bytes() / 4).next_multiple_of(PANEL_WORDS)]
-            }
-            Role::Transposed(matrix) => [op.features(matrix).next_multiple_of(self.threads() / 8), length],
-            _ => [1, length],
-        }
-    }
-
-    fn shared_words(self, op: &Attention) -> usize {
-        let words = |role, length| self.tile_shape(op, role, length).iter().product::<usize>();
-        let row_tiles = op.factors().into_iter().map(|[matrix, _]| words(Role::Matrix(matrix), self.rows()));
-        let streamed = streamed(op)
-            .into_iter()
-            .map(|role| (DoubleBuffer::STAGES * words(role, self.columns)).next_multiple_of(ALIGNMENT_WORDS));
-        row_tiles.chain(streamed).sum()
-    }
-
-    /// An estimate, for each thread.
-    fn registers(self, op: &Attention) -> usize {
-        let accumulators: usize =
-            op.outputs.iter().map(|output| op.features(output.summed()).next_multiple_of(16) / 2).sum();
-        let (scores, masks) = (self.columns / 2, op.terms().filter(|&term| term == ElementType::Bool).count());
-        let earlier_weights = if op.is_forward() { scores * op.element.bytes() / 4 } else { 0 };
-        let keeps_scores = reads_score(&op.weights) || reads_score(&op.gradient);
-        let tiles = op.factors().len() + usize::from(op.terms().count() > masks) + usize::from(keeps_scores);
-        accumulators + tiles * scores + earlier_weights + masks * self.columns / 16 + SPARE_REGISTERS
+    let time = |&segment: &usize| {
+        let segments = column_tiles.div_ceil(segment);
+        ((tasks * segments).div_ceil(slots) * (segment + 2 + if segments > 1 && op.rows_and_columns()[0] > 32 { 2 } else { 0 }) + if segments > 1 { 3 } else { 0 }) as f64
+    };
+    let lengths = (1..=column_tiles.min(4 * slots / tasks).max(1)).map(|segments| column_tiles.div_ceil(segments)).dedup();
+    op.tiling.segment = chooser.cheapest(lengths, time).unwrap_or(column_tiles);
+    if op.tiling.has_producer {
+        let usual = if column_tiles <= 8 { op.heads().div_ceil((slots / (row_tiles * op.segments())).max(1)) } else { 1 };
+        op.tiling.run = chooser.usually(usual, [1, 2, 3]).min(op.heads());
     }
 }
 
-/// What is copied for each tile of columns.
-pub fn streamed(op: &Attention) -> Vec<Role> {
-    let mut roles: Vec<_> = op.factors().into_iter().map(|[_, matrix]| Role::Matrix(matrix)).collect();
-    for role in op.outputs.iter().map(|output| op.summed_role(output.summed())) {
-        if !roles.contains(&role) {
-            roles.push(role);
-        }
-    }
-    if op.rows_are_keys() {
-        roles.extend(op.statistics());
-    }
-    roles
+fn is_legal(op: &Attention, target: &Target) -> bool {
+    let has_tma = target.tensor_cores().is_some_and(|cores| cores.is_asynchronous);
+    let shares_queries = Share::of(op).is_none_or(|share| {
+        let is_by_turns = op.outputs.iter().any(|output| op.is_summed_by_turns(output));
+        share.features > 0 && op.element != ElementType::F32 && (has_tma || !is_by_turns)
+    });
+    // Other outputs would be stored for every tile of columns.
+    let sums_runs = !has_run_sums(op) || op.tiles()[1] == 1 || op.outputs.iter().all(|output| matches!(output.part, AttentionPart::RunSums(_)));
+    let mut summed = op.outputs.iter().filter_map(|output| output.part.summed());
+    shares_queries
+        && sums_runs
+        && summed.all(|matrix| op.features(matrix) <= MOST_BOX_ROWS)
+        && (op.element != ElementType::F32 || op.tiling.tile[1] >= PANEL_WORDS)
 }
 
-/// Whether one of the op's regions needs the raw score, which must then stay in a register.
-pub fn reads_score(region: &Graph) -> bool {
-    region.use_counts()[region.parameters()[1]] > 0
+fn fits(op: &Attention, target: &Target, forced: bool) -> bool {
+    let (Architecture::Gpu(capability), Processor::Multiprocessor(sm), true) =
+        (target.architecture, &target.processor, target.has_tensor_cores())
+    else {
+        return false;
+    };
+    // Each scheduler has its own part of the registers, and gives them out by eights.
+    let warps = (threads(op) / WARP * op.tiling.residents).next_multiple_of(sm.schedulers);
+    let registers = (sm.registers / WARP / warps / 8 * 8).min(sm.registers_per_thread);
+    (forced || footprint::registers(op) <= registers)
+        && footprint::shared_bytes(op) <= capability.shared_bytes_per_block(op.tiling.residents)
 }

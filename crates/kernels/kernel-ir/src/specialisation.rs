@@ -69,6 +69,19 @@ pub struct TensorCopy {
     pub multicasts: bool,
 }
 
+/// One warp's share of a sum in global memory, to which the warps of several blocks add by turns. The order of the turns
+/// is fixed, and so are the sum's bits. A *flag*, which is an I32 in global memory and starts at zero, says whose turn has
+/// ended. A warp may wait only for a block with a lower index, since the GPU starts blocks in that order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Addend {
+    /// Neighbouring F32s in shared and in global memory. Both places are aligned to 16 bytes, and so is the length.
+    pub from: Address,
+    pub to: Address,
+    pub length: u32,
+    /// A predicate. The first turn overwrites the sum.
+    pub is_first: Reg,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum WarpStatement {
     /// One arrival. What the warp's threads did before it is ordered before what follows a wait for this phase.
@@ -85,6 +98,12 @@ pub enum WarpStatement {
     CopyTensor(TensorCopy),
     /// Must lie between a thread's store or copy to shared memory and a tile matmul that reads it, in either warp.
     FenceTiles,
+    /// Waits until a flag has the value of this I32. This and the next two statements need sm_90.
+    AwaitTurn(Address, Reg),
+    /// Makes the TMA start to add what the warp has stored and [fenced](Self::FenceTiles).
+    Add(Addend),
+    /// Waits for the warp's additions, whose shared memory is then free, and gives a flag the value of this I32.
+    EndTurn(Address, Reg),
 }
 
 impl Default for Specialisation {
@@ -107,7 +126,7 @@ impl WarpStatement {
             | Self::ArriveAfterCopies(barrier)
             | Self::Wait(barrier, _)
             | Self::CopyTensor(TensorCopy { barrier, .. }) => Some(barrier),
-            Self::FenceTiles => None,
+            Self::FenceTiles | Self::AwaitTurn(..) | Self::Add(_) | Self::EndTurn(..) => None,
         }
     }
 
@@ -115,6 +134,8 @@ impl WarpStatement {
         let others = match *self {
             Self::Wait(_, parity) => vec![parity],
             Self::CopyTensor(TensorCopy { origin, row, column, to, .. }) => vec![origin, row, column, to.index],
+            Self::AwaitTurn(flag, value) | Self::EndTurn(flag, value) => vec![flag.index, value],
+            Self::Add(Addend { from, to, is_first, .. }) => vec![from.index, to.index, is_first],
             _ => Vec::new(),
         };
         self.barrier().map(|barrier| barrier.index).into_iter().chain(others).collect()

@@ -8,7 +8,7 @@
 //! | `registers` | Tiles in registers: elementwise ops, reductions along rows, fragments and stores |
 //! | `shared` | How threads fill a tile in shared memory, with copies or with computed values |
 //! | [`direct`] | A warp's matmul, whose operands go straight to registers |
-//! | `double_buffer` | Two stages that a whole block fills and empties by turns |
+//! | `strided` | A matrix in global memory, which the TMA or some threads copy to such tiles |
 //! | `ring` | A ring of stages that producer warps fill and consumer warps empty |
 //! | `order` | Which block takes which tiles |
 //! | [`gemm`] | A matmul made of these, whose prologues and epilogue its caller supplies |
@@ -17,16 +17,17 @@
 
 mod coordinate;
 pub mod direct;
-mod double_buffer;
 pub mod gemm;
 mod layout;
 mod order;
 mod registers;
 mod ring;
 mod shared;
+mod strided;
 
 pub use coordinate::{Coordinate, divide, offset};
-pub use double_buffer::{DoubleBuffer, Stream};
 pub use layout::{Digit, Element, Layout, group_index, warp_index};
 pub use registers::{Accumulator, RegisterTile, pack};
-pub use shared::StridedMatrix;
+pub use ring::{Cursor, Ring, Turn};
+pub use shared::store_fragments;
+pub use strided::{Copier, StridedMatrix};

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Index;
 
-use ferrox_kernel_ir::{Address, Binary, Builder, MmaInput, Reg, Type, Unary, Variable};
+use ferrox_kernel_ir::{Address, Binary, Builder, Comparison, MmaInput, Reg, Type, Unary, Variable};
 use itertools::Itertools;
 
 use crate::{Element, Layout};
@@ -106,14 +106,35 @@ impl RegisterTile {
         values.chunks(format.per_fragment()).map(|values| round(b, format, values)).collect()
     }
 
-    /// Stores the thread's part of the first `columns` of a row, in pairs of neighbours. `to` is the place of its first
-    /// element, in an array of F32s, or of words that each hold two elements of the 16-bit format `narrow`.
-    pub fn store_row(&self, b: &mut Builder, (row, columns): (usize, usize), to: Address, narrow: Option<MmaInput>) {
-        for (first, second) in self.row(row).filter(|at| at.column < columns).tuples() {
-            let pair = [self[first], self[second]];
-            let words = narrow.map_or(pair.to_vec(), |format| vec![round(b, format, &pair)]);
-            b.store(Address { offset: to.offset + (first.column * words.len() / 2) as i32, ..to }, &words);
-        }
+    /// Where the thread's part of one of its rows goes: how far from the row's start, and the 8 bytes there. Both are
+    /// counted in F32s, or in words that hold two elements of the 16-bit format `narrow`. Only the first `columns` are
+    /// given, which must be a multiple of 8. Every thread of the warp must take part.
+    ///
+    /// Neighbouring threads swap narrow words, so that the four threads of a row fill a sector of 32 bytes at a time.
+    pub fn row_vectors(
+        &self,
+        b: &mut Builder,
+        (row, columns): (usize, usize),
+        narrow: Option<MmaInput>,
+    ) -> Vec<(Reg, usize, Vec<Reg>)> {
+        let pairs = self.row(row).filter(|at| at.column < columns).tuples();
+        let pairs = pairs.map(|(first, second)| (first.column, vec![self[first], self[second]])).collect_vec();
+        let thread = b.thread();
+        let lane = b.binary_with(Binary::And, thread, 3);
+        let Some(format) = narrow else {
+            let own = b.binary_with(Binary::Mul, lane, 2);
+            return pairs.into_iter().map(|(column, pair)| (own, column, pair)).collect();
+        };
+        let words = pairs.iter().map(|(column, pair)| (column / 2, round(b, format, pair))).collect_vec();
+        let parity = b.binary_with(Binary::And, lane, 1);
+        let (is_odd, swapped) = (b.compare_with(Comparison::Ne, parity, 0), crate::offset(b, lane, &[(parity, 3)]));
+        let vector = |words: &[(usize, Reg)]| {
+            let &[(distance, first), (_, second)] = words else { return (lane, words[0].0, vec![words[0].1]) };
+            let given = b.select(is_odd, first, second);
+            let taken = b.shuffle_xor(given, 1);
+            (swapped, distance, vec![b.select(is_odd, taken, first), b.select(is_odd, second, taken)])
+        };
+        words.chunks(2).map(vector).collect()
     }
 }
 

@@ -1,27 +1,19 @@
 //! How threads fill a [`SharedTile`]. They write it in *pieces*: 16 aligned bytes of one row.
 
-use ferrox_kernel_ir::{Address, Binary, Builder, Comparison, MmaInput, PANEL_WORDS, Reg, SharedTile};
+use ferrox_kernel_ir::{Address, Binary, Builder, MmaInput, PANEL_WORDS, Reg, SharedTile};
 use ferrox_kernel_ir::{Type, VECTOR_BYTES};
 use itertools::{Itertools, izip};
 
 use crate::registers::pack_within_k;
-use crate::{Coordinate, Digit, Layout, divide, offset};
+use crate::{divide, offset};
 
-const PIECE_WORDS: usize = VECTOR_BYTES / 4;
+pub(crate) const PIECE_WORDS: usize = VECTOR_BYTES / 4;
 pub(crate) const PANEL_PIECES: usize = PANEL_WORDS / PIECE_WORDS;
 /// The swizzle repeats after this many rows.
 pub(crate) const SWIZZLED_ROWS: usize = 8;
 
 /// Where the pieces lie that one thread fills.
 pub(crate) struct Pieces(Vec<Address>);
-
-/// A matrix of words in global memory. Its rows must be contiguous and aligned to pieces, unless it has only one.
-#[derive(Clone, Copy)]
-pub struct StridedMatrix {
-    pub start: Address,
-    pub shape: [usize; 2],
-    pub strides: [usize; 2],
-}
 
 impl Pieces {
     /// The pieces at `offsets` from one whose place is given. An offset is in rows and in words, which must make whole
@@ -50,59 +42,16 @@ impl Pieces {
     }
 }
 
-impl StridedMatrix {
-    /// Makes the whole block start to copy the part that begins at `first`, to a tile whose rows have `words`. What
-    /// the matrix lacks becomes zeros, and so does everything unless `is_read` holds.
-    pub fn copy(&self, b: &mut Builder, first: [Coordinate; 2], (tile, words): (SharedTile, usize), is_read: Reg) {
-        let rows = b.threads() / PANEL_PIECES;
-        let layout = Layout {
-            threads: vec![Digit::columns(PANEL_PIECES, PIECE_WORDS), Digit::rows(rows, 1)],
-            registers: vec![Digit::columns(words / PANEL_WORDS, PANEL_WORDS), Digit::rows(tile.height / rows, rows)],
-        };
-        let (own, offsets) = (layout.corner(b), layout.offsets());
-        let place = [b.int(Type::I32, 0), own[0].register(b), own[1].in_units_of(b, PIECE_WORDS)];
-        let pieces = Pieces::new(b, tile, place, &offsets);
-        let (sources, exist) = self.locate(b, [own, first], &offsets, is_read);
-        pieces.copy(b, sources, exist);
-    }
-
-    /// The same for `words` of a matrix that has one row. Each thread takes one word, so they need no alignment.
-    pub(crate) fn copy_row(
-        &self,
-        b: &mut Builder,
-        first: [Coordinate; 2],
-        (to, words): (Address, usize),
-        is_read: Reg,
-    ) {
-        let thread = b.thread();
-        let own = [Coordinate::zero(b), Coordinate::new(thread, words, 1)];
-        let (sources, exist) = self.locate(b, [own, first], &[[0; 2]], is_read);
-        let to = Address { index: b.add(to.index, thread), ..to };
-        let has_word = b.compare_with(Comparison::Lt, thread, words as i64);
-        b.when(has_word, |b| b.start_copy(to, sources[0], 1, exist[0]));
-    }
-
-    /// The address of the word at each offset from the sum of `places`, and whether it is to be read. The place that
-    /// changes in a loop comes last, so that the rest of the sum can be hoisted.
-    fn locate(
-        &self,
-        b: &mut Builder,
-        places: [[Coordinate; 2]; 2],
-        offsets: &[[usize; 2]],
-        is_read: Reg,
-    ) -> (Vec<Address>, Vec<Reg>) {
-        let moves = places.iter().flat_map(|place| place.iter().zip(self.strides));
-        let moves = moves.map(|(coordinate, stride)| (coordinate.register(b), stride)).collect_vec();
-        let index = offset(b, self.start.index, &moves);
-        let corner = [0, 1].map(|axis| places[0][axis].plus(b, places[1][axis]));
-        let locate = |offset: &[usize; 2]| {
-            let exists = (0..2).fold(is_read, |exists, axis| {
-                let is_inside = corner[axis].is_below(b, offset[axis], self.shape[axis]);
-                b.and(exists, is_inside)
-            });
-            let distance = (offset[0] * self.strides[0] + offset[1] * self.strides[1]) as i32;
-            (Address { index, offset: self.start.offset + distance, ..self.start }, exists)
-        };
-        offsets.iter().map(locate).unzip()
+/// Stores the [fragments](crate::RegisterTile::fragments) of a thread's two rows, of which the first is `row`, to a tile
+/// in a 16-bit format. No two threads of a warp meet in a bank.
+pub fn store_fragments(b: &mut Builder, tile: SharedTile, row: Reg, fragments: &[Reg]) {
+    let (thread, phase) = (b.thread(), divide(b, row, SWIZZLED_ROWS).1);
+    let word = divide(b, thread, PIECE_WORDS).1;
+    let first = offset(b, tile.start.index, &[(row, PANEL_WORDS), (phase, PIECE_WORDS), (word, 1)]);
+    for (position, &fragment) in fragments.iter().enumerate() {
+        let (below, piece) = (position % 2 * SWIZZLED_ROWS, position / 2);
+        let index = b.binary_with(Binary::Xor, first, (piece % PANEL_PIECES * PIECE_WORDS) as i64);
+        let distance = tile.position(below, piece / PANEL_PIECES * PANEL_WORDS) as i32;
+        b.store(Address { index, offset: tile.start.offset + distance, ..tile.start }, &[fragment]);
     }
 }

@@ -104,10 +104,7 @@ fn collect_keys(graph: &Graph, keys: &mut Vec<Key>) {
 fn generate((op, operands): &Key, target: &Target, spare_seconds: f64) -> Result<Generated, CompileError> {
     let (sequence, sharing, estimate) = match op {
         Op::Sort { axis, comparator } => (ferrox_sort::sort(operands, *axis, comparator, target), Vec::new(), None),
-        Op::Attention(op) => {
-            let sequence = ferrox_attention::attention(op, target);
-            (sequence.ok_or_else(|| CompileError::Internal(format!("no kernel for attention {op}")))?, Vec::new(), None)
-        }
+        Op::Attention(op) => (ferrox_attention::attention(op, target), Vec::new(), None),
         Op::Fusion(body) | Op::Slices { body, .. } => {
             let fused = match op {
                 Op::Slices { slicing, .. } => ferrox_fusion::emit_slices(slicing, body, target).ok(),

@@ -10,9 +10,10 @@ impl Builder {
         (self.kernel.resident_blocks, self.kernel.is_short_running) = (Some(resident_blocks), false);
     }
 
-    /// Allows the statements of specialised warps, in a block that has a multiprocessor to itself.
+    /// Allows the statements of specialised warps too. Unless [`Self::use_tiles`] has said otherwise, the block has a
+    /// multiprocessor to itself.
     pub fn specialise(&mut self, cluster: u32) {
-        self.use_tiles(1);
+        self.use_tiles(self.kernel.resident_blocks.unwrap_or(1));
         self.specialisation().cluster = cluster;
     }
 

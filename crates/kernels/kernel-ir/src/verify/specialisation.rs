@@ -2,7 +2,7 @@
 
 use super::{Checked, Verifier, require};
 use crate::{Access, Kernel, MOST_BOX_ROWS, ORIGIN_BYTES, Specialisation, TensorMap, Type, WARP};
-use crate::{Array, TensorCopy, WarpStatement};
+use crate::{Addend, Array, Storage, TensorCopy, WarpStatement};
 
 /// PTX's limit on both the arrivals and the bytes that an `mbarrier` can expect.
 const MOST_EXPECTED: u32 = (1 << 20) - 1;
@@ -46,7 +46,9 @@ impl Verifier<'_> {
         let Some(Specialisation { barriers, tensor_maps, .. }) = &self.kernel.specialisation else {
             return Err("it needs a kernel with specialised warps".into());
         };
-        self.read_as(&statement.operands(), Type::I32)?;
+        if !matches!(statement, WarpStatement::Add(_)) {
+            self.read_as(&statement.operands(), Type::I32)?;
+        }
         if let Some(offset) = statement.barrier().map(|barrier| barrier.offset) {
             require!((offset as usize) < barriers.len(), "barrier object {offset} does not exist");
         }
@@ -58,6 +60,17 @@ impl Verifier<'_> {
                 require!((map as usize) < tensor_maps.len(), "tensor map {map} does not exist");
                 self.storage(to)?;
                 require!(matches!(to.array, Array::Shared(_)), "{to} is not in shared memory");
+            }
+            WarpStatement::AwaitTurn(flag, _) | WarpStatement::EndTurn(flag, _) => {
+                let is_flag = self.storage(flag)? == Storage::I32 && matches!(flag.array, Array::Global(_));
+                require!(is_flag && self.is_writable(flag.array), "{flag} is not an I32 in a writable buffer");
+            }
+            WarpStatement::Add(Addend { from, to, length, is_first }) => {
+                require!([self.storage(from)?, self.storage(to)?] == [Storage::F32; 2], "it does not add F32s");
+                let goes_out = matches!((from.array, to.array), (Array::Shared(_), Array::Global(_)));
+                require!(goes_out && self.is_writable(to.array), "it does not add shared memory to a writable buffer");
+                require!(length > 0 && length.is_multiple_of(4), "it adds {length} elements, not a multiple of 4");
+                self.read_as(&[is_first], Type::Pred)?;
             }
             WarpStatement::Arrive(_)
             | WarpStatement::ArriveInCluster(_)

@@ -25,7 +25,10 @@ impl Verifier<'_> {
 
     fn matmul(&mut self, matmul: &TileMatmul) -> Checked {
         let TileMatmul { formats: [format, other], steps, accumulator: accumulators, accumulates, lhs, rhs } = matmul;
-        self.threads_in_groups_of(WARPGROUP)?;
+        // Warps with other roles may follow the last warpgroup.
+        if self.kernel.specialisation.is_none() || (self.kernel.threads as usize) < WARPGROUP {
+            self.threads_in_groups_of(WARPGROUP)?;
+        }
         let columns = matmul.columns();
         let has_shape = *steps > 0 && (1..=MOST_COLUMNS).contains(&columns) && columns.is_multiple_of(16);
         require!(has_shape, "no matmul has {steps} steps and {columns} columns");

@@ -15,7 +15,7 @@ use itertools::{Itertools, chain};
 use smallvec::smallvec;
 
 use super::super::axes::{Array, Axis, Order, sizes};
-use super::{Part, Problem, Statistics, Wanted};
+use super::{Part, Problem, Task, Wanted};
 
 /// The scores of a block: on the CPU 2 MiB, for its cache, and on a GPU enough for matmuls that fill the device.
 const CPU_BLOCK_SCORES: usize = 1 << 19;
@@ -23,10 +23,15 @@ const GPU_BLOCK_SCORES: usize = 1 << 25;
 /// With fewer, the matmuls would spend their time on reading keys and values.
 const FEWEST_QUERIES: usize = 256;
 
-pub fn forward(b: &mut Builder, problem: &Problem, wanted: &Wanted, target: &Target) -> (Array, Statistics) {
+/// Each of the task's results. The forward task's is followed by the two statistics.
+pub fn build(b: &mut Builder, task: &Task, target: &Target) -> Vec<Array> {
+    if task.of_queries.is_empty() { forward(b, &task.problem, &task.wanted[0], target) } else { gradients(b, task, target) }
+}
+
+fn forward(b: &mut Builder, problem: &Problem, wanted: &Wanted, target: &Target) -> Vec<Array> {
     let rows = problem.batch_and(&[problem.query]);
     let totals = [order_of(problem, Matrix::Cotangent), rows.clone(), rows];
-    let results = repeat(b, problem, &totals, &[], target, |block, _| {
+    repeat(b, problem, &totals, &[], target, |block, _| {
         let scores = Scores::new(block);
         let (b, keys) = (&mut *block.b, [problem.batch.len() + 1]);
         let row_max = b.reduce(BinaryOp::Max, scores.logits, &keys);
@@ -39,26 +44,16 @@ pub fn forward(b: &mut Builder, problem: &Problem, wanted: &Wanted, target: &Tar
         let weights = scores.apply(b, &problem.weights, softmax);
         let output = block.weighted_sum(weights, 1, Matrix::Value);
         vec![block.b.binary_with(BinaryOp::Mul, output, wanted.scale), row_max, log_sum]
-    });
-    let [output, row_max, log_sum] = results.try_into().expect("the loop has three totals");
-    (output, Statistics { row_max, log_sum })
+    })
 }
 
-pub fn gradients(
-    b: &mut Builder,
-    problem: &Problem,
-    statistics: &Statistics,
-    correction: &Array,
-    wanted: &[Wanted],
-    target: &Target,
-) -> Vec<Array> {
+fn gradients(b: &mut Builder, Task { problem, wanted, of_queries }: &Task, target: &Target) -> Vec<Array> {
     let axes = problem.batch_and(&[problem.query, problem.key]);
     let total = |wanted: &Wanted| match &wanted.part {
         Part::Matrix { gradient_of, .. } => order_of(problem, gradient_of.expect("it is a gradient")),
         Part::ScoreSum { kept, .. } => axes.iter().copied().filter(|axis| kept.contains(axis)).collect(),
     };
-    let of_rows = [statistics.row_max.clone(), statistics.log_sum.clone(), correction.clone()];
-    repeat(b, problem, &wanted.iter().map(total).collect_vec(), &of_rows, target, |block, of_rows| {
+    repeat(b, problem, &wanted.iter().map(total).collect_vec(), of_queries, target, |block, of_rows| {
         let scores = Scores::new(block);
         let [row_max, log_sum, correction] = [0, 1, 2].map(|position| block.part(&of_rows[position], &axes));
         let softmax = formula(block.b, [scores.logits, row_max, log_sum], |[logit, row_max, log_sum]| {
@@ -111,9 +106,6 @@ fn repeat(
         order: order.clone(),
     };
     let (mut totals, mut more, mut inner) = (totals.iter().map(blank).collect_vec(), more.to_vec(), problem.clone());
-    if more.is_empty() {
-        inner.matrices.remove(&Matrix::Cotangent);
-    }
     let matrices = inner.matrices.iter_mut().sorted_by_key(|(matrix, _)| **matrix as usize).map(|(_, array)| array);
     let arrays = chain!(&mut totals, matrices, &mut inner.terms, &mut more).collect_vec();
     let start = b.constant(Literal::integer(ElementType::I32, 0));

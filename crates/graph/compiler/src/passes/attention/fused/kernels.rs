@@ -1,176 +1,184 @@
-//! Builds a [`Problem`] as attention ops, with their operands in the layouts that the kernels need.
+//! Builds a task as attention ops, and combines what their segments and runs give.
+
+use std::f64::consts::{LN_2, LOG2_E};
 
 use ferrox_device_model::Target;
-use ferrox_ir::{Attention, AttentionInput, AttentionOutput, Builder, ElementType, Graph, Literal, Matrix, Op, Role};
-use ferrox_ir::{Scale, Value, Values, row_major_strides};
-use itertools::Itertools;
+use ferrox_ir::formula::formula;
+use ferrox_ir::{Attention, AttentionOutput, AttentionPart, BinaryOp, Builder, Dims, ElementType, Graph, Matrix, Op};
+use ferrox_ir::{Role, Term, TermSource, UnaryOp, Value, Values};
+use itertools::{Itertools, izip};
 
 use super::super::axes::{Array, Axis, Order, sizes};
+use super::division::{Division, Plan};
+use super::operands::{Operands, Placement};
+use super::regrouping::Regrouping;
 use super::skipping::LiveTiles;
-use super::{Part, Problem, Statistics, Wanted, masks};
+use super::{Part, Problem, Task, terms};
 
-/// A block takes about as long for a column as the ordinary kernels, on the whole device, take for this many scores.
-const SCORES_PER_COLUMN: usize = 2048;
-/// This many columns take as long as the launches that fusion saves.
-const FREE_COLUMNS: usize = 2048;
+/// The kernels count the elements of a term in 32 bits.
+const MOST_ELEMENTS: usize = i32::MAX as usize;
 
-type Operand = (Value, AttentionInput);
-
-pub fn suit(graph: &Graph, problem: &Problem, gradients: &[Wanted], target: &Target) -> bool {
-    let output = Wanted { part: Part::Matrix { gradient_of: None, row_axis: 0 }, element: problem.element, scale: 1.0 };
-    let ops = [vec![op(problem, &[&output])], divide(problem, gradients, target)].concat();
-    let longest = ops.iter().map(|op| op.rows_and_columns()[1]).max().unwrap_or(0);
-    let (heads, most) = (sizes(&problem.batch).iter().product::<usize>(), i32::MAX as usize / 2);
-    let features = [ops[0].key_features, ops[0].value_features];
-    let bits = |term| sizes(&problem.batch_of(term)).iter().product::<usize>() * problem.query.size * problem.key.size;
-    ops.iter().all(|op| ferrox_attention::attention_fits(op, target))
-        && longest <= FREE_COLUMNS + problem.scores() / SCORES_PER_COLUMN
-        && features.iter().all(|size| size % 8 == 0 && heads * problem.query.size.max(problem.key.size) * size <= most)
-        && problem.matrices.values().chain(&problem.terms).all(|array| graph.ty(array.value).count() <= most)
-        && problem.terms.iter().all(|term| bits(term) / 32 <= most)
+/// Whether there are kernels for the task.
+pub fn fit(graph: &Graph, task: &Task, target: &Target) -> bool {
+    let division = Division { task, terms: &|_, _| Vec::new(), target };
+    let problem = &task.problem;
+    let mut vectors = problem.matrices.values().map(|array| graph.ty(array.value).bytes() / Attention::PAGE_UNIT);
+    division.plans().is_some() && vectors.all(|count| count <= MOST_ELEMENTS) && problem.scores() / problem.query.size.min(problem.key.size) <= MOST_ELEMENTS
 }
 
-pub fn forward(b: &mut Builder, problem: &Problem, wanted: &Wanted, target: &Target) -> (Array, Statistics) {
-    let op = op(problem, &[wanted]);
-    let results = Emitter { site: problem, target }.results(b, &op, &[]);
-    let [row_max, log_sum] = [1, 2].map(|at| Array { value: results[at], order: problem.batch_and(&[problem.query]) });
-    (named(problem, &op.outputs[0], results[0]), Statistics { row_max, log_sum })
-}
-
-pub fn gradients(
-    b: &mut Builder,
-    problem: &Problem,
-    statistics: &Statistics,
-    correction: &Array,
-    wanted: &[Wanted],
-    target: &Target,
-) -> Vec<Array> {
-    let mut all = Vec::new();
-    for op in divide(problem, wanted, target) {
-        let of_rows = [&statistics.row_max, &statistics.log_sum, correction];
-        let results = Emitter { site: problem, target }.results(b, &op, &of_rows);
-        all.extend(op.outputs.iter().zip(results).map(|(own, value)| (own.gradient_of, named(problem, own, value))));
-    }
-    let all: rustc_hash::FxHashMap<_, _> = all.into_iter().collect();
-    wanted.iter().map(|wanted| all[&wanted.gradient_of()].clone()).collect()
-}
-
-fn named(problem: &Problem, output: &AttentionOutput, value: Value) -> Array {
-    let mut order = problem.batch_and(&[problem.features(output.summed())]);
-    order.insert(output.row_axis, problem.length_of(output.gradient_of.unwrap_or(Matrix::Query)));
-    Array { value, order }
-}
-
-fn op(problem: &Problem, wanted: &[&Wanted]) -> Attention {
-    let output = |wanted: &&Wanted| {
-        let Part::Matrix { gradient_of, row_axis } = wanted.part else { unreachable!("no kernel sums scores") };
-        AttentionOutput { gradient_of, element: wanted.element, scale: Scale(wanted.scale), row_axis }
-    };
-    Attention {
-        batch: sizes(&problem.batch),
-        queries: problem.query.size,
-        keys: problem.key.size,
-        key_features: problem.features(Matrix::Key).size,
-        value_features: problem.features(Matrix::Value).size,
-        element: problem.element,
-        scale: Scale(problem.scale),
-        logits: problem.logits.clone(),
-        weights: problem.weights.clone(),
-        gradient: problem.gradient.clone(),
-        inputs: Vec::new(),
-        outputs: wanted.iter().map(output).collect(),
-    }
-}
-
-/// Shares the gradients among ops that fit the device.
-fn divide(problem: &Problem, wanted: &[Wanted], target: &Target) -> Vec<Attention> {
-    let with = |parts: &[Matrix]| {
-        let own = parts.iter().filter_map(|&part| wanted.iter().find(|wanted| wanted.gradient_of() == Some(part)));
-        op(problem, &own.collect_vec())
-    };
-    let mut ops = vec![with(&[Matrix::Query]), with(&[Matrix::Key, Matrix::Value])];
-    if !ops[1].outputs.is_empty() && !ferrox_attention::attention_fits(&ops[1], target) {
-        ops.splice(1.., [Matrix::Key, Matrix::Value].map(|matrix| with(&[matrix])));
-    }
-    ops.retain(|op| !op.outputs.is_empty());
-    ops
-}
-
-struct Emitter<'a> {
-    site: &'a Problem,
-    target: &'a Target,
-}
-
-impl Emitter<'_> {
-    fn results(&self, b: &mut Builder, op: &Attention, of_rows: &[&Array]) -> Values {
-        let (site, mut lengths) = (self.site, [self.site.query, self.site.key]);
-        let operand = |role| match role {
-            Role::Matrix(matrix) => self.rows(b, op, matrix),
-            Role::Transposed(matrix) => self.columns(b, op, matrix),
-            _ => {
-                let array = of_rows[op.statistics().iter().position(|&own| own == role).expect("it is a statistic")];
-                let order = site.batch_and(&[site.query]);
-                let array = Array { value: array.spread(b, &order), order };
-                self.located(b, role, &array, &[site.query])
+/// Whether the kernels would read the keys and the values from arrays that are stored anyway.
+pub fn read_in_place(graph: &Graph, problem: &Problem) -> bool {
+    let problem = &problem.without_repeats(graph);
+    [Matrix::Key, Matrix::Value].into_iter().all(|matrix| {
+        let array = &problem.matrices[&matrix];
+        let is_stored = match Placement::find(graph, problem, matrix, array, false) {
+            Some(Placement::Strided((holder, _))) => {
+                let op = &graph.producer(holder).op;
+                !op.is_elementwise() && !matches!(op, Op::Gather { .. } | Op::Broadcast { .. } | Op::DynamicSlice(_) | Op::Transpose(_))
             }
+            placement => placement.is_some(),
         };
-        let mut operands: Vec<Operand> = op.roles().into_iter().map(operand).collect();
-        let live = LiveTiles::find(b, site, op, &site.terms);
-        lengths.rotate_left(usize::from(op.rows_are_keys()));
-        for term in &site.terms {
-            let (array, axes) = match b.element(term.value) {
-                ElementType::Bool => masks::packed(b, term, &site.batch_of(term), lengths),
-                _ => (term.clone(), lengths),
-            };
-            operands.push(self.located(b, Role::Term, &array, &axes));
+        is_stored && graph.ty(array.value).element == problem.element && problem.element != ElementType::F32
+    })
+}
+
+/// Each of the task's results. The forward task's is followed by the two statistics. `None` if its terms are too large.
+pub fn build(b: &mut Builder, original: &Task, target: &Target) -> Option<Vec<Array>> {
+    let mut task = original.clone();
+    let regrouping = Regrouping::apply(b, &mut task);
+    terms::expand_biases(b, &mut task);
+    let masks = terms::masks(&task.problem.logits);
+    let live = LiveTiles::find(b, &task.problem, &masks);
+    let masks = if live.is_some() { masks } else { Vec::new() };
+    let is_of_mask = terms::expand(b, &mut task, &masks);
+    let words = |term: &Array| b.ty(term.value).count() / if b.element(term.value) == ElementType::Bool { 16 } else { 1 };
+    if task.problem.terms.iter().any(|term| words(term) > MOST_ELEMENTS) {
+        return None;
+    }
+    let terms = |problem: &Problem, op: &Attention| {
+        let source = |term, is_of_mask| Operands { problem, op, target }.source(b, term, is_of_mask);
+        let own = izip!(&problem.terms, &is_of_mask).map(|(term, &is_of_mask)| Term { source: source(term, is_of_mask), is_of_mask });
+        own.chain((!masks.is_empty()).then_some(Term { source: TermSource::IsUnmasked, is_of_mask: true })).collect()
+    };
+    let mut results = Vec::new();
+    for mut plan in (Division { task: &task, terms: &terms, target }).plans()? {
+        let values = push(b, &mut plan, &task, live.as_ref(), target);
+        if plan.op.is_forward() {
+            results.extend(merge_segments(b, &plan, &values).into_iter().enumerate());
+            continue;
         }
-        if let Some(live) = live {
-            let (bounds, rows) = live.ranges(b, op.rows_are_keys());
-            let bounds = [Role::Start, Role::End].into_iter().zip(bounds);
-            operands.extend(bounds.map(|(role, array)| self.located(b, role, &array, &[rows])));
+        for (output, value, &at) in izip!(&plan.op.outputs, values, &plan.results) {
+            results.push((at, gradient(b, &plan, output, value, &task.wanted[at].part)));
         }
-        let (values, inputs): (Vec<_>, _) = operands.into_iter().unzip();
-        b.push(Op::Attention(Box::new(Attention { inputs, ..op.clone() })), &values)
     }
+    let undo = |(at, result): (usize, Array)| {
+        let matrix = result.features().and_then(|_| original.wanted[at].gradient_of().or(Some(Matrix::Value)));
+        regrouping.undo(b, result, matrix.map(|matrix| original.problem.features(matrix)))
+    };
+    Some(results.into_iter().sorted_by_key(|(at, _)| *at).map(undo).collect())
+}
 
-    /// The matrix where it lies, if its rows are dense and aligned, and otherwise a copy.
-    fn rows(&self, b: &mut Builder, op: &Attention, matrix: Matrix) -> Operand {
-        let array = self.site.rounded(b, matrix, self.target);
-        let axes = [self.site.length_of(matrix), Axis::features(op.features(matrix))];
-        let (value, input) = self.located(b, Role::Matrix(matrix), &array, &axes);
-        if let [others @ .., 1] = &input.strides[..]
-            && others.iter().chain([&input.offset]).all(|distance| (distance * op.element.bytes()).is_multiple_of(16))
-        {
-            return (value, input);
+fn push(b: &mut Builder, plan: &mut Plan, task: &Task, live: Option<&LiveTiles>, target: &Target) -> Values {
+    // What is still to be summed is not rounded.
+    for (position, &at) in plan.results.iter().enumerate() {
+        let (op, output) = (&plan.op, &plan.op.outputs[position]);
+        let is_partial = match (&output.part, &task.wanted[at].part) {
+            (AttentionPart::RunSums(_), Part::ScoreSum { kept, .. }) => runs_in_each_sum(plan, kept) > 1,
+            (AttentionPart::RowSums(_), _) => true,
+            _ if op.is_across(output) => op.is_summed_by_turns(output),
+            _ => op.segments() > 1,
+        };
+        if is_partial {
+            plan.op.outputs[position].element = ElementType::F32;
         }
-        let order: Order = self.site.batch_of(&array).into_iter().chain(axes).collect();
-        let copy = Array { value: array.spread(b, &order), order };
-        self.dense(Role::Matrix(matrix), &copy, &axes)
     }
+    let (Plan { problem, op, .. }, mut all) = (&*plan, Vec::new());
+    let operands = Operands { problem, op, target };
+    for role in op.roles() {
+        match role {
+            Role::Matrix(matrix) => all.extend(operands.matrix(b, matrix)),
+            Role::Transposed(matrix) => all.push(operands.transposed(b, matrix)),
+            _ => {
+                let position = op.statistics().iter().position(|&own| own == role).expect("it is a statistic");
+                all.push(operands.statistic(b, role, &task.of_queries[position]));
+            }
+        }
+    }
+    all.extend(izip!(&problem.terms, &op.terms).filter_map(|(array, term)| operands.term(b, array, term.source)));
+    all.extend(live.into_iter().flat_map(|live| live.operands(b, &operands)));
+    let (values, inputs): (Vec<_>, _) = all.into_iter().unzip();
+    b.push(Op::Attention(Box::new(Attention { inputs, ..op.clone() })), &values)
+}
 
-    fn columns(&self, b: &mut Builder, op: &Attention, matrix: Matrix) -> Operand {
-        let (array, length) = (self.site.rounded(b, matrix, self.target), self.site.length_of(matrix));
-        let (batch, features) = (self.site.batch_of(&array), Axis::features(op.features(matrix)));
-        let padded = Axis { size: length.size.next_multiple_of(Attention::PADDING), ..length };
-        let (arranged, zero) = (
-            array.spread(b, &[&batch[..], &[length, features]].concat()),
-            b.constant(Literal::scalar(op.element, 0.0)),
-        );
-        let whole = b.pad_axis(arranged, zero, batch.len(), 0, padded.size - length.size);
-        let eights = b.reshape(whole, &[sizes(&batch).iter().product(), padded.size / 8, 4, 2, features.size]);
-        let value = b.transpose(eights, &[0, 4, 1, 3, 2]);
-        let order = batch.into_iter().chain([features, padded]).collect();
-        self.dense(Role::Transposed(matrix), &Array { value, order }, &[features, padded])
-    }
+fn runs_in_each_sum(Plan { problem, op, .. }: &Plan, kept: &[Axis]) -> usize {
+    problem.batch.iter().filter(|axis| !kept.contains(axis)).map(|axis| axis.size).product::<usize>() / op.tiling.run
+}
 
-    fn located(&self, b: &Builder, role: Role, array: &Array, axes: &[Axis]) -> Operand {
-        let (value, offset, strides) = array.located(b, &[&self.site.batch[..], axes].concat());
-        (value, AttentionInput { role, offset, strides })
-    }
+/// The axes of an output that is a matrix, after its segments.
+fn matrix_order(problem: &Problem, output: &AttentionOutput, matrix: Matrix) -> Order {
+    let mut order = problem.batch_and(&[problem.features(matrix)]);
+    order.insert(output.row_axis, problem.length_of(matrix));
+    order
+}
 
-    fn dense(&self, role: Role, array: &Array, axes: &[Axis]) -> Operand {
-        let own = row_major_strides(&sizes(&array.order));
-        let strides = array.strides(&own, &[&self.site.batch[..], axes].concat());
-        (array.value, AttentionInput { role, offset: 0, strides })
+/// O and the statistics. Each segment's O is weighted by its share of the row's exponentials.
+fn merge_segments(b: &mut Builder, Plan { problem, op, .. }: &Plan, values: &[Value]) -> [Array; 3] {
+    let (of_output, of_rows) = (matrix_order(problem, &op.outputs[0], Matrix::Cotangent), problem.batch_and(&[problem.query]));
+    let (&[mut output, mut row_max, mut log_sum], segments) = (values, Axis { name: usize::MAX - 1, size: op.segments() }) else {
+        unreachable!("the forward op has three results")
+    };
+    if segments.size > 1 {
+        let (dims, maxima) = (b.dims(row_max), row_max);
+        let in_each = |b: &mut Builder, numbers| b.broadcast(numbers, &dims, &Vec::from_iter(1..dims.len()));
+        row_max = b.reduce(BinaryOp::Max, maxima, &[0]);
+        let greatest = in_each(b, row_max);
+        let sums = formula(b, [maxima, greatest, log_sum], |[own, greatest, log_sum]| ((own - greatest) * problem.scale + log_sum * LN_2).exp());
+        let mut total = b.reduce(BinaryOp::Add, sums, &[0]);
+        log_sum = b.unary(UnaryOp::Log, total);
+        log_sum = b.binary_with(BinaryOp::Mul, log_sum, LOG2_E);
+        if op.weights.any_node(&|_, node| node.op == Op::Select) {
+            // The program masks a row of minus infinity after its softmax, and so gets zeros.
+            total = b.binary_with(BinaryOp::Max, total, f32::MIN_POSITIVE.into());
+        }
+        let total = in_each(b, total);
+        let shares = Array { value: b.div(sums, total), order: [&[segments], &of_rows[..]].concat().into() };
+        let shares = shares.spread(b, &[&[segments], &of_output[..]].concat());
+        let parts = b.mul(output, shares);
+        output = b.reduce(BinaryOp::Add, parts, &[0]);
     }
+    [(output, of_output), (row_max, of_rows.clone()), (log_sum, of_rows)].map(|(value, order)| Array { value, order })
+}
+
+fn gradient(b: &mut Builder, plan: &Plan, output: &AttentionOutput, value: Value, part: &Part) -> Array {
+    let Plan { problem, op, .. } = plan;
+    let [rows, columns] = if op.rows_are_keys { [problem.key, problem.query] } else { [problem.query, problem.key] };
+    match (&output.part, part) {
+        (AttentionPart::RunSums(_), Part::ScoreSum { kept, .. }) => {
+            let (runs, value) = (runs_in_each_sum(plan, kept), b.slice_axis(value, 2, 0, columns.size));
+            let order: Order = problem.batch_and(&[rows, columns]).into_iter().filter(|axis| kept.contains(axis)).collect();
+            let value = b.reshape(value, &[b.dims(value)[0] / runs, runs, rows.size, columns.size]);
+            Array { value: sum(b, value, &[1]), order }
+        }
+        (_, Part::ScoreSum { kept, .. }) => {
+            let mut order = problem.batch_and(&[rows]);
+            let summed: Dims = order.iter().positions(|axis| !kept.contains(axis)).map(|axis| axis + 1).collect();
+            order.retain(|axis| kept.contains(axis));
+            Array { value: sum(b, value, &[&[0], &summed[..]].concat()), order }
+        }
+        _ if op.is_summed_by_turns(output) => {
+            let (order, pieces) = (problem.batch_and(&[columns, problem.features(Matrix::Query)]), b.dims(value));
+            let value = b.transpose(value, &[0, 1, 3, 2, 4]);
+            let value = b.reshape(value, &[pieces[0], pieces[1] * pieces[3], pieces[2] * pieces[4]]);
+            let value = b.slice_axis(value, 1, 0, op.queries);
+            let value = b.slice_axis(value, 2, 0, op.key_features);
+            Array { value: b.reshape(value, &sizes(&order)), order }
+        }
+        (&AttentionPart::Gradient(matrix), _) => Array { value: sum(b, value, &[0]), order: matrix_order(problem, output, matrix) },
+        _ => unreachable!("O is no gradient"),
+    }
+}
+
+/// Leaves a value as it is if there is nothing to add up, so that a 16-bit one is not widened.
+fn sum(b: &mut Builder, value: Value, axes: &[usize]) -> Value {
+    if axes.iter().all(|&axis| b.dims(value)[axis] == 1) { value } else { b.reduce(BinaryOp::Add, value, axes) }
 }

@@ -4,12 +4,16 @@
 //! A [`Problem`] says what to compute, in named axes. Nothing here knows how the program spelled it.
 
 mod blocks;
+mod division;
 mod kernels;
-mod masks;
+mod operands;
+mod pages;
+mod regrouping;
 mod skipping;
+mod terms;
 
 use ferrox_device_model::Target;
-use ferrox_ir::{BinaryOp, Builder, ElementType, Matrix, Op, Region, Value};
+use ferrox_ir::{BinaryOp, Builder, ElementType, Graph, Matrix, Op, Region, Value};
 use rustc_hash::FxHashMap;
 
 use super::axes::{Array, Axis, Order, sizes};
@@ -18,6 +22,15 @@ use super::axes::{Array, Axis, Order, sizes};
 const FEWEST_SCORES: usize = 1 << 16;
 /// Fewer stay in a CPU's cache anyway.
 const FEWEST_CPU_SCORES: usize = 1 << 21;
+/// With fewer queries or keys, the scores are smaller than the matrices.
+const SHORTEST_ON_CPU: usize = 32;
+/// Fewer keys would leave most of the narrowest tile empty.
+const FEWEST_KEYS: usize = 12;
+/// Fewer queries and grouped heads than this do so little with each key that a copy of the keys would double the time.
+const FEWEST_COPYING_QUERIES: usize = 32;
+/// A loop over blocks on a GPU computes the scores twice, to save memory that matters only from here on.
+const FEWEST_LOOPED_GPU_SCORES: usize = 1 << 27;
+fn fewest_looped() -> usize { std::env::var("FERROX_LOOPED").map_or(FEWEST_LOOPED_GPU_SCORES, |x| 1 << x.parse::<usize>().unwrap()) } // EXPERIMENT
 
 /// For each index of `batch`, with `s = Q Kᵀ`, and with regions applied to each element:
 ///
@@ -83,14 +96,18 @@ pub enum Refusal {
     NotWorthwhile,
 }
 
-enum Method {
-    Kernels,
-    Blocks,
+/// What one call of [`Problem::forward`] or [`Problem::gradients`] asks for.
+#[derive(Clone)]
+struct Task {
+    problem: Problem,
+    wanted: Vec<Wanted>,
+    /// For gradients: each query's maximum, log-sum and correction.
+    of_queries: Vec<Array>,
 }
 
 /// No problem with fewer scores is fused.
 pub fn fewest_scores(target: &Target) -> usize {
-    if target.has_warps() { FEWEST_SCORES } else { FEWEST_CPU_SCORES }
+    if target.has_warps() { std::env::var("FERROX_FEWEST").map_or(FEWEST_SCORES, |x| 1 << x.parse::<usize>().unwrap()) /* EXPERIMENT */ } else { FEWEST_CPU_SCORES }
 }
 
 impl Problem {
@@ -102,8 +119,12 @@ impl Problem {
     }
 
     /// Whether to fuse a problem of which `gradients` are wanted besides O. `graph` holds its arrays.
-    pub fn check(&self, graph: &ferrox_ir::Graph, gradients: &[Wanted], target: &Target) -> Result<(), Refusal> {
-        self.method(graph, gradients, target).map(|_| ()).ok_or(Refusal::NotWorthwhile)
+    pub fn check(&self, graph: &Graph, gradients: &[Wanted], target: &Target) -> Result<(), Refusal> {
+        let is_worthwhile = match target.has_warps() {
+            true => self.suits_kernels(graph, gradients, target) || self.scores() >= fewest_looped(),
+            false => self.scores() >= FEWEST_CPU_SCORES && self.query.size.min(self.key.size) >= SHORTEST_ON_CPU,
+        };
+        if is_worthwhile { Ok(()) } else { Err(Refusal::NotWorthwhile) }
     }
 
     /// O and the statistics. `gradients` must be those that were [checked](Self::check).
@@ -114,10 +135,11 @@ impl Problem {
         gradients: &[Wanted],
         target: &Target,
     ) -> (Array, Statistics) {
-        match self.method(b, gradients, target) {
-            Some(Method::Kernels) => kernels::forward(b, self, wanted, target),
-            _ => blocks::forward(b, self, wanted, target),
-        }
+        let mut task = Task { problem: self.clone(), wanted: vec![wanted.clone()], of_queries: Vec::new() };
+        task.problem.matrices.remove(&Matrix::Cotangent);
+        let results = task.build(b, gradients, target);
+        let [output, row_max, log_sum] = results.try_into().expect("O has two statistics");
+        (output, Statistics { row_max, log_sum })
     }
 
     /// Each of `wanted`. `correction` is an f32 array with some of the axes of the batch and the queries.
@@ -129,10 +151,8 @@ impl Problem {
         wanted: &[Wanted],
         target: &Target,
     ) -> Vec<Array> {
-        match self.method(b, wanted, target) {
-            Some(Method::Kernels) => kernels::gradients(b, self, statistics, correction, wanted, target),
-            _ => blocks::gradients(b, self, statistics, correction, wanted, target),
-        }
+        let of_queries = [&statistics.row_max, &statistics.log_sum, correction].map(Array::clone).into();
+        Task { problem: self.clone(), wanted: wanted.into(), of_queries }.build(b, wanted, target)
     }
 
     /// The correction of plain attention, which FlashAttention calls D: the dot product of each row of O and of dO.
@@ -181,13 +201,27 @@ impl Problem {
         Array { value, ..array }
     }
 
-    fn method(&self, graph: &ferrox_ir::Graph, gradients: &[Wanted], target: &Target) -> Option<Method> {
-        let has_sums = gradients.iter().any(|wanted| matches!(wanted.part, Part::ScoreSum { .. }));
-        match target.has_warps() {
-            _ if self.scores() < fewest_scores(target) || self.query.size.min(self.key.size) < 32 => None,
-            true if !has_sums => kernels::suit(graph, self, gradients, target).then_some(Method::Kernels),
-            _ => Some(Method::Blocks),
-        }
+    fn suits_kernels(&self, graph: &Graph, gradients: &[Wanted], target: &Target) -> bool {
+        let output = Wanted { part: Part::Matrix { gradient_of: None, row_axis: 0 }, element: self.element, scale: 1.0 };
+        let fit = |wanted| kernels::fit(graph, &Task { problem: self.clone(), wanted, of_queries: Vec::new() }, target);
+        let is_long_enough = match self.query.size {
+            FEWEST_COPYING_QUERIES.. => true,
+            // Short sequences, whose matrices are no larger than those around them.
+            queries if queries >= FEWEST_KEYS && self.key.size <= 4 * queries => true,
+            _ => gradients.is_empty() && self.key.size >= 4 * FEWEST_COPYING_QUERIES && kernels::read_in_place(graph, self),
+        };
+        self.scores() >= fewest_scores(target) && self.key.size >= FEWEST_KEYS && is_long_enough && fit(vec![output]) && fit(gradients.into())
+    }
+}
+
+impl Task {
+    /// `gradients` are all that are wanted of the problem, by this task or another.
+    fn build(mut self, b: &mut Builder, gradients: &[Wanted], target: &Target) -> Vec<Array> {
+        let suits_kernels = target.has_warps() && self.problem.suits_kernels(b, gradients, target);
+        suits_kernels.then(|| kernels::build(b, &self, target)).flatten().unwrap_or_else(|| {
+            terms::expand(b, &mut self, &[]);
+            blocks::build(b, &self, target)
+        })
     }
 }
 
