@@ -221,10 +221,7 @@ def test_layers_in_a_loop():
 
 
 def test_what_needs_the_scores_is_left_alone():
-    def gradient_of_bias(q, k, v, bias):
-        return jax.grad(lambda bias: attention(jnp.add)(q, k, v, bias).astype(F32).var())(bias)
-
-    check(gradient_of_bias, *arrays()[1:], random(192, 192), kernels=0)
+    check(attention(softmax=lambda x: jax.nn.softmax(x).cumsum(-1)), *arrays()[1:], kernels=0)
 
 
 def test_the_same_bits_every_time():

@@ -70,7 +70,10 @@ impl Inspect {
         match (self.ptx, self.memory) {
             (true, _) => ptx(&program),
             (_, true) => Ok(memory_plan(&program)),
-            _ => Ok(thunk_tree(&program) + &shares(&program) + &loops::describe(&program)),
+            _ => {
+                let stored: String = program.stored_scores().map(|line| line + "\n").collect();
+                Ok(thunk_tree(&program) + &shares(&program) + &loops::describe(&program) + &stored)
+            }
         }
     }
 

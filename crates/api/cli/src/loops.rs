@@ -1,15 +1,15 @@
 //! What became of each loop: the decisions that the passes recorded, then the thunks that are left.
 
-use ferrox_program::{LoopRemark, Program, Thunk, ThunkKind};
+use ferrox_program::{Program, Remark, Thunk, ThunkKind, Topic};
 use itertools::Itertools;
 
 /// A paragraph for each place in the source that has, or had, a loop.
 pub fn describe(program: &Program) -> String {
-    let mut remarks = program.loop_remarks.clone();
+    let mut remarks = program.remarks.iter().filter(|remark| remark.topic == Topic::Loop).cloned().collect_vec();
     program.root.for_all(&mut |thunk| {
         if matches!(thunk.kind, ThunkKind::While { .. } | ThunkKind::Repeat { .. }) {
             let text = format!("thunk {:03}: a kernel for each step{}", thunk.info.id, driver(program, thunk));
-            remarks.push(LoopRemark::new(thunk.info.location.as_deref(), text));
+            remarks.push(Remark::new(Topic::Loop, thunk.info.location.as_deref(), text));
         }
     });
     let by_place = remarks.iter().into_group_map_by(|remark| &remark.place);

@@ -38,7 +38,7 @@ fn program(callee: Callee) -> Program {
     Program {
         name: "test".into(),
         partitioning: None,
-        loop_remarks: Vec::new(),
+        remarks: Vec::new(),
         target: Target::cpu(),
         results: results.into_iter().zip(operands.len()..).map(|(ty, allocation)| Output { ty, allocation }).collect(),
         parameters: operands,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ferrox_device_model::Target;
 use ferrox_ir::{Location, Node};
-use ferrox_program::LoopRemark;
+use ferrox_program::{Remark, Topic};
 
 /// The context of one run of one pass.
 pub struct Context<'a> {
@@ -14,7 +14,7 @@ pub struct Context<'a> {
     /// How many rewrites the pass may make.
     allowance: usize,
     rewrites: RefCell<Vec<Rewrite>>,
-    remarks: RefCell<Vec<LoopRemark>>,
+    remarks: RefCell<Vec<Remark>>,
 }
 
 /// An optional change that a pass has made to a graph.
@@ -54,10 +54,19 @@ impl<'a> Context<'a> {
 
     /// Records what was decided about the loop `node`, for `ferrox inspect`.
     pub(crate) fn remark(&self, node: &Node, text: impl Display) {
-        self.remarks.borrow_mut().push(LoopRemark::new(node.location.as_deref(), text));
+        self.remarks.borrow_mut().push(Remark::new(Topic::Loop, node.location.as_deref(), text));
     }
 
-    pub(crate) fn into_records(self) -> (Vec<Rewrite>, Vec<LoopRemark>) {
+    /// Records why the result of the matmul `scores` is stored. The layers of a model share one remark.
+    pub(crate) fn remark_on_attention(&self, scores: &Node, text: impl Display) {
+        let (mut remarks, remark) =
+            (self.remarks.borrow_mut(), Remark::new(Topic::Attention, scores.location.as_deref(), text));
+        if !remarks.contains(&remark) {
+            remarks.push(remark);
+        }
+    }
+
+    pub(crate) fn into_records(self) -> (Vec<Rewrite>, Vec<Remark>) {
         (self.rewrites.into_inner(), self.remarks.into_inner())
     }
 }

@@ -15,7 +15,7 @@ use std::sync::LazyLock;
 
 use ferrox_device_model::Target;
 use ferrox_ir::{Graph, Module};
-use ferrox_program::Program;
+use ferrox_program::{AllocationKind, Program, Topic};
 use rayon::{ThreadPool, ThreadPoolBuildError, ThreadPoolBuilder};
 
 pub use self::context::{Context, Rewrite};
@@ -47,13 +47,18 @@ pub fn compile_with(
     observe: impl FnMut(Stage) + Send,
 ) -> Result<Program, CompileError> {
     guarded(|| {
-        let (graph, loop_remarks) = pipeline::run(&module.main, target, options, observe)?;
+        let (graph, mut remarks) = pipeline::run(&module.main, target, options, observe)?;
         let program = tracing::info_span!("lower").in_scope(|| lower::run(module, &graph, target))?;
         if options.verifies {
             let outcome = program.kernels.iter().try_for_each(|kernel| ferrox_kernel_ir::verify(&kernel.ir));
             outcome.map_err(|error| CompileError::Internal(error.to_string()))?;
         }
-        Ok(Program { loop_remarks, ..program })
+        // With very few features, ordinary fusions compute the scores again where they need them.
+        let own =
+            program.allocations.iter().filter(|own| matches!(own.kind, AllocationKind::Arena | AllocationKind::Result));
+        let stores_scores = own.map(|own| own.bytes).sum::<usize>() >= passes::attention::FEWEST_REMARKED_BYTES;
+        remarks.retain(|remark| remark.topic != Topic::Attention || stores_scores);
+        Ok(Program { remarks, ..program })
     })
 }
 

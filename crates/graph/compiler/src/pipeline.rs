@@ -2,7 +2,7 @@
 
 use ferrox_device_model::Target;
 use ferrox_ir::Graph;
-use ferrox_program::LoopRemark;
+use ferrox_program::Remark;
 
 use crate::CompileError;
 use crate::context::{Context, Rewrite};
@@ -109,13 +109,13 @@ pub struct Stage<'a> {
     pub rewrites: &'a [Rewrite],
 }
 
-/// The graph after the last pass, and what the passes decided about its loops.
+/// The graph after the last pass, and the remarks of the passes.
 pub(crate) fn run(
     graph: &Graph,
     target: &Target,
     options: &Options,
     mut observe: impl FnMut(Stage),
-) -> Result<(Graph, Vec<LoopRemark>), CompileError> {
+) -> Result<(Graph, Vec<Remark>), CompileError> {
     let (mut latest, mut earlier_rewrites, mut all_remarks) = (None, 0, Vec::new());
     for &Pass { name, run, .. } in &options.passes {
         let allowance =

@@ -109,7 +109,7 @@ mod tests {
         let allocations = [(4, AllocationKind::Result), (512, AllocationKind::Arena)];
         let memory = Memory::of(&Program {
             partitioning: None,
-            loop_remarks: Vec::new(),
+            remarks: Vec::new(),
             name: String::new(),
             target: Target::cpu(),
             parameters: Vec::new(),

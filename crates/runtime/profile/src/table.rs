@@ -30,7 +30,7 @@ impl fmt::Display for Profile {
         if !rest.is_empty() {
             writeln!(f, "and {} more, {} in all", rest.len(), time(rest.iter().map(|row| row.timing.seconds).sum()))?;
         }
-        Ok(())
+        self.program.stored_scores().try_for_each(|line| writeln!(f, "{}", printable(&line)))
     }
 }
 

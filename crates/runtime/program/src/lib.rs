@@ -37,21 +37,29 @@ pub struct Program {
     pub root: SequentialThunk,
     /// For several devices, which all run this program. Its types are those of one device's parts.
     pub partitioning: Option<Partitioning>,
-    /// What the compiler decided about the loops of the source, in order, for `ferrox inspect`.
-    pub loop_remarks: Vec<LoopRemark>,
+    /// What the compiler decided about the loops and the attention of the source, in order.
+    pub remarks: Vec<Remark>,
 }
 
-/// A decision about a loop, in words.
+/// A decision of the compiler, in words.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct LoopRemark {
-    /// Where the loop is in the user's program; empty if unknown.
+pub struct Remark {
+    pub topic: Topic,
+    /// Where the loop, or the matmul of the scores, is in the user's program; empty if unknown.
     pub place: String,
     pub text: String,
 }
 
-impl LoopRemark {
-    pub fn new(location: Option<&ferrox_ir::Location>, text: impl ToString) -> Self {
-        Self { place: location.map(ToString::to_string).unwrap_or_default(), text: text.to_string() }
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum Topic {
+    Loop,
+    /// Attention that was not fused.
+    Attention,
+}
+
+impl Remark {
+    pub fn new(topic: Topic, location: Option<&ferrox_ir::Location>, text: impl ToString) -> Self {
+        Self { topic, place: location.map(ToString::to_string).unwrap_or_default(), text: text.to_string() }
     }
 }
 
@@ -59,6 +67,13 @@ impl Program {
     /// How many devices run it.
     pub fn devices(&self) -> usize {
         self.partitioning.as_ref().map_or(1, |partitioning| partitioning.devices)
+    }
+
+    /// A line for each attention whose scores are stored, which says why.
+    pub fn stored_scores(&self) -> impl Iterator<Item = String> {
+        self.remarks.iter().filter(|remark| remark.topic == Topic::Attention).map(|Remark { place, text, .. }| {
+            if place.is_empty() { format!("attention: {text}") } else { format!("attention at {place}: {text}") }
+        })
     }
 
     /// For each kernel, the blocks of its largest launch.

@@ -60,7 +60,7 @@ fn program(root: SequentialThunk) -> Program {
     Program {
         name: "f".into(),
         partitioning: None,
-        loop_remarks: Vec::new(),
+        remarks: Vec::new(),
         target: Target { op_costs: Default::default(), ..Target::h100() },
         parameters: vec![ty.clone(); 2],
         results: vec![Output { ty, allocation: 2 }],

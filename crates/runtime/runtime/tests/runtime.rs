@@ -131,7 +131,7 @@ fn program(root: SequentialThunk) -> Program {
     Program {
         name: "toy".into(),
         partitioning: None,
-        loop_remarks: Vec::new(),
+        remarks: Vec::new(),
         target: Target::cpu(),
         parameters: vec![scalar()],
         results: vec![Output { ty: scalar(), allocation: 0 }],

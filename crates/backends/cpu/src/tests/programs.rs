@@ -37,7 +37,7 @@ fn run(
     let program = Program {
         name: "test".into(),
         partitioning: None,
-        loop_remarks: Vec::new(),
+        remarks: Vec::new(),
         target: device.target().clone(),
         parameters: arguments.iter().map(|bytes| ty(bytes.len())).collect(),
         results: vec![Output { ty: ty(result_bytes), allocation: arguments.len() }],

@@ -38,7 +38,7 @@ impl Plan {
         let mut plan = Self(Program {
             name: "test".into(),
             partitioning: None,
-            loop_remarks: Vec::new(),
+            remarks: Vec::new(),
             target: device().target().clone(),
             parameters: Vec::new(),
             results: Vec::new(),

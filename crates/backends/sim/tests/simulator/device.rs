@@ -63,7 +63,7 @@ fn run_with(change: impl Fn(&mut Kernel), thunks: impl IntoIterator<Item = Thunk
     let program = Program {
         name: "test".into(),
         partitioning: None,
-        loop_remarks: Vec::new(),
+        remarks: Vec::new(),
         target: device.target().clone(),
         parameters: vec![ty.clone()],
         results: vec![Output { ty: ty.clone(), allocation: 1 }],

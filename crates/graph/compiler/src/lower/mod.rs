@@ -75,7 +75,7 @@ pub fn run(module: &Module, graph: &Graph, target: &Target) -> Result<Program, C
         kernels: lowering.variants.compile(),
         root,
         partitioning: module.partitioning.clone(),
-        loop_remarks: Vec::new(),
+        remarks: Vec::new(),
     };
     limits::check(&program).map(|()| program)
 }

@@ -77,16 +77,24 @@ fn scores_are_bounded_only_if_they_could_outweigh_the_mask() {
 #[test]
 fn what_is_nearly_attention_is_left_alone() {
     let changes = [
-        ("%dz = s.subtract", "%dz = s.add"),
         ("%l = s.broadcast_in_dim %total, dims = [0, 1]", "%l = s.broadcast_in_dim %total, dims = [0, 2]"),
-        ("%shifted = s.subtract %z", "%shifted = s.subtract %scaled"),
+        ("%shifted = s.subtract %z", "%shifted = s.subtract %s"),
         ("%dq = s.dot_general %ds, %k", "%dq = s.dot_general %ds, %v"),
-        ("%dv = s.dot_general %p, %do", "%dv = s.dot_general %p, %q"),
-        ("%p = s.divide %e", "%p = s.multiply %e"),
+        ("%p = s.divide %e, %l", "%p = s.multiply %e, %e"),
+        ("%pdp = s.multiply %p, %dp", "%pdp = s.multiply %dp, %dp"),
     ];
     for (from, to) in changes {
         assert_eq!(fused(&after("attention", &program(256, TRAINING).replace(from, to))), 0, "{to}");
     }
+}
+
+#[test]
+fn large_scores_that_are_stored_get_a_remark() {
+    let remarks = |length| compile(&program(length, "%o, %p : <M>, <S>")).stored_scores().collect::<Vec<_>>();
+    let [remark] = &remarks(4096)[..] else { panic!("one matmul has one remark") };
+    assert!(remark.contains("its scores, bf16[2,4096,4096], are stored because the divide"), "{remark}");
+    assert!(remarks(256).is_empty());
+    assert_eq!(compile(&program(4096, TRAINING)).stored_scores().count(), 0);
 }
 
 #[test]

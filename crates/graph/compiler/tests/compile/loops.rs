@@ -70,7 +70,7 @@ fn a_short_body_takes_in_its_condition_and_runs_several_times_for_each_test() {
 
 #[test]
 fn each_loop_is_described_with_the_reason_for_a_slower_form() {
-    let described = |text: &str| compile(text).loop_remarks.remove(0).text;
+    let described = |text: &str| compile(text).remarks.remove(0).text;
     assert_eq!(described(&halving("%frozen")), "one kernel, with 100000 slices of 1 thread");
     assert!(described(&powers(512)).starts_with("not one kernel, because it has no independent slices"));
 }

@@ -93,7 +93,7 @@ fn program(probes: &[Probe], target: &Target, iterations: i64) -> Result<Program
     Ok(Program {
         name: "profile_ops".into(),
         partitioning: None,
-        loop_remarks: Vec::new(),
+        remarks: Vec::new(),
         target: target.clone(),
         parameters: Vec::new(),
         results: Vec::new(),

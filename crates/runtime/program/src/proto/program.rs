@@ -27,7 +27,7 @@ pub struct Program {
     #[prost(bytes, tag = 8)]
     partitioning: Vec<u8>,
     #[prost(bytes, tag = 9)]
-    loop_remarks: Vec<u8>,
+    remarks: Vec<u8>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -85,7 +85,7 @@ struct Kernel {
 
 impl crate::Program {
     pub fn to_proto(&self) -> Program {
-        let Self { name, target, parameters, results, allocations, kernels, root, partitioning, loop_remarks } = self;
+        let Self { name, target, parameters, results, allocations, kernels, root, partitioning, remarks } = self;
         let output = |output: &crate::Output| Output { ty: (&output.ty).into(), allocation: output.allocation as u64 };
         Program {
             name: name.clone(),
@@ -96,13 +96,12 @@ impl crate::Program {
             kernels: kernels.iter().map(|kernel| Kernel { ir: pack(&kernel.ir), ptx: kernel.ptx.clone() }).collect(),
             root: root.to_proto(),
             partitioning: pack(partitioning),
-            loop_remarks: pack(loop_remarks),
+            remarks: pack(remarks),
         }
     }
 
     pub fn from_proto(proto: Program) -> Result<Self> {
-        let Program { name, target, parameters, results, allocations, kernels, root, partitioning, loop_remarks } =
-            proto;
+        let Program { name, target, parameters, results, allocations, kernels, root, partitioning, remarks } = proto;
         let output = |Output { ty, allocation }| Ok(crate::Output { ty: ty.try_into()?, allocation: allocation as _ });
         let kernel = |Kernel { ir, ptx }| Ok(Arc::new(CompiledKernel { ir: unpack(&ir, "a kernel")?, ptx }));
         Ok(Self {
@@ -114,7 +113,7 @@ impl crate::Program {
             kernels: kernels.into_iter().map(kernel).collect::<Result<_>>()?,
             root: SequentialThunk::from_proto(root, crate::Thunk::from_proto)?,
             partitioning: unpack(&partitioning, "the partitioning")?,
-            loop_remarks: unpack(&loop_remarks, "the remarks on loops")?,
+            remarks: unpack(&remarks, "the remarks")?,
         })
     }
 }

@@ -49,7 +49,10 @@ impl Holder {
         program.results.iter().for_each(|result| types[result.allocation] = Some(&result.ty));
         let describe = |index: usize| match (&allocations[index].kind, types[index]) {
             (AllocationKind::Constants(_), _) => format!("the constants of {name}"),
-            (AllocationKind::Arena, _) | (_, None) => format!("the temporaries of {name}{}", largest(&temporaries)),
+            (AllocationKind::Arena, _) | (_, None) => {
+                let stored: String = program.stored_scores().map(|line| format!("\n    {line}")).collect();
+                format!("the temporaries of {name}{}{stored}", largest(&temporaries))
+            }
             (_, Some(ty)) => format!("{ty}, a result of {name}{}", at(sources[index])),
         };
         let unowned = Arc::<str>::default();

@@ -9,8 +9,8 @@ use ferrox_ir::{Builder, Dims, Graph, Node, Op, Value, row_major_strides};
 use itertools::Itertools;
 use smallvec::SmallVec;
 
-/// An axis of the scores, or the features. None has size 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// An axis of the scores, or the features. Only [`Axis::ONE_QUERY`] has size 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Axis {
     pub name: usize,
     pub size: usize,
@@ -19,7 +19,7 @@ pub struct Axis {
 pub type Order = SmallVec<[Axis; 6]>;
 
 /// A value whose elements, whatever its shape, lie in the order of these axes.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Array {
     pub value: Value,
     pub order: Order,
@@ -31,6 +31,14 @@ pub struct NamedFactors(Vec<(Factor, Order)>);
 impl Axis {
     pub fn features(size: usize) -> Self {
         Self { name: usize::MAX, size }
+    }
+
+    /// Stands for the queries where there is only one. No value of the program has this axis.
+    pub const ONE_QUERY: Self = Self { name: usize::MAX - 1, size: 1 };
+
+    /// One axis in place of several, such as the rows and the columns of an image.
+    pub fn merged(parts: &[Self]) -> Self {
+        if let [only] = parts { *only } else { Self { name: usize::MAX - 2, size: sizes(parts).iter().product() } }
     }
 
     pub fn is_features(&self) -> bool {
@@ -54,6 +62,28 @@ fn groups(dims: &[usize], order: &[Axis]) -> Option<Vec<Order>> {
         (covered == size).then_some(group)
     };
     dims.iter().map(cover).collect()
+}
+
+/// An axis of `order` that `dims` cut in two, and the size of its major part.
+pub fn cut(dims: &[usize], order: &[Axis]) -> Option<(Axis, usize)> {
+    let bounds: Dims = (1..dims.len()).map(|count| dims[..count].iter().product()).collect();
+    order.iter().enumerate().find_map(|(position, &axis)| {
+        let before: usize = sizes(&order[..position]).iter().product();
+        let majors = bounds.iter().filter(|bound| bound.is_multiple_of(before)).map(|bound| bound / before);
+        majors
+            .into_iter()
+            .find(|&major| 1 < major && major < axis.size && axis.size.is_multiple_of(major))
+            .map(|major| (axis, major))
+    })
+}
+
+/// `order`, with `new` in place of all of `old` that it has, and where the first of those was.
+pub fn replaced(order: &[Axis], old: &[Axis], new: &[Axis]) -> Order {
+    let mut others: Order = order.iter().copied().filter(|axis| !old.contains(axis)).collect();
+    if let Some(position) = order.iter().position(|axis| old.contains(axis)) {
+        others.insert_from_slice(position, new);
+    }
+    others
 }
 
 pub fn joined<'a>(groups: impl IntoIterator<Item = &'a Order>) -> Order {
@@ -110,6 +140,14 @@ impl Array {
         self.order.contains(&axis)
     }
 
+    pub fn has_any(&self, axes: &[Axis]) -> bool {
+        axes.iter().any(|&axis| self.has(axis))
+    }
+
+    pub fn has_all(&self, axes: &[Axis]) -> bool {
+        axes.iter().all(|&axis| self.has(axis))
+    }
+
     pub fn features(&self) -> Option<Axis> {
         self.order.iter().copied().find(Axis::is_features)
     }
@@ -123,6 +161,29 @@ impl Array {
                 named.origin(graph, node, 0)
             }
             _ => self.clone(),
+        }
+    }
+
+    /// The origin of an operand of the elementwise op that makes this.
+    pub fn operand(&self, graph: &Graph, position: usize) -> Self {
+        self.with(graph.producer(self.value).operands[position]).origin(graph)
+    }
+
+    /// Another value whose elements lie in the same order.
+    pub fn with(&self, value: Value) -> Self {
+        Self { value, order: self.order.clone() }
+    }
+
+    /// The result of `node`, if that only rearranges this array, which is its operand.
+    pub fn viewed_by(&self, graph: &Graph, node: &Node) -> Option<Self> {
+        match node.op {
+            Op::Reshape(_) => Some(self.with(node.result())),
+            Op::Transpose(_) | Op::Broadcast { .. }
+                if graph.ty(node.result()).count() == graph.ty(self.value).count() =>
+            {
+                Some(Self { value: node.result(), order: NamedFactors::new(graph, node, 0, self)?.order(1) })
+            }
+            _ => None,
         }
     }
 

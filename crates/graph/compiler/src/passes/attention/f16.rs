@@ -9,16 +9,19 @@ use std::ops::RangeInclusive;
 use ferrox_ir::{ElementType, Graph, Literal, Matrix};
 use itertools::Itertools;
 
+use super::fused::{Part, Wanted};
+
 /// This admits dropout at a rate of up to 0.93, and costs at most four bits of f16's range.
 const MODERATE: RangeInclusive<f64> = 1.0 / 16.0..=16.0;
 /// The factor is evaluated for every combination of its masks. Dropout has one.
 const MOST_MASKS: usize = 4;
 
-/// `weights` is the op's region of that name, and `outputs` has what each output is the gradient of, and its constant.
-pub fn holds_weights(weights: &Graph, outputs: &[(Option<Matrix>, f64)]) -> bool {
-    let mut constants = outputs.iter().filter(|(gradient_of, _)| matches!(gradient_of, None | Some(Matrix::Value)));
+/// `weights` is the problem's region of that name.
+pub fn holds_weights(weights: &Graph, outputs: &[Wanted]) -> bool {
+    let is_weighed =
+        |output: &&Wanted| matches!(output.part, Part::Matrix { gradient_of: None | Some(Matrix::Value), .. });
     let is_moderate = |factor: f64| factor == 0.0 || MODERATE.contains(&factor.abs());
-    constants.all(|&(_, constant)| is_moderate(constant))
+    outputs.iter().filter(is_weighed).all(|output| is_moderate(output.scale))
         && factors(weights).is_some_and(|factors| factors.into_iter().all(is_moderate))
 }
 

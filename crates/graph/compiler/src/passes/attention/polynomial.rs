@@ -9,16 +9,10 @@ use ferrox_ir::Value;
 pub enum Atom {
     /// The softmax probability `p`: one score's share of its row.
     Softmax,
-    /// The row's sum of exponentials.
-    RowSum,
-    /// The gradient of the attention weights, `dO Vᵀ`: the matmul of the result's cotangent and the values.
-    Cotangent,
-    /// The row's sum of `Softmax` times `Cotangent`, with any factors such as dropout. FlashAttention calls it D.
-    Correction,
-    /// One where a logit equals the row maximum, and zero elsewhere. It appears in the gradient of that maximum.
-    IsRowMax,
-    /// The row's sum of `IsRowMax`: how many of its logits equal the row maximum.
-    RowMaxCount,
+    /// The gradient of the attention weights, `dO Vᵀ`, by its position among the trace's cotangents.
+    Cotangent(usize),
+    /// A number for each row, by its position among the [`Row`](super::algebra::Row)s.
+    Row(usize),
     /// A function of the score and of terms.
     Factor(Value),
     /// One where such a function holds. Elsewhere the monomial is zero, even if another atom is not finite.
@@ -32,16 +26,30 @@ pub type Monomial = BTreeMap<Atom, i32>;
 #[derive(Clone, Debug, Default)]
 pub struct Polynomial(pub BTreeMap<Monomial, f64>);
 
+/// `softmax · cotangent · pointwise · row`, which is what the kernels can sum.
+#[derive(Clone)]
+pub struct Product {
+    pub cotangent: Option<usize>,
+    /// Of factors and gates, and [normalised](Polynomial::normalised).
+    pub pointwise: Polynomial,
+    pub row: Polynomial,
+}
+
 /// Coefficients that were multiplied up in different orders differ by less.
 const ROUNDING: f64 = 1e-12;
+/// Bounds on the work for each value. The gradient of a soft cap under dropout has four monomials.
+const MOST_MONOMIALS: usize = 32;
+const HIGHEST_POWER: i32 = 4;
 
-impl Atom {
-    pub fn is_pointwise(self) -> bool {
-        matches!(self, Self::Factor(_) | Self::Gate(_))
+impl PartialEq for Polynomial {
+    fn eq(&self, other: &Self) -> bool {
+        self.clone().plus(&other.scaled(-1.0)).0.is_empty()
     }
+}
 
-    pub fn is_of_row(self) -> bool {
-        matches!(self, Self::RowSum | Self::Correction | Self::RowMaxCount)
+impl From<Atom> for Polynomial {
+    fn from(atom: Atom) -> Self {
+        Self::term(Monomial::from([(atom, 1)]), 1.0)
     }
 }
 
@@ -54,12 +62,29 @@ impl Polynomial {
         Self::term(Monomial::new(), number)
     }
 
-    pub fn product(atoms: &[Atom]) -> Self {
-        Self::term(atoms.iter().map(|&atom| (atom, 1)).collect(), 1.0)
+    pub fn one() -> Self {
+        Self::number(1.0)
     }
 
-    pub fn single(&self) -> Option<(&Monomial, f64)> {
-        self.0.iter().next().filter(|_| self.0.len() == 1).map(|(monomial, &coefficient)| (monomial, coefficient))
+    pub fn as_number(&self) -> Option<f64> {
+        self.atoms().next().is_none().then(|| self.0.values().sum())
+    }
+
+    pub fn atoms(&self) -> impl Iterator<Item = Atom> {
+        self.0.keys().flat_map(Monomial::keys).copied()
+    }
+
+    /// The scalars that its factors and gates stand for.
+    pub fn scalars(&self) -> impl Iterator<Item = Value> {
+        self.atoms()
+            .filter_map(|atom| if let Atom::Factor(value) | Atom::Gate(value) = atom { Some(value) } else { None })
+    }
+
+    /// Whether it is small enough to go on with, and f32 holds its coefficients.
+    pub fn is_tame(&self) -> bool {
+        self.0.len() <= MOST_MONOMIALS
+            && self.0.keys().flat_map(Monomial::values).all(|power| power.abs() <= HIGHEST_POWER)
+            && self.0.values().all(|coefficient| (1e-30..1e30).contains(&coefficient.abs()))
     }
 
     pub fn plus(mut self, other: &Self) -> Self {
@@ -87,35 +112,46 @@ impl Polynomial {
         })
     }
 
-    /// Of a monomial of factors and of sums that are never zero.
+    /// Of one monomial of factors and rows.
     pub fn reciprocal(&self) -> Option<Self> {
-        let (monomial, coefficient) = self.single()?;
-        let inverse = monomial.iter().map(|(&atom, power)| {
-            matches!(atom, Atom::RowSum | Atom::RowMaxCount | Atom::Factor(_)).then_some((atom, -power))
-        });
+        let (monomial, coefficient) = self.0.iter().next().filter(|_| self.0.len() == 1)?;
+        let inverse = monomial
+            .iter()
+            .map(|(&atom, power)| matches!(atom, Atom::Row(_) | Atom::Factor(_)).then_some((atom, -power)));
         Some(Self::term(inverse.collect::<Option<_>>()?, 1.0 / coefficient))
     }
 
-    /// The pointwise polynomial by which this multiplies the product of `atoms`.
-    pub fn cofactor(&self, atoms: &[Atom]) -> Self {
-        let divided = self.0.iter().filter_map(|(monomial, &coefficient)| {
-            let mut rest = monomial.clone();
-            let divides = atoms.iter().all(|atom| rest.remove(atom) == Some(1));
-            (divides && rest.keys().all(|atom| atom.is_pointwise())).then_some((rest, coefficient))
-        });
-        Self(divided.collect())
-    }
-
-    pub fn equals(&self, other: &Self) -> bool {
-        self.clone().plus(&other.scaled(-1.0)).0.is_empty()
-    }
-
     /// The first coefficient, and the polynomial divided by it.
-    pub fn normalised(&self) -> Option<(f64, Self)> {
-        let first = *self.0.values().next()?;
-        Some((
-            first,
-            Self(self.0.iter().map(|(monomial, coefficient)| (monomial.clone(), coefficient / first)).collect()),
-        ))
+    pub fn normalised(&self) -> (f64, Self) {
+        let first = self.0.values().next().copied().unwrap_or(1.0);
+        (first, Self(self.0.iter().map(|(monomial, coefficient)| (monomial.clone(), coefficient / first)).collect()))
+    }
+
+    /// The polynomial as a sum of products, if each monomial has the softmax once and a cotangent at most once.
+    pub fn products(&self) -> Option<Vec<Product>> {
+        let mut cofactors = BTreeMap::<(Option<usize>, Monomial), Self>::new();
+        for (monomial, &coefficient) in &self.0 {
+            let (mut cotangent, mut row, mut pointwise) = (None, Monomial::new(), Monomial::new());
+            for (&atom, &power) in monomial {
+                match atom {
+                    Atom::Softmax => {}
+                    Atom::Cotangent(position) if power == 1 && cotangent.is_none() => cotangent = Some(position),
+                    Atom::Cotangent(_) => return None,
+                    Atom::Row(_) => _ = row.insert(atom, power),
+                    Atom::Factor(_) | Atom::Gate(_) => _ = pointwise.insert(atom, power),
+                }
+            }
+            monomial.get(&Atom::Softmax).filter(|&&power| power == 1)?;
+            cofactors.entry((cotangent, row)).or_default().0.insert(pointwise, coefficient);
+        }
+        let mut products = Vec::<Product>::new();
+        for ((cotangent, row), cofactor) in cofactors {
+            let (coefficient, pointwise) = cofactor.normalised();
+            match products.iter_mut().find(|known| known.cotangent == cotangent && known.pointwise == pointwise) {
+                Some(known) => _ = known.row.0.insert(row, coefficient),
+                None => products.push(Product { cotangent, pointwise, row: Self::term(row, coefficient) }),
+            }
+        }
+        Some(products)
     }
 }

@@ -1,195 +1,540 @@
-//! Decides whether the traced users of a matmul compute attention, and whether fusing them pays. A match is a [`Site`].
+//! Writes each exit of a trace in terms of what the fused kernels compute. A match is a [`Site`].
+//!
+//! A product without a cotangent, summed over the keys against a matrix, is the result of a [`Forward`] pass, times a
+//! number for each row. Everything else comes from a [`Backward`] pass, in which the rows' numbers go into dO and into
+//! the correction. Plain attention has one of each, and its rows' numbers are all one.
 
-use ferrox_device_model::Target;
-use ferrox_ir::{ElementType, Graph, Matrix, Op, Precision, TensorType};
+use ferrox_ir::{BinaryOp, ElementType, Graph, Matrix, Op, Value};
 use itertools::Itertools;
-use rustc_hash::FxHashMap;
 
-use super::axes::{Array, Axis, Order, joined};
-use super::fused::{Part, Problem, Wanted};
-use super::polynomial::{Atom, Polynomial};
-use super::scalars::{Term, is_wide};
-use super::trace::{Ending, Trace};
-use super::{Users, f16};
+use super::Users;
+use super::algebra::Row;
+use super::axes::{Array, Axis, Order, replaced};
+use super::obstacle::{Reason, Result};
+use super::polynomial::{Atom, Polynomial, Product};
+use super::scalars::{Input, source, unconverted};
+use super::trace::{Exit, ExitKind, Trace};
 
-const MOST_TERMS: usize = 8;
+/// Of the matrices of zeros that stand in where a pass needs none: the fewest that the kernels take.
+const FEWEST_FEATURES: usize = 8;
 
-pub struct Site {
-    pub problem: Problem,
-    pub terms: Vec<Term>,
-    pub output: Wanted,
-    pub gradients: Vec<Wanted>,
-    pub exits: Vec<Exit>,
+pub struct Site<'a> {
+    pub graph: &'a Graph,
+    pub trace: Trace<'a>,
+    pub batch: Order,
+    pub query: Axis,
+    /// The kernels' one axis for the program's `keys`.
+    pub key: Axis,
+    pub keys: Order,
+    /// The scalar that the kernels take the softmax of.
+    pub logit: Value,
+    /// Q and K, for each matmul of the scores. Their features are concatenated.
+    pub factors: Vec<[Array; 2]>,
+    /// dO and V, for each cotangent.
+    pub cotangents: Vec<[Array; 2]>,
+    /// The first gives the statistics.
+    pub forwards: Vec<Forward>,
+    pub backwards: Vec<Backward>,
+    pub replacements: Vec<Replacement>,
+    /// The matmuls that the kernels take over.
+    pub matmuls: Vec<Value>,
 }
 
-/// The axes and the matrices that have been found so far.
-struct Matrices {
-    batch: Order,
-    query: Axis,
-    key: Axis,
-    matrices: FxHashMap<Matrix, Array>,
+pub struct Forward {
+    /// The site's, unless the pass only finds a maximum.
+    pub logit: Value,
+    pub weights: Polynomial,
+    /// `None` if only the statistics are wanted.
+    pub values: Option<Array>,
+    pub features: Axis,
+    /// `None` if only a correction needs it.
+    pub output: Option<Request>,
 }
 
-/// A matmul that one of the ops' outputs replaces, after any sum over the axes that it lacks.
-pub struct Exit {
+pub struct Backward {
+    pub weights: Polynomial,
+    /// dO and the factor of its rows. `None` stands for zeros, here and for V.
+    pub cotangent: Option<(Array, Polynomial)>,
+    pub values: Option<Array>,
+    pub features: Axis,
+    /// These are `None` until an output depends on them.
+    pub correction: Option<Polynomial>,
+    pub gradient: Option<Polynomial>,
+    pub outputs: Vec<Request>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Request {
+    pub output: Output,
+    pub scale: f64,
+    /// The type to which the program rounds it.
+    pub element: ElementType,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Output {
+    Matrix { gradient_of: Option<Matrix>, row_axis: usize },
+    ScoreSum { factor: Polynomial, kept: Order },
+}
+
+/// `result` is the sum of `addends`, reduced by `across` over the axes that it lacks.
+pub struct Replacement {
     pub result: Array,
-    pub ty: TensorType,
-    pub gradient_of: Option<Matrix>,
+    pub addends: Vec<Addend>,
+    pub across: BinaryOp,
 }
 
-impl Site {
-    pub fn new(graph: &Graph, users: &Users, trace: Trace, target: &Target) -> Option<Self> {
-        let (key, logit) = trace.softmax?;
-        let [queries, keys] = by_key(trace.scores.factors(graph)?, key)?;
-        let own_axes = queries.order.iter().filter(|&&axis| !axis.is_features() && !keys.has(axis));
-        let query = *own_axes.max_by_key(|axis| axis.size)?;
-        let batch: Order = trace.scores.order.iter().copied().filter(|&axis| axis != query && axis != key).collect();
-        let mut matrices = FxHashMap::from_iter([(Matrix::Query, queries), (Matrix::Key, keys)]);
-        if let Some(matmul) = &trace.cotangents {
-            matrices.extend([Matrix::Cotangent, Matrix::Value].into_iter().zip(by_key(matmul.factors(graph)?, key)?));
-        }
-        let mut site = Matrices { batch, query, key, matrices };
+pub enum Addend {
+    Rows(Polynomial),
+    /// That of the logits of this forward pass.
+    Maximum(usize),
+    Forward {
+        pass: usize,
+        factor: Polynomial,
+    },
+    /// `part` picks the features of one of the scores' matmuls.
+    Backward {
+        pass: usize,
+        output: usize,
+        part: Option<usize>,
+    },
+}
 
-        let (mut element, mut multipliers) = (common_element(graph, &trace, target)?, [trace.weights.clone(), None]);
-        let parts = trace.endings.iter().map(|ending| site.classify(ending, &mut multipliers));
-        let parts: Vec<_> = parts.collect::<Option<_>>()?;
-        if !parts.iter().map(|(gradient_of, _)| gradient_of).all_unique() {
+/// `scale · gradient · softmax · (weights · factor · cotangent - correction)`, where the factor is of rows.
+struct Gradient {
+    scale: f64,
+    gradient: Polynomial,
+    weights: Polynomial,
+    cotangent: Option<(usize, Polynomial)>,
+    correction: Polynomial,
+}
+
+impl<'a> Site<'a> {
+    pub fn new(graph: &'a Graph, users: &Users, mut trace: Trace<'a>) -> Result<Self> {
+        let scores = graph.producer(trace.scores[0].value);
+        let logit = trace.algebra.masked_logit().ok_or(Reason::NotSoftmax.at(scores))?;
+        let (key, keys) = (Axis::merged(&trace.algebra.keys), trace.algebra.keys.clone());
+        let factors_of = |matmul: &Array| {
+            let factors = matmul.factors(graph).and_then(|factors| by_keys(factors, &keys));
+            factors.ok_or(Reason::Operands.at(graph.producer(matmul.value)))
+        };
+        let factors: Vec<_> = trace.scores.iter().map(factors_of).try_collect()?;
+        let cotangents: Vec<_> = trace.cotangents.iter().map(factors_of).try_collect()?;
+        let axes = trace.scores[0].order.iter().copied().filter(|axis| !keys.contains(axis)).collect_vec();
+        let exits = std::mem::take(&mut trace.exits);
+        let of_keys = exits
+            .iter()
+            .filter_map(|exit| if let ExitKind::Matmul { matrix, .. } = &exit.kind { Some(matrix) } else { None });
+        let of_keys = of_keys
+            .filter(|matrix| matrix.has_any(&keys))
+            .chain(factors.iter().chain(&cotangents).map(|[_, keys]| keys));
+        let own_axes = axes.iter().copied().filter(|&axis| !of_keys.clone().any(|matrix| matrix.has(axis)));
+        let query = own_axes.max_by_key(|axis| axis.size).unwrap_or(Axis::ONE_QUERY);
+        let batch = axes.into_iter().filter(|&axis| axis != query).collect();
+        let has_features = |matrix: &Array| matrix.features().is_some();
+        let is_cut =
+            |input: &Input| matches!(input, Input::Term { array, .. } if array.has_any(&keys) && !array.has_all(&keys));
+        if !factors.iter().flatten().chain(cotangents.iter().map(|[_, values]| values)).all(has_features)
+            || trace.algebra.scalars.inputs().iter().any(is_cut)
+        {
+            return Err(Reason::Operands.at(scores));
+        }
+
+        let matmuls = trace.scores.iter().chain(&trace.cotangents).map(|matmul| matmul.value).collect();
+        let (forwards, backwards, replacements) = Default::default();
+        let mut site = Self {
+            graph,
+            trace,
+            batch,
+            query,
+            key,
+            keys,
+            logit,
+            factors,
+            cotangents,
+            forwards,
+            backwards,
+            replacements,
+            matmuls,
+        };
+        // Results come first, so that gradients find their weights. dV comes last, and joins whichever pass has its dO.
+        let stage = |exit: &Exit| match &exit.kind {
+            ExitKind::Matmul { products, .. } if products.iter().all(|product| product.cotangent.is_none()) => {
+                if exit.result.has_any(&site.keys) { 2 } else { 0 }
+            }
+            _ => 1,
+        };
+        let stages = exits.into_iter().into_group_map_by(stage);
+        for stage in 0..3 {
+            stages.get(&stage).into_iter().flatten().try_for_each(|exit| site.replace(users, exit))?;
+            if stage == 0 {
+                site.provide_rows();
+                if site.forwards.is_empty() {
+                    site.forward(&Polynomial::one(), None);
+                }
+            }
+        }
+        // The same gradient may reach a sink too, and only with zeros in its place is the count of ties unused.
+        let zeros = |(result, _): &(Array, _)| Replacement {
+            result: result.clone(),
+            addends: Vec::new(),
+            across: BinaryOp::Add,
+        };
+        site.replacements.extend(site.trace.algebra.vanishing.iter().map(zeros));
+        Ok(site)
+    }
+
+    /// The pass that has these weights and values, which is added if there is none.
+    fn forward(&mut self, weights: &Polynomial, values: Option<&Array>) -> usize {
+        self.find_forward(weights, values).unwrap_or_else(|| {
+            let features = values.and_then(Array::features).unwrap_or(Axis::features(FEWEST_FEATURES));
+            self.forwards.push(Forward {
+                logit: self.logit,
+                weights: weights.clone(),
+                values: values.cloned(),
+                features,
+                output: None,
+            });
+            self.forwards.len() - 1
+        })
+    }
+
+    /// The pass whose statistics are those of `logit`.
+    fn maximum(&mut self, logit: Value) -> usize {
+        self.forwards.iter().position(|pass| pass.logit == logit).unwrap_or_else(|| {
+            let (weights, features) = (Polynomial::one(), Axis::features(FEWEST_FEATURES));
+            self.forwards.push(Forward { logit, weights, values: None, features, output: None });
+            self.forwards.len() - 1
+        })
+    }
+
+    /// `order` as the kernels have it.
+    pub fn merged(&self, order: &[Axis]) -> Order {
+        replaced(order, &self.keys, &[self.key])
+    }
+
+    pub fn find_forward(&self, weights: &Polynomial, values: Option<&Array>) -> Option<usize> {
+        self.forwards
+            .iter()
+            .position(|pass| pass.logit == self.logit && pass.weights == *weights && pass.values.as_ref() == values)
+    }
+
+    /// The pass whose one output is a [`Row::Mass`].
+    pub fn find_mass(&self, weights: &Polynomial) -> Option<usize> {
+        self.backwards.iter().position(|pass| {
+            pass.cotangent.is_none()
+                && pass.correction == Some(Polynomial::number(-1.0))
+                && pass.outputs == [self.mass(weights)]
+        })
+    }
+
+    fn mass(&self, weights: &Polynomial) -> Request {
+        let kept = self.batch.iter().copied().chain([self.query]).collect();
+        Request { output: Output::ScoreSum { factor: weights.clone(), kept }, scale: 1.0, element: ElementType::F32 }
+    }
+
+    /// Adds the passes that the rows need.
+    fn provide_rows(&mut self) {
+        for row in self.trace.algebra.rows.clone() {
+            match row {
+                Row::Correction { cotangent, weights } => {
+                    _ = self.forward(&weights, Some(&self.cotangents[cotangent][1].clone()))
+                }
+                Row::Mass(weights) => {
+                    let (request, one) = (self.mass(&weights), Polynomial::one());
+                    let form = Gradient::without_cotangent(Product { cotangent: None, pointwise: weights, row: one });
+                    self.gradient(form, request);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn replace(&mut self, users: &Users, Exit { result, kind }: &Exit) -> Result<()> {
+        let (mut result, mut across) = (result.clone(), BinaryOp::Add);
+        let addends = match kind {
+            ExitKind::Rows { polynomial, across: op } => {
+                across = *op;
+                vec![Addend::Rows(polynomial.clone())]
+            }
+            &ExitKind::Maximum(logit) => {
+                across = BinaryOp::Max;
+                vec![Addend::Maximum(self.maximum(logit))]
+            }
+            ExitKind::Sum(products) => self.score_sums(users, &result, products),
+            ExitKind::Matmul { operand, products, matrix } => match self.matmul(users, &result, products, matrix) {
+                Some(addends) => {
+                    self.matmuls.push(result.value);
+                    addends
+                }
+                None if self.trace.may_store(products) => {
+                    result = operand.clone();
+                    self.score_sums(users, &result, products)
+                }
+                None => return Err(Reason::Operands.at(self.graph.producer(result.value))),
+            },
+        };
+        self.replacements.push(Replacement { result, addends, across });
+        Ok(())
+    }
+
+    fn score_sums(&mut self, users: &Users, result: &Array, products: &[Product]) -> Vec<Addend> {
+        let (mut forms, rest) = self.gradients_in(products);
+        forms.extend(rest.into_iter().map(Gradient::without_cotangent));
+        let is_whole = forms.len() == 1 && result.order.len() == self.trace.scores[0].order.len();
+        let element = if is_whole { self.destination(users, result).1 } else { ElementType::F32 };
+        let addend = |form: Gradient| {
+            let output = Output::ScoreSum { factor: form.gradient.clone(), kept: self.merged(&result.order) };
+            let request = Request { output, scale: form.scale, element };
+            let (pass, output) = self.gradient(form, request);
+            Addend::Backward { pass, output, part: None }
+        };
+        forms.into_iter().map(addend).collect()
+    }
+
+    fn matmul(&mut self, users: &Users, result: &Array, products: &[Product], matrix: &Array) -> Option<Vec<Addend>> {
+        let (sums_keys, features) = (!result.has_any(&self.keys), result.features()?);
+        let is_well_formed = match sums_keys {
+            true => {
+                matrix.has_all(&self.keys) && matrix.has(features) && (result.has(self.query) || self.query.size == 1)
+            }
+            false => result.has_all(&self.keys) && !matrix.has_any(&self.keys) && !result.has(self.query),
+        };
+        let (forms, rest) = self.gradients_in(products);
+        let is_own = |factors: &[Array; 2]| factors[usize::from(sums_keys)] == *matrix;
+        let part = self.factors.iter().position(is_own);
+        if !is_well_formed || (part.is_none() && !forms.is_empty()) {
             return None;
         }
-        let [weights, gradient] =
-            multipliers.map(|multiplier| trace.scalars.multiplier(&multiplier.unwrap_or_default()));
-        if element == ElementType::F16 && target.has_warps() && !f16::holds_weights(&weights, &parts) {
-            // TF32 has the precision of f16 and the range of f32.
-            element = ElementType::F32;
+        let (mut addends, is_alone) = (Vec::new(), forms.len() + rest.len() == 1);
+        let request = |site: &Self, gradient_of, scale| site.request(users, result, gradient_of, scale, is_alone);
+        for form in forms {
+            let request = request(self, Some(if sums_keys { Matrix::Query } else { Matrix::Key }), form.scale);
+            let (pass, output) = self.gradient(form, request);
+            addends.push(Addend::Backward { pass, output, part });
         }
-        // The program never rounds a result that only the correction needs, so it may lie outside the range of f16.
-        let part = Part::Matrix { gradient_of: None, row_axis: site.batch.len() };
-        let unrounded = if element == ElementType::F16 { ElementType::F32 } else { element };
-        let mut output = Wanted { part, element: unrounded, scale: 1.0 };
-        let (mut gradients, mut exits) = (Vec::new(), Vec::new());
-        for (ending, (gradient_of, scale)) in trace.endings.iter().zip(parts) {
-            let wanted = site.output(graph, users, &ending.result, gradient_of, element, scale);
-            match gradient_of {
-                Some(_) => gradients.push(wanted),
-                None => output = wanted,
+        for Product { pointwise: weights, row, .. } in rest {
+            addends.push(if sums_keys {
+                let pass = self.forward(&weights, Some(matrix));
+                if !(is_alone && self.replace_division(users, result, pass, &row)) {
+                    let mut request = request(self, None, row.normalised().0);
+                    if row.as_number().is_none() {
+                        request.element = ElementType::F32;
+                    }
+                    self.forwards[pass].want(request);
+                }
+                Addend::Forward { pass, factor: row }
+            } else {
+                let (scale, cotangent) = self.scaled_cotangent(matrix, &row);
+                let (values, correction, gradient, outputs) = Default::default();
+                let pass =
+                    Backward { weights, cotangent: Some(cotangent), values, features, correction, gradient, outputs };
+                let (pass, output) = self.join(pass, request(self, Some(Matrix::Value), scale));
+                Addend::Backward { pass, output, part: None }
+            });
+        }
+        Some(addends)
+    }
+
+    /// Where the program divides `result` by its rows' `factor`, the quotient is the pass's own output.
+    fn replace_division(&mut self, users: &Users, result: &Array, pass: usize, factor: &Polynomial) -> bool {
+        let (graph, before) = (self.graph, self.replacements.len());
+        let is_whole = self.batch.iter().all(|&axis| result.has(axis));
+        let mut pending = Vec::from_iter((is_whole && factor.as_number().is_none()).then(|| result.clone()));
+        while let Some(array) = pending.pop() {
+            for node in users[array.value].iter().flatten().map(|&user| graph.node(user)) {
+                let Some(next) = node.results().next().map(|value| array.with(value)) else { continue };
+                pending.extend(array.viewed_by(graph, node).or(unconverted(graph, next.value).map(|_| next.clone())));
+                if let Some((matrix, divisor)) = self.trace.algebra.unscaled(&next)
+                    && source(graph, &matrix) == *result
+                    && let Some(scale) = factor.times(&divisor).as_number().filter(|&scale| scale != 0.0)
+                {
+                    let request = self.request(users, &next, None, scale, true);
+                    self.forwards[pass].want(request);
+                    let addends = vec![Addend::Forward { pass, factor: Polynomial::number(scale) }];
+                    self.replacements.push(Replacement { result: next, addends, across: BinaryOp::Add });
+                }
             }
-            exits.push(Exit { result: ending.result.clone(), ty: graph.ty(ending.result.value).clone(), gradient_of });
         }
-        let ((scale, logits), Matrices { batch, query, key, matrices }) = (trace.scalars.logits(logit), site);
-        let terms = trace.scalars.terms.iter().map(|term| term.array.clone()).collect();
-        let problem = Problem { batch, query, key, element, scale, logits, weights, gradient, matrices, terms };
-        let site = Self { problem, terms: trace.scalars.terms, output, gradients, exits };
-        (site.is_well_formed(graph) && site.problem.check(graph, &site.gradients, target).is_ok()).then_some(site)
+        self.replacements.len() > before
     }
 
-    /// Whether each array is there by the time of the first matmul that needs it, and has the axes that it should.
-    fn is_well_formed(&self, graph: &Graph) -> bool {
-        let problem = &self.problem;
-        let is_ready = |array: &Array, only_for_gradients: bool| {
-            let mut exits = self.exits.iter().filter(|exit| !only_for_gradients || exit.gradient_of.is_some());
-            exits.all(|exit| array.value < exit.result.value)
-        };
-        let is_matrix = |(&matrix, array): (&Matrix, &Array)| {
-            let has_only_own_length =
-                [problem.query, problem.key].iter().all(|&axis| array.has(axis) == (axis == problem.length_of(matrix)));
-            has_only_own_length
-                && array.features() == Some(problem.features(matrix))
-                && is_ready(array, matrix == Matrix::Cotangent)
-        };
-        let is_term = |array: &Array| is_ready(array, false) && !graph.ty(array.value).element.is_complex();
-        !self.exits.is_empty()
-            && problem.matrices.contains_key(&Matrix::Value)
-            && problem.matrices.iter().all(is_matrix)
-            && problem.terms.len() <= MOST_TERMS
-            && problem.terms.iter().all(is_term)
-    }
-}
-
-impl Matrices {
-    /// What an ending computes, and its coefficient. All must agree on the multipliers of weights and of gradients.
-    fn classify(
-        &mut self,
-        ending: &Ending,
-        [weights, gradient]: &mut [Option<Polynomial>; 2],
-    ) -> Option<(Option<Matrix>, f64)> {
-        let Ending { polynomial, matrix, result, .. } = ending;
-        let sums_keys = result.has(self.query);
-        let (of_shares, of_corrections) =
-            (polynomial.cofactor(&[Atom::Softmax]), polynomial.cofactor(&[Atom::Softmax, Atom::Correction]));
-        let (expected, (scale, multiplier), known, (gradient_of, partner)) = if of_corrections.0.is_empty() {
-            let parts = if sums_keys { (None, Matrix::Value) } else { (Some(Matrix::Value), Matrix::Cotangent) };
-            (of_shares.times(&Polynomial::product(&[Atom::Softmax])), of_shares.normalised()?, weights, parts)
-        } else {
-            let weighed = weights.as_ref()?.times(&Polynomial::product(&[Atom::Softmax, Atom::Cotangent]));
-            let of_logits = weighed.plus(&Polynomial::product(&[Atom::Softmax, Atom::Correction]).scaled(-1.0));
-            let multiplier = of_corrections.scaled(-1.0);
-            let parts = if sums_keys { (Some(Matrix::Query), Matrix::Key) } else { (Some(Matrix::Key), Matrix::Query) };
-            (of_logits.times(&multiplier), multiplier.normalised()?, gradient, parts)
-        };
-        let agrees = polynomial.equals(&expected)
-            && sums_keys != result.has(self.key)
-            && (1e-30..1e30).contains(&scale.abs())
-            && known.get_or_insert(multiplier.clone()).equals(&multiplier)
-            && self.matrices.entry(partner).or_insert(matrix.clone()) == matrix;
-        agrees.then_some((gradient_of, scale))
+    /// `matrix` times `factor`, as a constant and what is left. Where the program has divided by the same, none is.
+    fn scaled_cotangent(&mut self, matrix: &Array, factor: &Polynomial) -> (f64, (Array, Polynomial)) {
+        if factor.as_number().is_none()
+            && let Some((undivided, divisor)) = self.trace.algebra.unscaled(&source(self.graph, matrix))
+            && let Some(scale) = factor.times(&divisor).as_number().filter(|&scale| scale != 0.0)
+        {
+            return (scale, (source(self.graph, &undivided), Polynomial::one()));
+        }
+        let (scale, factor) = factor.normalised();
+        (scale, (matrix.clone(), factor))
     }
 
-    /// The output that suits whatever transposes and converts `result`.
-    fn output(
+    /// Each product that has a cotangent, with the one that is its correction; and the products that are left.
+    fn gradients_in(&self, products: &[Product]) -> (Vec<Gradient>, Vec<Product>) {
+        let (own, mut rest): (Vec<_>, Vec<_>) =
+            products.iter().cloned().partition(|product| product.cotangent.is_some());
+        let (one, count) = (Polynomial::one(), own.len());
+        let mut forms = Vec::new();
+        for Product { cotangent, pointwise, row } in own {
+            let candidates = self.forwards.iter().map(|pass| &pass.weights).chain([&one]);
+            let found = candidates.cartesian_product(0..rest.len()).find_map(|(weights, position)| {
+                let (scale, product) = weights.times(&rest[position].pointwise).normalised();
+                (product == pointwise).then_some((weights, position, 1.0 / scale))
+            });
+            let cotangent = cotangent.map(|position| (position, row));
+            let Some((weights, position, scale)) = found else {
+                forms.push(Gradient {
+                    scale: 1.0,
+                    gradient: pointwise,
+                    weights: one.clone(),
+                    cotangent,
+                    correction: Polynomial::default(),
+                });
+                continue;
+            };
+            // Each of several cotangents is centred by its own correction, before the kernel rounds it.
+            let is_own = |atom: &Atom| {
+                matches!((atom, &cotangent), (&Atom::Row(row), Some((own, _)))
+                    if matches!(self.trace.algebra.rows[row], Row::Correction { cotangent, .. } if cotangent == *own))
+            };
+            let is_last = forms.len() + 1 == count;
+            let (taken, left) = std::mem::take(&mut rest[position].row.0)
+                .into_iter()
+                .partition(|(monomial, _)| is_last || monomial.keys().any(is_own));
+            rest[position].row = Polynomial(left);
+            let (gradient, correction) = (rest[position].pointwise.clone(), Polynomial(taken).scaled(-1.0 / scale));
+            forms.push(Gradient { scale, gradient, weights: weights.clone(), cotangent, correction });
+        }
+        rest.retain(|product| !product.row.0.is_empty());
+        (forms, rest)
+    }
+
+    /// The pass and the output that give `request` of `form`.
+    fn gradient(&mut self, form: Gradient, mut request: Request) -> (usize, usize) {
+        let gradient = matches!(request.output, Output::Matrix { .. }).then_some(form.gradient);
+        let mut pass = Backward {
+            weights: form.weights,
+            cotangent: None,
+            values: None,
+            features: Axis::features(FEWEST_FEATURES),
+            correction: Some(form.correction),
+            gradient,
+            outputs: Vec::new(),
+        };
+        if let Some((position, factor)) = form.cotangent {
+            let [cotangent, values] = self.cotangents[position].clone();
+            let (scale, cotangent) = self.scaled_cotangent(&cotangent, &factor);
+            request.scale *= scale;
+            pass.correction = pass.correction.map(|correction| correction.scaled(1.0 / scale));
+            pass.features = values.features().unwrap_or(pass.features);
+            (pass.cotangent, pass.values) = (Some(cotangent), Some(values));
+        }
+        self.join(pass, request)
+    }
+
+    /// Adds `request` to a pass that agrees with `new`, or else to that.
+    fn join(&mut self, new: Backward, request: Request) -> (usize, usize) {
+        fn agree<T: PartialEq>(lhs: &Option<T>, rhs: &Option<T>) -> bool {
+            lhs.is_none() || rhs.is_none() || lhs == rhs
+        }
+        let agrees = |pass: &Backward| {
+            pass.cotangent.is_some()
+                && (&pass.cotangent, &pass.weights, pass.features) == (&new.cotangent, &new.weights, new.features)
+                && agree(&pass.values, &new.values)
+                && agree(&pass.correction, &new.correction)
+                && agree(&pass.gradient, &new.gradient)
+                && pass.outputs.iter().all(|own| !own.is_same_matrix(&request) || own.scale == request.scale)
+        };
+        let Some(index) = self.backwards.iter().position(agrees) else {
+            self.backwards.push(Backward { outputs: vec![request], ..new });
+            return (self.backwards.len() - 1, 0);
+        };
+        let pass = &mut self.backwards[index];
+        pass.values = pass.values.take().or(new.values);
+        pass.correction = pass.correction.take().or(new.correction);
+        pass.gradient = pass.gradient.take().or(new.gradient);
+        let Some(output) = pass.outputs.iter().position(|own| own.is_same_matrix(&request)) else {
+            pass.outputs.push(request);
+            return (index, pass.outputs.len() - 1);
+        };
+        pass.outputs[output].widen_for(&request);
+        (index, output)
+    }
+
+    /// The output that suits whatever transposes and converts `result`. Only a whole sum may be rounded.
+    fn request(
         &self,
-        graph: &Graph,
         users: &Users,
         result: &Array,
         gradient_of: Option<Matrix>,
-        element: ElementType,
         scale: f64,
-    ) -> Wanted {
-        let (mut wanted, mut is_narrow) = (result.clone(), graph.ty(result.value).element == element);
-        while let [Some(user)] = users[wanted.value][..] {
-            let node = graph.node(user);
-            match (&node.op, wanted.groups(graph)) {
-                (Op::Transpose(permutation), Some(groups)) => {
-                    wanted.order = joined(permutation.iter().map(|&axis| &groups[axis]))
-                }
-                (Op::Convert(to), _) => {
-                    is_narrow |= *to == element && graph.ty(wanted.value).element == ElementType::F32
-                }
-                (Op::Reshape(_), _) => {}
-                _ => break,
-            }
-            wanted.value = node.result();
-        }
-        let mut after_rows = wanted.order.iter().skip_while(|&&axis| axis != self.query && axis != self.key);
+        is_alone: bool,
+    ) -> Request {
+        let (order, element) = self.destination(users, result);
+        let mut after_rows = order.iter().skip_while(|&&axis| axis != self.query && !self.keys.contains(&axis));
         let row_axis =
             after_rows.find_map(|axis| self.batch.iter().position(|own| own == axis)).unwrap_or(self.batch.len());
-        let is_summed = !self.batch.iter().all(|&axis| result.has(axis));
-        let element = if is_narrow && !is_summed { element } else { ElementType::F32 };
-        Wanted { part: Part::Matrix { gradient_of, row_axis }, element, scale }
+        let is_whole = is_alone && self.batch.iter().all(|&axis| result.has(axis));
+        Request {
+            output: Output::Matrix { gradient_of, row_axis },
+            scale,
+            element: if is_whole { element } else { ElementType::F32 },
+        }
+    }
+
+    /// The order in which the program goes on with `result`, and the type to which it first rounds it.
+    fn destination(&self, users: &Users, result: &Array) -> (Order, ElementType) {
+        let (graph, mut array, mut element) = (self.graph, result.clone(), self.graph.ty(result.value).element);
+        while let [Some(user)] = users[array.value][..] {
+            let node = graph.node(user);
+            array = match (&node.op, array.viewed_by(graph, node)) {
+                (_, Some(view)) => view,
+                (&Op::Convert(to), _) if unconverted(graph, node.result()).is_some() => {
+                    element = if element == ElementType::F32 { to } else { element };
+                    array.with(node.result())
+                }
+                _ => break,
+            };
+        }
+        (array.order, element)
+    }
+}
+
+impl Forward {
+    fn want(&mut self, request: Request) {
+        self.output.get_or_insert_with(|| request.clone()).widen_for(&request);
+    }
+}
+
+impl Request {
+    fn is_same_matrix(&self, other: &Self) -> bool {
+        matches!((&self.output, &other.output),
+            (Output::Matrix { gradient_of: own, .. }, Output::Matrix { gradient_of, .. }) if own == gradient_of)
+    }
+
+    fn widen_for(&mut self, other: &Self) {
+        if (self.element, self.scale) != (other.element, other.scale) {
+            self.element = ElementType::F32;
+        }
+    }
+}
+
+impl Gradient {
+    fn without_cotangent(Product { pointwise, row, .. }: Product) -> Self {
+        Self {
+            scale: 1.0,
+            gradient: pointwise,
+            weights: Polynomial::one(),
+            cotangent: None,
+            correction: row.scaled(-1.0),
+        }
     }
 }
 
 /// The two factors, with the one that has the keys last.
-fn by_key(mut factors: [Array; 2], key: Axis) -> Option<[Array; 2]> {
-    factors.sort_by_key(|factor| factor.has(key));
-    (!factors[0].has(key) && factors[1].has(key)).then_some(factors)
-}
-
-/// A type in which no matmul loses precision.
-fn common_element(graph: &Graph, trace: &Trace, target: &Target) -> Option<ElementType> {
-    let results = trace.endings.iter().map(|ending| &ending.result);
-    let mut common = None;
-    for matmul in [&trace.scores].into_iter().chain(&trace.cotangents).chain(results) {
-        let node = graph.producer(matmul.value);
-        let Op::Dot(dot) = &node.op else { return None };
-        for element in node.operands.iter().map(|&operand| graph.ty(operand).element) {
-            if !is_wide(element)
-                || !is_wide(dot.result)
-                || (target.has_warps() && element == ElementType::F32 && dot.precision != Precision::Default)
-            {
-                return None;
-            }
-            common = Some(if common.is_none_or(|common| common == element) { element } else { ElementType::F32 });
-        }
-    }
-    common
+fn by_keys(mut factors: [Array; 2], keys: &[Axis]) -> Option<[Array; 2]> {
+    factors.sort_by_key(|factor| factor.has_any(keys));
+    (!factors[0].has_any(keys) && factors[1].has_all(keys)).then_some(factors)
 }

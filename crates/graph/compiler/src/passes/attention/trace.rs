@@ -1,258 +1,446 @@
-//! Follows a matmul's users, and theirs, and finds what each means if the matmul gives the scores of attention.
+//! Follows a matmul's users, and theirs, as long as they are as large as it is, and writes each as a function of one
+//! score. The ops that end those paths are the [`Exit`]s, which fused attention must replace.
 
 use std::collections::BTreeSet;
 
-use ferrox_ir::{BinaryOp, Direction, Graph, Monoid, Node, NodeId, Op, UnaryOp, Value, Values};
+use cranelift_entity::{EntityRef, EntitySet};
+use ferrox_ir::{BinaryOp, ElementType, Graph, Monoid, Node, NodeId, Op, UnaryOp, Value, Values};
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::Users;
-use super::axes::{Array, Axis, NamedFactors, Order};
-use super::polynomial::{Atom, Monomial, Polynomial};
-use super::scalars::{Scalars, is_wide};
+use super::algebra::Algebra;
+use super::axes::{Array, Axis, NamedFactors, Order, cut};
+use super::obstacle::{Reason, Result};
+use super::polynomial::{Atom, Polynomial, Product};
+use super::scalars::{Input, is_wide, source};
 
 /// Bounds on the work for each matmul, which no attention comes near.
 const MOST_VALUES: usize = 256;
-const MOST_MONOMIALS: usize = 16;
-const DEEPEST_COTANGENT: usize = 4;
+const DEEPEST_COTANGENT: usize = 8;
+const MOST_AXES: usize = 16;
+/// How many ops of an array from outside are evaluated with the scores: those that turn booleans into numbers, so that
+/// only bits are read, and those that spread a row's value over its keys.
+const DEEPEST_INPUT: usize = 6;
 
-pub struct Trace {
-    pub scores: Array,
-    pub scalars: Scalars,
-    /// The axis of the softmax, and its argument.
-    pub softmax: Option<(Axis, Value)>,
-    /// The matmul that [`Atom::Cotangent`] stands for.
-    pub cotangents: Option<Array>,
-    /// The pointwise factors in [`Atom::Correction`].
-    pub weights: Option<Polynomial>,
-    pub endings: Vec<Ending>,
+pub struct Trace<'a> {
+    /// The matmuls whose sum is the scores.
+    pub scores: Vec<Array>,
+    /// The matmuls that [`Input::Cotangent`] stands for.
+    pub cotangents: Vec<Array>,
+    pub algebra: Algebra<'a>,
+    pub exits: Vec<Exit>,
+    /// The order of each value that is as large as the scores, and its scalar.
+    pub known: FxHashMap<Value, (Order, Value)>,
+    /// The gates of each monomial that an exit sums.
+    gates: Vec<Vec<Value>>,
 }
 
-/// A matmul of a polynomial and a matrix from outside.
-pub struct Ending {
-    pub polynomial: Polynomial,
-    pub matrix: Array,
+/// A value that is computed from whole rows of scores. It is summed over any axis of theirs that it lacks.
+pub struct Exit {
     pub result: Array,
+    pub kind: ExitKind,
 }
 
-#[derive(Clone)]
-enum Meaning {
-    /// One of [`Scalars`].
-    Pointwise(Value),
-    /// The row's greatest logit.
-    RowMaximum,
-    /// A logit less the row maximum.
-    Shifted,
-    Algebraic(Polynomial),
+pub enum ExitKind {
+    /// A polynomial of rows. `across` combines those that share an element of the result.
+    Rows { polynomial: Polynomial, across: BinaryOp },
+    /// The greatest of this scalar, which [need not be the logit](Reading::MaximaApart).
+    Maximum(Value),
+    /// The products themselves.
+    Sum(Vec<Product>),
+    /// A matmul of `operand`, which is the sum of `products`, and a matrix from outside.
+    Matmul { operand: Array, products: Vec<Product>, matrix: Array },
 }
 
-struct Tracer<'a> {
+/// One way to read a matmul's users as attention.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reading {
+    /// Matmuls that are added to it are part of the scores, and an axis that a reshape cuts is two.
+    Free,
+    Literal,
+    /// Freely, but each maximum takes a pass of its own, and is then a term like any other. That serves where the
+    /// exponent is not the maximum's operand less a shift, as in `exp((s - max(s)) / temperature)`.
+    MaximaApart,
+}
+
+struct Tracer<'a, 'u> {
     graph: &'a Graph,
-    users: &'a Users,
-    trace: Trace,
-    known: FxHashMap<Value, (Order, Meaning)>,
+    users: &'u Users,
+    reading: Reading,
+    trace: Trace<'a>,
     /// Taken in the graph's order, so that a node comes after all of its operands.
     waiting: BTreeSet<NodeId>,
+    /// The axis that a reshape has cut, and the size of its major part.
+    cut: Option<(Axis, usize)>,
+    /// The values that depend on the scores, among those of the first `swept` nodes.
+    dependents: EntitySet<Value>,
+    swept: usize,
+    /// The maxima that are taken apart, which do not count as dependent.
+    maxima: EntitySet<Value>,
 }
 
-/// `None` if some user of `matmul` is no part of attention.
-pub fn follow(graph: &Graph, users: &Users, matmul: Value) -> Option<Trace> {
-    let ty = graph.ty(matmul);
-    let order: Order =
-        ty.dims.iter().enumerate().filter(|(_, size)| **size > 1).map(|(name, &size)| Axis { name, size }).collect();
-    let mut scalars = Scalars::new();
-    let score = scalars.b.convert(scalars.score(), is_wide(ty.element).then_some(ty.element)?);
-    let scores = Array { value: matmul, order: order.clone() };
-    let trace = Trace { scores, scalars, softmax: None, cotangents: None, weights: None, endings: Vec::new() };
-    let mut tracer = Tracer { graph, users, trace, known: FxHashMap::default(), waiting: BTreeSet::new() };
-    tracer.learn(matmul, order, Meaning::Pointwise(score))?;
-    while let Some(id) = tracer.waiting.pop_first() {
-        tracer.visit(id)?;
+pub fn follow<'a>(graph: &'a Graph, users: &Users, matmul: Value, reading: Reading) -> Result<Trace<'a>> {
+    let trace = follow_with(graph, users, matmul, reading, &[])?;
+    if trace.algebra.has_maximum {
+        return Ok(trace);
     }
-    Some(tracer.trace)
+    // The kernels shift by a maximum that the program never takes. A score that it only masks out must not decide that.
+    let masks = trace.gates.iter().min_by_key(|gates| gates.len()).cloned().unwrap_or_default();
+    match trace.gates.iter().all(|gates| masks.iter().all(|mask| gates.contains(mask))) {
+        true if masks.is_empty() => Ok(trace),
+        true => follow_with(graph, users, matmul, reading, &masks),
+        false => Err(Reason::NotSoftmax.at(graph.producer(matmul))),
+    }
 }
 
-impl Tracer<'_> {
-    fn learn(&mut self, value: Value, order: Order, meaning: Meaning) -> Option<()> {
-        for &user in &self.users[value] {
-            self.waiting.insert(user?);
+/// `masks` are scalars of an earlier trace, which every trace of this matmul numbers alike.
+fn follow_with<'a>(
+    graph: &'a Graph,
+    users: &Users,
+    matmul: Value,
+    reading: Reading,
+    masks: &[Value],
+) -> Result<Trace<'a>> {
+    let (ty, node) = (graph.ty(matmul), graph.producer(matmul));
+    if !is_wide(ty.element) {
+        return Err(Reason::Precision.at(node));
+    }
+    let mut sizes = ty.dims.iter().copied().filter(|&size| size > 1).collect_vec();
+    while sizes.len() <= MOST_AXES {
+        let scores =
+            Array { value: matmul, order: sizes.iter().enumerate().map(|(name, &size)| Axis { name, size }).collect() };
+        let (mut algebra, cotangents, exits) = (Algebra::new(graph), Vec::new(), Vec::new());
+        algebra.masks = masks.to_vec();
+        let score = algebra.scalars.score();
+        let score = algebra.scalars.convert(score, ty.element);
+        let trace = Trace {
+            scores: vec![scores.clone()],
+            cotangents,
+            algebra,
+            exits,
+            known: FxHashMap::default(),
+            gates: Vec::new(),
+        };
+        let (waiting, mut dependents, swept) = (BTreeSet::new(), EntitySet::new(), graph.producer_id(matmul).index());
+        dependents.insert(matmul);
+        let mut tracer =
+            Tracer { graph, users, reading, trace, waiting, cut: None, dependents, swept, maxima: EntitySet::new() };
+        tracer.learn(scores, score)?;
+        while let Some(id) = tracer.waiting.pop_first().filter(|_| tracer.cut.is_none()) {
+            tracer.trace.algebra.scalars.b.locate(graph.node(id).location.clone());
+            tracer.visit(id)?;
         }
-        let is_tame = match &meaning {
-            Meaning::Algebraic(Polynomial(terms)) => {
-                terms.len() <= MOST_MONOMIALS && terms.keys().flat_map(Monomial::values).all(|power| power.abs() <= 4)
-            }
-            _ => true,
-        };
-        (self.known.insert(value, (order, meaning)).is_none() && is_tame && self.known.len() <= MOST_VALUES)
-            .then_some(())
+        match tracer.cut {
+            Some((axis, major)) => _ = sizes.splice(axis.name..=axis.name, [major, axis.size / major]),
+            None => return Ok(tracer.trace),
+        }
+    }
+    Err(Reason::Operands.at(node))
+}
+
+impl Trace<'_> {
+    /// Whether `products` may be stored whole. They are then the gradient of a bias that is as large itself.
+    pub fn may_store(&self, products: &[Product]) -> bool {
+        let is_whole = |input: &Input| matches!(input, Input::Term { array, .. } if self.is_whole(array));
+        products.iter().any(|product| product.cotangent.is_some()) && self.algebra.scalars.inputs().iter().any(is_whole)
     }
 
-    fn visit(&mut self, id: NodeId) -> Option<()> {
+    fn is_whole(&self, array: &Array) -> bool {
+        array.order.len() == self.scores[0].order.len()
+    }
+}
+
+impl Tracer<'_, '_> {
+    fn learn(&mut self, array: Array, scalar: Value) -> Result<()> {
+        let node = self.graph.producer(array.value);
+        let is_new = self.trace.known.insert(array.value, (array.order.clone(), scalar)).is_none();
+        if !is_new || self.trace.known.len() > MOST_VALUES {
+            return Err(Reason::TooLong.at(node));
+        }
+        self.waiting.extend(self.users[array.value].iter().flatten());
+        if self.users[array.value].contains(&None) { self.store(array.value, Reason::Returned, node) } else { Ok(()) }
+    }
+
+    /// Lets `node` read all of `value`, if that may be stored.
+    fn store(&mut self, value: Value, reason: Reason, node: &Node) -> Result<()> {
+        let (order, scalar) = self.trace.known[&value].clone();
+        let products = self.trace.algebra.scalars.reads(scalar).cotangent.then(|| self.products(scalar, node).ok());
+        let products = products.flatten().filter(|products| self.trace.may_store(products)).ok_or(reason.at(node))?;
+        self.trace.exits.push(Exit { result: Array { value, order }, kind: ExitKind::Sum(products) });
+        Ok(())
+    }
+
+    fn visit(&mut self, id: NodeId) -> Result<()> {
         let (graph, node) = (self.graph, self.graph.node(id));
-        let (side, operand) =
-            node.operands.iter().copied().enumerate().find(|(_, value)| self.known.contains_key(value))?;
-        let (order, meaning) = self.known[&operand].clone();
-        let array = Array { value: operand, order: order.clone() };
-        let (named, result) = (|| NamedFactors::new(graph, node, side, &array), node.operands.len());
-        let (order, meaning) = match &node.op {
-            Op::Reshape(_) => (order, meaning),
-            Op::Transpose(_) => (named()?.order(result), meaning),
-            // Only a value of the row may be broadcast, and only along the row.
-            Op::Broadcast { .. } => {
-                let (key, mut named) = (self.trace.softmax?.0, named()?);
-                for (size, names) in named.unnamed() {
-                    names.push((size == key.size).then_some(key)?);
-                }
-                let order = named.order(result);
-                (order.iter().filter(|&&axis| axis == key).count() <= 1).then_some((order, meaning))?
+        let known = node.operands.iter().copied().enumerate().filter(|(_, value)| self.trace.known.contains_key(value));
+        let known = known.collect_vec();
+        let ((side, value), is_alone) = (known[0], known.len() == 1);
+        let (order, scalar) = self.trace.known[&value].clone();
+        let array = Array { value, order };
+        match &node.op {
+            _ if let Some(view) = array.viewed_by(graph, node) => {
+                self.cut = cut(&graph.ty(view.value).dims, &view.order).filter(|_| self.reading != Reading::Literal);
+                self.learn(view, scalar)
             }
-            Op::Reduce { body, .. } if side == 0 => {
-                let (monoid, named) = (Monoid::of(body)?, named()?);
-                let [axis] = named.reduced()[..] else { return None };
-                (graph.splat(node.operands[1])? == &monoid.identity())
-                    .then_some((named.order(result), self.reduce(monoid.op, axis, meaning)?))?
+            Op::Reduce { .. } if let Some((op, reduced, result)) = reduction(graph, node, &array) => {
+                self.reduce(node, op, &reduced, result, scalar)
             }
-            Op::Dot(_) => {
-                let Meaning::Algebraic(polynomial) = meaning else { return None };
-                let (matrix, result) = array.partner(graph, node, side)?;
-                self.trace.endings.push(Ending { polynomial, matrix, result });
-                return (!self.known.contains_key(&node.operands[1 - side])).then_some(());
+            Op::Dot(_) if is_alone && let Some((matrix, result)) = array.partner(graph, node, side) => {
+                let summed = array.order.iter().copied().filter(|&axis| !result.has(axis));
+                self.find_keys(&summed.sorted_by_key(|axis| axis.size).collect_vec());
+                let products = self.products(scalar, node)?;
+                self.trace.exits.push(Exit { result, kind: ExitKind::Matmul { operand: array, products, matrix } });
+                Ok(())
             }
-            op if op.is_elementwise()
-                && !matches!(op, Op::Bitcast(_))
-                && !graph.ty(node.result()).element.is_complex() =>
-            {
-                if matches!(meaning, Meaning::Algebraic(_))
-                    && let Some(matmul) = self.cotangents_in(node, &order)
-                {
-                    self.waiting.insert(id);
-                    self.trace.cotangents = Some(matmul.clone());
-                    return self.learn(
-                        matmul.value,
-                        matmul.order,
-                        Meaning::Algebraic(Polynomial::product(&[Atom::Cotangent])),
-                    );
-                }
-                let meaning = self.elementwise(node, &order)?;
-                (order, meaning)
+            _ if is_pointwise(graph, node) && known.iter().all(|(_, own)| self.trace.known[own].0 == array.order) => {
+                self.elementwise(id, array.with(node.result()), side, scalar)
             }
-            _ => return None,
-        };
-        self.learn(node.result(), order, meaning)
+            op => {
+                let reason = if *op == Op::DynamicUpdateSlice { Reason::Returned } else { Reason::NeedsScores };
+                known.into_iter().try_for_each(|(_, value)| self.store(value, reason, node))
+            }
+        }
     }
 
-    /// The matmul, as large as the scores, behind an operand that meets the softmax and is not yet known.
-    fn cotangents_in(&self, node: &Node, order: &Order) -> Option<Array> {
-        let mut arrays = vec![Array { value: node.result(), order: order.clone() }];
-        for _ in 0..DEEPEST_COTANGENT * usize::from(self.trace.cotangents.is_none()) {
-            let operands = arrays.iter().flat_map(|array| {
-                let node = self.graph.producer(array.value);
-                let operands =
-                    node.operands.iter().filter(|value| node.op.is_elementwise() && !self.known.contains_key(value));
-                operands.map(|&value| Array { value, order: array.order.clone() }.origin(self.graph))
-            });
-            arrays = operands.filter(|array| array.order.len() == self.trace.scores.order.len()).collect();
-            if let Some(matmul) = arrays.iter().find(|array| matches!(self.graph.producer(array.value).op, Op::Dot(_)))
+    fn products(&mut self, scalar: Value, node: &Node) -> Result<Vec<Product>> {
+        let polynomial = self.trace.algebra.polynomial(scalar)?;
+        let gate = |atom: &Atom| if let Atom::Gate(condition) = *atom { Some(condition) } else { None };
+        self.trace.gates.extend(polynomial.0.keys().map(|monomial| monomial.keys().filter_map(gate).collect()));
+        polynomial.products().ok_or(Reason::NotLinear.at(node))
+    }
+
+    /// The first op that reduces the scores shows their keys: the last of its axes, and any that only the same matrix has.
+    fn find_keys(&mut self, reduced: &[Axis]) {
+        let (scores, Some(&last), true) = (&self.trace.scores[0], reduced.last(), self.trace.algebra.keys.is_empty())
+        else {
+            return;
+        };
+        let factors = scores.factors(self.graph);
+        let other = factors.iter().flatten().find(|factor| !factor.has(last));
+        let is_key =
+            |&axis: &Axis| axis == last || (reduced.contains(&axis) && other.is_some_and(|other| !other.has(axis)));
+        self.trace.algebra.keys = scores.order.iter().copied().filter(is_key).collect();
+    }
+
+    fn reduce(&mut self, node: &Node, op: BinaryOp, reduced: &[Axis], mut result: Array, scalar: Value) -> Result<()> {
+        self.find_keys(reduced);
+        let algebra = &mut self.trace.algebra;
+        let takes_rows = !reduced.is_empty() && !result.has_any(&algebra.keys);
+        let polynomial = match op {
+            BinaryOp::Max
+                if takes_rows
+                    && self.reading == Reading::MaximaApart
+                    && algebra.scalars.reads(scalar).is_pointwise() =>
             {
+                self.maxima.insert(result.value);
+                self.trace.exits.push(Exit { result, kind: ExitKind::Maximum(scalar) });
+                return Ok(());
+            }
+            BinaryOp::Max if takes_rows => algebra.maximum(scalar).ok_or(Reason::NotSoftmax.at(node))?,
+            // The count only divides the gradient of the maximum, which must vanish.
+            BinaryOp::Add if algebra.marks_ties(scalar) => return Ok(()),
+            BinaryOp::Add => {
+                let products = self.products(scalar, node)?;
+                let Some(polynomial) = takes_rows.then(|| self.trace.algebra.row_sum(&products)).flatten() else {
+                    result = self.summed_further(result);
+                    self.trace.exits.push(Exit { result, kind: ExitKind::Sum(products) });
+                    return Ok(());
+                };
+                polynomial
+            }
+            _ => return Err(Reason::NeedsScores.at(node)),
+        };
+        if reduced.len() == self.trace.algebra.keys.len() {
+            self.trace.algebra.reductions.insert(result.value, (result.order.clone(), polynomial.clone()));
+        }
+        self.trace.exits.push(Exit { result, kind: ExitKind::Rows { polynomial, across: op } });
+        Ok(())
+    }
+
+    /// The last of the sums that are taken of `sum` in steps, as when a bias was broadcast in steps.
+    fn summed_further(&self, mut sum: Array) -> Array {
+        let (graph, mut latest) = (self.graph, sum.clone());
+        while let [Some(user)] = self.users[latest.value][..] {
+            let node = graph.node(user);
+            latest = match (&node.op, latest.viewed_by(graph, node), reduction(graph, node, &latest)) {
+                (&Op::Convert(to), ..) if is_wide(to) => latest.with(node.result()),
+                (_, Some(view), _) => view,
+                (.., Some((BinaryOp::Add, _, result))) => {
+                    sum = result.clone();
+                    result
+                }
+                _ => break,
+            };
+        }
+        sum
+    }
+
+    /// `scalar` is that of the operand on `side`.
+    fn elementwise(&mut self, id: NodeId, result: Array, side: usize, scalar: Value) -> Result<()> {
+        let (graph, node) = (self.graph, self.graph.node(id));
+        let scalars = node.operands.iter().filter_map(|operand| Some(self.trace.known.get(operand)?.1));
+        let mut reads = scalars.map(|scalar| self.trace.algebra.scalars.reads(scalar));
+        if reads.any(|reads| reads.exponential || reads.cotangent)
+            && let Some(matmul) = self.cotangent_in(&result)
+        {
+            self.waiting.insert(id);
+            let input = Input::Cotangent(self.trace.cotangents.len());
+            let scalar = self.trace.algebra.scalars.input(input, graph.ty(matmul.value).element);
+            self.trace.cotangents.push(matmul.clone());
+            return self.learn(matmul, scalar);
+        }
+        if node.op == Op::Binary(BinaryOp::Add)
+            && let Some(matmul) = self.further_scores(&result.with(node.operands[1 - side]), scalar)
+        {
+            self.trace.scores.push(matmul);
+            return self.learn(result, scalar);
+        }
+        let scalar = self.applied(&result, DEEPEST_INPUT);
+        self.learn(result, scalar)
+    }
+
+    /// The matmul in `addend`, if that scales it as `scalar` does the scores, and nothing else has read either.
+    fn further_scores(&self, addend: &Array, scalar: Value) -> Option<Array> {
+        let (graph, scale) = (self.graph, self.trace.algebra.scalars.multiple_of_score(scalar)?);
+        let is_private = |value: &Value| self.users[*value].len() == 1;
+        let (mut array, mut own_scale) = (addend.clone(), 1.0);
+        let mut is_eligible = self.reading != Reading::Literal && self.trace.known.keys().all(is_private);
+        while is_eligible && is_private(&array.value) && !self.trace.known.contains_key(&array.value) {
+            let node = graph.producer(array.value);
+            let number = |position: usize| graph.splat(node.operands[position]).map(|literal| literal.f64_at(0));
+            let (position, factor) = match node.op {
+                Op::Dot(_) => return (own_scale == scale).then_some(array),
+                Op::Binary(BinaryOp::Mul) => (0..2).find_map(|side| Some((side, number(1 - side)?)))?,
+                Op::Binary(BinaryOp::Div) => (0, 1.0 / number(1)?),
+                Op::Convert(_) | Op::Reshape(_) => (0, 1.0),
+                Op::Transpose(_) => {
+                    array.order = NamedFactors::new(graph, node, 1, &array)?.order(0);
+                    (0, 1.0)
+                }
+                _ => return None,
+            };
+            (array.value, own_scale) = (node.operands[position], own_scale * factor);
+            is_eligible = is_wide(graph.ty(array.value).element);
+        }
+        None
+    }
+
+    /// A matmul, as large as the scores and not yet known, behind the operands of the elementwise op that makes `result`.
+    fn cotangent_in(&self, result: &Array) -> Option<Array> {
+        let (graph, inputs) = (self.graph, self.trace.algebra.scalars.inputs());
+        let is_term = |own: &Array| {
+            inputs
+                .iter()
+                .any(|input| matches!(input, Input::Term { array, .. } if source(graph, array) == source(graph, own)))
+        };
+        let is_new = |array: &Array| {
+            self.trace.is_whole(array) && !self.trace.known.contains_key(&array.value) && !is_term(array)
+        };
+        let mut arrays = vec![result.clone()];
+        for _ in 0..DEEPEST_COTANGENT {
+            let operands = arrays.iter().flat_map(|array| {
+                let node = graph.producer(array.value);
+                (0..node.operands.len())
+                    .filter(|_| node.op.is_elementwise())
+                    .map(|position| array.operand(graph, position))
+            });
+            arrays = operands.filter(is_new).unique().collect();
+            let is_matmul =
+                |array: &&Array| matches!(&graph.producer(array.value).op, Op::Dot(dot) if is_wide(dot.result));
+            if let Some(matmul) = arrays.iter().find(is_matmul) {
                 return Some(matmul.clone());
             }
         }
         None
     }
 
-    fn reduce(&mut self, op: BinaryOp, axis: Axis, meaning: Meaning) -> Option<Meaning> {
-        match (op, meaning) {
-            (BinaryOp::Max, Meaning::Pointwise(logit)) => (self.trace.softmax.get_or_insert((axis, logit)).0 == axis
-                && self.is_logit(logit))
-            .then_some(Meaning::RowMaximum),
-            (BinaryOp::Add, Meaning::Algebraic(polynomial)) if self.trace.softmax?.0 == axis => {
-                let mut sum = Polynomial::default();
-                for (monomial, coefficient) in polynomial.0 {
-                    let (outside, inside) = monomial.into_iter().partition(|(atom, _)| atom.is_of_row());
-                    sum = sum.plus(
-                        &Polynomial::term(outside, coefficient).times(&self.row_sum(Polynomial::term(inside, 1.0))?),
-                    );
-                }
-                Some(Meaning::Algebraic(sum))
-            }
-            _ => None,
-        }
-    }
-
-    fn row_sum(&mut self, monomial: Polynomial) -> Option<Polynomial> {
-        let support = self.trace.scalars.support(self.trace.softmax?.1);
-        let is_whole = |atoms: &[Atom]| monomial.equals(&Polynomial::product(atoms));
-        if is_whole(&[Atom::Softmax]) || support.is_some_and(|support| is_whole(&[Atom::Softmax, Atom::Gate(support)]))
-        {
-            return Some(Polynomial::number(1.0));
-        }
-        if is_whole(&[Atom::IsRowMax]) {
-            return Some(Polynomial::product(&[Atom::RowMaxCount]));
-        }
-        let weights = monomial.cofactor(&[Atom::Softmax, Atom::Cotangent]);
-        weights.single()?;
-        self.trace
-            .weights
-            .get_or_insert(weights.clone())
-            .equals(&weights)
-            .then(|| Polynomial::product(&[Atom::Correction]))
-    }
-
-    fn is_logit(&self, value: Value) -> bool {
-        let scalars = &self.trace.scalars;
-        self.trace.softmax.is_some_and(|(_, logit)| scalars.without_converts(logit) == scalars.without_converts(value))
-    }
-
-    fn elementwise(&mut self, node: &Node, order: &Order) -> Option<Meaning> {
-        use Meaning::{Algebraic, Pointwise, RowMaximum, Shifted};
+    /// The scalar of the elementwise op that makes `array`.
+    fn applied(&mut self, array: &Array, depth: usize) -> Value {
+        let (graph, node) = (self.graph, self.graph.producer(array.value));
+        let mut operands = node.operands.clone();
         // A mask is turned so that it holds where the scores are kept.
-        let mut values = node.operands.clone();
-        let is_known = |position: usize| self.known.contains_key(&node.operands[position]);
-        let is_turned = node.op == Op::Select && !is_known(0) && !is_known(1) && is_known(2);
+        let is_known = |position: usize| self.trace.known.contains_key(&node.operands[position]);
+        let is_filler = |position: usize| graph.splat(node.operands[position]).is_some();
+        let is_turned = node.op == Op::Select
+            && !is_known(0)
+            && ((is_known(2) && !is_known(1)) || (is_filler(1) && !is_filler(2)))
+            && !self.is_row(&array.operand(graph, 0));
         if is_turned {
-            values.swap(1, 2);
+            operands.swap(1, 2);
         }
-        let operand = |(position, value): (usize, Value)| match self.known.get(&value) {
-            Some((own, meaning)) => (own == order).then(|| meaning.clone()),
-            None => {
-                let array = Array { value, order: order.clone() };
-                Some(Pointwise(self.trace.scalars.element(self.graph, &array, is_turned && position == 0)))
-            }
+        let scalar = |(position, value): (usize, Value)| match self.trace.known.get(&value) {
+            Some((order, scalar)) if *order == array.order => *scalar,
+            _ => self.outside(&array.with(value).origin(graph), is_turned && position == 0, depth),
         };
-        let operands: Vec<_> = values.into_iter().enumerate().map(operand).collect::<Option<_>>()?;
-        let pointwise = operands.iter().map(|meaning| if let Pointwise(value) = meaning { Some(*value) } else { None });
-        if let Some(scalars) = pointwise.collect::<Option<Values>>() {
-            return Some(Pointwise(self.trace.scalars.apply(&node.op, scalars)));
+        let scalars: Values = operands.into_iter().enumerate().map(scalar).collect();
+        match node.op {
+            Op::Unary(UnaryOp::Exp2) => self.trace.algebra.scalars.power_of_two(scalars[0]),
+            _ => self.trace.algebra.scalars.apply(&node.op, &scalars),
         }
-        let polynomial = |position: usize| self.polynomial(&operands[position]);
-        Some(match (&node.op, &operands[..]) {
-            (
-                Op::Compare { direction: Direction::Eq, .. },
-                [Pointwise(logit), RowMaximum] | [RowMaximum, Pointwise(logit)],
-            ) if self.is_logit(*logit) => Algebraic(Polynomial::product(&[Atom::IsRowMax])),
-            _ if !is_wide(self.graph.ty(node.result()).element) => return None,
-            (Op::Convert(_), [meaning]) => meaning.clone(),
-            (Op::Binary(BinaryOp::Sub), [Pointwise(logit), RowMaximum]) if self.is_logit(*logit) => Shifted,
-            (Op::Unary(UnaryOp::Exp), [Shifted]) => Algebraic(Polynomial::product(&[Atom::Softmax, Atom::RowSum])),
-            (Op::Unary(UnaryOp::Neg), _) => Algebraic(polynomial(0)?.scaled(-1.0)),
-            (Op::Binary(BinaryOp::Add), _) => Algebraic(polynomial(0)?.plus(&polynomial(1)?)),
-            (Op::Binary(BinaryOp::Sub), _) => Algebraic(polynomial(0)?.plus(&polynomial(1)?.scaled(-1.0))),
-            (Op::Binary(BinaryOp::Mul), _) => Algebraic(polynomial(0)?.times(&polynomial(1)?)),
-            (Op::Binary(BinaryOp::Div), _) => Algebraic(polynomial(0)?.times(&polynomial(1)?.reciprocal()?)),
-            (Op::Select, [Pointwise(condition), ..]) if polynomial(2)?.0.is_empty() => {
-                Algebraic(polynomial(1)?.times(&Polynomial::product(&[Atom::Gate(*condition)])))
-            }
-            _ => return None,
-        })
     }
 
-    fn polynomial(&self, meaning: &Meaning) -> Option<Polynomial> {
-        match *meaning {
-            Meaning::Algebraic(ref polynomial) => Some(polynomial.clone()),
-            Meaning::Pointwise(value) => match self.trace.scalars.number(value) {
-                Some(number) => number.is_finite().then(|| Polynomial::number(number)),
-                None => Some(Polynomial::product(&[Atom::Factor(self.trace.scalars.without_converts(value))])),
-            },
-            Meaning::RowMaximum | Meaning::Shifted => None,
+    /// An element of an array that is no function of its own score.
+    fn outside(&mut self, array: &Array, negated: bool, depth: usize) -> Value {
+        let (graph, element) = (self.graph, self.graph.ty(array.value).element);
+        if !negated && let Some(literal) = graph.splat(array.value) {
+            return self.trace.algebra.scalars.apply(&Op::Constant(literal.clone()), &[]);
+        }
+        if self.is_row(array) {
+            return self.trace.algebra.scalars.input(Input::Row(array.clone()), element);
+        }
+        let is_expanded = element != ElementType::Bool
+            && depth > 0
+            && is_pointwise(graph, graph.producer(array.value))
+            && (is_made_of_booleans(graph, array, depth) || self.depends_on_scores(array.value));
+        match is_expanded {
+            true => self.applied(array, depth - 1),
+            false => self.trace.algebra.scalars.input(Input::Term { array: array.clone(), negated }, element),
         }
     }
+
+    fn is_row(&mut self, array: &Array) -> bool {
+        !array.has_any(&self.trace.algebra.keys) && self.depends_on_scores(array.value)
+    }
+
+    fn depends_on_scores(&mut self, value: Value) -> bool {
+        // Nothing from outside can, before the first exit.
+        if self.trace.exits.first().is_none_or(|exit| value < exit.result.value) {
+            return false;
+        }
+        while self.swept <= self.graph.producer_id(value).index() {
+            let node = self.graph.node(NodeId::new(self.swept));
+            if node.operands.iter().any(|&operand| self.dependents.contains(operand)) {
+                self.dependents.extend(node.results().filter(|&result| !self.maxima.contains(result)));
+            }
+            self.swept += 1;
+        }
+        self.dependents.contains(value)
+    }
+}
+
+/// If `node` plainly reduces `array`: by which op, which axes, and the result.
+fn reduction(graph: &Graph, node: &Node, array: &Array) -> Option<(BinaryOp, Order, Array)> {
+    let Op::Reduce { body, .. } = &node.op else { return None };
+    let monoid = Monoid::of(body).filter(|monoid| graph.splat(node.operands[1]) == Some(&monoid.identity()))?;
+    let named = NamedFactors::new(graph, node, 0, array).filter(|_| is_wide(graph.ty(array.value).element))?;
+    Some((monoid.op, named.reduced(), Array { value: node.result(), order: named.order(2) }))
+}
+
+/// Whether a region may hold the op.
+fn is_pointwise(graph: &Graph, node: &Node) -> bool {
+    let mut values = node.operands.iter().copied().chain(node.results());
+    node.op.is_elementwise()
+        && !matches!(node.op, Op::Bitcast(_))
+        && values.all(|value| !graph.ty(value).element.is_complex())
+}
+
+fn is_made_of_booleans(graph: &Graph, array: &Array, depth: usize) -> bool {
+    let node = graph.producer(array.value);
+    let is_simple = |(position, &value): (usize, &Value)| {
+        graph.splat(value).is_some()
+            || graph.ty(value).element == ElementType::Bool
+            || is_made_of_booleans(graph, &array.operand(graph, position), depth - 1)
+    };
+    depth > 0 && is_pointwise(graph, node) && node.operands.iter().enumerate().all(is_simple)
 }

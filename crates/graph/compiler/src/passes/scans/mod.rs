@@ -16,7 +16,7 @@ mod split;
 mod stacks;
 mod support;
 
-use ferrox_ir::{Builder, Graph, Op, Value, Values, rewrite_graph};
+use ferrox_ir::{Builder, Dims, Graph, Op, Value, Values, rewrite_graph};
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::smallvec;
@@ -109,6 +109,26 @@ fn recomputing_inputs(outer: &Graph, body: &Graph, operands: &[Value]) -> Graph 
     })
 }
 
+/// Step `index` of `stack`, in the shape `dims`.
+pub fn read_step(b: &mut Builder, stack: Value, index: Value, dims: &[usize]) -> Value {
+    let (starts, sizes) = step(b, stack, index);
+    let slice = b.op(Op::DynamicSlice(sizes), &[&[stack], &starts[..]].concat());
+    b.reshape(slice, dims)
+}
+
+/// `stack`, with `value` as its step `index`.
+pub fn update_step(b: &mut Builder, stack: Value, index: Value, value: Value) -> Value {
+    let (starts, sizes) = step(b, stack, index);
+    let update = b.reshape(value, &sizes);
+    b.op(Op::DynamicUpdateSlice, &[&[stack, update], &starts[..]].concat())
+}
+
+fn step(b: &mut Builder, stack: Value, index: Value) -> (Vec<Value>, Dims) {
+    let (mut sizes, zero) = (b.dims(stack), b.like(index, 0.0));
+    sizes[0] = 1;
+    (std::iter::once(index).chain(sizes[1..].iter().map(|_| zero)).collect(), sizes)
+}
+
 /// Emits what precedes the loop, the loop, and what follows it. A carry that has moved out is left unchanging.
 fn rebuild(outer: &mut Builder, scan: &Scan, plan: &Plan) -> Values {
     let (body, carries) = (scan.body, scan.roles.len());
@@ -127,18 +147,9 @@ fn rebuild(outer: &mut Builder, scan: &Scan, plan: &Plan) -> Values {
     let sources: FxHashMap<Value, Value> = plan.hoisted.iter().copied().zip(sources.iter().copied()).collect();
     let arguments = [&parameters[..carries], invariants].concat();
     let mut inner: FxHashMap<Value, Value> = body.parameters().iter().copied().zip(arguments.clone()).collect();
-    let place = |b: &mut Builder, array: Value, index: Value| {
-        let (mut sizes, zero) = (b.dims(array), b.like(index, 0.0));
-        sizes[0] = 1;
-        (std::iter::once(index).chain(sizes[1..].iter().map(|_| zero)).collect_vec(), sizes)
-    };
     let mut results = b.inline_with(body, &arguments, |b, node, operands| {
         let results = match node.results().next().and_then(|result| sources.get(&result)) {
-            Some(&source) => {
-                let (starts, sizes) = place(b, source, inner[&scan.index]);
-                let slice = b.op(Op::DynamicSlice(sizes.clone()), &[&[source], &starts[..]].concat());
-                smallvec![b.reshape(slice, &sizes[1..])]
-            }
+            Some(&source) => smallvec![read_step(b, source, inner[&scan.index], &body.ty(node.result()).dims)],
             None => b.push(node.op.clone(), operands),
         };
         inner.extend(node.results().zip(results.iter().copied()));
@@ -146,9 +157,7 @@ fn rebuild(outer: &mut Builder, scan: &Scan, plan: &Plan) -> Values {
     });
     plan.moved.iter().for_each(|&carry| results[carry] = parameters[carry]);
     for (value, &target) in plan.added.iter().zip(targets) {
-        let (starts, sizes) = place(&mut b, target, inner[&scan.index]);
-        let update = b.reshape(inner[value], &sizes);
-        results.push(b.op(Op::DynamicUpdateSlice, &[&[target, update], &starts[..]].concat()));
+        results.push(update_step(&mut b, target, inner[&scan.index], inner[value]));
     }
 
     let mut finals = outer.push(Op::Repeat { count: scan.count as u64, body: b.finish(&results).into() }, &operands);

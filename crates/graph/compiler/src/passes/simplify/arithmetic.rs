@@ -32,6 +32,11 @@ fn identity(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {
         (Op::Bitcast(to), _) if matches!(inner.op, Op::Bitcast(_)) && b.element(inner.operands[0]) == *to => {
             Some(inner.operands[0])
         }
+        // `jax.checkpoint` marks what it saves in this way. Every op here rounds to its own type anyway.
+        (&Op::ReducePrecision { exponent_bits, mantissa_bits }, _) => {
+            let format = element.float_format()?;
+            (exponent_bits >= format.exponent_bits && mantissa_bits >= format.mantissa_bits).then_some(first)
+        }
         (Op::Unary(UnaryOp::Neg | UnaryOp::Not), _) if inner.op == *op => Some(inner.operands[0]),
         (Op::Select, &[_, on_true, on_false]) if on_true == on_false => Some(on_true),
         (Op::Select, &[_, on_true, on_false]) => {

@@ -9,7 +9,7 @@ mod masks;
 mod skipping;
 
 use ferrox_device_model::Target;
-use ferrox_ir::{BinaryOp, Builder, ElementType, Matrix, Op, Region, Value};
+use ferrox_ir::{BinaryOp, Builder, ElementType, Matrix, Op, Region};
 use rustc_hash::FxHashMap;
 
 use super::axes::{Array, Axis, Order, sizes};
@@ -63,7 +63,6 @@ pub enum Part {
     Matrix { gradient_of: Option<Matrix>, row_axis: usize },
     /// The sum of `factor(dl)` over all axes of the scores but `kept`, such as the gradient of a bias. The region is
     /// like the problem's `gradient`.
-    #[allow(dead_code)]
     ScoreSum { factor: Region, kept: Order },
 }
 
@@ -94,13 +93,6 @@ pub fn fewest_scores(target: &Target) -> usize {
 }
 
 impl Problem {
-    /// The same problem with other values for its arrays, as in the graph that the pass is building.
-    pub fn translated(&self, mut translate: impl FnMut(Value) -> Value) -> Self {
-        let mut problem = self.clone();
-        problem.matrices.values_mut().chain(&mut problem.terms).for_each(|array| array.value = translate(array.value));
-        problem
-    }
-
     /// Whether to fuse a problem of which `gradients` are wanted besides O. `graph` holds its arrays.
     pub fn check(&self, graph: &ferrox_ir::Graph, gradients: &[Wanted], target: &Target) -> Result<(), Refusal> {
         self.method(graph, gradients, target).map(|_| ()).ok_or(Refusal::NotWorthwhile)
