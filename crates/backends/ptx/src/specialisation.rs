@@ -76,7 +76,7 @@ impl Writer<'_> {
                 let (flag, turn, again) = (self.place_of(flag), self.operand(turn), self.label());
                 let (seen, differs) = (self.temporary(Class::B32), self.temporary(Class::Pred));
                 self.place(again);
-                if std::env::var("FERROX_RELAXED").is_ok() { put!(self, "ld.relaxed.gpu.global.b32 {seen}, {flag}"); } else { // EXPERIMENT
+                if std::env::var("FERROX_ACQ").is_err() { put!(self, "ld.relaxed.gpu.global.b32 {seen}, {flag}"); } else { // EXPERIMENT
                 put!(self, "ld.acquire.gpu.global.b32 {seen}, {flag}");
                 }
                 put!(self, "setp.ne.b32 {differs}, {seen}, {turn}");
@@ -86,7 +86,7 @@ impl Writer<'_> {
             WarpStatement::EndTurn(flag, turn) => {
                 let (flag, turn, elected) = (self.place_of(flag), self.operand(turn), self.elect());
                 put!(self, "cp.async.bulk.wait_group 0");
-                if std::env::var("FERROX_RELAXED").is_ok() { put!(self, "@{elected} st.relaxed.gpu.global.b32 {flag}, {turn}"); } else { // EXPERIMENT
+                if true { put!(self, "@{elected} st.relaxed.gpu.global.b32 {flag}, {turn}"); } else { // EXPERIMENT
                 put!(self, "@{elected} st.release.gpu.global.b32 {flag}, {turn}");
                 }
                 put!(self, "bar.warp.sync -1");

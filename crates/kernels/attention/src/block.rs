@@ -58,7 +58,7 @@ impl<'a> Block<'a> {
         let [lane_row, lane_column] = [lane_row, first_column].map(|coordinate| coordinate.register(&mut b));
         let row = offset(&mut b, lane_row, &[(row_tile, op.tiling.tile[0])]);
         let rows = [0, 1].map(|own| b.binary_with(Binary::Add, row, layout.rows()[own] as i64));
-        let has_tma = target.tensor_cores().is_some_and(|cores| cores.is_asynchronous);
+        let has_tma = target.tensor_cores().is_some_and(|cores| cores.is_asynchronous) && std::env::var("FERROX_NOTMA").is_err(); // EXPERIMENT
         let head = run;
         Self {
             b,

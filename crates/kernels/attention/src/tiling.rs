@@ -12,13 +12,14 @@ use crate::footprint::{self, threads};
 type Shape = ([usize; 2], usize, usize, bool, bool);
 
 const FORWARD: &[Shape] = &[
-    ([128, 128], 4, 1, true, true),
+    ([128, 64], 4, 2, false, true),
+    ([128, 64], 2, 2, false, false),
     ([128, 128], 3, 1, false, true),
     ([128, 64], 3, 1, false, true),
     ([128, 64], 2, 1, false, true),
 ];
-const SINGLE_PASS: &[Shape] = &[([128, 128], 3, 1, false, true), ([128, 64], 3, 1, false, true)];
-const BACKWARD: &[Shape] = &[([128, 64], 4, 1, true, false), ([128, 64], 3, 1, false, false), ([128, 64], 2, 1, false, false)];
+const SINGLE_PASS: &[Shape] = &[([128, 128], 3, 1, false, false), ([128, 64], 3, 1, false, true)];
+const BACKWARD: &[Shape] = &[([128, 64], 4, 2, false, false), ([128, 128], 3, 1, false, false), ([128, 64], 4, 1, true, false), ([64, 64], 2, 2, false, false), ([128, 64], 2, 1, false, false)];
 /// For few rows or columns, and for whatever fits nothing else.
 const SMALL: &[Shape] = &[
     ([64, 16], 3, 4, true, false),
@@ -47,6 +48,8 @@ pub fn tiling(op: &Attention, summed_heads: usize, target: &Target) -> Option<At
         target.chooser(op).is_random() || (height == 64 || rows > 64) && (width >= 64 || columns <= width) && (width <= 64 || columns > 64)
     };
     let mut shapes = large.iter().chain(SMALL).filter(suits).chain(SMALL.iter().filter(|shape| shape.0[1] > 16)).copied().collect_vec();
+    let is_short = rows.max(columns) <= 256 || columns <= 128 || rows <= 64;
+    shapes.sort_by_key(|shape| (is_short && shape.0[0] > 64) || (!is_short && shape.0[0] == 64 && shape.3));
     // EXPERIMENT
     let kind = if op.is_forward() { "F" } else if is_across { "B" } else if op.outputs[0].part.summed().is_none() { "S" } else if op.rows_are_keys { "K" } else { "Q" };
     let mut forced = vec![];
