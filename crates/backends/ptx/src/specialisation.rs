@@ -1,6 +1,6 @@
 //! Warp specialisation: barrier objects, clusters, and copies by the tensor memory accelerator.
 
-use ferrox_kernel_ir::{Addend, BarrierObject, Specialisation, TensorCopy, WarpStatement};
+use ferrox_kernel_ir::{Addend, BarrierObject, Specialisation, TensorCopy, Turn, WarpStatement};
 
 use crate::memory::Place;
 use crate::operand::{Class, Operand};
@@ -72,25 +72,8 @@ impl Writer<'_> {
             }
             WarpStatement::CopyTensor(copy) => self.copy_tensor(copy),
             WarpStatement::FenceTiles => self.fence_tiles(),
-            WarpStatement::AwaitTurn(flag, turn) => {
-                let (flag, turn, again) = (self.place_of(flag), self.operand(turn), self.label());
-                let (seen, differs) = (self.temporary(Class::B32), self.temporary(Class::Pred));
-                self.place(again);
-                if std::env::var("FERROX_ACQ").is_err() { put!(self, "ld.relaxed.gpu.global.b32 {seen}, {flag}"); } else { // EXPERIMENT
-                put!(self, "ld.acquire.gpu.global.b32 {seen}, {flag}");
-                }
-                put!(self, "setp.ne.b32 {differs}, {seen}, {turn}");
-                put!(self, "@{differs} bra {again}");
-            }
             WarpStatement::Add(addend) => self.add_in_turn(addend),
-            WarpStatement::EndTurn(flag, turn) => {
-                let (flag, turn, elected) = (self.place_of(flag), self.operand(turn), self.elect());
-                put!(self, "cp.async.bulk.wait_group 0");
-                if true { put!(self, "@{elected} st.relaxed.gpu.global.b32 {flag}, {turn}"); } else { // EXPERIMENT
-                put!(self, "@{elected} st.release.gpu.global.b32 {flag}, {turn}");
-                }
-                put!(self, "bar.warp.sync -1");
-            }
+            WarpStatement::ChangeTurn { ended, awaited } => self.change_turn(ended, awaited),
         }
     }
 
@@ -124,6 +107,29 @@ impl Writer<'_> {
         put!(self, "@{stores} cp.async.bulk.global.shared::cta.bulk_group {to}, {from}, {bytes}");
         put!(self, "@{adds} cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 {to}, {from}, {bytes}");
         put!(self, "cp.async.bulk.commit_group");
+    }
+
+    /// One fence serves both to release the turn that has ended and, if the first look finds that it has come, to
+    /// acquire the next. Waiting for the additions is not enough: without the fence, sums were seen to lose addends.
+    fn change_turn(&mut self, ended: Turn, awaited: Turn) {
+        let [(own, ended), (other, awaited)] =
+            [ended, awaited].map(|Turn { flag, number }| (self.place_of(flag), self.operand(number)));
+        let (seen, [ends, waits]) = (self.temporary(Class::B32), [(); 2].map(|()| self.temporary(Class::Pred)));
+        let (elected, again, done) = (self.elect(), self.label(), self.label());
+        put!(self, "setp.ne.and.b32 {ends}, {ended}, 0, {elected}");
+        put!(self, "setp.ne.b32 {waits}, {awaited}, 0");
+        put!(self, "mov.b32 {seen}, 0");
+        put!(self, "@{waits} ld.relaxed.gpu.global.b32 {seen}, {other}");
+        put!(self, "cp.async.bulk.wait_group 0");
+        put!(self, "fence.acq_rel.gpu");
+        put!(self, "@{ends} st.relaxed.gpu.global.b32 {own}, {ended}");
+        self.place(again);
+        put!(self, "setp.ne.b32 {waits}, {seen}, {awaited}");
+        put!(self, "@!{waits} bra {done}");
+        put!(self, "ld.acquire.gpu.global.b32 {seen}, {other}");
+        put!(self, "bra {again}");
+        self.place(done);
+        put!(self, "bar.warp.sync -1");
     }
 
     /// A predicate that holds in one thread of the warp, and always in the same one.

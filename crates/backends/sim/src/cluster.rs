@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use ferrox_kernel_ir::{
-    Address, BarrierObject, Expr, Kernel, PANEL_WORDS, Reg, Specialisation, Statement, TensorCopy, TileStatement, WARP,
+    Turn, BarrierObject, Expr, Kernel, PANEL_WORDS, Reg, Specialisation, Statement, TensorCopy, TileStatement, WARP,
     WARPGROUP, WarpStatement,
 };
 
@@ -16,7 +16,7 @@ use crate::causality::Release;
 use crate::control::Cursor;
 use crate::matmuls::Matmuls;
 use crate::memory::Memory;
-use crate::memory::turns::Turn;
+use crate::memory::turns::FlagValue;
 use crate::{Cause, Fault};
 
 const WARPS_IN_GROUP: usize = WARPGROUP / WARP;
@@ -169,10 +169,6 @@ impl<'a, 'm> Cluster<'a, 'm> {
                 self.memory.causality().fence(warp);
                 Ok(())
             }
-            WarpStatement::AwaitTurn(flag, turn) => {
-                let turn = self.turn(warp, flag, turn)?;
-                self.memory.await_turn(warp, turn)
-            }
             WarpStatement::Add(addend) => {
                 for reg in [addend.from.index, addend.to.index] {
                     self.uniform(warp, reg)?;
@@ -180,16 +176,18 @@ impl<'a, 'm> Cluster<'a, 'm> {
                 let (is_first, thread) = (self.uniform(warp, addend.is_first)? != 0, self.threads(warp..warp + 1).start);
                 self.memory.add(&self.blocks[warp / self.warps_in_block].registers, (warp, thread), addend, is_first)
             }
-            WarpStatement::EndTurn(flag, turn) => {
-                let turn = self.turn(warp, flag, turn)?;
-                self.memory.end_turn(warp, turn)
+            WarpStatement::ChangeTurn { ended, awaited } => {
+                let (ended, awaited) = (self.turn(warp, ended)?, self.turn(warp, awaited)?);
+                self.memory.causality().await_additions(warp);
+                ended.into_iter().try_for_each(|turn| self.memory.end_turn(warp, turn))?;
+                awaited.into_iter().try_for_each(|turn| self.memory.await_turn(warp, turn))
             }
         }
     }
 
-    fn turn(&self, warp: usize, flag: Address, number: Reg) -> Result<Turn, Fault> {
+    fn turn(&self, warp: usize, Turn { flag, number }: Turn) -> Result<Option<FlagValue>, Fault> {
         let element = i64::from(self.uniform(warp, flag.index)?) + i64::from(flag.offset);
-        Ok(Turn { flags: flag.array, element, number: self.uniform(warp, number)? })
+        Ok(Some(FlagValue { flags: flag.array, element, number: self.uniform(warp, number)? }).filter(|turn| turn.number != 0))
     }
 
     fn copy_tensor(&mut self, warp: usize, copy: TensorCopy) -> Result<(), Fault> {

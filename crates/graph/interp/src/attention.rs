@@ -162,7 +162,7 @@ impl<'a> Head<'a> {
         scores: &[Score],
         mut add: impl FnMut(&[usize], f64),
     ) {
-        let (op, (before, after), [height, width]) = (self.op, self.batch.split_at(output.row_axis), Attention::PIECE);
+        let (op, [height, width]) = (self.op, Attention::PIECE);
         let mut region = Function::new(match &output.part {
             AttentionPart::RowSums(factor) | AttentionPart::RunSums(factor) => factor,
             part if part.reads_logit_gradients() => &op.gradient,
@@ -182,7 +182,7 @@ impl<'a> Head<'a> {
             for feature in 0..op.features(matrix) {
                 let index = match op.is_summed_by_turns(output) {
                     true => vec![self.number, own / height, feature / width, own % height, feature % width],
-                    false => [&[segment], before, &[own], after, &[feature]].concat(),
+                    false => output.index(segment, self.batch, own).chain([feature]).collect(),
                 };
                 add(&index, factor * self.feature(role, summed, feature));
             }

@@ -135,8 +135,8 @@ pub struct AttentionOutput {
     pub element: ElementType,
     /// Applied before rounding.
     pub scale: Scale,
-    /// Where among the axes of the batch that of a matrix's rows is. Its features come last.
-    pub row_axis: usize,
+    /// For a matrix, the order of its axes before the features. Those of the batch are numbered first, and then its rows.
+    pub axes: Dims,
 }
 
 /// See [`Attention::output_type`] for the axes of each.
@@ -269,7 +269,7 @@ impl Attention {
 
     /// | Output | Its axes |
     /// | --- | --- |
-    /// | A matrix of the rows | Segments, the batch with the rows among it, and features |
+    /// | A matrix of the rows | Segments, the batch and the rows in [some order](AttentionOutput::axes), and features |
     /// | A dQ of the columns | The same, with one segment |
     /// | A dQ that is summed by turns | Heads, the [pieces](Self::PIECE) along the padded queries and features, and a piece |
     /// | Sums of rows | Segments, the batch and rows |
@@ -283,8 +283,7 @@ impl Attention {
             }
             (_, Some(matrix)) => {
                 let (segments, length) = if self.is_across(output) { (1, columns) } else { (self.segments(), rows) };
-                let (before, after) = self.batch.split_at(output.row_axis);
-                [&[segments], before, &[length], after, &[self.features(matrix)]].concat()
+                output.index(segments, &self.batch, length).chain([self.features(matrix)]).collect()
             }
             (AttentionPart::RunSums(_), _) => vec![self.heads() / self.tiling.run, rows, padded],
             _ => return self.type_of_rows(),
@@ -322,6 +321,13 @@ impl fmt::Display for Attention {
         write!(f, "({}) -> ({}) scale={}", inputs.format(", "), outputs.format(", "), self.scale.0 as f32)?;
         let (terms, AttentionTiling { tile, run, .. }) = (self.terms.iter().map(|term| term.source), self.tiling);
         write!(f, " terms={:?} tile={tile:?} segments={} run={run}", terms.collect_vec(), self.segments())
+    }
+}
+
+impl AttentionOutput {
+    /// Puts what belongs to a matrix's segments, its batch and its rows in the order of its axes.
+    pub fn index<T: Copy>(&self, segment: T, batch: &[T], row: T) -> impl Iterator<Item = T> {
+        std::iter::once(segment).chain(self.axes.iter().map(move |&axis| batch.get(axis).copied().unwrap_or(row)))
     }
 }
 

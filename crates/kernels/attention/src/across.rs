@@ -7,7 +7,7 @@
 
 use ferrox_ir::{Attention, Matrix, Role};
 use ferrox_kernel_ir::{Access, Addend, Address, Array, Binary, Builder, Comparison, PANEL_WORDS, Reg, Sequence};
-use ferrox_kernel_ir::{SharedTile, Slot, Step, Storage, Type, Variable, WARP, WARPGROUP, WARPGROUP_ROWS, WarpStatement};
+use ferrox_kernel_ir::{SharedTile, Slot, Step, Storage, Turn, Type, Variable, WARP, WARPGROUP, WARPGROUP_ROWS, WarpStatement};
 use ferrox_tile::{Accumulator, Cursor, Layout, RegisterTile, Ring};
 use ferrox_tile::{divide, group_index, offset, store_fragments, warp_index};
 
@@ -55,7 +55,7 @@ pub struct Across<'h> {
 
 /// The tile whose dQ is to be computed, which may be negative, and its entry in [`Role::TransposedTiles`].
 #[derive(Clone, Copy)]
-pub struct Turn {
+pub struct Due {
     tile: Reg,
     entry: Reg,
 }
@@ -136,7 +136,7 @@ impl<'h> Across<'h> {
     }
 
     /// Says whose dQ is computed with `tile`: its own, or if the kernel lags that of the tile before.
-    pub fn turn(&self, block: &mut Block, tile: Tile) -> Turn {
+    pub fn due(&self, block: &mut Block, tile: Tile) -> Due {
         let earlier = block.b.get(self.stored);
         block.b.set(self.stored, tile.number);
         self.look_up(block, if block.op.tiling.lags { earlier } else { tile.number })
@@ -147,19 +147,19 @@ impl<'h> Across<'h> {
         &self,
         block: &mut Block,
         gradients: &[Reg],
-        turn: Turn,
+        due: Due,
         (count, start_others): (usize, impl FnOnce(&mut Block)),
     ) {
         if block.op.tiling.lags {
             let product = self.start_product(block);
             start_others(block);
             self.store_gradients(block, gradients);
-            self.finish(block, product, turn, count);
+            self.finish(block, product, due, count);
         } else {
             self.store_gradients(block, gradients);
             start_others(block);
             let product = self.start_product(block);
-            self.finish(block, product, turn, 0);
+            self.finish(block, product, due, 0);
         }
     }
 
@@ -167,26 +167,34 @@ impl<'h> Across<'h> {
     pub fn drain(&self, block: &mut Block) {
         if block.op.tiling.lags {
             let last = block.b.get(self.stored);
-            let (turn, product) = (self.look_up(block, last), self.start_product(block));
-            self.finish(block, product, turn, 0);
+            let (due, product) = (self.look_up(block, last), self.start_product(block));
+            self.finish(block, product, due, 0);
         }
     }
 
     /// Lets the next block add to the sum that this warp added to last.
     pub fn end_turn(&self, block: &mut Block) {
-        let Some((_, flags)) = self.exchange.turns else { return };
-        let tile = block.b.get(self.unended);
-        let has_begun = block.b.compare_with(Comparison::Le, tile, -1);
-        block.b.begin_if();
-        let then = block.b.begin_else();
-        let (flag, number) = (flag(block, flags, tile), block.b.binary_with(Binary::Add, block.row_tile, 1));
-        block.b.warp(WarpStatement::EndTurn(flag, number));
-        block.b.end_else(has_begun, then);
+        let (none, nothing) = (block.b.int(Type::I32, -1), block.int(0));
+        self.change_turn(block, none, nothing);
     }
 
-    fn look_up(&self, block: &mut Block, tile: Reg) -> Turn {
+    /// The same, and then waits until the sum for `tile` has had the turn of that `number`, if neither is absent.
+    fn change_turn(&self, block: &mut Block, tile: Reg, number: Reg) {
+        let Some((_, flags)) = self.exchange.turns else { return };
+        let (op, warp, zero) = (block.op, warp_index(&mut block.b), block.int(0));
+        let own = (block.b.get(self.unended), block.b.binary_with(Binary::Add, block.row_tile, 1));
+        let [ended, awaited] = [own, (tile, number)].map(|(tile, number)| {
+            let (b, moves) = (&mut block.b, [(block.head, op.tiles()[1] * warps(op)), (tile, warps(op))]);
+            let (flag, is_absent) = (Address { array: flags, index: offset(b, warp, &moves), offset: 0 }, b.compare(Comparison::Lt, tile, zero));
+            Turn { flag, number: b.select(is_absent, zero, number) }
+        });
+        block.b.warp(WarpStatement::ChangeTurn { ended, awaited });
+        block.b.set(self.unended, tile);
+    }
+
+    fn look_up(&self, block: &mut Block, tile: Reg) -> Due {
         let clamped = block.b.binary_with(Binary::Max, tile, 0);
-        Turn { tile, entry: self.order.load(block, clamped, block.row_tile) }
+        Due { tile, entry: self.order.load(block, clamped, block.row_tile) }
     }
 
     fn store_gradients(&self, block: &mut Block, fragments: &[Reg]) {
@@ -217,25 +225,19 @@ impl<'h> Across<'h> {
     }
 
     /// `later` matmuls have been started since the product.
-    fn finish(&self, block: &mut Block, (product, stage): (Accumulator, Reg), turn: Turn, later: usize) {
+    fn finish(&self, block: &mut Block, (product, stage): (Accumulator, Reg), due: Due, later: usize) {
         let (op, none) = (block.op, block.b.int(Type::I32, -1));
-        let exists = if op.tiling.lags { block.b.compare(Comparison::Lt, none, turn.tile) } else { block.b.truth(true) };
-        let before = self.order.read(block, block.row_tile, turn.entry).number;
+        let exists = if op.tiling.lags { block.b.compare(Comparison::Lt, none, due.tile) } else { block.b.truth(true) };
+        let before = self.order.read(block, block.row_tile, due.entry).number;
         let (is_first, awaited) = (block.b.compare(Comparison::Le, before, none), block.b.binary_with(Binary::Add, before, 1));
-        if let Some((_, flags)) = self.exchange.turns {
-            self.end_turn(block);
-            let (flag, follows) = (flag(block, flags, turn.tile), block.b.compare(Comparison::Lt, none, before));
-            let waits = block.b.and(exists, follows);
-            block.b.when(waits, |b| b.warp(WarpStatement::AwaitTurn(flag, awaited)));
-            block.b.set(self.unended, turn.tile);
-        }
+        self.change_turn(block, due.tile, awaited);
         block.b.await_matmuls(later);
         block.b.warp(WarpStatement::Arrive(self.exchange.ring.empty(stage)));
         let (product, factor) = (product.get(&mut block.b), late_scale(op, &op.outputs[self.exchange.share.result]));
         block.b.begin_if();
         match self.exchange.turns {
-            Some((addends, _)) => self.add(block, &product, factor, addends, (turn.tile, is_first)),
-            None => self.store(block, &product, factor, turn.tile),
+            Some((addends, _)) => self.add(block, &product, factor, addends, (due.tile, is_first)),
+            None => self.store(block, &product, factor, due.tile),
         }
         block.b.end_if(exists);
     }
@@ -281,10 +283,4 @@ impl<'h> Across<'h> {
         let to = Address { array: block.results[result], index: offset(b, zero, &moves), offset: 0 };
         b.warp(WarpStatement::Add(Addend { from, to, length: length as u32, is_first }));
     }
-}
-
-fn flag(block: &mut Block, flags: Array, tile: Reg) -> Address {
-    let (op, warp) = (block.op, warp_index(&mut block.b));
-    let moves = [(block.head, op.tiles()[1] * warps(op)), (tile, warps(op))];
-    Address { array: flags, index: offset(&mut block.b, warp, &moves), offset: 0 }
 }

@@ -67,7 +67,7 @@ impl Head<'_> {
     fn add_tile(&self, block: &mut Block, tile: Tile) {
         let (op, stage) = (block.op, self.operands.await_stage(block));
         let score_tiles = self.operands.start_scores(block, stage);
-        let (terms, turn) = (Terms::load(block, tile), self.across.as_ref().map(|across| across.turn(block, tile)));
+        let (terms, due) = (Terms::load(block, tile), self.across.as_ref().map(|across| across.due(block, tile)));
 
         block.b.await_matmuls(score_tiles.len() - 1);
         let scores = score_tiles[0].get(&mut block.b);
@@ -118,8 +118,8 @@ impl Head<'_> {
         let start = |block: &mut Block| {
             matmuls.into_iter().for_each(|(role, weights, sums)| self.operands.start_summing(block, stage, role, weights, sums));
         };
-        match (&self.across, of_scores, turn) {
-            (Some(across), Some(fragments), Some(turn)) => across.add_tile(block, &fragments, turn, (count, start)),
+        match (&self.across, of_scores, due) {
+            (Some(across), Some(fragments), Some(due)) => across.add_tile(block, &fragments, due, (count, start)),
             _ => start(block),
         }
         block.b.await_matmuls(0);

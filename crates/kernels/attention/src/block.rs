@@ -181,6 +181,7 @@ fn locate(b: &mut Builder, op: &Attention, target: &Target) -> [Reg; 3] {
     let sums = usize::from(op.outputs.iter().any(|output| op.is_summed_by_turns(output)));
     let column_bytes = (op.key_features + op.value_features) * op.element.bytes() + sums * 4 * op.key_features;
     let room = target.last_level_cache_bytes / 2 / (op.rows_and_columns()[1] * column_bytes);
+    let room = room.max(sums * 16);
     let room = std::env::var("FERROX_ROOM").map_or(room, |room| room.parse().unwrap()); // EXPERIMENT
     let together = if tiles == 1 { runs } else { (1..=room).rfind(|&count| runs.is_multiple_of(count)).unwrap_or(1) };
     let block = b.block();

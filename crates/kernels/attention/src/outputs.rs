@@ -37,8 +37,7 @@ impl Block<'_> {
         for (own, row) in place.rows.into_iter().enumerate() {
             let mut indices = vec![self.run, row];
             if !matches!(output.part, AttentionPart::RunSums(_)) {
-                indices = [vec![segment], self.coordinates()].concat();
-                indices.insert(1 + output.row_axis, row);
+                indices = output.index(segment, &self.coordinates(), row).collect();
             }
             let b = &mut self.b;
             let vectors = scaled.row_vectors(b, (own, place.columns), (packing > 1).then_some(self.format));

@@ -19,7 +19,9 @@ const FORWARD: &[Shape] = &[
     ([128, 64], 2, 1, false, true),
 ];
 const SINGLE_PASS: &[Shape] = &[([128, 128], 3, 1, false, false), ([128, 64], 3, 1, false, true)];
-const BACKWARD: &[Shape] = &[([128, 64], 4, 2, false, false), ([128, 128], 3, 1, false, false), ([128, 64], 4, 1, true, false), ([64, 64], 2, 2, false, false), ([128, 64], 2, 1, false, false)];
+const BACKWARD: &[Shape] = &[([128, 64], 4, 2, false, false), ([64, 64], 3, 3, false, false), ([64, 64], 2, 2, false, false), ([128, 64], 2, 1, false, false)];
+const SHORT: &[Shape] = &[([128, 64], 4, 1, true, false), ([128, 64], 3, 1, true, false),  ([128, 64], 2, 1, true, false)];
+const SHORT_FORWARD: &[Shape] = &[([128, 128], 3, 1, true, true), ([128, 128], 2, 1, true, false)];
 /// For few rows or columns, and for whatever fits nothing else.
 const SMALL: &[Shape] = &[
     ([64, 16], 3, 4, true, false),
@@ -47,9 +49,9 @@ pub fn tiling(op: &Attention, summed_heads: usize, target: &Target) -> Option<At
     let suits = |&&([height, width], ..): &&Shape| {
         target.chooser(op).is_random() || (height == 64 || rows > 64) && (width >= 64 || columns <= width) && (width <= 64 || columns > 64)
     };
-    let mut shapes = large.iter().chain(SMALL).filter(suits).chain(SMALL.iter().filter(|shape| shape.0[1] > 16)).copied().collect_vec();
-    let is_short = rows.max(columns) <= 256 || columns <= 128 || rows <= 64;
-    shapes.sort_by_key(|shape| (is_short && shape.0[0] > 64) || (!is_short && shape.0[0] == 64 && shape.3));
+    let short = if columns > 256 && !has_run_sums(op) { &[] } else if op.is_forward() { SHORT_FORWARD } else { SHORT };
+    let mut shapes = short.iter().chain(large).chain(SMALL).filter(suits).chain(SMALL.iter().filter(|shape| shape.0[1] > 16)).copied().collect_vec();
+    shapes.retain(|shape| shape.3 || !has_run_sums(op));
     // EXPERIMENT
     let kind = if op.is_forward() { "F" } else if is_across { "B" } else if op.outputs[0].part.summed().is_none() { "S" } else if op.rows_are_keys { "K" } else { "Q" };
     let mut forced = vec![];

@@ -82,6 +82,13 @@ pub struct Addend {
     pub is_first: Reg,
 }
 
+/// A value of a flag. If that I32 is zero it stands for no turn, and the flag is not touched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Turn {
+    pub flag: Address,
+    pub number: Reg,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum WarpStatement {
     /// One arrival. What the warp's threads did before it is ordered before what follows a wait for this phase.
@@ -98,12 +105,11 @@ pub enum WarpStatement {
     CopyTensor(TensorCopy),
     /// Must lie between a thread's store or copy to shared memory and a tile matmul that reads it, in either warp.
     FenceTiles,
-    /// Waits until a flag has the value of this I32. This and the next two statements need sm_90.
-    AwaitTurn(Address, Reg),
-    /// Makes the TMA start to add what the warp has stored and [fenced](Self::FenceTiles).
+    /// Makes the TMA start to add what the warp has stored and [fenced](Self::FenceTiles). It needs sm_90.
     Add(Addend),
-    /// Waits for the warp's additions, whose shared memory is then free, and gives a flag the value of this I32.
-    EndTurn(Address, Reg),
+    /// Waits for the warp's additions, whose shared memory is then free, and gives the flag of `ended` its number. Then
+    /// waits until the flag of `awaited` has its number. The two are one statement so that they wait for memory together.
+    ChangeTurn { ended: Turn, awaited: Turn },
 }
 
 impl Default for Specialisation {
@@ -126,7 +132,7 @@ impl WarpStatement {
             | Self::ArriveAfterCopies(barrier)
             | Self::Wait(barrier, _)
             | Self::CopyTensor(TensorCopy { barrier, .. }) => Some(barrier),
-            Self::FenceTiles | Self::AwaitTurn(..) | Self::Add(_) | Self::EndTurn(..) => None,
+            Self::FenceTiles | Self::Add(_) | Self::ChangeTurn { .. } => None,
         }
     }
 
@@ -134,7 +140,7 @@ impl WarpStatement {
         let others = match *self {
             Self::Wait(_, parity) => vec![parity],
             Self::CopyTensor(TensorCopy { origin, row, column, to, .. }) => vec![origin, row, column, to.index],
-            Self::AwaitTurn(flag, value) | Self::EndTurn(flag, value) => vec![flag.index, value],
+            Self::ChangeTurn { ended, awaited } => vec![ended.flag.index, ended.number, awaited.flag.index, awaited.number],
             Self::Add(Addend { from, to, is_first, .. }) => vec![from.index, to.index, is_first],
             _ => Vec::new(),
         };

@@ -28,6 +28,6 @@ mod strided;
 pub use coordinate::{Coordinate, divide, offset};
 pub use layout::{Digit, Element, Layout, group_index, warp_index};
 pub use registers::{Accumulator, RegisterTile, pack};
-pub use ring::{Cursor, Ring, Turn};
+pub use ring::{Cursor, Ring};
 pub use shared::store_fragments;
 pub use strided::{Copier, StridedMatrix};

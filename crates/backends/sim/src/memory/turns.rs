@@ -12,9 +12,8 @@ use super::{Memory, Region};
 use crate::registers::Registers;
 use crate::{Cause, Fault};
 
-/// A value of a flag.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Turn {
+pub(crate) struct FlagValue {
     pub flags: Array,
     pub element: i64,
     pub number: i32,
@@ -23,9 +22,9 @@ pub(crate) struct Turn {
 #[derive(Default)]
 pub(super) struct Turns {
     /// For the address of each sum, the turn in which it last changed. It is nothing until that turn ends.
-    latest: HashMap<usize, Option<Turn>>,
+    latest: HashMap<usize, Option<FlagValue>>,
     /// For each warp of the cluster, the turn that it last waited for, and the sums that it is adding to.
-    warps: HashMap<usize, (Option<Turn>, Vec<usize>)>,
+    warps: HashMap<usize, (Option<FlagValue>, Vec<usize>)>,
 }
 
 impl Turns {
@@ -35,7 +34,7 @@ impl Turns {
 }
 
 impl Memory<'_> {
-    pub fn await_turn(&mut self, warp: usize, turn: Turn) -> Result<(), Fault> {
+    pub fn await_turn(&mut self, warp: usize, turn: FlagValue) -> Result<(), Fault> {
         let (number, seen) = (turn.number, i32::from_le_bytes(self.flag(turn)?.each_ref().map(Cell::get)));
         if seen != number {
             return Err(Fault::new(Cause::Deadlock, format!("it waits for turn {number}, but the flag says {seen}")));
@@ -44,11 +43,10 @@ impl Memory<'_> {
         Ok(())
     }
 
-    pub fn end_turn(&mut self, warp: usize, turn: Turn) -> Result<(), Fault> {
+    pub fn end_turn(&mut self, warp: usize, turn: FlagValue) -> Result<(), Fault> {
         self.flag(turn)?.iter().zip(turn.number.to_le_bytes()).for_each(|(cell, byte)| cell.set(byte));
         let sums = std::mem::take(&mut self.turns.warps.entry(warp).or_default().1);
         self.turns.latest.extend(sums.into_iter().map(|sum| (sum, Some(turn))));
-        self.causality().await_additions(warp);
         Ok(())
     }
 
@@ -95,7 +93,7 @@ impl Memory<'_> {
         Ok(())
     }
 
-    fn flag(&self, Turn { flags, element, .. }: Turn) -> Result<&[Cell<u8>; 4], Fault> {
+    fn flag(&self, FlagValue { flags, element, .. }: FlagValue) -> Result<&[Cell<u8>; 4], Fault> {
         let Array::Global(buffer) = flags else { unreachable!("a verified flag is in global memory") };
         let Region { bytes, initialised } = self.buffers[self.first_buffer + buffer as usize];
         let fault = |cause, reason| Fault::new(cause, format!("it uses flag {element} of g{buffer}, which {reason}"));

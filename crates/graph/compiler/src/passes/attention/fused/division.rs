@@ -1,7 +1,7 @@
 //! Shares a task's results among attention ops that fit the device.
 
 use ferrox_device_model::Target;
-use ferrox_ir::{Attention, AttentionOutput, AttentionPart, AttentionTiling, Matrix, Scale, Term};
+use ferrox_ir::{Attention, AttentionOutput, AttentionPart, AttentionTiling, Dims, Matrix, Scale, Term};
 use itertools::Itertools;
 
 use super::super::axes::{Order, sizes};
@@ -82,15 +82,17 @@ impl Division<'_> {
         }
         let output = |&at: &usize| {
             let wanted = &self.task.wanted[at];
-            let (part, row_axis) = match wanted.part.clone() {
+            let (part, axes) = match wanted.part.clone() {
                 Part::Matrix { gradient_of, row_axis } => {
-                    let row_axis = if problem.batch == self.task.problem.batch { row_axis } else { problem.batch.len() };
-                    (gradient_of.map_or(AttentionPart::Output, AttentionPart::Gradient), row_axis)
+                    let place = |axis| problem.batch.iter().position(|own| own == axis).expect("it is in the batch");
+                    let mut axes: Dims = self.task.problem.batch.iter().map(place).collect();
+                    axes.insert(row_axis, problem.batch.len());
+                    (gradient_of.map_or(AttentionPart::Output, AttentionPart::Gradient), axes)
                 }
-                Part::ScoreSum { factor, .. } if self.kind(at) == Kind::OfScores => (AttentionPart::RunSums(factor), 0),
-                Part::ScoreSum { factor, .. } => (AttentionPart::RowSums(factor), 0),
+                Part::ScoreSum { factor, .. } if self.kind(at) == Kind::OfScores => (AttentionPart::RunSums(factor), Dims::new()),
+                Part::ScoreSum { factor, .. } => (AttentionPart::RowSums(factor), Dims::new()),
             };
-            AttentionOutput { part, element: wanted.element, scale: Scale(wanted.scale), row_axis }
+            AttentionOutput { part, element: wanted.element, scale: Scale(wanted.scale), axes }
         };
         let features = |matrix| problem.features(matrix).size.next_multiple_of(FEATURE_STEP);
         let mut op = Attention {

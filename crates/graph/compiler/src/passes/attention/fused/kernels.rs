@@ -5,7 +5,7 @@ use std::f64::consts::{LN_2, LOG2_E};
 use ferrox_device_model::Target;
 use ferrox_ir::formula::formula;
 use ferrox_ir::{Attention, AttentionOutput, AttentionPart, BinaryOp, Builder, Dims, ElementType, Graph, Matrix, Op};
-use ferrox_ir::{Role, Term, TermSource, UnaryOp, Value, Values};
+use ferrox_ir::{Role, Term, TermSource, Value, Values};
 use itertools::{Itertools, izip};
 
 use super::super::axes::{Array, Axis, Order, sizes};
@@ -43,12 +43,14 @@ pub fn read_in_place(graph: &Graph, problem: &Problem) -> bool {
 }
 
 /// Each of the task's results. The forward task's is followed by the two statistics. `None` if its terms are too large.
-pub fn build(b: &mut Builder, original: &Task, target: &Target) -> Option<Vec<Array>> {
+///
+/// `learns_bias` says that a sum of the scores' gradients is wanted, by this task or another. Such a bias hides no key.
+pub fn build(b: &mut Builder, original: &Task, learns_bias: bool, target: &Target) -> Option<Vec<Array>> {
     let mut task = original.clone();
     let regrouping = Regrouping::apply(b, &mut task);
     terms::expand_biases(b, &mut task);
     let masks = terms::masks(&task.problem.logits);
-    let live = LiveTiles::find(b, &task.problem, &masks);
+    let live = (!learns_bias || !masks.is_empty()).then(|| LiveTiles::find(b, &task.problem, &masks)).flatten();
     let masks = if live.is_some() { masks } else { Vec::new() };
     let is_of_mask = terms::expand(b, &mut task, &masks);
     let words = |term: &Array| b.ty(term.value).count() / if b.element(term.value) == ElementType::Bool { 16 } else { 1 };
@@ -116,9 +118,8 @@ fn runs_in_each_sum(Plan { problem, op, .. }: &Plan, kept: &[Axis]) -> usize {
 
 /// The axes of an output that is a matrix, after its segments.
 fn matrix_order(problem: &Problem, output: &AttentionOutput, matrix: Matrix) -> Order {
-    let mut order = problem.batch_and(&[problem.features(matrix)]);
-    order.insert(output.row_axis, problem.length_of(matrix));
-    order
+    let rows = problem.length_of(matrix);
+    output.index(rows, &problem.batch, rows).skip(1).chain([problem.features(matrix)]).collect()
 }
 
 /// O and the statistics. Each segment's O is weighted by its share of the row's exponentials.
@@ -128,25 +129,30 @@ fn merge_segments(b: &mut Builder, Plan { problem, op, .. }: &Plan, values: &[Va
         unreachable!("the forward op has three results")
     };
     if segments.size > 1 {
-        let (dims, maxima) = (b.dims(row_max), row_max);
-        let in_each = |b: &mut Builder, numbers| b.broadcast(numbers, &dims, &Vec::from_iter(1..dims.len()));
-        row_max = b.reduce(BinaryOp::Max, maxima, &[0]);
-        let greatest = in_each(b, row_max);
-        let sums = formula(b, [maxima, greatest, log_sum], |[own, greatest, log_sum]| ((own - greatest) * problem.scale + log_sum * LN_2).exp());
-        let mut total = b.reduce(BinaryOp::Add, sums, &[0]);
-        log_sum = b.unary(UnaryOp::Log, total);
-        log_sum = b.binary_with(BinaryOp::Mul, log_sum, LOG2_E);
+        let statistics = [row_max, log_sum].map(|value| Array { value, order: [&[segments], &of_rows[..]].concat().into() });
+        // Every element of O finds its row's weights again, so that one kernel with no shared work gives it.
+        let of_elements = statistics.each_ref().map(|array| array.spread(b, &[&[segments], &of_output[..]].concat()));
+        let (_, sums) = exponential_sums(b, problem, of_elements);
+        let (parts, mut total) = (b.mul(output, sums), b.reduce(BinaryOp::Add, sums, &[0]));
         if op.weights.any_node(&|_, node| node.op == Op::Select) {
             // The program masks a row of minus infinity after its softmax, and so gets zeros.
             total = b.binary_with(BinaryOp::Max, total, f32::MIN_POSITIVE.into());
         }
-        let total = in_each(b, total);
-        let shares = Array { value: b.div(sums, total), order: [&[segments], &of_rows[..]].concat().into() };
-        let shares = shares.spread(b, &[&[segments], &of_output[..]].concat());
-        let parts = b.mul(output, shares);
         output = b.reduce(BinaryOp::Add, parts, &[0]);
+        output = b.div(output, total);
+        let sums;
+        (row_max, sums) = exponential_sums(b, problem, [row_max, log_sum]);
+        let total = b.reduce(BinaryOp::Add, sums, &[0]);
+        log_sum = formula(b, [total], |[total]| total.log() * LOG2_E);
     }
     [(output, of_output), (row_max, of_rows.clone()), (log_sum, of_rows)].map(|(value, order)| Array { value, order })
+}
+
+/// The greatest of the segments' maxima, and each segment's sum of exponentials when they are shifted by that.
+fn exponential_sums(b: &mut Builder, problem: &Problem, [maxima, log_sums]: [Value; 2]) -> (Value, Value) {
+    let (dims, greatest) = (b.dims(maxima), b.reduce(BinaryOp::Max, maxima, &[0]));
+    let shifts = b.broadcast(greatest, &dims, &Vec::from_iter(1..dims.len()));
+    (greatest, formula(b, [maxima, shifts, log_sums], |[own, shift, log_sum]| ((own - shift) * problem.scale + log_sum * LN_2).exp()))
 }
 
 fn gradient(b: &mut Builder, plan: &Plan, output: &AttentionOutput, value: Value, part: &Part) -> Array {

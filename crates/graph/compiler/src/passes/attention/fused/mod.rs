@@ -210,7 +210,8 @@ impl Task {
     /// `gradients` are all that are wanted of the problem, by this task or another.
     fn build(mut self, b: &mut Builder, gradients: &[Wanted], target: &Target) -> Vec<Array> {
         let suits_kernels = target.has_warps() && self.problem.suits_kernels(b, gradients, target);
-        suits_kernels.then(|| kernels::build(b, &self, target)).flatten().unwrap_or_else(|| {
+        let learns_bias = gradients.iter().any(|wanted| matches!(wanted.part, Part::ScoreSum { .. }));
+        suits_kernels.then(|| kernels::build(b, &self, learns_bias, target)).flatten().unwrap_or_else(|| {
             terms::expand(b, &mut self, &[]);
             blocks::build(b, &self, target)
         })
