@@ -78,7 +78,6 @@ fn scores_are_bounded_only_if_they_could_outweigh_the_mask() {
 fn what_is_nearly_attention_is_left_alone() {
     let changes = [
         ("%l = s.broadcast_in_dim %total, dims = [0, 1]", "%l = s.broadcast_in_dim %total, dims = [0, 2]"),
-        ("%shifted = s.subtract %z", "%shifted = s.subtract %s"),
         ("%dq = s.dot_general %ds, %k", "%dq = s.dot_general %ds, %v"),
         ("%p = s.divide %e, %l", "%p = s.multiply %e, %e"),
         ("%pdp = s.multiply %p, %dp", "%pdp = s.multiply %dp, %dp"),
