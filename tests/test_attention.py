@@ -88,6 +88,10 @@ def assert_agrees_with_xla(actual, function, arguments):
         {"queries": 290, "keys": 77, "heads": 3, "features": 8},
         {"queries": 256, "heads": 1, "features": 256},
         {"queries": 256, "heads": 1, "features": 128, "dtype": F32},
+        {"queries": 270, "heads": 1, "features": 26, "values": 7},
+        {"queries": 16, "batch": 70, "heads": 4},
+        {"queries": 49, "batch": 10, "heads": 3, "dtype": F16},
+        {"queries": 1000, "keys": 70, "heads": 1},
     ],
     ids=str,
 )
@@ -111,6 +115,50 @@ LOGITS = {
 @pytest.mark.parametrize("logits", LOGITS)
 def test_logits(logits):
     check(with_gradients(attention(LOGITS[logits])), *arrays(queries=320, heads=1))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_tilings(seed, monkeypatch):
+    monkeypatch.setenv("FERROX_RANDOM_SCHEDULES", str(seed))
+    logits = list(LOGITS.values())[seed % len(LOGITS)]
+    sizes = {"queries": [130, 290][seed % 2], "keys": 320, "features": [32, 72, 128][seed % 3], "values": 16}
+    check(with_gradients(attention(logits)), *arrays(**sizes))
+
+
+def test_long_wide_heads_compute_their_scores_once_for_all_gradients():
+    def kernels(*shape):
+        compiled = jax.jit(with_gradients(attention(causal))).lower(*[jax.ShapeDtypeStruct(shape, BF16)] * 4).compile()
+        return set(re.findall(rb"\.entry attention_(\w*)kernel", serialize(compiled)[0]))
+
+    assert kernels(2, 4096, 16, 128) == {b"", b"flags_", b"gradient_"}
+    assert kernels(64, 100, 16, 64) == {b"", b"gradient_"}
+    assert kernels(2, 4096, 16, 64) == {b"", b"query_gradient_", b"key_value_gradient_"}
+
+
+def test_heads_of_512_run_as_a_loop_over_blocks(monkeypatch):
+    # Only huge scores are usually worth such a loop, but random schedules use it wherever they can.
+    monkeypatch.setenv("FERROX_RANDOM_SCHEDULES", "0")
+    check(with_gradients(attention(causal)), *arrays(queries=256, heads=1, features=512), kernels=0)
+    monkeypatch.delenv("FERROX_RANDOM_SCHEDULES")
+    long = [jax.ShapeDtypeStruct((1, 65536, 1, 512), BF16)] * 4
+    plan = jax.jit(with_gradients(attention(causal))).lower(*long).compile().memory_analysis()
+    assert plan.temp_size_in_bytes < 2**30
+
+
+def test_a_gap_between_a_window_and_global_keys_is_not_read():
+    def sparse(s):
+        return jnp.where((abs(distances(s) + 576) < 40) | (jnp.arange(640) < 8), s, -1e30)
+
+    _, q, k, v = arrays(queries=128, keys=640, heads=1)
+    poisoned = np.where((abs(np.arange(640) - 320) < 150)[:, None, None], np.nan, v).astype(BF16)
+    assert_agrees_with_xla(jax.jit(attention(sparse))(q, k, poisoned), attention(sparse), [q, k, v])
+
+
+def test_repeated_heads():
+    def attend(q, k, v):
+        return attention(causal)(q, jnp.repeat(k, 2, 2), jnp.repeat(v, 2, 2))
+
+    check(with_gradients(attend), *arrays(queries=130, heads=4, key_heads=2))
 
 
 def test_rows_of_minus_infinity_are_nan():

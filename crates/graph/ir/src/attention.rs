@@ -56,7 +56,7 @@ pub struct AttentionTiling {
     pub residents: usize,
     /// Whether an extra warp starts the copies. Otherwise the first warps do so between their matmuls.
     pub has_producer: bool,
-    /// Whether the last matmul of a tile, for O or dQ, is put off until the next tile, so that nothing waits for it.
+    /// Whether a tile's matmul for O, or for a dQ of the columns, is put off until the next tile, so that nothing waits for it.
     pub lags: bool,
 }
 

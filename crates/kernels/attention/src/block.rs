@@ -6,6 +6,7 @@ use ferrox_kernel_ir::{Access, Address, Array, Binary, Builder, MmaInput, Reg, S
 use ferrox_tile::{Accumulator, Coordinate, Layout, divide, offset};
 
 use crate::footprint::{threads, warpgroups};
+use crate::tiling::runs_together;
 
 pub struct Block<'a> {
     pub b: Builder,
@@ -58,7 +59,7 @@ impl<'a> Block<'a> {
         let [lane_row, lane_column] = [lane_row, first_column].map(|coordinate| coordinate.register(&mut b));
         let row = offset(&mut b, lane_row, &[(row_tile, op.tiling.tile[0])]);
         let rows = [0, 1].map(|own| b.binary_with(Binary::Add, row, layout.rows()[own] as i64));
-        let has_tma = target.tensor_cores().is_some_and(|cores| cores.is_asynchronous) && std::env::var("FERROX_NOTMA").is_err(); // EXPERIMENT
+        let has_tma = target.tensor_cores().is_some_and(|cores| cores.is_asynchronous);
         let head = run;
         Self {
             b,
@@ -174,16 +175,9 @@ fn name(op: &Attention) -> &'static str {
 
 /// The block's run, its tile of rows and its segment.
 ///
-/// Under a causal mask the last queries and the first keys have the most work, so they go first. That order spans as
-/// many runs as have room for their columns in the cache.
+/// Under a causal mask the last queries and the first keys have the most work, so they go first.
 fn locate(b: &mut Builder, op: &Attention, target: &Target) -> [Reg; 3] {
-    let (runs, tiles) = (op.heads().div_ceil(op.tiling.run), op.tiles()[0]);
-    let sums = usize::from(op.outputs.iter().any(|output| op.is_summed_by_turns(output)));
-    let column_bytes = (op.key_features + op.value_features) * op.element.bytes() + sums * 4 * op.key_features;
-    let room = target.last_level_cache_bytes / 2 / (op.rows_and_columns()[1] * column_bytes);
-    let room = room.max(sums * 16);
-    let room = std::env::var("FERROX_ROOM").map_or(room, |room| room.parse().unwrap()); // EXPERIMENT
-    let together = if tiles == 1 { runs } else { (1..=room).rfind(|&count| runs.is_multiple_of(count)).unwrap_or(1) };
+    let (together, tiles) = (runs_together(op, target), op.tiles()[0]);
     let block = b.block();
     let (rest, member) = divide(b, block, together);
     let (rest, segment) = divide(b, rest, op.segments());

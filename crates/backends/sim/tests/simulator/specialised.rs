@@ -2,6 +2,7 @@
 
 mod gemm;
 mod statements;
+mod turns;
 
 use ferrox_ir::ElementType;
 use ferrox_kernel_ir::MmaInput::{self, Bf16, E4m3, E5m2, F16, S8, Tf32, U8};

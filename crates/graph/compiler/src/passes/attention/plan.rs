@@ -94,8 +94,7 @@ impl<'a> Plan<'a> {
     pub fn gradients_of(&self, forward: usize) -> Vec<Wanted> {
         let features = self.site.forwards[forward].features;
         let own = self.site.backwards.iter().position(|pass| pass.cotangent.is_some() && pass.features == features);
-        let wanted = own.into_iter().flat_map(|pass| &self.backwards[pass].wanted);
-        wanted.filter(|wanted| matches!(wanted.part, Part::Matrix { .. })).cloned().collect()
+        own.map_or_else(Vec::new, |pass| self.backwards[pass].wanted.clone())
     }
 }
 

@@ -281,8 +281,7 @@ impl<'a> Site<'a> {
     fn score_sums(&mut self, users: &Users, result: &Array, products: &[Product]) -> Vec<Addend> {
         let (mut forms, rest) = self.gradients_in(products);
         forms.extend(rest.into_iter().map(Gradient::without_cotangent));
-        let is_whole = forms.len() == 1 && result.order.len() == self.trace.scores[0].order.len();
-        let element = if is_whole { self.destination(users, result).1 } else { ElementType::F32 };
+        let element = if forms.len() == 1 { self.destination(users, result).1 } else { ElementType::F32 };
         let addend = |form: Gradient| {
             let output = Output::ScoreSum { factor: form.gradient.clone(), kept: self.merged(&result.order) };
             let request = Request { output, scale: form.scale, element };

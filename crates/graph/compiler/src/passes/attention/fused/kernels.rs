@@ -50,7 +50,7 @@ pub fn build(b: &mut Builder, original: &Task, learns_bias: bool, target: &Targe
     let regrouping = Regrouping::apply(b, &mut task);
     terms::expand_biases(b, &mut task);
     let masks = terms::masks(&task.problem.logits);
-    let live = (!learns_bias || !masks.is_empty()).then(|| LiveTiles::find(b, &task.problem, &masks)).flatten();
+    let live = (!learns_bias || !masks.is_empty()).then(|| LiveTiles::find(b, &task.problem, &masks, target)).flatten();
     let masks = if live.is_some() { masks } else { Vec::new() };
     let is_of_mask = terms::expand(b, &mut task, &masks);
     let words = |term: &Array| b.ty(term.value).count() / if b.element(term.value) == ElementType::Bool { 16 } else { 1 };

@@ -30,7 +30,6 @@ const FEWEST_KEYS: usize = 12;
 const FEWEST_COPYING_QUERIES: usize = 32;
 /// A loop over blocks on a GPU computes the scores twice, to save memory that matters only from here on.
 const FEWEST_LOOPED_GPU_SCORES: usize = 1 << 27;
-fn fewest_looped() -> usize { std::env::var("FERROX_LOOPED").map_or(FEWEST_LOOPED_GPU_SCORES, |x| 1 << x.parse::<usize>().unwrap()) } // EXPERIMENT
 
 /// For each index of `batch`, with `s = Q Kᵀ`, and with regions applied to each element:
 ///
@@ -113,7 +112,7 @@ impl Problem {
     /// Whether to fuse a problem of which `gradients` are wanted besides O. `graph` holds its arrays.
     pub fn check(&self, graph: &Graph, gradients: &[Wanted], target: &Target) -> Result<(), Refusal> {
         let is_worthwhile = match target.has_warps() {
-            true => self.suits_kernels(graph, gradients, target) || self.scores() >= fewest_looped(),
+            true => self.suits_kernels(graph, gradients, target) || self.scores() >= FEWEST_LOOPED_GPU_SCORES || target.schedule_seed.is_some(),
             false => self.scores() >= FEWEST_CPU_SCORES && self.query.size.min(self.key.size) >= SHORTEST_ON_CPU,
         };
         if is_worthwhile { Ok(()) } else { Err(Refusal::NotWorthwhile) }

@@ -14,6 +14,7 @@
 //! The choice of the limit decides only how much is skipped, and never the result.
 
 use cranelift_entity::SecondaryMap;
+use ferrox_device_model::Target;
 use ferrox_ir::formula::formula;
 use ferrox_ir::{BinaryOp, Builder, ElementType, Graph, Literal, Matrix, Op, Role, UnaryOp, Value, row_major_strides};
 
@@ -56,7 +57,7 @@ pub struct LiveTiles {
 
 impl LiveTiles {
     /// `None` if no tile can be skipped, or if that would not pay.
-    pub fn find(b: &mut Builder, problem: &Problem, masks: &[Mask]) -> Option<Self> {
+    pub fn find(b: &mut Builder, problem: &Problem, masks: &[Mask], target: &Target) -> Option<Self> {
         let (Problem { logits, query, key, .. }, features) = (problem, problem.features(Matrix::Key).size);
         let (uses, parameters) = (logits.use_counts(), &logits.parameters()[2..]);
         let terms = problem.terms.iter().zip(parameters).map(|(term, &parameter)| (term, uses[parameter] > 0));
@@ -66,7 +67,7 @@ impl LiveTiles {
         let is_whole = |term: &Array| b.element(term.value) != ElementType::Bool && b.ty(term.value).count() == problem.scores();
         let is_cheap = batch.len() < problem.batch.len() || !masks.is_empty() && !used().any(is_whole);
         let (is_few, bytes) = (query.size <= FEW_QUERIES, 2 * problem.scores() / query.size * features * problem.element.bytes());
-        let is_long = query.size.max(key.size) > LONGEST_UNSKIPPED && (!is_few || bytes >= FEWEST_SKIPPED_BYTES);
+        let is_long = query.size.max(key.size) > LONGEST_UNSKIPPED && (!is_few || bytes >= FEWEST_SKIPPED_BYTES || target.schedule_seed.is_some());
         if !used().any(|term| term.has(*key)) || !is_cheap || !is_long {
             return None;
         }

@@ -121,6 +121,7 @@ impl Recipes<'_> {
         node.operands.iter().try_for_each(|&value| {
             let operand = Array { value, ..array.clone() }.origin(self.graph);
             let is_leaf = operand.order.len() < array.order.len()
+                || matches!(node.op, Op::Convert(_)) && self.graph.element(value).bits() < element.bits()
                 || self.graph.splat(value).is_some()
                 || counted_axes(self.graph, &operand).is_some()
                 || self.keeps_booleans && self.graph.element(value) == ElementType::Bool;
