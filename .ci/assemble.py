@@ -151,6 +151,8 @@ def programs() -> Iterator[tuple[str, Program]]:
     for dtype in ["float8_e4m3fn", "bfloat16", "float16", "float32"]:
         yield f"products_{dtype}", (layers, [array(dtype, 16, 512), array(dtype, 512, 512), array(dtype, 512, 8192)])
     yield "attention_training", (attention_and_gradients, [array("bfloat16", 2, 256, 64)] * 4)
+    yield "attention_single_pass", (attention_and_gradients, [array("bfloat16", 32, 4096, 128)] * 4)
+    yield "attention_short", (attention_and_gradients, [array("bfloat16", 4096, 49, 32)] * 4)
     yield "attention_wide", (attention, [array("float16", 2, 256, 128)] * 3)
     yield "attention_float32", (attention, [array("float32", 2, 256, 64)] * 3)
     yield "radix_sort", (jnp.argsort, [array("float32", 1 << 20)])

@@ -154,6 +154,33 @@ def test_a_gap_between_a_window_and_global_keys_is_not_read():
     assert_agrees_with_xla(jax.jit(attention(sparse))(q, k, poisoned), attention(sparse), [q, k, v])
 
 
+def buckets(scores, table):
+    far = 8 + jnp.log2(jnp.maximum(abs(distances(scores)), 8)).astype(jnp.int32)
+    return scores + table[jnp.where(abs(distances(scores)) < 8, abs(distances(scores)), far)].transpose(2, 0, 1)
+
+
+FROM_INDICES = {
+    "buckets of distances": buckets,
+    "a table of signed distances": lambda s, table: causal(s + table[jnp.clip(distances(s), -9, 20) + 9, 0]),
+    "logarithm of distances": lambda s, table: s - table[0, :, None, None] * jnp.log1p(abs(distances(s))),
+    "slopes": lambda s, table: causal(s - table[0, :, None, None] / 999 * distances(s)),
+    "dilated": lambda s, _: jnp.where(distances(s) % 3 == 0, s, -1e30),
+    "chunks": lambda s, _: jnp.where(jnp.arange(s.shape[-2])[:, None] // 99 >= jnp.arange(s.shape[-1]) // 99, s, -1e30),
+}
+
+
+@pytest.mark.parametrize("logits", FROM_INDICES)
+def test_what_follows_from_indices_is_not_stored(logits):
+    long = [jax.ShapeDtypeStruct((1, 65536, 2, 32), BF16)] * 4
+    plan = jax.jit(with_gradients(attention(FROM_INDICES[logits]))).lower(*long, random(32, 2)).compile()
+    assert plan.memory_analysis().temp_size_in_bytes < 65536**2 / 64
+
+
+def test_a_bias_that_is_read_by_its_diagonals():
+    arguments = arrays(queries=1300, keys=3300, heads=1, features=8)
+    check(with_gradients(attention(lambda s, t: s + t[jnp.clip(distances(s) // 99, -19, 9) + 19]), [1]), *arguments, random(29))
+
+
 def test_repeated_heads():
     def attend(q, k, v):
         return attention(causal)(q, jnp.repeat(k, 2, 2), jnp.repeat(v, 2, 2))

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use ferrox_kernel_ir::{
-    Turn, BarrierObject, Expr, Kernel, PANEL_WORDS, Reg, Specialisation, Statement, TensorCopy, TileStatement, WARP,
+    BarrierObject, Expr, Kernel, PANEL_WORDS, Reg, Specialisation, Statement, TensorCopy, TileStatement, Turn, WARP,
     WARPGROUP, WarpStatement,
 };
 
@@ -173,7 +173,8 @@ impl<'a, 'm> Cluster<'a, 'm> {
                 for reg in [addend.from.index, addend.to.index] {
                     self.uniform(warp, reg)?;
                 }
-                let (is_first, thread) = (self.uniform(warp, addend.is_first)? != 0, self.threads(warp..warp + 1).start);
+                let (is_first, thread) =
+                    (self.uniform(warp, addend.is_first)? != 0, self.threads(warp..warp + 1).start);
                 self.memory.add(&self.blocks[warp / self.warps_in_block].registers, (warp, thread), addend, is_first)
             }
             WarpStatement::ChangeTurn { ended, awaited } => {
@@ -187,7 +188,8 @@ impl<'a, 'm> Cluster<'a, 'm> {
 
     fn turn(&self, warp: usize, Turn { flag, number }: Turn) -> Result<Option<FlagValue>, Fault> {
         let element = i64::from(self.uniform(warp, flag.index)?) + i64::from(flag.offset);
-        Ok(Some(FlagValue { flags: flag.array, element, number: self.uniform(warp, number)? }).filter(|turn| turn.number != 0))
+        Ok(Some(FlagValue { flags: flag.array, element, number: self.uniform(warp, number)? })
+            .filter(|turn| turn.number != 0))
     }
 
     fn copy_tensor(&mut self, warp: usize, copy: TensorCopy) -> Result<(), Fault> {

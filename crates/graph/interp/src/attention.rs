@@ -109,6 +109,7 @@ impl<'a> Head<'a> {
         self.op.typed_terms().map(move |(term, _, input)| match (term.source, input.map(|at| &self.arrays[at])) {
             (TermSource::Bits, Some(words)) => words.bits(&[row, column / 32]) >> (column % 32) & 1,
             (TermSource::Interleaved, Some(array)) => array.bits(&[row, Attention::interleaved(column)]),
+            (TermSource::Diagonals, Some(array)) => array.bits(&[column + self.op.rows_and_columns()[0] - 1 - row]),
             (_, Some(array)) => array.bits(&[row, column]),
             (TermSource::Row, _) => row as Bits,
             (TermSource::Column, _) => column as Bits,

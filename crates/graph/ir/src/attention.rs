@@ -77,7 +77,7 @@ pub struct Term {
     pub is_of_mask: bool,
 }
 
-/// The first three take the next input that is a [`Role::Term`].
+/// The first four take the next input that is a [`Role::Term`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum TermSource {
     Elements,
@@ -85,6 +85,8 @@ pub enum TermSource {
     Interleaved,
     /// Booleans, packed in u32s with the first lowest. The columns are padded to whole tiles and words.
     Bits,
+    /// One element for each diagonal, at `column - row + rows - 1`. Its input has that one axis after the batch.
+    Diagonals,
     /// The index of the row, or of the column, as an s32.
     Row,
     Column,
@@ -246,7 +248,7 @@ impl Attention {
     pub fn typed_terms(&self) -> impl Iterator<Item = (Term, ElementType, Option<usize>)> {
         let mut inputs = self.inputs.iter().positions(|input| input.role == Role::Term);
         self.terms.iter().zip(&self.logits.parameters()[2..]).map(move |(&term, &parameter)| {
-            let is_stored = matches!(term.source, TermSource::Elements | TermSource::Interleaved | TermSource::Bits);
+            let is_stored = !matches!(term.source, TermSource::Row | TermSource::Column | TermSource::IsUnmasked);
             (term, self.logits.ty(parameter).element, if is_stored { inputs.next() } else { None })
         })
     }
@@ -302,7 +304,10 @@ impl Attention {
     }
 
     fn type_of_rows(&self) -> TensorType {
-        TensorType::new(ElementType::F32, &[&[self.segments()], &self.batch[..], &self.rows_and_columns()[..1]].concat())
+        TensorType::new(
+            ElementType::F32,
+            &[&[self.segments()], &self.batch[..], &self.rows_and_columns()[..1]].concat(),
+        )
     }
 }
 

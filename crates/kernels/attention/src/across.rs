@@ -7,7 +7,9 @@
 
 use ferrox_ir::{Attention, Matrix, Role};
 use ferrox_kernel_ir::{Access, Addend, Address, Array, Binary, Builder, Comparison, PANEL_WORDS, Reg, Sequence};
-use ferrox_kernel_ir::{SharedTile, Slot, Step, Storage, Turn, Type, Variable, WARP, WARPGROUP, WARPGROUP_ROWS, WarpStatement};
+use ferrox_kernel_ir::{
+    SharedTile, Slot, Step, Storage, Turn, Type, Variable, WARP, WARPGROUP, WARPGROUP_ROWS, WarpStatement,
+};
 use ferrox_tile::{Accumulator, Cursor, Layout, RegisterTile, Ring};
 use ferrox_tile::{divide, group_index, offset, store_fragments, warp_index};
 
@@ -68,7 +70,8 @@ impl Share {
         let sharers = warpgroups(op).checked_div(groups).filter(|&sharers| sharers * groups == warpgroups(op));
         // A share starts with a panel of the keys.
         let sharers = sharers.filter(|&sharers| sharers == 1 || all.is_multiple_of(sharers * 2 * PANEL_WORDS));
-        let (features, is_by_turns) = (sharers.map_or(0, |sharers| all / sharers), op.is_summed_by_turns(&op.outputs[result]));
+        let (features, is_by_turns) =
+            (sharers.map_or(0, |sharers| all / sharers), op.is_summed_by_turns(&op.outputs[result]));
         Some(Self { result, features, sharers: sharers.unwrap_or(1), is_by_turns })
     }
 
@@ -94,10 +97,12 @@ pub fn clearing_flags(op: &Attention) -> Sequence {
     }
     let blocks = (op.heads() * op.tiles()[1] * warps(op)).div_ceil(CLEARING_THREADS);
     let mut b = Builder::new("attention_flags_kernel", CLEARING_THREADS as u32, false);
-    let (array, zero, thread, block) = (b.buffer(Storage::I32, Access::ReadWrite), b.int(Type::I32, 0), b.thread(), b.block());
+    let (array, zero, thread, block) =
+        (b.buffer(Storage::I32, Access::ReadWrite), b.int(Type::I32, 0), b.thread(), b.block());
     let index = offset(&mut b, thread, &[(block, CLEARING_THREADS)]);
     b.store(Address { array, index, offset: 0 }, &[zero]);
-    let step = Step { kernel: b.finish().into(), blocks: blocks as u32, buffers: vec![Slot::Scratch(0)], scalars: Vec::new() };
+    let step =
+        Step { kernel: b.finish().into(), blocks: blocks as u32, buffers: vec![Slot::Scratch(0)], scalars: Vec::new() };
     Sequence { steps: vec![step], scratch_bytes: vec![4 * blocks * CLEARING_THREADS] }
 }
 
@@ -185,7 +190,10 @@ impl<'h> Across<'h> {
         let own = (block.b.get(self.unended), block.b.binary_with(Binary::Add, block.row_tile, 1));
         let [ended, awaited] = [own, (tile, number)].map(|(tile, number)| {
             let (b, moves) = (&mut block.b, [(block.head, op.tiles()[1] * warps(op)), (tile, warps(op))]);
-            let (flag, is_absent) = (Address { array: flags, index: offset(b, warp, &moves), offset: 0 }, b.compare(Comparison::Lt, tile, zero));
+            let (flag, is_absent) = (
+                Address { array: flags, index: offset(b, warp, &moves), offset: 0 },
+                b.compare(Comparison::Lt, tile, zero),
+            );
             Turn { flag, number: b.select(is_absent, zero, number) }
         });
         block.b.warp(WarpStatement::ChangeTurn { ended, awaited });
@@ -229,7 +237,8 @@ impl<'h> Across<'h> {
         let (op, none) = (block.op, block.b.int(Type::I32, -1));
         let exists = if op.tiling.lags { block.b.compare(Comparison::Lt, none, due.tile) } else { block.b.truth(true) };
         let before = self.order.read(block, block.row_tile, due.entry).number;
-        let (is_first, awaited) = (block.b.compare(Comparison::Le, before, none), block.b.binary_with(Binary::Add, before, 1));
+        let (is_first, awaited) =
+            (block.b.compare(Comparison::Le, before, none), block.b.binary_with(Binary::Add, before, 1));
         self.change_turn(block, due.tile, awaited);
         block.b.await_matmuls(later);
         block.b.warp(WarpStatement::Arrive(self.exchange.ring.empty(stage)));
@@ -250,7 +259,8 @@ impl<'h> Across<'h> {
         let rows = [0, 1].map(|own| b.binary_with(Binary::Add, row, product.layout.rows()[own] as i64));
         let first_column = b.binary_with(Binary::Mul, share, features as i64);
         for (number, first) in (0..op.key_features).step_by(features).enumerate() {
-            let place = Place { rows, length: op.queries, first_column, columns: features.min(op.key_features - first) };
+            let place =
+                Place { rows, length: op.queries, first_column, columns: features.min(op.key_features - first) };
             // Shares that are whole need only one copy of the code.
             let comparison = if op.key_features.is_multiple_of(features) { Comparison::Le } else { Comparison::Eq };
             if number == 0 || comparison == Comparison::Eq {
@@ -264,21 +274,36 @@ impl<'h> Across<'h> {
     }
 
     /// A warp's addend is a row of [pieces](Attention::PIECE), in each of which the threads' pairs lie in their order.
-    fn add(&self, block: &mut Block, product: &RegisterTile, factor: f64, addends: Array, (tile, is_first): (Reg, Reg)) {
+    fn add(
+        &self,
+        block: &mut Block,
+        product: &RegisterTile,
+        factor: f64,
+        addends: Array,
+        (tile, is_first): (Reg, Reg),
+    ) {
         let (op, Share { result, features, .. }, (queries, share)) = (block.op, self.exchange.share, self.place(block));
         let ([height, _], all, b) = (Attention::PIECE, op.padded_key_features(), &mut block.b);
         let (warp, thread, length) = (warp_index(b), b.thread(), height * features);
         let from = Address { array: addends, index: b.binary_with(Binary::Mul, warp, length as i64), offset: 0 };
         let (lane, scale) = (divide(b, thread, WARP).1, b.float(Type::F32, factor));
-        let (index, scaled) = (offset(b, from.index, &[(lane, 2)]), product.map(|sum, _| if factor == 1.0 { sum } else { b.mul(sum, scale) }));
+        let (index, scaled) = (
+            offset(b, from.index, &[(lane, 2)]),
+            product.map(|sum, _| if factor == 1.0 { sum } else { b.mul(sum, scale) }),
+        );
         for (position, pair) in scaled.registers.chunks(2).enumerate() {
             b.store(Address { index, offset: (2 * WARP * position) as i32, ..from }, pair);
         }
         b.warp(WarpStatement::FenceTiles);
         let (own, zero) = (divide(b, warp, WARPGROUP / WARP).1, b.int(Type::I64, 0));
         let (of_tile, of_head) = (op.tiling.tile[1] * all, op.tiles()[1] * op.tiling.tile[1] * all);
-        let moves =
-            [(share, length), (own, height * all), (queries, WARPGROUP_ROWS * all), (block.head, of_head), (tile, of_tile)];
+        let moves = [
+            (share, length),
+            (own, height * all),
+            (queries, WARPGROUP_ROWS * all),
+            (block.head, of_head),
+            (tile, of_tile),
+        ];
         let moves = moves.map(|(index, stride)| (b.convert(index, Type::I64, true), stride));
         let to = Address { array: block.results[result], index: offset(b, zero, &moves), offset: 0 };
         b.warp(WarpStatement::Add(Addend { from, to, length: length as u32, is_first }));

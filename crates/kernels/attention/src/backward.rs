@@ -116,7 +116,9 @@ impl Head<'_> {
         }
         let count = matmuls.len();
         let start = |block: &mut Block| {
-            matmuls.into_iter().for_each(|(role, weights, sums)| self.operands.start_summing(block, stage, role, weights, sums));
+            matmuls
+                .into_iter()
+                .for_each(|(role, weights, sums)| self.operands.start_summing(block, stage, role, weights, sums));
         };
         match (&self.across, of_scores, due) {
             (Some(across), Some(fragments), Some(due)) => across.add_tile(block, &fragments, due, (count, start)),

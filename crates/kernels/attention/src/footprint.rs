@@ -69,7 +69,9 @@ pub fn registers(op: &Attention) -> usize {
     });
     let weights = scores * op.element.bytes() / 4;
     let terms = op.typed_terms().filter(|(term, ..)| !term.is_of_mask).map(|(term, element, _)| match term.source {
-        TermSource::Elements | TermSource::Interleaved => scores * element.bytes().clamp(2, 4) / 4,
+        TermSource::Elements | TermSource::Interleaved | TermSource::Diagonals => {
+            scores * element.bytes().clamp(2, 4) / 4
+        }
         TermSource::Bits => scores / 8,
         _ => 0,
     });

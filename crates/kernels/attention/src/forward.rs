@@ -134,7 +134,8 @@ impl Row {
     fn rise(self, b: &mut Builder, op: &Attention, maximum: Reg) -> Reg {
         let headroom = headroom_bits(op);
         let [zero, lowering, ceiling, greatest, scale] =
-            [0.0, -headroom, SLACK_BITS - headroom, GREATEST_SHIFT, -op.scale.0 * LOG2_E].map(|x| b.float(Type::F32, x));
+            [0.0, -headroom, SLACK_BITS - headroom, GREATEST_SHIFT, -op.scale.0 * LOG2_E]
+                .map(|x| b.float(Type::F32, x));
         let (before, shift) = (self.exponent(b, op, maximum), b.fma(maximum, scale, lowering));
         let (stays, size) = (b.compare(Comparison::Lt, before, ceiling), b.unary(Unary::Abs, shift));
         let is_moderate = b.compare(Comparison::Le, size, greatest);

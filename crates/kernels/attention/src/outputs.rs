@@ -31,7 +31,8 @@ impl Block<'_> {
 
     pub fn store_tile(&mut self, result: usize, tile: &RegisterTile, factors: [Reg; 2], place: &Place) {
         let (op, output, array) = (self.op, &self.op.outputs[result], self.results[result]);
-        let (packing, segment) = (4 / output.element.bytes(), if op.is_across(output) { self.int(0) } else { self.segment });
+        let (packing, segment) =
+            (4 / output.element.bytes(), if op.is_across(output) { self.int(0) } else { self.segment });
         let strides = row_major_strides(&op.output_type(output).dims);
         let scaled = tile.map(|sum, at| self.b.mul(sum, factors[at.row]));
         for (own, row) in place.rows.into_iter().enumerate() {
@@ -43,7 +44,8 @@ impl Block<'_> {
             let vectors = scaled.row_vectors(b, (own, place.columns), (packing > 1).then_some(self.format));
             let exists = b.compare_with(Comparison::Lt, row, place.length as i64);
             b.when(exists, |b| {
-                let wide = izip!(indices, &strides).map(|(index, stride)| (b.convert(index, Type::I64, true), stride / packing));
+                let wide = izip!(indices, &strides)
+                    .map(|(index, stride)| (b.convert(index, Type::I64, true), stride / packing));
                 let moves = wide.collect_vec();
                 for (lane, distance, values) in vectors {
                     let first = b.binary_with(Binary::ShiftRightUnsigned, place.first_column, packing.ilog2().into());

@@ -77,7 +77,10 @@ impl Stages {
             copier = Copier::Tensor(full);
         }
         for &(role, shape) in matrices.iter().chain(&statistics) {
-            let (to, first) = (self.tile(block, role, turn.stage), block.b.binary_with(Binary::Mul, number(role), self.length as i64));
+            let (to, first) = (
+                self.tile(block, role, turn.stage),
+                block.b.binary_with(Binary::Mul, number(role), self.length as i64),
+            );
             match shape {
                 [1, length] => copy_statistic(block, role, first, to.start, length),
                 _ => copy_matrix(block, role, copier, first, (to, shape)),
@@ -292,13 +295,15 @@ fn copy_matrix(block: &mut Block, role: Role, copier: Copier, first: Reg, (to, s
             return (below, row, block.load(pages, &[zero]));
         }
         let (b, past) = (&mut block.b, rows as i64);
-        let (exists, (page, within)) = (b.compare_with(Comparison::LtUnsigned, row, length as i64), divide(b, row, rows));
+        let (exists, (page, within)) =
+            (b.compare_with(Comparison::LtUnsigned, row, length as i64), divide(b, row, rows));
         let past = b.int(Type::I32, past);
         let (page, row) = (b.select(exists, page, zero), b.select(exists, within, past));
         (below, row, block.load(pages, &[page]))
     };
     for (below, row, distance) in (0..shape[0]).step_by(part).map(locate).collect::<Vec<_>>() {
-        let page = StridedMatrix { origin: block.b.add(source.origin, distance), shape: [rows, source.shape[1]], ..source };
+        let page =
+            StridedMatrix { origin: block.b.add(source.origin, distance), shape: [rows, source.shape[1]], ..source };
         let start = Address { offset: to.position(below, 0) as i32, ..to.start };
         page.copy(&mut block.b, copier, [row, zero], SharedTile { start, ..to }, [part, shape[1]]);
     }
@@ -308,7 +313,8 @@ fn copy_matrix(block: &mut Block, role: Role, copier: Copier, first: Reg, (to, s
 fn copy_statistic(block: &mut Block, role: Role, first: Reg, to: Address, length: usize) {
     let (threads, thread) = (copying_threads(block), block.b.thread());
     let own = divide(&mut block.b, thread, threads).1;
-    let takes_part = if length < threads { block.b.compare_with(Comparison::Lt, own, length as i64) } else { block.b.truth(true) };
+    let takes_part =
+        if length < threads { block.b.compare_with(Comparison::Lt, own, length as i64) } else { block.b.truth(true) };
     for beyond in (0..length).step_by(threads) {
         let column = block.b.binary_with(Binary::Add, own, beyond as i64);
         let (query, index) = (block.b.add(first, column), block.b.add(to.index, column));

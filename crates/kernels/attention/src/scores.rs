@@ -128,6 +128,7 @@ fn load(block: &mut Block, (term, element, input): (Term, ElementType, Option<us
     let stored = match (term.source, input) {
         (TermSource::Bits, Some(input)) => return Loaded::Bits(load_bits(block, input, first)),
         (TermSource::Interleaved, Some(input)) => load_interleaved(block, input, element, tile),
+        (TermSource::Diagonals, Some(input)) => load_diagonals(block, input, first),
         (_, Some(input)) => load_elements(block, input, first),
         (TermSource::Row, _) => return Loaded::Rows(block.rows),
         _ => return Loaded::Columns(first),
@@ -157,6 +158,24 @@ fn load_interleaved(block: &mut Block, input: usize, element: ElementType, tile:
     })
 }
 
+/// A thread's two rows are eight apart, as its pairs of columns are, so they share most of their loads.
+fn load_diagonals(block: &mut Block, input: usize, first: Reg) -> RegisterTile {
+    let ([rows, columns], [height, width], below) =
+        (block.op.rows_and_columns(), block.op.tiling.tile, block.layout.rows());
+    let (is_ragged, zero) = (!rows.is_multiple_of(height) || !columns.is_multiple_of(width), block.int(0));
+    let (start, b) = (block.address(input, &[zero]), &mut block.b);
+    let ahead = b.sub(first, block.rows[1]);
+    let least = b.binary_with(Binary::Add, ahead, rows as i64 - 1);
+    RegisterTile::load(b, &block.layout, 1, |b, row, column| {
+        let (mut diagonal, mut beyond) = (least, column + below[1] - below[row]);
+        if is_ragged {
+            diagonal = b.binary_with(Binary::Add, least, std::mem::take(&mut beyond) as i64);
+            diagonal = b.binary_with(Binary::MinUnsigned, diagonal, (rows + columns - 2) as i64);
+        }
+        Address { index: b.add(start.index, diagonal), offset: beyond as i32, ..start }
+    })
+}
+
 fn load_elements(block: &mut Block, input: usize, first: Reg) -> RegisterTile {
     let (length, width, layout) = (block.op.rows_and_columns()[1], block.op.tiling.tile[1], &block.op.inputs[input]);
     let (stride, is_ragged, zero) = (block.strides(input)[1], !length.is_multiple_of(width), block.int(0));
@@ -169,6 +188,10 @@ fn load_elements(block: &mut Block, input: usize, first: Reg) -> RegisterTile {
             start = b.binary_with(Binary::Add, first, std::mem::take(&mut distance) as i64);
             start = b.binary_with(Binary::Min, start, (length - count) as i64);
         }
-        Address { index: offset(b, rows[row].index, &[(start, stride)]), offset: (distance * stride) as i32, ..rows[row] }
+        Address {
+            index: offset(b, rows[row].index, &[(start, stride)]),
+            offset: (distance * stride) as i32,
+            ..rows[row]
+        }
     })
 }

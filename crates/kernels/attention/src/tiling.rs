@@ -85,7 +85,8 @@ pub fn tiling(op: &Attention, summed_heads: usize, target: &Target) -> Option<At
         let mut op = Attention { tiling, ..op.clone() };
         op.tiling.lags &= op.tiles()[1] > 1;
         share_out(&mut op, summed_heads, target);
-        (is_legal(&op, target) && fits(&op, target) && (chooser.is_random() || repays_turns(&op, target))).then_some(op.tiling)
+        (is_legal(&op, target) && fits(&op, target) && (chooser.is_random() || repays_turns(&op, target)))
+            .then_some(op.tiling)
     });
     chooser.first(tilings)
 }
@@ -140,11 +141,13 @@ fn is_by_turns(op: &Attention) -> bool {
 }
 
 fn repays_turns(op: &Attention, target: &Target) -> bool {
-    let is_light = op.terms.iter().all(|term| term.is_of_mask || matches!(term.source, TermSource::Row | TermSource::Column));
+    let is_light =
+        op.terms.iter().all(|term| term.is_of_mask || matches!(term.source, TermSource::Row | TermSource::Column));
     let is_large = op.key_features >= FEWEST_FEATURES_BY_TURNS && op.queries.min(op.keys) >= SHORTEST_BY_TURNS;
     let ([rows, columns], in_line) = (op.tiles(), target.processors / runs_together(op, target));
     let is_busy = op.heads() * rows * columns / target.processors >= TILES_FOR_EACH_WAIT * in_line.min(rows);
-    !is_by_turns(op) || is_large && is_busy && is_light && op.tiling.tile[0] > WARPGROUP_ROWS && std::env::var("FERROX_TWO").is_err() // EXPERIMENT
+    !is_by_turns(op)
+        || is_large && is_busy && is_light && op.tiling.tile[0] > WARPGROUP_ROWS && std::env::var("FERROX_TWO").is_err() // EXPERIMENT
 }
 
 /// Sets the segments and the runs.
@@ -153,7 +156,8 @@ fn share_out(op: &mut Attention, summed_heads: usize, target: &Target) {
     let (slots, tasks) = (target.processors * op.tiling.residents, op.heads() * row_tiles);
     if has_run_sums(op) {
         let runs = (1..=summed_heads).filter(|&run| summed_heads.is_multiple_of(run));
-        let time = |&run: &usize| ((tasks * column_tiles / run).div_ceil(slots) * (run + BLOCK_TILES + PARTIAL_TILES)) as f64;
+        let time =
+            |&run: &usize| ((tasks * column_tiles / run).div_ceil(slots) * (run + BLOCK_TILES + PARTIAL_TILES)) as f64;
         op.tiling.run = chooser.cheapest(runs, time).unwrap_or(1);
         return;
     }
@@ -174,11 +178,12 @@ fn share_out(op: &mut Attention, summed_heads: usize, target: &Target) {
 
 fn is_legal(op: &Attention, target: &Target) -> bool {
     let has_tma = target.tensor_cores().is_some_and(|cores| cores.is_asynchronous);
-    let shares_queries = Share::of(op).is_none_or(|share| {
-        share.features > 0 && op.element != ElementType::F32 && (has_tma || !is_by_turns(op))
-    });
+    let shares_queries = Share::of(op)
+        .is_none_or(|share| share.features > 0 && op.element != ElementType::F32 && (has_tma || !is_by_turns(op)));
     // Other outputs would be stored for every tile of columns.
-    let sums_runs = !has_run_sums(op) || op.tiles()[1] == 1 || op.outputs.iter().all(|output| matches!(output.part, AttentionPart::RunSums(_)));
+    let sums_runs = !has_run_sums(op)
+        || op.tiles()[1] == 1
+        || op.outputs.iter().all(|output| matches!(output.part, AttentionPart::RunSums(_)));
     let mut summed = op.outputs.iter().filter_map(|output| output.part.summed());
     shares_queries
         && sums_runs

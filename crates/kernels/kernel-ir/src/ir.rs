@@ -340,9 +340,12 @@ impl Kernel {
 
     /// The arrays' part of that, in which each starts at a multiple of 1,024 bytes. Barrier objects follow the last at once.
     pub fn dynamic_array_bytes(&self) -> usize {
-        let padding = |last: &SharedArray| last.dynamic_bytes() - (last.length as usize * last.storage.bytes()).next_multiple_of(16);
+        let padding = |last: &SharedArray| {
+            last.dynamic_bytes() - (last.length as usize * last.storage.bytes()).next_multiple_of(16)
+        };
         let reclaimed = self.shared.last().filter(|_| self.specialisation.is_some()).map_or(0, padding);
-        self.resident_blocks.map_or(0, |_| self.shared.iter().map(SharedArray::dynamic_bytes).sum::<usize>() - reclaimed)
+        self.resident_blocks
+            .map_or(0, |_| self.shared.iter().map(SharedArray::dynamic_bytes).sum::<usize>() - reclaimed)
     }
 
     /// The blocks in a cluster.

@@ -109,7 +109,10 @@ pub enum WarpStatement {
     Add(Addend),
     /// Waits for the warp's additions, whose shared memory is then free, and gives the flag of `ended` its number. Then
     /// waits until the flag of `awaited` has its number. The two are one statement so that they wait for memory together.
-    ChangeTurn { ended: Turn, awaited: Turn },
+    ChangeTurn {
+        ended: Turn,
+        awaited: Turn,
+    },
 }
 
 impl Default for Specialisation {
@@ -140,7 +143,9 @@ impl WarpStatement {
         let others = match *self {
             Self::Wait(_, parity) => vec![parity],
             Self::CopyTensor(TensorCopy { origin, row, column, to, .. }) => vec![origin, row, column, to.index],
-            Self::ChangeTurn { ended, awaited } => vec![ended.flag.index, ended.number, awaited.flag.index, awaited.number],
+            Self::ChangeTurn { ended, awaited } => {
+                vec![ended.flag.index, ended.number, awaited.flag.index, awaited.number]
+            }
             Self::Add(Addend { from, to, is_first, .. }) => vec![from.index, to.index, is_first],
             _ => Vec::new(),
         };

@@ -56,7 +56,14 @@ impl StridedMatrix {
         }
     }
 
-    fn copy_pieces(&self, b: &mut Builder, threads: usize, first: [Reg; 2], tile: SharedTile, [rows, words]: [usize; 2]) {
+    fn copy_pieces(
+        &self,
+        b: &mut Builder,
+        threads: usize,
+        first: [Reg; 2],
+        tile: SharedTile,
+        [rows, words]: [usize; 2],
+    ) {
         let (together, packing, thread) = (threads / PANEL_PIECES, self.format.per_fragment(), b.thread());
         let layout = Layout {
             threads: vec![Digit::columns(PANEL_PIECES, PIECE_WORDS), Digit::rows(together, 1)],
@@ -67,18 +74,23 @@ impl StridedMatrix {
         let pieces = Pieces::new(b, tile, place, &offsets);
 
         // From here on, columns are counted in words.
-        let (first_word, own_word) = (b.binary_with(Binary::ShiftRight, first[1], packing.ilog2().into()), own[1].register(b));
+        let (first_word, own_word) =
+            (b.binary_with(Binary::ShiftRight, first[1], packing.ilog2().into()), own[1].register(b));
         let corner = [b.add(first[0], place[1]), b.add(first_word, own_word)];
         let (shape, stride) = ([self.shape[0], self.shape[1] / packing], self.row_bytes / 4);
         let moves = [(self.origin, ORIGIN_BYTES / 4), (corner[0], stride), (corner[1], 1)];
-        let (moves, zero) = (moves.map(|(index, stride)| (b.convert(index, Type::I64, true), stride)), b.int(Type::I64, 0));
+        let (moves, zero) =
+            (moves.map(|(index, stride)| (b.convert(index, Type::I64, true), stride)), b.int(Type::I64, 0));
         let index = crate::offset(b, zero, &moves);
         let locate = |offset: &[usize; 2]| {
             let [has_row, has_word] = [0, 1].map(|axis| {
                 let position = b.binary_with(Binary::Add, corner[axis], offset[axis] as i64);
                 b.compare_with(Comparison::LtUnsigned, position, shape[axis] as i64)
             });
-            (Address { array: self.buffer, index, offset: (offset[0] * stride + offset[1]) as i32 }, b.and(has_row, has_word))
+            (
+                Address { array: self.buffer, index, offset: (offset[0] * stride + offset[1]) as i32 },
+                b.and(has_row, has_word),
+            )
         };
         let (sources, exist) = offsets.iter().map(locate).unzip();
         pieces.copy(b, sources, exist);

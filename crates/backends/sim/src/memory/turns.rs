@@ -97,7 +97,8 @@ impl Memory<'_> {
         let Array::Global(buffer) = flags else { unreachable!("a verified flag is in global memory") };
         let Region { bytes, initialised } = self.buffers[self.first_buffer + buffer as usize];
         let fault = |cause, reason| Fault::new(cause, format!("it uses flag {element} of g{buffer}, which {reason}"));
-        let flag = bytes.as_chunks().0.get(element as usize).ok_or_else(|| fault(Cause::OutOfBounds, "is outside it"))?;
+        let flag =
+            bytes.as_chunks().0.get(element as usize).ok_or_else(|| fault(Cause::OutOfBounds, "is outside it"))?;
         match initialised.is_none_or(|flags| flags[4 * element as usize].get()) {
             true => Ok(flag),
             false => Err(fault(Cause::Uninitialised, "is uninitialised")),

@@ -61,9 +61,11 @@ impl Verifier<'_> {
                 self.storage(to)?;
                 require!(matches!(to.array, Array::Shared(_)), "{to} is not in shared memory");
             }
-            WarpStatement::ChangeTurn { ended, awaited } => { for flag in [ended.flag, awaited.flag] {
-                let is_flag = self.storage(flag)? == Storage::I32 && matches!(flag.array, Array::Global(_));
-                require!(is_flag && self.is_writable(flag.array), "{flag} is not an I32 in a writable buffer"); }
+            WarpStatement::ChangeTurn { ended, awaited } => {
+                for flag in [ended.flag, awaited.flag] {
+                    let is_flag = self.storage(flag)? == Storage::I32 && matches!(flag.array, Array::Global(_));
+                    require!(is_flag && self.is_writable(flag.array), "{flag} is not an I32 in a writable buffer");
+                }
             }
             WarpStatement::Add(Addend { from, to, length, is_first }) => {
                 require!([self.storage(from)?, self.storage(to)?] == [Storage::F32; 2], "it does not add F32s");

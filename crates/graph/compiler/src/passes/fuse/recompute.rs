@@ -8,6 +8,12 @@ use rayon::prelude::*;
 use super::clusters::{Cluster, ClusterId, Clusters, MOST_CODE};
 use crate::Context;
 
+/// A value of this size that is this many times larger than what it is computed from, such as a mask of indices, may not
+/// fit in memory at all. Not storing it is worth the time of this many more evaluations.
+const HUGE_BYTES: usize = 1 << 31;
+const HUGE_GROWTH: usize = 1 << 10;
+const SPARE_EVALUATIONS: f64 = 4.0;
+
 impl Clusters<'_> {
     /// Takes the roots in order, so that each decision knows what its value is computed from.
     pub fn recompute(&mut self, counts_launches: bool, cx: &Context) {
@@ -65,6 +71,10 @@ impl Clusters<'_> {
         let remainder = if others.is_empty() { None } else { Some(self.plan(&[owner], &others, None)?) };
         let unsaved_launch = if counts_launches { 0.0 } else { self.target.launch_seconds };
         let mut gain = before - remainder.as_ref().map_or(unsaved_launch, Cluster::seconds);
+        let read: usize = self.all[owner].inputs.iter().map(|&input| graph.ty(input).bytes()).sum();
+        if graph.ty(value).bytes() >= HUGE_BYTES.max(HUGE_GROWTH * read) {
+            gain += SPARE_EVALUATIONS * before;
+        }
         let mut changes = vec![(owner, remainder)];
         for &reader in &self.readers[value] {
             let grown = self

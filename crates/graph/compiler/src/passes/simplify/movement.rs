@@ -119,9 +119,14 @@ fn simplify_transpose(b: &mut Builder, operand: Value, dims: &[usize], permutati
         // It may undo a transpose in front of the reshape, as where only axes of size one were added in between.
         Op::Reshape(_) if matches!(b.producer(inner.operands[0]).op, Op::Transpose(_)) => {
             let (original, sizes) = (b.producer(inner.operands[0]).operands[0], b.dims(operand));
-            let view = ferrox_fusion::strided_views(b, operand, &sizes).into_iter().find(|view| view.holder == original)?;
+            let view =
+                ferrox_fusion::strided_views(b, operand, &sizes).into_iter().find(|view| view.holder == original)?;
             let is_in_place = |(&axis, stride): (&usize, usize)| sizes[axis] == 1 || view.strides[axis] == stride;
-            permutation.iter().zip(ferrox_ir::row_major_strides(dims)).all(is_in_place).then(|| reshape(b, original, dims))
+            permutation
+                .iter()
+                .zip(ferrox_ir::row_major_strides(dims))
+                .all(is_in_place)
+                .then(|| reshape(b, original, dims))
         }
         _ => None,
     }

@@ -25,7 +25,11 @@ const FEWEST_QUERIES: usize = 256;
 
 /// Each of the task's results. The forward task's is followed by the two statistics.
 pub fn build(b: &mut Builder, task: &Task, target: &Target) -> Vec<Array> {
-    if task.of_queries.is_empty() { forward(b, &task.problem, &task.wanted[0], target) } else { gradients(b, task, target) }
+    if task.of_queries.is_empty() {
+        forward(b, &task.problem, &task.wanted[0], target)
+    } else {
+        gradients(b, task, target)
+    }
 }
 
 fn forward(b: &mut Builder, problem: &Problem, wanted: &Wanted, target: &Target) -> Vec<Array> {

@@ -38,18 +38,25 @@ enum Kind {
 impl Division<'_> {
     /// As few ops as fit, since each computes the scores. `None` if some result fits in no op.
     pub fn plans(&self) -> Option<Vec<Plan>> {
-        let of = |kinds: &[Kind]| (0..self.task.wanted.len()).filter(|&at| kinds.contains(&self.kind(at))).collect_vec();
+        let of =
+            |kinds: &[Kind]| (0..self.task.wanted.len()).filter(|&at| kinds.contains(&self.kind(at))).collect_vec();
         let (keys, scores) = (of(&[Kind::OfKeys]), of(&[Kind::OfScores]));
         let mut plans = Vec::new();
         if !keys.is_empty() {
             let with_query = of(&[Kind::OfKeys, Kind::QueryGradient]);
             let with_scores = [&with_query[..], &scores[..scores.len().min(1)]].concat();
             // If the scores are computed for sums of queries anyway, that op gives dQ.
-            let tries = if of(&[Kind::OfQueries]).is_empty() { vec![with_scores, with_query, keys] } else { vec![keys] };
+            let tries =
+                if of(&[Kind::OfQueries]).is_empty() { vec![with_scores, with_query, keys] } else { vec![keys] };
             plans.extend(tries.into_iter().dedup().find_map(|results| self.plan(results, true)));
         }
-        let mut rest = (0..self.task.wanted.len()).filter(|at| !plans.iter().any(|plan| plan.results.contains(at))).collect_vec();
-        let queries = rest.iter().copied().filter(|&at| matches!(self.kind(at), Kind::OfQueries | Kind::QueryGradient)).collect_vec();
+        let mut rest =
+            (0..self.task.wanted.len()).filter(|at| !plans.iter().any(|plan| plan.results.contains(at))).collect_vec();
+        let queries = rest
+            .iter()
+            .copied()
+            .filter(|&at| matches!(self.kind(at), Kind::OfQueries | Kind::QueryGradient))
+            .collect_vec();
         if !queries.is_empty() {
             rest.retain(|at| !queries.contains(at));
             plans.push(self.plan(queries, false)?);
@@ -89,7 +96,9 @@ impl Division<'_> {
                     axes.insert(row_axis, problem.batch.len());
                     (gradient_of.map_or(AttentionPart::Output, AttentionPart::Gradient), axes)
                 }
-                Part::ScoreSum { factor, .. } if self.kind(at) == Kind::OfScores => (AttentionPart::RunSums(factor), Dims::new()),
+                Part::ScoreSum { factor, .. } if self.kind(at) == Kind::OfScores => {
+                    (AttentionPart::RunSums(factor), Dims::new())
+                }
                 Part::ScoreSum { factor, .. } => (AttentionPart::RowSums(factor), Dims::new()),
             };
             AttentionOutput { part, element: wanted.element, scale: Scale(wanted.scale), axes }

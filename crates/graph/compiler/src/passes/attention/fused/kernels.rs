@@ -10,7 +10,7 @@ use itertools::{Itertools, izip};
 
 use super::super::axes::{Array, Axis, Order, sizes};
 use super::division::{Division, Plan};
-use super::operands::{Operands, Placement};
+use super::operands::{Operands, Placement, has_only_diagonals};
 use super::regrouping::Regrouping;
 use super::skipping::LiveTiles;
 use super::{Part, Problem, Task, terms};
@@ -23,7 +23,9 @@ pub fn fit(graph: &Graph, task: &Task, target: &Target) -> bool {
     let division = Division { task, terms: &|_, _| Vec::new(), target };
     let problem = &task.problem;
     let mut vectors = problem.matrices.values().map(|array| graph.ty(array.value).bytes() / Attention::PAGE_UNIT);
-    division.plans().is_some() && vectors.all(|count| count <= MOST_ELEMENTS) && problem.scores() / problem.query.size.min(problem.key.size) <= MOST_ELEMENTS
+    division.plans().is_some()
+        && vectors.all(|count| count <= MOST_ELEMENTS)
+        && problem.scores() / problem.query.size.min(problem.key.size) <= MOST_ELEMENTS
 }
 
 /// Whether the kernels would read the keys and the values from arrays that are stored anyway.
@@ -34,7 +36,8 @@ pub fn read_in_place(graph: &Graph, problem: &Problem) -> bool {
         let is_stored = match Placement::find(graph, problem, matrix, array, false) {
             Some(Placement::Strided((holder, _))) => {
                 let op = &graph.producer(holder).op;
-                !op.is_elementwise() && !matches!(op, Op::Gather { .. } | Op::Broadcast { .. } | Op::DynamicSlice(_) | Op::Transpose(_))
+                !op.is_elementwise()
+                    && !matches!(op, Op::Gather { .. } | Op::Broadcast { .. } | Op::DynamicSlice(_) | Op::Transpose(_))
             }
             placement => placement.is_some(),
         };
@@ -53,13 +56,16 @@ pub fn build(b: &mut Builder, original: &Task, learns_bias: bool, target: &Targe
     let live = (!learns_bias || !masks.is_empty()).then(|| LiveTiles::find(b, &task.problem, &masks, target)).flatten();
     let masks = if live.is_some() { masks } else { Vec::new() };
     let is_of_mask = terms::expand(b, &mut task, &masks);
-    let words = |term: &Array| b.ty(term.value).count() / if b.element(term.value) == ElementType::Bool { 16 } else { 1 };
-    if task.problem.terms.iter().any(|term| words(term) > MOST_ELEMENTS) {
+    let words =
+        |term: &Array| b.ty(term.value).count() / if b.element(term.value) == ElementType::Bool { 16 } else { 1 };
+    if task.problem.terms.iter().any(|term| words(term) > MOST_ELEMENTS && !has_only_diagonals(b, &task.problem, term))
+    {
         return None;
     }
     let terms = |problem: &Problem, op: &Attention| {
         let source = |term, is_of_mask| Operands { problem, op, target }.source(b, term, is_of_mask);
-        let own = izip!(&problem.terms, &is_of_mask).map(|(term, &is_of_mask)| Term { source: source(term, is_of_mask), is_of_mask });
+        let own = izip!(&problem.terms, &is_of_mask)
+            .map(|(term, &is_of_mask)| Term { source: source(term, is_of_mask), is_of_mask });
         own.chain((!masks.is_empty()).then_some(Term { source: TermSource::IsUnmasked, is_of_mask: true })).collect()
     };
     let mut results = Vec::new();
@@ -124,12 +130,16 @@ fn matrix_order(problem: &Problem, output: &AttentionOutput, matrix: Matrix) -> 
 
 /// O and the statistics. Each segment's O is weighted by its share of the row's exponentials.
 fn merge_segments(b: &mut Builder, Plan { problem, op, .. }: &Plan, values: &[Value]) -> [Array; 3] {
-    let (of_output, of_rows) = (matrix_order(problem, &op.outputs[0], Matrix::Cotangent), problem.batch_and(&[problem.query]));
-    let (&[mut output, mut row_max, mut log_sum], segments) = (values, Axis { name: usize::MAX - 1, size: op.segments() }) else {
+    let (of_output, of_rows) =
+        (matrix_order(problem, &op.outputs[0], Matrix::Cotangent), problem.batch_and(&[problem.query]));
+    let (&[mut output, mut row_max, mut log_sum], segments) =
+        (values, Axis { name: usize::MAX - 1, size: op.segments() })
+    else {
         unreachable!("the forward op has three results")
     };
     if segments.size > 1 {
-        let statistics = [row_max, log_sum].map(|value| Array { value, order: [&[segments], &of_rows[..]].concat().into() });
+        let statistics =
+            [row_max, log_sum].map(|value| Array { value, order: [&[segments], &of_rows[..]].concat().into() });
         // Every element of O finds its row's weights again, so that one kernel with no shared work gives it.
         let of_elements = statistics.each_ref().map(|array| array.spread(b, &[&[segments], &of_output[..]].concat()));
         let (_, sums) = exponential_sums(b, problem, of_elements);
@@ -152,7 +162,12 @@ fn merge_segments(b: &mut Builder, Plan { problem, op, .. }: &Plan, values: &[Va
 fn exponential_sums(b: &mut Builder, problem: &Problem, [maxima, log_sums]: [Value; 2]) -> (Value, Value) {
     let (dims, greatest) = (b.dims(maxima), b.reduce(BinaryOp::Max, maxima, &[0]));
     let shifts = b.broadcast(greatest, &dims, &Vec::from_iter(1..dims.len()));
-    (greatest, formula(b, [maxima, shifts, log_sums], |[own, shift, log_sum]| ((own - shift) * problem.scale + log_sum * LN_2).exp()))
+    (
+        greatest,
+        formula(b, [maxima, shifts, log_sums], |[own, shift, log_sum]| {
+            ((own - shift) * problem.scale + log_sum * LN_2).exp()
+        }),
+    )
 }
 
 fn gradient(b: &mut Builder, plan: &Plan, output: &AttentionOutput, value: Value, part: &Part) -> Array {
@@ -161,7 +176,8 @@ fn gradient(b: &mut Builder, plan: &Plan, output: &AttentionOutput, value: Value
     match (&output.part, part) {
         (AttentionPart::RunSums(_), Part::ScoreSum { kept, .. }) => {
             let (runs, value) = (runs_in_each_sum(plan, kept), b.slice_axis(value, 2, 0, columns.size));
-            let order: Order = problem.batch_and(&[rows, columns]).into_iter().filter(|axis| kept.contains(axis)).collect();
+            let order: Order =
+                problem.batch_and(&[rows, columns]).into_iter().filter(|axis| kept.contains(axis)).collect();
             let value = b.reshape(value, &[b.dims(value)[0] / runs, runs, rows.size, columns.size]);
             Array { value: sum(b, value, &[1]), order }
         }
@@ -179,7 +195,9 @@ fn gradient(b: &mut Builder, plan: &Plan, output: &AttentionOutput, value: Value
             let value = b.slice_axis(value, 2, 0, op.key_features);
             Array { value: b.reshape(value, &sizes(&order)), order }
         }
-        (&AttentionPart::Gradient(matrix), _) => Array { value: sum(b, value, &[0]), order: matrix_order(problem, output, matrix) },
+        (&AttentionPart::Gradient(matrix), _) => {
+            Array { value: sum(b, value, &[0]), order: matrix_order(problem, output, matrix) }
+        }
         _ => unreachable!("O is no gradient"),
     }
 }

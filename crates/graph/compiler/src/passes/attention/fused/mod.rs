@@ -4,6 +4,7 @@
 //! A [`Problem`] says what to compute, in named axes. Nothing here knows how the program spelled it.
 
 mod blocks;
+mod diagonals;
 mod division;
 mod kernels;
 mod operands;
@@ -105,14 +106,22 @@ struct Task {
 
 /// No problem with fewer scores is fused.
 pub fn fewest_scores(target: &Target) -> usize {
-    if target.has_warps() { std::env::var("FERROX_FEWEST").map_or(FEWEST_SCORES, |x| 1 << x.parse::<usize>().unwrap()) /* EXPERIMENT */ } else { FEWEST_CPU_SCORES }
+    if target.has_warps() {
+        std::env::var("FERROX_FEWEST").map_or(FEWEST_SCORES, |x| 1 << x.parse::<usize>().unwrap()) /* EXPERIMENT */
+    } else {
+        FEWEST_CPU_SCORES
+    }
 }
 
 impl Problem {
     /// Whether to fuse a problem of which `gradients` are wanted besides O. `graph` holds its arrays.
     pub fn check(&self, graph: &Graph, gradients: &[Wanted], target: &Target) -> Result<(), Refusal> {
         let is_worthwhile = match target.has_warps() {
-            true => self.suits_kernels(graph, gradients, target) || self.scores() >= FEWEST_LOOPED_GPU_SCORES || target.schedule_seed.is_some(),
+            true => {
+                self.suits_kernels(graph, gradients, target)
+                    || self.scores() >= FEWEST_LOOPED_GPU_SCORES
+                    || target.schedule_seed.is_some()
+            }
             false => self.scores() >= FEWEST_CPU_SCORES && self.query.size.min(self.key.size) >= SHORTEST_ON_CPU,
         };
         if is_worthwhile { Ok(()) } else { Err(Refusal::NotWorthwhile) }
@@ -193,15 +202,24 @@ impl Problem {
     }
 
     fn suits_kernels(&self, graph: &Graph, gradients: &[Wanted], target: &Target) -> bool {
-        let output = Wanted { part: Part::Matrix { gradient_of: None, row_axis: 0 }, element: self.element, scale: 1.0 };
+        let output =
+            Wanted { part: Part::Matrix { gradient_of: None, row_axis: 0 }, element: self.element, scale: 1.0 };
         let fit = |wanted| kernels::fit(graph, &Task { problem: self.clone(), wanted, of_queries: Vec::new() }, target);
         let is_long_enough = match self.query.size {
             FEWEST_COPYING_QUERIES.. => true,
             // Short sequences, whose matrices are no larger than those around them.
             queries if queries >= FEWEST_KEYS && self.key.size <= 4 * queries => true,
-            _ => gradients.is_empty() && self.key.size >= 4 * FEWEST_COPYING_QUERIES && kernels::read_in_place(graph, self),
+            _ => {
+                gradients.is_empty()
+                    && self.key.size >= 4 * FEWEST_COPYING_QUERIES
+                    && kernels::read_in_place(graph, self)
+            }
         };
-        self.scores() >= fewest_scores(target) && self.key.size >= FEWEST_KEYS && is_long_enough && fit(vec![output]) && fit(gradients.into())
+        self.scores() >= fewest_scores(target)
+            && self.key.size >= FEWEST_KEYS
+            && is_long_enough
+            && fit(vec![output])
+            && fit(gradients.into())
     }
 }
 

@@ -5,9 +5,10 @@ use ferrox_ir::{Attention, AttentionInput, BinaryOp, Builder, ElementType, Graph
 use ferrox_ir::{Value, row_major_strides};
 
 use super::super::axes::{Array, Axis, Order, sizes};
-use super::pages::Paged;
-use super::terms::counted_axes;
 use super::Problem;
+use super::diagonals::{diagonals, is_constant_along_diagonals};
+use super::pages::Paged;
+use super::terms::{FEWEST_UNSTORED, counted_axes};
 
 /// A term is interleaved if the kernel reads each element this many times, and has enough scores to repay a launch.
 const INTERLEAVED_READS: usize = 4;
@@ -29,11 +30,15 @@ impl Placement {
             let [others @ .., 1] = &input.strides[..] else { return false };
             others.iter().chain([&input.offset]).all(|distance| (distance * bytes).is_multiple_of(Attention::PAGE_UNIT))
         };
-        if let Some(paged) = Paged::find(graph, problem, matrix, array, has_one_page).filter(|own| is_aligned(own.matrix())) {
+        if let Some(paged) =
+            Paged::find(graph, problem, matrix, array, has_one_page).filter(|own| is_aligned(own.matrix()))
+        {
             return Some(Self::Paged(Box::new(paged)));
         }
         let axes = [problem.length_of(matrix), array.features()?];
-        Some(located(graph, problem, Role::Matrix(matrix), array, &axes)).filter(|(_, input)| is_aligned(input)).map(Self::Strided)
+        Some(located(graph, problem, Role::Matrix(matrix), array, &axes))
+            .filter(|(_, input)| is_aligned(input))
+            .map(Self::Strided)
     }
 }
 
@@ -89,6 +94,7 @@ impl Operands<'_> {
             Some(&[axis]) if axis == rows => TermSource::Row,
             Some(&[axis]) if axis == columns => TermSource::Column,
             _ if !term.has(columns) => TermSource::Elements,
+            _ if has_only_diagonals(graph, self.problem, term) => TermSource::Diagonals,
             _ if ty.element == ElementType::Bool => TermSource::Bits,
             _ if interleaves => TermSource::Interleaved,
             _ => TermSource::Elements,
@@ -96,13 +102,20 @@ impl Operands<'_> {
     }
 
     pub fn term(&self, b: &mut Builder, term: &Array, source: TermSource) -> Option<Operand> {
-        let [rows, _] = self.lengths();
+        let [rows, columns] = self.lengths();
         match source {
             TermSource::Elements => return Some(located(b, self.problem, Role::Term, term, &self.lengths())),
             TermSource::Row | TermSource::Column | TermSource::IsUnmasked => return None,
+            TermSource::Diagonals => {
+                let order: Order = self.problem.batch_of(term).into_iter().chain([rows, columns]).collect();
+                let whole = Array { value: term.spread(b, &order), order };
+                let lines = diagonals(b, &whole);
+                return Some(self.dense(Role::Term, &lines, &lines.order[lines.order.len() - 1..]));
+            }
             TermSource::Bits | TermSource::Interleaved => {}
         }
-        let (Array { value, mut order }, mut columns) = self.padded(b, term, &[rows][..usize::from(term.has(rows))], 32);
+        let (Array { value, mut order }, mut columns) =
+            self.padded(b, term, &[rows][..usize::from(term.has(rows))], 32);
         let groups = b.ty(value).count() / 32;
         let value = if source == TermSource::Bits {
             let (booleans, places) = (b.reshape(value, &[groups, 32]), b.iota(ElementType::U32, &[groups, 32], 1));
@@ -135,6 +148,13 @@ impl Operands<'_> {
         let padded = order[axis];
         (Array { value: b.pad_axis(value, zero, axis, 0, size - columns.size), order }, padded)
     }
+}
+
+/// Whether only the diagonals of a term are stored.
+pub fn has_only_diagonals(graph: &Graph, problem: &Problem, term: &Array) -> bool {
+    problem.query.size * problem.key.size >= FEWEST_UNSTORED
+        && graph.ty(term.value).element != ElementType::Bool
+        && is_constant_along_diagonals(graph, term, [problem.query, problem.key])
 }
 
 fn located(graph: &Graph, problem: &Problem, role: Role, array: &Array, axes: &[Axis]) -> Operand {

@@ -4,8 +4,10 @@
 //! told where each chunk starts, and the same op gives that when it is applied to an array of positions.
 
 use ferrox_fusion::StridedView;
-use ferrox_ir::{Attention, AttentionInput, BinaryOp, Builder, Dims, ElementType, Graph, Matrix, Node, Op, Role, Value};
 use ferrox_ir::row_major_strides;
+use ferrox_ir::{
+    Attention, AttentionInput, BinaryOp, Builder, Dims, ElementType, Graph, Matrix, Node, Op, Role, Value,
+};
 
 use super::super::axes::{Array, Axis, Order, sizes};
 use super::Problem;
@@ -27,23 +29,42 @@ impl Paged {
     pub fn find(graph: &Graph, problem: &Problem, matrix: Matrix, array: &Array, has_one_page: bool) -> Option<Self> {
         let length = problem.length_of(matrix);
         let several = PAGE_ROWS.into_iter().filter(|&rows| !has_one_page && length.size.is_multiple_of(rows));
-        [length.size].into_iter().chain(several).find_map(|rows| Self::with_pages_of(graph, problem, matrix, array, rows))
+        [length.size]
+            .into_iter()
+            .chain(several)
+            .find_map(|rows| Self::with_pages_of(graph, problem, matrix, array, rows))
     }
 
     fn with_pages_of(graph: &Graph, problem: &Problem, matrix: Matrix, array: &Array, rows: usize) -> Option<Self> {
         let (length, features) = (problem.length_of(matrix), array.features()?);
-        let [pages, within] = [(usize::MAX - 1, length.size / rows), (length.name, rows)].map(|(name, size)| Axis { name, size });
-        let order: Order = array.order.iter().flat_map(|&axis| if axis == length { vec![pages, within] } else { vec![axis] }).collect();
+        let [pages, within] =
+            [(usize::MAX - 1, length.size / rows), (length.name, rows)].map(|(name, size)| Axis { name, size });
+        let order: Order = array
+            .order
+            .iter()
+            .flat_map(|&axis| if axis == length { vec![pages, within] } else { vec![axis] })
+            .collect();
         let own = StridedView { holder: array.value, offset: 0, strides: row_major_strides(&sizes(&order)) };
         let view = ferrox_fusion::strided_views(graph, array.value, &sizes(&order)).pop().unwrap_or(own);
         let (node, array) = (graph.producer(view.holder), Array { value: array.value, order });
         let chunk = chunk(graph, node)?;
-        let strides: Dims = array.order.iter().zip(&view.strides).map(|(axis, &stride)| if axis.size > 1 { stride } else { 0 }).collect();
+        let strides: Dims = array
+            .order
+            .iter()
+            .zip(&view.strides)
+            .map(|(axis, &stride)| if axis.size > 1 { stride } else { 0 })
+            .collect();
         let inner: Dims = strides.iter().map(|&stride| if stride % chunk == 0 { 0 } else { stride }).collect();
         let outer: Dims = strides.iter().zip(&inner).map(|(stride, inner)| (stride - inner) / chunk).collect();
-        let last = view.offset % chunk + array.order.iter().zip(&inner).map(|(axis, stride)| (axis.size - 1) * stride).sum::<usize>();
-        let is_split = array.strides(&inner, &[pages])[0] == 0 && array.strides(&outer, &[within, features])[..] == [0, 0];
-        let input = |role, offset, strides: &[usize], axes: &[Axis]| AttentionInput { role, offset, strides: array.strides(strides, &problem.batch_and(axes)) };
+        let last = view.offset % chunk
+            + array.order.iter().zip(&inner).map(|(axis, stride)| (axis.size - 1) * stride).sum::<usize>();
+        let is_split =
+            array.strides(&inner, &[pages])[0] == 0 && array.strides(&outer, &[within, features])[..] == [0, 0];
+        let input = |role, offset, strides: &[usize], axes: &[Axis]| AttentionInput {
+            role,
+            offset,
+            strides: array.strides(strides, &problem.batch_and(axes)),
+        };
         (last < chunk && is_split).then(|| Self {
             node: node.clone(),
             chunk,
@@ -61,7 +82,8 @@ impl Paged {
         let (source, mut operands) = (self.node.operands[0], self.node.operands.clone());
         let (dims, unit) = (b.dims(source), Attention::PAGE_UNIT / b.element(source).bytes());
         operands[0] = b.filled(ferrox_ir::Literal::integer(ElementType::I32, 0), &dims);
-        for (axis, stride) in row_major_strides(&dims).into_iter().enumerate().filter(|(_, stride)| stride % unit == 0) {
+        for (axis, stride) in row_major_strides(&dims).into_iter().enumerate().filter(|(_, stride)| stride % unit == 0)
+        {
             let index = b.iota(ElementType::I32, &dims, axis);
             let distance = b.binary_with(BinaryOp::Mul, index, (stride / unit) as f64);
             operands[0] = b.add(operands[0], distance);
@@ -78,7 +100,12 @@ fn chunk(graph: &Graph, node: &Node) -> Option<usize> {
         Op::DynamicSlice(sizes) => (sizes, sizes.iter().product()),
         Op::Gather { indexing, sizes } => {
             let last = graph.ty(node.result()).dims.iter().enumerate().rev();
-            (sizes, last.take_while(|(axis, _)| indexing.window_axes.contains(axis)).map(|(_, size)| size).product::<usize>())
+            (
+                sizes,
+                last.take_while(|(axis, _)| indexing.window_axes.contains(axis))
+                    .map(|(_, size)| size)
+                    .product::<usize>(),
+            )
         }
         _ => return None,
     };
@@ -86,5 +113,6 @@ fn chunk(graph: &Graph, node: &Node) -> Option<usize> {
     let cut = sizes.iter().zip(&source.dims).rposition(|(size, whole)| size != whole)?;
     let (whole, unit) = (sizes[cut + 1..].iter().product::<usize>(), Attention::PAGE_UNIT / source.element.bytes());
     let chunk = if together.is_multiple_of(whole * sizes[cut]) { whole * sizes[cut] } else { whole };
-    (together.is_multiple_of(chunk) && whole.is_multiple_of(unit) && source.count() / unit <= i32::MAX as usize).then_some(chunk)
+    (together.is_multiple_of(chunk) && whole.is_multiple_of(unit) && source.count() / unit <= i32::MAX as usize)
+        .then_some(chunk)
 }

@@ -37,7 +37,9 @@ impl Joined {
 
     /// Repeats the array along any parts that it lacks, unless it has none.
     fn together(&self, b: &mut Builder, array: &Array) -> Array {
-        let Some(position) = array.order.iter().position(|axis| self.parts.contains(axis)) else { return array.clone() };
+        let Some(position) = array.order.iter().position(|axis| self.parts.contains(axis)) else {
+            return array.clone();
+        };
         let mut order: Order = array.order.iter().copied().filter(|axis| !self.parts.contains(axis)).collect();
         order.insert(position, self.whole);
         Array { value: array.spread(b, &self.apart(&order)), order }
@@ -63,7 +65,8 @@ impl Problem {
             let (start, end) = (before, before * whole.size);
             before = end;
             let &cut = ends.iter().find(|&&cut| start < cut && cut < end && cut % start == 0 && end % cut == 0)?;
-            let parts = [cut / start, end / cut].into_iter().zip(FIRST_NEW_NAME..).map(|(size, name)| Axis { name, size });
+            let parts =
+                [cut / start, end / cut].into_iter().zip(FIRST_NEW_NAME..).map(|(size, name)| Axis { name, size });
             self.batch.contains(&whole).then(|| Joined { whole, parts: parts.collect() })
         })
     }

@@ -64,10 +64,13 @@ impl LiveTiles {
         let used = || terms.clone().filter(|(_, is_used)| *is_used).map(|(term, _)| term);
         let batch: Order = problem.batch.iter().copied().filter(|&axis| used().any(|term| term.has(axis))).collect();
         // A bias that differs in every head would be read again for what is seldom a gain.
-        let is_whole = |term: &Array| b.element(term.value) != ElementType::Bool && b.ty(term.value).count() == problem.scores();
+        let is_whole =
+            |term: &Array| b.element(term.value) != ElementType::Bool && b.ty(term.value).count() == problem.scores();
         let is_cheap = batch.len() < problem.batch.len() || !masks.is_empty() && !used().any(is_whole);
-        let (is_few, bytes) = (query.size <= FEW_QUERIES, 2 * problem.scores() / query.size * features * problem.element.bytes());
-        let is_long = query.size.max(key.size) > LONGEST_UNSKIPPED && (!is_few || bytes >= FEWEST_SKIPPED_BYTES || target.schedule_seed.is_some());
+        let (is_few, bytes) =
+            (query.size <= FEW_QUERIES, 2 * problem.scores() / query.size * features * problem.element.bytes());
+        let is_long = query.size.max(key.size) > LONGEST_UNSKIPPED
+            && (!is_few || bytes >= FEWEST_SKIPPED_BYTES || target.schedule_seed.is_some());
         if !used().any(|term| term.has(*key)) || !is_cheap || !is_long {
             return None;
         }
@@ -99,7 +102,9 @@ impl LiveTiles {
             (!greatest.lt(best - UNDERFLOW / problem.scale)).convert(ElementType::I32) * LIVE
         });
         for &Mask { term, open } in masks {
-            bits = formula(b, [bits, terms[term]], |[bits, mask]| bits | (if open { !mask } else { mask }).convert(ElementType::I32));
+            bits = formula(b, [bits, terms[term]], |[bits, mask]| {
+                bits | (if open { !mask } else { mask }).convert(ElementType::I32)
+            });
         }
         let is_within_limit = (limit < greatest_score).then(|| match is_few {
             true => witnesses_are_within(b, problem, limit, [least, best], &axes),
@@ -163,7 +168,13 @@ fn listed(b: &mut Builder, operands: &Operands, role: Role, tiles: &Array, mut o
 
 /// For each head, whether each query's score with one of its best keys is within `limit`. `least` and `best` are those of
 /// the proof, and have `axes`.
-fn witnesses_are_within(b: &mut Builder, problem: &Problem, limit: f64, [least, best]: [Value; 2], axes: &[Axis]) -> Array {
+fn witnesses_are_within(
+    b: &mut Builder,
+    problem: &Problem,
+    limit: f64,
+    [least, best]: [Value; 2],
+    axes: &[Axis],
+) -> Array {
     let (keys, last) = (&problem.matrices[&Matrix::Key], axes.len() - 1);
     let positions = b.iota(ElementType::I32, &sizes(axes), last);
     let positions = formula(b, [least, best, positions], |[least, best, key]| least.eq(best).select(key, 0));
@@ -180,7 +191,8 @@ fn witnesses_are_within(b: &mut Builder, problem: &Problem, limit: f64, [least, 
     }
     let flat = b.reshape(keys.value, &[b.ty(keys.value).count()]);
     let factors = [problem.matrices[&Matrix::Query].spread(b, &order), b.take(flat, offsets)];
-    let products = formula(b, factors, |[query, key]| (query.convert(ElementType::F32) * key.convert(ElementType::F32)).abs());
+    let products =
+        formula(b, factors, |[query, key]| (query.convert(ElementType::F32) * key.convert(ElementType::F32)).abs());
     let bound = b.reduce(BinaryOp::Add, products, &[order.len() - 2, order.len() - 1]);
     Array { value: formula(b, [bound], |[bound]| bound.le(ROUNDING_MARGIN * limit)), order: problem.batch.clone() }
 }

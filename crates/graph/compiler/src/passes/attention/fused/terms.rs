@@ -6,11 +6,16 @@
 use ferrox_ir::{BinaryOp, Builder, ElementType, Graph, Literal, Op, Region, TensorType, UnaryOp, Value, Values};
 use itertools::Itertools;
 
-use super::super::axes::{Array, Order, sizes};
+use super::super::axes::{Array, Axis, Order, sizes};
+use super::diagonals::is_constant_along_diagonals;
 use super::{Part, Task};
 
-/// The most ops that are evaluated with each score for one term. With more, reading it is cheaper.
+/// The most ops that are evaluated with each score for one term. With more, or with dearer ones, reading it is cheaper.
 const MOST_OPS: usize = 16;
+/// From this many pairs of a query and a key on, a stored term would not stay in a cache, and would soon outgrow the
+/// matrices. It is then computed even by slower ops, and by more of them.
+pub const FEWEST_UNSTORED: usize = 1 << 22;
+const MOST_OPS_OF_UNSTORED: usize = 64;
 
 /// A boolean term of the logits, and the value at which it leaves a score alone.
 #[derive(Clone, Copy)]
@@ -26,17 +31,19 @@ struct Recipes<'a> {
     /// The new terms, and whether each is read only by masks.
     leaves: Vec<(Array, bool)>,
     keeps_booleans: bool,
+    /// The queries and the keys.
+    lengths: [Axis; 2],
 }
 
 /// Expands the terms that are numbers, as far as any booleans that they are made of.
 pub fn expand_biases(b: &mut Builder, task: &mut Task) {
-    Recipes { graph: b, b: Builder::new(), leaves: Vec::new(), keeps_booleans: true }.expand(task, &[]);
+    Recipes::new(b, task, true).expand(task, &[]);
 }
 
 /// Expands all terms, and gives for each new one whether only `masks` read it. If there are any of those, the regions
 /// take one more argument than there are terms: whether all of them are known to be open.
 pub fn expand(b: &mut Builder, task: &mut Task, masks: &[Mask]) -> Vec<bool> {
-    Recipes { graph: b, b: Builder::new(), leaves: Vec::new(), keeps_booleans: false }.expand(task, masks)
+    Recipes::new(b, task, false).expand(task, masks)
 }
 
 /// The masks among the terms of `logits`. A wrong guess at which value is open would cost only time.
@@ -56,7 +63,16 @@ pub fn masks(logits: &Graph) -> Vec<Mask> {
     parameters.iter().positions(is_mask).map(mask).collect()
 }
 
-impl Recipes<'_> {
+impl<'a> Recipes<'a> {
+    fn new(graph: &'a mut Builder, Task { problem, .. }: &Task, keeps_booleans: bool) -> Self {
+        Self { graph, b: Builder::new(), leaves: Vec::new(), keeps_booleans, lengths: [problem.query, problem.key] }
+    }
+
+    fn is_unstored(&self, array: &Array) -> bool {
+        self.lengths.iter().all(|&axis| array.has(axis))
+            && sizes(&self.lengths).iter().product::<usize>() >= FEWEST_UNSTORED
+    }
+
     fn expand(mut self, task: &mut Task, masks: &[Mask]) -> Vec<bool> {
         let recipe = |(term, array): (usize, &Array)| self.recipe(array, masks.iter().any(|mask| mask.term == term));
         let mut terms = task.problem.terms.iter().enumerate().map(recipe).collect_vec();
@@ -95,7 +111,12 @@ impl Recipes<'_> {
             let index = self.leaf(Array { value, order }, is_of_mask);
             return self.b.convert(index, element);
         }
-        if self.ops(&array, &mut { MOST_OPS }).is_none() {
+        // A dear function of the distance alone is better evaluated once for each diagonal.
+        let any_op = self.is_unstored(&array)
+            && (is_of_mask
+                || element == ElementType::Bool
+                || !is_constant_along_diagonals(self.graph, &array, self.lengths));
+        if self.ops(&array, any_op, &mut if any_op { MOST_OPS_OF_UNSTORED } else { MOST_OPS }).is_none() {
             return self.leaf(array, is_of_mask);
         }
         let operand = |&value| self.recipe(&Array { value, ..array.clone() }, is_of_mask);
@@ -113,11 +134,14 @@ impl Recipes<'_> {
         self.b.parameter(ty)
     }
 
-    /// Takes from `budget` the ops that compute `array` from indices and smaller arrays. `None` if no few cheap ones do.
-    fn ops(&self, array: &Array, budget: &mut usize) -> Option<()> {
+    /// Takes from `budget` the ops that compute `array` from indices and smaller arrays. `None` if there are too
+    /// many, or unless `any_op` holds if one is not cheap.
+    fn ops(&self, array: &Array, any_op: bool, budget: &mut usize) -> Option<()> {
         let (node, element) = (self.graph.producer(array.value), self.graph.element(array.value));
         let is_kept = self.keeps_booleans && element == ElementType::Bool;
-        *budget = budget.checked_sub(1).filter(|_| is_cheap(&node.op) && !is_kept && !array.order.is_empty())?;
+        let is_plain = node.op.is_elementwise() && !matches!(node.op, Op::Bitcast(_)) && !element.is_complex();
+        let is_allowed = is_cheap(&node.op) || is_plain && any_op;
+        *budget = budget.checked_sub(1).filter(|_| is_allowed && !is_kept && !array.order.is_empty())?;
         node.operands.iter().try_for_each(|&value| {
             let operand = Array { value, ..array.clone() }.origin(self.graph);
             let is_leaf = operand.order.len() < array.order.len()
@@ -125,7 +149,7 @@ impl Recipes<'_> {
                 || self.graph.splat(value).is_some()
                 || counted_axes(self.graph, &operand).is_some()
                 || self.keeps_booleans && self.graph.element(value) == ElementType::Bool;
-            if is_leaf { Some(()) } else { self.ops(&operand, budget) }
+            if is_leaf { Some(()) } else { self.ops(&operand, any_op, budget) }
         })
     }
 }
