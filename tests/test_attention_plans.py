@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 
+import ferrox
 import jax
 import jax.numpy as jnp
 import pytest
@@ -13,8 +14,6 @@ from support import random, run_python
 from test_attention import BF16, F32, assert_agrees_with_xla
 from test_attention_spellings import SHORTEST, temporaries
 from test_convolutions import compile_and_list_thunks
-
-import ferrox
 
 pytestmark = pytest.mark.kernels
 

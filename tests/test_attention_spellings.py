@@ -120,9 +120,24 @@ def over_an_image(q, k, v):
     return jnp.einsum("bhqyx,bhxyd->bhqd", weights, v)
 
 
+def with_ones(q, k, v):
+    x = scores(q, k)
+    sums = jnp.exp(x - held_max(x)) @ jnp.concatenate([v, jnp.ones_like(v[..., :1])], -1)
+    return sums[..., :-1] / sums[..., -1:]
+
+
 PROGRAMS = {
     "keys along two axes": over_an_image,
     "chunks merged by their log-sum-exp": merged_by_log_sum,
+    "matmuls with two scales and a bias between": lambda q, k, v: (
+        jax.nn.softmax(scores(q, k) + jnp.tri(q.shape[2]) - jnp.sin(q) @ v.swapaxes(2, 3) * 0.15) @ v
+    ),
+    "difference of two softmaxes": lambda q, k, v: (
+        (jax.nn.softmax(scores(q, k)) - jnp.tanh(k.mean((0, 2, 3)) + 0.4)[:, None, None] * jax.nn.softmax(scores(v, k)))
+        @ v
+    ),
+    "padded with a zero": lambda q, k, v: jax.nn.softmax(jnp.pad(scores(q, k), [(0, 0)] * 3 + [(1, 0)]))[..., 1:] @ v,
+    "sums from a column of ones": with_ones,
     "online softmax": online,
     "concatenated scores": with_prefix,
     "two values": with_two_values,
@@ -160,6 +175,21 @@ def test_the_gradient_of_a_bias_as_large_as_the_scores():
     bias = jax.ShapeDtypeStruct((1, 4, SHORTEST, SHORTEST), F32)
     attend = lambda q, k, v, bias: jax.nn.softmax(scores(q, k) + bias) @ v  # noqa: E731
     check_values(with_gradients(attend), [*matrices(1, SHORTEST), bias])
+
+
+@pytest.mark.skipif(IS_CPU, reason="the CPU fuses only longer sequences")
+@pytest.mark.parametrize("softmax", ["library", "late", "sinks last"])
+@pytest.mark.parametrize("heads", ["bhd,bkhd->bhk", "bhgd,bkhd->bhgk"])
+def test_one_query(softmax, heads):
+    (queries, keys), weights = heads.split("->")[0].split(","), heads.split("->")[1]
+
+    def attend(q, k, v):
+        mix = lambda p: jnp.einsum(f"{weights},{keys}->{queries}", p.astype(v.dtype), v)  # noqa: E731
+        return SOFTMAXES[softmax](jnp.einsum(heads, q, k).astype(F32) / 4, mix, 2.0)
+
+    sizes = {"b": 4, "h": 8, "g": 2, "k": 2048, "d": 16}
+    types = [jax.ShapeDtypeStruct([sizes[axis] for axis in axes], jnp.bfloat16) for axes in (queries, keys, keys)]
+    check_values(attend, types)
 
 
 @pytest.mark.parametrize(

@@ -53,15 +53,18 @@ pub fn are_in(graph: &Graph, target: &Target) -> bool {
 fn candidate(graph: &Graph, users: &Users, scores: Value) -> Option<Candidate> {
     let own = graph.producer(scores).operands.iter().map(|&operand| unviewed(graph, operand)).collect::<Vec<_>>();
     let (mut pending, mut seen) = (VecDeque::from([(scores, Stage::Logits)]), FxHashSet::default());
-    let (mut is_summed, mut has_values) = (false, false);
+    let (mut is_shifted, mut is_summed, mut has_values) = (false, false, false);
     while let Some((value, stage)) = pending.pop_front().filter(|_| seen.len() < MOST_VALUES) {
         for node in users[value].iter().flatten().map(|&user| graph.node(user)) {
             let next = match (&node.op, stage) {
                 (Op::Reduce { .. }, _) => {
                     is_summed |= stage == Stage::Exponentials;
+                    is_shifted |= stage == Stage::Logits;
                     continue;
                 }
                 (Op::Dot(_), _) => {
+                    // A column of ones among the values gives the sums too.
+                    is_summed |= is_shifted && stage == Stage::Exponentials;
                     let is_third = |&operand: &Value| operand != value && !own.contains(&unviewed(graph, operand));
                     has_values |= stage != Stage::Logits && node.operands.iter().any(is_third);
                     continue;

@@ -107,7 +107,7 @@ impl Emitter<'_> {
                 let output = self.forward(pass)?.0;
                 self.scaled(&output, &factor, &output.order)
             }
-            Addend::Backward { pass, output, part } => {
+            Addend::Backward { pass, output, part, factor } => {
                 let (mut array, factors) = (self.backward(pass)?[output].clone(), &self.plan.site.factors);
                 if let Some(part) = part.filter(|_| factors.len() > 1) {
                     let features = |[queries, _]: &[Array; 2]| queries.features().map_or(0, |axis| axis.size);
@@ -116,7 +116,7 @@ impl Emitter<'_> {
                     array.value = self.b.slice_axis(separate, last, start, start + size);
                     array.order[last] = Axis::features(size);
                 }
-                Ok(array)
+                self.scaled(&array, &Polynomial::number(factor), &array.order)
             }
         }
     }
@@ -136,7 +136,7 @@ impl Emitter<'_> {
             let (own, pass) = (&self.plan.site.backwards[index], &self.plan.backwards[index]);
             let (mut problem, mut statistics) = (self.problem(pass, own.values.as_ref())?, self.forward(0)?.1);
             let order = &pass.problem.matrices[&Matrix::Cotangent].order;
-            let mut cotangent = self.matrix(own.cotangent.iter().map(|(array, _)| array), order)?;
+            let mut cotangent = self.matrix(own.cotangent.iter().map(|(array, _)| array), &[], order)?;
             if let Some((_, factor)) = &own.cotangent {
                 cotangent = self.scaled(&cotangent, factor, order)?;
                 cotangent.value = self.b.convert(cotangent.value, problem.element);
@@ -170,15 +170,19 @@ impl Emitter<'_> {
             [(Matrix::Query, factors(0)), (Matrix::Key, factors(1)), (Matrix::Value, Vec::from_iter(values))];
         problem.matrices.clear();
         for (matrix, parts) in matrices {
-            let array = self.matrix(parts.into_iter(), &pass.problem.matrices[&matrix].order)?;
+            let ratios = if matrix == Matrix::Query { &site.trace.ratios[..] } else { &[] };
+            let array = self.matrix(parts.into_iter(), ratios, &pass.problem.matrices[&matrix].order)?;
             problem.matrices.insert(matrix, array);
         }
         Ok(problem)
     }
 
-    /// The array of `order` that has the features of all `parts`, or zeros if there are none.
-    fn matrix<'p>(&mut self, parts: impl Iterator<Item = &'p Array>, order: &Order) -> Pending<Array> {
-        let parts: Vec<Array> = parts.map(|part| self.translated(part)).try_collect()?;
+    /// The array of `order` that has the features of all `parts`, times any `ratios`, or zeros if there are none.
+    fn matrix<'p>(&mut self, parts: impl Iterator<Item = &'p Array>, ratios: &[f64], order: &Order) -> Pending<Array> {
+        let mut parts: Vec<Array> = parts.map(|part| self.translated(part)).try_collect()?;
+        for (part, &ratio) in parts.iter_mut().zip(ratios) {
+            *part = self.scaled(part, &Polynomial::number(ratio), &part.order)?;
+        }
         let element = self.plan.forwards[0].problem.element;
         let value = match &parts[..] {
             [] => self.b.filled(Literal::scalar(element, 0.0), &sizes(order)),

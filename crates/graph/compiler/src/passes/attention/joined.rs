@@ -10,7 +10,6 @@
 
 use std::ops::Range;
 
-use ferrox_device_model::Target;
 use ferrox_ir::factors::Factor;
 use ferrox_ir::{
     BinaryOp, Builder, Dot, ElementType, Graph, Literal, Monoid, Node, Op, PadAxis, SliceAxis, Value, rewrite_graph,
@@ -18,8 +17,6 @@ use ferrox_ir::{
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::smallvec;
-
-use super::{Users, candidates};
 
 /// How many ops a piece is followed back through, beyond those that depend on the concatenation. That finds the padding
 /// of the cotangents, which is as the gradient of a slice leaves it.
@@ -39,15 +36,13 @@ struct Splitter {
     pieces: FxHashMap<(Value, usize, Range<usize>), Value>,
 }
 
-/// `None` unless an elementwise function of what may be scores is concatenated.
-pub fn split(graph: &Graph, target: &Target) -> Option<Graph> {
-    graph.nodes().find(|(_, node)| matches!(node.op, Op::Concatenate(_)))?;
-    let scores = candidates::find(graph, &Users::of(graph), target).into_iter().map(|candidate| candidate.scores);
-    let (mut logits, mut concatenations) = (FxHashSet::from_iter(scores), FxHashSet::default());
+/// `None` unless an elementwise function of one of `scores` is concatenated or padded.
+pub fn split(graph: &Graph, scores: &[Value]) -> Option<Graph> {
+    let (mut logits, mut concatenations) = (FxHashSet::from_iter(scores.iter().copied()), FxHashSet::default());
     for (_, node) in graph.nodes().filter(|(_, node)| node.results().len() == 1) {
         match node.op {
             _ if !node.operands.iter().any(|operand| logits.contains(operand)) => {}
-            Op::Concatenate(_) => _ = concatenations.insert(node.result()),
+            Op::Concatenate(_) | Op::Pad(_) => _ = concatenations.insert(node.result()),
             Op::Reshape(_) | Op::Transpose(_) => _ = logits.insert(node.result()),
             _ => logits.extend(node.op.is_elementwise().then(|| node.result())),
         }
@@ -57,12 +52,28 @@ pub fn split(graph: &Graph, target: &Target) -> Option<Graph> {
         rewrite_graph(graph, |b, node, operands| {
             let results = b.push(node.op.clone(), operands);
             let &[result] = &results[..] else { return results };
-            if let (&Op::Concatenate(axis), true) = (&node.op, concatenations.contains(&node.result())) {
-                splitter.joints.insert(result, Joint { axis, pieces: extents(b, operands, axis) });
+            if concatenations.contains(&node.result()) {
+                splitter.joints.extend(Joint::of(b, result).map(|joint| (result, joint)));
             }
             smallvec![splitter.visit(b, result).unwrap_or(result)]
         })
     })
+}
+
+impl Joint {
+    fn of(graph: &Graph, value: Value) -> Option<Self> {
+        let (node, dims) = (graph.producer(value), &graph.ty(value).dims);
+        match &node.op {
+            &Op::Concatenate(axis) => Some(Self { axis, pieces: extents(graph, &node.operands, axis) }),
+            Op::Pad(padding) => {
+                let axis = padding.iter().position(|own| *own != PadAxis::default())?;
+                let inside = padded_extent(padding, axis, dims[axis])?;
+                let pieces = [0..inside.start, inside.clone(), inside.end..dims[axis]];
+                Some(Self { axis, pieces: pieces.into_iter().filter(|piece| !piece.is_empty()).collect() })
+            }
+            _ => None,
+        }
+    }
 }
 
 impl Splitter {

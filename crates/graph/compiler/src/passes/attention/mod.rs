@@ -13,7 +13,8 @@
 //! passes, a [plan] poses each pass as a problem for [`fused`], and [`emit`] builds them. Any other user would need the
 //! scores. It is an [obstacle], which leaves the program as it is and is reported in a remark.
 //!
-//! Three rewrites first bring the parts of attention together: [`invariants`], [`residuals`] and [`joined`].
+//! First, [`invariants`] and [`residuals`] bring the parts of attention into one graph, and [`joined`] and
+//! [`mixtures`] separate the softmaxes of different matmuls.
 
 mod algebra;
 mod axes;
@@ -24,6 +25,7 @@ mod f16;
 mod fused;
 mod invariants;
 mod joined;
+mod mixtures;
 mod obstacle;
 mod plan;
 mod polynomial;
@@ -88,12 +90,16 @@ fn prepared<'a>(graph: &'a Graph, cx: &Context) -> Cow<'a, Graph> {
         None if has_regions => graph = Cow::Owned(graph.with_bodies(|body| run(body, cx))),
         None => {}
     }
-    split(&graph, cx).filter(|_| cx.allows("split a softmax of concatenated scores", None)).map_or(graph, Cow::Owned)
+    split(&graph, cx)
+        .filter(|_| cx.allows("give each matmul of scores its own softmax", None))
+        .map_or(graph, Cow::Owned)
 }
 
-/// The graph with its [joined] softmaxes split, if more of it can then be fused.
+/// The graph with its [joined] softmaxes or its [mixtures] split, if more of it can then be fused.
 fn split(graph: &Graph, cx: &Context) -> Option<Graph> {
-    let split = simplify::run(&joined::split(graph, cx.target)?, &cx.trial());
+    let scores: Vec<_> = candidates::find(graph, &Users::of(graph), cx.target).iter().map(|own| own.scores).collect();
+    scores.first()?;
+    let split = simplify::run(&joined::split(graph, &scores).or_else(|| mixtures::split(graph, &scores))?, &cx.trial());
     (Matches::of(&split, cx.target).plans.len() > Matches::of(graph, cx.target).plans.len()).then_some(split)
 }
 
@@ -126,7 +132,10 @@ impl<'a> Matches<'a> {
         if traces.clone().all(|trace| trace.algebra.vanishing.is_empty()) {
             return;
         }
-        let scores = traces.clone().flat_map(|trace| trace.known.keys().copied()).collect();
+        let scores = traces
+            .clone()
+            .flat_map(|trace| trace.known.keys().chain(trace.cotangents.iter().map(|matmul| &matmul.value)));
+        let scores = scores.copied().collect();
         let prover =
             Prover { graph, scores, sums: traces.flat_map(|trace| trace.algebra.reductions_to(&Row::Sum)).collect() };
         self.plans.retain(|plan| {

@@ -2,17 +2,17 @@
 //! fusing them pays.
 
 use ferrox_device_model::Target;
-use ferrox_ir::{ElementType, Matrix, Op, Precision, Value};
+use ferrox_ir::{Builder, ElementType, Graph, Matrix, Op, Precision, TensorType, Value};
 use itertools::{Itertools, chain};
 
-use super::axes::{Array, Axis, Order};
-use super::fused::{Part, Problem, Wanted};
+use super::axes::{Array, Axis, Order, sizes};
+use super::f16;
+use super::fused::{Part, Problem, Refusal, Wanted};
 use super::obstacle::{Reason, Result};
 use super::polynomial::Polynomial;
-use super::regions;
+use super::regions::{self, Logits};
 use super::scalars::{Input, is_wide};
 use super::site::{Output, Request, Site};
-use super::{f16, regions::Logits};
 
 const MOST_TERMS: usize = 8;
 
@@ -36,12 +36,13 @@ pub enum Sharing {
 }
 
 pub struct Pass {
-    /// Its matrices have their final axes. One that the program does not hold as it is needed has a stand-in value.
+    /// Its matrices have their final axes. One that the program does not hold as it is needed has the scores as a stand-in.
     pub problem: Problem,
     /// The scalars that its terms are.
     pub terms: Vec<Value>,
     pub wanted: Vec<Wanted>,
     pub logits: Logits,
+    has_stand_ins: bool,
 }
 
 impl<'a> Plan<'a> {
@@ -67,12 +68,9 @@ impl<'a> Plan<'a> {
             return Err(Reason::TooManyTerms.at(scores));
         }
         let graph = plan.site.graph;
-        let forwards = plan
-            .forwards
-            .iter()
-            .enumerate()
-            .map(|(index, pass)| pass.problem.check(graph, &plan.gradients_of(index), target));
-        let backwards = plan.backwards.iter().map(|pass| pass.problem.check(graph, &pass.wanted, target));
+        let forwards =
+            plan.forwards.iter().enumerate().map(|(index, pass)| pass.check(graph, &plan.gradients_of(index), target));
+        let backwards = plan.backwards.iter().map(|pass| pass.check(graph, &pass.wanted, target));
         chain!(forwards, backwards).try_collect::<_, (), _>().map_err(|_| Reason::Sizes.at(scores))?;
         Ok(plan)
     }
@@ -96,6 +94,24 @@ impl<'a> Plan<'a> {
         let own = self.site.backwards.iter().position(|pass| pass.cotangent.is_some() && pass.features == features);
         let wanted = own.into_iter().flat_map(|pass| &self.backwards[pass].wanted);
         wanted.filter(|wanted| matches!(wanted.part, Part::Matrix { .. })).cloned().collect()
+    }
+}
+
+impl Pass {
+    fn check(&self, graph: &Graph, gradients: &[Wanted], target: &Target) -> std::result::Result<(), Refusal> {
+        if !self.has_stand_ins {
+            return self.problem.check(graph, gradients, target);
+        }
+        // In this graph every array has its final size, and has yet to be computed.
+        let (mut b, mut problem) = (Builder::new(), self.problem.clone());
+        let matrices = problem.matrices.values_mut().map(|array| (self.problem.element, array));
+        for (element, array) in
+            matrices.chain(problem.terms.iter_mut().map(|array| (graph.ty(array.value).element, array)))
+        {
+            let parameter = b.parameter(TensorType::new(element, &sizes(&array.order)));
+            array.value = b.op(Op::Convert(element), &[parameter]);
+        }
+        problem.check(&b, gradients, target)
     }
 }
 
@@ -152,7 +168,7 @@ impl Poser<'_> {
             }
             _ => {
                 let batch = self.site.batch.iter().copied().filter(|&axis| parts.iter().any(|part| part.has(axis)));
-                Array { value: self.site.factors[0][0].value, order: batch.chain([length, features]).collect() }
+                Array { value: self.site.matmuls[0], order: batch.chain([length, features]).collect() }
             }
         }
     }
@@ -202,7 +218,11 @@ impl Poser<'_> {
                 .collect(),
             terms: terms.iter().map(term).collect(),
         };
-        Pass { wanted: wanted.collect(), problem, terms, logits }
+        let is_stand_in = |array: &Array| {
+            array.value == site.matmuls[0] || site.graph.ty(array.value).count() != sizes(&array.order).iter().product()
+        };
+        let has_stand_ins = problem.matrices.values().any(is_stand_in);
+        Pass { wanted: wanted.collect(), problem, terms, logits, has_stand_ins }
     }
 }
 

@@ -150,11 +150,15 @@ impl Scalars {
         (factor > 0.0 && factor.is_finite()).then_some((inner, factor))
     }
 
-    /// The number by which `value` multiplies the score, if it does nothing else.
-    pub fn multiple_of_score(&self, value: Value) -> Option<f64> {
-        match self.without_converts(value) {
-            value if value == self.score() => Some(1.0),
-            value => self.multiple(value).and_then(|(inner, factor)| Some(factor * self.multiple_of_score(inner)?)),
+    /// The number by which `value` multiplies the score, if it otherwise only adds terms to it.
+    pub fn slope(&self, value: Value) -> Option<f64> {
+        let value = self.without_converts(value);
+        match self.b.operands_of(value, &Op::Binary(BinaryOp::Add)) {
+            _ if value == self.score() => Some(1.0),
+            Some(&[lhs, rhs]) if self.reads(lhs).score != self.reads(rhs).score => {
+                self.slope(if self.reads(lhs).score { lhs } else { rhs })
+            }
+            _ => self.multiple(value).and_then(|(inner, factor)| Some(factor * self.slope(inner)?)),
         }
     }
 

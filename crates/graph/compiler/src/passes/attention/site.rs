@@ -97,6 +97,7 @@ pub enum Addend {
         pass: usize,
         output: usize,
         part: Option<usize>,
+        factor: f64,
     },
 }
 
@@ -243,7 +244,7 @@ impl<'a> Site<'a> {
                 Row::Mass(weights) => {
                     let (request, one) = (self.mass(&weights), Polynomial::one());
                     let form = Gradient::without_cotangent(Product { cotangent: None, pointwise: weights, row: one });
-                    self.gradient(form, request);
+                    self.gradient(form, request, None);
                 }
                 _ => {}
             }
@@ -286,8 +287,7 @@ impl<'a> Site<'a> {
         let addend = |form: Gradient| {
             let output = Output::ScoreSum { factor: form.gradient.clone(), kept: self.merged(&result.order) };
             let request = Request { output, scale: form.scale, element };
-            let (pass, output) = self.gradient(form, request);
-            Addend::Backward { pass, output, part: None }
+            self.gradient(form, request, None)
         };
         forms.into_iter().map(addend).collect()
     }
@@ -309,9 +309,10 @@ impl<'a> Site<'a> {
         let (mut addends, is_alone) = (Vec::new(), forms.len() + rest.len() == 1);
         let request = |site: &Self, gradient_of, scale| site.request(users, result, gradient_of, scale, is_alone);
         for form in forms {
-            let request = request(self, Some(if sums_keys { Matrix::Query } else { Matrix::Key }), form.scale);
-            let (pass, output) = self.gradient(form, request);
-            addends.push(Addend::Backward { pass, output, part });
+            // The kernels' Q holds the part times its ratio.
+            let ratio = part.filter(|_| !sums_keys).map_or(1.0, |part| self.trace.ratios[part]);
+            let request = request(self, Some(if sums_keys { Matrix::Query } else { Matrix::Key }), form.scale / ratio);
+            addends.push(self.gradient(form, request, part));
         }
         for Product { pointwise: weights, row, .. } in rest {
             addends.push(if sums_keys {
@@ -329,8 +330,7 @@ impl<'a> Site<'a> {
                 let (values, correction, gradient, outputs) = Default::default();
                 let pass =
                     Backward { weights, cotangent: Some(cotangent), values, features, correction, gradient, outputs };
-                let (pass, output) = self.join(pass, request(self, Some(Matrix::Value), scale));
-                Addend::Backward { pass, output, part: None }
+                self.join(pass, request(self, Some(Matrix::Value), scale), None)
             });
         }
         Some(addends)
@@ -411,8 +411,8 @@ impl<'a> Site<'a> {
         (forms, rest)
     }
 
-    /// The pass and the output that give `request` of `form`.
-    fn gradient(&mut self, form: Gradient, mut request: Request) -> (usize, usize) {
+    /// The output that gives `request` of `form`.
+    fn gradient(&mut self, form: Gradient, mut request: Request, part: Option<usize>) -> Addend {
         let gradient = matches!(request.output, Output::Matrix { .. }).then_some(form.gradient);
         let mut pass = Backward {
             weights: form.weights,
@@ -431,11 +431,11 @@ impl<'a> Site<'a> {
             pass.features = values.features().unwrap_or(pass.features);
             (pass.cotangent, pass.values) = (Some(cotangent), Some(values));
         }
-        self.join(pass, request)
+        self.join(pass, request, part)
     }
 
     /// Adds `request` to a pass that agrees with `new`, or else to that.
-    fn join(&mut self, new: Backward, request: Request) -> (usize, usize) {
+    fn join(&mut self, new: Backward, request: Request, part: Option<usize>) -> Addend {
         fn agree<T: PartialEq>(lhs: &Option<T>, rhs: &Option<T>) -> bool {
             lhs.is_none() || rhs.is_none() || lhs == rhs
         }
@@ -445,11 +445,10 @@ impl<'a> Site<'a> {
                 && agree(&pass.values, &new.values)
                 && agree(&pass.correction, &new.correction)
                 && agree(&pass.gradient, &new.gradient)
-                && pass.outputs.iter().all(|own| !own.is_same_matrix(&request) || own.scale == request.scale)
         };
         let Some(index) = self.backwards.iter().position(agrees) else {
             self.backwards.push(Backward { outputs: vec![request], ..new });
-            return (self.backwards.len() - 1, 0);
+            return Addend::Backward { pass: self.backwards.len() - 1, output: 0, part, factor: 1.0 };
         };
         let pass = &mut self.backwards[index];
         pass.values = pass.values.take().or(new.values);
@@ -457,10 +456,10 @@ impl<'a> Site<'a> {
         pass.gradient = pass.gradient.take().or(new.gradient);
         let Some(output) = pass.outputs.iter().position(|own| own.is_same_matrix(&request)) else {
             pass.outputs.push(request);
-            return (index, pass.outputs.len() - 1);
+            return Addend::Backward { pass: index, output: pass.outputs.len() - 1, part, factor: 1.0 };
         };
         pass.outputs[output].widen_for(&request);
-        (index, output)
+        Addend::Backward { pass: index, output, part, factor: request.scale / pass.outputs[output].scale }
     }
 
     /// The output that suits whatever transposes and converts `result`. Only a whole sum may be rounded.
@@ -515,7 +514,7 @@ impl Request {
     }
 
     fn widen_for(&mut self, other: &Self) {
-        if (self.element, self.scale) != (other.element, other.scale) {
+        if self.element != other.element || Polynomial::number(self.scale) != Polynomial::number(other.scale) {
             self.element = ElementType::F32;
         }
     }

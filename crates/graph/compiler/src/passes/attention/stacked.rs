@@ -166,7 +166,7 @@ impl Twins<'_> {
             == (&rhs.batch, rhs.query, &second.site.keys, rhs.element, rhs.scale)
             && lhs.logits == rhs.logits
             && (!has_values || lhs.weights == rhs.weights)
-            && (first.site.factors.len(), own.len()) == (second.site.factors.len(), others.len())
+            && (&first.site.trace.ratios, own.len()) == (&second.site.trace.ratios, others.len())
             && own.iter().zip(&others).all(|(own, other)| own.1 == other.1 && self.are_same_array(&own.0, &other.0))
     }
 

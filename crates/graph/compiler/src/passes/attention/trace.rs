@@ -17,15 +17,16 @@ use super::scalars::{Input, is_wide, source};
 
 /// Bounds on the work for each matmul, which no attention comes near.
 const MOST_VALUES: usize = 256;
-const DEEPEST_COTANGENT: usize = 8;
+
 const MOST_AXES: usize = 16;
 /// How many ops of an array from outside are evaluated with the scores: those that turn booleans into numbers, so that
-/// only bits are read, and those that spread a row's value over its keys.
-const DEEPEST_INPUT: usize = 6;
+/// only bits are read; those that spread a row's value over its keys; and those after a cotangent's matmul.
+const DEEPEST_INPUT: usize = 8;
 
 pub struct Trace<'a> {
-    /// The matmuls whose sum is the scores.
+    /// The matmuls whose sum is the scores, and the factor of each.
     pub scores: Vec<Array>,
+    pub ratios: Vec<f64>,
     /// The matmuls that [`Input::Cotangent`] stands for.
     pub cotangents: Vec<Array>,
     pub algebra: Algebra<'a>,
@@ -78,6 +79,8 @@ struct Tracer<'a, 'u> {
     swept: usize,
     /// The maxima that are taken apart, which do not count as dependent.
     maxima: EntitySet<Value>,
+    /// Whether the op being visited reads the softmax. A matmul as large as the scores is then a cotangent, not a bias.
+    meets_softmax: bool,
 }
 
 pub fn follow<'a>(graph: &'a Graph, users: &Users, matmul: Value, reading: Reading) -> Result<Trace<'a>> {
@@ -116,6 +119,7 @@ fn follow_with<'a>(
         let score = algebra.scalars.convert(score, ty.element);
         let trace = Trace {
             scores: vec![scores.clone()],
+            ratios: vec![1.0],
             cotangents,
             algebra,
             exits,
@@ -124,8 +128,18 @@ fn follow_with<'a>(
         };
         let (waiting, mut dependents, swept) = (BTreeSet::new(), EntitySet::new(), graph.producer_id(matmul).index());
         dependents.insert(matmul);
-        let mut tracer =
-            Tracer { graph, users, reading, trace, waiting, cut: None, dependents, swept, maxima: EntitySet::new() };
+        let mut tracer = Tracer {
+            graph,
+            users,
+            reading,
+            trace,
+            waiting,
+            cut: None,
+            dependents,
+            swept,
+            maxima: EntitySet::new(),
+            meets_softmax: false,
+        };
         tracer.learn(scores, score)?;
         while let Some(id) = tracer.waiting.pop_first().filter(|_| tracer.cut.is_none()) {
             tracer.trace.algebra.scalars.b.locate(graph.node(id).location.clone());
@@ -194,7 +208,7 @@ impl Tracer<'_, '_> {
                 Ok(())
             }
             _ if is_pointwise(graph, node) && known.iter().all(|(_, own)| self.trace.known[own].0 == array.order) => {
-                self.elementwise(id, array.with(node.result()), side, scalar)
+                self.elementwise(array.with(node.result()), side, scalar)
             }
             op => {
                 let reason = if *op == Op::DynamicUpdateSlice { Reason::Returned } else { Reason::NeedsScores };
@@ -277,40 +291,35 @@ impl Tracer<'_, '_> {
     }
 
     /// `scalar` is that of the operand on `side`.
-    fn elementwise(&mut self, id: NodeId, result: Array, side: usize, scalar: Value) -> Result<()> {
-        let (graph, node) = (self.graph, self.graph.node(id));
-        let scalars = node.operands.iter().filter_map(|operand| Some(self.trace.known.get(operand)?.1));
-        let mut reads = scalars.map(|scalar| self.trace.algebra.scalars.reads(scalar));
-        if reads.any(|reads| reads.exponential || reads.cotangent)
-            && let Some(matmul) = self.cotangent_in(&result)
-        {
-            self.waiting.insert(id);
-            let input = Input::Cotangent(self.trace.cotangents.len());
-            let scalar = self.trace.algebra.scalars.input(input, graph.ty(matmul.value).element);
-            self.trace.cotangents.push(matmul.clone());
-            return self.learn(matmul, scalar);
-        }
-        if node.op == Op::Binary(BinaryOp::Add)
-            && let Some(matmul) = self.further_scores(&result.with(node.operands[1 - side]), scalar)
+    fn elementwise(&mut self, result: Array, side: usize, scalar: Value) -> Result<()> {
+        let node = self.graph.producer(result.value);
+        if let Op::Binary(op @ (BinaryOp::Add | BinaryOp::Sub)) = node.op
+            && (op == BinaryOp::Add || side == 0)
+            && let Some((matmul, ratio)) = self.further_scores(&result.with(node.operands[1 - side]), scalar)
         {
             self.trace.scores.push(matmul);
+            self.trace.ratios.push(if op == BinaryOp::Add { ratio } else { -ratio });
             return self.learn(result, scalar);
         }
+        let scalars = node.operands.iter().filter_map(|operand| Some(self.trace.known.get(operand)?.1));
+        let mut reads = scalars.map(|scalar| self.trace.algebra.scalars.reads(scalar));
+        self.meets_softmax = reads.any(|reads| reads.exponential);
         let scalar = self.applied(&result, DEEPEST_INPUT);
         self.learn(result, scalar)
     }
 
-    /// The matmul in `addend`, if that scales it as `scalar` does the scores, and nothing else has read either.
-    fn further_scores(&self, addend: &Array, scalar: Value) -> Option<Array> {
-        let (graph, scale) = (self.graph, self.trace.algebra.scalars.multiple_of_score(scalar)?);
+    /// The matmul in `addend`, and its scale over that of the scores in `scalar`, if nothing else has read either.
+    fn further_scores(&self, addend: &Array, scalar: Value) -> Option<(Array, f64)> {
+        let (graph, scale) = (self.graph, self.trace.algebra.scalars.slope(scalar)?);
         let is_private = |value: &Value| self.users[*value].len() == 1;
-        let (mut array, mut own_scale) = (addend.clone(), 1.0);
+        let (mut array, mut ratio) = (addend.clone(), 1.0 / scale);
         let mut is_eligible = self.reading != Reading::Literal && self.trace.known.keys().all(is_private);
         while is_eligible && is_private(&array.value) && !self.trace.known.contains_key(&array.value) {
             let node = graph.producer(array.value);
             let number = |position: usize| graph.splat(node.operands[position]).map(|literal| literal.f64_at(0));
             let (position, factor) = match node.op {
-                Op::Dot(_) => return (own_scale == scale).then_some(array),
+                Op::Dot(_) if Polynomial::number(ratio) == Polynomial::one() => return Some((array, 1.0)),
+                Op::Dot(_) => return may_scale_queries(graph, node, ratio).then_some((array, ratio)),
                 Op::Binary(BinaryOp::Mul) => (0..2).find_map(|side| Some((side, number(1 - side)?)))?,
                 Op::Binary(BinaryOp::Div) => (0, 1.0 / number(1)?),
                 Op::Convert(_) | Op::Reshape(_) => (0, 1.0),
@@ -320,14 +329,15 @@ impl Tracer<'_, '_> {
                 }
                 _ => return None,
             };
-            (array.value, own_scale) = (node.operands[position], own_scale * factor);
+            (array.value, ratio) = (node.operands[position], ratio * factor);
             is_eligible = is_wide(graph.ty(array.value).element);
         }
         None
     }
 
-    /// A matmul, as large as the scores and not yet known, behind the operands of the elementwise op that makes `result`.
-    fn cotangent_in(&self, result: &Array) -> Option<Array> {
+    /// Whether `array` is a matmul as large as the scores, or follows from one by at most `depth` elementwise ops. One
+    /// that is already known, or is a bias, does not count.
+    fn has_cotangent(&self, array: &Array, depth: usize) -> bool {
         let (graph, inputs) = (self.graph, self.trace.algebra.scalars.inputs());
         let is_term = |own: &Array| {
             inputs
@@ -337,22 +347,19 @@ impl Tracer<'_, '_> {
         let is_new = |array: &Array| {
             self.trace.is_whole(array) && !self.trace.known.contains_key(&array.value) && !is_term(array)
         };
-        let mut arrays = vec![result.clone()];
-        for _ in 0..DEEPEST_COTANGENT {
+        let operands = |arrays: &Vec<Array>| {
             let operands = arrays.iter().flat_map(|array| {
                 let node = graph.producer(array.value);
                 (0..node.operands.len())
-                    .filter(|_| node.op.is_elementwise())
+                    .filter(|_| is_pointwise(graph, node))
                     .map(|position| array.operand(graph, position))
             });
-            arrays = operands.filter(is_new).unique().collect();
-            let is_matmul =
-                |array: &&Array| matches!(&graph.producer(array.value).op, Op::Dot(dot) if is_wide(dot.result));
-            if let Some(matmul) = arrays.iter().find(is_matmul) {
-                return Some(matmul.clone());
-            }
-        }
-        None
+            Some(operands.filter(is_new).unique().collect())
+        };
+        let mut arrays = std::iter::successors(Some(Vec::from_iter(is_new(array).then(|| array.clone()))), operands)
+            .take(depth + 1)
+            .flatten();
+        arrays.any(|array| matches!(&graph.producer(array.value).op, Op::Dot(dot) if is_wide(dot.result)))
     }
 
     /// The scalar of the elementwise op that makes `array`.
@@ -389,10 +396,17 @@ impl Tracer<'_, '_> {
         if self.is_row(array) {
             return self.trace.algebra.scalars.input(Input::Row(array.clone()), element);
         }
+        let has_cotangent = self.meets_softmax && self.has_cotangent(array, depth);
+        if has_cotangent && matches!(graph.producer(array.value).op, Op::Dot(_)) {
+            let cotangents = &mut self.trace.cotangents;
+            let position = cotangents.iter().take_while(|&known| known != array).count();
+            cotangents.extend((position == cotangents.len()).then(|| array.clone()));
+            return self.trace.algebra.scalars.input(Input::Cotangent(position), element);
+        }
         let is_expanded = element != ElementType::Bool
             && depth > 0
             && is_pointwise(graph, graph.producer(array.value))
-            && (is_made_of_booleans(graph, array, depth) || self.depends_on_scores(array.value));
+            && (has_cotangent || is_made_of_booleans(graph, array, depth) || self.depends_on_scores(array.value));
         match is_expanded {
             true => self.applied(array, depth - 1),
             false => self.trace.algebra.scalars.input(Input::Term { array: array.clone(), negated }, element),
@@ -417,6 +431,16 @@ impl Tracer<'_, '_> {
         }
         self.dependents.contains(value)
     }
+}
+
+/// Whether `ratio` may be moved from the result of `matmul` to its queries, which are then rounded again. That loses
+/// nothing if it is a power of two, and no more than the matmul does if that rounds to its operands' type.
+fn may_scale_queries(graph: &Graph, matmul: &Node, ratio: f64) -> bool {
+    let element = graph.ty(matmul.operands[0]).element;
+    let is_exact = ratio.abs().log2().fract() == 0.0;
+    element != ElementType::F16
+        && (1e-3..1e3).contains(&ratio.abs())
+        && (is_exact || element == graph.ty(matmul.result()).element)
 }
 
 /// If `node` plainly reduces `array`: by which op, which axes, and the result.
