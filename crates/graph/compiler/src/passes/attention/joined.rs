@@ -79,7 +79,15 @@ impl Joint {
 impl Splitter {
     /// Notes where `value` is cut, or gives it from pieces if it reads a whole joined axis or one piece of that.
     fn visit(&mut self, b: &mut Builder, value: Value) -> Option<Value> {
-        let node = b.producer(value).clone();
+        let mut node = b.producer(value).clone();
+        // The gradient of a pad is a pad by as much less.
+        if let Op::Pad(padding) = &node.op
+            && padding.iter().all(|own| own.low <= 0 && own.high <= 0 && own.interior == 0)
+        {
+            let range = |(own, size): (&PadAxis, usize)| SliceAxis::range(-own.low as usize, -own.low as usize + size);
+            node.op = Op::Slice(padding.iter().zip(b.dims(value)).map(range).collect());
+            node.operands.truncate(1);
+        }
         let joined =
             node.operands.iter().enumerate().find_map(|(side, operand)| Some((side, self.joints.get(operand)?)));
         let (side, Joint { axis, pieces }) = joined.map(|(side, joint)| (side, joint.clone()))?;
