@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import sys
 
 import ferrox
@@ -12,7 +13,7 @@ from command import ferrox as command
 from jax import lax
 from support import random, run_python
 from test_attention import BF16, F32, assert_agrees_with_xla
-from test_attention_spellings import SHORTEST, temporaries
+from test_attention_spellings import IS_CPU, SHORTEST, temporaries
 from test_convolutions import compile_and_list_thunks
 
 pytestmark = pytest.mark.kernels
@@ -114,6 +115,28 @@ def test_values(name):
     compiled, thunks = compile_and_list_thunks(function, *arguments)
     assert "attention" in thunks or "repeat" in thunks
     assert_agrees_with_xla(compiled(*arguments), function, arguments)
+
+
+@pytest.mark.skipif(IS_CPU, reason="the CPU has loops in place of these kernels")
+@pytest.mark.parametrize("name", ["scan without remat", "scan saving products"])
+def test_a_backward_scan_does_not_run_the_forward_pass_again(name, monkeypatch):
+    monkeypatch.setenv("FERROX_SKIP_PASSES", "unroll")
+    function, types = trained(name, 2, 2, 256)
+    thunks = compile_and_list_thunks(function, *types)[1]
+    assert len(re.findall(r"kernel attention(_kernel)? ", thunks)) == 1
+
+
+@pytest.mark.skipif(IS_CPU, reason="the CPU's loops hold whole rows of scores")
+def test_a_mask_that_layers_share_is_not_stored():
+    length = 32768
+
+    def layers(q, ids):
+        mask = (ids[:, None] == ids) & jnp.tri(length, dtype=bool)
+        attend = attention(lambda s: jax.nn.softmax(jnp.where(mask, s, -1e30)))
+        return lax.scan(lambda x, _: (attend(x, 2 * x, q), None), q, length=4)[0]
+
+    types = jax.ShapeDtypeStruct((1, length, 2, 64), BF16), jax.ShapeDtypeStruct((length,), jnp.int32)
+    assert temporaries(layers, *types) < length**2 / 8
 
 
 def flipped_attention(q):

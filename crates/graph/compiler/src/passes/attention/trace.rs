@@ -13,7 +13,7 @@ use super::algebra::Algebra;
 use super::axes::{Array, Axis, NamedFactors, Order, cut};
 use super::obstacle::{Reason, Result};
 use super::polynomial::{Atom, Polynomial, Product};
-use super::scalars::{Input, is_wide, source};
+use super::scalars::{Input, is_wide, source, unconverted};
 
 /// Bounds on the work for each matmul, which no attention comes near.
 const MOST_VALUES: usize = 256;
@@ -403,10 +403,15 @@ impl Tracer<'_, '_> {
             cotangents.extend((position == cotangents.len()).then(|| array.clone()));
             return self.trace.algebra.scalars.input(Input::Cotangent(position), element);
         }
+        // The kernels widen a term themselves, and so read half as much.
+        let is_widened = element == ElementType::F32 && unconverted(graph, array.value).is_some();
         let is_expanded = element != ElementType::Bool
             && depth > 0
             && is_pointwise(graph, graph.producer(array.value))
-            && (has_cotangent || is_made_of_booleans(graph, array, depth) || self.depends_on_scores(array.value));
+            && (has_cotangent
+                || is_widened
+                || is_made_of_booleans(graph, array, depth)
+                || self.depends_on_scores(array.value));
         match is_expanded {
             true => self.applied(array, depth - 1),
             false => self.trace.algebra.scalars.input(Input::Term { array: array.clone(), negated }, element),

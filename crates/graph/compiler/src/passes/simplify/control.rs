@@ -179,11 +179,31 @@ impl<'a> Regions<'a> {
         }
 
         let mut places = vec![None; graph.value_count()];
+        // What is invariant but too large to store is also built outside, where a reduction may read it.
+        let mut unstored = FxHashMap::default();
         for (_, node) in graph.nodes().filter(|(_, node)| is_live(&uses, node)) {
             let operands: Vec<Place> = node.operands.iter().filter_map(|operand| places[operand.index()]).collect();
+            let outside = |(value, place): (&Value, &Place)| match *place {
+                Place::Outside(value) => Some(value),
+                Place::Inside(_) => unstored.get(value).copied(),
+            };
+            let invariant: Option<Values> = node.operands.iter().zip(&operands).map(outside).collect();
+            let invariant = invariant.filter(|_| hoists);
+            let is_reduction = matches!(node.op, Op::Reduce { .. }) && !node.op.has_effects();
+            let hoisted = if is_reduction {
+                invariant.clone()
+            } else {
+                self.hoisted_operands(graph, node, &operands).filter(|_| hoists)
+            };
+            if let Some(operands) =
+                invariant.filter(|_| hoisted.is_none() && (node.op.is_elementwise() || node.op.is_view()))
+            {
+                self.outside.locate(node.location.clone());
+                unstored.insert(node.result(), emit_all(self.outside, node.op.clone(), &operands)[0]);
+            }
             let results = match node.op {
                 Op::Parameter(position, _) => vec![arguments[position]],
-                _ => match self.hoisted_operands(graph, node, &operands).filter(|_| hoists) {
+                _ => match hoisted {
                     Some(operands) => {
                         self.outside.locate(node.location.clone());
                         translate(self.outside, self.cx, &uses, node, &operands)
@@ -218,7 +238,11 @@ impl<'a> Regions<'a> {
             .iter()
             .map(|place| if let Place::Outside(value) = place { Some(*value) } else { None })
             .collect::<Option<_>>()?;
-        let read: usize = operands.iter().unique().map(|&operand| self.outside.ty(self.stored(operand)).bytes()).sum();
+        // Indices and masks that follow from an iota cost less to compute than to read.
+        let is_index = node.results().all(|result| !graph.ty(result).element.is_float());
+        let is_read = |&value: &Value| !(is_index && matches!(self.outside.producer(value).op, Op::Iota { .. }));
+        let stored = operands.iter().unique().map(|&operand| self.stored(operand)).filter(is_read);
+        let read: usize = stored.map(|value| self.outside.ty(value).bytes()).sum();
         let written: usize = node.results().map(|result| graph.ty(result).bytes()).sum();
         let is_cheap =
             node.op.is_elementwise() || matches!(node.op, Op::Pad(_) | Op::Concatenate(_) | Op::Gather { .. });
