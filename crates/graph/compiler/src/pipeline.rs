@@ -34,6 +34,7 @@ pub const PASSES: &[Pass] = &[
     optional("simplify", |graph, cx| Ok(simplify::run(graph, cx))),
     optional("loops", |graph, cx| Ok(loops::run(graph, cx))),
     optional("scans", |graph, cx| Ok(loops::shorten(graph, cx))),
+    optional("stack-stores", |graph, cx| Ok(caches::stores::run(graph, cx))),
     optional("convolutions", |graph, cx| Ok(convolutions::run(graph, cx))),
     required("decompose", |graph, cx| {
         let options = ferrox_decompose::Options {
@@ -47,6 +48,7 @@ pub const PASSES: &[Pass] = &[
     // On core ops, of which kernels are made.
     optional("merge-dots", |graph, cx| Ok(merge_dots::run(graph, cx))),
     optional("simplify-core", |graph, cx| Ok(simplify::run(graph, cx))),
+    optional("caches", |graph, cx| Ok(caches::run(graph, cx))),
     optional("attention", |graph, cx| Ok(attention::run(graph, cx))),
     optional("narrow-types", |graph, cx| Ok(narrow_types::run(graph, cx))),
     required("select-matmul", |graph, cx| Ok(select_matmul::run(graph, cx.target))),

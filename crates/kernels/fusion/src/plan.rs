@@ -144,9 +144,12 @@ fn plan_with_rows(group: Group, nodes: &[NodeId], rows: usize, target: &Target, 
     let graph = group.graph;
     let survey = Survey::new(group, nodes, rows, &[], target)?;
     let schedule = Schedule::choose(group, &survey, target, chooser)?;
-    let scatters_alone =
-        !survey.roles.contains(&Role::Scatter) || group.outputs.iter().map(|&v| graph.producer_id(v)).all_equal();
-    if !scatters_alone || !can_launch(&survey, &schedule) {
+    // On a GPU, the threads of an update may also make other updates, and elementwise outputs.
+    let is_thread_to_a_row = || survey.extents().next().is_none() && !survey.roles.contains(&Role::Short);
+    let can_scatter = !survey.roles.contains(&Role::Scatter)
+        || group.outputs.iter().map(|&v| graph.producer_id(v)).all_equal()
+        || target.has_warps() && is_thread_to_a_row() && schedule.shared_tile.is_none();
+    if !can_scatter || !can_launch(&survey, &schedule) {
         return None;
     }
 

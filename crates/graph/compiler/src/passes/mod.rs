@@ -7,6 +7,7 @@
 pub mod align;
 pub mod attention;
 pub mod batch;
+pub mod caches;
 pub mod convolutions;
 pub mod form_fma;
 pub mod fuse;

@@ -1,7 +1,8 @@
 //! Expands scatter without atomics, so that every run gives the same bits.
 //!
 //! A scatter of one window becomes a select or an update of a slice (`single`). Any other is seen as updates to the
-//! rows of a matrix (`rows`). Unique indices are then written in parallel. Updates that may collide are either applied
+//! rows of a matrix (`rows`). Unique indices are then written in parallel, and so are a few rows that overwrite, once those
+//! that a later one replaces have been dropped. Other updates that may collide are either applied
 //! in order, or sorted by row and combined by a segmented reduction (`segments`).
 
 mod rows;
@@ -19,6 +20,9 @@ use crate::shorthand::product;
 
 /// So many dependent steps take about as long as the kernels of a sort.
 const FEW_STEPS: usize = 32;
+/// Up to this many rows, such as those of a batch's new tokens in a KV cache, every pair of indices can be compared
+/// within the time of a launch.
+const MOST_COMPARED_ROWS: usize = 512;
 /// So many independent batch slices keep a GPU busy without a sort.
 const MANY_SLICES: usize = 8192;
 /// A pass over a target at most this many times the size of the updates costs about what an update in place does.
@@ -75,6 +79,12 @@ pub(crate) fn expand(
     let [slices, steps, width] = rows.shape;
     if unique || scatter.count == 1 {
         let offsets = rows.offsets(b, rows.keys);
+        return update(b, body, targets, offsets, &rows.values, [update_count, 1]);
+    }
+    let overwrites = body.results() == &body.parameters()[targets.len()..];
+    if overwrites && !options.few_threads && width >= WIDE_ROW && slices * steps <= MOST_COMPARED_ROWS {
+        let keys = rows.surviving_keys(b);
+        let offsets = rows.offsets(b, keys);
         return update(b, body, targets, offsets, &rows.values, [update_count, 1]);
     }
     let sortable = slices * steps < i32::MAX as usize / 2;

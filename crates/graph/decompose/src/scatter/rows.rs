@@ -76,6 +76,16 @@ impl Rows {
         Self { row_axes, column_axes, count, shape, keys, values, layouts, offset_type: offset_type(dims) }
     }
 
+    /// The keys, with each one that occurs again later in its slice put out of bounds.
+    pub fn surviving_keys(&self, b: &mut Builder) -> Value {
+        let dims = [self.shape[0], self.shape[1], self.shape[1]];
+        let [own, other] = [1, 2].map(|axis| b.broadcast(self.keys, &dims, &[0, axis]));
+        let [first, second] = [1, 2].map(|axis| b.iota(ElementType::I32, &dims, axis));
+        let repeats = formula(b, [own, other, first, second], |[own, other, first, second]| own.eq(other) & first.lt(second));
+        let is_replaced = b.reduce(BinaryOp::Or, repeats, &[2]);
+        formula(b, [is_replaced, self.keys], |[is_replaced, key]| (!is_replaced).select(key, self.count))
+    }
+
     /// The offset in the targets of each column of the rows `keys`, or -1 in a row out of bounds.
     pub fn offsets(&self, b: &mut Builder, keys: Value) -> Value {
         let key_axes = (0..b.ty(keys).rank()).collect_vec();

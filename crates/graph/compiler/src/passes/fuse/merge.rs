@@ -144,7 +144,7 @@ impl Clusters<'_> {
             false if code(a).min(code(b)) > MOST_UNRELATED_CODE / 2.0 => return None,
             false => MOST_UNRELATED_CODE,
         };
-        self.between(first, last)?;
+        self.between(first, last).filter(|_| !self.would_copy_a_target(a, b) && !self.would_copy_a_target(b, a))?;
         let merged = self.plan(&[a, b], &self.outputs(&[a, b]), None)?;
         let seconds = [a, b].map(|id| self.all[id].seconds());
         let gain = seconds[0] + seconds[1] - merged.seconds();

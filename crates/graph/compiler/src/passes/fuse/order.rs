@@ -56,6 +56,17 @@ impl Clusters<'_> {
         Some([search(last, first)?, following])
     }
 
+    /// Whether merging the two would make `writer` update an array before a reader of its old value could run.
+    pub fn would_copy_a_target(&self, writer: ClusterId, partner: ClusterId) -> bool {
+        let precedes = |first: ClusterId, last: ClusterId| {
+            self.all[first].rank < self.all[last].rank
+                && (self.successors(first).contains(&last) || self.between(first, last).is_none())
+        };
+        let targets = self.all[writer].roots.iter().flat_map(|&root| in_place_targets(self.graph, self.graph.node(root)));
+        let mut readers = targets.flat_map(|&target| &self.readers[strip_reshapes(self.graph, target)]);
+        readers.any(|&reader| reader != writer && precedes(partner, reader) && !precedes(writer, reader))
+    }
+
     /// Ranks `last` and then `first` between what must precede the one and what must follow the other.
     pub fn bring_together(&mut self, first: ClusterId, last: ClusterId, [preceding, following]: [Vec<ClusterId>; 2]) {
         let order = preceding.into_iter().chain([last, first]).chain(following).collect_vec();

@@ -40,9 +40,18 @@ pub struct Scan<'a> {
 
 /// An integer that is `first + step * i` in iteration `i`, and never wraps.
 #[derive(Clone, Copy, PartialEq)]
-struct Progression {
+pub struct Progression {
     first: i128,
     step: i128,
+}
+
+pub type Progressions = SecondaryMap<Value, Option<Progression>>;
+
+impl Progression {
+    /// Its values in the first and the last of `count` iterations.
+    pub fn ends(self, count: usize) -> [i128; 2] {
+        [self.first, self.first.saturating_add(self.step.saturating_mul(count as i128 - 1))]
+    }
 }
 
 impl<'a> Scan<'a> {
@@ -168,15 +177,10 @@ fn is_summable(element: ElementType) -> bool {
 }
 
 /// The counters, and the integers that follow from them.
-fn progressions(
-    outer: &Graph,
-    count: usize,
-    body: &Graph,
-    operands: &[Value],
-) -> SecondaryMap<Value, Option<Progression>> {
-    let mut known = SecondaryMap::<Value, Option<Progression>>::new();
-    let ends = |p: Progression| [p.first, p.first.saturating_add(p.step.saturating_mul(count as i128 - 1))];
-    let progression = |known: &SecondaryMap<Value, Option<Progression>>, node: &Node| match node.op {
+pub fn progressions(outer: &Graph, count: usize, body: &Graph, operands: &[Value]) -> Progressions {
+    let mut known = Progressions::new();
+    let ends = |progression: Progression| progression.ends(count);
+    let progression = |known: &Progressions, node: &Node| match node.op {
         Op::Constant(ref literal) => Some(Progression { first: literal.integer_at(0), step: 0 }),
         Op::Parameter(carry, _) => {
             let next = body.producer(*body.results().get(carry)?);
@@ -184,7 +188,13 @@ fn progressions(
             let (first, step) = (outer.splat(operands[carry])?, body.splat(next.operands[1])?);
             Some(Progression { first: first.integer_at(0), step: step.integer_at(0) })
         }
-        Op::Convert(_) => known[node.operands[0]],
+        Op::Convert(_) | Op::Reshape(_) => known[node.operands[0]],
+        // A scan over `arange` has its counter as an input.
+        Op::DynamicSlice(_) if node.operands.len() == 2 && matches!(body.producer(node.operands[0]).op, Op::Iota { .. }) => {
+            let (length, element) = (body.ty(node.operands[0]).count() as i128, body.ty(node.result()).element);
+            let is_inside = |&start: &Progression| ends(start).iter().all(|end| (0..length).contains(end));
+            known[node.operands[1]].filter(|start| is_inside(start) && length - 1 <= element.integer_range().1)
+        }
         Op::Binary(op @ (BinaryOp::Add | BinaryOp::Sub)) => {
             let (a, b) = (known[node.operands[0]]?, known[node.operands[1]]?);
             let sign = if op == BinaryOp::Add { 1 } else { -1 };
@@ -201,7 +211,7 @@ fn progressions(
     };
     for (_, node) in body.nodes().filter(|(_, node)| node.results().len() == 1) {
         let ty = body.ty(node.result());
-        if ty.rank() == 0 && ty.element.is_integer() {
+        if ty.count() == 1 && ty.element.is_integer() {
             let (least, greatest) = ty.element.integer_range();
             let fits = |&p: &Progression| ends(p).iter().all(|end| (least..=greatest).contains(end));
             known[node.result()] = progression(&known, node).filter(fits);

@@ -139,13 +139,16 @@ impl<'a> RowKernel<'_, 'a> {
         }
     }
 
-    /// An update is alone in its kernel, and all of its results are outputs, in order.
+    /// All the results of an update are outputs, in order.
     pub(super) fn scatter_outputs(&mut self, survey: &Survey) {
-        if survey.roles[0] == Role::Scatter {
-            let node = self.e.graph.producer(self.e.graph.results()[0]);
-            let targets =
-                self.e.outputs.iter().map(|&array| Memory::dense(array, self.e.graph.ty(node.result()).count()));
-            self.e.scatter(node, self.rows[0], self.has_rows, &targets.collect_vec());
+        let graph = self.e.graph;
+        for first in survey.roles.iter().positions(|role| *role == Role::Scatter) {
+            let node = graph.producer(graph.results()[first]);
+            if graph.results()[first] == node.result() {
+                let arrays = &self.e.outputs[first..first + node.results().len()];
+                let targets = arrays.iter().map(|&array| Memory::dense(array, graph.ty(node.result()).count()));
+                self.e.scatter(node, self.rows[0], self.has_rows, &targets.collect_vec());
+            }
         }
     }
 }
