@@ -216,7 +216,9 @@ def test_keys_and_values_may_share_an_inner_axis():
         keys, values = by_rows(cache[:, :, 0], x, at), by_rows(cache[:, :, 1], -x, at)
         return attend(x, keys, values), jnp.stack([keys, values], 2)
 
-    assert_agrees_with_xla(step, random(BATCH, 24, 2, HEADS, WIDTH), random(BATCH, HEADS, WIDTH), np.int32([3, 24, 0, 23]))
+    assert_agrees_with_xla(
+        step, random(BATCH, 24, 2, HEADS, WIDTH), random(BATCH, HEADS, WIDTH), np.int32([3, 24, 0, 23])
+    )
 
 
 @pytest.mark.kernels

@@ -82,7 +82,7 @@ pub(crate) fn expand(
         return update(b, body, targets, offsets, &rows.values, [update_count, 1]);
     }
     let overwrites = body.results() == &body.parameters()[targets.len()..];
-    if overwrites && !options.few_threads && width >= WIDE_ROW && slices * steps <= MOST_COMPARED_ROWS {
+    if overwrites && !options.few_threads && slices * steps <= MOST_COMPARED_ROWS {
         let keys = rows.surviving_keys(b);
         let offsets = rows.offsets(b, keys);
         return update(b, body, targets, offsets, &rows.values, [update_count, 1]);
