@@ -1,4 +1,4 @@
-//! Expands top-k for the CPU, so that it reads a row once and sorts only a small part of it.
+//! Expands top-k so that it reads a row once, and orders only a small part of it.
 //!
 //! The greatest `k` elements lie in the `k` chunks whose maxima are greatest, and earliest among equals.
 
@@ -7,6 +7,7 @@ use ferrox_ir::{BinaryOp, Builder, Direction, ElementKind, ElementType, Literal,
 use itertools::Itertools;
 use smallvec::smallvec;
 
+use crate::Options;
 use crate::shorthand::{Shorthand, product, scalar_region};
 
 /// Fewer elements are sorted in less time than the kernels that select take to compile.
@@ -16,31 +17,46 @@ const MOST_ROUNDS: usize = 4;
 /// The shortest chunks that gain on a sort, and on those passes.
 const LEAST_SORTED_CHUNK: usize = 4;
 const LEAST_SCANNED_CHUNK: usize = 32;
+/// On a GPU, a row that is shorter is sorted by one launch.
+const LEAST_GPU_LENGTH: usize = 4096;
+/// A GPU compares this many pairs of keys in the time that its shortest sort takes.
+const MOST_PAIRS: usize = 1 << 26;
+
+/// Takes keys and their labels, and gives the labels of each row's `k` greatest keys, from the greatest down.
+type Method = fn(&mut Builder, usize, Value, Value) -> Value;
 
 /// `None` if sorting is as good.
-pub(crate) fn top_k(b: &mut Builder, k: usize, operand: Value) -> Option<Values> {
+pub(crate) fn top_k(b: &mut Builder, k: usize, operand: Value, options: &Options) -> Option<Values> {
     let (mut dims, element) = (b.dims(operand), b.element(operand));
     let length = dims.pop()?;
     let (rows, chunk) = (product(&dims), 1 << (length / k).isqrt().ilog2());
-    let in_rounds = k <= MOST_ROUNDS && element.bits() <= 32;
+    let in_rounds = options.few_threads && k <= MOST_ROUNDS && element.bits() <= 32;
     let is_thinned = chunk >= if in_rounds { LEAST_SCANNED_CHUNK } else { LEAST_SORTED_CHUNK };
-    if rows * length < LEAST_COUNT || element.bits() < 16 || !(in_rounds || is_thinned) {
+    let is_short = rows * length < LEAST_COUNT || !options.few_threads && length < LEAST_GPU_LENGTH;
+    if is_short || element.bits() < 16 || !(in_rounds || is_thinned) {
         return None;
     }
-    let best = |b: &mut Builder, keys, labels| match in_rounds {
-        true => by_rounds(b, k, keys, labels),
-        false => by_sorting(b, k, keys, labels),
+    // The method for so many keys in each row, and whether it needs their labels to rise.
+    let method = |keys: usize| -> (Method, bool) {
+        let pairs = rows.saturating_mul(keys).saturating_mul(keys);
+        match options.few_threads {
+            _ if in_rounds => (by_rounds, false),
+            false if pairs <= MOST_PAIRS => (by_counting, false),
+            false => (by_top_k, true),
+            true => (by_sorting, true),
+        }
     };
     let matrix = b.reshape(operand, &[rows, length]);
     let mut positions = b.iota(ElementType::I32, &[rows, length], 1);
     let mut candidates = matrix;
+    let (last_method, needs_order) = method(if is_thinned { k * chunk + length % chunk } else { length });
     if is_thinned {
         let (chunks, keys) = (length / chunk, ordered(b, matrix));
         let keys = b.slice_axis(keys, 1, 0, chunks * chunk);
         let keys = b.split_axis(keys, 1, &[chunks, chunk]);
         let (maxima, numbers) = (b.reduce(BinaryOp::Max, keys, &[2]), b.iota(ElementType::I32, &[rows, chunks], 1));
-        let mut chosen = best(b, maxima, numbers);
-        if !in_rounds {
+        let mut chosen = method(chunks).0(b, k, maxima, numbers);
+        if needs_order {
             // A sort keeps the earliest of equals first only if it gets them in order.
             chosen = sort(b, Direction::Lt, &[chosen])[0];
         }
@@ -56,7 +72,7 @@ pub(crate) fn top_k(b: &mut Builder, k: usize, operand: Value) -> Option<Values>
         candidates = pick(b, matrix, positions);
     }
     let keys = ordered(b, candidates);
-    let positions = best(b, keys, positions);
+    let positions = last_method(b, k, keys, positions);
     dims.push(k);
     Some([pick(b, matrix, positions), positions].map(|array| b.reshape(array, &dims))[..].into())
 }
@@ -90,7 +106,28 @@ fn by_sorting(b: &mut Builder, k: usize, keys: Value, labels: Value) -> Value {
     b.slice_axis(labels, 1, 0, k)
 }
 
-/// The same, for labels in any order. With its label below it no key equals another, so each round takes the greatest
+/// The same on a GPU, where the keys may be thinned again.
+fn by_top_k(b: &mut Builder, k: usize, keys: Value, labels: Value) -> Value {
+    let places = crate::top_k::expand(b, k, keys, &Options::default())[1];
+    pick(b, labels, places)
+}
+
+/// The same, for labels in any order. A key's rank is the number of those that come before it.
+fn by_counting(b: &mut Builder, k: usize, keys: Value, labels: Value) -> Value {
+    let [rows, count] = [0, 1].map(|axis| b.dims(keys)[axis]);
+    let sides = [(keys, 1), (keys, 2), (labels, 1), (labels, 2)];
+    let sides = sides.map(|(array, axis)| b.broadcast(array, &[rows, count, count], &[0, axis]));
+    let precedes = formula(b, sides, |[key, other, label, other_label]| {
+        (other.gt(key) | other.eq(key) & other_label.lt(label)).convert(ElementType::I32)
+    });
+    let ranks = b.reduce(BinaryOp::Add, precedes, &[2]);
+    let [ranks, labels] = [ranks, labels].map(|array| b.broadcast(array, &[rows, k, count], &[0, 2]));
+    let wanted = b.iota(ElementType::I32, &[rows, k, count], 1);
+    let found = formula(b, [ranks, wanted, labels], |[rank, wanted, label]| rank.eq(wanted).select(label, 0));
+    b.reduce(BinaryOp::Add, found, &[2])
+}
+
+/// The same again. With its label below it no key equals another, so each round takes the greatest
 /// that is less than the last.
 fn by_rounds(b: &mut Builder, k: usize, keys: Value, labels: Value) -> Value {
     const LAST_LABEL: usize = i32::MAX as usize;

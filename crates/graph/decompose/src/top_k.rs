@@ -1,5 +1,5 @@
-//! Expands top-k into sorts. On a GPU a long row is first sorted in pieces, and only the best `k` of each piece go on
-//! to the next stage.
+//! Expands top-k into a [`selection`] or else into sorts. On a GPU a long row is then first sorted in pieces, and only
+//! the best `k` of each piece go on to the next stage.
 
 use ferrox_ir::{Builder, Direction, ElementType, Op, Value, Values};
 use smallvec::smallvec;
@@ -14,11 +14,11 @@ const THINNING: usize = 8;
 
 pub(crate) fn expand(b: &mut Builder, k: usize, operand: Value, options: &Options) -> Values {
     let mut dims = b.dims(operand);
-    if options.few_threads {
-        return selection::top_k(b, k, operand).unwrap_or_else(|| {
-            let indices = b.iota(ElementType::I32, &dims, dims.len() - 1);
-            best(b, k, [operand, indices])[..].into()
-        });
+    if let Some(selected) = selection::top_k(b, k, operand, options) {
+        return selected;
+    } else if options.few_threads {
+        let indices = b.iota(ElementType::I32, &dims, dims.len() - 1);
+        return best(b, k, [operand, indices])[..].into();
     }
     let (axis, piece) = (dims.len() - 1, (THINNING * k).next_power_of_two().max(LEAST_PIECE));
     let mut arrays = [operand, b.iota(ElementType::I32, &dims, axis)];

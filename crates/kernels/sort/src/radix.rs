@@ -25,6 +25,8 @@ const WIDE_TILE: usize = 2048;
 const ITEMS: usize = 8;
 /// Up to this many tiles in a row, each block sums their counts itself, which saves a launch in every pass.
 const FEW_TILES: usize = 32;
+/// The same for all rows together, which is a vocabulary of 128k at batch 1. Its sort then takes 4 µs less on an H100.
+const FEW_TILES_IN_ALL: usize = 64;
 
 pub struct Radix<'a> {
     problem: &'a Problem<'a>,
@@ -70,7 +72,7 @@ impl<'a> Radix<'a> {
 
     /// The predicted time.
     pub fn seconds(&self, times: &SortTimes) -> f64 {
-        let pass = if self.tiles > FEW_TILES { times.long_radix_pass } else { times.radix_pass };
+        let pass = if self.has_many_tiles() { times.long_radix_pass } else { times.radix_pass };
         self.passes as f64 * pass.seconds(self.problem.rows * self.tiles * self.length())
     }
 
@@ -81,7 +83,7 @@ impl<'a> Radix<'a> {
         scratch_bytes.push(4 * rows * self.threads * (self.tiles + 1));
 
         let [count, scatter] = [self.count_kernel(), self.move_kernel()].map(Arc::new);
-        let sum = (self.tiles > FEW_TILES).then(|| Arc::new(self.sum_kernel()));
+        let sum = self.has_many_tiles().then(|| Arc::new(self.sum_kernel()));
         let mut steps = Vec::new();
         for pass in 0..self.passes {
             let [sources, destinations] = [pass, pass + 1].map(|done| slots(operands, done, self.passes));
@@ -96,6 +98,10 @@ impl<'a> Radix<'a> {
             steps.push(step(&scatter, blocks, sources.chain(destinations).collect()));
         }
         Sequence { steps, scratch_bytes }
+    }
+
+    fn has_many_tiles(&self) -> bool {
+        self.tiles > FEW_TILES && self.problem.rows * self.tiles > FEW_TILES_IN_ALL
     }
 
     fn length(&self) -> usize {
@@ -113,7 +119,7 @@ impl<'a> Radix<'a> {
     /// Where the count of this thread's digit in a tile is. One more tile holds the total of the row.
     fn count_index(&self, b: &mut Builder, row: Reg, tile: Reg) -> Reg {
         let digit = b.thread();
-        let [(major, _), (minor, size)] = match self.tiles > FEW_TILES {
+        let [(major, _), (minor, size)] = match self.has_many_tiles() {
             true => [(digit, self.threads), (tile, self.tiles + 1)],
             false => [(tile, self.tiles + 1), (digit, self.threads)],
         };
@@ -218,7 +224,7 @@ impl<'a> Radix<'a> {
             load(b, counts, index)
         };
         let (zero, past_last) = (b.int(Type::I32, 0), b.int(Type::I32, self.tiles as i64));
-        let (earlier, total) = match self.tiles > FEW_TILES {
+        let (earlier, total) = match self.has_many_tiles() {
             true => (count_of(b, tile.number), count_of(b, past_last)),
             false => (0..self.tiles).fold((zero, zero), |(earlier, total), number| {
                 let number = b.int(Type::I32, number as i64);

@@ -192,7 +192,8 @@ fn long_rows_with_a_plain_key_are_sorted_by_radix() {
 fn a_radix_sort_leaves_out_the_bits_that_a_mask_clears() {
     let masked = |b: &mut Builder, value| b.binary_with(ferrox_ir::BinaryOp::And, value, f64::from((1 << 17) - 1));
     check_radix(&[I32, I32], [1, 20_000], Direction::Lt, masked, 4);
-    check_radix(&[I64], [1, 70_000], Direction::Gt, masked, 6);
+    check_radix(&[I64], [1, 70_000], Direction::Gt, masked, 4);
+    check_radix(&[I64], [2, 70_000], Direction::Gt, masked, 6);
 }
 
 /// As JAX writes it: by the first of `keys` operands, or where those are equal by the rest.

@@ -1,8 +1,8 @@
 //! Expands scatter without atomics, so that every run gives the same bits.
 //!
 //! A scatter of one window becomes a select or an update of a slice (`single`). Any other is seen as updates to the
-//! rows of a matrix (`rows`). Unique indices are then written in parallel, and so are a few rows that overwrite, once those
-//! that a later one replaces have been dropped. Other updates that may collide are either applied
+//! rows of a matrix (`rows`). Unique indices are then written in parallel, and so are a few rows that overwrite, once
+//! those that a later one replaces have been dropped. Other updates that may collide are either applied
 //! in order, or sorted by row and combined by a segmented reduction (`segments`).
 
 mod rows;

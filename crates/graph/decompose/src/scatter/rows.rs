@@ -81,7 +81,8 @@ impl Rows {
         let dims = [self.shape[0], self.shape[1], self.shape[1]];
         let [own, other] = [1, 2].map(|axis| b.broadcast(self.keys, &dims, &[0, axis]));
         let [first, second] = [1, 2].map(|axis| b.iota(ElementType::I32, &dims, axis));
-        let repeats = formula(b, [own, other, first, second], |[own, other, first, second]| own.eq(other) & first.lt(second));
+        let repeats =
+            formula(b, [own, other, first, second], |[own, other, first, second]| own.eq(other) & first.lt(second));
         let is_replaced = b.reduce(BinaryOp::Or, repeats, &[2]);
         formula(b, [is_replaced, self.keys], |[is_replaced, key]| (!is_replaced).select(key, self.count))
     }

@@ -114,12 +114,16 @@ fn convolutions_of_any_layout_and_groups() {
 #[test]
 fn top_k_keeps_the_earliest_of_equals() {
     let mut random = Random::new(0);
-    for (dims, k, sorts) in
-        [(&[3, 9][..], 9, 1), (&[2, 7], 0, 0), (&[2, 2500], 5, 2), (&[2048], 1, 2), (&[17_000], 128, 3)]
-    {
+    for (dims, k, sorts) in [(&[3, 9][..], 9, 1), (&[2, 7], 0, 0), (&[2, 2500], 5, 2), (&[2048], 1, 2)] {
         for operand in [random.bits(F16, dims), random.integers(I8, dims, -128, -120)] {
             assert_eq!(count_of(&check(Op::TopK(k), &[operand], 0.0), "sort"), sorts);
         }
+    }
+    // A long row of 16 bits or more is thinned, and what is left is ranked by counting.
+    for (operand, k, sorts) in
+        [(random.integers(I8, &[17_000], -128, -120), 128, 3), (random.bits(F16, &[17_000]), 9, 0)]
+    {
+        assert_eq!(count_of(&check(Op::TopK(k), &[operand], 0.0), "sort"), sorts);
     }
 }
 
