@@ -61,6 +61,14 @@ def layers(x: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
     return jnp.tanh(jnp.tanh(x @ first) @ second)
 
 
+def decoder(x: jax.Array, words: jax.Array, scales: jax.Array, int8: jax.Array) -> jax.Array:
+    """A norm in a prologue, pipelined loads of packed and of 8-bit weights, and a small kernel that prefetches."""
+    nibbles = (words[:, None] >> jnp.arange(0, 32, 4, dtype=words.dtype)[:, None]) & 15
+    int4 = nibbles.reshape(len(scales), -1, words.shape[1]).astype(x.dtype) * scales[:, None]
+    hidden = (x / jnp.abs(x).max(-1, keepdims=True)) @ int4.reshape(x.shape[1], -1)
+    return lax.optimization_barrier(jnp.flip(lax.optimization_barrier(hidden))) @ int8.astype(x.dtype)
+
+
 def attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     scores = jnp.where(jnp.tri(q.shape[1], dtype=bool), jnp.einsum("hqd,hkd->hqk", q, k), -jnp.inf)
     return jnp.einsum("hqk,hkd->hqd", jax.nn.softmax(scores), v)
@@ -150,6 +158,8 @@ def programs() -> Iterator[tuple[str, Program]]:
         yield f"maths_{dtype}", (maths, [array(dtype, 100)])
     for dtype in ["float8_e4m3fn", "bfloat16", "float16", "float32"]:
         yield f"products_{dtype}", (layers, [array(dtype, 16, 512), array(dtype, 512, 512), array(dtype, 512, 8192)])
+    weights = [array("int32", 512, 8192), array("bfloat16", 32, 8192), array("int8", 8192, 4096)]
+    yield "decoder", (decoder, [array("bfloat16", 1, 4096), *weights])
     yield "attention_training", (attention_and_gradients, [array("bfloat16", 2, 256, 64)] * 4)
     yield "attention_wide", (attention, [array("float16", 2, 256, 128)] * 3)
     yield "attention_float32", (attention, [array("float32", 2, 256, 64)] * 3)

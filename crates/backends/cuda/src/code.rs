@@ -37,7 +37,8 @@ impl Code {
 
     pub fn grid(&self, launch: &Launch) -> Result<Grid> {
         let (function, kernel) = (self.kernels[launch.kernel].function()?, &self.program.kernels[launch.kernel].ir);
-        Ok(Grid { function, blocks: launch.blocks, threads: kernel.threads, tensor_maps: kernel.tensor_maps().into() })
+        let blocks = launch.blocks + kernel.prefetching_blocks();
+        Ok(Grid { function, blocks, threads: kernel.threads, tensor_maps: kernel.tensor_maps().into() })
     }
 
     /// Loads in flight take room in the first-level cache. Left to itself the driver gives that room to shared memory,

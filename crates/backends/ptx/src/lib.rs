@@ -20,6 +20,7 @@ mod operand;
 mod overlap;
 mod packed;
 mod pairs;
+mod pipelining;
 mod specialisation;
 mod tiles;
 mod uses;
@@ -37,7 +38,7 @@ use writer::Writer;
 ///
 /// An unknown capability gets the code of the newest one before it, which the driver compiles forwards.
 pub fn emit(kernel: &Kernel, major: u32, minor: u32) -> String {
-    let isa = Isa::of(major, minor);
+    let (isa, kernel) = (Isa::of(major, minor), &*pipelining::pipelined(kernel));
     let arguments = kernel.buffers.len() + kernel.scalars as usize;
     let parameters = match kernel.segments {
         Some(_) => format!(".param .u64 $table[{arguments}]"),

@@ -69,6 +69,20 @@ impl Writer<'_> {
         }
     }
 
+    /// Weights that pass through the L2 cache would otherwise push out the activations, and the weights that have been
+    /// prefetched. Only Hopper has been measured.
+    pub fn create_cache_policy(&mut self) {
+        if self.isa.is_hopper() && !self.kernel.streamed.is_empty() {
+            let policy = self.temporary(Class::B64);
+            put!(self, "createpolicy.fractional.L2::evict_first.b64 {policy}, 1.0");
+            self.evict_first = Some(policy);
+        }
+    }
+
+    pub fn is_streamed(&self, array: Array) -> bool {
+        matches!(array, Array::Global(index) if self.kernel.streamed.contains(&index))
+    }
+
     /// Loads, and returns the elements if they have yet to be unpacked.
     pub fn load_packed<'r>(&mut self, results: &'r [Reg], address: Address, is_early: bool) -> Option<Packed<'r>> {
         let (storage, place) = (self.kernel.storage(address.array), self.place_of(address));
@@ -86,10 +100,19 @@ impl Writer<'_> {
         };
         let is_packed = is_packed(storage, results.len());
         let words = match is_packed {
-            true => results.chunks(4 / storage.bytes()).map(|_| self.temporary(Class::B32)).collect_vec(),
+            true if self.words.contains_key(&results[0]) => self.words[&results[0]].clone(),
+            true => {
+                let words = results.chunks(4 / storage.bytes()).map(|_| self.temporary(Class::B32)).collect_vec();
+                self.words.entry(results[0]).or_insert(words).clone()
+            }
             false => results.iter().map(|&result| self.operand(result)).collect_vec(),
         };
-        put!(self, "ld.{space}.{} {}, {place}", shape(storage, results.len()), Vector(&words));
+        let (shape, vector) = (shape(storage, results.len()), Vector(&words));
+        let guard = self.guard.map_or(String::new(), |guard| format!("@{guard} "));
+        match self.evict_first.filter(|_| self.is_streamed(address.array)) {
+            Some(policy) => put!(self, "{guard}ld.{space}.L2::cache_hint.{shape} {vector}, {place}, {policy}"),
+            None => put!(self, "{guard}ld.{space}.{shape} {vector}, {place}"),
+        }
         is_packed.then_some(Packed { storage, results, words })
     }
 

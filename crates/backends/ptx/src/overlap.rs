@@ -11,9 +11,10 @@
 
 use std::collections::HashSet;
 
-use ferrox_kernel_ir::{Access, Kernel, Statement};
+use ferrox_kernel_ir::{Access, Array, Kernel, Statement};
 use itertools::{Either, Itertools};
 
+use crate::operand::Class;
 use crate::writer::Writer;
 
 /// The most bytes that a thread loads early. They stay in registers while it waits, and the kernel that is still running
@@ -23,6 +24,44 @@ const MOST_EARLY_BYTES: usize = 320;
 impl Writer<'_> {
     pub fn starts_early(&self) -> bool {
         self.isa.is_hopper() && self.kernel.starts_early
+    }
+
+    /// The whole program of the blocks that [only prefetch](Kernel::prefetches). They wait like the others, so as not
+    /// to compete with the previous kernel's own weights.
+    pub fn prefetching_blocks(&mut self) {
+        let Kernel { prefetches: true, threads, scalars, .. } = *self.kernel else { return };
+        let (blocks, line, others) = (self.kernel.prefetching_blocks(), Kernel::PREFETCHED_LINE_BYTES, self.label());
+        let [block, first, thread] = [(); 3].map(|()| self.temporary(Class::B32));
+        let [start, offset, bytes, address] = [(); 4].map(|()| self.temporary(Class::B64));
+        let is_past = self.temporary(Class::Pred);
+        put!(self, "mov.u32 {block}, %ctaid.x");
+        put!(self, "mov.u32 {first}, %nctaid.x");
+        put!(self, "sub.s32 {first}, {first}, {blocks}");
+        put!(self, "setp.ge.u32 {is_past}, {block}, {first}");
+        put!(self, "@!{is_past} bra {others}");
+        put!(self, "griddepcontrol.wait");
+        put!(self, "griddepcontrol.launch_dependents");
+        put!(self, "sub.s32 {block}, {block}, {first}");
+        put!(self, "mov.u32 {thread}, %tid.x");
+        put!(self, "mad.lo.s32 {thread}, {block}, {threads}, {thread}");
+        put!(self, "mul.wide.u32 {start}, {thread}, {line}");
+        let buffers = self.kernel.buffers.len();
+        for buffer in buffers - Kernel::PREFETCHED_RANGES..buffers {
+            let (base, head, exit) = (self.bases[&Array::Global(buffer as u32)], self.label(), self.label());
+            put!(self, "ld.param.u64 {bytes}, [$arg{}]", buffer + scalars as usize);
+            put!(self, "mov.u64 {offset}, {start}");
+            self.place(head);
+            put!(self, ".pragma \"nounroll\"");
+            put!(self, "setp.ge.u64 {is_past}, {offset}, {bytes}");
+            put!(self, "@{is_past} bra {exit}");
+            put!(self, "add.s64 {address}, {base}, {offset}");
+            put!(self, "prefetch.global.L2 [{address}]");
+            put!(self, "add.s64 {offset}, {offset}, {}", (blocks * threads) as usize * line);
+            put!(self, "bra {head}");
+            self.place(exit);
+        }
+        put!(self, "ret");
+        self.place(others);
     }
 
     pub fn overlapping_body(&mut self) {

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use ferrox_kernel_ir::{Binary, Reg, Regs, Statement, Storage, Unary};
+use ferrox_kernel_ir::{Binary, Expr, Reg, Regs, Statement, Storage, Unary};
 use rustc_hash::FxHashMap;
 
 use crate::halves::{Field, Format, Input, Step};
@@ -128,7 +128,15 @@ impl Writer<'_> {
                 put!(self, "cvt.rn.{suffix}.f32 {d}, {high}, {low}");
             }
             [Step::FromInteger(low, field), Step::FromInteger(high, _)] => {
-                let bytes = self.permute_bytes([low, high], |low, high| 0x11 * low + 0x1100 * high);
+                let bytes = match [low, high].map(|source| self.unshifted(source)) {
+                    // Fields that lie half a word apart, such as the first and fifth of eight nibbles, are in place.
+                    [(first, from), (second, to)]
+                        if first == second && from + 16 == to && to + u64::from(field.bits) <= 32 =>
+                    {
+                        self.operand(low)
+                    }
+                    _ => self.permute_bytes([low, high], |low, high| 0x11 * low + 0x1100 * high),
+                };
                 self.pair_from_integers(format, d, bytes, field);
             }
             [Step::FromE4m3(low), Step::FromE4m3(high)] => self.pair_from_e4m3(d, [low, high]),
@@ -137,6 +145,16 @@ impl Writer<'_> {
         }
         let storage = if format == Format::Bf16 { Storage::Bf16 } else { Storage::U16 };
         pair.into_iter().enumerate().for_each(|(position, member)| self.extract(storage, member, d, position));
+    }
+
+    /// The I32 whose bits from some place on are the low bits of `reg`, and that place.
+    fn unshifted(&self, reg: Reg) -> (Reg, u64) {
+        match self.uses.definition(reg) {
+            Some(Expr::Binary(Binary::ShiftRight | Binary::ShiftRightUnsigned, word, count)) => {
+                self.uses.constant(count).map_or((reg, 0), |count| (word, count))
+            }
+            _ => (reg, 0),
+        }
     }
 
     /// Writes a bf16 sum, difference or product that has no partner, and returns whether `result` is one.

@@ -24,7 +24,13 @@ pub(crate) struct Writer<'a> {
     pub unrounded: HashMap<Reg, Operand>,
     /// For each value that was taken out of a word, that word and the byte of it at which the value starts.
     pub parts: HashMap<Reg, (Operand, usize)>,
+    /// The words of each packed load, by its first result. A [pipelined](crate::pipelining) load is written twice.
+    pub words: HashMap<Reg, Vec<Operand>>,
+    /// The predicate of the loads that are being written, if they have one.
+    pub guard: Option<Operand>,
     pub halves: Halves,
+    /// The L2 cache's policy for [streamed](Kernel::streamed) buffers, where they have one.
+    pub evict_first: Option<Operand>,
     /// The 16-bit floats that share their instructions with a neighbour.
     pub pairs: FxHashMap<Reg, Pair>,
     operands: Vec<Option<Operand>>,
@@ -52,6 +58,9 @@ impl<'a> Writer<'a> {
             uses,
             isa,
             halves,
+            words: HashMap::new(),
+            guard: None,
+            evict_first: None,
             parts: HashMap::new(),
             bases: HashMap::new(),
             addresses: HashMap::new(),
@@ -66,6 +75,8 @@ impl<'a> Writer<'a> {
     /// The entry's declarations, and its instructions.
     pub fn finish(mut self) -> (String, String) {
         self.locate_arrays();
+        self.prefetching_blocks();
+        self.create_cache_policy();
         self.initialise_barriers();
         if self.starts_early() {
             self.overlapping_body();
@@ -157,7 +168,18 @@ impl<'a> Writer<'a> {
     }
 
     fn branch(&mut self, condition: Reg, then: &[Statement], otherwise: &[Statement]) {
-        let (condition, skip) = (self.operand(condition), self.label());
+        let condition = self.operand(condition);
+        // Without a branch, the assembler can start each of a pipelined loop's loads as soon as its registers are free.
+        if otherwise.is_empty()
+            && !then.is_empty()
+            && then.iter().all(|statement| matches!(statement, Statement::Load(..)))
+        {
+            self.guard = Some(condition);
+            self.statements(then, None);
+            self.guard = None;
+            return;
+        }
+        let skip = self.label();
         put!(self, "@!{condition} bra {skip}");
         self.statements(then, None);
         if otherwise.is_empty() {

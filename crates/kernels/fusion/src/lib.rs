@@ -16,8 +16,10 @@
 //! row for each element, with one lane and no columns.
 //!
 //! A group with a matmul for the tensor cores is cut into tiles instead. The ops in front of the matmul, and those of
-//! its epilogue, are evaluated on demand in the same way. A small matmul loads its operands straight to registers, and a
-//! large one is the pipelined GEMM of `ferrox-tile`, for which this crate supplies the operands and the epilogue.
+//! its epilogue, are evaluated on demand in the same way, but for a *prologue*: a few rows that need a reduction, such
+//! as a norm, and that each block computes once into shared memory. A small matmul loads its operands straight to
+//! registers, and a large one is the pipelined GEMM of `ferrox-tile`, for which this crate supplies the operands and
+//! the epilogue.
 //!
 //! # The modules, in the order of the work
 //!
@@ -58,6 +60,6 @@ pub use emit::{
     FusedKernel, IN_REGISTERS, REPLICATED, Sharing, emit, emit_slices, is_updated_in_place, slices_in_block,
 };
 pub use group::{Group, UNROLLED, in_place_targets, is_fusible, strip_reshapes, update_chain, updated_parameter};
-pub use plan::{MOST_BUFFERS, Plan, is_pipelined, plan, suits_registers};
+pub use plan::{MOST_BUFFERS, Plan, is_pipelined, plan, streamed_operand, suits_registers};
 pub use roots::{Seeds, roots};
-pub use survey::{Copied, MOST_SEGMENTS, is_symmetric, mma_input, staged};
+pub use survey::{Copied, MOST_PROLOGUE_ROWS, MOST_SEGMENTS, is_symmetric, mma_input, staged};

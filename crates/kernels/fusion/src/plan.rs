@@ -9,7 +9,7 @@ use num_integer::Integer;
 use crate::cost::{Estimate, predict};
 use crate::group::{Group, UNROLLED, in_place_targets, reduced_extent, strip_reshapes};
 use crate::schedule::{MOST_SHARED_BYTES, Schedule, cpu};
-use crate::survey::{Domain, MOST_SHORT, Matmuls, Pipelined, Role, Survey, column_sum_shape, domain};
+use crate::survey::{Domain, MOST_SHORT, Matmuls, Pipelined, Role, Survey, column_sum_shape, domain, is_streamed};
 use crate::tiling::MatmulTiling;
 
 /// Every GPU takes 4 KiB of kernel parameters.
@@ -89,8 +89,12 @@ fn choose_plan(group: Group, target: &Target, chooser: &Chooser) -> Option<Plan>
         {
             pipelined = Domain::pipelined_candidates(group, &nodes);
         }
-        let direct =
-            chooser.first(direct.into_iter().filter_map(|domain| plan_with_tiles(group, domain, target, chooser)));
+        let direct = chooser
+            .first(direct.into_iter().filter_map(|domain| plan_with_tiles(group, &nodes, domain, target, chooser)));
+        // A direct kernel that streams weights overlaps with its neighbours, which the predictions do not count.
+        if !chooser.is_random() && direct.as_ref().is_some_and(Plan::streams_weights_for_few_rows) {
+            pipelined.clear();
+        }
         let pipelined = pipelined.into_iter().find_map(|domain| plan_pipelined(group, domain, target, chooser));
         direct.into_iter().chain(pipelined).collect_vec()
     } else {
@@ -174,8 +178,8 @@ fn can_launch(survey: &Survey, schedule: &Schedule) -> bool {
     shared_bytes <= MOST_SHARED_BYTES && schedule.blocks() <= Capability::MOST_BLOCKS as usize
 }
 
-fn plan_with_tiles(group: Group, domain: Domain, target: &Target, chooser: &Chooser) -> Option<Plan> {
-    let (survey, matmuls) = Survey::of_matmuls(group, domain, target)?;
+fn plan_with_tiles(group: Group, nodes: &[NodeId], domain: Domain, target: &Target, chooser: &Chooser) -> Option<Plan> {
+    let (survey, matmuls) = Survey::of_matmuls(group, nodes, domain, target)?;
     let (tiling, estimate) = MatmulTiling::choose(group.graph, &survey, &matmuls, target, chooser)?;
     Some(Plan { estimate, inputs: Vec::new(), survey, layout: Layout::Tiles(matmuls, tiling) })
 }
@@ -204,6 +208,16 @@ pub fn is_pipelined(graph: &Graph, node: &Node) -> bool {
     }
 }
 
+/// The operand that a direct matmul with few rows streams, if it is large enough to count as weights.
+pub fn streamed_operand(graph: &Graph, node: &Node) -> Option<Value> {
+    if !matches!(node.op, Op::Dot(_)) || is_pipelined(graph, node) {
+        return None;
+    }
+    let [_, m, n, _] = sizes(graph, node);
+    let operand = node.operands[usize::from(n >= m)];
+    is_streamed(m.min(n), graph.ty(operand).bytes()).then_some(operand)
+}
+
 /// A large matmul is worth trying in registers only as a link in a chain of narrow ones.
 fn may_use_registers(graph: &Graph, matmul: &Node, matmuls: usize) -> bool {
     let is_taken = matches!(matmul.op, Op::Dot(_)) && graph.ty(matmul.operands[0]).element.bytes() > 1;
@@ -226,6 +240,11 @@ impl Plan {
     pub fn pipelined_matmul(&self) -> Option<Value> {
         let Layout::Pipelined(pipelined, _) = &self.layout else { return None };
         pipelined.matrices.iter().map(|matrix| matrix.matmul).max()
+    }
+
+    fn streams_weights_for_few_rows(&self) -> bool {
+        let Layout::Tiles(matmuls, _) = &self.layout else { return false };
+        !matmuls.weights.is_empty() && matmuls.domain.lines.iter().any(|&lines| lines <= SKINNY_SIDE)
     }
 
     /// The kernel's blocks, and the threads in each.

@@ -6,6 +6,7 @@
 mod copies;
 mod matmuls;
 mod pipelined;
+mod prologue;
 mod roles;
 mod segments;
 mod walk;
@@ -15,8 +16,9 @@ use ferrox_ir::{NodeId, Value};
 use num_integer::Integer;
 
 pub use self::copies::{Copied, is_symmetric};
-pub use self::matmuls::{Domain, ElementWork, KLoop, Matmuls, Matrix};
+pub use self::matmuls::{Domain, ElementWork, KLoop, Matmuls, Matrix, Operand, OperandLoad, is_streamed};
 pub use self::pipelined::{Pipelined, mma_input, staged};
+pub use self::prologue::{MOST_PROLOGUE_ROWS, Prologue};
 pub use self::roles::{MOST_SHORT, Role, column_sum_shape, domain};
 pub use self::segments::{MOST_SEGMENTS, Segment};
 use crate::index::{Frequency, Index, Indices};

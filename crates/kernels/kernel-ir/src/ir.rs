@@ -305,6 +305,13 @@ pub struct Kernel {
     /// own wait is over. On a CPU, it avoids AVX-512.
     pub is_short_running: bool,
     pub buffers: Vec<Buffer>,
+    /// The large buffers whose elements it reads only once, as a decoder's matmul does its weights. They are the first
+    /// to be evicted from the L2 cache.
+    pub streamed: Vec<u32>,
+    /// Whether the last [`Kernel::PREFETCHED_RANGES`] buffers are there only to be prefetched for later kernels. As
+    /// many of the last scalars give their sizes in bytes. A GPU runs [more blocks](Kernel::prefetching_blocks) for
+    /// that.
+    pub prefetches: bool,
     /// A kernel with segments runs only on a GPU, and takes no scalars.
     pub segments: Option<Segments>,
     /// How many I64 arguments follow the buffers.
@@ -321,6 +328,16 @@ pub struct Kernel {
 }
 
 impl Kernel {
+    /// Enough for packed weights with their scales and zero points.
+    pub const PREFETCHED_RANGES: usize = 3;
+    /// What one prefetch brings into the cache.
+    pub const PREFETCHED_LINE_BYTES: usize = 128;
+
+    /// The blocks that only prefetch, which follow those of the launch. From 32 to 132 were measured to be as good.
+    pub fn prefetching_blocks(&self) -> u32 {
+        if self.prefetches { 32 } else { 0 }
+    }
+
     /// How many buffers the body can name.
     pub fn buffers_in_segment(&self) -> usize {
         self.buffers.len() / self.segments.map_or(1, |segments| segments.count as usize)
@@ -467,6 +484,21 @@ impl Statement {
 }
 
 impl Expr {
+    pub fn with_operands(self, mut replace: impl FnMut(Reg) -> Reg) -> Self {
+        match self {
+            Self::Constant(_) | Self::Thread | Self::Block | Self::Scalar(_) => self,
+            Self::Copy(a) => Self::Copy(replace(a)),
+            Self::Unary(op, a) => Self::Unary(op, replace(a)),
+            Self::Convert { value, signed } => Self::Convert { value: replace(value), signed },
+            Self::Bitcast(a) => Self::Bitcast(replace(a)),
+            Self::Binary(op, a, b) => Self::Binary(op, replace(a), replace(b)),
+            Self::Compare(comparison, a, b) => Self::Compare(comparison, replace(a), replace(b)),
+            Self::Fragment(input, a, b) => Self::Fragment(input, replace(a), replace(b)),
+            Self::Fma(a, b, c) => Self::Fma(replace(a), replace(b), replace(c)),
+            Self::Select(a, b, c) => Self::Select(replace(a), replace(b), replace(c)),
+        }
+    }
+
     pub fn operands(&self) -> Regs {
         match *self {
             Self::Constant(_) | Self::Thread | Self::Block | Self::Scalar(_) => smallvec![],

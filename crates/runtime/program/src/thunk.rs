@@ -149,6 +149,15 @@ impl Thunk {
             _ => Vec::new(),
         }
     }
+
+    pub fn children_mut(&mut self) -> Vec<&mut SequentialThunk> {
+        match &mut self.kind {
+            ThunkKind::Sequential(body) | ThunkKind::Repeat { body, .. } => vec![body],
+            ThunkKind::While { condition, body, .. } => vec![condition, body],
+            ThunkKind::Conditional { branches, .. } => branches.iter_mut().collect(),
+            _ => Vec::new(),
+        }
+    }
 }
 
 impl SequentialThunk {

@@ -2,7 +2,7 @@
 //!
 //! Each node becomes one or more *thunks*, the steps that the runtime executes: kernel launches, library calls, copies
 //! and control flow. `kernels` generates the code of every fusion, `thunks` walks the graph and names a buffer for each
-//! value, and `buffers` then assigns those buffers to memory.
+//! value, and `buffers` then assigns those buffers to memory. Last, `prefetch` has small kernels fetch later weights.
 
 mod arena;
 mod buffers;
@@ -11,6 +11,7 @@ mod in_flight;
 mod kernels;
 mod limits;
 mod moves;
+mod prefetch;
 mod sizes;
 mod thunks;
 mod variants;
@@ -66,13 +67,14 @@ pub fn run(module: &Module, graph: &Graph, target: &Target) -> Result<Program, C
     };
     let mut root = lowering.region(graph, &whole[..parameters.len()], &destinations)?;
     lowering.buffers.place(&mut allocations, &mut root);
+    prefetch::add(&mut root, &mut lowering.variants, target);
     let program = Program {
         name: module.name.clone(),
         target: target.clone(),
         parameters,
         results,
         allocations,
-        kernels: lowering.variants.compile(),
+        kernels: lowering.variants.compile(&mut root),
         root,
         partitioning: module.partitioning.clone(),
         loop_remarks: Vec::new(),

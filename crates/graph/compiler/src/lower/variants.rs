@@ -1,10 +1,12 @@
-//! The program's list of kernels: each one that is launched, once for each set of buffers that it may read early.
+//! The program's list of kernels: each one that is launched, once for each set of buffers that it may read early,
+//! and again if it also prefetches for later kernels.
 
 use std::sync::Arc;
 
 use ferrox_device_model::{Architecture, Target};
-use ferrox_kernel_ir::{Access, Kernel};
-use ferrox_program::CompiledKernel;
+use ferrox_fusion::MOST_BUFFERS;
+use ferrox_kernel_ir::{Access, Buffer, Kernel, Storage};
+use ferrox_program::{CompiledKernel, SequentialThunk, ThunkKind};
 use itertools::Itertools;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
@@ -21,34 +23,77 @@ pub struct Argument {
 pub struct Variants<'a> {
     kernels: &'a [Arc<Kernel>],
     target: &'a Target,
-    indices: FxHashMap<(usize, Vec<usize>), usize>,
+    all: Vec<Variant>,
+    indices: FxHashMap<Variant, usize>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Variant {
+    kernel: usize,
+    early: Vec<usize>,
+    prefetches: bool,
 }
 
 impl<'a> Variants<'a> {
     pub fn new(kernels: &'a [Arc<Kernel>], target: &'a Target) -> Self {
-        Self { kernels, target, indices: FxHashMap::default() }
+        Self { kernels, target, all: Vec::new(), indices: FxHashMap::default() }
     }
 
     /// The index in the program of the variant of `kernel` for `arguments`.
     pub fn index(&mut self, kernel: usize, arguments: &[Argument], repeats: bool) -> usize {
         let largest = arguments.iter().map(|argument| argument.bytes).max().unwrap_or(0);
         // Outside a loop, only a kernel's weights are worth the assembly of one more variant.
-        let least = if repeats { LEAST_EARLY_BYTES } else { largest.max(LEAST_EARLY_BYTES) };
+        let least = if repeats || !self.kernels[kernel].streamed.is_empty() {
+            LEAST_EARLY_BYTES
+        } else {
+            largest.max(LEAST_EARLY_BYTES)
+        };
         // Segments share their code, so what holds for the buffers of one would have to hold for all.
         let Kernel { starts_early, segments, .. } = *self.kernels[kernel];
         let overlaps = self.target.overlaps_kernels() && starts_early && segments.is_none();
         let early =
             arguments.iter().positions(|argument| overlaps && argument.may_load_early && argument.bytes >= least);
-        let next = self.indices.len();
-        *self.indices.entry((kernel, early.collect())).or_insert(next)
+        self.intern(Variant { kernel, early: early.collect(), prefetches: false })
     }
 
-    pub fn compile(self) -> Vec<Arc<CompiledKernel>> {
+    /// The buffers that a variant streams, and that are there before its predecessor starts.
+    pub fn weights(&self, index: usize) -> impl Iterator<Item = usize> {
+        let Variant { kernel, early, .. } = &self.all[index];
+        self.kernels[*kernel].streamed.iter().map(|&buffer| buffer as usize).filter(|buffer| early.contains(buffer))
+    }
+
+    pub fn can_prefetch(&self, index: usize) -> bool {
+        let kernel = &self.kernels[self.all[index].kernel];
+        let is_plain = kernel.segments.is_none() && kernel.specialisation.is_none();
+        kernel.starts_early && is_plain && kernel.streamed.is_empty() && kernel.buffers.len() < MOST_BUFFERS
+    }
+
+    /// The same variant, with [`Kernel::prefetches`].
+    pub fn prefetching(&mut self, index: usize) -> usize {
+        self.intern(Variant { prefetches: true, ..self.all[index].clone() })
+    }
+
+    fn intern(&mut self, variant: Variant) -> usize {
+        *self.indices.entry(variant).or_insert_with_key(|variant| {
+            self.all.push(variant.clone());
+            self.all.len() - 1
+        })
+    }
+
+    /// The variants that `root` launches, which are numbered anew.
+    pub fn compile(self, root: &mut SequentialThunk) -> Vec<Arc<CompiledKernel>> {
         let _span = tracing::debug_span!("emit PTX").entered();
-        let variants = self.indices.into_iter().sorted_by_key(|&(_, index)| index).collect_vec();
-        let compile = |((kernel, early), _): ((usize, Vec<usize>), usize)| {
-            let mut ir = Kernel::clone(&self.kernels[kernel]);
-            early.into_iter().for_each(|buffer| ir.buffers[buffer].access = Access::EarlyRead);
+        let mut numbers = FxHashMap::default();
+        renumber(root, &mut numbers);
+        let variants = numbers.into_iter().sorted_by_key(|&(_, number)| number).map(|(index, _)| &self.all[index]);
+        let variants = variants.collect_vec();
+        let compile = |Variant { kernel, early, prefetches }: &Variant| {
+            let mut ir = Kernel::clone(&self.kernels[*kernel]);
+            early.iter().for_each(|&buffer| ir.buffers[buffer].access = Access::EarlyRead);
+            if *prefetches {
+                ir.buffers.extend([Buffer { storage: Storage::U8, access: Access::Read }; Kernel::PREFETCHED_RANGES]);
+                (ir.scalars, ir.prefetches) = (ir.scalars + Kernel::PREFETCHED_RANGES as u32, true);
+            }
             let ptx = match self.target.architecture {
                 Architecture::Gpu(capability) => Some(ferrox_ptx::emit(&ir, capability.major, capability.minor)),
                 Architecture::Cpu => None,
@@ -56,5 +101,15 @@ impl<'a> Variants<'a> {
             Arc::new(CompiledKernel { ir, ptx })
         };
         variants.into_par_iter().map(compile).collect()
+    }
+}
+
+fn renumber(sequence: &mut SequentialThunk, numbers: &mut FxHashMap<usize, usize>) {
+    for thunk in &mut sequence.thunks {
+        if let ThunkKind::Kernel(launch) = &mut thunk.kind {
+            let next = numbers.len();
+            launch.kernel = *numbers.entry(launch.kernel).or_insert(next);
+        }
+        thunk.children_mut().into_iter().for_each(|child| renumber(child, numbers));
     }
 }

@@ -11,10 +11,15 @@
 //!
 //! In a scan over layers, the slice moves with each iteration, by the part's `step`. A call's addresses are fixed in
 //! its thunk, so the `unroll` pass later unrolls such a loop completely.
+//!
+//! A decoder's matmuls take their layers of stacked weights as parts too. All layers then share their kernels, and the
+//! weights' addresses are known in time for early loads and prefetches.
 
-use ferrox_fusion::{is_fusible, strip_reshapes};
+use cranelift_entity::EntitySet;
+use ferrox_fusion::{in_place_targets, is_fusible, streamed_operand, strip_reshapes};
 use ferrox_ir::{Graph, Op, Part, Value, Values, rewrite_graph, row_major_strides};
 use ferrox_program::ALIGNMENT;
+use smallvec::smallvec;
 
 use super::scans::form::Scan;
 use crate::Context;
@@ -29,7 +34,14 @@ pub fn run(graph: &Graph, cx: &Context) -> Graph {
 
 /// `scan` is the loop of which `graph` is the body.
 fn within(graph: &Graph, scan: Option<&Scan>, cx: &Context) -> Graph {
+    let weights = if cx.target.overlaps_kernels() { stacked_weights(graph, scan) } else { EntitySet::new() };
     rewrite_graph(graph, |b, node, operands| {
+        if let Some(part) =
+            node.results().find(|&value| weights.contains(value)).and_then(|value| part_of(graph, scan, value))
+            && cx.allows("read a layer's weights in place", node)
+        {
+            return smallvec![b.op(Op::Part(Box::new(part)), &operands[..1])];
+        }
         let mut operands = Values::from_slice(operands);
         if let Op::Call(callee) = &node.op {
             for (position, (operand, &old)) in operands.iter_mut().zip(&node.operands).enumerate() {
@@ -51,6 +63,34 @@ fn within(graph: &Graph, scan: Option<&Scan>, cx: &Context) -> Graph {
         };
         b.push(node.op.with_bodies(|body| within(body, inner.as_ref(), cx)), &operands)
     })
+}
+
+/// The slices of parameters from which matmuls stream their weights. If a scan gives them, its other inputs too.
+fn stacked_weights(graph: &Graph, scan: Option<&Scan>) -> EntitySet<Value> {
+    let (mut wanted, mut slices) = (EntitySet::new(), EntitySet::new());
+    for (_, node) in graph.nodes().rev() {
+        wanted.extend(streamed_operand(graph, node));
+        match node.op {
+            _ if !node.results().any(|result| wanted.contains(result)) => {}
+            Op::Slice(_) | Op::DynamicSlice(_) if graph.parameter_position(node.operands[0]).is_some() => {
+                slices.insert(node.result());
+            }
+            _ if node.op.is_view() || node.op.is_elementwise() || matches!(node.op, Op::Concatenate(_)) => {
+                wanted.extend(node.operands.iter().copied())
+            }
+            _ => {}
+        }
+    }
+    let inputs = scan.into_iter().flat_map(|scan| scan.inputs.keys().copied());
+    if inputs.clone().any(|input| slices.contains(input)) {
+        slices.extend(inputs);
+    }
+    // Only a kernel that does not write there can be given a part.
+    let whole = graph
+        .nodes()
+        .flat_map(|(_, node)| if is_fusible(&node.op) { in_place_targets(graph, node) } else { &node.operands });
+    whole.chain(graph.results()).for_each(|&value| _ = slices.remove(strip_reshapes(graph, value)));
+    slices
 }
 
 /// Where `value` lies in an array that is stored anyway, if it is as aligned there as it would be by itself.

@@ -3,6 +3,7 @@
 mod attention;
 mod calls;
 mod cards;
+mod decoding;
 mod fusion;
 mod host_matmuls;
 mod large_matmuls;

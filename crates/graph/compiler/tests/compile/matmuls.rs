@@ -39,7 +39,7 @@ fn a_vector_of_f32_keeps_all_its_bits() {
 
 #[test]
 fn weights_are_read_before_the_previous_kernel_ends() {
-    let buffers = layer([8, 512, 1024], "bf16").kernels[0].ir.buffers.clone();
+    let buffers = layer([8, 512, 64], "bf16").kernels[0].ir.buffers.clone();
     assert_eq!(buffers.iter().filter(|buffer| buffer.access == Access::EarlyRead).count(), 1);
 }
 

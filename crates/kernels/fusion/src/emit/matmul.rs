@@ -6,9 +6,11 @@ use ferrox_kernel_ir::{Array, MmaInput, Reg, Regs, Storage, Type, WARP};
 use ferrox_tile::Layout;
 use ferrox_tile::direct::{self, QUAD, QUADS, WarpMatmul};
 use itertools::{Itertools, iproduct};
+use num_integer::Integer;
 
 use super::emitter::Emitter;
 use super::loops::Loops;
+use super::rows::emit_prologue;
 use super::stores::Stores;
 use crate::access::Within;
 use crate::index::Index;
@@ -29,6 +31,10 @@ struct Share<'s> {
     /// For each side, the lines whose operands the thread loads, and where its run starts in each step along K.
     lines: [Vec<Clamped>; 2],
     runs: [Index; 2],
+    /// How many steps in turn take neighbouring runs for the thread, so that one load serves them.
+    joined: usize,
+    /// The order in which the positions of a run are taken.
+    order: &'s [usize],
     /// For a side that is regrouped, the lane that has the thread's fragments.
     sources: [Option<Reg>; 2],
 }
@@ -45,6 +51,9 @@ impl Emitter<'_> {
         let (domain, [grid_rows, grid_columns], tile) = (matmuls.domain, tiling.grid(matmuls), tiling.tile());
         let (thread, block) = (self.b.thread(), self.b.block());
         let (thread, block) = (self.bind(thread, tiling.threads()), self.bind(block, tiling.blocks(matmuls)));
+        if let Some(prologue) = &matmuls.prologue {
+            emit_prologue(self, prologue, tiling.prologue_schedule(prologue, self.target), thread, block);
+        }
         // Blocks that run together read the same part of the larger operand.
         let [batch, row, column] = match domain.lines[0] > domain.lines[1] {
             true => self.unravel(block, [domain.batches, grid_rows, grid_columns]),
@@ -76,9 +85,12 @@ impl Emitter<'_> {
                 let first = self.indices.sum([(corner[side], 1), (first, 1)]);
                 self.neighbours(first, tiling.per_thread[side], domain.lines[side])
             });
-            let share = Share { k_loop, batch, thread, warp, tall_side, lines, runs: own.map(|[_, k]| k), sources };
-            let accumulators =
-                self.k_loop(&share, matmuls, tiling.trips(matmuls, k_loop.k), (k_split, tiling.k_splits));
+            let order = &matmuls.run_order(k_loop);
+            let trips = tiling.trips(matmuls, k_loop.k);
+            let joined = matmuls.joined_steps().gcd(&trips[1]);
+            let runs = own.map(|[_, k]| self.indices.sum([(k, joined as i64)]));
+            let share = Share { k_loop, order, joined, batch, thread, warp, tall_side, lines, runs, sources };
+            let accumulators = self.k_loop(&share, matmuls, trips, (k_split, tiling.k_splits));
             for (&matrix, accumulators) in k_loop.matrices.iter().zip(accumulators.chunks(share.accumulators())) {
                 let array = self.b.shared(Storage::F32, tiling.shared_length(matmuls) as u32);
                 let shape = warp.accumulator_shape();
@@ -122,7 +134,9 @@ impl Emitter<'_> {
         self.repeat(trips, zeros, |emitter, accumulators, trip| {
             let first = emitter.indices.sum([(trip, (k_split.1 * unroll) as i64), (k_split.0, unroll as i64)]);
             (0..unroll as i64).fold(accumulators, |accumulators, step| {
-                let start = emitter.indices.join(first.plus(step), QUAD * run, Index::constant(0));
+                let within = step % share.joined as i64;
+                let start =
+                    emitter.indices.join(first.plus(step - within), QUAD * run, Index::constant(within * run as i64));
                 emitter.step(share, matmuls, start, accumulators)
             })
         })
@@ -133,7 +147,8 @@ impl Emitter<'_> {
         let (k_loop, run, tall) = (share.k_loop, matmuls.run(), share.tall_side);
         let ks = share.runs.map(|own| {
             let first = self.indices.sum([(start, 1), (own, 1)]);
-            self.neighbours(first, run, k_loop.k)
+            let ks = self.neighbours(first, run, k_loop.k);
+            share.order.iter().map(|&place| ks[place]).collect_vec()
         });
         let inner = k_loop.inner.as_ref().map(|(_, inner)| {
             let warp = share.warp.inner();

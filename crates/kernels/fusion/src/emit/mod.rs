@@ -72,9 +72,12 @@ pub fn emit(fusion: &Graph, target: &Target, spare_seconds: f64) -> Option<Fused
         Layout::Tiles(matmuls, tiling) => emitter.matmul_kernel(&plan.survey, matmuls, tiling),
         Layout::Pipelined(pipelined, tiling) => pipelined::emit(&mut emitter, &plan.survey, pipelined, tiling),
     }
-    let [starts_early, is_short_running] =
-        [target.early_start_seconds, target.short_kernel_seconds].map(|most| plan.estimate.seconds < most);
-    let mut kernel = Kernel { starts_early, is_short_running, ..emitter.b.finish() };
+    let weights = if let Layout::Tiles(matmuls, _) = &plan.layout { &matmuls.weights[..] } else { &[] };
+    let streamed = weights.iter().filter_map(|&value| Some(fusion.parameter_position(value)? as u32)).collect_vec();
+    // However long a kernel streams weights, the next one's should be on their way when it ends.
+    let [starts_early, is_short_running] = [target.early_start_seconds, target.short_kernel_seconds]
+        .map(|most| plan.estimate.seconds < most || !streamed.is_empty());
+    let mut kernel = Kernel { starts_early, is_short_running, streamed, ..emitter.b.finish() };
     if kernel.specialisation.is_some() {
         // Its blocks take whole multiprocessors, so the next kernel could not start beside them.
         kernel.is_short_running = false;

@@ -5,12 +5,18 @@ use ferrox_ir::{Graph, NodeId, Op, Ragged, Value};
 use itertools::Itertools;
 
 use super::walk::Walker;
-use super::{MOST_SHORT, Role, Survey, Traffic, Variable, domain};
+use super::{MOST_SHORT, Prologue, Role, Survey, Traffic, Variable, domain};
 use crate::group::Group;
 use crate::index::{Frequency, Index, Indices};
 
 /// A matmul inside another's operand is unrolled along all of its K.
 const MOST_INNER_K: usize = 128;
+/// The longest run of lines or of K that is seen to share an element, as a group of quantised weights does a scale.
+const MOST_SHARERS: usize = 256;
+/// A matmul with at most this many rows, such as a decoder's, spends its time on reading its other operand.
+const MOST_STREAMING_LINES: usize = 64;
+/// An array of fewer bytes is not worth streaming: it arrives with the first loads of a kernel.
+const LEAST_STREAMED_BYTES: usize = 128 << 10;
 
 /// The outputs of a kernel, as batches of rows and columns. A *side* is 0 for the rows and 1 for the columns.
 #[derive(Clone, Copy, Debug)]
@@ -44,12 +50,37 @@ pub struct ElementWork {
     pub loads: Vec<Traffic>,
 }
 
+/// What it takes to compute an element of a direct matmul's operand.
+#[derive(Clone, Debug, Default)]
+pub struct Operand {
+    pub instructions: f64,
+    pub loads: Vec<OperandLoad>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct OperandLoad {
+    pub value: Value,
+    pub element_bytes: usize,
+    /// Along the lines and along K: how many neighbours share an element, and how far the next element is from that
+    /// one. For example, eight int4 weights in each s32 of a `[k / 8, n]` array have `sharers: [1, 8]` and `strides:
+    /// [1, n]`.
+    pub sharers: [usize; 2],
+    pub strides: [f64; 2],
+}
+
+impl OperandLoad {
+    /// Whether it takes new elements both along the lines and along K.
+    pub fn is_streamed(&self) -> bool {
+        self.strides.iter().all(|&stride| stride > 0.0)
+    }
+}
+
 /// Matrices with the same size of K, which share a loop along it.
 #[derive(Clone, Debug)]
 pub struct KLoop {
     pub k: usize,
     pub matrices: Vec<Matrix>,
-    pub operands: [ElementWork; 2],
+    pub operands: [Operand; 2],
     /// Matmuls that an operand is computed from. Their rows are its lines, and their columns its positions along K.
     pub inner: Option<(usize, Box<KLoop>)>,
 }
@@ -57,11 +88,19 @@ pub struct KLoop {
 /// All that a kernel with matmuls computes.
 pub struct Matmuls {
     pub domain: Domain,
+    pub prologue: Option<Box<Prologue>>,
     pub k_loops: Vec<KLoop>,
+    /// The large arrays that a matmul with few rows streams.
+    pub weights: Vec<Value>,
     /// The ops between the matmuls and the outputs.
     pub epilogue: ElementWork,
     /// The size of the operands' elements, which all matmuls share.
     pub element_bytes: usize,
+}
+
+/// Whether a matmul whose shorter side has `lines` streams an array of which it reads `bytes`.
+pub fn is_streamed(lines: usize, bytes: usize) -> bool {
+    lines <= MOST_STREAMING_LINES && bytes >= LEAST_STREAMED_BYTES
 }
 
 impl Domain {
@@ -85,6 +124,20 @@ impl Domain {
 
     pub fn count(&self) -> usize {
         self.batches * self.lines[0] * self.lines[1]
+    }
+
+    fn weights(&self, graph: &Graph, k_loops: &[KLoop]) -> Vec<Value> {
+        let long = usize::from(self.lines[1] >= self.lines[0]);
+        let read = k_loops.iter().flat_map(|k_loop| {
+            let loads = k_loop.operands[long].loads.iter().filter(|load| load.is_streamed());
+            let elements = self.batches * self.lines[long] * k_loop.k;
+            loads.map(move |load| (load.value, elements / (load.sharers[0] * load.sharers[1])))
+        });
+        let is_weights = |&(value, count): &(Value, usize)| {
+            let ty = graph.ty(value);
+            is_streamed(self.lines[1 - long], count.min(ty.count()) * ty.element.bytes())
+        };
+        read.into_grouping_map().sum().into_iter().filter(is_weights).map(|(value, _)| value).sorted().collect()
     }
 }
 
@@ -150,10 +203,13 @@ impl Matrix {
 
 impl Survey {
     /// `None` if an output is not on the tiles of `domain`, or needs a matmul anywhere but in its own place.
-    pub fn of_matmuls(group: Group, domain: Domain, target: &Target) -> Option<(Self, Matmuls)> {
-        let graph = group.graph;
+    pub fn of_matmuls(group: Group, nodes: &[NodeId], domain: Domain, target: &Target) -> Option<(Self, Matmuls)> {
+        let (graph, prologue) = (group.graph, Prologue::find(group, nodes, target).map(Box::new));
+        let shared = prologue.as_ref().map(|prologue| prologue.value);
+        let group = Group { is_input: &|value| Some(value) == shared || (group.is_input)(value), ..group };
         let role = |&output: &Value| match super::domain(graph, output) {
             _ if matches!(graph.producer(output).op, Op::Update(_)) => None,
+            _ if prologue.as_ref().is_some_and(|prologue| prologue.outputs.contains(&output)) => Some(Role::InPrologue),
             count if count == domain.count() => Some(Role::Tiled),
             count => (count <= MOST_SHORT).then_some(Role::Short),
         };
@@ -168,15 +224,25 @@ impl Survey {
         let epilogue = walker.element_work(|walker| {
             group.outputs.iter().zip(roles).try_for_each(|(&output, role)| match role {
                 Role::Tiled => walker.elements(output, index, 1),
+                Role::InPrologue => {
+                    let store = walker.traffic(output, Index::constant(0));
+                    walker.survey.stores.push(store);
+                    Some(())
+                }
                 _ => walker.output(output, role),
             })
         })?;
+        walker.has_neighbours = true;
         let k_loops = walker.k_loops(batch, lines, domain.lines, true)?;
+        // Every block reads these, so no index may look like that of a thread's own output.
+        let read_by_all = prologue.iter().flat_map(|prologue| &prologue.survey.loads);
+        walker.survey.loads.extend(read_by_all.map(|&load| Traffic { index: Index::constant(-1), ..load }));
 
         let (work, matmuls) = (walker.survey.work, k_loops.iter().flat_map(KLoop::all_matrices));
         let element =
             matmuls.map(|matrix| graph.ty(graph.producer(matrix.matmul).operands[0]).element).all_equal_value();
-        let matmuls = Matmuls { domain, epilogue, element_bytes: element.ok()?.bytes(), k_loops };
+        let weights = domain.weights(graph, &k_loops);
+        let matmuls = Matmuls { domain, prologue, weights, epilogue, element_bytes: element.ok()?.bytes(), k_loops };
         (work.repeated_trips + work.spread_trips == 0.0).then_some((walker.survey, matmuls))
     }
 }
@@ -209,10 +275,13 @@ impl Walker<'_> {
         let k_loop = |k| {
             let matrices = matrices.iter().copied().filter(|matrix| matrix.k == k).collect_vec();
             let position = self.variable(Variable::Column, k, Frequency { per_row: k as u64, spread: true });
-            let (mut operands, mut inner) = <([ElementWork; 2], Option<_>)>::default();
+            let (mut operands, mut inner) = <([Operand; 2], Option<_>)>::default();
             for side in 0..2 {
                 let place = [self.variable(Variable::Row, sizes[side], Frequency::ONCE), position];
-                operands[side] = self.element_work(|walker| walker.operands(&matrices, batch, side, place))?;
+                let ElementWork { instructions, loads } =
+                    self.element_work(|walker| walker.operands(&matrices, batch, side, place))?;
+                operands[side] =
+                    Operand { instructions, loads: loads.iter().map(|load| self.operand_load(load)).collect() };
                 if !self.matmuls.is_empty() {
                     let found =
                         (is_outer && inner.is_none()).then(|| self.k_loops(batch, place, [sizes[side], k], false));
@@ -223,6 +292,24 @@ impl Walker<'_> {
             Some(KLoop { k, matrices, operands, inner })
         };
         ks.into_iter().map(k_loop).collect()
+    }
+
+    fn operand_load(&self, load: &Traffic) -> OperandLoad {
+        let along = |axis: usize| {
+            let at = |steps: usize| self.survey.probe(load.index, (steps * (1 - axis)) as i64, (steps * axis) as i64);
+            let sharers = (0..=MOST_SHARERS.ilog2()).map(|power| 1 << power).find(|&steps| at(steps) != at(0));
+            match sharers {
+                Some(sharers @ 2..) => (sharers, (at(sharers) - at(0)).abs() as f64),
+                _ => (1, [load.row_stride, load.column_stride][axis]),
+            }
+        };
+        let axes = [0, 1].map(along);
+        OperandLoad {
+            value: load.value,
+            element_bytes: load.element_bytes,
+            sharers: axes.map(|axis| axis.0),
+            strides: axes.map(|axis| axis.1),
+        }
     }
 
     fn operands(&mut self, matrices: &[Matrix], batch: Index, side: usize, place: [Index; 2]) -> Option<()> {

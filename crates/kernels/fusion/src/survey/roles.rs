@@ -25,6 +25,8 @@ pub enum Role {
     Scatter,
     /// Laid over the tiles of the kernel's matmuls.
     Tiled,
+    /// Stored by the first block, as it computes a matmul's [prologue](super::Prologue).
+    InPrologue,
 }
 
 /// How many elements a kernel computes to produce `output`.

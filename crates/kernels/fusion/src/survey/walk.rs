@@ -139,7 +139,7 @@ impl<'a> Walker<'a> {
                 self.survey.stores.push(store);
                 return self.survey.staged.is_empty().then_some(());
             }
-            Role::Tiled => return None,
+            Role::Tiled | Role::InPrologue => return None,
         };
         self.elements(output, first, count)
     }

@@ -8,7 +8,7 @@ use itertools::{Itertools, iproduct};
 use super::time::Model;
 use super::{MatmulTiling, QUADS};
 use crate::cost::Estimate;
-use crate::survey::{Matmuls, Survey, Traffic};
+use crate::survey::{Matmuls, OperandLoad, Survey, Traffic};
 
 /// In a block.
 const MOST_WARPS: usize = 16;
@@ -27,7 +27,8 @@ impl MatmulTiling {
         let inner_sides = matmuls.k_loops.iter().filter_map(|k_loop| Some(k_loop.inner.as_ref()?.0)).collect_vec();
         let most_steps = matmuls.k_loops.iter().map(|k_loop| matmuls.steps(k_loop.k)).max()?;
         let mut candidates = Vec::new();
-        for (tall_side, tall, short) in iproduct!(0..2, [2, 4, 8], [1, 2, 4, 8]) {
+        let talls: &[usize] = if matmuls.streams_bytes() { &[2, 4, 8, 16] } else { &[2, 4, 8] };
+        for (tall_side, &tall, short) in iproduct!(0..2, talls, [1, 2, 4, 8]) {
             let per_thread = if tall_side == 0 { [tall, short] } else { [short, tall] };
             let plain = Self { tall_side, per_thread, warps: [1, 1], k_splits: 1, unroll: 1 };
             if inner_sides.iter().any(|&side| side != tall_side) || plain.is_wasteful(matmuls) {
@@ -57,10 +58,10 @@ impl MatmulTiling {
     fn splits_sectors(&self, matmuls: &Matmuls, target: &Target) -> bool {
         iproduct!(&matmuls.k_loops, 0..2).any(|(k_loop, side)| {
             let lines = self.tile()[side];
-            let splits = |load: &Traffic| {
-                load.row_stride == 1.0
-                    && load.column_stride > 1.0
-                    && lines * load.element_bytes.max(2) < target.sector_bytes
+            let splits = |load: &OperandLoad| {
+                load.strides[0] == 1.0
+                    && load.strides[1] > 1.0
+                    && lines / load.sharers[0] * load.element_bytes.max(2) < target.sector_bytes
             };
             lines < matmuls.domain.lines[side] && k_loop.operands[side].loads.iter().any(splits)
         })

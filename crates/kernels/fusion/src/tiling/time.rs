@@ -4,10 +4,10 @@ use ferrox_device_model::{Capability, Multiprocessor, Target};
 use ferrox_kernel_ir::{VECTOR_BYTES, WARP};
 use num_integer::Integer;
 
-use super::{ACCUMULATOR_BYTES, CODE_BUDGET, MatmulTiling, QUAD, QUADS};
+use super::{ACCUMULATOR_BYTES, CODE_BUDGET, MOST_GROUPED_STEPS, MatmulTiling, QUAD, QUADS};
 use crate::cost::{self, Estimate};
 use crate::schedule::MOST_SHARED_BYTES;
-use crate::survey::{ElementWork, KLoop, Matmuls, Traffic};
+use crate::survey::{KLoop, Matmuls, Operand, OperandLoad, Traffic};
 
 /// For a thread to find its lines, before the first step.
 const SETUP_INSTRUCTIONS: f64 = 40.0;
@@ -19,6 +19,12 @@ const MASKING_INSTRUCTIONS: f64 = 20.0;
 const EPILOGUE_INSTRUCTIONS: f64 = 15.0;
 /// About what the survey has counted for each element that is loaded.
 const SURVEYED_LOAD_INSTRUCTIONS: f64 = 2.0;
+
+/// The share of the survey's instructions that is left for packed weights, whose shifts are constants and whose
+/// elements are unpacked in pairs. It was counted in the assembler's output for int4.
+const UNPACKING_SHARE: f64 = 0.2;
+/// For a prologue's shuffles and barriers.
+const PROLOGUE_INSTRUCTIONS: f64 = 40.0;
 
 const REGISTER_BYTES: usize = 4;
 /// The registers that one line's vector fills in a step. Each is one fragment.
@@ -36,6 +42,9 @@ const SHORT_EPILOGUE_WAIT: f64 = 0.3;
 const WEIGHTS_RATIO: usize = 2;
 /// How many times less a request to the L2 cache costs if it is an early load.
 const EARLY_LOAD_DISCOUNT: usize = 3;
+/// What it costs main memory to start a run of neighbouring bytes, as that many more of them. On an H100, weights in
+/// runs of 32 and of 64 bytes took about 17% and 7% longer than in whole lines.
+const RUN_START_BYTES: f64 = 8.0;
 
 /// What one warp does in one step along K.
 #[derive(Clone, Copy, Default)]
@@ -72,7 +81,9 @@ impl Model<'_> {
         let most = |step: &Step| {
             ((spare - step.kept_registers) / step.registers).min((CODE_BUDGET / step.instructions).max(1.0))
         };
-        steps.iter().map(|step| most(step) as usize).fold(MOST_UNROLL, usize::min)
+        let (most, group) =
+            (steps.iter().map(|step| most(step) as usize).fold(MOST_UNROLL, usize::min), self.matmuls.grouped_steps());
+        if most < group { most } else { most / group * group }
     }
 
     pub fn step(&self, tiling: &MatmulTiling, k_loop: &KLoop) -> Step {
@@ -97,7 +108,8 @@ impl Model<'_> {
     /// `steps` has one for each loop along K. `None` if the tiling cannot be launched.
     pub fn predict(&self, tiling: &MatmulTiling, steps: &[Step]) -> Option<Estimate> {
         let &Self { matmuls, bytes, sm, target } = self;
-        let shared_bytes = ACCUMULATOR_BYTES * matmuls.matrices() * tiling.shared_length(matmuls);
+        let shared_bytes = ACCUMULATOR_BYTES * matmuls.matrices() * tiling.shared_length(matmuls)
+            + matmuls.prologue.as_ref().map_or(0, |prologue| prologue.bytes);
         let (blocks, threads) = (tiling.blocks(matmuls), tiling.threads());
         if shared_bytes > MOST_SHARED_BYTES || blocks > Capability::MOST_BLOCKS as usize {
             return None;
@@ -112,6 +124,14 @@ impl Model<'_> {
         let mut warp = Step { instructions: setup + epilogue * output_trips as f64, ..Step::default() };
         let is_short = matmuls.epilogue.loads.is_empty() || output_trips == 1;
         let mut waits = if is_short { SHORT_EPILOGUE_WAIT } else { output_trips as f64 };
+        if let Some(prologue) = &matmuls.prologue {
+            let (schedule, work) = (tiling.prologue_schedule(prologue, target), &prologue.survey.work);
+            let (trips, columns) = (schedule.trips(prologue.columns) as f64, (schedule.width * schedule.unroll) as f64);
+            let [row, iteration] = [work.row_code + PROLOGUE_INSTRUCTIONS, columns * work.column_code]
+                .map(|each| each * schedule.jam as f64);
+            warp.instructions += row + trips * iteration;
+            (code, waits) = (code + row + iteration, waits + trips * f64::from(prologue.survey.stages()));
+        }
         for (k_loop, step) in matmuls.k_loops.iter().zip(steps) {
             let [trips, unroll] = tiling.trips(matmuls, k_loop.k);
             let count = (trips * unroll) as f64;
@@ -119,7 +139,7 @@ impl Model<'_> {
             warp.mmas += count * step.mmas;
             warp.lookups += count * step.lookups;
             if trips * unroll * tiling.k_splits * QUAD * matmuls.run() > k_loop.k {
-                warp.instructions += count * MASKING_INSTRUCTIONS;
+                warp.instructions += count * MASKING_INSTRUCTIONS * matmuls.grouped_steps() as f64;
             }
             (code, waits) = (code + unroll as f64 * step.instructions, waits + trips as f64);
             registers = registers.max(unroll as f64 * step.registers + step.kept_registers);
@@ -136,7 +156,7 @@ impl Model<'_> {
         let requests = draws.iter().map(|draw| draw.bytes.div_ceil(draw.bytes_per_request)).sum::<usize>() as f64;
         let drawn = draws.iter().map(|draw| draw.bytes).sum::<usize>() as f64;
 
-        let memory = cost::memory_cycles(bytes, busy, sm, target);
+        let memory = cost::memory_cycles(bytes * self.narrowness(tiling), busy, sm, target);
         let l2 = (on_each as f64 * requests * sm.l2_request_cycles)
             .max(blocks as f64 * drawn / (sm.contended_l2_bytes_per_cycle * target.processors as f64));
         let l1 = warps * warp.lookups;
@@ -149,39 +169,53 @@ impl Model<'_> {
         Some(Estimate { seconds, bytes, code, has_matmuls: true })
     }
 
+    /// How many times longer the weights take to read than they would in whole lines of the cache.
+    fn narrowness(&self, tiling: &MatmulTiling) -> f64 {
+        let (line, tile) = (self.sm.line_bytes, tiling.tile());
+        let runs = self.matmuls.k_loops.iter().flat_map(|k_loop| k_loop.operands.iter().zip(tile)).flat_map(
+            |(operand, lines)| {
+                let weights = operand.loads.iter().filter(|load| self.matmuls.weights.contains(&load.value));
+                weights.map(move |load| {
+                    if load.strides[0] == 1.0 { lines.div_ceil(load.sharers[0]) * load.element_bytes } else { line }
+                })
+            },
+        );
+        let overhead = |bytes: usize| 1.0 + RUN_START_BYTES / bytes as f64;
+        overhead(runs.max().map_or(line, |run| run.min(line))) / overhead(line)
+    }
+
     /// Those of a thread, each in a register.
     fn accumulators(&self, tiling: &MatmulTiling) -> f64 {
         (2 * tiling.per_thread[0] * tiling.per_thread[1] * self.matmuls.matrices()) as f64
     }
 
     /// Accounts for `times` patches of an operand, each of `lines` lines by `run` positions along K.
-    fn add_operand(
-        &self,
-        step: &mut Step,
-        operand: &ElementWork,
-        [lines, run]: [usize; 2],
-        regroups: bool,
-        times: f64,
-    ) {
+    fn add_operand(&self, step: &mut Step, operand: &Operand, [lines, run]: [usize; 2], regroups: bool, times: f64) {
         let (elements, fragments) = (lines * run, lines * LINE_FRAGMENTS);
         let shuffles = if regroups { times * fragments as f64 } else { 0.0 };
         (step.instructions, step.lookups) = (step.instructions + shuffles, step.lookups + shuffles);
         // The survey counts a load for each element, but here vectors share them.
         let arithmetic = (operand.instructions - SURVEYED_LOAD_INSTRUCTIONS * operand.loads.len() as f64).max(0.0);
-        step.instructions += times * (elements as f64 * arithmetic + (fragments * operand.loads.len().max(1)) as f64);
-        for load in operand.loads.iter().filter(|load| load.column_stride > 0.0) {
-            let bytes = load.element_bytes;
+        let is_packed = operand.loads.iter().any(|load| load.sharers != [1, 1] && load.is_streamed());
+        let (arithmetic, arrays) =
+            if is_packed { (UNPACKING_SHARE * arithmetic, 1) } else { (arithmetic, operand.loads.len().max(1)) };
+        step.instructions += times * (elements as f64 * arithmetic + (fragments * arrays) as f64);
+        for load in operand.loads.iter().filter(|load| load.strides[1] > 0.0) {
+            // The thread's patch of the stored array, and the steps that share it.
+            let (bytes, steps) = (load.element_bytes, (load.sharers[1] / (QUAD * run)).clamp(1, MOST_GROUPED_STEPS));
+            let (lines, run) = (lines.div_ceil(load.sharers[0]), run.div_ceil(load.sharers[1]));
+            let (elements, times) = (lines * run, times / steps as f64);
             let vector = |most: usize, stride: f64| most.min(VECTOR_BYTES / bytes).gcd(&(stride as usize));
             let cache_lines = |threads: usize| (threads * lines * bytes).div_ceil(self.sm.line_bytes);
             // The load instructions, and the lookups that each causes.
-            let (count, lookups) = match (load.row_stride, load.column_stride) {
-                (0.0, _) => (run.div_ceil(VECTOR_BYTES / bytes), 1),
-                (across, 1.0) => (elements / vector(run, across), QUADS),
-                (1.0, along) if regroups => (elements / vector(lines, along), QUAD * cache_lines(QUADS)),
-                (1.0, along) => (elements / vector(lines, along), QUAD * cache_lines(WARP).min(QUAD)),
+            let (count, lookups) = match load.strides {
+                [0.0, _] => (run.div_ceil(VECTOR_BYTES / bytes), 1),
+                [across, 1.0] => (elements / vector(run, across), QUADS),
+                [1.0, along] if regroups => (elements / vector(lines, along), QUAD * cache_lines(QUADS)),
+                [1.0, along] => (elements / vector(lines, along), QUAD * cache_lines(WARP).min(QUAD)),
                 _ => (elements, WARP),
             };
-            let distinct = if load.row_stride == 0.0 { run } else { elements };
+            let distinct = if load.strides[0] == 0.0 { run } else { elements };
             step.instructions += times * count as f64;
             step.lookups += times * (count * lookups) as f64;
             step.registers += times * (distinct * bytes / REGISTER_BYTES).max(count) as f64;
@@ -197,11 +231,16 @@ impl Model<'_> {
             bytes: tiling.kept_count(matmuls) * each_result,
             bytes_per_request: (ACCUMULATOR_BYTES * tile[MatmulTiling::minor_side(matmuls)]).min(self.sm.line_bytes),
         }];
+        if let Some(prologue) = &matmuls.prologue {
+            let bytes = |load: &Traffic| prologue.survey.rows * load.frequency.per_row as usize * load.element_bytes;
+            let draw = |load| Draw { bytes: bytes(load), bytes_per_request: self.sm.line_bytes };
+            draws.extend(prologue.survey.loads.iter().map(draw));
+        }
         for k_loop in &matmuls.k_loops {
             let [trips, _] = tiling.trips(matmuls, k_loop.k);
             for (side, operand) in k_loop.operands.iter().enumerate() {
                 let together = if tiling.regroups(k_loop, side) { QUADS * tiling.per_thread[side] } else { 1 };
-                // Only a kernel without a loop can ask for its weights before they are due.
+                // Only a kernel without a loop can ask for all its weights before they are due.
                 let is_early = trips == 1 && lines[side] > WEIGHTS_RATIO * lines[1 - side];
                 draws.extend(operand.loads.iter().map(|load| {
                     let mut draw = self.draw(load, [tile[side].min(lines[side]), k_loop.k], together);
@@ -219,9 +258,10 @@ impl Model<'_> {
     }
 
     /// For one load of `lines` lines of an operand. Neighbouring threads load `together` neighbouring lines.
-    fn draw(&self, load: &Traffic, [lines, k]: [usize; 2], together: usize) -> Draw {
+    fn draw(&self, load: &OperandLoad, [lines, k]: [usize; 2], together: usize) -> Draw {
         let (each, sector) = (load.element_bytes, self.target.sector_bytes);
-        let (bytes, bytes_per_request) = match (load.row_stride, load.column_stride) {
+        let (lines, k) = (lines.div_ceil(load.sharers[0]), k.div_ceil(load.sharers[1]));
+        let (bytes, bytes_per_request) = match load.strides.into() {
             (_, 0.0) => (lines * each, sector),
             (0.0, _) => (k * each, QUAD * VECTOR_BYTES),
             (_, 1.0) => (lines * k * each, QUAD * VECTOR_BYTES),

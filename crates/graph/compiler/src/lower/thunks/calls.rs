@@ -1,7 +1,7 @@
 //! Emits the thunks for a node that launches kernels, calls a library, or transfers arrays to or from the host.
 
-use ferrox_fusion::Sharing;
-use ferrox_ir::{Callee, Node, Op};
+use ferrox_fusion::{Sharing, strip_reshapes};
+use ferrox_ir::{Callee, Node, Op, Part, Value};
 use ferrox_kernel_ir::{Access, Slot};
 use ferrox_program::{Launch, Slice, ThunkInfo, ThunkKind};
 use itertools::Itertools;
@@ -28,6 +28,7 @@ impl Region<'_, '_> {
                 .get(position)
                 .map_or(&[][..], Sharing::operands)
                 .iter()
+                .filter(|&&operand| self.part(node.operands[operand]).is_none())
                 .map(|&operand| operands[operand])
                 .collect_vec();
             results[position].get_or_insert_with(|| self.fresh(result, &sharable));
@@ -56,7 +57,12 @@ impl Region<'_, '_> {
             };
             let kernel =
                 lowering.variants.index(kernel, &buffers.clone().map(argument).collect_vec(), lowering.loops > 0);
-            let buffers = buffers.map(|buffer| lowering.buffers.slice(buffer)).collect();
+            let mut buffers = self.slices(&buffers.collect_vec());
+            for (slice, slot) in buffers.iter_mut().zip(&step.buffers) {
+                if let Slot::Input(index) = *slot {
+                    self.narrow(slice, node.operands[index]);
+                }
+            }
             let info = self.info(node, step.kernel.name.trim_end_matches("_kernel"), generated.estimate);
             self.push(
                 ThunkInfo { gemms: std::mem::take(&mut gemms), ..info },
@@ -80,11 +86,7 @@ impl Region<'_, '_> {
         let results = values.into_iter().enumerate().map(buffer).collect_vec();
 
         let mut operand_slices = self.slices(&operands);
-        for (slice, &operand) in operand_slices.iter_mut().zip(&node.operands) {
-            if let Op::Part(part) = &self.graph.producer(operand).op {
-                (slice.offset, slice.bytes) = (part.offset, self.graph.ty(operand).bytes());
-            }
-        }
+        operand_slices.iter_mut().zip(&node.operands).for_each(|(slice, &operand)| self.narrow(slice, operand));
         let kind = ThunkKind::Call { callee: callee.clone(), operands: operand_slices, results: self.slices(&results) };
         let info = self.info(node, callee.name(), None);
         self.push(info, kind);
@@ -115,6 +117,17 @@ impl Region<'_, '_> {
             self.push(info, kind);
         }
         results
+    }
+
+    fn part(&self, value: Value) -> Option<&Part> {
+        if let Op::Part(part) = &self.graph.producer(strip_reshapes(self.graph, value)).op { Some(part) } else { None }
+    }
+
+    /// Narrows the slice of a whole buffer to `value`, if that is a part of it.
+    fn narrow(&self, slice: &mut Slice, value: Value) {
+        if let Some(part) = self.part(value) {
+            (slice.offset, slice.bytes) = (part.offset, self.graph.ty(value).bytes());
+        }
     }
 
     fn slices(&mut self, buffers: &[BufferId]) -> Vec<Slice> {

@@ -1,7 +1,8 @@
 //! Updates a stack of arrays, such as the KV caches of a model's layers, by writing only the rows that change.
 //!
-//! A program takes a layer out of the stack, updates a few rows, reads the layer, and puts it back. Taken literally that
-//! copies the layer twice. Here the rows are written to the stack itself, and the readers get a slice of the new stack:
+//! A program takes a layer out of the stack, updates a few rows, reads the layer, and puts it back. Taken literally
+//! that copies the layer twice. Here the rows are written to the stack itself, and the readers get a slice of the new
+//! stack:
 //!
 //! ```text
 //! own = stack[i]                         =>      stack = update stack, (i, at), row
@@ -91,7 +92,8 @@ fn restacked(scan: &Scan, carry: usize) -> Option<Restacked> {
     let (body, &Role::Output(mut value)) = (scan.body, &scan.roles[carry]) else { return None };
     while !scan.inputs.contains_key(&value) {
         let node = body.producer(value);
-        let (Op::Reshape(_) | Op::Slice(_) | Op::Concatenate(_) | Op::Update(_) | Op::DynamicUpdateSlice) = node.op else {
+        let (Op::Reshape(_) | Op::Slice(_) | Op::Concatenate(_) | Op::Update(_) | Op::DynamicUpdateSlice) = node.op
+        else {
             return None;
         };
         value = node.operands[0];

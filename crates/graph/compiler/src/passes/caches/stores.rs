@@ -29,7 +29,8 @@ fn within(graph: &Graph, counters: Option<&Counters>, cx: &Context) -> Graph {
                 let start = |start: Start| match start {
                     Start::Known(at) => index(b, at),
                     Start::Counted(value) => {
-                        let value = built[value.as_u32() as usize].or_else(|| Some(b.parameters()[graph.parameter_position(value)?]));
+                        let value = built[value.as_u32() as usize]
+                            .or_else(|| Some(b.parameters()[graph.parameter_position(value)?]));
                         b.reshape(value.expect("an index precedes its scatter"), &[])
                     }
                 };
@@ -41,9 +42,9 @@ fn within(graph: &Graph, counters: Option<&Counters>, cx: &Context) -> Graph {
             }
             _ => {
                 let inner = match &node.op {
-                    Op::Repeat { count, body } => {
-                        usize::try_from(*count).ok().map(|count| (count, progressions(graph, count, body, &node.operands)))
-                    }
+                    Op::Repeat { count, body } => usize::try_from(*count)
+                        .ok()
+                        .map(|count| (count, progressions(graph, count, body, &node.operands))),
                     _ => None,
                 };
                 b.push(node.op.with_bodies(|body| within(body, inner.as_ref(), cx)), operands)
@@ -103,7 +104,9 @@ fn component(graph: &Graph, indices: Value, position: usize) -> Option<Start> {
     match &node.op {
         Op::Constant(literal) => Some(Start::Known(literal.integer_at(position))),
         Op::Broadcast { .. } if graph.ty(node.operands[0]).count() == 1 => component(graph, node.operands[0], 0),
-        Op::Concatenate(_) if node.operands.len() == graph.ty(indices).count() => component(graph, node.operands[position], 0),
+        Op::Concatenate(_) if node.operands.len() == graph.ty(indices).count() => {
+            component(graph, node.operands[position], 0)
+        }
         _ => (graph.ty(indices).count() == 1).then_some(Start::Counted(indices)),
     }
 }

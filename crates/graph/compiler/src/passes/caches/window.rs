@@ -22,12 +22,15 @@ impl Window {
     pub fn of(graph: &Graph, node: &Node) -> Option<Self> {
         let chosen = |start: &Value, limit: usize| match graph.splat(*start) {
             Some(start) => Some(Extent::At(start.integer_at(0).clamp(0, limit as i128 - 1) as usize)),
-            None => matches!(graph.ty(*start).element, ElementType::I32 | ElementType::I64).then_some(Extent::Chosen(*start)),
+            None => matches!(graph.ty(*start).element, ElementType::I32 | ElementType::I64)
+                .then_some(Extent::Chosen(*start)),
         };
         let dims = &graph.ty(*node.operands.first()?).dims;
         let (part, points): (_, Vec<_>) = match &node.op {
             Op::Slice(axes) => (node.result(), axes.iter().map(|axis| Some(Extent::At(axis.start))).collect()),
-            Op::DynamicSlice(_) => (node.result(), izip!(&node.operands[1..], dims).map(|(s, &n)| chosen(s, n)).collect()),
+            Op::DynamicSlice(_) => {
+                (node.result(), izip!(&node.operands[1..], dims).map(|(s, &n)| chosen(s, n)).collect())
+            }
             Op::DynamicUpdateSlice => {
                 (node.operands[1], izip!(&node.operands[2..], dims).map(|(s, &n)| chosen(s, n)).collect())
             }
@@ -45,7 +48,8 @@ impl Window {
 
     /// The same window in a copy of its graph.
     pub fn translated(&self, translate: impl Fn(Value) -> Value) -> Self {
-        let extent = |&extent| if let Extent::Chosen(start) = extent { Extent::Chosen(translate(start)) } else { extent };
+        let extent =
+            |&extent| if let Extent::Chosen(start) = extent { Extent::Chosen(translate(start)) } else { extent };
         Self(self.0.iter().map(extent).collect())
     }
 
@@ -83,7 +87,8 @@ impl Window {
         let starts = self.starts(b, parts.iter().map(|part| part.map(|part| *part.2)).collect());
         let mut new = b.reshape(operands[1], &sizes);
         if keeps_part {
-            let [condition, chosen] = [0, 1].map(|at| b.producer(operands[1]).operands[at]).map(|value| b.reshape(value, &sizes));
+            let [condition, chosen] =
+                [0, 1].map(|at| b.producer(operands[1]).operands[at]).map(|value| b.reshape(value, &sizes));
             let old = b.op(Op::DynamicSlice(sizes), &[&[stack], &starts[..]].concat());
             new = b.select(condition, chosen, old);
         }

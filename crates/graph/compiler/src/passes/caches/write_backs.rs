@@ -30,7 +30,8 @@ struct WriteBack {
 /// How often each value is read, directly or through reshapes.
 type Reads = SecondaryMap<Value, usize>;
 
-/// A stack may be a layer of another, as when the keys and values of each layer share an array. The inner one goes first.
+/// A stack may be a layer of another, as when the keys and values of each layer share an array. The inner one goes
+/// first.
 pub fn remove(mut graph: Graph, cx: &Context) -> Graph {
     loop {
         let mut found = find(&graph);
@@ -52,7 +53,8 @@ fn find(graph: &Graph) -> Vec<WriteBack> {
         };
         let Some(write_back) = layers.and_then(|layers| WriteBack::new(graph, node, layers, &reads)) else { continue };
         // What one rewrite replaces is left alone by the others until the next round.
-        let replaced = || write_back.layers.iter().flat_map(|layer| layer.versions.iter().copied()).chain(node.results());
+        let replaced =
+            || write_back.layers.iter().flat_map(|layer| layer.versions.iter().copied()).chain(node.results());
         if !replaced().any(|value| taken.contains(value)) {
             taken.extend(replaced());
             found.push(write_back);
@@ -61,7 +63,8 @@ fn find(graph: &Graph) -> Vec<WriteBack> {
     found
 }
 
-/// A scatter of one window reads what it may have to leave as it is. That read is a part of its update, and not counted.
+/// A scatter of one window reads what it may have to leave as it is. That read is a part of its update, and not
+/// counted.
 fn reads(graph: &Graph) -> Reads {
     let mut reads = Reads::new();
     let readers = graph.nodes().filter(|(_, node)| !matches!(node.op, Op::Reshape(_)));
@@ -132,7 +135,8 @@ impl WriteBack {
         let updated = layers.iter().filter(|layer| layer.versions.len() > 1).collect_vec();
         let is_read = updated.iter().any(|layer| reads[layer.versions[layer.versions.len() - 1]] > 1);
         // While nothing reads the new layers, the updates can wait for all the readers of the old ones.
-        let mut overwritten = updated.iter().flat_map(|layer| &layer.versions[usize::from(!is_read)..layer.versions.len() - 1]);
+        let mut overwritten =
+            updated.iter().flat_map(|layer| &layer.versions[usize::from(!is_read)..layer.versions.len() - 1]);
         let own_reads = layers.len() + usize::from(node.op == Op::DynamicUpdateSlice);
         let is_private = overwritten.all(|&version| reads[version] == 1)
             && (!is_read || reads[strip_reshapes(graph, stack)] == own_reads);

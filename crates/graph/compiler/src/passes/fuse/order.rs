@@ -62,7 +62,8 @@ impl Clusters<'_> {
             self.all[first].rank < self.all[last].rank
                 && (self.successors(first).contains(&last) || self.between(first, last).is_none())
         };
-        let targets = self.all[writer].roots.iter().flat_map(|&root| in_place_targets(self.graph, self.graph.node(root)));
+        let targets =
+            self.all[writer].roots.iter().flat_map(|&root| in_place_targets(self.graph, self.graph.node(root)));
         let mut readers = targets.flat_map(|&target| &self.readers[strip_reshapes(self.graph, target)]);
         readers.any(|&reader| reader != writer && precedes(partner, reader) && !precedes(writer, reader))
     }

@@ -3,6 +3,7 @@
 //! - [`quantised`] takes the conversions and scales off operands of 8 bits, and applies the scales to the result.
 //! - [`split`] writes an f32 matmul whose algorithm has several passes as one matmul in bf16 or TF32.
 //! - An integer that a mask has cut down to a byte is converted to a float as a byte, which takes fewer instructions.
+//!   A table of evenly spaced shifts, which unpacks such integers, is computed and not loaded.
 //!
 //! ```text
 //! before:  x: bf16[m,k] = multiply (convert a: f8e4m3fn), (broadcast s)
@@ -16,7 +17,7 @@ mod quantised;
 mod split;
 
 use ferrox_fusion::strip_reshapes;
-use ferrox_ir::{BinaryOp, Builder, Dims, Dot, ElementType, Graph, Op, Value, other_axes, rewrite_graph};
+use ferrox_ir::{BinaryOp, Builder, Dims, Dot, ElementType, Graph, Literal, Op, Value, other_axes, rewrite_graph};
 use smallvec::smallvec;
 
 use crate::Context;
@@ -47,6 +48,12 @@ pub fn run(graph: &Graph, cx: &Context) -> Graph {
             let byte = b.convert(operands[0], ElementType::U8);
             return smallvec![b.convert(byte, ElementType::Bf16)];
         }
+        if matches!(node.op, Op::Binary(BinaryOp::ShiftRightLogical | BinaryOp::ShiftRightArithmetic))
+            && let Some(counts) = as_range(b, operands[1])
+            && cx.allows("compute a table of shifts", node)
+        {
+            return b.push(node.op.clone(), &[operands[0], counts]);
+        }
         b.push(node.op.with_bodies(|body| run(body, cx)), operands)
     })
 }
@@ -57,6 +64,19 @@ fn is_masked_to_a_byte(b: &Builder, value: Value) -> bool {
     let node = b.producer(strip_reshapes(b, value));
     let is_mask = |&operand: &Value| b.splat(operand).is_some_and(|mask| (0..=0xff).contains(&mask.integer_at(0)));
     b.element(value).bits() >= 32 && node.op == Op::Binary(BinaryOp::And) && node.operands.iter().any(is_mask)
+}
+
+/// A broadcast of a constant such as `[0, 4, 8, 12]`, as a multiple of an iota. A kernel would load the one from
+/// memory, but knows the other where its index is a constant.
+fn as_range(b: &mut Builder, value: Value) -> Option<Value> {
+    let node = b.producer(value);
+    let Op::Broadcast { dims, axes } = node.op.clone() else { return None };
+    let (Op::Constant(table), &[axis]) = (&b.producer(node.operands[0]).op, &axes[..]) else { return None };
+    let step = (dims[axis] > 1).then(|| table.integer_at(1))?;
+    (0..dims[axis]).all(|at| table.integer_at(at) == at as i128 * step).then_some(())?;
+    let iota = b.iota(b.element(value), &dims, axis);
+    let step = b.filled(Literal::integer(b.element(value), step), &dims);
+    Some(b.mul(iota, step))
 }
 
 /// A dot with its operands. Each array has an entry for the left operand and one for the right.

@@ -190,7 +190,9 @@ pub fn progressions(outer: &Graph, count: usize, body: &Graph, operands: &[Value
         }
         Op::Convert(_) | Op::Reshape(_) => known[node.operands[0]],
         // A scan over `arange` has its counter as an input.
-        Op::DynamicSlice(_) if node.operands.len() == 2 && matches!(body.producer(node.operands[0]).op, Op::Iota { .. }) => {
+        Op::DynamicSlice(_)
+            if node.operands.len() == 2 && matches!(body.producer(node.operands[0]).op, Op::Iota { .. }) =>
+        {
             let (length, element) = (body.ty(node.operands[0]).count() as i128, body.ty(node.result()).element);
             let is_inside = |&start: &Progression| ends(start).iter().all(|end| (0..length).contains(end));
             known[node.operands[1]].filter(|start| is_inside(start) && length - 1 <= element.integer_range().1)

@@ -1,7 +1,7 @@
 //! Decides, from a matmul's sizes and types, whether it becomes a library call, a generated kernel or a reduction.
 
 use ferrox_device_model::Target;
-use ferrox_fusion::{mma_input, suits_registers};
+use ferrox_fusion::{MOST_PROLOGUE_ROWS, mma_input, suits_registers};
 use ferrox_ir::{Builder, Dot, ElementType, Library, Precision};
 
 use super::{Factor, accumulator, bytes};
@@ -121,7 +121,11 @@ impl Shape {
     fn direct(&self, target: &Target) -> Form {
         let tiles = self.batch * self.m.min(self.n).div_ceil(TILE[0]) * self.m.max(self.n).div_ceil(TILE[1]);
         let bytes = self.k * self.elements[0].bytes();
-        let wanted = (BLOCKS_PER_PROCESSOR * target.processors / tiles).min(bytes / LEAST_PIECE_BYTES);
+        // The next matmul's prologue may sum the pieces of a few rows, in each of its blocks, so fewer pieces are
+        // better. But a block takes twice as many columns of 8-bit weights.
+        let has_few_rows = self.m.min(self.n) <= MOST_PROLOGUE_ROWS && !self.neighbours.has_narrow_source;
+        let blocks = if has_few_rows { 1 } else { BLOCKS_PER_PROCESSOR };
+        let wanted = (blocks * target.processors / tiles).min(bytes / LEAST_PIECE_BYTES);
         if bytes <= MOST_UNSPLIT_K_BYTES || wanted < FEWEST_PIECES {
             return Form::Generated { pieces: 1, length: self.k };
         }

@@ -15,6 +15,9 @@ use crate::Context;
 /// Peeling an iteration gives the body a second set of kernels, so it is done to short bodies only.
 const MOST_PEELED_NODES: usize = 200;
 
+/// `arange(start, stop, step)` is an iota, a product and a sum.
+const RANGE_OPS: usize = 2;
+
 /// Where a value of a region that is being rebuilt now lives.
 #[derive(Clone, Copy)]
 enum Place {
@@ -128,6 +131,18 @@ fn needed_carries(condition: Option<&Region>, body: &Graph, mut needed: Vec<bool
         needed,
         seen.iter().filter(|&id| matches!(body.node(id).op, Op::Reduce { .. } | Op::Dot(_) | Op::RaggedDot(_))).count(),
     )
+}
+
+/// Whether `value` is made of integer iotas and constants by sums and products, at most `ops` deep.
+fn is_range(graph: &Graph, value: Value, ops: usize) -> bool {
+    let node = graph.producer(value);
+    let has_ranges = || ops > 0 && node.operands.iter().all(|&operand| is_range(graph, operand, ops - 1));
+    graph.ty(value).element.is_integer()
+        && match node.op {
+            Op::Binary(BinaryOp::Add | BinaryOp::Mul) => has_ranges(),
+            Op::Iota { .. } => true,
+            _ => graph.splat(value).is_some(),
+        }
 }
 
 /// Recognises a counter that goes from one constant up to another by a constant step.
@@ -251,7 +266,8 @@ impl<'a> Regions<'a> {
                 self.outside.producer(strip_reshapes(self.outside, value)).op,
                 Op::Iota { .. } | Op::Broadcast { .. }
             ),
-            _ => false,
+            // Where a kernel's index is a constant these are too, as the shifts that unpack weights should be.
+            _ => is_range(self.outside, value, RANGE_OPS),
         };
         if is_free {
             let operands: Values =

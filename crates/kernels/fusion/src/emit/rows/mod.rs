@@ -3,6 +3,7 @@
 mod buffered;
 mod kept;
 mod outputs;
+mod prologue;
 mod shared_tile;
 mod stages;
 
@@ -12,6 +13,7 @@ use itertools::Itertools;
 
 use self::buffered::Buffer;
 use self::kept::KeptRow;
+pub(super) use self::prologue::emit_prologue;
 use super::emitter::Emitter;
 use super::loops::Loops;
 use super::memory::{Memory, Place};
@@ -49,17 +51,22 @@ struct Chunk {
 
 /// The rows of the `kept` values are computed by one pass, and loaded by the later ones.
 pub(super) fn emit(e: &mut Emitter, survey: &Survey, schedule: Schedule, kept: &[Value]) {
-    let (has_rows, thread, block) = (e.always, e.b.thread(), e.b.block());
+    let (thread, block) = (e.b.thread(), e.b.block());
     let blocks = schedule.blocks().max(if schedule.is_general && schedule.slots > 1 { 2 } else { 1 });
     let (thread, block) = (e.bind(thread, schedule.threads()), e.bind(block, blocks));
     let minor = if schedule.rows_fastest { schedule.slots } else { schedule.lanes } as i64;
     let (slow, fast) = (e.indices.div(thread, minor), e.indices.rem(thread, minor));
     let (slot, lane) = if schedule.rows_fastest { (fast, slow) } else { (slow, fast) };
-    let kept = kept.iter().copied().map(KeptRow::new).collect();
-    e.run_length = schedule.jam * schedule.width;
-    let (input_buffers, output_buffers, rows) = Default::default();
-    RowKernel { e, schedule, kept, input_buffers, output_buffers, lane, slot, slot_of_row: slot, rows, has_rows }
-        .body(survey, thread, block);
+    RowKernel::new(e, schedule, kept, slot, lane).body(survey, thread, block);
+}
+
+impl<'e, 'a> RowKernel<'e, 'a> {
+    fn new(e: &'e mut Emitter<'a>, schedule: Schedule, kept: &[Value], slot: Index, lane: Index) -> Self {
+        let (kept, has_rows) = (kept.iter().copied().map(KeptRow::new).collect(), e.always);
+        e.run_length = schedule.jam * schedule.width;
+        let (input_buffers, output_buffers, rows) = Default::default();
+        Self { e, schedule, kept, input_buffers, output_buffers, lane, slot, slot_of_row: slot, rows, has_rows }
+    }
 }
 
 impl<'a> Loops<'a> for RowKernel<'_, 'a> {
