@@ -72,7 +72,7 @@ impl Writer<'_> {
     /// Weights that pass through the L2 cache would otherwise push out the activations, and the weights that have been
     /// prefetched. Only Hopper has been measured.
     pub fn create_cache_policy(&mut self) {
-        if self.isa.is_hopper() && !self.kernel.streamed.is_empty() {
+        if self.isa.is_hopper() && self.kernel.evicts_streamed {
             let policy = self.temporary(Class::B64);
             put!(self, "createpolicy.fractional.L2::evict_first.b64 {policy}, 1.0");
             self.evict_first = Some(policy);

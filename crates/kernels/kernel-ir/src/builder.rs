@@ -59,6 +59,7 @@ impl Builder {
                 is_short_running: true,
                 buffers,
                 streamed: Vec::new(),
+                evicts_streamed: false,
                 prefetches: false,
                 segments: None,
                 scalars: 0,

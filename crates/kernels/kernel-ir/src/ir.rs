@@ -305,9 +305,10 @@ pub struct Kernel {
     /// own wait is over. On a CPU, it avoids AVX-512.
     pub is_short_running: bool,
     pub buffers: Vec<Buffer>,
-    /// The large buffers whose elements it reads only once, as a decoder's matmul does its weights. They are the first
-    /// to be evicted from the L2 cache.
+    /// The large buffers whose elements it reads only once, as a decoder's matmul does its weights.
     pub streamed: Vec<u32>,
+    /// Whether those are the first to be evicted from the L2 cache.
+    pub evicts_streamed: bool,
     /// Whether the last [`Kernel::PREFETCHED_RANGES`] buffers are there only to be prefetched for later kernels. As
     /// many of the last scalars give their sizes in bytes. A GPU runs [more blocks](Kernel::prefetching_blocks) for
     /// that.

@@ -2,21 +2,27 @@
 //!
 //! Between a decoder's matmuls come norms, rotary embeddings and attention, which each take a microsecond or two and
 //! read almost nothing. Each of them gets some more blocks, which bring the next weights into the L2 cache.
+//! Weights that have been used are evicted first, to leave room for those.
+//!
+//! Neither is done where all the weights stay in the cache, as those of a small recurrent network do.
 
 use std::collections::VecDeque;
 
 use ferrox_device_model::Target;
 use ferrox_kernel_ir::Kernel;
-use ferrox_program::{SequentialThunk, Slice, Thunk, ThunkKind};
+use ferrox_program::{Launch, SequentialThunk, Slice, Thunk, ThunkKind};
+use itertools::Itertools;
 
 use super::variants::Variants;
 
 /// What one small kernel prefetches, as a share of what memory can move in the time of a launch. Twice as much was
 /// measured to delay the small kernels' own loads by more than it gained.
 const LAUNCH_SHARE: f64 = 0.5;
-/// The share of the L2 cache that may hold weights which have yet to be used. Each half of an H100's cache keeps its
+/// Weights stay in the L2 cache if they take no more than its size over this. Each half of an H100's cache keeps its
 /// own copy of what its multiprocessors read.
-const CACHE_SHARE: usize = 4;
+const RESIDENT_SHARE: usize = 2;
+/// Weights that have been prefetched, and have yet to be used, may take half of that.
+const CACHE_SHARE: usize = 2 * RESIDENT_SHARE;
 /// A kernel with more blocks than this for each multiprocessor is not small.
 const MOST_BLOCKS_EACH: usize = 2;
 
@@ -24,8 +30,28 @@ pub fn add(sequence: &mut SequentialThunk, variants: &mut Variants, target: &Tar
     for thunk in &mut sequence.thunks {
         thunk.children_mut().into_iter().for_each(|child| add(child, variants, target));
     }
+    let streamed = sequence
+        .thunks
+        .iter()
+        .filter_map(launch_of)
+        .flat_map(|launch| variants.streamed(launch.kernel).map(|buffer| launch.buffers[buffer]));
+    let bytes: usize = streamed.unique_by(|slice| (slice.allocation, slice.offset)).map(|slice| slice.bytes).sum();
+    if !target.overlaps_kernels() || bytes <= target.last_level_cache_bytes / RESIDENT_SHARE {
+        return;
+    }
+    for thunk in &mut sequence.thunks {
+        if let ThunkKind::Kernel(launch) = &mut thunk.kind
+            && variants.streamed(launch.kernel).next().is_some()
+        {
+            launch.kernel = variants.evicting(launch.kernel);
+        }
+    }
     let is_straight = |thunk: &Thunk| matches!(thunk.kind, ThunkKind::Kernel(_) | ThunkKind::Copy { .. });
     sequence.thunks.split_mut(|thunk| !is_straight(thunk)).for_each(|run| add_to_run(run, variants, target));
+}
+
+fn launch_of(thunk: &Thunk) -> Option<&Launch> {
+    if let ThunkKind::Kernel(launch) = &thunk.kind { Some(launch) } else { None }
 }
 
 fn add_to_run(thunks: &mut [Thunk], variants: &mut Variants, target: &Target) {
@@ -33,7 +59,7 @@ fn add_to_run(thunks: &mut [Thunk], variants: &mut Variants, target: &Target) {
     let share = share / Kernel::PREFETCHED_LINE_BYTES * Kernel::PREFETCHED_LINE_BYTES;
     // What has not been prefetched, each with the position of its kernel; and the sizes of what has been.
     let weights = thunks.iter().enumerate().flat_map(|(position, thunk)| {
-        let launch = if let ThunkKind::Kernel(launch) = &thunk.kind { Some(launch) } else { None };
+        let launch = launch_of(thunk);
         let weights =
             launch.into_iter().flat_map(|launch| variants.weights(launch.kernel).map(|at| launch.buffers[at]));
         // Of a stack that is sliced at run time, the part that will be read is not known.

@@ -31,6 +31,7 @@ pub struct Variants<'a> {
 struct Variant {
     kernel: usize,
     early: Vec<usize>,
+    evicts_streamed: bool,
     prefetches: bool,
 }
 
@@ -53,19 +54,28 @@ impl<'a> Variants<'a> {
         let overlaps = self.target.overlaps_kernels() && starts_early && segments.is_none();
         let early =
             arguments.iter().positions(|argument| overlaps && argument.may_load_early && argument.bytes >= least);
-        self.intern(Variant { kernel, early: early.collect(), prefetches: false })
+        self.intern(Variant { kernel, early: early.collect(), evicts_streamed: false, prefetches: false })
     }
 
-    /// The buffers that a variant streams, and that are there before its predecessor starts.
+    /// The buffers that a variant streams.
+    pub fn streamed(&self, index: usize) -> impl Iterator<Item = usize> + use<'a> {
+        self.kernels[self.all[index].kernel].streamed.iter().map(|&buffer| buffer as usize)
+    }
+
+    /// Those of them that are there before its predecessor starts.
     pub fn weights(&self, index: usize) -> impl Iterator<Item = usize> {
-        let Variant { kernel, early, .. } = &self.all[index];
-        self.kernels[*kernel].streamed.iter().map(|&buffer| buffer as usize).filter(|buffer| early.contains(buffer))
+        self.streamed(index).filter(move |buffer| self.all[index].early.contains(buffer))
     }
 
     pub fn can_prefetch(&self, index: usize) -> bool {
         let kernel = &self.kernels[self.all[index].kernel];
         let is_plain = kernel.segments.is_none() && kernel.specialisation.is_none();
         kernel.starts_early && is_plain && kernel.streamed.is_empty() && kernel.buffers.len() < MOST_BUFFERS
+    }
+
+    /// The same variant, with [`Kernel::evicts_streamed`].
+    pub fn evicting(&mut self, index: usize) -> usize {
+        self.intern(Variant { evicts_streamed: true, ..self.all[index].clone() })
     }
 
     /// The same variant, with [`Kernel::prefetches`].
@@ -87,9 +97,10 @@ impl<'a> Variants<'a> {
         renumber(root, &mut numbers);
         let variants = numbers.into_iter().sorted_by_key(|&(_, number)| number).map(|(index, _)| &self.all[index]);
         let variants = variants.collect_vec();
-        let compile = |Variant { kernel, early, prefetches }: &Variant| {
+        let compile = |Variant { kernel, early, evicts_streamed, prefetches }: &Variant| {
             let mut ir = Kernel::clone(&self.kernels[*kernel]);
             early.iter().for_each(|&buffer| ir.buffers[buffer].access = Access::EarlyRead);
+            ir.evicts_streamed = *evicts_streamed;
             if *prefetches {
                 ir.buffers.extend([Buffer { storage: Storage::U8, access: Access::Read }; Kernel::PREFETCHED_RANGES]);
                 (ir.scalars, ir.prefetches) = (ir.scalars + Kernel::PREFETCHED_RANGES as u32, true);

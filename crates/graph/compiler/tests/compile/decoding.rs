@@ -118,6 +118,19 @@ fn stacked_weights_are_read_in_place_and_prefetched_by_the_norm_before_them() {
 }
 
 #[test]
+fn weights_that_fit_in_the_cache_are_left_there() {
+    let evicts = |n: usize| {
+        let body = normalised_matmul(1, [1024, n]);
+        let text = format!(
+            "(%x: <1x1024xbf16>, %w: <1024x{n}xbf16>) -> <1x{n}xbf16> {{ {body}
+            return %y : <1x{n}xbf16> }}"
+        );
+        compile(&text).kernels.iter().any(|kernel| kernel.ir.evicts_streamed)
+    };
+    assert_eq!([12_800, 12_864].map(evicts), [false, true]);
+}
+
+#[test]
 fn a_loop_over_weights_loads_its_first_iteration_before_the_wait() {
     let program = compile(
         "(%x: <1x3072xbf16>, %w: <3072x16384xbf16>) -> <1x16384xbf16> {
