@@ -120,6 +120,22 @@ const TWO_MATMULS: Family = Family {
     tolerance: 0.0,
 };
 
+/// A matmul that streams 8-bit weights, with a prologue that also gives a result.
+const STREAMED_MATMUL: Family = Family {
+    text: "(%a: <$Mx$Kxbf16>, %b: <$Mx$Kxbf16>, %w: <$Nx$Kxi8>) -> (<$Mx$Kxbf16>, <$Mx$Nxf32>) {
+        %x = s.add %a, %b : <$Mx$Kxbf16>
+        %least = s.constant dense<0xFF80> : <bf16>
+        %max = s.reduce(%x init: %least) applies s.maximum across dimensions = [1] : (<$Mx$Kxbf16>, <bf16>) -> <$Mxbf16>
+        %wide = s.broadcast_in_dim %max, dims = [0] : (<$Mxbf16>) -> <$Mx$Kxbf16>
+        %h = s.subtract %x, %wide : <$Mx$Kxbf16>
+        %v = s.convert %w : (<$Nx$Kxi8>) -> <$Nx$Kxbf16>
+        %y = s.dot_general %h, %v, contracting_dims = [1] x [1] : (<$Mx$Kxbf16>, <$Nx$Kxbf16>) -> <$Mx$Nxf32>
+        return %x, %y : <$Mx$Kxbf16>, <$Mx$Nxf32> }",
+    sizes: [&[1, 2, 3], &[200, 256], &[672, 1000, 1024]],
+    kernel: "dot_reduce",
+    tolerance: 0.0,
+};
+
 /// A pipelined matmul whose K is split into pieces and a remainder.
 const LONG_BYTE_MATMUL: Family = Family {
     text: "(%a: <$Mx$Kxi8>, %b: <$Nx$Kxi8>) -> <$Mx$Nxi32> {
@@ -233,7 +249,7 @@ const ATTENTION: Family = Family {
     tolerance: 1.0 / 256.0,
 };
 
-const FAMILIES: [Family; 13] = [
+const FAMILIES: [Family; 14] = [
     ROWS,
     SHORT_ROWS,
     COLUMN_SUMS,
@@ -241,6 +257,7 @@ const FAMILIES: [Family; 13] = [
     PADDED_TRANSPOSE,
     MATMUL,
     TWO_MATMULS,
+    STREAMED_MATMUL,
     LONG_BYTE_MATMUL,
     RAGGED_DOTS,
     RAGGED_ROTARY,
@@ -291,7 +308,7 @@ fn row_kernels_agree_with_the_interpreter() {
 
 #[test]
 fn matmuls_agree_with_the_interpreter() {
-    [MATMUL, TWO_MATMULS].iter().for_each(|family| family.check(&sim(), 0..12));
+    [MATMUL, TWO_MATMULS, STREAMED_MATMUL].iter().for_each(|family| family.check(&sim(), 0..12));
 }
 
 #[test]

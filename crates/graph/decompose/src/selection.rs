@@ -19,7 +19,8 @@ const LEAST_SORTED_CHUNK: usize = 4;
 const LEAST_SCANNED_CHUNK: usize = 32;
 /// On a GPU, a row that is shorter is sorted by one launch.
 const LEAST_GPU_LENGTH: usize = 4096;
-/// A GPU compares this many pairs of keys in the time that its shortest sort takes.
+/// The most pairs of keys that a GPU compares, to rank them by counting. On an H100, the top 50 of a vocabulary took
+/// twice as long at batch 1 with a limit of 2²⁰, and at batch 16 with one of 2²⁹.
 const MOST_PAIRS: usize = 1 << 26;
 
 /// Takes keys and their labels, and gives the labels of each row's `k` greatest keys, from the greatest down.

@@ -208,7 +208,7 @@ fn check_on_simulator(family: Family, forms: impl IntoIterator<Item = impl Into<
 }
 
 /// As [`check_on_simulator`], for pipelined matmuls with random tilings. Any change to a cost model changes what a seed
-/// draws, so if a rare form is missing, up to twice as many further seeds may supply it.
+/// draws, so if a rare form is missing, up to five times as many further seeds may supply it.
 #[track_caller]
 fn check_tilings(card: &str, seeds: Range<u64>, forms: impl IntoIterator<Item = impl Into<String>>) {
     let device = ferrox_sim::executor_for(Target::named(card).unwrap(), 0).unwrap();
@@ -216,7 +216,7 @@ fn check_tilings(card: &str, seeds: Range<u64>, forms: impl IntoIterator<Item = 
     let mut coverage = check(chosen_seeds().unwrap_or(seeds.clone()));
     if chosen_seeds().is_none() {
         let forms: Vec<String> = forms.into_iter().map(Into::into).collect();
-        for seed in (seeds.end..).take(2 * seeds.count()) {
+        for seed in (seeds.end..).take(5 * seeds.count()) {
             if !coverage.reaches(&forms) {
                 coverage.include(check(seed..seed + 1));
             }

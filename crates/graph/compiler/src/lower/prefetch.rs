@@ -15,8 +15,8 @@ use itertools::Itertools;
 
 use super::variants::Variants;
 
-/// What one small kernel prefetches, as a share of what memory can move in the time of a launch. Twice as much was
-/// measured to delay the small kernels' own loads by more than it gained.
+/// What one small kernel prefetches, as a share of what memory can move in the time of a launch. On an H100 twice as
+/// much gained nothing, and slowed some decoders, because it delays the small kernels' own loads.
 const LAUNCH_SHARE: f64 = 0.5;
 /// Weights stay in the L2 cache if they take no more than its size over this. Each half of an H100's cache keeps its
 /// own copy of what its multiprocessors read.

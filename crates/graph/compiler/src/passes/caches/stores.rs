@@ -7,6 +7,7 @@
 //! stack = scatter stack, [i], own      =>      stack = dynamic-update-slice stack, (reshape own), i, 0, 0
 //! ```
 
+use cranelift_entity::SecondaryMap;
 use ferrox_fusion::strip_reshapes;
 use ferrox_ir::{Builder, Dims, ElementType, Graph, Literal, Node, Op, Value, other_axes, rewrite_graph};
 use smallvec::smallvec;
@@ -22,15 +23,14 @@ pub fn run(graph: &Graph, cx: &Context) -> Graph {
 }
 
 fn within(graph: &Graph, counters: Option<&Counters>, cx: &Context) -> Graph {
-    let mut built: Vec<Option<Value>> = vec![None; graph.value_count()];
+    let mut built = SecondaryMap::<Value, Option<Value>>::new();
     rewrite_graph(graph, |b, node, operands| {
         let results = match starts_in_bounds(graph, node, counters) {
             Some((sizes, starts)) if cx.allows("store a layer as a slice", node) => {
                 let start = |start: Start| match start {
                     Start::Known(at) => index(b, at),
                     Start::Counted(value) => {
-                        let value = built[value.as_u32() as usize]
-                            .or_else(|| Some(b.parameters()[graph.parameter_position(value)?]));
+                        let value = built[value].or_else(|| Some(b.parameters()[graph.parameter_position(value)?]));
                         b.reshape(value.expect("an index precedes its scatter"), &[])
                     }
                 };
@@ -50,7 +50,7 @@ fn within(graph: &Graph, counters: Option<&Counters>, cx: &Context) -> Graph {
                 b.push(node.op.with_bodies(|body| within(body, inner.as_ref(), cx)), operands)
             }
         };
-        node.results().zip(&results).for_each(|(old, &new)| built[old.as_u32() as usize] = Some(new));
+        node.results().zip(&results).for_each(|(old, &new)| built[old] = Some(new));
         results
     })
 }
