@@ -14,6 +14,9 @@ const ADDITION_THROUGHPUT: f64 = 128.0;
 /// For each element of a pair, as counted in the assembler's output.
 const PAIRED_INSTRUCTIONS: f64 = 0.5;
 const PAIRED_TANH_INSTRUCTIONS: f64 = 4.0;
+/// Those of the short formulas for bf16, with the conversions of a pair.
+const PAIRED_ERF_INSTRUCTIONS: f64 = 8.0;
+const PAIRED_ERFC_INSTRUCTIONS: f64 = 15.0;
 
 /// The unary ops, the binary ones, and a row that all others share.
 const ROWS: usize = UnaryOp::ALL.len() + BinaryOp::ALL.len() + 1;
@@ -40,6 +43,8 @@ impl Target {
                 PAIRED_INSTRUCTIONS
             }
             (Op::Unary(Tanh | Logistic), ElementType::Bf16) if has_pairs => PAIRED_TANH_INSTRUCTIONS,
+            (Op::Unary(Erf), ElementType::Bf16) if has_pairs => PAIRED_ERF_INSTRUCTIONS,
+            (Op::Unary(Erfc), ElementType::Bf16) if has_pairs => PAIRED_ERFC_INSTRUCTIONS,
             _ => self.op_cost(op, element),
         }
     }
@@ -112,6 +117,8 @@ fn estimate(op: &Op, element: ElementType) -> f64 {
         Op::Unary(Exp | Sqrt) => 8.0,
         Op::Unary(Logistic | Tanh | Log | Log2 | Expm1) => 18.0,
         Op::Unary(Log1p | Erf | Cbrt | Sin | Cos | Tan) => 28.0,
+        Op::Unary(Erfc) if element == ElementType::Bf16 => PAIRED_ERFC_INSTRUCTIONS,
+        Op::Unary(Erfc) => 36.0,
         Op::Binary(Pow | Atan2) => 70.0,
         Op::Binary(Div) if element.is_float() => 8.0,
         Op::Binary(Div | Rem) => 24.0,

@@ -163,11 +163,37 @@ def _dequantise_blocks(feature: str, primitive: Any) -> None:
     _register(feature, primitive, _rule_that_traces(feature, _scaled_matmul.scaled_matmul, multiple_results=False))
 
 
+@functools.cache
+def _erfc_composite() -> Callable[[jax.Array], jax.Array]:
+    from jax.extend.core import Primitive
+    from jax.extend.mlir.dialects import chlo
+
+    # The composite's body cannot use JAX's own primitive, which would be lowered to a composite again.
+    body = Primitive("ferrox_erfc")
+    body.def_abstract_eval(lambda aval: aval)
+    mlir.register_lowering(body, lambda _, x: [chlo.erfc(x)])
+    composite: Callable[[jax.Array], jax.Array] = jax.lax.composite(lambda x: body.bind(x), name="chlo.erfc")
+    return composite
+
+
+def _keep_erfc_whole(feature: str, primitive: Any) -> None:
+    """jaxlib expands `chlo.erfc` into some sixty ops. Inside a composite of that name, Ferrox can still see what it was."""
+
+    def rule(ctx: Any, operand: Any, **parameters: Any) -> Any:
+        # JAX's composites cannot pass on symbolic sizes, or the index of one of several platforms.
+        if ctx.dim_var_values or any(value is not None for value in parameters.values()):
+            return private("interpreters.mlir", "_lowerings")[primitive].rule(ctx, operand, **parameters)
+        return _rule_that_traces(feature, _erfc_composite(), multiple_results=False)(ctx, operand)
+
+    _register(feature, primitive, rule)
+
+
 # By the name of a primitive: what users call it, and how to register its rule.
 _RULES: dict[str, tuple[str, Callable[[str, Any], None]]] = {
     "check": ("checkify", _borrow_callback_rule),
     "debug_callback": ("jax.debug.callback", _borrow_callback_rule),
     "debug_print": ("jax.debug.print", _borrow_callback_rule),
+    "erfc": ("jax.lax.erfc", _keep_erfc_whole),
     "spsolve": ("jax.experimental.sparse.linalg.spsolve", _borrow_callback_rule),
     **dict.fromkeys(["scaled_matmul", "scaled_matmul_wrapper"], ("jax.nn.scaled_matmul", _dequantise_blocks)),
     "pbroadcast": ("jax.lax.pbroadcast", _borrow_gpu_rule),

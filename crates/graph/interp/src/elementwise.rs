@@ -104,6 +104,7 @@ fn float_unary(op: UnaryOp, x: f64) -> f64 {
         UnaryOp::Ceil => x.ceil(),
         UnaryOp::Cos => libm::cos(x),
         UnaryOp::Erf => libm::erf(x),
+        UnaryOp::Erfc => libm::erfc(x),
         UnaryOp::Exp => libm::exp(x),
         UnaryOp::Exp2 => libm::exp2(x),
         UnaryOp::Expm1 => libm::expm1(x),

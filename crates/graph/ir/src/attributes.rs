@@ -29,6 +29,7 @@ named! {
         Cos "cosine",
         CountLeadingZeros "count-leading-zeros",
         Erf "erf",
+        Erfc "erfc",
         Exp "exponential",
         Exp2 "exp2",
         Expm1 "exponential-minus-one",

@@ -99,7 +99,7 @@ macro_rules! methods {
 }
 
 methods! {
-    unary abs Abs, cos Cos, erf Erf, exp Exp, expm1 Expm1, floor Floor, imag Imag, is_finite IsFinite, log Log,
+    unary abs Abs, cos Cos, exp Exp, expm1 Expm1, floor Floor, imag Imag, is_finite IsFinite, log Log,
         log1p Log1p, real Real, round RoundEven, sin Sin, sqrt Sqrt, tan Tan;
     binary atan2 Atan2, complex Complex, max Max, min Min, pow Pow;
     compare eq Eq, ne Ne, lt Lt, le Le, gt Gt, ge Ge;

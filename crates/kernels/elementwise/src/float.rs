@@ -54,7 +54,10 @@ pub fn unary(op: UnaryOp, element: ElementType, operand: Term) -> Term {
         UnaryOp::Sin => trigonometry::sin(x),
         UnaryOp::Cos => trigonometry::cos(x),
         UnaryOp::Tan => trigonometry::tan(x),
+        UnaryOp::Erf if coarse => erf::coarse_erf(x),
         UnaryOp::Erf => erf::erf(x),
+        UnaryOp::Erfc if coarse => erf::coarse_erfc(x),
+        UnaryOp::Erfc => erf::erfc(x),
         UnaryOp::Not | UnaryOp::Popcount | UnaryOp::CountLeadingZeros => {
             unreachable!("{} takes no floats", op.name())
         }

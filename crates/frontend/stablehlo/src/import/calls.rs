@@ -90,6 +90,7 @@ impl<'p> Importer<'p> {
     ) -> Result<Values, Failure> {
         let native = match (op.string("name")?, declared) {
             ("chlo.erf", _) => Some(Op::Unary(UnaryOp::Erf)),
+            ("chlo.erfc", _) => Some(Op::Unary(UnaryOp::Erfc)),
             ("chlo.top_k", [values, _]) => values.dims.last().map(|&k| Op::TopK(k)),
             _ => None,
         };

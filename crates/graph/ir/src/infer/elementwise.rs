@@ -18,7 +18,7 @@ pub(super) fn result(op: &Op, operands: &[&TensorType]) -> Rule<TensorType> {
                 Abs | Neg | Sign => NUMBER,
                 Not => LOGICAL,
                 CountLeadingZeros | Popcount => INTEGER,
-                Ceil | Erf | Floor | IsFinite | RoundAway | RoundEven => &[Float],
+                Ceil | Erf | Erfc | Floor | IsFinite | RoundAway | RoundEven => &[Float],
                 _ => INEXACT,
             };
             let operand = alike::<1>(operands, kinds)?;

@@ -86,7 +86,7 @@ fn documented_bounds() -> Vec<(Op, Vec<f64>)> {
 #[test]
 fn errors_are_within_the_documented_bounds() {
     let (table, mut excesses) = (documented_bounds(), Vec::new());
-    assert_eq!(table.len(), 18);
+    assert_eq!(table.len(), 19);
     for (op, bounds) in table {
         for (column, (element, special_functions)) in [(F32, true), (F32, false), (F64, false)].into_iter().enumerate()
         {

@@ -51,8 +51,11 @@ fn tolerance(op: &Op, element: ElementType, special_functions: bool) -> u64 {
     match op {
         _ if !element.is_float() => 0,
         Op::Binary(BinaryOp::Div) => u64::from(special_functions && element.float_format().unwrap().exponent_bits == 8),
+        Op::Unary(Erfc) if element.bits() >= 32 => 5,
         Op::Binary(BinaryOp::Pow | BinaryOp::Atan2)
-        | Op::Unary(Cbrt | Cos | Erf | Exp | Exp2 | Expm1 | Log | Log1p | Log2 | Logistic | Rsqrt | Sin | Tan | Tanh) => {
+        | Op::Unary(
+            Cbrt | Cos | Erf | Erfc | Exp | Exp2 | Expm1 | Log | Log1p | Log2 | Logistic | Rsqrt | Sin | Tan | Tanh,
+        ) => {
             if element.bits() >= 32 {
                 2
             } else {

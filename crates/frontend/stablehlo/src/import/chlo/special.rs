@@ -34,15 +34,6 @@ fn bernoulli() -> impl DoubleEndedIterator<Item = (f64, f64)> {
     BERNOULLI.into_iter().enumerate().map(|(index, number)| (2.0 * (index + 1) as f64, number))
 }
 
-pub fn erfc(x: Expr) -> Expr {
-    let size = x.min(28.0);
-    let square = size * size;
-    // exp would magnify the rounding error of the square.
-    let lost = size.fma(size, -square);
-    let scaled = ((size - 3.0) / (size + 3.0)).polynomial(&ERFC) / (1.0 + 2.0 * size);
-    ((-lost).fma(scaled, scaled) * (-square).exp()).unless(x.lt(0.5), 1.0 - x.erf())
-}
-
 pub fn erf_inv(x: Expr) -> Expr {
     let w = -(-x).fma(x, 1.0).log();
     let ratio = (w.sqrt() - 4.5)
