@@ -18,15 +18,15 @@ use num_integer::Integer;
 pub use self::buffered::{buffered_inputs, buffered_outputs};
 pub use self::shared_tile::{SharedTile, transposed_values};
 use crate::group::Group;
-use crate::survey::{Role, Survey};
+use crate::survey::{LEAST_STRIDE, Role, Survey};
 
 /// What every GPU gives a block, less room for aligning each array.
 pub const MOST_SHARED_BYTES: usize = Capability::MOST_STATIC_SHARED_BYTES - (8 << 10);
+/// The part of that through which a block may add up the column sums of its slots.
+const MOST_COLUMN_SUM_BYTES: usize = 32 << 10;
 const MOST_THREADS: usize = Capability::MOST_THREADS as usize;
 /// From this stride on, each f32 that is loaded lies in a sector of its own.
 const SECTOR_STRIDE: f64 = 8.0;
-/// The least at which a load is not contiguous.
-const LEAST_STRIDE: f64 = 2.0;
 
 /// A thread takes `height` runs of rows, `stride` apart, so that it reads whole vectors of a transposed array.
 #[derive(Clone, Copy, Debug)]
@@ -160,6 +160,17 @@ impl Schedule {
         let (chunks, per_trip) = (extent / self.width, self.lanes * self.unroll);
         let no_spare_columns = chunks.is_multiple_of(if chunks <= per_trip { self.lanes } else { per_trip });
         self.in_lockstep || (!self.is_general && !self.is_buffered && no_spare_rows && no_spare_columns)
+    }
+
+    /// A block sums the columns of `rows` rows, of which it has as many in hand as `most_threads` allow. `None` if that
+    /// is less than a warp.
+    fn with_column_sums(self, graph: &Graph, survey: &Survey, rows: usize, most_threads: usize) -> Option<Self> {
+        let sums = survey.stores.iter().zip(&survey.roles).filter_map(|(store, role)| {
+            let Role::ColumnSums { columns, .. } = role else { return None };
+            Some(columns * graph.producer(store.value).results().map(|v| graph.ty(v).element.bytes()).sum::<usize>())
+        });
+        let slots = power_of_two_in(rows, (most_threads / self.lanes).min(MOST_COLUMN_SUM_BYTES / sums.sum::<usize>()));
+        (slots * self.lanes >= WARP).then_some(Self { rounds: rows / slots, slots, ..self })
     }
 
     /// The lanes of a row that one warp holds, and so the number of warps that hold a row.

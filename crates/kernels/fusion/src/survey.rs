@@ -10,7 +10,7 @@ mod roles;
 mod segments;
 mod walk;
 
-use ferrox_device_model::Target;
+use ferrox_device_model::{Processor, Target};
 use ferrox_ir::{NodeId, Value};
 use num_integer::Integer;
 
@@ -20,6 +20,9 @@ pub use self::pipelined::{Pipelined, mma_input, staged};
 pub use self::roles::{MOST_SHORT, Role, column_sum_shape, domain};
 pub use self::segments::{MOST_SEGMENTS, Segment};
 use crate::index::{Frequency, Index, Indices};
+
+/// The least stride at which an access is not contiguous.
+pub const LEAST_STRIDE: f64 = 2.0;
 
 /// A reduction that a row's lanes compute together.
 #[derive(Clone, Copy, Debug)]
@@ -55,6 +58,17 @@ impl Traffic {
         const MOST_SHARERS: f64 = 8.0;
         let bytes = self.element_bytes as f64;
         (bytes * stride).clamp(bytes / MOST_SHARERS, target.sector_bytes as f64)
+    }
+
+    /// The share of a cache line that one access takes for itself, if neighbouring threads are so far apart, in
+    /// elements, that they cannot use vectors. A GPU serves a warp one line at a time, however little of it is wanted.
+    pub fn strided_lines(&self, stride: f64, target: &Target) -> f64 {
+        match &target.processor {
+            Processor::Multiprocessor(sm) if stride >= LEAST_STRIDE => {
+                (stride * self.element_bytes as f64 / sm.line_bytes as f64).min(1.0)
+            }
+            _ => 0.0,
+        }
     }
 }
 

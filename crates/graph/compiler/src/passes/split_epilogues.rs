@@ -24,6 +24,9 @@ use crate::Context;
 /// A row up to this long stays in the registers of one block. A kernel that normalises it then reads it once, and gains
 /// nothing if the epilogue has reduced it.
 const MOST_KEPT_ROW: usize = 8192;
+/// From this K on, an epilogue that sums columns is hidden behind the next tile's matmuls, so it takes all the sums of a
+/// norm's gradient. On an H100 that was faster with a K of 3,456, and one kernel for the whole gradient with one of 384.
+const LEAST_HIDING_K: usize = 1024;
 
 /// How a reduction lies over the result of a matmul.
 #[derive(Clone, Copy)]
@@ -76,6 +79,7 @@ fn find_cuts(graph: &Graph) -> FxHashMap<NodeId, Cut> {
     // For each small value, the matmul whose rows have been reduced to give it.
     let mut totals_of = SecondaryMap::<Value, Option<Value>>::new();
     let (mut candidates, mut kept_whole) = (Vec::new(), EntitySet::<Value>::new());
+    let mut hides_sums = EntitySet::<Value>::new();
     for (id, node) in graph.nodes() {
         let operands = || node.operands.iter().copied();
         let (matmul, total_of) =
@@ -93,10 +97,14 @@ fn find_cuts(graph: &Graph) -> FxHashMap<NodeId, Cut> {
                     (_, true) => None,
                     (cut, false) => cut,
                 };
+                let k = graph.ty(graph.producer(matmul).operands[0]).dims[2];
+                hides_sums.extend((matches!(cut, Some(Cut::Columns { .. })) && k >= LEAST_HIDING_K).then_some(matmul));
                 candidates.extend(cut.map(|cut| (id, matmul, cut)));
             }
             (op, Some(matmul)) if op.is_elementwise() || matches!(op, Op::Reshape(_)) => {
                 matmuls[node.result()] = Some(matmul);
+                // A norm's gradient multiplies a total by the norm's input, which may come from an earlier matmul.
+                totals_of[node.result()] = total_of.filter(|&later| later > matmul && !hides_sums.contains(later));
                 if total_of == Some(matmul) || operands().any(|v| matmuls[v] == Some(matmul) && normalised.contains(v))
                 {
                     normalised.insert(node.result());

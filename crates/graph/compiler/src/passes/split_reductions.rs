@@ -68,8 +68,11 @@ fn reduce(b: &mut Builder, axes: &[usize], body: &Region, operands: &[Value], po
     let [below, above] = [wanted.div_ceil(2), wanted].map(|distance| distance.min(FARTHEST_DIVISOR));
     let near =
         ((wanted - below).max(2)..=wanted + above).filter(|length| extent.is_multiple_of(*length) && *length < extent);
-    let length =
-        near.min_by_key(|length| (length % 8 != 0, length.abs_diff(wanted))).unwrap_or(wanted.next_multiple_of(8));
+    // A kernel could not tell the rows of a square piece from its column sums, and so could not sum them as it goes.
+    let is_square = |length: usize| keeps_minor_axis && length == kept;
+    let length = near
+        .min_by_key(|&length| (length % 8 != 0, is_square(length), length.abs_diff(wanted)))
+        .unwrap_or(wanted.next_multiple_of(8));
     let pieces = extent.div_ceil(length);
 
     let (order, flat, axis, split) = match keeps_minor_axis {

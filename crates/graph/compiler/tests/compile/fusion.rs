@@ -28,13 +28,17 @@ fn a_softmax_is_one_kernel_that_reads_each_element_once_in_vectors() {
 
 #[test]
 fn column_sums_are_taken_in_the_pass_that_makes_the_rows() {
-    let program = compile(&format!(
+    let text = format!(
         "(%x: <8192x1024xf32>) -> <1024xf32> {{ {SOFTMAX}
         %down = s.reduce(%y init: %zero) applies s.add across dimensions = [0] : (<8192x1024xf32>, <f32>) -> <1024xf32>
         return %down : <1024xf32> }}"
-    ));
-    assert_eq!(kinds(&program), ["kernel", "kernel"]);
-    assert!(arena_bytes(&program) <= 8192 * 1024 * 4 / 16);
+    );
+    // A short row takes less than a warp, and 128 columns would suggest square pieces.
+    for (rows, columns) in [(8192, 1024), (131072, 48), (65536, 128)] {
+        let program = compile(&text.replace("8192", &rows.to_string()).replace("1024", &columns.to_string()));
+        assert_eq!(kinds(&program), ["kernel", "kernel"]);
+        assert!(arena_bytes(&program) <= rows * columns * 4 / 16);
+    }
 }
 
 #[test]

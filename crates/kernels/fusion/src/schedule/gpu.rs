@@ -41,14 +41,20 @@ impl Schedule {
         blocks.iter().map(move |&[lanes, slots]| Self { lanes, slots, is_general: true, ..plain })
     }
 
-    /// Column sums dictate the `rounds`, and need their row to stay in registers. `None` if it cannot.
-    pub(super) fn for_gpu(self, group: Group, survey: &Survey, rounds: Option<usize>, target: &Target) -> Option<Self> {
+    /// Column sums dictate a block's `summed_rows`, and need their row to stay in registers. `None` if it cannot.
+    pub(super) fn for_gpu(
+        self,
+        group: Group,
+        survey: &Survey,
+        summed_rows: Option<usize>,
+        target: &Target,
+    ) -> Option<Self> {
         let spread = || survey.loads.iter().chain(&survey.stores).filter(|traffic| traffic.frequency.spread);
         let moved = |stride: fn(&Traffic) -> f64| {
             spread().map(|t| t.moved_bytes(stride(t), target) * t.frequency.per_row as f64).sum::<f64>()
         };
         let rows_fastest = survey.rows > 1 && moved(|t| t.row_stride) < ACROSS_ROWS_SHARE * moved(|t| t.column_stride);
-        Some(match (survey.extents().max(), rounds) {
+        Some(match (survey.extents().max(), summed_rows) {
             (None, _) => self
                 .through_shared_tile(group, survey, target)
                 .unwrap_or_else(|| self.without_columns(group.graph, survey, target)),
@@ -56,9 +62,8 @@ impl Schedule {
             (Some(extent), None) => self
                 .short_rows(group.graph, survey, extent, target)
                 .unwrap_or_else(|| self.along_rows(survey, extent, target)),
-            (Some(extent), Some(rounds)) => {
-                let resident = self.resident(survey, extent, target).filter(|schedule| schedule.lanes >= WARP)?;
-                Self { rounds, slots: 1, ..resident }
+            (Some(extent), Some(rows)) => {
+                self.resident(survey, extent, target)?.with_column_sums(group.graph, survey, rows, USUAL_BLOCK)?
             }
         })
     }

@@ -15,12 +15,12 @@ use crate::group::Group;
 use crate::survey::{Role, Survey};
 
 impl Schedule {
-    /// Column sums dictate the `rounds`. `None` if the draw happens not to be legal.
+    /// Column sums dictate a block's `summed_rows`. `None` if the draw happens not to be legal.
     pub(super) fn random_for_gpu(
         mut self,
         group: Group,
         survey: &Survey,
-        rounds: Option<usize>,
+        summed_rows: Option<usize>,
         target: &Target,
         chooser: &Chooser,
     ) -> Option<Self> {
@@ -33,15 +33,17 @@ impl Schedule {
 
         if let Some(extent) = survey.extents().max() {
             self.width = factor_of(survey.common_extent())?;
-            self.rows_fastest = rounds.is_none() && one_in(2);
+            self.rows_fastest = summed_rows.is_none() && one_in(2);
             let chunks = extent / self.width;
             let powers = (0..=MOST_THREADS.ilog2()).map(|power| 1 << power);
             let others = [3 * WARP, 5 * WARP, 12 * WARP].into_iter().filter(|_| !self.rows_fastest);
             let lanes = powers.chain(others).filter(|&lanes| lanes <= (2 * chunks).max(WARP));
-            if let Some(rounds) = rounds {
-                // The block holds one row of column sums, all of it in registers.
-                let lanes = chooser.first(lanes.filter(|&lanes| lanes >= WARP))?;
-                return Some(Self { lanes, rounds, unroll: chunks.div_ceil(lanes), ..self });
+            if let Some(rows) = summed_rows {
+                // Each slot holds one row of column sums, all of it in registers.
+                let lanes = chooser.first(lanes.filter(|&lanes| lanes >= WARP.min(chunks / 4)))?;
+                let threads = chooser.first([WARP, 4 * WARP, 8 * WARP])?;
+                let resident = Self { lanes, unroll: chunks.div_ceil(lanes), ..self };
+                return resident.with_column_sums(graph, survey, rows, threads);
             }
             self.lanes = chooser.first(lanes)?;
             self.unroll = chooser.first(1..=chunks.div_ceil(self.lanes).min(8))?;

@@ -1,6 +1,7 @@
 //! A kernel that is cut into rows: which rows and columns each thread takes, and in what order things happen.
 
 mod buffered;
+mod column_sums;
 mod kept;
 mod outputs;
 mod shared_tile;
@@ -97,14 +98,15 @@ impl RowKernel<'_, '_> {
             let end = self.e.b.binary_with(Binary::Min, end, turns as i64);
             self.carrying_loop(first, end, turns, sums, |kernel, sums, turn| {
                 // Column sums take so many registers that few warps are left to hide the wait for memory.
-                kernel.prefetch_row(survey, turn.plus(1));
+                let next = kernel.e.indices.join(turn.plus(1), schedule.slots, kernel.slot);
+                kernel.prefetch_row(survey, next);
                 kernel.turn(survey, turn, sums)
             })
         } else {
             self.turn(survey, block, sums)
         };
         self.drain_buffers(thread, block);
-        self.store_column_sums(survey, block, sums);
+        self.store_column_sums(survey, [thread, block], sums);
         short.into_iter().for_each(|stores| self.e.flush(stores));
     }
 
@@ -193,7 +195,8 @@ impl RowKernel<'_, '_> {
         self.wide_outputs(survey);
         self.scatter_outputs(survey);
         // A later stage's barrier keeps the next round from overwriting the partial results of an earlier one.
-        let reuses_partials = self.schedule.rounds > 1 && survey.stages() == 1;
+        let shares_partials = self.schedule.lanes > self.schedule.lanes_in_warp();
+        let reuses_partials = self.schedule.rounds > 1 && survey.stages() == 1 && shares_partials;
         if self.schedule.threads() > 1 && (self.schedule.is_single_phase() || reuses_partials) {
             self.e.b.barrier();
         }

@@ -1,6 +1,6 @@
 //! Computes and stores each output, as its role says. Within a role, all loads come before the stores.
 
-use ferrox_ir::{Node, Op};
+use ferrox_ir::Op;
 use ferrox_kernel_ir::{Reg, Regs};
 use itertools::{Itertools, iproduct};
 
@@ -11,7 +11,7 @@ use crate::emit::stores::Stores;
 use crate::index::Index;
 use crate::survey::{Role, Survey};
 
-impl<'a> RowKernel<'_, 'a> {
+impl RowKernel<'_, '_> {
     pub(super) fn narrow_outputs(&mut self, survey: &Survey) -> Stores {
         let mut outputs = Vec::new();
         for (position, role) in survey.roles.iter().enumerate() {
@@ -83,60 +83,6 @@ impl<'a> RowKernel<'_, 'a> {
         let (is_first, initial) = (self.e.holds(Within { index: earlier_rows, size: 1 }), self.e.initial_values(node));
         let total = self.e.select_all(is_first, &initial, &[earlier]);
         (place, self.e.accumulate(node, body, total, source)[0])
-    }
-
-    /// Each output that is a column sum in registers, with its reduction and the lane's chunks of it.
-    fn column_sums(&mut self, survey: &Survey) -> Vec<(usize, &'a Node, usize, Vec<Chunk>)> {
-        let graph = self.e.graph;
-        let roles = if self.schedule.in_lockstep { &[][..] } else { &survey.roles };
-        let sums = roles.iter().enumerate().filter_map(|(position, role)| {
-            let Role::ColumnSums { columns, .. } = *role else { return None };
-            Some((
-                position,
-                graph.producer(graph.results()[position]),
-                columns,
-                self.chunks(columns, Index::constant(0)),
-            ))
-        });
-        sums.collect()
-    }
-
-    /// The initial values of each column of each column sum.
-    pub(super) fn initial_column_sums(&mut self, survey: &Survey) -> Regs {
-        let mut sums = Regs::new();
-        for (_, node, _, chunks) in self.column_sums(survey) {
-            let initial = self.e.initial_values(node);
-            sums.extend(chunks.iter().flat_map(|chunk| &chunk.columns).flat_map(|_| initial.clone()));
-        }
-        sums
-    }
-
-    pub(super) fn add_to_column_sums(&mut self, survey: &Survey, sums: Regs) -> Regs {
-        let (mut earlier, mut later) = (sums.into_iter(), Regs::new());
-        for (_, node, columns, chunks) in self.column_sums(survey) {
-            let Op::Reduce { body, .. } = &node.op else { unreachable!("a column sum is a reduction") };
-            for &column in chunks.iter().flat_map(|chunk| &chunk.columns) {
-                let source = self.e.indices.join(self.rows[0], columns, column);
-                let total = earlier.by_ref().take(node.results().len()).collect();
-                later.extend(self.e.accumulate(node, body, total, source));
-            }
-        }
-        later
-    }
-
-    pub(super) fn store_column_sums(&mut self, survey: &Survey, block: Index, sums: Regs) {
-        let mut sums = sums.into_iter();
-        for (position, node, columns, chunks) in self.column_sums(survey) {
-            let result = self.e.graph.result_index(self.e.graph.results()[position]);
-            for chunk in chunks {
-                let elements = chunk.columns.iter().map(|&column| {
-                    let total: Regs = sums.by_ref().take(node.results().len()).collect();
-                    (self.e.indices.join(block, columns, column), total[result])
-                });
-                let outputs = vec![(position, elements.collect())];
-                self.e.flush(Stores { condition: chunk.exists, outputs });
-            }
-        }
     }
 
     /// An update is alone in its kernel, and all of its results are outputs, in order.
