@@ -22,6 +22,9 @@ const ACROSS_WARPS_INSTRUCTIONS: f64 = 14.0;
 const STAGE_WAIT: f64 = 0.4;
 /// Tiles in registers read both a transposed array and a plain one as if neighbouring threads were at most this far apart.
 const TILED_STRIDE: f64 = 2.0;
+/// From this size, several times the L1 cache, a strided access is charged for its whole cache line. That matches the
+/// 1.7 cycles that an H100 took for each element of a sum whose threads were 512 bytes apart.
+const LEAST_UNCACHED_BYTES: f64 = (1 << 20) as f64;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Estimate {
@@ -70,8 +73,9 @@ pub fn predict(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Tar
 /// Every access draws on the cache, but no array comes from memory more than once.
 fn moved_bytes(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Target) -> Moved {
     let (rows, mut moved) = (survey.rows as f64, Moved { memory: 0.0, cache: 0.0 });
+    let line_bytes = if let Processor::Multiprocessor(sm) = &target.processor { sm.line_bytes as f64 } else { 0.0 };
     let mut account = |traffics: &mut dyn Iterator<Item = (&Traffic, f64)>| {
-        let (mut touched, mut size) = (0.0, 0.0);
+        let (mut touched, mut lines, mut size) = (0.0, 0.0, 0.0);
         for (traffic, share) in traffics {
             let stride = match schedule.tile {
                 _ if schedule.shared_tile.is_some() => traffic.row_stride.min(1.0),
@@ -79,11 +83,15 @@ fn moved_bytes(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Tar
                 None if traffic.frequency.spread && !schedule.rows_fastest => traffic.column_stride,
                 None => traffic.row_stride,
             };
-            touched += rows * share * traffic.frequency.per_row as f64 * traffic.moved_bytes(stride, target);
+            let accesses = rows * share * traffic.frequency.per_row as f64;
+            touched += accesses * traffic.moved_bytes(stride, target);
+            lines += accesses * traffic.strided_lines(stride, target);
             size = graph.ty(traffic.value).bytes() as f64;
         }
         moved.memory += touched.min(size);
-        moved.cache += touched;
+        // A thread that loops alone joins the loads of several trips.
+        let is_strided = size >= LEAST_UNCACHED_BYTES && !survey.work.has_lone_loops;
+        moved.cache += if is_strided { touched.max(lines * line_bytes) } else { touched };
     };
     for (_, loads) in &survey.loads.iter().sorted_unstable_by_key(|load| load.value).chunk_by(|load| load.value) {
         account(&mut loads.map(|load| (load, 1.0)));

@@ -65,7 +65,7 @@ pub fn roots(graph: &Graph) -> Seeds {
             _ if trivial.contains(id) => false,
             (_, Demand::Segmented) if tree_sizes[node.result()] <= MOST_SEGMENTED_OPS => false,
             (_, Demand::Once { root, .. }) => sizes[root] + node.operands.len() as u32 > MOST_OPERANDS,
-            (op, _) => !op.is_view(),
+            (op, _) => !op.is_view() && !widens_computed_float(graph, node),
         };
         if is_root {
             roots.insert(id);
@@ -91,6 +91,17 @@ pub fn roots(graph: &Graph) -> Seeds {
         }
     }
     Seeds { roots, pinned, trivial }
+}
+
+/// Whether the node casts the result of an elementwise op to a wider float. That result is the cheaper one to store.
+fn widens_computed_float(graph: &Graph, node: &Node) -> bool {
+    let Op::Convert(to) = node.op else { return false };
+    let from = graph.ty(node.operands[0]).element;
+    let mut source = graph.producer(node.operands[0]);
+    while matches!(source.op, Op::Reshape(_) | Op::Transpose(_)) {
+        source = graph.producer(source.operands[0]);
+    }
+    from.is_float() && from.bytes() == 2 && to.bytes() > 2 && source.op.is_elementwise()
 }
 
 /// Where both operands of a pipelined matmul are concatenations along K, the kernel reads the parts where they lie.

@@ -10,6 +10,9 @@
 //!          y = dot x, (transpose t)
 //! ```
 //!
+//! So is an operand of any generated matmul whose minor axis is neither K nor its lines, as in `ikc,jkc->ijc`, since
+//! each of its elements would cost a cache line. The copy is a tiled transpose, or the epilogue of the matmul before.
+//!
 //! cuBLASLt's fastest kernels need the same alignment, and of their results too. The padding is zeros, so it adds
 //! nothing to a sum, and the pads and slices usually fuse with their neighbours.
 //!
@@ -26,6 +29,7 @@ use ferrox_ir::{
 };
 use ferrox_kernel_ir::VECTOR_BYTES;
 use ferrox_tile::gemm::SourceKind;
+use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
 use crate::Context;
@@ -34,26 +38,30 @@ use crate::Context;
 const MOST_LINES_FOR_ONE_READ: usize = 256;
 /// With more lines on the other side, a transposed copy costs an H100 less than reading the operand raw does.
 const MOST_LINES_FOR_RAW_READS: usize = 8192;
+/// A scattered operand with this many elements takes an H100 longer to read than to copy, launch included.
+const LEAST_SCATTERED_ELEMENTS: usize = 1 << 18;
 /// A smaller GEMM would not win back the launches of its copies.
 const LEAST_MULTIPLICATIONS: f64 = 2e9;
 /// How many multiplications must run faster to pay for copying one byte, on an H200.
 const MULTIPLICATIONS_PER_BYTE_16_BIT: f64 = 45.0;
 const MULTIPLICATIONS_PER_BYTE_TF32: f64 = 50.0;
 
+/// For each array that is stored again, the barrier behind it.
+type Copies = FxHashMap<Value, Value>;
+
 pub fn run(graph: &Graph, cx: &Context) -> Graph {
-    if !cx.target.has_tensor_cores()
-        || !graph.any_node(&|graph, node| node.op.gemm().is_some() || is_pipelined(graph, node))
-    {
+    if !cx.target.has_tensor_cores() || !graph.any_node(&|_, node| node.op.gemm().is_some() || node.op.is_matmul()) {
         return graph.clone();
     }
+    let mut copies = Copies::default();
     rewrite_graph(graph, |b, node, operands| {
         let mut operands = Values::from_slice(operands);
-        let layouts = if is_pipelined(graph, node) { better_layouts(graph, node, cx) } else { [None; 2] };
+        let layouts = if node.op.is_matmul() { better_layouts(graph, node, cx) } else { [None; 2] };
         for (side, layout) in layouts.into_iter().enumerate() {
             if let Some(k_is_minor) = layout.filter(|_| cx.allows("store an operand again", node)) {
                 operands[side] = match side == 1 && is_symmetric(graph, node.result()) {
                     true => b.transpose(operands[0], &[0, 2, 1]),
-                    false => stored(b, operands[side], k_is_minor == (side == 1)),
+                    false => stored(b, &mut copies, operands[side], k_is_minor == (side == 1)),
                 };
             }
         }
@@ -81,7 +89,8 @@ fn better_layouts(graph: &Graph, matmul: &Node, cx: &Context) -> [Option<bool>; 
 
 /// If one side's operand should be stored again, whether K should then be its minor axis.
 fn better_layout(graph: &Graph, matmul: &Node, side: usize) -> Option<bool> {
-    let (Copied { kind, k_is_minor }, result) = (Copied::of_operand(graph, matmul, side), graph.ty(matmul.result()));
+    let (Copied { kind, k_is_minor, is_scattered }, result) =
+        (Copied::of_operand(graph, matmul, side), graph.ty(matmul.result()));
     let may_transpose = graph.ty(matmul.operands[side]).element.bytes() == 2;
     let (wanted, readers) = match matmul.op {
         // A group may start anywhere, so the ragged dimension must be the major axis.
@@ -93,16 +102,23 @@ fn better_layout(graph: &Graph, matmul: &Node, side: usize) -> Option<bool> {
         _ => (k_is_minor || !may_transpose, result.dims[2 - side]),
     };
     let is_ready = matches!(kind, SourceKind::Strided(_)) && k_is_minor == wanted;
-    (!is_ready && readers > MOST_LINES_FOR_ONE_READ).then_some(wanted)
+    let is_read_often = is_pipelined(graph, matmul) && readers > MOST_LINES_FOR_ONE_READ;
+    let is_large = graph.ty(matmul.operands[side]).count() >= LEAST_SCATTERED_ELEMENTS;
+    (!is_ready && is_read_often || is_scattered && is_large).then_some(wanted)
 }
 
 /// `matrices`, as a view of a stored array with aligned rows. That array has the last two axes swapped if `transposes`.
-fn stored(b: &mut Builder, matrices: Value, transposes: bool) -> Value {
+fn stored(b: &mut Builder, copies: &mut Copies, matrices: Value, transposes: bool) -> Value {
     let order = if transposes { [0, 2, 1] } else { [0, 1, 2] };
-    let (arranged, zero) = (b.transpose(matrices, &order), b.constant(Literal::scalar(b.element(matrices), 0.0)));
+    // Composing the transposes shows that a matmul and its gradient want the same copy.
+    let arranged = match b.producer(matrices).clone() {
+        Node { op: Op::Transpose(first), operands, .. } => b.transpose(operands[0], &order.map(|axis| first[axis])),
+        _ => b.transpose(matrices, &order),
+    };
+    let zero = b.constant(Literal::scalar(b.element(matrices), 0.0));
     let (columns, run) = (b.ty(arranged).dims[2], VECTOR_BYTES / b.element(matrices).bytes());
     let padded = b.pad_axis(arranged, zero, 2, 0, columns.next_multiple_of(run) - columns);
-    let kept = b.op(Op::Barrier, &[padded]);
+    let kept = *copies.entry(padded).or_insert_with(|| b.op(Op::Barrier, &[padded]));
     let unpadded = b.slice_axis(kept, 2, 0, columns);
     b.transpose(unpadded, &order)
 }

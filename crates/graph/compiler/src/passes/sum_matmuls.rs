@@ -111,7 +111,7 @@ fn has_plain_operands(graph: &Graph, term: &Term) -> bool {
     }
     let lhs = graph.ty(node.operands[0]);
     let is_copied = |side| {
-        let Copied { kind, k_is_minor } = Copied::of_operand(graph, node, side);
+        let Copied { kind, k_is_minor, .. } = Copied::of_operand(graph, node, side);
         matches!(kind, SourceKind::Strided(_)) && (k_is_minor || lhs.element.bytes() == 2)
     };
     // The scaled operand is stored, so it must be small, and of a type with the range of the sums.

@@ -266,3 +266,30 @@ fn matmuls_are_joined_only_if_nothing_is_added_between_them() {
     assert_eq!(dots("%l", "%r"), ["bf16[1,4096,1040] bf16[1,1040,2048] -> bf16[1,4096,2048]"]);
     assert_eq!(dots("%r", "%l").len(), 2);
 }
+
+#[test]
+fn operands_whose_batch_is_minor_are_transposed_once_for_all_their_matmuls() {
+    let text = "(%a: <T>, %b: <T>) -> (<R>, <R>) {
+        %y = s.dot_general %a, %b, batching_dims = [2] x [2], contracting_dims = [1] x [1] : (<T>, <T>) -> <R>
+        %z = s.dot_general %b, %a, batching_dims = [2] x [2], contracting_dims = [0] x [1] : (<T>, <T>) -> <R>
+        return %y, %z : <R>, <R> }";
+    let text = text.replace("<T>", "<256x256x128xbf16>").replace("<R>", "<128x256x256xbf16>");
+    let graph = after_for(&without_libraries("H100"), "align", &text);
+    assert_eq!(nodes(&graph, "opt-barrier"), ["bf16[128,256,256] -> bf16[128,256,256]"; 2]);
+}
+
+#[test]
+fn an_epilogue_does_not_read_an_array_a_cache_line_at_a_time() {
+    let body = "%turned = s.transpose %r, dims = [2, 1, 0] : (<4096x64x128xbf16>) -> <128x64x4096xbf16>
+        %flat = s.reshape %turned : (<128x64x4096xbf16>) -> <Y>
+        %z = s.add %y, %flat : <Y>";
+    let text = matmul([8192, 128, 4096], ["bf16"; 2], ", %r: <4096x64x128xbf16>", body, "<Y>");
+    assert_eq!(kinds(&compile(&text)).len(), 2);
+}
+
+#[test]
+fn exact_gelu_is_an_epilogue() {
+    let body = "%tail = chlo.erfc %y : <Y> -> <Y>
+        %z = s.multiply %y, %tail : <Y>";
+    assert_fuses(&matmul(LAYER, ["bf16"; 2], "", body, "<Y>"), 0);
+}

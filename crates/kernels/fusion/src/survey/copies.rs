@@ -15,12 +15,16 @@ use crate::index::{Frequency, Index, Indices};
 const WITHIN_MATRIX: Frequency = Frequency { per_row: 2, spread: true };
 /// The TMA's limit on the distance between rows.
 const MOST_ROW_BYTES: i64 = 1 << 39;
+/// Elements that are closer than this, such as the parts of complex numbers, still share vectors.
+const LEAST_SCATTERED_STEP: i64 = 3;
 
 /// How an operand that only views and gathers separate from a stored array lies in that.
 #[derive(Clone, Copy, Debug)]
 pub struct Copied {
     pub kind: SourceKind,
     pub k_is_minor: bool,
+    /// Whether neighbours lie far apart both along the lines and along K, as when the batch is the minor axis.
+    pub is_scattered: bool,
 }
 
 struct Tracer<'a> {
@@ -58,8 +62,9 @@ impl Copied {
         let index = at(&mut tracer, place)?;
         let origin = tracer.indices.evaluate(index, &|_| 0);
         let steps = [2, 3].map(|moved| tracer.indices.evaluate(index, &|number| i64::from(number == moved)) - origin);
-        let minor = usize::from(steps[0] != 1 || steps[1] == 1);
-        let copied = |kind| Some(Self { kind, k_is_minor: minor == 1 });
+        let is_scattered = (0..2).all(|axis| sizes[axis] == 1 || steps[axis].abs() >= LEAST_SCATTERED_STEP);
+        let minor = usize::from(if is_scattered { steps[1] < steps[0] } else { steps[0] != 1 || steps[1] == 1 });
+        let copied = |kind| Some(Self { kind, k_is_minor: minor == 1, is_scattered });
         // A group may start anywhere, so it would not be aligned along the minor axis.
         if steps[minor] != 1 || matrix.ragged_axis(side) == Some(minor) {
             return copied(SourceKind::Computed);

@@ -11,7 +11,9 @@ use ferrox_tile::gemm::{self, Epilogue, Gemm, Staged, UNIT};
 use itertools::Itertools;
 
 use super::walk::Walker;
-use super::{Domain, Matrix, Role, Segment, Survey, Variable, column_sum_shape, domain, is_symmetric};
+use super::{
+    Domain, LEAST_STRIDE, Matrix, Role, Segment, Survey, Traffic, Variable, column_sum_shape, domain, is_symmetric,
+};
 use crate::group::{Group, in_place_targets};
 use crate::index::{Frequency, Index, Indices};
 
@@ -19,6 +21,8 @@ use crate::index::{Frequency, Index, Indices};
 pub(super) const SHARED_ACCESS_INSTRUCTIONS: f64 = 1.75;
 /// For each element, its share of the shuffles that reduce a piece of a row.
 const SHUFFLE_INSTRUCTIONS: f64 = 1.0;
+/// The neighbouring rows that a warp takes together. In a transposed array they share a cache line.
+const ROWS_IN_STEP: f64 = 4.0;
 /// The widths of the windows that an epilogue may read results from. They hold the usual heads of attention.
 const WINDOWS: [usize; 3] = [UNIT, 2 * UNIT, 4 * UNIT];
 
@@ -170,6 +174,10 @@ impl Survey {
         ];
         let accesses = (epilogue.loads.len() + tiled().count()) as f64;
         let each_element = streams().chain(tiled()).map(|traffic| traffic.element_bytes as f64).sum::<f64>();
+        let strided_lines = |traffic: &Traffic| {
+            let sharers = if traffic.row_stride < LEAST_STRIDE { ROWS_IN_STEP } else { 1.0 };
+            traffic.strided_lines(traffic.column_stride, target) / sharers
+        };
         let reduced = group.outputs.iter().zip(&roles).filter(|(_, role)| **role != Role::Tiled);
         let format =
             |side: usize| mma_input(graph.ty(first.operands[side ^ usize::from(matrices[0].transposed)]).element);
@@ -199,6 +207,7 @@ impl Survey {
                 instructions: (epilogue.instructions - SHARED_ACCESS_INSTRUCTIONS * accesses).max(0.0)
                     + SHUFFLE_INSTRUCTIONS * survey.accumulator_words() as f64,
                 bytes: each_element,
+                strided_lines: streams().chain(tiled()).map(strided_lines).sum(),
                 streams: streams().next().is_some(),
                 reduces,
                 window,

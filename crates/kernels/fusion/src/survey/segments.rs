@@ -3,6 +3,7 @@
 //! K is cut into segments where an operand is a concatenation, so that each part can be copied from where it lies. If
 //! the left operand is computed from another narrow matmul, that one's segments come first, and form a chain.
 
+use ferrox_device_model::Target;
 use ferrox_ir::{Op, Value};
 use ferrox_kernel_ir::VECTOR_BYTES;
 use ferrox_tile::gemm::{MOST_CHAINED_K, Raw, Source, SourceKind};
@@ -83,7 +84,8 @@ impl Walker<'_> {
             }
             for (matrix, (value, index)) in segment.matrices.iter().zip(elements) {
                 let work = self.element_work(|walker| walker.walk(value, index).map(drop))?;
-                let mut source = source(&work, Copied::of(graph, is_input, matrix, (batches, side), lines));
+                let mut source =
+                    source(&work, Copied::of(graph, is_input, matrix, (batches, side), lines), self.target);
                 let raw = self.raw_matrix(&work, source.k_is_minor, [batch, place[0], place[1]], [lines, k]);
                 source.raw = raw.map(|(raw, _)| raw);
                 segment.raws.push(raw.map(|(_, matrix)| matrix));
@@ -168,7 +170,7 @@ fn cuts(group: Group, matrices: &[Matrix], lines: [usize; 2], batches: usize) ->
     if pays { cuts } else { vec![[0, k]] }
 }
 
-fn source(work: &ElementWork, copied: Option<Copied>) -> Source {
+fn source(work: &ElementWork, copied: Option<Copied>, target: &Target) -> Source {
     let streams = || work.loads.iter().filter(|load| load.is_streamed());
     let widest = streams().max_by_key(|load| load.element_bytes);
     let k_is_minor =
@@ -178,6 +180,7 @@ fn source(work: &ElementWork, copied: Option<Copied>) -> Source {
         let [minor, major] = if k_is_minor { [strides[1], strides[0]] } else { strides };
         minor <= 1.0 && (major as usize * load.element_bytes).is_multiple_of(VECTOR_BYTES / 2)
     };
+    let minor_stride = |load: &Traffic| if k_is_minor { load.column_stride } else { load.row_stride };
     let shared = SHARED_ACCESS_INSTRUCTIONS * work.loads.iter().filter(is_vectorised).count() as f64;
     // A load of its own takes a whole register for each element.
     let bytes = |load: &Traffic| if is_vectorised(&load) { load.element_bytes } else { load.element_bytes.max(4) };
@@ -186,6 +189,7 @@ fn source(work: &ElementWork, copied: Option<Copied>) -> Source {
         k_is_minor,
         instructions: (work.instructions - shared).max(0.0),
         bytes: streams().map(bytes).sum::<usize>() as f64,
+        strided_lines: streams().map(|load| load.strided_lines(minor_stride(load), target)).sum(),
         raw: None,
     }
 }

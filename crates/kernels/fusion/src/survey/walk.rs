@@ -27,7 +27,7 @@ const LONGEST_INDEX: u32 = 4096;
 
 pub(super) struct Walker<'a> {
     pub group: Group<'a>,
-    target: &'a Target,
+    pub target: &'a Target,
     pub survey: Survey,
     /// Stages from an earlier survey, if each is to have a loop of its own and share nothing with the others.
     separate: &'a [Staged],

@@ -80,6 +80,8 @@ pub struct Source {
     /// To compute one element: the instructions, and the bytes that are read.
     pub instructions: f64,
     pub bytes: f64,
+    /// The cache lines that its strided loads touch, for each element.
+    pub strided_lines: f64,
     /// The matrix that it is an elementwise function of, if there is one. It lies as `k_is_minor` says.
     pub raw: Option<Raw>,
 }
@@ -104,6 +106,8 @@ pub struct Epilogue {
     /// For one element: the instructions, and the bytes that are read and written.
     pub instructions: f64,
     pub bytes: f64,
+    /// The cache lines that its strided loads and stores touch, for each element.
+    pub strided_lines: f64,
     /// Whether it loads an array as large as the result.
     pub streams: bool,
     /// For each side, whether it reduces along that, and so needs whole and aligned [units](UNIT).

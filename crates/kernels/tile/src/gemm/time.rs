@@ -16,6 +16,9 @@ const LINE_BYTES: f64 = 128.0;
 const L2_BYTES_PER_CYCLE: f64 = 48.0;
 /// What a row of a stage costs on top of that, if it lies across two cache lines.
 const STRADDLING_COST: f64 = 0.75;
+/// For each cache line that a strided load or store touches. Operands and epilogues with the batch as their minor axis
+/// took 2.6 to 3.
+const STRIDED_LINE_CYCLES: f64 = 2.7;
 /// From a stage's release until it is full again.
 const REFILL_CYCLES: f64 = 1500.0;
 /// The least for a step, which a consumer spends on its barrier objects.
@@ -75,7 +78,7 @@ fn step_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
     let readers = if tiling.tensor_cores.is_asynchronous { 1.0 } else { WARPGROUP_WARPS as f64 };
     let shared = rows + rows / WARPGROUP_ROWS as f64 * columns * readers;
 
-    let (mut drawn, mut filling, mut instructions) = (0.0, 0.0, 0.0);
+    let (mut drawn, mut strided, mut filling, mut instructions) = (0.0, 0.0, 0.0, 0.0);
     for (number, source) in gemm.sources.iter().enumerate() {
         let (side, kind) = (number.min(1), tiling.kind(gemm, number));
         let lines = tiling.loaded_lines(gemm, side);
@@ -86,6 +89,7 @@ fn step_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
         };
         let bytes = (lines.min(gemm.lines[side]) * gemm.stage_k()) as f64 * source.bytes;
         drawn += bytes * (1.0 + STRADDLING_COST * straddling) / tiling.cluster[1 - side] as f64;
+        strided += (lines.min(gemm.lines[side]) * gemm.stage_k()) as f64 * source.strided_lines;
         let (own, waits) = match kind {
             SourceKind::Strided(_) => continue,
             // While a consumer computes its operand, it has no matmul running.
@@ -116,7 +120,7 @@ fn step_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
     let pipeline = (REFILL_CYCLES + filling) / (tiling.stages - 1) as f64;
     let supply =
         (filling / tiling.producers.max(1) as f64).max(1.3 * instructions).max(pipeline).max(LEAST_STEP_CYCLES);
-    overlapped(&[tensor.max(shared), drawn / L2_BYTES_PER_CYCLE, supply])
+    overlapped(&[tensor.max(shared), drawn / L2_BYTES_PER_CYCLE + strided * STRIDED_LINE_CYCLES, supply])
 }
 
 /// For a whole tile.
@@ -127,7 +131,8 @@ fn epilogue_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
     let instructions =
         elements * (gemm.epilogue.instructions + 1.0) + 40.0 * (tiling.passes() * tiling.unit_rounds()) as f64;
     let waits = elements / 16.0 * if gemm.epilogue.streams { 0.7 * sm.memory_latency_cycles } else { 40.0 };
-    let traffic = filled * (tiling.rows() * tiling.columns) as f64 * gemm.epilogue.bytes / L2_BYTES_PER_CYCLE;
+    let each = gemm.epilogue.bytes / L2_BYTES_PER_CYCLE + gemm.epilogue.strided_lines * STRIDED_LINE_CYCLES;
+    let traffic = filled * (tiling.rows() * tiling.columns) as f64 * each;
     (instructions * WARP_INSTRUCTION_CYCLES + waits).max(1.4 * instructions * tiling.epilogues as f64).max(traffic)
 }
 

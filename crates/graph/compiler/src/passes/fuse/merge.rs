@@ -18,6 +18,8 @@ const MOST_UNRELATED_CODE: f64 = 400.0;
 const MOST_CODE_FOR_A_LAUNCH: f64 = 800.0;
 /// A share of the shorter kernel's time. A smaller gain is within the model's error.
 const LEAST_GAIN: f64 = 0.1;
+/// The same for a pipelined matmul. Most of its time is the same either way, and is predicted more closely.
+const LEAST_PIPELINED_GAIN: f64 = 0.01;
 /// The time of a long kernel, in launches.
 const LONG: f64 = 20.0;
 
@@ -148,8 +150,9 @@ impl Clusters<'_> {
         let merged = self.plan(&[a, b], &self.outputs(&[a, b]), None)?;
         let seconds = [a, b].map(|id| self.all[id].seconds());
         let gain = seconds[0] + seconds[1] - merged.seconds();
+        let least_gain = if merged.matmul.is_some() { LEAST_PIPELINED_GAIN } else { LEAST_GAIN };
         let is_worthwhile =
-            gain > LEAST_GAIN * seconds[0].min(seconds[1]) && merged.fits(&[&self.all[a], &self.all[b]], most_code);
+            gain > least_gain * seconds[0].min(seconds[1]) && merged.fits(&[&self.all[a], &self.all[b]], most_code);
         is_worthwhile.then_some(Offer { gain, pair: (a, b), merged })
     }
 

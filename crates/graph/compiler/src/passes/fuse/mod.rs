@@ -18,6 +18,7 @@ mod extract;
 mod merge;
 mod order;
 mod recompute;
+mod transposes;
 
 use ferrox_fusion::{in_place_targets, strip_reshapes};
 use ferrox_ir::{Builder, Graph, Op, Value, Values, rewrite_graph};
@@ -46,7 +47,9 @@ fn fuse(graph: &Graph, cx: &Context, repeats: bool) -> Result<Graph, CompileErro
         return Err(error);
     }
 
-    let mut clusters = Clusters::new(&graph, cx.target, repeats, ferrox_fusion::roots(&graph))?;
+    let mut seeds = ferrox_fusion::roots(&graph);
+    seeds.roots.extend(transposes::worth_storing(&graph, cx.target));
+    let mut clusters = Clusters::new(&graph, cx.target, repeats, seeds)?;
     // Launches do not count yet: merging saves them too, and without computing anything twice.
     clusters.recompute(false, cx);
     clusters.merge(Partners::LongReaders, cx);

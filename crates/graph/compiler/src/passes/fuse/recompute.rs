@@ -52,7 +52,9 @@ impl Clusters<'_> {
         let is_cheap_to_read = if feeds_matmul { matches!(node.op, Op::Concatenate(_)) } else { widens };
         let should_merge = follows(Op::is_matmul) && !is_cheap_to_read
             || feeds_matmul && follows(|op| matches!(op, Op::Reduce { .. }));
-        if ((is_long || should_merge) && !counts_launches)
+        // Whether a transpose is cheap to read through shows only once its readers have merged.
+        let is_transpose = matches!(node.op, Op::Transpose(_));
+        if ((is_long || should_merge || is_transpose) && !counts_launches)
             || node.op.is_matmul()
             || node.results().len() > 1
             || self.pinned.contains(value)

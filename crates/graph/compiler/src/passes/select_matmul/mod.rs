@@ -69,7 +69,11 @@ pub fn has_ragged_kernel(dot: &RaggedDot, operands: [&TensorType; 2], target: &T
 fn rewrite(graph: &Graph, choose: &mut dyn FnMut(&Shape) -> Option<Form>, is_alone: bool, target: &Target) -> Graph {
     let uses = graph.use_counts();
     let transposes = graph.nodes().filter_map(|(_, node)| match &node.op {
-        Op::Transpose(permutation) if uses[node.operands[0]] == 1 => Some((node.operands[0], *permutation.last()?)),
+        Op::Transpose(permutation) if uses[node.operands[0]] == 1 => {
+            // A batch axis cannot be written as the minor one, but the rest can be in order, for a plain transpose.
+            let Op::Dot(dot) = &graph.producer(node.operands[0]).op else { return None };
+            Some((node.operands[0], *permutation.iter().rfind(|&&axis| axis >= dot.lhs_batch.len())?))
+        }
         _ => None,
     });
     let wanted_minor_axes: FxHashMap<Value, usize> = transposes.collect();
@@ -271,6 +275,9 @@ fn in_pieces(b: &mut Builder, matrix: Value, side: usize, transposed: bool, star
     let zero = b.constant(Literal::scalar(b.element(matrix), 0.0));
     let matrix = b.slice_axis(matrix, k_axis, start, end.min(k));
     let matrix = b.pad_axis(matrix, zero, k_axis, 0, end.saturating_sub(k));
+    if pieces == 1 {
+        return if transposed { b.transpose(matrix, &[0, 2, 1]) } else { matrix };
+    }
     let (split, order) = match (k_axis, side) {
         (1, 0) => ([batch, pieces, length, free], [0, 1, 3, 2]),
         (1, _) => ([batch, pieces, length, free], [0, 1, 2, 3]),

@@ -55,6 +55,7 @@ impl Shape {
                 k_is_minor,
                 instructions: 0.0,
                 bytes: bytes as f64,
+                strided_lines: 0.0,
                 raw: None,
             }
         };

@@ -1,0 +1,65 @@
+"""Einsums and norms whose axes lie awkwardly in memory, and exact GELU, compared with JAX's own CPU back end."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import assert_agrees_with_xla, random
+
+pytestmark = pytest.mark.kernels
+
+
+def normalised(x):
+    centred = x - x.mean(-1, keepdims=True)
+    return centred * lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + 1e-3)
+
+
+@pytest.mark.parametrize("equation", ["ikc,jkc->ijc", "kjc,kic->ijc", "ikc,ckj->jic"])
+def test_an_einsum_whose_batch_is_the_minor_axis_and_its_gradients(equation):
+    def function(a, b):
+        product, backward = jax.vjp(lambda a, b: jnp.einsum(equation, a, b), a, b)
+        return product, backward(jnp.clip(product, -1, 1))
+
+    # Small integers keep every sum exact.
+    a, b = np.random.default_rng(0).integers(-1, 2, (2, 64, 64, 64)).astype(jnp.bfloat16)
+    assert_agrees_with_xla(function, a, b, tolerance=0)
+
+
+@pytest.mark.parametrize("shape", [(4096, 96), (4100, 64), (2048, 128), (3072, 200)])
+def test_the_gradients_of_a_norm_over_short_rows(shape):
+    def loss(x, scale, bias):
+        return jnp.sin(normalised(x) * scale + bias).sum()
+
+    assert_agrees_with_xla(jax.grad(loss, (0, 1, 2)), random(*shape), *random(2, shape[1]))
+
+
+def test_the_gradients_of_a_norm_over_a_transposed_axis():
+    def loss(x, scale, weights):
+        return (normalised(x.T) * scale * weights).sum()
+
+    assert_agrees_with_xla(jax.grad(loss, (0, 1)), random(64, 8192), random(64), random(8192, 64))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-6), (jnp.bfloat16, 2**-7)])
+def test_exact_gelu_and_its_gradient(dtype, tolerance):
+    def function(x):
+        y, backward = jax.vjp(lambda x: jax.nn.gelu(x, approximate=False), x)
+        return y, backward(jnp.ones_like(y))
+
+    assert_agrees_with_xla(function, np.linspace(-6, 6, 999).astype(dtype), tolerance=tolerance)
+
+
+def test_erfc_reaches_the_compiler_whole():
+    assert 'stablehlo.composite "chlo.erfc"' in jax.jit(lax.erfc).lower(random(3)).as_text()
+
+
+@pytest.mark.parametrize("platforms", [["ferrox"], ["ferrox", "cpu"]])
+@pytest.mark.parametrize("shape", ["5, 3", "n, 3"])
+def test_erfc_can_be_exported(shape, platforms):
+    argument = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), np.float32)
+    exported = jax.export.export(jax.jit(jax.vmap(lax.erfc)), platforms=platforms)(argument)
+    x = random(5, 3)
+    np.testing.assert_allclose(exported.call(x), np.vectorize(math.erfc)(x), rtol=1e-6)
