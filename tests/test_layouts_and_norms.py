@@ -63,3 +63,16 @@ def test_erfc_can_be_exported(shape, platforms):
     exported = jax.export.export(jax.jit(jax.vmap(lax.erfc)), platforms=platforms)(argument)
     x = random(5, 3)
     np.testing.assert_allclose(exported.call(x), np.vectorize(math.erfc)(x), rtol=1e-6)
+
+
+@pytest.mark.parametrize("shift", [0, 3])
+def test_a_norm_before_shifted_windows_and_its_gradients(shift):
+    def windows(x, scale):
+        rolled = jnp.roll(normalised(x) * scale, (-shift, shift), (1, 2))
+        return rolled.reshape(8, 2, 7, 3, 7, 96).swapaxes(2, 3).reshape(48, 49, 96)
+
+    def function(x, scale):
+        y, backward = jax.vjp(windows, x, scale)
+        return y, backward(jnp.sin(y))
+
+    assert_agrees_with_xla(function, random(8, 14, 21, 96), random(96))

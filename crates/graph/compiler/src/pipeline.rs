@@ -53,6 +53,7 @@ pub const PASSES: &[Pass] = &[
     optional("simplify-matmul", |graph, cx| Ok(simplify::run(graph, cx))),
     optional("align", |graph, cx| Ok(align::run(graph, cx))),
     optional("sum-matmuls", |graph, cx| Ok(sum_matmuls::run(graph, cx))),
+    optional("rolls", |graph, cx| Ok(rolls::run(graph, cx))),
     optional("merge-scatters", |graph, cx| Ok(merge_scatters::run(graph, cx))),
     optional("split-epilogues", |graph, cx| Ok(split_epilogues::run(graph, cx))),
     optional("form-fma", |graph, cx| Ok(form_fma::run(graph, cx))),

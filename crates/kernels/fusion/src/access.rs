@@ -1,9 +1,12 @@
 //! Which elements of its operands an op reads for one element of its result. Every index returned is in bounds.
 
-use ferrox_ir::{Dims, Graph, Indexing, Node, Op, PadAxis, Value, other_axes, row_major_strides};
+use ferrox_ir::{
+    Dims, Graph, Indexing, Node, NodeId, Op, PadAxis, Value, inverse_permutation, other_axes, row_major_strides,
+};
 use itertools::izip;
 use smallvec::{SmallVec, smallvec};
 
+use crate::group::strip_reshapes;
 use crate::index::{Frequency, Index, Indices};
 
 /// The condition that `index` is in `0..size`.
@@ -113,6 +116,21 @@ impl Indices {
         };
         let parts = [(self.strided(index, part(false)), 1), (self.strided(position, part(true)), 1)];
         self.sum(parts)
+    }
+
+    /// The element of a wide `output` that a kernel takes at a `row` and a `column`, if it goes in the order of the inputs
+    /// of `reduction`. A transpose after that, such as the window partition of a normalised image, is applied to the
+    /// address of the store, since each row's total is at hand only in that row.
+    pub fn in_order_of(&mut self, graph: &Graph, reduction: NodeId, output: Value, [row, column]: [Index; 2]) -> Index {
+        let (index, view) =
+            (self.reduction_source(graph, graph.node(reduction), row, column), strip_reshapes(graph, output));
+        match &graph.producer(view).op {
+            Op::Transpose(order) if order.last() == Some(&(order.len() - 1)) && graph.producer_id(view) > reduction => {
+                let (dims, to) = (&graph.ty(graph.producer(view).operands[0]).dims, strides_of(&graph.ty(view).dims));
+                self.strided(index, dims.iter().copied().zip(inverse_permutation(order).iter().map(|&axis| to[axis])))
+            }
+            _ => index,
+        }
     }
 
     /// The run-time coordinates that a dynamic slice, dynamic update or gather needs for the element at `index`.

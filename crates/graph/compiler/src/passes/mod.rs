@@ -17,6 +17,7 @@ pub mod merge_dots;
 pub mod merge_scatters;
 pub mod narrow_types;
 pub mod overlap;
+pub mod rolls;
 pub mod rotate;
 pub mod scans;
 pub mod select_matmul;

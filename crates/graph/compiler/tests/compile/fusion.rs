@@ -1,4 +1,4 @@
-use crate::{arena_bytes, compile, kinds, module};
+use crate::{after, arena_bytes, compile, kinds, module};
 use ferrox_device_model::Target;
 
 const SOFTMAX: &str = "
@@ -149,4 +149,41 @@ fn only_a_matmul_with_much_work_for_its_size_is_padded_to_whole_vectors() {
     };
     assert!(matmul(768).contains("bf16[1,8192,50264] = gemm"));
     assert!(matmul(64).contains("bf16[1,8192,50257] = gemm"));
+}
+
+#[test]
+fn a_softmax_stores_its_rows_through_a_transpose() {
+    let program = compile(&format!(
+        "(%x: <8192x1024xf32>) -> <128x64x1024xf32> {{ {SOFTMAX}
+        %split = s.reshape %y : (<8192x1024xf32>) -> <64x128x1024xf32>
+        %turned = s.transpose %split, dims = [1, 0, 2] : (<64x128x1024xf32>) -> <128x64x1024xf32>
+        return %turned : <128x64x1024xf32> }}"
+    ));
+    assert_eq!((kinds(&program), arena_bytes(&program)), (vec!["kernel"], 0));
+}
+
+#[test]
+fn a_roll_and_its_gradient_become_views() {
+    let graph = |joined: &str, first: usize| {
+        let text = format!(
+            "(%x: <56x96xf32>) -> <56x96xf32> {{
+            %zero = s.constant dense<0.0> : <f32>
+            %a = s.slice %x [3:56, 0:96] : (<56x96xf32>) -> <53x96xf32>
+            %b = s.slice %x [{first}:{}, 0:96] : (<56x96xf32>) -> <3x96xf32>
+            {joined}
+            return %y : <56x96xf32> }}",
+            first + 3
+        );
+        after("rolls", &text)
+    };
+    let concatenated = "%y = s.concatenate %a, %b, dim = 0 : (<53x96xf32>, <3x96xf32>) -> <56x96xf32>";
+    let summed =
+        "%p = s.pad %a, %zero, low = [0, 0], high = [3, 0], interior = [0, 0] : (<53x96xf32>, <f32>) -> <56x96xf32>
+        %q = s.pad %b, %zero, low = [53, 0], high = [0, 0], interior = [0, 0] : (<3x96xf32>, <f32>) -> <56x96xf32>
+        %y = s.add %q, %p : <56x96xf32>";
+    for joined in [concatenated, summed] {
+        assert!(graph(joined, 0).contains("[3:59:1, 0:96:1]"));
+        // These slices overlap.
+        assert!(!graph(joined, 1).contains("f32[112,96]"));
+    }
 }

@@ -112,9 +112,7 @@ impl<'a> Walker<'a> {
             Role::Wide(extent, order) => {
                 let column = self.column(extent, u32::MAX);
                 match order {
-                    Some(reduction) => {
-                        (self.survey.indices.reduction_source(graph, graph.node(reduction), row, column), 1)
-                    }
+                    Some(reduction) => (self.survey.indices.in_order_of(graph, reduction, output, [row, column]), 1),
                     None => (self.survey.indices.join(row, extent, column), 1),
                 }
             }
@@ -181,13 +179,17 @@ impl<'a> Walker<'a> {
         let stage = if (self.group.is_input)(value) {
             let load = self.traffic(value, index);
             self.survey.loads.push(load);
-            self.count(index, LOAD_INSTRUCTIONS + self.survey.indices.terms(index).count() as f64 * TERM_INSTRUCTIONS);
+            self.count(index, self.load_instructions(index));
             0
         } else {
             self.compute(value, index)?
         };
         self.visited.insert((value, index), (stage, self.reduction));
         Some(stage)
+    }
+
+    pub(super) fn load_instructions(&self, index: Index) -> f64 {
+        LOAD_INSTRUCTIONS + self.survey.indices.terms(index).count() as f64 * TERM_INSTRUCTIONS
     }
 
     fn note_repeat(&mut self, mut value: Value, index: Index) {

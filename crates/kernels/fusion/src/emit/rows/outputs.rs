@@ -45,7 +45,7 @@ impl RowKernel<'_, '_> {
                         let (graph, row) = (kernel.e.graph, kernel.rows[row]);
                         let index = match order {
                             Some(reduction) => {
-                                kernel.e.indices.reduction_source(graph, graph.node(reduction), row, column)
+                                kernel.e.indices.in_order_of(graph, reduction, graph.results()[position], [row, column])
                             }
                             None => kernel.e.indices.join(row, extent, column),
                         };
