@@ -34,4 +34,11 @@ impl Target {
     pub fn tensor_cores(&self) -> Option<TensorCores> {
         if let Architecture::Gpu(capability) = self.architecture { capability.tensor_cores() } else { None }
     }
+
+    /// The multiply-adds that all its tensor cores complete in a second, on operands of so many bytes.
+    pub fn tensor_core_rate(&self, element_bytes: usize) -> Option<f64> {
+        let TensorCores { multiply_adds_per_cycle, loaded_clock_hz, .. } = self.tensor_cores()?;
+        let in_16_bits = multiply_adds_per_cycle * self.processors as f64 * loaded_clock_hz.min(self.clock_hz);
+        Some(in_16_bits * 2.0 / element_bytes as f64)
+    }
 }

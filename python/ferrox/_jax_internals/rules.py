@@ -177,7 +177,7 @@ def _erfc_composite() -> Callable[[jax.Array], jax.Array]:
 
 
 def _keep_erfc_whole(feature: str, primitive: Any) -> None:
-    """jaxlib expands `chlo.erfc` into some sixty ops. Inside a composite of that name, Ferrox can still see what it was."""
+    """jaxlib expands `chlo.erfc` into some sixty ops, but keeps the name of a composite around them."""
 
     def rule(ctx: Any, operand: Any, **parameters: Any) -> Any:
         # JAX's composites cannot pass on symbolic sizes, or the index of one of several platforms.

@@ -5,6 +5,7 @@
 //! and gives every value its place in memory.
 
 mod context;
+mod factor;
 mod lower;
 mod passes;
 mod pipeline;

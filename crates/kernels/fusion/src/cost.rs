@@ -9,7 +9,7 @@ use crate::group::SERIAL_UNROLL;
 use crate::schedule::Schedule;
 use crate::survey::{Role, Survey, Traffic};
 
-/// The bounds never overlap perfectly; this share of the lesser ones is paid too.
+/// The share of the lesser bounds that does not overlap with the greatest.
 const EXPOSED: f64 = 0.15;
 /// For a thread to find its rows and columns.
 const SETUP_INSTRUCTIONS: f64 = 12.0;
@@ -142,6 +142,5 @@ pub fn memory_cycles(bytes: f64, busy: f64, sm: &Multiprocessor, target: &Target
 
 /// The cycles of a kernel that has these lower bounds.
 pub fn overlapped(bounds: &[f64]) -> f64 {
-    let greatest = bounds.iter().copied().fold(0.0, f64::max);
-    greatest + EXPOSED * (bounds.iter().sum::<f64>() - greatest)
+    ferrox_device_model::overlapped(bounds, EXPOSED)
 }

@@ -23,7 +23,8 @@
 //!          y: bf16[1,4096,50257] = slice q
 //! ```
 
-use ferrox_fusion::{Copied, is_pipelined, is_symmetric};
+use ferrox_device_model::Target;
+use ferrox_fusion::{Copied, Group, is_pipelined, is_symmetric, plan};
 use ferrox_ir::{
     Builder, ElementType, Gemm, Graph, Literal, Node, Op, PadAxis, Precision, Ragged, Value, Values, rewrite_graph,
 };
@@ -36,8 +37,8 @@ use crate::Context;
 
 /// If the other side has no more lines than this, one tile spans them, and so an operand is read only once.
 const MOST_LINES_FOR_ONE_READ: usize = 256;
-/// With more lines on the other side, a transposed copy costs an H100 less than reading the operand raw does.
-const MOST_LINES_FOR_RAW_READS: usize = 8192;
+/// A raw read must be predicted to win by this factor, since only a plain copy can be chained or joined to another matmul.
+const RAW_MARGIN: f64 = 1.06;
 /// A scattered operand with this many elements takes an H100 longer to read than to copy, launch included.
 const LEAST_SCATTERED_ELEMENTS: usize = 1 << 18;
 /// A smaller GEMM would not win back the launches of its copies.
@@ -46,6 +47,8 @@ const LEAST_MULTIPLICATIONS: f64 = 2e9;
 const MULTIPLICATIONS_PER_BYTE_16_BIT: f64 = 45.0;
 const MULTIPLICATIONS_PER_BYTE_TF32: f64 = 50.0;
 
+/// For each operand that is to be stored again, whether K is then its minor axis.
+type Layouts = [Option<bool>; 2];
 /// For each array that is stored again, the barrier behind it.
 type Copies = FxHashMap<Value, Value>;
 
@@ -55,16 +58,10 @@ pub fn run(graph: &Graph, cx: &Context) -> Graph {
     }
     let mut copies = Copies::default();
     rewrite_graph(graph, |b, node, operands| {
-        let mut operands = Values::from_slice(operands);
-        let layouts = if node.op.is_matmul() { better_layouts(graph, node, cx) } else { [None; 2] };
-        for (side, layout) in layouts.into_iter().enumerate() {
-            if let Some(k_is_minor) = layout.filter(|_| cx.allows("store an operand again", node)) {
-                operands[side] = match side == 1 && is_symmetric(graph, node.result()) {
-                    true => b.transpose(operands[0], &[0, 2, 1]),
-                    false => stored(b, &mut copies, operands[side], k_is_minor == (side == 1)),
-                };
-            }
-        }
+        let layouts = if node.op.is_matmul() { better_layouts(b, graph, node, operands, cx.target) } else { [None; 2] };
+        let layouts = layouts.map(|layout| layout.filter(|_| cx.allows("store an operand again", node)));
+        let operands =
+            with_layouts(b, &mut copies, operands, layouts, node.op.is_matmul() && is_symmetric(graph, node.result()));
         match aligned(b, &node.op, &operands) {
             Some(padded) if cx.allows("pad a matmul", node) => smallvec![padded],
             _ => b.push(node.op.with_bodies(|body| run(body, cx)), &operands),
@@ -72,19 +69,47 @@ pub fn run(graph: &Graph, cx: &Context) -> Graph {
     })
 }
 
-/// Where the TMA and `wgmma` exist, one TF32 operand may stay transposed, since the kernel can read it raw.
-fn better_layouts(graph: &Graph, matmul: &Node, cx: &Context) -> [Option<bool>; 2] {
-    let (mut layouts, dims) = ([0, 1].map(|side| better_layout(graph, matmul, side)), &graph.ty(matmul.result()).dims);
-    let can_read_raw = cx.target.has_asynchronous_tensor_cores()
+/// `operands`, of which each that has a layout is stored again.
+fn with_layouts(
+    b: &mut Builder,
+    copies: &mut Copies,
+    operands: &[Value],
+    layouts: Layouts,
+    is_symmetric: bool,
+) -> Values {
+    let mut operands = Values::from_slice(operands);
+    for (side, k_is_minor) in (0..2).filter_map(|side| Some((side, layouts[side]?))) {
+        operands[side] = match side == 1 && is_symmetric {
+            true => b.transpose(operands[0], &[0, 2, 1]),
+            false => stored(b, copies, operands[side], k_is_minor == (side == 1)),
+        };
+    }
+    operands
+}
+
+/// Where the TMA and `wgmma` exist, one TF32 operand may stay transposed, if reading it raw costs less than its copy.
+/// `operands` are the matmul's in `b`, where each choice is built in order to be priced.
+fn better_layouts(b: &mut Builder, graph: &Graph, matmul: &Node, operands: &[Value], target: &Target) -> Layouts {
+    let layouts = [0, 1].map(|side| better_layout(graph, matmul, side));
+    let can_read_raw = target.has_asynchronous_tensor_cores()
         && matches!(matmul.op, Op::Dot(_))
         && graph.ty(matmul.operands[0]).element == ElementType::F32
         && !is_symmetric(graph, matmul.result());
     let is_strided = |side| matches!(Copied::of_operand(graph, matmul, side).kind, SourceKind::Strided(_));
-    let largest = (0..2).filter(|&side| layouts[side].is_some() && is_strided(side)).min_by_key(|side| dims[2 - side]);
-    if let Some(side) = largest.filter(|side| can_read_raw && dims[2 - side] <= MOST_LINES_FOR_RAW_READS) {
-        layouts[side] = None;
-    }
-    layouts
+    let largest = (0..2)
+        .filter(|&side| layouts[side].is_some() && is_strided(side))
+        .max_by_key(|&side| b.ty(operands[side]).count());
+    let Some(side) = largest.filter(|_| can_read_raw) else { return layouts };
+    let mut raw = layouts;
+    raw[side] = None;
+    let copying = target.launch_seconds + 2.0 * b.ty(operands[side]).bytes() as f64 / target.streaming_bandwidth();
+    let [raw_seconds, copied_seconds] = [raw, layouts].map(|layouts| {
+        let operands = with_layouts(b, &mut Copies::default(), operands, layouts, false);
+        let outputs = &b.push(matmul.op.clone(), &operands);
+        let is_input = &|value| value != outputs[0] && !b.producer(value).op.is_view();
+        plan(Group { graph: b, outputs, is_input }, target).map_or(f64::INFINITY, |plan| plan.estimate.seconds)
+    });
+    if raw_seconds * RAW_MARGIN <= copied_seconds + copying { raw } else { layouts }
 }
 
 /// If one side's operand should be stored again, whether K should then be its minor axis.

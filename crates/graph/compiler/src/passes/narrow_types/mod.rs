@@ -16,10 +16,11 @@ mod quantised;
 mod split;
 
 use ferrox_fusion::strip_reshapes;
-use ferrox_ir::{BinaryOp, Builder, Dims, Dot, ElementType, Graph, Op, Value, other_axes, rewrite_graph};
+use ferrox_ir::{BinaryOp, Builder, Dot, ElementType, Graph, Op, Value, rewrite_graph};
 use smallvec::smallvec;
 
 use crate::Context;
+use crate::factor::Factor;
 
 pub fn run(graph: &Graph, cx: &Context) -> Graph {
     let is_candidate = |op: &Op| matches!(op, Op::Dot(_) | Op::Convert(ElementType::Bf16));
@@ -27,8 +28,9 @@ pub fn run(graph: &Graph, cx: &Context) -> Graph {
         return graph.clone();
     }
     rewrite_graph(graph, |b, node, operands| {
-        if let (Op::Dot(dot), &[lhs, rhs]) = (&node.op, operands) {
-            let matmul = Matmul::new(b, dot, [lhs, rhs]);
+        if let Op::Dot(dot) = &node.op {
+            let factors = Factor::both(b, dot, operands);
+            let matmul = Matmul { dot, sizes: Factor::sizes(b, factors.each_ref()), factors };
             if let Some(narrow) = quantised::multiply(b, &matmul, cx.target)
                 && cx.allows("multiply quantised operands", node)
             {
@@ -59,28 +61,16 @@ fn is_masked_to_a_byte(b: &Builder, value: Value) -> bool {
     b.element(value).bits() >= 32 && node.op == Op::Binary(BinaryOp::And) && node.operands.iter().any(is_mask)
 }
 
-/// A dot with its operands. Each array has an entry for the left operand and one for the right.
+/// A dot with its operands.
 struct Matmul<'a> {
     dot: &'a Dot,
-    operands: [Value; 2],
-    batch: [&'a [usize]; 2],
-    contracting: [&'a [usize]; 2],
-    free: [Dims; 2],
-    /// M and N.
-    sides: [usize; 2],
-    k: usize,
-    /// The multiply-adds of the whole batch.
-    work: f64,
+    factors: [Factor; 2],
+    /// The batch, M, N and K.
+    sizes: [usize; 4],
 }
 
-impl<'a> Matmul<'a> {
-    fn new(b: &Builder, dot: &'a Dot, operands: [Value; 2]) -> Self {
-        let batch = [&dot.lhs_batch[..], &dot.rhs_batch];
-        let contracting = [&dot.lhs_contracting[..], &dot.rhs_contracting];
-        let free = [0, 1].map(|side| other_axes(b.ty(operands[side]).rank(), &[batch[side], contracting[side]]));
-        let count = |side: usize, axes: &[usize]| b.ty(operands[side]).sizes_of(axes).iter().product::<usize>();
-        let (sides, k) = ([0, 1].map(|side| count(side, &free[side])), count(0, contracting[0]));
-        let work = b.ty(operands[0]).count() as f64 * sides[1] as f64;
-        Self { dot, operands, batch, contracting, free, sides, k, work }
+impl Matmul<'_> {
+    fn operands(&self) -> [Value; 2] {
+        self.factors.each_ref().map(|factor| factor.value)
     }
 }

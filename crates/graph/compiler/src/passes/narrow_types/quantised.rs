@@ -4,15 +4,12 @@
 //! rounded to their own type, as in XLA's rewriting of fp8 matmuls.
 
 use ferrox_device_model::Target;
+use ferrox_fusion::suits_registers;
 use ferrox_ir::ElementType::{Bf16, F8E4M3Fn, F8E5M2, F16, F32, I8, I32};
 use ferrox_ir::{BinaryOp, Builder, Dims, Dot, ElementType, Op, Precision, Value};
 
 use super::Matmul;
 
-/// With an M or N up to this, or with less work, a matmul's time goes to reading its operands or to its launch. Its
-/// generated kernel already reads them in their narrow types, so it would gain nothing. Both follow `select-matmul`.
-const SKINNY_SIDE: usize = 32;
-const LEAST_WORK: f64 = (1u64 << 29) as f64;
 /// How many ops are followed from an operand. It bounds the recursion, and is ample for Flax and Qwix.
 const MOST_OPS: usize = 12;
 
@@ -26,13 +23,15 @@ struct Quantised {
 }
 
 pub fn multiply(b: &mut Builder, matmul: &Matmul, target: &Target) -> Option<Value> {
-    let Matmul { dot, operands, contracting, .. } = *matmul;
-    let is_large = matmul.sides.iter().all(|&side| side > SKINNY_SIDE) && matmul.work >= LEAST_WORK;
+    let (dot, operands) = (matmul.dot, matmul.operands());
+    // A direct kernel already reads its operands in their narrow types, and would gain nothing.
+    let is_large = !suits_registers(matmul.sizes, Bf16.bytes());
     if !(dot.result.is_integer() || (is_large && [Bf16, F16, F32].contains(&dot.result))) {
         return None;
     }
     let factors = [quantised(b, operands[0], MOST_OPS)?, quantised(b, operands[1], MOST_OPS)?];
-    let varies_along_k = |side: usize| factors[side].varying.iter().any(|axis| contracting[side].contains(axis));
+    let varies_along_k =
+        |side: usize| factors[side].varying.iter().any(|axis| matmul.factors[side].contracting.contains(axis));
     // The tensor cores take no integers narrower than a byte.
     let as_bytes = |value| if b.element(value).bits() < 8 { b.convert(value, I8) } else { value };
     let narrow = factors.each_ref().map(|factor| factor.narrow).map(as_bytes);
@@ -63,7 +62,7 @@ pub fn multiply(b: &mut Builder, matmul: &Matmul, target: &Target) -> Option<Val
 /// Whether a matmul of these `narrow` integers, which the program has converted to `wide` types, can sum in s32.
 fn sums_in_s32(matmul: &Matmul, narrow: [ElementType; 2], wide: [ElementType; 2], target: &Target) -> bool {
     let greatest = narrow.map(|element| element.integer_range()).map(|(least, greatest)| greatest.max(-least));
-    let never_overflows = greatest[0] * greatest[1] * matmul.k as i128 <= i32::MAX.into();
+    let never_overflows = greatest[0] * greatest[1] * matmul.sizes[3] as i128 <= i32::MAX.into();
     match matmul.dot.result {
         // A result of up to 32 bits wraps as the s32 sum does.
         result if result.is_integer() => {
@@ -168,9 +167,9 @@ fn varying_after(view: &Op, dims: &[usize], varying: &[usize]) -> Dims {
 
 /// An operand's scale, along the axes of the result, which has `dims`.
 fn scale_of_result(b: &mut Builder, matmul: &Matmul, side: usize, factor: &Quantised, dims: &[usize]) -> Option<Value> {
-    let (mut scale, batch) = (factor.scale?, matmul.batch[side]);
-    let free_start = batch.len() + side * matmul.free[0].len();
-    let places: Vec<_> = batch.iter().zip(0..).chain(matmul.free[side].iter().zip(free_start..)).collect();
+    let (mut scale, batch) = (factor.scale?, &matmul.factors[side].batch);
+    let free_start = batch.len() + side * matmul.factors[0].free.len();
+    let places: Vec<_> = batch.iter().zip(0..).chain(matmul.factors[side].free.iter().zip(free_start..)).collect();
     let mut kept = Dims::new();
     for axis in 0..b.ty(scale).rank() {
         match places.iter().find(|&&(&source, _)| source == axis && factor.varying.contains(&axis)) {

@@ -12,10 +12,9 @@ use ferrox_ir::{BinaryOp, Builder, Dot, ElementType, Op, Precision, TensorType, 
 
 use super::Matmul;
 
-/// The multiply-adds of a multiprocessor in a cycle. They follow from cuBLASLt's times for 4096³ on an H100: 2.67 ms in
-/// f32, and about 0.2 ms in bf16. TF32 has half the rate of bf16.
+/// The multiply-adds of a multiprocessor in a cycle, without tensor cores. It follows from cuBLASLt's time for 4096³ on an
+/// H100, which is 2.67 ms.
 const F32_RATE: f64 = 98.0;
-const BF16_RATE: f64 = 1300.0;
 /// The saving in arithmetic must be this many times the predicted cost of the splitting. It is a margin for matmuls that
 /// are too small to reach the tensor cores' rate.
 const MARGIN: f64 = 1.5;
@@ -35,19 +34,19 @@ pub fn multiply(b: &mut Builder, matmul: &Matmul, target: &Target) -> Option<Val
         Precision::Tf32x3 => (ElementType::F32, 10, 2, 3),
         Precision::Default | Precision::Highest => return None,
     };
-    let axes = [*matmul.contracting[0].first()?, *matmul.contracting[1].first()?];
+    let axes = [*matmul.factors[0].contracting.first()?, *matmul.factors[1].contracting.first()?];
     let can_be_split = |&operand: &Value| {
         let joined = TensorType::new(element, &[pass_count, b.ty(operand).count()]);
         b.element(operand) == ElementType::F32 && joined.is_within_limits()
     };
-    if !matmul.operands.iter().all(can_be_split)
+    if !matmul.operands().iter().all(can_be_split)
         || matmul.dot.result == ElementType::F64
         || !is_faster(b, matmul, element, pass_count, target)
     {
         return None;
     }
     let operands = [0, 1].map(|side| {
-        let Parts { finite, high } = parts(b, matmul.operands[side], mantissa_bits, part_count);
+        let Parts { finite, high } = parts(b, matmul.operands()[side], mantissa_bits, part_count);
         let part = |pass: &[usize; 2]| b.convert(if *pass == [0, 0] { high } else { finite[pass[side]] }, element);
         let pieces: Vec<_> = PASSES[PASSES.len() - pass_count..].iter().map(part).collect();
         b.concatenate(&pieces, axes[side])
@@ -56,13 +55,17 @@ pub fn multiply(b: &mut Builder, matmul: &Matmul, target: &Target) -> Option<Val
 }
 
 fn is_faster(b: &Builder, matmul: &Matmul, element: ElementType, passes: usize, target: &Target) -> bool {
-    let tensor_rate = BF16_RATE * 2.0 / element.bytes() as f64;
-    let saved_cycles = matmul.work * (1.0 / F32_RATE - passes as f64 / tensor_rate) / target.processors as f64;
+    let Some(tensor_rate) = target.tensor_core_rate(element.bytes()) else { return false };
+    let (work, f32_rate) = (
+        matmul.sizes.iter().map(|&size| size as f64).product::<f64>(),
+        F32_RATE * target.processors as f64 * target.clock_hz,
+    );
+    let saved_seconds = work * (1.0 / f32_rate - passes as f64 / tensor_rate);
     // For each pass, an element is read and one of its parts is written.
-    let elements: f64 = matmul.operands.iter().map(|&operand| b.ty(operand).count() as f64).sum();
+    let elements: f64 = matmul.operands().iter().map(|&operand| b.ty(operand).count() as f64).sum();
     let bytes = elements * (passes * (4 + element.bytes())) as f64;
     let cost = bytes / target.streaming_bandwidth() + LAUNCHES * target.launch_seconds;
-    target.has_full_rate_tensor_cores() && saved_cycles / target.clock_hz > MARGIN * cost
+    target.has_full_rate_tensor_cores() && saved_seconds > MARGIN * cost
 }
 
 struct Parts {

@@ -81,12 +81,7 @@ pub(super) struct Neighbours {
 
 impl Shape {
     pub fn new(b: &Builder, [lhs, rhs]: [&Factor; 2], dot: &Dot, neighbours: Neighbours, target: &Target) -> Self {
-        let [batch, m, n, k] = [
-            lhs.count(b, &lhs.batch),
-            lhs.count(b, &lhs.free),
-            rhs.count(b, &rhs.free),
-            lhs.count(b, &lhs.contracting),
-        ];
+        let [batch, m, n, k] = Factor::sizes(b, [lhs, rhs]);
         let mut elements = operand_types([lhs, rhs].map(|factor| b.element(factor.value)), dot.result, k, target);
         // A small matmul widens 8-bit floats in its registers.
         if elements[0].is_float() && elements[0].bytes() == 1 && suits_registers([batch, m, n, k], 2) {

@@ -23,28 +23,19 @@ use cranelift_entity::EntitySet;
 use ferrox_device_model::Target;
 use ferrox_ir::{
     BinaryOp, Builder, Dims, Dot, ElementType, Gemm, Graph, Literal, Op, RaggedDot, TensorType, Value,
-    inverse_permutation, other_axes, rewrite_graph,
+    inverse_permutation, rewrite_graph,
 };
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::smallvec;
 
 use self::form::{Form, Neighbours, Shape};
+use crate::factor::Factor;
 
 /// The most ops, views included, that a dequantisation is looked for behind. Unpacking and scaling int4 takes about ten.
 const MOST_DEQUANTISING_OPS: usize = 12;
 /// A ragged kernel counts lines and tiles in 32 bits.
 const MOST_RAGGED_SIZE: usize = 1 << 30;
-
-/// An operand as it lies in memory: a transpose in front of it is absorbed into the lists of axes.
-#[derive(PartialEq)]
-struct Factor {
-    value: Value,
-    batch: Dims,
-    contracting: Dims,
-    /// In the order of the result.
-    free: Dims,
-}
 
 pub fn run(graph: &Graph, target: &Target) -> Graph {
     let is_work = |op: &Op| !matches!(op, Op::Parameter(..)) && !op.is_view();
@@ -94,8 +85,7 @@ fn rewrite(graph: &Graph, choose: &mut dyn FnMut(&Shape) -> Option<Form>, is_alo
             &Op::RaggedDot(dot) => return smallvec![ragged(b, dot, operands, target)],
             op => return b.push(op.with_bodies(|body| rewrite(body, choose, false, target)), operands),
         };
-        let lhs = Factor::new(b, operands[0], &dot.lhs_batch, &dot.lhs_contracting);
-        let rhs = Factor::new(b, operands[1], &dot.rhs_batch, &dot.rhs_contracting);
+        let [lhs, rhs] = Factor::both(b, dot, operands).map(|factor| factor.untransposed(b));
         let neighbours = Neighbours {
             is_alone,
             has_epilogue: computed_on.contains(&node.result()),
@@ -142,6 +132,10 @@ fn is_widened(graph: &Graph, value: Value, ops: usize) -> bool {
             let element = graph.ty(value).element;
             ops < MOST_DEQUANTISING_OPS && element.bytes() == 1 && element != ElementType::Bool
         }
+        // Shifting copies of a word unpacks its fields.
+        Op::Binary(BinaryOp::ShiftRightArithmetic | BinaryOp::ShiftRightLogical) if !is_whole(&&node.operands[0]) => {
+            true
+        }
         _ => {
             is_cheap
                 && ops > 0
@@ -157,34 +151,6 @@ fn ragged(b: &mut Builder, dot: RaggedDot, operands: &[Value], target: &Target) 
     let result = form::rounded(elements[0], dot.result);
     let output = b.op(Op::RaggedDot(RaggedDot { result, ..dot }), &[lhs, rhs, operands[2]]);
     b.convert(output, dot.result)
-}
-
-impl Factor {
-    fn new(b: &Builder, value: Value, batch: &[usize], contracting: &[usize]) -> Self {
-        let (rank, node) = (b.ty(value).rank(), b.producer(value));
-        let (value, order): (_, Dims) = match &node.op {
-            Op::Transpose(permutation) => (node.operands[0], permutation.clone()),
-            _ => (value, (0..rank).collect()),
-        };
-        let stored = |axes: &[usize]| axes.iter().map(|&axis| order[axis]).collect();
-        Self {
-            value,
-            batch: stored(batch),
-            contracting: stored(contracting),
-            free: stored(&other_axes(rank, &[batch, contracting])),
-        }
-    }
-
-    fn count(&self, b: &Builder, axes: &[usize]) -> usize {
-        b.ty(self.value).sizes_of(axes).iter().product()
-    }
-
-    /// Whether neighbouring elements in memory are along a contracted axis.
-    fn contracts_minor_axis(&self, b: &Builder) -> bool {
-        let minor =
-            b.ty(self.value).dims.iter().enumerate().rposition(|(axis, &size)| size > 1 && !self.batch.contains(&axis));
-        minor.is_some_and(|axis| self.contracting.contains(&axis))
-    }
 }
 
 fn accumulator(lhs: ElementType, rhs: ElementType, result: ElementType) -> ElementType {

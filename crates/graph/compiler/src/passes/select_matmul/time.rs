@@ -2,7 +2,7 @@
 
 use ferrox_device_model::{Chooser, Target};
 use ferrox_fusion::{mma_input, staged};
-use ferrox_ir::{ElementType, Precision};
+use ferrox_ir::Precision;
 use ferrox_kernel_ir::VECTOR_BYTES;
 use ferrox_tile::gemm::{Epilogue, Gemm, MOST_CHAINED_K, Source, SourceKind, Tiling};
 
@@ -79,11 +79,7 @@ impl Shape {
     }
 
     pub fn library_seconds(&self, target: &Target) -> Option<f64> {
-        let tensor_cores = target.tensor_cores()?;
-        let rate = tensor_cores.multiply_adds_per_cycle
-            * target.processors as f64
-            * tensor_cores.loaded_clock_hz.min(target.clock_hz);
-        let work = (self.results() * self.k * self.elements[0].bytes()) as f64 / ElementType::Bf16.bytes() as f64;
+        let (rate, work) = (target.tensor_core_rate(self.elements[0].bytes())?, (self.results() * self.k) as f64);
         let streaming = self.operand_bytes() / target.streaming_bandwidth() + self.storing_seconds(target);
         let transposed = self.k_is_minor.iter().filter(|&&is_minor| !is_minor && self.elements[0].bytes() > 2).count();
         let efficiency = LIBRARY_EFFICIENCY * TRANSPOSING_EFFICIENCY.powi(transposed as i32);
