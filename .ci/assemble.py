@@ -53,7 +53,8 @@ def arithmetic(x: jax.Array) -> jax.Array:
 
 
 def maths(x: jax.Array) -> jax.Array:
-    functions = [lax.exp, lax.expm1, lax.log, lax.log1p, lax.tanh, lax.logistic, lax.erf, lax.sin, lax.rsqrt, lax.cbrt]
+    functions = [lax.exp, lax.expm1, lax.log, lax.log1p, lax.tanh, lax.logistic, lax.erf, lax.erfc, lax.sin]
+    functions += [lax.rsqrt, lax.cbrt]
     return sum(function(x) for function in functions) + x**x + lax.atan2(x, x + 1) + lax.round(x)
 
 
@@ -90,6 +91,12 @@ def rotary(x: jax.Array, w: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Ar
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 
 
+def int4_layer(x: jax.Array, packed: jax.Array, zeros: jax.Array, scales: jax.Array) -> jax.Array:
+    fields = (packed >> jnp.arange(0, 32, 4, dtype=packed.dtype)[:, None]) & 15
+    grouped = fields.astype(x.dtype).reshape(len(scales), -1, packed.shape[-1])
+    return x @ ((grouped - zeros) * scales).reshape(x.shape[1], -1)
+
+
 def large_matmuls() -> Iterator[tuple[str, Program]]:
     """Each has a pipelined kernel on sm_90."""
     x, w, y = array("bfloat16", 8192, 1024), array("bfloat16", 1024, 4096), array("bfloat16", 8192, 4096)
@@ -107,6 +114,11 @@ def large_matmuls() -> Iterator[tuple[str, Program]]:
         (lambda x, w: x @ w.astype(x.dtype), [array("bfloat16", 128, 4096), array("int8", 4096, 8192)]),
     )
     yield "int8_weights_of_many_rows", (lambda x, w: x @ w.astype(x.dtype), [x, array("int8", *w.shape)])
+    groups = array("bfloat16", 32, 1, 14336)
+    yield "int4_weights", (int4_layer, [array("bfloat16", 256, 4096), array("int32", 512, 1, 14336), groups, groups])
+    # The last of its four instructions has only zeros as its operand.
+    patches = [array("bfloat16", 401408, 48), array("float32", 48, 96)]
+    yield "raw_with_a_short_k", (lambda x, w: x @ w.astype(x.dtype) + 1, patches)
     yield "tf32_raw", (lambda x, w: jax.nn.relu(x @ w), [array("float32", 4096, 4096)] * 2)
     for dtype in ["bfloat16", "float32"]:
         yield f"chain_{dtype}", (layers, [array(dtype, 1 << 20, 64), *[array(dtype, 64, 64)] * 2])

@@ -40,6 +40,14 @@ def unpacked(packed):
     return jnp.concatenate([packed << 4 >> 4, packed >> 4])
 
 
+def dequantised(packed, zeros, scales, axis):
+    """Weights that are packed along `axis` of a K by N matrix, with a zero point and a scale for each group of K."""
+    shifts = jnp.arange(0, 8 * packed.dtype.itemsize, 4, dtype=packed.dtype)
+    fields = (jnp.expand_dims(packed, axis + 1) >> shifts.reshape(-1, *[1] * (1 - axis))) & 15
+    grouped = fields.astype(scales.dtype).reshape(len(scales), -1, scales.shape[1])
+    return ((grouped - zeros[:, None]) * scales[:, None]).reshape(-1, scales.shape[1])
+
+
 def chain(x, weights, biases):
     for w, b in zip(weights[:-1], biases, strict=True):
         x = jnp.clip(x @ w + b, -1, 2)
@@ -164,6 +172,27 @@ CASES = {
         (BF16, 16, 4096),
     ),
 }
+# By their names: the rows, K and N, the type and the axis of the packing, the group, and whether K is the minor axis.
+PACKED = {
+    "int4_packed_along_k": (200, 1024, 4096, I32, 0, 128, False),
+    "int4_packed_along_n": (136, 1056, 4128, I32, 1, 96, False),
+    "int4_in_bytes_with_short_groups": (200, 1056, 4096, U8, 0, 32, False),
+    "int4_packed_along_rows_of_k": (200, 1024, 4096, I32, 0, 64, True),
+}
+
+
+def packed_case(rows, k, n, dtype, axis, group, k_is_minor):
+    shape = [k, n]
+    shape[axis] //= 2 * jnp.dtype(dtype).itemsize
+    return (
+        lambda x, w, z, s: wide(x, dequantised(w.T if k_is_minor else w, z, s, axis)),
+        (BF16, rows, k),
+        (dtype, *(shape[::-1] if k_is_minor else shape)),
+        *[(BF16, k // group, n)] * 2,
+    )
+
+
+CASES |= {name: packed_case(*parameters) for name, parameters in PACKED.items()}
 
 
 def on_xla(function, arguments):
@@ -175,6 +204,11 @@ def on_xla(function, arguments):
 def test_a_large_matmul_agrees_with_xla(name):
     function, *specs = CASES[name]
     arguments = [whole(*spec, low=0 if spec[0] == U8 else -2) for spec in specs]
+    if name in PACKED:
+        weights = arguments[1]
+        arguments[1] = np.frombuffer(np.random.default_rng(0).bytes(weights.nbytes), weights.dtype).reshape(
+            weights.shape
+        )
     with ferrox.api_trace() as trace:
         actual = jax.block_until_ready(jax.jit(function)(*arguments))
     if jax.devices()[0].device_kind != "cpu":

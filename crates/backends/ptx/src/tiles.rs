@@ -49,10 +49,14 @@ impl Writer<'_> {
             (_, 2) => format!(", 1, 1{lhs_transposition}, {}", u8::from(rhs.rows_are_k)),
             _ => ", 1, 1".into(),
         };
+        let fragments = match &matmul.lhs {
+            Lhs::Registers(words) => words.iter().map(|&word| self.in_register(word)).collect(),
+            Lhs::Shared(_) => Vec::new(),
+        };
         put!(self, "wgmma.fence.sync.aligned");
         for step in 0..matmul.steps {
             let a = match &matmul.lhs {
-                Lhs::Registers(words) => self.list(&words[4 * step..][..4]),
+                Lhs::Registers(_) => format!("{{{}}}", fragments[4 * step..][..4].iter().format(", ")),
                 Lhs::Shared(tile) => self.descriptor(lhs_start, tile, corner(tile, step, 0)).to_string(),
             };
             let b = self.descriptor(rhs_start, &rhs, corner(&rhs, step, 0));
@@ -152,6 +156,15 @@ impl Writer<'_> {
         let (place, address) = (self.place_of(tile.start), self.temporary(Class::B32));
         put!(self, "add.u32 {address}, {}, {}", place.0, place.1);
         address
+    }
+
+    /// `wgmma` takes no immediate in its A operand, whose words past the end of a short K are known to be zeros.
+    fn in_register(&mut self, word: Reg) -> Operand {
+        let operand = self.operand(word);
+        let Operand::Immediate(..) = operand else { return operand };
+        let register = self.temporary(Class::B32);
+        put!(self, "mov.b32 {register}, {operand}");
+        register
     }
 
     pub fn list(&mut self, regs: &[Reg]) -> String {

@@ -111,6 +111,14 @@ impl Indices {
         self.sums[index.terms].0.iter().map(|&(atom, coefficient)| (self.atoms[atom].0, coefficient))
     }
 
+    /// The `stride` and `divisor` of a term `variable / divisor * stride`, if the index has one.
+    pub fn linear_term(&self, index: Index, variable: Index) -> Option<(i64, i64)> {
+        self.terms(index).find_map(|(atom, stride)| match atom {
+            Atom::Div(operand, divisor) if operand == variable => Some((stride, divisor)),
+            _ => (Some(atom) == self.lone_atom(variable)).then_some((stride, 1)),
+        })
+    }
+
     /// Every atom that has been made.
     pub fn atoms(&self) -> impl Iterator<Item = Atom> {
         self.atoms.values().map(|&(atom, _)| atom)

@@ -6,6 +6,7 @@
 mod copies;
 mod matmuls;
 mod pipelined;
+mod raw;
 mod roles;
 mod segments;
 mod walk;
@@ -17,6 +18,7 @@ use num_integer::Integer;
 pub use self::copies::{Copied, is_symmetric};
 pub use self::matmuls::{Domain, ElementWork, KLoop, Matmuls, Matrix};
 pub use self::pipelined::{Pipelined, mma_input, staged};
+pub use self::raw::RawMatrix;
 pub use self::roles::{MOST_SHORT, Role, column_sum_shape, domain};
 pub use self::segments::{MOST_SEGMENTS, Segment};
 use crate::index::{Frequency, Index, Indices};

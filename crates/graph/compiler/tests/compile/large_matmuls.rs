@@ -293,3 +293,29 @@ fn exact_gelu_is_an_epilogue() {
         %z = s.multiply %y, %tail : <Y>";
     assert_fuses(&matmul(LAYER, ["bf16"; 2], "", body, "<Y>"), 0);
 }
+
+#[test]
+fn packed_int4_weights_with_scales_by_group_are_copied_as_they_lie() {
+    let program = compile(
+        "(%x: <1024x4096xbf16>, %p: <512x14336xi32>, %t: <32x14336xbf16>) -> <1024x14336xbf16> {
+        %places = s.iota dim = 1 : <512x8x14336xi32>
+        %four = s.constant dense<4> : <512x8x14336xi32>
+        %mask = s.constant dense<15> : <512x8x14336xi32>
+        %shifts = s.multiply %places, %four : <512x8x14336xi32>
+        %words = s.broadcast_in_dim %p, dims = [0, 2] : (<512x14336xi32>) -> <512x8x14336xi32>
+        %shifted = s.shift_right_arithmetic %words, %shifts : <512x8x14336xi32>
+        %fields = s.and %shifted, %mask : <512x8x14336xi32>
+        %grouped = s.reshape %fields : (<512x8x14336xi32>) -> <32x128x14336xi32>
+        %wide = s.convert %grouped : (<32x128x14336xi32>) -> <32x128x14336xbf16>
+        %u = s.broadcast_in_dim %t, dims = [0, 2] : (<32x14336xbf16>) -> <32x128x14336xbf16>
+        %scaled = s.multiply %wide, %u : <32x128x14336xbf16>
+        %w = s.reshape %scaled : (<32x128x14336xbf16>) -> <4096x14336xbf16>
+        %y = s.dot_general %x, %w, contracting_dims = [1] x [0] : (<1024x4096xbf16>, <4096x14336xbf16>) -> <1024x14336xbf16>
+        return %y : <1024x14336xbf16> }",
+    );
+    assert_eq!(kinds(&program), ["kernel"]);
+    let kernel = &program.kernels[0];
+    assert_eq!(kernel.ir.tensor_maps().len(), 2);
+    // The scales of a thread's two columns, before the first step and in each.
+    assert_eq!(kernel.ptx.as_ref().unwrap().matches("ld.global").count(), 2);
+}

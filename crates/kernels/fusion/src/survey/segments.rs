@@ -6,11 +6,12 @@
 use ferrox_device_model::Target;
 use ferrox_ir::{Op, Value};
 use ferrox_kernel_ir::VECTOR_BYTES;
-use ferrox_tile::gemm::{MOST_CHAINED_K, Raw, Source, SourceKind};
+use ferrox_tile::gemm::{MOST_CHAINED_K, Source, SourceKind};
 use itertools::Itertools;
 
 use super::copies::Copied;
 use super::pipelined::SHARED_ACCESS_INSTRUCTIONS;
+use super::raw::RawInputs;
 use super::walk::Walker;
 use super::{ElementWork, Matrix, Traffic, Variable};
 use crate::group::Group;
@@ -18,8 +19,6 @@ use crate::index::{Frequency, Index};
 
 /// Each segment has a copy of the loops of the producers and the consumers.
 pub const MOST_SEGMENTS: usize = 8;
-/// The TMA counts the bytes of a raw row in an I32, and may look a tile beyond its end.
-const MOST_RAW_ROW_BYTES: i64 = 1 << 30;
 
 pub struct Segment {
     /// Each with the segment's own part of K.
@@ -28,19 +27,10 @@ pub struct Segment {
     pub lines: [usize; 2],
     /// The operand of side 0, and then that of side 1 for each matrix.
     pub sources: Vec<Source>,
-    /// For each source, where its [raw](Source::raw) matrix lies.
-    pub raws: Vec<Option<RawMatrix>>,
+    /// For each source, what it reads if it is read [raw](Source::raw).
+    pub raws: Vec<Option<RawInputs>>,
     /// The inputs that they read, each with how many bytes.
     pub reads: Vec<(Value, f64)>,
-}
-
-/// An input that an operand reads one element of for each of its own.
-#[derive(Clone, Copy)]
-pub struct RawMatrix {
-    pub value: Value,
-    pub start: i64,
-    /// Between batches, between lines, and along K.
-    pub strides: [i64; 3],
 }
 
 impl Walker<'_> {
@@ -86,9 +76,14 @@ impl Walker<'_> {
                 let work = self.element_work(|walker| walker.walk(value, index).map(drop))?;
                 let mut source =
                     source(&work, Copied::of(graph, is_input, matrix, (batches, side), lines), self.target);
-                let raw = self.raw_matrix(&work, source.k_is_minor, [batch, place[0], place[1]], [lines, k]);
-                source.raw = raw.map(|(raw, _)| raw);
-                segment.raws.push(raw.map(|(_, matrix)| matrix));
+                let variables = [batch, place[0], place[1]];
+                let (raw, inputs) = self.raw_inputs(&work, graph.ty(value).element, variables, [lines, k]).unzip();
+                source.raw = raw;
+                // A producer takes a run of K, so it too loads each word and scale once.
+                if let Some(raw) = raw.filter(|raw| raw.packing[1] > 1 && source.k_is_minor) {
+                    source.instructions = source.instructions.min(raw.instructions + 1.0);
+                }
+                segment.raws.push(inputs);
                 if let Some((matmul, index)) = self.matmuls.pop() {
                     let element =
                         |matmul| graph.types(&graph.producer(matmul).operands[..2]).into_iter().map(|ty| ty.element);
@@ -110,35 +105,6 @@ impl Walker<'_> {
         let lie_alike = segment.sources[1..].iter().map(|source| source.k_is_minor).all_equal();
         all.push(segment);
         lie_alike.then_some(())
-    }
-
-    /// The first of an operand's loads that the TMA could copy. `variables` are the batch, the line and the position
-    /// along K, and `sizes` those of the last two.
-    fn raw_matrix(
-        &mut self,
-        work: &ElementWork,
-        k_is_minor: bool,
-        variables: [Index; 3],
-        sizes: [usize; 2],
-    ) -> Option<(Raw, RawMatrix)> {
-        let (graph, indices, minor) = (self.group.graph, &mut self.survey.indices, usize::from(k_is_minor));
-        let loads_more =
-            work.loads.iter().filter(|load| self.group.graph.ty(load.value).count() > sizes[0]).count() > 1;
-        work.loads.iter().find_map(|&Traffic { value, index, element_bytes, .. }| {
-            let stride_of = |variable: Index| {
-                let atom = indices.terms(variable).next().map(|(atom, _)| atom);
-                indices.terms(index).find(|&(other, _)| Some(other) == atom).map_or(0, |(_, stride)| stride)
-            };
-            let strides = variables.map(stride_of);
-            let rest = variables.into_iter().zip(strides.map(|stride| -stride)).chain([(index, 1)]);
-            let (start, pitch, bytes) = (indices.sum(rest).as_constant()?, strides[2 - minor], element_bytes as i64);
-            let is_aligned = (start | pitch | strides[0]) * bytes % VECTOR_BYTES as i64 == 0;
-            let is_matrix =
-                strides[1 + minor] == 1 && (sizes[minor] as i64..MOST_RAW_ROW_BYTES / bytes).contains(&pitch);
-            let storage = ferrox_elementwise::storage(graph.ty(value).element);
-            let raw = Raw { storage, row_bytes: (pitch * bytes) as usize, loads_more };
-            (is_aligned && is_matrix && bytes <= 4).then_some((raw, RawMatrix { value, start, strides }))
-        })
     }
 }
 

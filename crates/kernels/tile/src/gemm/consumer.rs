@@ -4,11 +4,12 @@ use ferrox_kernel_ir::{Binary, Builder, Comparison, Lhs, MmaInput, PANEL_WORDS, 
 use ferrox_kernel_ir::{WARP, WARPGROUP_ROWS, WarpStatement};
 use itertools::Itertools;
 
-use super::raw::Boxes;
+use super::conversion::Conversion;
 use super::{Block, Client, Patch, SourceKind, WARPGROUP_WARPS};
 use crate::order::Work;
+use crate::registers::pack_within_k;
 use crate::ring::{Cursor, Turn};
-use crate::{Coordinate, Layout, divide, pack};
+use crate::{Coordinate, Layout, divide};
 
 const STAGE_STEPS: usize = PANEL_WORDS / STEP_WORDS;
 /// The registers of the A operand in one step of a matmul.
@@ -38,8 +39,11 @@ impl Block<'_> {
                     let fragments = segment.activate(client, &consumer, work, &accumulators);
                     accumulators = self.zeros(client.builder());
                     segment.accumulate_fragments(client.builder(), &consumer, &fragments, &accumulators);
+                } else if let Some(boxes) = tiling.boxes(self.gemm) {
+                    let conversion = Conversion::new(client, &segment, boxes, work, consumer.first_row);
+                    segment.accumulate_raw(client, &consumer, &conversion, &accumulators);
                 } else {
-                    segment.accumulate(client, &consumer, work, &accumulators);
+                    segment.accumulate(client.builder(), &consumer, work, &accumulators);
                 }
             }
             let b = client.builder();
@@ -62,12 +66,11 @@ impl Block<'_> {
     }
 
     /// Multiplies the stages of a segment.
-    fn accumulate(&self, client: &mut impl Client, consumer: &Consumer, work: Work, accumulators: &Accumulators) {
-        let (gemm, tiling, b) = (self.gemm, self.tiling, client.builder());
+    fn accumulate(&self, b: &mut Builder, consumer: &Consumer, work: Work, accumulators: &Accumulators) {
+        let (gemm, tiling) = (self.gemm, self.tiling);
         let (steps, first_row) = (self.steps(b, work), consumer.first_row.register(b));
         // An asynchronous matmul's stage is released one step late, so that the tensor cores always have work queued.
-        // But the assembler serialises matmuls that read registers if one is still running at a branch.
-        let lags = tiling.tensor_cores.is_asynchronous && !tiling.promotes(gemm) && !tiling.reads_raw;
+        let lags = tiling.tensor_cores.is_asynchronous && !tiling.promotes(gemm);
         let zero = b.int(Type::I32, 0);
         let previous = b.variable(zero);
         let release_previous = |b: &mut Builder, steps_done: Reg| {
@@ -78,27 +81,14 @@ impl Block<'_> {
         let (counter, step) = b.begin_range(zero, steps);
         let (stage, mut partial_sums) = (self.acquire(b, consumer), Vec::new());
         let rhs = self.tile(b, 1, stage, (zero, 0));
-        // A raw operand is converted in parts, each while the tensor cores multiply the one before.
-        let parts = if tiling.reads_raw { STAGE_STEPS } else { 1 };
-        for part in 0..parts {
-            for (block, accumulator) in accumulators.iter().enumerate() {
-                let first = [block * WARPGROUP_ROWS, part * gemm.stage_k() / parts];
-                if let Some(boxes) = tiling.boxes(gemm) {
-                    let fragments = self.convert(client, consumer, work, boxes, [step, stage], first);
-                    let operands = (Lhs::Registers(fragments), rhs.skipping(part));
-                    client.builder().start_accumulation(gemm.formats, 1, operands, accumulator);
-                    continue;
-                }
-                let b = client.builder();
-                let lhs = self.tile(b, 0, stage, (first_row, first[0]));
-                match tiling.promotes(gemm) {
-                    true => partial_sums.extend(b.start_matmul(gemm.formats, STAGE_STEPS, [lhs, rhs], self.columns())),
-                    false => b.start_accumulation(gemm.formats, STAGE_STEPS, (Lhs::Shared(lhs), rhs), accumulator),
-                }
+        for (block, accumulator) in accumulators.iter().enumerate() {
+            let lhs = self.tile(b, 0, stage, (first_row, block * WARPGROUP_ROWS));
+            match tiling.promotes(gemm) {
+                true => partial_sums.extend(b.start_matmul(gemm.formats, STAGE_STEPS, [lhs, rhs], self.columns())),
+                false => b.start_accumulation(gemm.formats, STAGE_STEPS, (Lhs::Shared(lhs), rhs), accumulator),
             }
-            client.builder().await_matmuls(if lags || part + 1 < parts { accumulators.len() } else { 0 });
         }
-        let b = client.builder();
+        b.await_matmuls(if lags { accumulators.len() } else { 0 });
         if lags {
             release_previous(b, step);
             b.set(previous, stage);
@@ -117,27 +107,34 @@ impl Block<'_> {
         }
     }
 
-    /// The A operand of one instruction, from the raw elements of the tile's `step`, which are in `stage`. `first` is
-    /// its first row among the consumer's, and its first position along K in the stage.
-    fn convert(
+    /// The same for a raw operand. Each instruction's part of it is converted while the tensor cores multiply the one before.
+    fn accumulate_raw(
         &self,
         client: &mut impl Client,
         consumer: &Consumer,
-        work: Work,
-        boxes: Boxes,
-        [step, stage]: [Reg; 2],
-        first: [usize; 2],
-    ) -> Vec<Reg> {
-        let (gemm, format, b) = (self.gemm, self.gemm.formats[0], client.builder());
-        let layout = self.tiling.with_lines(gemm, Layout::left_operand(format.per_fragment()));
-        let [row, k] = layout.corner(b);
-        let row = consumer.first_row.plus(b, row);
-        let offsets = layout.offsets().into_iter().map(|[row, k]| [first[0] + row, first[1] + k]).collect_vec();
-        let raw = self.load_raw(b, boxes, stage, [row, k], &offsets);
-        let first_k = Coordinate::new(step, gemm.k.div_ceil(gemm.stage_k()), gemm.stage_k());
-        let corner = [work.corner[0].plus(b, row), first_k.plus(b, k)];
-        let values = self.evaluate_within_k(client, work, Patch { raw: &raw, ..self.patch(work, 0, corner, &offsets) });
-        values.chunks(format.per_fragment()).map(|values| pack(client.builder(), format, values)).collect()
+        conversion: &Conversion,
+        accumulators: &Accumulators,
+    ) {
+        let (gemm, b) = (self.gemm, client.builder());
+        let [zero, steps] = [0, conversion.steps()].map(|count| b.int(Type::I32, count as i64));
+        let (counter, step) = b.begin_range(zero, steps);
+        // After the wait for the stage, the assembler would move these loads down to the end of the step.
+        let (next_scales, b) = (conversion.load_next_scales(client, step), client.builder());
+        let stage = self.acquire(b, consumer);
+        let rhs = self.tile(b, 1, stage, (zero, 0));
+        for part in 0..STAGE_STEPS {
+            for (block, accumulator) in accumulators.iter().enumerate() {
+                let first = [block * WARPGROUP_ROWS, part * gemm.stage_k() / STAGE_STEPS];
+                let operands = (Lhs::Registers(conversion.convert(client, [step, stage], first)), rhs.skipping(part));
+                client.builder().start_accumulation(gemm.formats, 1, operands, accumulator);
+            }
+            // The assembler serialises matmuls that read registers if one is still running at a branch.
+            client.builder().await_matmuls(if part + 1 < STAGE_STEPS { accumulators.len() } else { 0 });
+        }
+        let b = client.builder();
+        conversion.keep_scales(b, &next_scales);
+        self.release(b, stage);
+        b.end_range(counter, 1);
     }
 
     /// The A operand of a chained segment, which the client computes from the accumulators of the one before.
@@ -149,31 +146,41 @@ impl Block<'_> {
         sums: &Accumulators,
     ) -> Vec<Vec<Reg>> {
         let (format, b) = (self.gemm.formats[0], client.builder());
-        let layout = Layout::accumulator(1, self.gemm.k.next_multiple_of(STEP_WORDS * format.per_fragment()));
+        let step_k = STEP_WORDS * format.per_fragment();
+        let (layout, zero) = (Layout::accumulator(1, self.gemm.k.next_multiple_of(step_k)), Coordinate::zero(b));
         let [row, k] = layout.corner(b);
         let row = work.corner[0].plus(b, consumer.first_row).plus(b, row);
         let fragments = |(block, sums): (usize, &Vec<Variable>)| {
             let offsets = layout.offsets().into_iter().map(|[row, k]| [block * WARPGROUP_ROWS + row, k]).collect_vec();
             let sums = sums[..offsets.len()].iter().map(|&sum| client.builder().get(sum)).collect_vec();
             let patch = Patch { sums: &sums, ..self.patch(work, 0, [row, k], &offsets) };
-            let (mut values, b) = (self.evaluate_within_k(client, work, patch), client.builder());
+            let (mut values, b) = (client.evaluate(patch), client.builder());
+            // In 16 bits, the accumulators are in the operand's order already.
             if format == MmaInput::Tf32 {
                 values = values.chunks(STEP_FRAGMENTS).flat_map(|four| in_tf32_order(b, four)).collect();
             }
-            values.chunks(format.per_fragment()).map(|values| pack(b, format, values)).collect()
+            let steps = values.chunks(STEP_FRAGMENTS * format.per_fragment()).zip((0..).step_by(step_k));
+            steps.flat_map(|(values, beyond)| self.left_operand(b, work, (zero, beyond), values)).collect()
         };
         sums.iter().enumerate().map(fragments).collect()
     }
 
-    /// The elements of a patch, with zeros past the end of K.
-    fn evaluate_within_k(&self, client: &mut impl Client, work: Work, patch: Patch) -> Vec<Reg> {
-        let (k, offsets) = (patch.corner[1], patch.offsets);
-        let (values, b) = (client.evaluate(patch), client.builder());
-        let within_k = |(value, &[_, beyond]): (Reg, &[usize; 2])| {
-            let (exists, zero) = (self.is_within_k(b, work, k, beyond), b.constant(b.ty(value), 0));
-            b.select(exists, value, zero)
-        };
-        values.into_iter().zip(offsets).map(within_k).collect()
+    /// Packs the `values` of one instruction's A operand, which starts `beyond` after `first_k`. Those past the end of K
+    /// become zeros.
+    pub(super) fn left_operand(
+        &self,
+        b: &mut Builder,
+        work: Work,
+        (first_k, beyond): (Coordinate, usize),
+        values: &[Reg],
+    ) -> Vec<Reg> {
+        let format = self.gemm.formats[0];
+        let layout = Layout::left_operand(format.per_fragment());
+        let own = layout.corner(b)[1];
+        let k = first_k.plus(b, own);
+        let exists = layout.offsets().into_iter().map(|[_, offset]| self.is_within_k(b, work, k, beyond + offset));
+        let elements = values.iter().copied().zip(exists).collect_vec();
+        elements.chunks(format.per_fragment()).map(|word| pack_within_k(b, format, word)).collect()
     }
 
     fn accumulate_fragments(

@@ -18,6 +18,7 @@
 //! *matrices*, such as the gate and the value of a SwiGLU, may share the operand of side 0.
 
 mod consumer;
+mod conversion;
 mod producer;
 mod raw;
 mod staging;
@@ -82,7 +83,7 @@ pub struct Source {
     pub bytes: f64,
     /// The cache lines that its strided loads touch, for each element.
     pub strided_lines: f64,
-    /// The matrix that it is an elementwise function of, if there is one. It lies as `k_is_minor` says.
+    /// The matrix that it is an elementwise function of, if there is one.
     pub raw: Option<Raw>,
 }
 
@@ -129,10 +130,14 @@ pub struct Patch<'a> {
     /// then be clamped.
     pub corner: [Coordinate; 2],
     pub offsets: &'a [[usize; 2]],
+    /// More to add along K. Kept apart, the start of a stage shows that all of the stage is in one group of scales.
+    pub first_k: Option<Coordinate>,
     /// For a chained source, the previous segment's sum at each of those.
     pub sums: &'a [Reg],
     /// For a source that is read raw, the raw element at each.
     pub raw: &'a [Reg],
+    /// And the [scales](Raw::scales) of each, one element after another.
+    pub scales: &'a [Reg],
 }
 
 /// The part of a kernel that depends on the program: its operands and its epilogue.
@@ -144,6 +149,9 @@ pub trait Client {
 
     /// The elements' values, as [`pack`](crate::pack) takes them.
     fn evaluate(&mut self, patch: Patch) -> Vec<Reg>;
+
+    /// Loads the [scales](Raw::scales) of each element.
+    fn scales(&mut self, patch: Patch) -> Vec<Reg>;
 
     /// Where a group of a ragged dimension starts. The group after the last is where that one ends.
     fn group_offset(&mut self, group: Reg) -> Reg;
@@ -252,7 +260,18 @@ impl Block<'_> {
 
     fn patch<'p>(&self, work: Work, source: usize, corner: [Coordinate; 2], offsets: &'p [[usize; 2]]) -> Patch<'p> {
         let (Work { batch, group, .. }, source) = (work, source ^ usize::from(self.tiling.swaps));
-        Patch { segment: self.segment, source, batch, group, corner, offsets, sums: &[], raw: &[] }
+        Patch {
+            segment: self.segment,
+            source,
+            batch,
+            group,
+            corner,
+            offsets,
+            first_k: None,
+            sums: &[],
+            raw: &[],
+            scales: &[],
+        }
     }
 
     /// How many stages a tile takes, in this segment.

@@ -6,7 +6,7 @@
 //! If the raw operand is that of side 1, the kernel computes the transpose of the result: see [`Gemm::swapped`].
 
 use ferrox_kernel_ir::{Address, Binary, Builder, MmaInput, PANEL_WORDS, Reg, Storage, TensorCopy, TensorMap};
-use ferrox_kernel_ir::{Type, VECTOR_BYTES};
+use ferrox_kernel_ir::{Type, VECTOR_BYTES, WARPGROUP_ROWS};
 use itertools::Itertools;
 
 use super::{Block, Client, Gemm, SourceKind, Tiling};
@@ -16,12 +16,22 @@ use crate::{Coordinate, Digit, Layout, divide, offset};
 
 const PANEL_BYTES: usize = 4 * PANEL_WORDS;
 
-/// A matrix in memory with one element for each of an operand's. Its rows are aligned, and `row_bytes` apart.
+/// A matrix in memory that an operand is an elementwise function of. Its rows are aligned, and `row_bytes` apart.
 #[derive(Clone, Copy, Debug)]
 pub struct Raw {
     pub storage: Storage,
     pub row_bytes: usize,
-    /// Whether the conversion also loads something that changes along K, such as the scales of groups.
+    pub k_is_minor: bool,
+    /// How many lines, and positions along K, share an element: `[1, 8]` for int4 weights that are packed along K in
+    /// 32-bit words. Both are powers of two.
+    pub packing: [usize; 2],
+    /// Those that convert one element.
+    pub instructions: f64,
+    /// How many arrays of *scales* the conversion reads, zero points included. None changes within an aligned `group` of
+    /// positions along K, which spans whole matmul instructions. Consumers load them a step ahead.
+    pub scales: usize,
+    pub group: usize,
+    /// Whether the conversion also loads something else that changes along K.
     pub loads_more: bool,
 }
 
@@ -34,6 +44,20 @@ pub(super) struct Boxes {
     count: usize,
     rows: usize,
     columns: usize,
+}
+
+impl Raw {
+    /// The raw elements that cover so many lines, and positions along K.
+    fn sizes(self, sizes: [usize; 2]) -> [usize; 2] {
+        [0, 1].map(|axis| sizes[axis].div_ceil(self.packing[axis]))
+    }
+
+    /// Which raw element holds a line and a position along K.
+    fn place(self, b: &mut Builder, place: [Reg; 2]) -> [Reg; 2] {
+        [0, 1].map(
+            |axis| if self.packing[axis] == 1 { place[axis] } else { divide(b, place[axis], self.packing[axis]).0 },
+        )
+    }
 }
 
 impl Boxes {
@@ -56,8 +80,16 @@ impl Gemm {
     pub(super) fn may_read_raw(&self) -> bool {
         let is_copied =
             |source: usize| matches!(self.sources[source].kind, SourceKind::Strided(_)) && !self.transposes(source);
+        // Each copy must start at a whole vector, and fill whole swizzles.
+        let has_boxes = |raw: Raw| {
+            let (minor, least) = (usize::from(raw.k_is_minor), raw.sizes([WARPGROUP_ROWS, self.stage_k()]));
+            least[minor] * raw.storage.bytes() >= VECTOR_BYTES && least[1 - minor] >= SWIZZLED_ROWS
+        };
         let is_plain = self.earlier.is_empty() && self.ragged.is_none();
-        is_plain && self.sources[0].raw.is_some() && !is_copied(0) && (1..self.sources.len()).all(is_copied)
+        is_plain
+            && self.sources[0].raw.is_some_and(has_boxes)
+            && !is_copied(0)
+            && (1..self.sources.len()).all(is_copied)
     }
 }
 
@@ -65,7 +97,7 @@ impl Tiling {
     /// `None` unless side 0 is read raw.
     pub(super) fn boxes(&self, gemm: &Gemm) -> Option<Boxes> {
         let raw = gemm.sources[0].raw.filter(|_| self.reads_raw)?;
-        let (minor, sizes) = (usize::from(gemm.sources[0].k_is_minor), [self.rows(), gemm.stage_k()]);
+        let (minor, sizes) = (usize::from(raw.k_is_minor), raw.sizes([self.rows(), gemm.stage_k()]));
         let columns = PANEL_BYTES / raw.storage.bytes();
         Some(Boxes { raw, minor, count: sizes[minor].div_ceil(columns), rows: sizes[1 - minor], columns })
     }
@@ -94,7 +126,8 @@ impl Block<'_> {
     ) -> Vec<TensorCopy> {
         let (zero, bytes) = (Coordinate::zero(client.builder()), boxes.raw.storage.bytes());
         let (buffer, origin) = self.origin(client, self.patch(work, 0, [zero; 2], &[[0; 2]]), bytes);
-        let (b, sizes, Boxes { minor, .. }) = (client.builder(), [self.gemm.lines[0], self.gemm.k], boxes);
+        let (b, sizes, Boxes { minor, .. }) =
+            (client.builder(), boxes.raw.sizes([self.gemm.lines[0], self.gemm.k]), boxes);
         let map = b.tensor_map(TensorMap {
             buffer,
             format: MmaInput::U8,
@@ -104,6 +137,7 @@ impl Block<'_> {
             box_rows: boxes.rows as u32,
         });
         let corner = [work.corner[0].register(b), k];
+        let corner = boxes.raw.place(b, corner);
         let first_byte = b.binary_with(Binary::Mul, corner[minor], bytes as i64);
         let index = b.binary_with(Binary::Mul, stage, (boxes.bytes() / bytes) as i64);
         let copy = |number: usize| TensorCopy {
@@ -129,8 +163,12 @@ impl Block<'_> {
     ) -> Vec<Reg> {
         let (bytes, zero, Boxes { minor, .. }) = (boxes.raw.storage.bytes(), b.int(Type::I32, 0), boxes);
         let (run, start) = (VECTOR_BYTES / bytes, b.binary_with(Binary::Mul, stage, (boxes.bytes() / bytes) as i64));
-        let [row, column] = [1 - minor, minor].map(|axis| corner[axis].register(b));
-        let width = if minor == 0 { 2 } else { self.gemm.formats[0].per_fragment().min(run) };
+        // The corner and the offsets have no bits in common, so each can be divided by the packing alone.
+        let (corner, packing) = (corner.map(|coordinate| coordinate.register(b)), boxes.raw.packing);
+        let corner = boxes.raw.place(b, corner);
+        let offsets = offsets.iter().map(|&[line, k]| [line / packing[0], k / packing[1]]).collect_vec();
+        let [row, column] = [corner[1 - minor], corner[minor]];
+        let width = boxes.raw.sizes([2, self.gemm.formats[0].per_fragment()])[minor].min(run);
         let place = |distance: &[usize; 2]| [distance[1 - minor], distance[minor] / width * width];
         let load = |[below, beyond]: [usize; 2]| {
             let row = b.binary_with(Binary::Add, row, (below % SWIZZLED_ROWS) as i64);

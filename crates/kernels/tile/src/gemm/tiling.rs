@@ -162,7 +162,11 @@ impl Tiling {
         let chained = gemm.segments().filter(|segment| segment.is_chained());
         let operand = chained
             .map(|segment| self.row_blocks * segment.k / gemm.formats[0].per_fragment() / 2 + ACTIVATION_REGISTERS);
-        let raw = if self.reads_raw { self.row_blocks * RAW_REGISTERS } else { 0 };
+        let raw = gemm.sources[0].raw.filter(|_| self.reads_raw).map_or(0, |raw| {
+            // Each further group in a stage has scales for two lines.
+            let more_groups = gemm.stage_k() / num_integer::gcd(gemm.stage_k(), raw.group) - 1;
+            self.row_blocks * (RAW_REGISTERS + 2 * raw.scales * more_groups)
+        });
         let needed = (sums + operand.max().unwrap_or(raw) + spare).max(LEAST_REGISTERS).next_multiple_of(REGISTER_STEP);
         needed < sm.registers_per_thread && needed * self.threads() <= sm.registers
     }

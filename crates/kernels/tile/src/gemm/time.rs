@@ -3,12 +3,12 @@
 //! The constants are fitted to an H100, on which each tiling of some forty matmuls was timed: squares, the layers of
 //! transformers and their gradients, and tall or skinny ones, with and without epilogues.
 
-use ferrox_device_model::{Multiprocessor, Processor, Target};
+use ferrox_device_model::{Multiprocessor, Processor, Target, overlapped};
 use ferrox_kernel_ir::{WARP, WARPGROUP, WARPGROUP_ROWS};
 use num_integer::Integer;
 
 use super::producer::pieces_in_trip;
-use super::{Gemm, Ragged, SourceKind, Tiling, UNIT, WARPGROUP_WARPS};
+use super::{Gemm, Ragged, Raw, SourceKind, Tiling, UNIT, WARPGROUP_WARPS};
 
 /// The bytes of each line in a stage, which is also what shared memory moves in a cycle.
 const LINE_BYTES: f64 = 128.0;
@@ -29,18 +29,21 @@ const START_CYCLES: f64 = 3500.0;
 const TILE_CYCLES: f64 = 300.0;
 /// Between two instructions of a warp that evaluates the program's own code.
 const WARP_INSTRUCTION_CYCLES: f64 = 2.5;
-/// To load and to pack a raw element, and the time between two of those instructions, of which few are independent.
-const RAW_INSTRUCTIONS: f64 = 1.5;
-const RAW_INSTRUCTION_CYCLES: f64 = 4.0;
-/// What a consumer waits for shared memory in each step, if it reads a raw operand.
-const RAW_LATENCY_CYCLES: f64 = 130.0;
+/// For each raw element, to load it and to pack it.
+const RAW_INSTRUCTIONS: f64 = 0.7;
+/// What each instruction of a conversion takes from its own consumer, since few of them are independent, and what it
+/// takes from the tensor cores, whatever the other consumers do meanwhile.
+const RAW_INSTRUCTION_CYCLES: f64 = 2.3;
+const RAW_EXPOSED_CYCLES: f64 = 0.5;
+/// What a consumer waits for shared memory and for its matmuls in each step, if it reads a raw operand.
+const RAW_LATENCY_CYCLES: f64 = 330.0;
 /// A producer's wait for one trip of its loads, in waits for an idle memory.
 const PRODUCER_WAIT: f64 = 2.0;
 /// An epilogue and its mirror image, which reads the staging area one element at a time, against the first alone.
 const MIRRORED_COST: f64 = 4.0;
 /// The most that the clock rises by, when multiprocessors are idle.
 const MOST_BOOST: f64 = 1.1;
-/// The bounds never overlap perfectly; this share of the lesser ones is paid too.
+/// The share of the lesser bounds that does not overlap with the greatest. A pipeline hides more than other kernels do.
 const EXPOSED: f64 = 0.08;
 
 pub(super) fn predict(gemm: &Gemm, tiling: &Tiling, target: &Target) -> f64 {
@@ -57,14 +60,18 @@ pub(super) fn predict(gemm: &Gemm, tiling: &Tiling, target: &Target) -> f64 {
     let staging = (tiling.rows() * tiling.columns * gemm.matrices() * gemm.staged.bytes()) as f64 / LINE_BYTES;
     // The consumers wait for the epilogue of every pass but the last.
     let matmuls = gemm.segments().map(segment_cycles).sum::<f64>() + staging + epilogue * (passes - 1.0) / passes;
-    let busy = START_CYCLES + matmuls + (waves - 1.0) * overlapped(&[matmuls, epilogue + staging]) + epilogue / passes;
+    let busy = START_CYCLES
+        + matmuls
+        + (waves - 1.0) * overlapped(&[matmuls, epilogue + staging], EXPOSED)
+        + epilogue / passes;
     let bandwidth =
         (target.streaming_bandwidth() / target.clock_hz).min(tiles as f64 / waves * sm.memory_bytes_per_cycle);
     // The power limit leaves a higher clock if some multiprocessors are idle.
     let clock_hz =
         tiling.tensor_cores.loaded_clock_hz * (waves * target.processors as f64 / tiles as f64).sqrt().min(MOST_BOOST);
     let slowing = target.clock_hz / clock_hz.min(target.clock_hz);
-    target.launch_seconds + overlapped(&[busy * slowing, START_CYCLES + gemm.bytes / bandwidth]) / target.clock_hz
+    target.launch_seconds
+        + overlapped(&[busy * slowing, START_CYCLES + gemm.bytes / bandwidth], EXPOSED) / target.clock_hz
 }
 
 fn step_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
@@ -87,7 +94,10 @@ fn step_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
             SourceKind::Strided(row_bytes) => 1.0 - row_bytes.gcd(&sm.line_bytes) as f64 / sm.line_bytes as f64,
             _ => 0.0,
         };
-        let bytes = (lines.min(gemm.lines[side]) * gemm.stage_k()) as f64 * source.bytes;
+        let raw = source.raw.filter(|_| kind == SourceKind::Raw);
+        let each =
+            raw.map_or(source.bytes, |raw| raw.storage.bytes() as f64 / (raw.packing[0] * raw.packing[1]) as f64);
+        let bytes = (lines.min(gemm.lines[side]) * gemm.stage_k()) as f64 * each;
         drawn += bytes * (1.0 + STRADDLING_COST * straddling) / tiling.cluster[1 - side] as f64;
         strided += (lines.min(gemm.lines[side]) * gemm.stage_k()) as f64 * source.strided_lines;
         let (own, waits) = match kind {
@@ -100,12 +110,11 @@ fn step_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
                 continue;
             }
             SourceKind::Raw => {
-                let own = elements / WARPGROUP as f64 * (source.instructions + RAW_INSTRUCTIONS);
-                let loads_more = source.raw.is_some_and(|raw| raw.loads_more);
+                let Raw { instructions, loads_more, .. } = raw.expect("a raw source has its matrix");
+                let own = elements / WARPGROUP as f64 * (instructions + RAW_INSTRUCTIONS);
                 let waiting = RAW_LATENCY_CYCLES + if loads_more { sm.memory_latency_cycles / 2.0 } else { 0.0 };
-                // A consumer's conversions hardly overlap its own matmuls, but they do those of the others.
                 let each = (tensor + RAW_INSTRUCTION_CYCLES * own) / tiling.consumers as f64;
-                tensor = overlapped(&[tensor, each + waiting]);
+                tensor = (tensor + RAW_EXPOSED_CYCLES * own).max(each + waiting);
                 continue;
             }
             SourceKind::Gathered => (6.0 * pieces as f64, 0),
@@ -120,7 +129,7 @@ fn step_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
     let pipeline = (REFILL_CYCLES + filling) / (tiling.stages - 1) as f64;
     let supply =
         (filling / tiling.producers.max(1) as f64).max(1.3 * instructions).max(pipeline).max(LEAST_STEP_CYCLES);
-    overlapped(&[tensor.max(shared), drawn / L2_BYTES_PER_CYCLE + strided * STRIDED_LINE_CYCLES, supply])
+    overlapped(&[tensor.max(shared), drawn / L2_BYTES_PER_CYCLE + strided * STRIDED_LINE_CYCLES, supply], EXPOSED)
 }
 
 /// For a whole tile.
@@ -134,9 +143,4 @@ fn epilogue_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
     let each = gemm.epilogue.bytes / L2_BYTES_PER_CYCLE + gemm.epilogue.strided_lines * STRIDED_LINE_CYCLES;
     let traffic = filled * (tiling.rows() * tiling.columns) as f64 * each;
     (instructions * WARP_INSTRUCTION_CYCLES + waits).max(1.4 * instructions * tiling.epilogues as f64).max(traffic)
-}
-
-fn overlapped(bounds: &[f64]) -> f64 {
-    let greatest = bounds.iter().copied().fold(0.0, f64::max);
-    greatest + EXPOSED * (bounds.iter().sum::<f64>() - greatest)
 }

@@ -3,15 +3,15 @@
 
 mod epilogue;
 
-use ferrox_ir::{Op, Value};
-use ferrox_kernel_ir::{Address, Builder, Reg, Type};
+use ferrox_ir::{ElementType, Op, Value};
+use ferrox_kernel_ir::{Address, Builder, Reg, Type, Unary};
 use ferrox_tile::Coordinate;
 use ferrox_tile::gemm::{self, Client, Patch, Tiling, Unit};
 
 use super::emitter::Emitter;
 use super::memory::Place;
 use crate::index::Index;
-use crate::survey::{Pipelined, Survey};
+use crate::survey::{Pipelined, RawMatrix, Survey};
 
 /// An array, and an index in it.
 type Element = (Value, Index);
@@ -42,6 +42,16 @@ impl Client for PipelinedKernel<'_, '_> {
         self.for_each_element(patch, |e, (value, index), _| e.element(value, index))
     }
 
+    fn scales(&mut self, patch: Patch) -> Vec<Reg> {
+        let ([batch, _], places) = self.places(&patch);
+        let scales = self.pipelined.segments[patch.segment].raws[patch.source].iter().flat_map(|inputs| &inputs.scales);
+        let load = |(place, matrix)| {
+            let (value, index) = self.e.matrix_element(matrix, batch, place);
+            self.e.element(value, index)
+        };
+        itertools::iproduct!(places, scales).map(load).collect()
+    }
+
     fn group_offset(&mut self, group: Reg) -> Reg {
         let offsets = self.e.graph.producer(self.pipelined.matrices[0].matmul).operands[2];
         let group = self.e.bind(group, self.e.graph.ty(offsets).count());
@@ -54,38 +64,61 @@ impl Client for PipelinedKernel<'_, '_> {
 }
 
 impl<'a> PipelinedKernel<'_, 'a> {
+    /// The batch and the group of a patch, and the line and the position along K of each of its elements.
+    fn places(&mut self, patch: &Patch) -> ([Index; 2], Vec<[Index; 2]>) {
+        let (e, segment) = (&mut *self.e, &self.pipelined.segments[patch.segment]);
+        let matrix = &segment.matrices[patch.source.saturating_sub(1)];
+        let outer = [e.bind(patch.batch, self.pipelined.domain.batches), e.bind(patch.group, matrix.groups(e.graph))];
+        let mut corner = patch.corner.map(|coordinate| e.bind_coordinate(coordinate));
+        if let Some(first_k) = patch.first_k.map(|coordinate| e.bind_coordinate(coordinate)) {
+            corner[1] = e.indices.sum([(first_k, 1), (corner[1], 1)]);
+        }
+        let sizes = [segment.lines[patch.source.min(1)], matrix.k];
+        let place = |offsets: &[usize; 2]| {
+            [0, 1].map(|axis| e.indices.confine(corner[axis].plus(offsets[axis] as i64), sizes[axis]))
+        };
+        (outer, patch.offsets.iter().map(place).collect())
+    }
+
     /// Gives `visit` each element of a patch, and the element of its raw matrix if it has one.
     fn for_each_element<T>(
         &mut self,
         patch: Patch,
         visit: impl Fn(&mut Emitter<'a>, Element, Option<Element>) -> T,
     ) -> Vec<T> {
-        let (e, Pipelined { domain, segments, .. }) = (&mut *self.e, self.pipelined);
+        let (outer, places) = self.places(&patch);
+        let (e, segments) = (&mut *self.e, &self.pipelined.segments);
         let (side, segment) = (patch.source.min(1), &segments[patch.segment]);
-        let matrix = &segment.matrices[patch.source.saturating_sub(1)];
-        let outer = [e.bind(patch.batch, domain.batches), e.bind(patch.group, matrix.groups(e.graph))];
-        let (corner, sizes) =
-            (patch.corner.map(|coordinate| e.bind_coordinate(coordinate)), [segment.lines[side], matrix.k]);
-        let element = |(number, offsets): (usize, &[usize; 2])| {
-            let place = [0, 1].map(|axis| e.indices.confine(corner[axis].plus(offsets[axis] as i64), sizes[axis]));
+        let (matrix, inputs) = (&segment.matrices[patch.source.saturating_sub(1)], segment.raws[patch.source].as_ref());
+        let mut scales = patch.scales.iter();
+        let element = |(number, place): (usize, [Index; 2])| {
             if let Some(&sum) = patch.sums.get(number) {
                 e.provide_sums(vec![(segments[patch.segment - 1].matrices[0], sum)], outer[0], place);
             }
-            let raw = segment.raws[patch.source].map(|raw| {
-                (raw.value, e.indices.sum([outer[0], place[0], place[1]].into_iter().zip(raw.strides)).plus(raw.start))
-            });
+            let raw = inputs.map(|inputs| e.matrix_element(&inputs.matrix, outer[0], place));
             if let Some((raw, &stored)) = raw.zip(patch.raw.get(number)) {
                 let element = ferrox_elementwise::from_storage(&mut e.b, e.graph.ty(raw.0).element, stored);
                 e.elements.insert(raw, element);
             }
+            for (matrix, &scale) in inputs.iter().flat_map(|inputs| &inputs.scales).zip(&mut scales) {
+                let element = e.matrix_element(matrix, outer[0], place);
+                // Rounding changes nothing, but shows the PTX writer a bf16, with which it can compute in pairs.
+                let is_bf16 = e.graph.ty(matrix.value).element == ElementType::Bf16;
+                let scale = if is_bf16 { e.b.unary(Unary::RoundToBf16, scale) } else { scale };
+                e.elements.insert(element, scale);
+            }
             let element = matrix.operand(e.graph, &mut e.indices, outer, side, place);
             visit(e, element, raw)
         };
-        patch.offsets.iter().enumerate().map(element).collect()
+        places.into_iter().enumerate().map(element).collect()
     }
 }
 
 impl Emitter<'_> {
+    fn matrix_element(&mut self, matrix: &RawMatrix, batch: Index, [line, k]: [Index; 2]) -> Element {
+        (matrix.value, matrix.index(&mut self.indices, [batch, line, k]))
+    }
+
     fn bind_coordinate(&mut self, Coordinate { steps, step, greatest }: Coordinate) -> Index {
         let steps = self.bind(steps, greatest / step + 1);
         self.indices.sum([(steps, step as i64)])
