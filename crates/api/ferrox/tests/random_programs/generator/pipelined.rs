@@ -3,9 +3,10 @@
 //! As in the other families, every sum is exact. Elements that a matmul must not read, such as those beside a slice or
 //! after the last group of a ragged dot, are NaN wherever the type has one.
 
-use ferrox_ir::ElementType::{self, Bf16, F8E4M3Fn, F8E5M2, F16, F32, I8, I32, U8};
+use ferrox_ir::ElementType::{self, Bf16, F8E4M3Fn, F8E5M2, F16, F32, I8, I16, I32, U8};
 use ferrox_ir::{BinaryOp, Dot, Literal, Op, Precision, Ragged, RaggedDot, TensorType, Value};
 use ferrox_ir::{inverse_permutation, row_major_strides};
+use num_integer::gcd;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
@@ -266,13 +267,14 @@ impl Matmuls<'_> {
         let minor = if self.is_tidy && !is_raw && element.bytes() != 2 { k_axis } else { 1 + self.g.below(2) };
         let order = self.g.pick(&[[0, 3 - minor, minor], [0, 3 - minor, minor], [3 - minor, 0, minor]]);
         let back = inverse_permutation(&order);
-        let kind = if is_raw { self.g.pick(&[3, 10, 14]) } else { self.g.below(if self.is_tidy { 6 } else { 15 }) };
+        let kind =
+            if is_raw { self.g.pick(&[3, 10, 14, 15, 15]) } else { self.g.below(if self.is_tidy { 6 } else { 16 }) };
         let poison = |index: [usize; 3]| poison([0, 1, 2].map(|axis| index[back[axis]]));
         let source = self.source(kind, element, order.map(|axis| dims[axis]), &poison);
         self.g.b.transpose(source, &back)
     }
 
-    /// A parameter, a view of one (`kind` 3 to 9), or a prologue, such as a dequantisation (10) or a cast (14).
+    /// A parameter, a view of one (`kind` 3 to 9), or a prologue, such as a dequantisation (10, 15) or a cast (14).
     fn source(&mut self, kind: usize, element: ElementType, dims: [usize; 3], poison: Poison) -> Value {
         let (axis, mut other, clean) = (self.g.below(3), dims, &|_| false);
         match kind {
@@ -337,11 +339,42 @@ impl Matmuls<'_> {
                     (self.g.b.convert(quantised, element), self.g.b.broadcast(scales, &dims, &[axis]));
                 self.g.b.mul(widened, scales)
             }
+            15 if element.bytes() > 1 => self.unpacked(element, dims),
             _ => {
                 let wide = self.stored(if element == F32 { Bf16 } else { F32 }, dims, poison);
                 self.g.b.convert(wide, element)
             }
         }
+    }
+
+    /// Fields of two bits, packed in words along one axis, times a scale for each block of the matrix.
+    fn unpacked(&mut self, element: ElementType, dims: [usize; 3]) -> Value {
+        let (word, axis) = (self.g.pick(&[U8, I16]), 1 + self.g.below(2));
+        let mut fields = [1; 3];
+        fields[axis] = gcd(dims[axis], 4 * word.bytes());
+        let (least, greatest) = word.integer_range();
+        let words = [0, 1, 2].map(|axis| dims[axis] / fields[axis]);
+        let words = self.array(word, &words, |random, _| random.random_range(least..=greatest) as f64);
+        let words = self.repeated(words, fields);
+        let split = self.g.b.dims(words);
+        let places = self.g.b.iota(word, &split, 2 * axis + 1);
+        let shifts = self.g.b.add(places, places);
+        let shifted = self.g.b.binary(BinaryOp::ShiftRightLogical, words, shifts);
+        let masked = self.g.b.binary_with(BinaryOp::And, shifted, 3.0);
+        let widened = self.g.b.convert(masked, element);
+        let centred = self.g.b.binary_with(BinaryOp::Sub, widened, 2.0);
+
+        let block = [1, self.g.pick(&[1, 16, 48, 128]), self.g.pick(&[1, 32, 128])];
+        let block = [0, 1, 2].map(|axis| gcd(dims[axis], block[axis]));
+        let scales = self.g.parameter(element, &[0, 1, 2].map(|axis| dims[axis] / block[axis]), &mut self.arguments);
+        let factors = [centred, self.repeated(scales, block)].map(|factor| self.g.b.reshape(factor, &dims));
+        self.g.b.mul(factors[0], factors[1])
+    }
+
+    /// `matrices`, with a new axis of each of these sizes after each of its own.
+    fn repeated(&mut self, matrices: Value, times: [usize; 3]) -> Value {
+        let dims: Vec<_> = self.g.b.dims(matrices).into_iter().zip(times).flat_map(<[usize; 2]>::from).collect();
+        self.g.b.broadcast(matrices, &dims, &[0, 2, 4])
     }
 
     fn epilogue(&mut self, mut value: Value) -> Value {
