@@ -33,7 +33,7 @@ pub use chooser::Chooser;
 pub use compute_capability::Capability;
 pub use costs::OpCosts;
 pub use overlap::overlapped;
-pub use processor::{AttentionBlock, Core, LinearTime, Multiprocessor, Processor, SortCycles, SortTimes};
+pub use processor::{Core, LinearTime, Multiprocessor, Processor, SortCycles, SortTimes};
 pub use profiles::{OpProfile, OpProfiles, OpTiming, ProfileError};
 pub use tensor_cores::TensorCores;
 

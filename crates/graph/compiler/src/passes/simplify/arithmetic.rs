@@ -29,8 +29,14 @@ fn identity(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {
             let source = inner.operands[0];
             Some(emit(b, op.clone(), &[source]))
         }
+        (&Op::Convert(to), _) if holds_exactly(element, to) => before_widening(b, first, to),
         (Op::Bitcast(to), _) if matches!(inner.op, Op::Bitcast(_)) && b.element(inner.operands[0]) == *to => {
             Some(inner.operands[0])
+        }
+        // `jax.checkpoint` marks what it saves in this way. Every op here rounds to its own type anyway.
+        (&Op::ReducePrecision { exponent_bits, mantissa_bits }, _) => {
+            let format = element.float_format()?;
+            (exponent_bits >= format.exponent_bits && mantissa_bits >= format.mantissa_bits).then_some(first)
         }
         (Op::Unary(UnaryOp::Neg | UnaryOp::Not), _) if inner.op == *op => Some(inner.operands[0]),
         (Op::Select, &[_, on_true, on_false]) if on_true == on_false => Some(on_true),
@@ -38,6 +44,19 @@ fn identity(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {
             b.splat(first).map(|truth| if truth.bits_at(0) != 0 { on_true } else { on_false })
         }
         (Op::Binary(op), &[lhs, rhs]) if !element.is_complex() => binary_identity(b, *op, lhs, rhs),
+        _ => None,
+    }
+}
+
+/// If `value` is a view of an array that was converted from `element`, the same view of the original.
+fn before_widening(b: &mut Builder, value: Value, element: ElementType) -> Option<Value> {
+    let (op, source) = (b.producer(value).op.clone(), *b.producer(value).operands.first()?);
+    match op {
+        Op::Convert(_) => (b.element(source) == element).then_some(source),
+        Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) => {
+            let original = before_widening(b, source, element)?;
+            Some(emit(b, op, &[original]))
+        }
         _ => None,
     }
 }
