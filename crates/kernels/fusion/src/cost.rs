@@ -22,7 +22,7 @@ const ACROSS_WARPS_INSTRUCTIONS: f64 = 14.0;
 const STAGE_WAIT: f64 = 0.4;
 /// Tiles in registers read both a transposed array and a plain one as if neighbouring threads were at most this far apart.
 const TILED_STRIDE: f64 = 2.0;
-/// From this size, several times the L1 cache, a strided access is charged for its whole cache line. That matches the
+/// From this size, several times the L1 cache, an access that has a cache line to itself is charged for all of it. That matches the
 /// 1.7 cycles that an H100 took for each element of a sum whose threads were 512 bytes apart.
 const LEAST_UNCACHED_BYTES: f64 = (1 << 20) as f64;
 
@@ -85,12 +85,12 @@ fn moved_bytes(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Tar
             };
             let accesses = rows * share * traffic.frequency.per_row as f64;
             touched += accesses * traffic.moved_bytes(stride, target);
-            lines += accesses * traffic.strided_lines(stride, target);
+            lines += accesses * traffic.strided_lines(stride, target).floor();
             size = graph.ty(traffic.value).bytes() as f64;
         }
         moved.memory += touched.min(size);
-        // A thread that loops alone joins the loads of several trips.
-        let is_strided = size >= LEAST_UNCACHED_BYTES && !survey.work.has_lone_loops;
+        // A thread that loops alone joins the loads of several trips, and the strides of a gather are a guess.
+        let is_strided = size >= LEAST_UNCACHED_BYTES && !survey.work.has_lone_loops && !survey.has_gathers();
         moved.cache += if is_strided { touched.max(lines * line_bytes) } else { touched };
     };
     for (_, loads) in &survey.loads.iter().sorted_unstable_by_key(|load| load.value).chunk_by(|load| load.value) {

@@ -149,6 +149,11 @@ impl Survey {
         self.stages() + u32::from(self.extents().count() > self.staged.len())
     }
 
+    /// Whether a coordinate is loaded that differs from one element to another.
+    pub fn has_gathers(&self) -> bool {
+        self.variables.iter().any(|kind| matches!(kind, Variable::Loaded(source) if source.as_constant().is_none()))
+    }
+
     /// The value of `index` at one row and column. Loaded coordinates are taken to be scattered.
     pub fn probe(&self, index: Index, row: i64, column: i64) -> i64 {
         self.indices.evaluate(index, &|number| match self.variables[number] {
