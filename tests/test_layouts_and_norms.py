@@ -28,6 +28,12 @@ def test_an_einsum_whose_batch_is_the_minor_axis_and_its_gradients(equation):
     assert_agrees_with_xla(function, a, b, tolerance=0)
 
 
+def test_a_matmul_over_the_channels_of_vectors_in_space():
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-1, 2, shape).astype(jnp.bfloat16) for shape in [(1400, 64, 3), (64, 40)])
+    assert_agrees_with_xla(lambda x, w: jnp.einsum("akb,kn->anb", x, w), x, w, tolerance=0)
+
+
 @pytest.mark.parametrize("shape", [(4096, 96), (4100, 64), (2048, 128), (3072, 200)])
 def test_the_gradients_of_a_norm_over_short_rows(shape):
     def loss(x, scale, bias):

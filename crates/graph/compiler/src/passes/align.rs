@@ -10,8 +10,9 @@
 //!          y = dot x, (transpose t)
 //! ```
 //!
-//! So is an operand of any generated matmul whose minor axis is neither K nor its lines, as in `ikc,jkc->ijc`, since
-//! each of its elements would cost a cache line. The copy is a tiled transpose, or the epilogue of the matmul before.
+//! So is an operand of any generated matmul whose minor axis is neither K nor its lines, as in `ikc,jkc->ijc`, or is
+//! shorter than a vector, since each of its elements would cost a load and perhaps a cache line of its own. The copy is a
+//! tiled transpose, or the epilogue of the matmul before.
 //!
 //! cuBLASLt's fastest kernels need the same alignment, and of their results too. The padding is zeros, so it adds
 //! nothing to a sum, and the pads and slices usually fuse with their neighbours.

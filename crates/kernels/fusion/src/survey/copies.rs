@@ -61,9 +61,15 @@ impl Copied {
         };
         let index = at(&mut tracer, place)?;
         let origin = tracer.indices.evaluate(index, &|_| 0);
-        let steps = [2, 3].map(|moved| tracer.indices.evaluate(index, &|number| i64::from(number == moved)) - origin);
-        let is_scattered = (0..2).all(|axis| sizes[axis] == 1 || steps[axis].abs() >= LEAST_SCATTERED_STEP);
-        let minor = usize::from(if is_scattered { steps[1] < steps[0] } else { steps[0] != 1 || steps[1] == 1 });
+        let mean_step = |axis: usize, steps: usize| {
+            let steps = steps.min(sizes[axis] - 1).max(1) as i64;
+            (tracer.indices.evaluate(index, &|number| if number == 2 + axis { steps } else { 0 }) - origin) / steps
+        };
+        // Over a whole vector, a minor axis that is shorter than one counts as far apart too.
+        let (steps, means) = ([0, 1].map(|axis| mean_step(axis, 1)), [0, 1].map(|axis| mean_step(axis, run - 1).abs()));
+        let least_mean = (0..2).filter(|&axis| sizes[axis] > 1).map(|axis| means[axis]).min().unwrap_or(1);
+        let is_scattered = least_mean >= LEAST_SCATTERED_STEP;
+        let minor = usize::from(if least_mean > 1 { means[1] < means[0] } else { steps[0] != 1 || steps[1] == 1 });
         let copied = |kind| Some(Self { kind, k_is_minor: minor == 1, is_scattered });
         // A group may start anywhere, so it would not be aligned along the minor axis.
         if steps[minor] != 1 || matrix.ragged_axis(side) == Some(minor) {
