@@ -169,7 +169,7 @@ def _erfc_composite() -> Callable[[jax.Array], jax.Array]:
     from jax.extend.mlir.dialects import chlo
 
     # The composite's body cannot use JAX's own primitive, which would be lowered to a composite again.
-    body = Primitive("ferrox_erfc")
+    body: Any = Primitive("ferrox_erfc")
     body.def_abstract_eval(lambda aval: aval)
     mlir.register_lowering(body, lambda _, x: [chlo.erfc(x)])
     composite: Callable[[jax.Array], jax.Array] = jax.lax.composite(lambda x: body.bind(x), name="chlo.erfc")

@@ -22,8 +22,8 @@ const ACROSS_WARPS_INSTRUCTIONS: f64 = 14.0;
 const STAGE_WAIT: f64 = 0.4;
 /// Tiles in registers read both a transposed array and a plain one as if neighbouring threads were at most this far apart.
 const TILED_STRIDE: f64 = 2.0;
-/// From this size, several times the L1 cache, an access that has a cache line to itself is charged for all of it. That matches the
-/// 1.7 cycles that an H100 took for each element of a sum whose threads were 512 bytes apart.
+/// In an array of this size, several times the L1 cache, an access that has a cache line to itself is charged for all
+/// of it. That matches the 1.7 cycles that an H100 took for each element of a sum whose threads were 512 bytes apart.
 const LEAST_UNCACHED_BYTES: f64 = (1 << 20) as f64;
 
 #[derive(Clone, Copy, Debug)]
