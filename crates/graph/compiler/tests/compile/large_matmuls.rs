@@ -266,3 +266,56 @@ fn matmuls_are_joined_only_if_nothing_is_added_between_them() {
     assert_eq!(dots("%l", "%r"), ["bf16[1,4096,1040] bf16[1,1040,2048] -> bf16[1,4096,2048]"]);
     assert_eq!(dots("%r", "%l").len(), 2);
 }
+
+#[test]
+fn operands_whose_batch_is_minor_are_transposed_once_for_all_their_matmuls() {
+    let text = "(%a: <T>, %b: <T>) -> (<R>, <R>) {
+        %y = s.dot_general %a, %b, batching_dims = [2] x [2], contracting_dims = [1] x [1] : (<T>, <T>) -> <R>
+        %z = s.dot_general %b, %a, batching_dims = [2] x [2], contracting_dims = [0] x [1] : (<T>, <T>) -> <R>
+        return %y, %z : <R>, <R> }";
+    let text = text.replace("<T>", "<256x256x128xbf16>").replace("<R>", "<128x256x256xbf16>");
+    let graph = after_for(&without_libraries("H100"), "align", &text);
+    assert_eq!(nodes(&graph, "opt-barrier"), ["bf16[128,256,256] -> bf16[128,256,256]"; 2]);
+}
+
+#[test]
+fn an_epilogue_does_not_read_an_array_a_cache_line_at_a_time() {
+    let body = "%turned = s.transpose %r, dims = [2, 1, 0] : (<4096x64x128xbf16>) -> <128x64x4096xbf16>
+        %flat = s.reshape %turned : (<128x64x4096xbf16>) -> <Y>
+        %z = s.add %y, %flat : <Y>";
+    let text = matmul([8192, 128, 4096], ["bf16"; 2], ", %r: <4096x64x128xbf16>", body, "<Y>");
+    assert_eq!(kinds(&compile(&text)).len(), 2);
+}
+
+#[test]
+fn exact_gelu_is_an_epilogue() {
+    let body = "%tail = chlo.erfc %y : <Y> -> <Y>
+        %z = s.multiply %y, %tail : <Y>";
+    assert_fuses(&matmul(LAYER, ["bf16"; 2], "", body, "<Y>"), 0);
+}
+
+#[test]
+fn packed_int4_weights_with_scales_by_group_are_copied_as_they_lie() {
+    let program = compile(
+        "(%x: <1024x4096xbf16>, %p: <512x14336xi32>, %t: <32x14336xbf16>) -> <1024x14336xbf16> {
+        %places = s.iota dim = 1 : <512x8x14336xi32>
+        %four = s.constant dense<4> : <512x8x14336xi32>
+        %mask = s.constant dense<15> : <512x8x14336xi32>
+        %shifts = s.multiply %places, %four : <512x8x14336xi32>
+        %words = s.broadcast_in_dim %p, dims = [0, 2] : (<512x14336xi32>) -> <512x8x14336xi32>
+        %shifted = s.shift_right_arithmetic %words, %shifts : <512x8x14336xi32>
+        %fields = s.and %shifted, %mask : <512x8x14336xi32>
+        %grouped = s.reshape %fields : (<512x8x14336xi32>) -> <32x128x14336xi32>
+        %wide = s.convert %grouped : (<32x128x14336xi32>) -> <32x128x14336xbf16>
+        %u = s.broadcast_in_dim %t, dims = [0, 2] : (<32x14336xbf16>) -> <32x128x14336xbf16>
+        %scaled = s.multiply %wide, %u : <32x128x14336xbf16>
+        %w = s.reshape %scaled : (<32x128x14336xbf16>) -> <4096x14336xbf16>
+        %y = s.dot_general %x, %w, contracting_dims = [1] x [0] : (<1024x4096xbf16>, <4096x14336xbf16>) -> <1024x14336xbf16>
+        return %y : <1024x14336xbf16> }",
+    );
+    assert_eq!(kinds(&program), ["kernel"]);
+    let kernel = &program.kernels[0];
+    assert_eq!(kernel.ir.tensor_maps().len(), 2);
+    // The scales of a thread's two columns, before the first step and in each.
+    assert_eq!(kernel.ptx.as_ref().unwrap().matches("ld.global").count(), 2);
+}
