@@ -146,8 +146,7 @@ fn repays_turns(op: &Attention, target: &Target) -> bool {
     let is_large = op.key_features >= FEWEST_FEATURES_BY_TURNS && op.queries.min(op.keys) >= SHORTEST_BY_TURNS;
     let ([rows, columns], in_line) = (op.tiles(), target.processors / runs_together(op, target));
     let is_busy = op.heads() * rows * columns / target.processors >= TILES_FOR_EACH_WAIT * in_line.min(rows);
-    !is_by_turns(op)
-        || is_large && is_busy && is_light && op.tiling.tile[0] > WARPGROUP_ROWS && std::env::var("FERROX_TWO").is_err() // EXPERIMENT
+    !is_by_turns(op) || is_large && is_busy && is_light && op.tiling.tile[0] > WARPGROUP_ROWS
 }
 
 /// Sets the segments and the runs.

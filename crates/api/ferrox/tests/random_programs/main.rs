@@ -135,6 +135,17 @@ fn the_simulated_gpu_agrees_on_attention() {
 }
 
 #[test]
+fn any_tiling_of_attention_is_right() {
+    for (card, seeds) in [("sm_90", 10..34), ("sm_80", 34..46), ("sm_120", 46..52)] {
+        let device = ferrox_sim::executor_for(Target::named(card).unwrap(), 0).unwrap();
+        let coverage = check(&device, Variation::Schedules, Family::Attention, chosen_seeds().unwrap_or(seeds));
+        if card == "sm_90" && chosen_seeds().is_none() {
+            coverage.assert_reaches(["Bf16", "F16"].map(|format| format!("attention_gradient_kernel in {format}")));
+        }
+    }
+}
+
+#[test]
 fn other_simulated_cards_agree_with_the_interpreter() {
     for (index, card) in (0..).zip(["sm_75", "sm_120"]) {
         let device = ferrox_sim::executor_for(Target::named(card).unwrap(), 0).unwrap();

@@ -55,10 +55,10 @@ fn the_scale_and_the_mask_move_into_the_op() {
 
 #[test]
 fn training_stores_nothing_the_size_of_the_scores() {
-    let text = program(4096, TRAINING);
+    let text = program(16384, TRAINING);
     let graph = after("attention", &text);
-    assert_eq!((fused(&graph), graph.contains("= dot"), graph.matches("Start@").count()), (3, false, 3));
-    assert!(arena_bytes(&compile(&text)) < 4096 * 4096 / 3);
+    assert_eq!((fused(&graph), graph.contains("= dot"), graph.matches(" Tiles@").count()), (3, false, 3));
+    assert!(arena_bytes(&compile(&text)) < 16384 * 16384 / 8);
 }
 
 #[test]
@@ -68,7 +68,7 @@ fn scores_are_bounded_only_if_they_could_outweigh_the_mask() {
         let text = program(512, TRAINING)
             .replace("%never = s.constant dense<0xFF80>", &format!("%never = s.constant dense<{filler}>"));
         let graph = after("attention", &text);
-        assert_eq!(graph.matches("Start@").count(), 3);
+        assert_eq!(graph.matches(" Tiles@").count(), 3);
         ["= abs", "= sqrt"].map(|op| graph.matches(op).count())
     });
     assert_eq!(bounds, [[0, 0], [0, 0], [2, 0], [0, 2]]);
@@ -93,7 +93,7 @@ fn large_scores_that_are_stored_get_a_remark() {
     let [remark] = &remarks(4096)[..] else { panic!("one matmul has one remark") };
     assert!(remark.contains("its scores, bf16[2,4096,4096], are stored because the divide"), "{remark}");
     assert!(remarks(256).is_empty());
-    assert_eq!(compile(&program(4096, TRAINING)).stored_scores().count(), 0);
+    assert_eq!(compile(&program(16384, TRAINING)).stored_scores().count(), 0);
 }
 
 #[test]

@@ -106,11 +106,7 @@ struct Task {
 
 /// No problem with fewer scores is fused.
 pub fn fewest_scores(target: &Target) -> usize {
-    if target.has_warps() {
-        std::env::var("FERROX_FEWEST").map_or(FEWEST_SCORES, |x| 1 << x.parse::<usize>().unwrap()) /* EXPERIMENT */
-    } else {
-        FEWEST_CPU_SCORES
-    }
+    if target.has_warps() { FEWEST_SCORES } else { FEWEST_CPU_SCORES }
 }
 
 impl Problem {
