@@ -45,7 +45,8 @@ impl Code {
     /// for blocks that a small launch does not have, and a stream of weights then runs at half the speed.
     fn keep_caches(&self) -> Result<()> {
         const SHARED_PERCENT: i32 = 25;
-        const MOST_SHARED_BYTES: usize = 32 << 10;
+        /// What that share holds. With a limit of 32 KiB, a decoder's layer at batch 16 took 65 µs on an H200, not 55.
+        const MOST_SHARED_BYTES: usize = 50 << 10;
 
         let blocks = self.program.most_blocks();
         let _active = self.gpu.context.activate()?;

@@ -152,7 +152,8 @@ impl Model<'_> {
             .clamp(1, sm.most_resident_blocks);
         let (on_each, busy) = (blocks.div_ceil(target.processors), blocks.min(target.processors) as f64);
         let warps = (on_each * threads / WARP) as f64;
-        let draws = self.draws(tiling);
+        // Weights are streamed by later waves of blocks only when the kernel has long since started.
+        let draws = self.draws(tiling, matmuls.weights.is_empty() || on_each <= resident);
         let requests = draws.iter().map(|draw| draw.bytes.div_ceil(draw.bytes_per_request)).sum::<usize>() as f64;
         let drawn = draws.iter().map(|draw| draw.bytes).sum::<usize>() as f64;
 
@@ -223,7 +224,7 @@ impl Model<'_> {
     }
 
     /// All that one block draws from the L2 cache.
-    fn draws(&self, tiling: &MatmulTiling) -> Vec<Draw> {
+    fn draws(&self, tiling: &MatmulTiling, may_load_early: bool) -> Vec<Draw> {
         let (matmuls, tile, lines) = (self.matmuls, tiling.tile(), self.matmuls.domain.lines);
         let streamed = matmuls.epilogue.loads.iter().filter(|load| load.is_streamed());
         let each_result = ACCUMULATOR_BYTES + streamed.map(|load| load.element_bytes).sum::<usize>();
@@ -241,7 +242,7 @@ impl Model<'_> {
             for (side, operand) in k_loop.operands.iter().enumerate() {
                 let together = if tiling.regroups(k_loop, side) { QUADS * tiling.per_thread[side] } else { 1 };
                 // Only a kernel without a loop can ask for all its weights before they are due.
-                let is_early = trips == 1 && lines[side] > WEIGHTS_RATIO * lines[1 - side];
+                let is_early = may_load_early && trips == 1 && lines[side] > WEIGHTS_RATIO * lines[1 - side];
                 draws.extend(operand.loads.iter().map(|load| {
                     let mut draw = self.draw(load, [tile[side].min(lines[side]), k_loop.k], together);
                     draw.bytes_per_request *= if is_early { EARLY_LOAD_DISCOUNT } else { 1 };
