@@ -19,6 +19,7 @@ mod cards;
 mod chooser;
 mod compute_capability;
 mod costs;
+mod overlap;
 mod processor;
 mod profiles;
 mod tensor_cores;
@@ -31,7 +32,8 @@ use serde::{Deserialize, Serialize};
 pub use chooser::Chooser;
 pub use compute_capability::Capability;
 pub use costs::OpCosts;
-pub use processor::{AttentionBlock, Core, LinearTime, Multiprocessor, Processor, SortCycles, SortTimes};
+pub use overlap::overlapped;
+pub use processor::{Core, LinearTime, Multiprocessor, Processor, SortCycles, SortTimes};
 pub use profiles::{OpProfile, OpProfiles, OpTiming, ProfileError};
 pub use tensor_cores::TensorCores;
 

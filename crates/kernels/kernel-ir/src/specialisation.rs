@@ -69,6 +69,26 @@ pub struct TensorCopy {
     pub multicasts: bool,
 }
 
+/// One warp's share of a sum in global memory, to which the warps of several blocks add by turns. The order of the turns
+/// is fixed, and so are the sum's bits. A *flag*, which is an I32 in global memory and starts at zero, says whose turn has
+/// ended. A warp may wait only for a block with a lower index, since the GPU starts blocks in that order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Addend {
+    /// Neighbouring F32s in shared and in global memory. Both places are aligned to 16 bytes, and so is the length.
+    pub from: Address,
+    pub to: Address,
+    pub length: u32,
+    /// A predicate. The first turn overwrites the sum.
+    pub is_first: Reg,
+}
+
+/// A value of a flag. If that I32 is zero it stands for no turn, and the flag is not touched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Turn {
+    pub flag: Address,
+    pub number: Reg,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum WarpStatement {
     /// One arrival. What the warp's threads did before it is ordered before what follows a wait for this phase.
@@ -85,6 +105,14 @@ pub enum WarpStatement {
     CopyTensor(TensorCopy),
     /// Must lie between a thread's store or copy to shared memory and a tile matmul that reads it, in either warp.
     FenceTiles,
+    /// Makes the TMA start to add what the warp has stored and [fenced](Self::FenceTiles). It needs sm_90.
+    Add(Addend),
+    /// Waits for the warp's additions, whose shared memory is then free, and gives the flag of `ended` its number. Then
+    /// waits until the flag of `awaited` has its number. The two are one statement so that they wait for memory together.
+    ChangeTurn {
+        ended: Turn,
+        awaited: Turn,
+    },
 }
 
 impl Default for Specialisation {
@@ -107,7 +135,7 @@ impl WarpStatement {
             | Self::ArriveAfterCopies(barrier)
             | Self::Wait(barrier, _)
             | Self::CopyTensor(TensorCopy { barrier, .. }) => Some(barrier),
-            Self::FenceTiles => None,
+            Self::FenceTiles | Self::Add(_) | Self::ChangeTurn { .. } => None,
         }
     }
 
@@ -115,6 +143,10 @@ impl WarpStatement {
         let others = match *self {
             Self::Wait(_, parity) => vec![parity],
             Self::CopyTensor(TensorCopy { origin, row, column, to, .. }) => vec![origin, row, column, to.index],
+            Self::ChangeTurn { ended, awaited } => {
+                vec![ended.flag.index, ended.number, awaited.flag.index, awaited.number]
+            }
+            Self::Add(Addend { from, to, is_first, .. }) => vec![from.index, to.index, is_first],
             _ => Vec::new(),
         };
         self.barrier().map(|barrier| barrier.index).into_iter().chain(others).collect()

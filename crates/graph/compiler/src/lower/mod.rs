@@ -77,7 +77,7 @@ pub fn run(module: &Module, graph: &Graph, target: &Target) -> Result<Program, C
         kernels: lowering.variants.compile(&mut root),
         root,
         partitioning: module.partitioning.clone(),
-        loop_remarks: Vec::new(),
+        remarks: Vec::new(),
     };
     limits::check(&program).map(|()| program)
 }
