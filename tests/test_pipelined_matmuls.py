@@ -174,9 +174,9 @@ CASES = {
 }
 # By their names: the rows, K and N, the type and the axis of the packing, the group, and whether K is the minor axis.
 PACKED = {
-    "int4_packed_along_k": (136, 1024, 4096, I32, 0, 128, False),
+    "int4_packed_along_k": (500, 256, 4352, I32, 0, 128, False),
     "int4_packed_along_n": (136, 1056, 4128, I32, 1, 96, False),
-    "int4_in_rows_of_bytes_with_short_groups": (136, 1056, 4096, U8, 0, 32, True),
+    "int4_in_rows_of_bytes_with_short_groups": (500, 288, 4352, U8, 0, 32, True),
 }
 
 
