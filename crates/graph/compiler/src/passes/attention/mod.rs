@@ -1,4 +1,4 @@
-//! Finds attention and its gradients, and replaces them with [`ferrox_ir::Op::Attention`], or on the CPU with loops over blocks.
+//! Finds attention and its gradients, and replaces them with the attention op, or on the CPU with loops over blocks.
 //! Neither stores the matrix of scores, whose traffic is most of the cost otherwise.
 //!
 //! ```text

@@ -50,7 +50,7 @@ impl Reason {
             Self::NotSoftmax => "does something other than a softmax along the keys",
             Self::NotLinear => "sums something that is not linear in the softmax",
             Self::GradientOfMaximum => {
-                "takes a gradient through the row maximum that is not provably zero; apply lax.stop_gradient to the maximum"
+                "takes a gradient through the row maximum that is not provably zero; try lax.stop_gradient"
             }
             Self::TooLong => "ends too long a computation on each score",
             Self::Operands => "has operands that are not matrices of queries or keys by features",

@@ -36,7 +36,7 @@ pub enum Sharing {
 }
 
 pub struct Pass {
-    /// Its matrices have their final axes. One that the program does not hold as it is needed has the scores as a stand-in.
+    /// Its matrices have their final axes. The scores stand in for one that has yet to be put together.
     pub problem: Problem,
     /// The scalars that its terms are.
     pub terms: Vec<Value>,
@@ -229,11 +229,10 @@ impl Poser<'_> {
 fn common_element(site: &Site, target: &Target) -> Result<ElementType> {
     let mut elements = Vec::new();
     for node in site.matmuls.iter().map(|&matmul| site.graph.producer(matmul)) {
+        let Op::Dot(dot) = &node.op else { unreachable!("the kernels take over only matmuls") };
         for element in node.operands.iter().map(|&operand| site.graph.ty(operand).element) {
             let is_rounded = target.has_warps() && element == ElementType::F32;
-            if !is_wide(element)
-                || !matches!(&node.op, Op::Dot(dot) if is_wide(dot.result) && (!is_rounded || dot.precision == Precision::Default))
-            {
+            if !is_wide(element) || !is_wide(dot.result) || (is_rounded && dot.precision != Precision::Default) {
                 return Err(Reason::Precision.at(node));
             }
             elements.push(element);

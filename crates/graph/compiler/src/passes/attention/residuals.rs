@@ -257,7 +257,8 @@ impl<'a> Saver<'a> {
         let empty =
             |&leaf: &Value| outer.filled(Literal::integer(body.ty(leaf).element, 0), &self.scan.stacked_dims(leaf));
         let all =
-            chain!(operands[..carries].to_vec(), added.iter().map(empty), operands[carries..].to_vec()).collect_vec();
+            chain!(operands[..carries].iter().copied(), added.iter().map(empty), operands[carries..].iter().copied())
+                .collect_vec();
         let (mut b, parameters) = Builder::with_parameters(outer.types(&all));
         let arguments = [&parameters[..carries], &parameters[carries + added.len()..]].concat();
         let mut inner: FxHashMap<Value, Value> = body.parameters().iter().copied().zip(arguments.clone()).collect();
@@ -287,7 +288,8 @@ fn is_scanned_by(graph: &Graph, node: &Node, count: u64, stack: Value) -> bool {
     else {
         return false;
     };
-    let is_step = |node: &Node| matches!(&node.op, Op::DynamicSlice(sizes) if sizes[0] == 1 && sizes[1..] == graph.ty(stack).dims[1..]);
+    let Some(rest) = graph.ty(stack).dims.get(1..) else { return false };
+    let is_step = |node: &Node| matches!(&node.op, Op::DynamicSlice(sizes) if sizes[0] == 1 && sizes[1..] == *rest);
     let mut readers = body.nodes().filter(|(_, node)| node.operands.contains(&body.parameters()[position]));
     position >= body.results().len()
         && !body.results().contains(&body.parameters()[position])
