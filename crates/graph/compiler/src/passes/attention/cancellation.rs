@@ -99,6 +99,10 @@ impl Prover<'_> {
                 let rising = [[Direction::Gt, Direction::Ge], [Direction::Lt, Direction::Le]][side];
                 Some(Rule::Number((direction == Direction::Ne || rising.contains(&direction)).into()))
             }
+            (Op::Compare { direction: Direction::Eq, .. }, _) => {
+                let [lhs, rhs] = [0, 1].map(|side| self.sum_in(&element.operand(graph, side)));
+                (lhs? == rhs?).then_some(Rule::Number(1))
+            }
             (Op::Unary(UnaryOp::Not), _) => sum(&[(1, &[]), (MINUS, &[0])]),
             (Op::Select, _) => sum(&[(1, &[0, 1]), (1, &[2]), (MINUS, &[0, 2])]),
             _ if !is_wide(graph.ty(element.value).element) => None,
@@ -128,10 +132,18 @@ impl Prover<'_> {
         (0..2).filter(|_| operands.len() == 2 && self.graph.producer(element.value).op.is_elementwise()).find_map(
             |side| {
                 let constant = self.graph.splat(operands[1 - side])?.f64_at(0);
-                let is_sum = self.sums.contains(&source(self.graph, &element.with(operands[side])).value);
-                (is_sum && constant < 1.0).then_some((side, constant))
+                self.sum_in(&element.with(operands[side])).filter(|_| constant < 1.0).map(|_| (side, constant))
             },
         )
+    }
+
+    /// The one of the [sums](Self::sums) that `element` equals.
+    fn sum_in(&self, element: &Array) -> Option<Array> {
+        let element = source(self.graph, element);
+        match self.graph.producer(element.value).op {
+            Op::Binary(BinaryOp::Max) => self.sum_in(&element.operand(self.graph, self.guard(&element)?.0)),
+            _ => self.sums.contains(&element.value).then_some(element),
+        }
     }
 
     /// The sum, along the one axis that the element's op reduces, of the product of its first `factors` operands.

@@ -10,7 +10,7 @@
 //! ```
 
 use ferrox_fusion::strip_reshapes;
-use ferrox_ir::{Builder, Graph, Literal, Node, NodeId, Op, Value, Values, rewrite_graph};
+use ferrox_ir::{BinaryOp, Builder, Graph, Literal, Node, NodeId, Op, Value, Values, rewrite_graph};
 use itertools::{Itertools, chain};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::smallvec;
@@ -104,7 +104,7 @@ struct Derived<'a> {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Kind {
-    /// The result of a matmul of the scores.
+    /// The result of a matmul of the scores, perhaps divided by their sums.
     Output,
     /// A maximum or a sum of each row, or a function of those. The scores that it is of have this many elements.
     Row(usize),
@@ -124,6 +124,7 @@ impl<'a> Derived<'a> {
                 (Kind::Scores(_), Op::Dot(_)) | (Kind::Output, Op::Reshape(_) | Op::Transpose(_) | Op::Convert(_)) => {
                     Kind::Output
                 }
+                (Kind::Output, Op::Binary(BinaryOp::Div)) => Kind::Output,
                 (Kind::Scores(scores), Op::Reduce { .. }) => Kind::Row(scores),
                 (Kind::Row(scores), Op::Broadcast { .. }) if count >= scores => Kind::Scores(scores),
                 (Kind::Row(_), _) if is_cheap(graph, node) && count == before => kind,
@@ -221,7 +222,9 @@ impl<'a> Saver<'a> {
         let is_mask =
             |value: Value| body.ty(value).count() >= fewest && matches!(body.producer(value).op, Op::Broadcast { .. });
         let (dropped, kept): (Vec<_>, Vec<_>) = outputs.partition(|&(_, value, stack)| {
-            (derived.kinds.contains_key(&value) || is_mask(value)) && is_only_scanned(stack)
+            // Newer releases of JAX stack even what is the same in every step, and K must be recognisably K.
+            (derived.kinds.contains_key(&value) || is_mask(value) || scan.invariant.contains(value))
+                && is_only_scanned(stack)
         });
         dropped.iter().find(|&&(_, value, _)| derived.is_scores(value))?;
         let saved: FxHashMap<Value, usize> = kept.into_iter().map(|(carry, value, _)| (value, carry)).collect();
