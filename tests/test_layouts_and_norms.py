@@ -46,7 +46,7 @@ def test_the_gradients_of_a_norm_over_a_transposed_axis():
     def loss(x, scale, weights):
         return (normalised(x.T) * scale * weights).sum()
 
-    assert_agrees_with_xla(jax.grad(loss, (0, 1)), random(64, 8192), random(64), random(8192, 64))
+    assert_agrees_with_xla(jax.grad(loss, (0, 1)), random(64, 32768), random(64), random(32768, 64))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-6), (jnp.bfloat16, 2**-7)])

@@ -2,7 +2,7 @@
 
 use ferrox_device_model::{Multiprocessor, Processor, Target};
 use ferrox_ir::Graph;
-use ferrox_kernel_ir::WARP;
+use ferrox_kernel_ir::{VECTOR_BYTES, WARP};
 use itertools::Itertools;
 
 use crate::group::SERIAL_UNROLL;
@@ -22,9 +22,10 @@ const ACROSS_WARPS_INSTRUCTIONS: f64 = 14.0;
 const STAGE_WAIT: f64 = 0.4;
 /// Tiles in registers read both a transposed array and a plain one as if neighbouring threads were at most this far apart.
 const TILED_STRIDE: f64 = 2.0;
-/// In an array of this size, several times the L1 cache, an access that has a cache line to itself is charged for all
-/// of it. That matches the 1.7 cycles that an H100 took for each element of a sum whose threads were 512 bytes apart.
-const LEAST_UNCACHED_BYTES: f64 = (1 << 20) as f64;
+/// In an array of this size, an access that has a cache line to itself is charged for all of it. That matches the 1.7
+/// cycles that an H100 took for each element of a sum of 16 MiB whose threads were 512 bytes apart. Sums of 2 to 4 MiB
+/// were slower in the schedules that such a charge chose.
+pub const LEAST_STRIDED_BYTES: usize = 8 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Estimate {
@@ -75,7 +76,7 @@ fn moved_bytes(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Tar
     let (rows, mut moved) = (survey.rows as f64, Moved { memory: 0.0, cache: 0.0 });
     let line_bytes = if let Processor::Multiprocessor(sm) = &target.processor { sm.line_bytes as f64 } else { 0.0 };
     let mut account = |traffics: &mut dyn Iterator<Item = (&Traffic, f64)>| {
-        let (mut touched, mut lines, mut size) = (0.0, 0.0, 0.0);
+        let (mut touched, mut lines, mut size, mut vectors) = (0.0, 0.0, 0.0, Vec::new());
         for (traffic, share) in traffics {
             let stride = match schedule.tile {
                 _ if schedule.shared_tile.is_some() => traffic.row_stride.min(1.0),
@@ -85,12 +86,18 @@ fn moved_bytes(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Tar
             };
             let accesses = rows * share * traffic.frequency.per_row as f64;
             touched += accesses * traffic.moved_bytes(stride, target);
-            lines += accesses * traffic.strided_lines(stride, target).floor();
+            // Neighbours, such as the parts of a complex number, come in one vector.
+            let vector =
+                (traffic.index.terms, traffic.index.constant * traffic.element_bytes as i64 / VECTOR_BYTES as i64);
+            if traffic.strided_lines(stride, target) == 1.0 && !vectors.contains(&vector) {
+                vectors.push(vector);
+                lines += accesses;
+            }
             size = graph.ty(traffic.value).bytes() as f64;
         }
         moved.memory += touched.min(size);
         // A thread that loops alone joins the loads of several trips, and the strides of a gather are a guess.
-        let is_strided = size >= LEAST_UNCACHED_BYTES && !survey.work.has_lone_loops && !survey.has_gathers();
+        let is_strided = size >= LEAST_STRIDED_BYTES as f64 && !survey.work.has_lone_loops && !survey.has_gathers();
         moved.cache += if is_strided { touched.max(lines * line_bytes) } else { touched };
     };
     for (_, loads) in &survey.loads.iter().sorted_unstable_by_key(|load| load.value).chunk_by(|load| load.value) {

@@ -53,7 +53,7 @@ mod survey;
 mod tiling;
 
 pub use access::{StridedView, strided_views};
-pub use cost::Estimate;
+pub use cost::{Estimate, LEAST_STRIDED_BYTES};
 pub use emit::{
     FusedKernel, IN_REGISTERS, REPLICATED, Sharing, emit, emit_slices, is_updated_in_place, slices_in_block,
 };

@@ -5,10 +5,8 @@
 
 use cranelift_entity::EntitySet;
 use ferrox_device_model::Target;
+use ferrox_fusion::LEAST_STRIDED_BYTES;
 use ferrox_ir::{Graph, Node, NodeId, Op, Value};
-
-/// With fewer elements, an H100 reads them a cache line at a time in about the time of a launch.
-const LEAST_ELEMENTS: usize = 1 << 19;
 
 pub fn worth_storing(graph: &Graph, target: &Target) -> Vec<NodeId> {
     let (mut reduced, mut transposes) = (EntitySet::<Value>::new(), Vec::new());
@@ -30,5 +28,5 @@ pub fn worth_storing(graph: &Graph, target: &Target) -> Vec<NodeId> {
 fn moves_minor_axis(graph: &Graph, node: &Node, target: &Target) -> bool {
     let (Op::Transpose(order), ty) = (&node.op, graph.ty(node.operands[0])) else { return false };
     let (Some(&minor), Some(size)) = (order.last(), ty.dims.last()) else { return false };
-    minor != order.len() - 1 && size * ty.element.bytes() >= target.sector_bytes && ty.count() >= LEAST_ELEMENTS
+    minor != order.len() - 1 && size * ty.element.bytes() >= target.sector_bytes && ty.bytes() >= LEAST_STRIDED_BYTES
 }
