@@ -34,6 +34,8 @@ PIPELINE = "mbarrier.init"
 # What a pipelined kernel may spill; on other cards, nothing. In relocatable code for sm_8x, `bar.warp.sync` is a call,
 # around which ptxas saves up to 188 bytes. For sm_100 it spills up to 60, nearly all in kernels for fp8.
 SPILLED_BYTES = {"sm_80": 256, "sm_86": 256, "sm_89": 256, "sm_100": 128}
+# Attention gives up a few words to keep one more block on each multiprocessor.
+SPILLED_BY_ATTENTION = 32
 SPILLS = re.compile(r"Function properties for (\w+)\n.*?(\d+) bytes spill stores")
 
 FLOATS = ["float4_e2m1fn", "float8_e4m3fn", "float8_e5m2", "bfloat16", "float16", "float32", "float64"]
@@ -173,7 +175,7 @@ def programs() -> Iterator[tuple[str, Program]]:
     weights = [array("int32", 512, 8192), array("bfloat16", 32, 8192), array("int8", 8192, 4096)]
     yield "decoder", (decoder, [array("bfloat16", 1, 4096), *weights])
     yield "attention_training", (attention_and_gradients, [array("bfloat16", 2, 256, 64)] * 4)
-    yield "attention_single_pass", (attention_and_gradients, [array("bfloat16", 32, 4096, 128)] * 4)
+    yield "attention_single_pass", (attention_and_gradients, [array("bfloat16", 32, 8192, 128)] * 4)
     yield "attention_short", (attention_and_gradients, [array("bfloat16", 4096, 49, 32)] * 4)
     yield "attention_wide", (attention, [array("float16", 2, 256, 128)] * 3)
     yield "attention_float32", (attention, [array("float32", 2, 256, 64)] * 3)
@@ -255,7 +257,7 @@ def check_program(program: Path, card: str, folder: Path, must_pipeline: bool) -
         module.write_text(text)
         spills |= assemble(module, card, folder)
     for name in pipelined:
-        if spills[name] > SPILLED_BYTES.get(card, 0):
+        if spills[name] > SPILLED_BYTES.get(card, 0) + SPILLED_BY_ATTENTION * ("attention" in name):
             raise RuntimeError(f"{name} spills {spills[name]} bytes")
     return len(parts) // 3
 

@@ -130,7 +130,7 @@ def test_long_wide_heads_compute_their_scores_once_for_all_gradients():
         compiled = jax.jit(with_gradients(attention(causal))).lower(*[jax.ShapeDtypeStruct(shape, BF16)] * 4).compile()
         return set(re.findall(rb"\.entry attention_(\w*)kernel", serialize(compiled)[0]))
 
-    assert kernels(2, 4096, 16, 128) == {b"", b"flags_", b"gradient_"}
+    assert kernels(2, 8192, 16, 128) == {b"", b"flags_", b"gradient_"}
     assert kernels(64, 100, 16, 64) == {b"", b"gradient_"}
     assert kernels(2, 4096, 16, 64) == {b"", b"query_gradient_", b"key_value_gradient_"}
 
@@ -178,7 +178,26 @@ def test_what_follows_from_indices_is_not_stored(logits):
 
 def test_a_bias_that_is_read_by_its_diagonals():
     arguments = arrays(queries=1300, keys=3300, heads=1, features=8)
-    check(with_gradients(attention(lambda s, t: s + t[jnp.clip(distances(s) // 99, -19, 9) + 19]), [1]), *arguments, random(29))
+    check(
+        with_gradients(attention(lambda s, t: s + t[jnp.clip(distances(s) // 99, -19, 9) + 19]), [1]),
+        *arguments,
+        random(29),
+    )
+
+
+def test_repeated_heads_under_a_cotangent_that_is_constant():
+    def total(q, k, v):
+        return attention(causal)(q, jnp.repeat(k, 2, 2), jnp.repeat(v, 2, 2)).astype(F32).sum()
+
+    check(jax.grad(total, (0, 1, 2)), *arrays(queries=130, heads=4, key_heads=2)[1:])
+
+
+def test_scores_that_are_asked_for_in_f32():
+    def attend(q, k, v):
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=F32) / 6
+        return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(causal(scores)).astype(v.dtype), v)
+
+    check(with_gradients(attend), *arrays())
 
 
 def test_repeated_heads():

@@ -68,7 +68,8 @@ impl Writer<'_> {
                 let test = if self.isa.is_hopper() { "try_wait" } else { "test_wait" };
                 self.place(again);
                 put!(self, "mbarrier.{test}.parity.shared.b64 {has_ended}, {barrier}, {parity}");
-                put!(self, "@!{has_ended} bra {again}");
+                // Before Hopper, ptxas makes a call of every later shuffle unless it is told that the warp stays together.
+                put!(self, "@!{has_ended} bra{} {again}", if self.isa.is_hopper() { "" } else { ".uni" });
             }
             WarpStatement::CopyTensor(copy) => self.copy_tensor(copy),
             WarpStatement::FenceTiles => self.fence_tiles(),

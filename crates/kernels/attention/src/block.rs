@@ -6,7 +6,7 @@ use ferrox_kernel_ir::{Access, Address, Array, Binary, Builder, MmaInput, Reg, S
 use ferrox_tile::{Accumulator, Coordinate, Layout, divide, offset};
 
 use crate::footprint::{threads, warpgroups};
-use crate::tiling::runs_together;
+use crate::tiling::{has_tma, runs_together};
 
 pub struct Block<'a> {
     pub b: Builder,
@@ -59,7 +59,7 @@ impl<'a> Block<'a> {
         let [lane_row, lane_column] = [lane_row, first_column].map(|coordinate| coordinate.register(&mut b));
         let row = offset(&mut b, lane_row, &[(row_tile, op.tiling.tile[0])]);
         let rows = [0, 1].map(|own| b.binary_with(Binary::Add, row, layout.rows()[own] as i64));
-        let has_tma = target.tensor_cores().is_some_and(|cores| cores.is_asynchronous);
+        let has_tma = has_tma(target);
         let head = run;
         Self {
             b,

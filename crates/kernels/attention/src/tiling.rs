@@ -51,6 +51,8 @@ const VERY_LONG_COLUMNS: usize = 4096;
 /// scores again only from this many features, queries and keys on, and only if the kernel loads no terms beside.
 const FEWEST_FEATURES_BY_TURNS: usize = 112;
 const SHORTEST_BY_TURNS: usize = 2048;
+/// Under a mask the blocks are shorter and wait more, so that the two ways tie at 4,096.
+const SHORTEST_MASKED_BY_TURNS: usize = 8192;
 /// Each block that adds to such a sum runs a tile behind the one before. So only about this many should start on one head
 /// together, and a multiprocessor should have this many tiles for each that it waits. Measured on an H100.
 const BLOCKS_IN_LINE: usize = 4;
@@ -60,8 +62,10 @@ const TILES_FOR_EACH_WAIT: usize = 64;
 const BLOCK_TILES: usize = 2;
 const PARTIAL_TILES: usize = 2;
 const COMBINING_TILES: usize = 3;
-/// Segments are considered only until the blocks would fill the device this many times.
+/// Segments are for blocks that would not fill the device, and may then fill it up to this many times.
 const MOST_SEGMENTED_WAVES: usize = 4;
+/// Without the TMA and `wgmma`, threads also hold the addresses of their copies, and the fragments of their matmuls.
+const COPYING_REGISTERS: usize = 48;
 
 const fn shape(tile: [usize; 2], stages: usize, residents: usize) -> AttentionTiling {
     AttentionTiling { tile, segment: 1, run: 1, stages, residents, has_producer: false, lags: false }
@@ -132,6 +136,10 @@ fn shapes(op: &Attention, all: bool) -> Vec<AttentionTiling> {
     shapes.filter(suits).copied().collect()
 }
 
+pub fn has_tma(target: &Target) -> bool {
+    target.tensor_cores().is_some_and(|cores| cores.is_asynchronous)
+}
+
 fn has_run_sums(op: &Attention) -> bool {
     op.outputs.iter().any(|output| matches!(output.part, AttentionPart::RunSums(_)))
 }
@@ -143,7 +151,8 @@ fn is_by_turns(op: &Attention) -> bool {
 fn repays_turns(op: &Attention, target: &Target) -> bool {
     let is_light =
         op.terms.iter().all(|term| term.is_of_mask || matches!(term.source, TermSource::Row | TermSource::Column));
-    let is_large = op.key_features >= FEWEST_FEATURES_BY_TURNS && op.queries.min(op.keys) >= SHORTEST_BY_TURNS;
+    let shortest = if op.terms.is_empty() { SHORTEST_BY_TURNS } else { SHORTEST_MASKED_BY_TURNS };
+    let is_large = op.key_features >= FEWEST_FEATURES_BY_TURNS && op.queries.min(op.keys) >= shortest;
     let ([rows, columns], in_line) = (op.tiles(), target.processors / runs_together(op, target));
     let is_busy = op.heads() * rows * columns / target.processors >= TILES_FOR_EACH_WAIT * in_line.min(rows);
     !is_by_turns(op) || is_large && is_busy && is_light && op.tiling.tile[0] > WARPGROUP_ROWS
@@ -165,7 +174,7 @@ fn share_out(op: &mut Attention, summed_heads: usize, target: &Target) {
         1 => (tasks.div_ceil(slots) * (segment + BLOCK_TILES)) as f64,
         count => ((tasks * count).div_ceil(slots) * (segment + BLOCK_TILES + partial_tiles) + COMBINING_TILES) as f64,
     };
-    let counts = 1..=(MOST_SEGMENTED_WAVES * slots / tasks).clamp(1, column_tiles);
+    let counts = 1..=if tasks < slots { column_tiles.min(MOST_SEGMENTED_WAVES * slots / tasks) } else { 1 };
     let lengths = counts.map(|count| column_tiles.div_ceil(count)).dedup();
     op.tiling.segment = chooser.cheapest(lengths, time).unwrap_or(column_tiles);
     if op.tiling.has_producer {
@@ -176,9 +185,9 @@ fn share_out(op: &mut Attention, summed_heads: usize, target: &Target) {
 }
 
 fn is_legal(op: &Attention, target: &Target) -> bool {
-    let has_tma = target.tensor_cores().is_some_and(|cores| cores.is_asynchronous);
-    let shares_queries = Share::of(op)
-        .is_none_or(|share| share.features > 0 && op.element != ElementType::F32 && (has_tma || !is_by_turns(op)));
+    let shares_queries = Share::of(op).is_none_or(|share| {
+        share.features > 0 && op.element != ElementType::F32 && (has_tma(target) || !is_by_turns(op))
+    });
     // Other outputs would be stored for every tile of columns.
     let sums_runs = !has_run_sums(op)
         || op.tiles()[1] == 1
@@ -199,6 +208,7 @@ fn fits(op: &Attention, target: &Target) -> bool {
     // Each scheduler has its own part of the registers, and gives them out by eights.
     let warps = (threads(op) / WARP * op.tiling.residents).next_multiple_of(sm.schedulers);
     let registers = (sm.registers / WARP / warps / 8 * 8).min(sm.registers_per_thread);
-    footprint::registers(op) <= registers
+    let copying = if has_tma(target) { 0 } else { COPYING_REGISTERS };
+    footprint::registers(op) + copying <= registers
         && footprint::shared_bytes(op) <= capability.shared_bytes_per_block(op.tiling.residents)
 }

@@ -30,7 +30,7 @@ impl Coverage {
             for statement in flattened(&kernel.body) {
                 match statement {
                     Statement::Mma(mma) => self.note(format!("mma in {:?}", mma.input)),
-                    Statement::Tile(TileStatement::Multiply(matmul)) if kernel.specialisation.is_none() => {
+                    Statement::Tile(TileStatement::Multiply(matmul)) if kernel.name.starts_with("attention") => {
                         self.note(format!("{} in {:?}", kernel.name, matmul.formats[0]));
                     }
                     _ => {}

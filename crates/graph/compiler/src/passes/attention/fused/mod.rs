@@ -115,7 +115,7 @@ impl Problem {
         let is_worthwhile = match target.has_warps() {
             true => {
                 self.suits_kernels(graph, gradients, target)
-                    || self.scores() >= FEWEST_LOOPED_GPU_SCORES
+                    || self.suits_loops_on_gpu()
                     || target.schedule_seed.is_some()
             }
             false => self.scores() >= FEWEST_CPU_SCORES && self.query.size.min(self.key.size) >= SHORTEST_ON_CPU,
@@ -195,6 +195,11 @@ impl Problem {
             _ => b.convert(array.value, self.element),
         };
         Array { value, ..array }
+    }
+
+    /// A log-sum-exp alone comes with a few values that stand for none. A matmul's epilogue computes that sooner.
+    fn suits_loops_on_gpu(&self) -> bool {
+        self.scores() >= FEWEST_LOOPED_GPU_SCORES && self.features(Matrix::Value).size > regrouping::FEATURE_STEP
     }
 
     fn suits_kernels(&self, graph: &Graph, gradients: &[Wanted], target: &Target) -> bool {

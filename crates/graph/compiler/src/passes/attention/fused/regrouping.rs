@@ -52,7 +52,14 @@ impl Problem {
         let Some(heads) = self.repeated_heads(graph) else { return self.clone() };
         let mut problem = Self { batch: heads.apart(&self.batch), ..self.clone() };
         for array in problem.matrices.values_mut().chain(&mut problem.terms) {
-            *array = Array { value: array.value, order: heads.apart(&array.order) }.origin(graph);
+            array.order = heads.apart(&array.order);
+            // A matrix keeps its length and its features, even if it is constant along them.
+            let origin = array.origin(graph);
+            if array.features().is_none()
+                || array.order.iter().all(|axis| origin.has(*axis) || problem.batch.contains(axis))
+            {
+                *array = origin;
+            }
         }
         problem
     }

@@ -294,7 +294,11 @@ impl<'a> Site<'a> {
             false => result.has_all(&self.keys) && !matrix.has_any(&self.keys) && !result.has(self.query),
         };
         let (forms, rest) = self.gradients_in(products);
-        let is_own = |factors: &[Array; 2]| factors[usize::from(sums_keys)] == *matrix;
+        // The gradient of scores in f32 meets a copy of Q or K in f32.
+        let unwidened = self.graph.operands_of(matrix.value, &Op::Convert(ElementType::F32));
+        let unwidened = unwidened.map(|operands| Array { value: operands[0], ..matrix.clone() }.origin(self.graph));
+        let is_own =
+            |factors: &[Array; 2]| [Some(matrix), unwidened.as_ref()].contains(&Some(&factors[usize::from(sums_keys)]));
         let part = self.factors.iter().position(is_own);
         if !is_well_formed || (part.is_none() && !forms.is_empty()) {
             return None;
