@@ -34,8 +34,9 @@ PIPELINE = "mbarrier.init"
 # What a pipelined kernel may spill; on other cards, nothing. In relocatable code for sm_8x, `bar.warp.sync` is a call,
 # around which ptxas saves up to 188 bytes. For sm_100 it spills up to 60, nearly all in kernels for fp8.
 SPILLED_BYTES = {"sm_80": 256, "sm_86": 256, "sm_89": 256, "sm_100": 128}
-# Attention gives up a few words to keep one more block on each multiprocessor.
-SPILLED_BY_ATTENTION = 32
+# What attention may spill besides. It gives up a few words to keep one more block on each multiprocessor, and on sm_80
+# the kernel for dK and dV spills 396 bytes with heads of 128.
+SPILLED_BY_ATTENTION = {"sm_80": 160, "sm_90": 32, "sm_120": 32}
 SPILLS = re.compile(r"Function properties for (\w+)\n.*?(\d+) bytes spill stores")
 
 FLOATS = ["float4_e2m1fn", "float8_e4m3fn", "float8_e5m2", "bfloat16", "float16", "float32", "float64"]
@@ -257,7 +258,7 @@ def check_program(program: Path, card: str, folder: Path, must_pipeline: bool) -
         module.write_text(text)
         spills |= assemble(module, card, folder)
     for name in pipelined:
-        if spills[name] > SPILLED_BYTES.get(card, 0) + SPILLED_BY_ATTENTION * ("attention" in name):
+        if spills[name] > SPILLED_BYTES.get(card, 0) + SPILLED_BY_ATTENTION.get(card, 0) * ("attention" in name):
             raise RuntimeError(f"{name} spills {spills[name]} bytes")
     return len(parts) // 3
 

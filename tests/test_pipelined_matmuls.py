@@ -96,7 +96,7 @@ CASES = {
         (BF16, 2100, 256),
         (BF16, 256, 1024),
     ),
-    "log_sum_exp": (lambda x, w: jax.nn.logsumexp(wide(x, w), 1), (BF16, 1030, 128), (BF16, 128, 4200)),
+    "log_sum_exp": (lambda x, w: jax.nn.logsumexp(wide(x, w), 1), (BF16, 1030, 320), (BF16, 320, 4200)),
     "norm_of_heads": (
         lambda x, w: (y := wide(x, w).reshape(-1, 16, 64)) - y.max(2, keepdims=True),
         (BF16, 2100, 256),

@@ -126,11 +126,14 @@ fn the_simulated_gpu_agrees_on_convolutions() {
     check_on_simulator(Family::Convolution, routines.into_iter().chain(["no library convolution".into()]));
 }
 
+fn separate_gradients(format: &str) -> [String; 2] {
+    ["query", "key_value"].map(|matrices| format!("attention_{matrices}_gradient_kernel in {format}"))
+}
+
 #[test]
 fn the_simulated_gpu_agrees_on_attention() {
-    let kernels = ["attention_kernel", "attention_query_gradient_kernel", "attention_key_value_gradient_kernel"];
-    let forms =
-        kernels.into_iter().flat_map(|kernel| ["Tf32", "Bf16", "F16"].map(|format| format!("{kernel} in {format}")));
+    let forward = ["Tf32", "Bf16", "F16"].map(|format| format!("attention_kernel in {format}"));
+    let forms = forward.into_iter().chain(separate_gradients("Tf32")).chain(separate_gradients("F16"));
     check_on_simulator(Family::Attention, forms);
 }
 

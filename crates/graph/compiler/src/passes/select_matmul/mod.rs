@@ -241,7 +241,10 @@ fn in_pieces(b: &mut Builder, matrix: Value, side: usize, transposed: bool, star
     let zero = b.constant(Literal::scalar(b.element(matrix), 0.0));
     let matrix = b.slice_axis(matrix, k_axis, start, end.min(k));
     let matrix = b.pad_axis(matrix, zero, k_axis, 0, end.saturating_sub(k));
-    if pieces == 1 {
+    // A plain transpose may be the very one that another matmul stores. The tensor cores cannot transpose fp8 or TF32,
+    // so reading that copy in place of the original would be slow.
+    let may_share = !transposed || b.element(matrix).bits() == 16 || b.element(matrix).is_integer();
+    if pieces == 1 && may_share {
         return if transposed { b.transpose(matrix, &[0, 2, 1]) } else { matrix };
     }
     let (split, order) = match (k_axis, side) {

@@ -29,6 +29,8 @@ const SHORTEST_ON_CPU: usize = 32;
 const FEWEST_KEYS: usize = 12;
 /// Fewer queries and grouped heads than this do so little with each key that a copy of the keys would double the time.
 const FEWEST_COPYING_QUERIES: usize = 32;
+/// With more, a log-sum-exp of scores is better left to the epilogue of their matmul.
+const MOST_FEATURES_WITHOUT_VALUES: usize = 256;
 /// A loop over blocks on a GPU computes the scores twice, to save memory that matters only from here on.
 const FEWEST_LOOPED_GPU_SCORES: usize = 1 << 27;
 
@@ -115,7 +117,7 @@ impl Problem {
         let is_worthwhile = match target.has_warps() {
             true => {
                 self.suits_kernels(graph, gradients, target)
-                    || self.suits_loops_on_gpu()
+                    || self.has_values() && self.scores() >= FEWEST_LOOPED_GPU_SCORES
                     || target.schedule_seed.is_some()
             }
             false => self.scores() >= FEWEST_CPU_SCORES && self.query.size.min(self.key.size) >= SHORTEST_ON_CPU,
@@ -197,9 +199,9 @@ impl Problem {
         Array { value, ..array }
     }
 
-    /// A log-sum-exp alone comes with a few values that stand for none. A matmul's epilogue computes that sooner.
-    fn suits_loops_on_gpu(&self) -> bool {
-        self.scores() >= FEWEST_LOOPED_GPU_SCORES && self.features(Matrix::Value).size > regrouping::FEATURE_STEP
+    /// A log-sum-exp alone comes with a few values that stand for none.
+    fn has_values(&self) -> bool {
+        self.features(Matrix::Value).size > regrouping::FEATURE_STEP
     }
 
     fn suits_kernels(&self, graph: &Graph, gradients: &[Wanted], target: &Target) -> bool {
@@ -219,6 +221,7 @@ impl Problem {
         self.scores() >= fewest_scores(target)
             && self.key.size >= FEWEST_KEYS
             && is_long_enough
+            && (self.has_values() || self.features(Matrix::Key).size <= MOST_FEATURES_WITHOUT_VALUES)
             && fit(vec![output])
             && fit(gradients.into())
     }
