@@ -45,13 +45,16 @@ fn strides_of(dims: &[usize]) -> Strides {
 }
 
 /// How `value`, reshaped to `dims`, lies in each array that it is a reshape, a transpose or a slice of, nearest first.
-/// Those in which an axis has no single stride are left out.
+/// Those in which an axis has no single stride are left out, and so is all that lies behind a long chain of those.
 pub fn strided_views(graph: &Graph, mut value: Value, dims: &[usize]) -> Vec<StridedView> {
     let (mut indices, mut views) = (Indices::new(), Vec::new());
     let coordinates: Vec<_> = dims.iter().map(|&size| indices.variable(size, Frequency::ONCE)).collect();
     let mut index = indices.sum(coordinates.iter().copied().zip(strides_of(dims)));
     while let node @ Node { op: Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_), .. } = graph.producer(value) {
         (value, index) = (node.operands[0], indices.view_source(graph, node, index));
+        if indices.is_too_long(index) {
+            break;
+        }
         let offset = indices.evaluate(index, &|_| 0);
         let step = |axis| indices.evaluate(index, &|number| i64::from(number == axis)) - offset;
         let strides: Strides = (0..dims.len()).map(step).collect();

@@ -45,6 +45,9 @@ impl Frequency {
     pub const ONCE: Self = Self { per_row: 1, spread: false };
 }
 
+/// Each view that does not compose with the last multiplies an index's length, and so the time to evaluate it.
+const LONGEST_INDEX: u32 = 4096;
+
 type Terms = SmallVec<[(AtomId, i64); 4]>;
 
 #[derive(Clone, Copy)]
@@ -135,13 +138,18 @@ impl Indices {
     }
 
     /// How many atoms the index has when it is written out, with the sources of those that are loaded.
-    pub fn length(&self, index: Index) -> u32 {
+    fn length(&self, index: Index) -> u32 {
         self.sums[index.terms].1.length
     }
 
     /// The greatest number known to divide all but the constant; 0 for a constant.
     pub fn step(&self, index: Index) -> i64 {
         self.sums[index.terms].0.iter().fold(0, |step, (_, coefficient)| step.gcd(coefficient))
+    }
+
+    /// Whether evaluating the index would take too long.
+    pub fn is_too_long(&self, index: Index) -> bool {
+        self.length(index) > LONGEST_INDEX
     }
 
     pub fn evaluate(&self, index: Index, variable: &impl Fn(usize) -> i64) -> i64 {

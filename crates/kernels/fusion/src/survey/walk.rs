@@ -22,8 +22,6 @@ const CONSTANT_DIVISION_INSTRUCTIONS: f64 = 2.0;
 const SCATTER_STRIDE: f64 = 4.0;
 /// Evaluations past which a group is too large for one kernel, whatever it would save.
 const MOST_EVALUATIONS: usize = 6000;
-/// Each view that does not compose with the last multiplies an index's length, and so the time to evaluate it.
-const LONGEST_INDEX: u32 = 4096;
 
 pub(super) struct Walker<'a> {
     pub group: Group<'a>,
@@ -173,7 +171,7 @@ impl<'a> Walker<'a> {
             }
             return Some(stage);
         }
-        if self.visited.len() > MOST_EVALUATIONS || self.survey.indices.length(index) > LONGEST_INDEX {
+        if self.visited.len() > MOST_EVALUATIONS || self.survey.indices.is_too_long(index) {
             return None;
         }
         let stage = if (self.group.is_input)(value) {
