@@ -201,7 +201,9 @@ pub fn scratch_bytes(results: usize, k: usize, threads: usize) -> usize {
     // A matrix times a vector has the most reading for each multiplication.
     let work = results.saturating_mul(k).saturating_mul(1 + READING_WORK);
     let threads = threads.min(work.div_ceil(TASK_WORK));
-    let sums = results.min(threads * MOST_ROWS * MOST_COLUMNS) + MOST_PARTIAL_SUMS.min(results * MOST_PIECES);
+    let pieces = (k / LEAST_PIECE_K).min(MOST_PIECES);
+    let partial_sums = if pieces > 1 { MOST_PARTIAL_SUMS.min(results * pieces) } else { 0 };
+    let sums = results.min(threads * MOST_ROWS * MOST_COLUMNS) + partial_sums;
     threads * PACKED_BYTES + sums * size_of::<f64>()
 }
 
