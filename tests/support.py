@@ -13,6 +13,11 @@ def random(*shape, dtype=np.float32, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
 
 
+def owner(array):
+    """Whose back end holds an array. The platform's name does not tell."""
+    return "ferrox" if "ferrox" in array.device.client.platform_version else "xla"
+
+
 def assert_identical(actual, expected):
     """The same type, shape and bits."""
     actual, expected = np.asarray(actual), np.asarray(expected)
@@ -27,7 +32,7 @@ def assert_agrees_with_xla(function, *arguments, tolerance=1e-5):
         with jax.default_device(jax.devices("cpu")[0]):
             expected = jax.jit(function)(*arguments)
     for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert (ours.device.platform, theirs.device.platform) == ("ferrox", "cpu")
+        assert (owner(ours), owner(theirs)) == ("ferrox", "xla")
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         if not jax.dtypes.issubdtype(ours.dtype, np.inexact):
             np.testing.assert_array_equal(ours, theirs)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from support import assert_identical, random
+from support import assert_identical, owner, random
 
 needs_cpu = pytest.mark.skipif(jax.devices()[0].device_kind != "cpu", reason="only the cpu device shares host memory")
 
@@ -109,7 +109,7 @@ def test_arrays_move_to_and_from_the_cpu_back_end():
     host = random(5, 3)
     on_cpu = jax.device_put(jax.device_put(host), jax.devices("cpu")[0])
     back = jax.device_put(on_cpu, jax.devices()[0])
-    assert (on_cpu.device.platform, back.device.platform) == ("cpu", "ferrox")
+    assert (owner(on_cpu), owner(back)) == ("xla", "ferrox")
     assert_identical(back, host)
 
 

@@ -8,7 +8,7 @@ import pytest
 from jax.experimental import checkify, io_callback
 from jax.experimental import pallas as pl
 from jax.experimental.sparse.linalg import spsolve
-from support import assert_agrees_with_xla, assert_identical, random
+from support import assert_agrees_with_xla, assert_identical, owner, random
 
 
 def test_ordered_prints_keep_their_order(capsys):
@@ -100,7 +100,7 @@ def test_an_exception_in_a_callback_reaches_the_result():
 def test_callbacks_still_work_on_the_cpu_back_end():
     host = random(3)
     result = jax.jit(lambda x: jax.pure_callback(np.negative, x, x))(jax.device_put(host, jax.devices("cpu")[0]))
-    assert result.device.platform == "cpu"
+    assert owner(result) == "xla"
     assert_identical(result, -host)
 
 

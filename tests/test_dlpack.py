@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from support import assert_identical, random, run_python
+from support import assert_identical, owner, random, run_python
 
 KIND = jax.devices()[0].device_kind
 ON_CARD = KIND not in ("cpu", "sim")
@@ -52,7 +52,7 @@ def test_arrays_go_to_numpy_and_back(dtype):
     host = (random(3, 5) * 9).astype(np.int8).astype(dtype)
     with jax.enable_x64(True):
         array = ferrox.from_dlpack(host)
-        assert array.device.platform == "ferrox"
+        assert owner(array) == "ferrox"
         assert_identical(np.from_dlpack(ferrox.to_dlpack(array), device="cpu"), host)
 
 
@@ -60,7 +60,7 @@ def test_arrays_go_to_numpy_and_back(dtype):
 def test_types_that_numpy_lacks_go_to_the_cpu_back_end_and_back(dtype):
     host = random(4, 6, dtype=dtype)
     theirs = jax.dlpack.from_dlpack(ferrox.to_dlpack(on_host(jax.device_put(host))))
-    assert theirs.device.platform == "cpu"
+    assert owner(theirs) == "xla"
     assert_identical(ferrox.from_dlpack(theirs), host)
 
 

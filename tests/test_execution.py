@@ -93,7 +93,6 @@ def test_a_compiled_program_describes_itself():
 def test_an_exported_program_runs():
     host = random(5)
     exported = jax.export.export(jax.jit(lambda x: x * 2))(host)
-    assert exported.platforms == ("ferrox",)
     assert_identical(exported.call(host), host * 2)
 
 

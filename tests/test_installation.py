@@ -48,7 +48,7 @@ print([name for name in ("cublas", "cudnn", "cufft", "cusolver") if name in open
         pytest.skip(f"the system has {libraries}")
 
 
-@pytest.mark.parametrize(("platforms", "expected"), [(None, "gpu False"), ("ferrox", "ferrox True")])
+@pytest.mark.parametrize(("platforms", "expected"), [(None, "gpu False"), ("ferrox", "gpu True")])
 def test_xla_and_pytorch_work_beside_it(platforms, expected):
     if not all(map(importlib.util.find_spec, ("torch", "jax_cuda13_plugin"))):
         pytest.skip("needs PyTorch and jax[cuda13]")

@@ -1,6 +1,5 @@
 """What a release of JAX can do to Ferrox's patches. Each case changes JAX in a new process and tries every feature."""
 
-import collections
 import functools
 import importlib
 import logging
@@ -54,10 +53,9 @@ def copy_in_pallas(x):
     return pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
 
 
-def donates():
-    array = jax.device_put(X)
-    jax.jit(jnp.negative, donate_argnums=0)(array)
-    return array.is_deleted()
+def donates_in_an_export():
+    exported = jax.export.export(jax.jit(jnp.negative, donate_argnums=0))(X)
+    return "aliasing_output" in exported.mlir_module()
 
 
 def caches():
@@ -101,7 +99,7 @@ def abandons_other_processes():
 USES = {
     "plain": lambda: jax.jit(lambda x: x + 1)(X).tolist() == [2, 3],
     "callback on cpu": lambda: negate_on_host(jax.device_put(X, jax.devices("cpu")[0])).tolist() == [-1, -2],
-    "donation": donates,
+    "donation": donates_in_an_export,
     "cache": caches,
     "reordering": reorders,
     "callback": lambda: negate_on_host(X).tolist() == [-1, -2],
@@ -109,15 +107,19 @@ USES = {
     "checkify": lambda: jax.jit(lambda x: checkify.debug_check(x[0] > 0, "negative") or x)(X).tolist() == [1, 2],
     "pallas": lambda: copy_in_pallas(X).tolist() == [1, 2],
     "pbroadcast": broadcasts,
+    "shared rules": lambda: "lapack" not in jax.jit(jax.lax.linalg.cholesky).lower(MATRIX).as_text(),
+    "cpu branch": lambda: jax.jit(lambda: jax.lax.platform_dependent(cpu=lambda: 1, default=lambda: 2))() == 1,
     "rng": lambda: "send" in jax.jit(lambda x: jax.lax.rng_uniform(x, x, ())).lower(X[0]).as_text(),
     "eigh": lambda: jax.jit(jax.lax.linalg.eigh)(MATRIX)[1].tolist() == [1, 2],
     "export": lambda: "ferrox.lu" in jax.export.export(jax.jit(jax.lax.linalg.lu))(MATRIX).mlir_module(),
     "dlpack": lambda: ferrox.from_dlpack(X).tolist() == [1, 2],
+    "lending": lambda: np.from_dlpack(jax.device_put(X)).tolist() == [1, 2],
     "fork": refuses_after_a_fork,
     "exit": abandons_other_processes,
 }
 CALLBACKS = {"callback", "debug", "rng"}
-ON_DEMAND = {"debug", "checkify", "pallas", "pbroadcast"}
+BORROWED = {"debug", "checkify", "pbroadcast"}
+ON_DEMAND = {*BORROWED, "pallas"}
 
 
 class Surprise(Exception):
@@ -190,18 +192,6 @@ def tables():
     return private("interpreters.mlir")._platform_specific_lowerings
 
 
-def index_the_rules():
-    jax.devices()
-    assert tables()["ferrox"][private("checkify").check_p].rule
-    with pytest.raises(KeyError):
-        tables()["ferrox"][jax.lax.add_p]
-
-
-def look_up_a_nameless_primitive():
-    jax.devices()
-    assert [tables()["ferrox"].get(object()) for _ in range(2)] == [None, None]
-
-
 # A cost is the feature that the message names, the uses that fail, and whether the message is a warning or their error.
 def warns(feature, *lost):
     return feature, set(lost), True
@@ -222,6 +212,7 @@ DONATION = ("interpreters.mlir", "_platforms_with_donation")
 # What it costs when each private name moves.
 MOVES = {
     ("xla_bridge", "register_plugin"): warns("Registering the platform", *USES.keys() - {"exit"}),
+    ("xla_bridge", "make_pjrt_c_api_client"): raises("Starting the platform", *USES.keys() - {"exit"}),
     ("xla_bridge", "_nonexperimental_plugins"): warns("Starting without JAX's warning"),
     DONATION: warns("Buffer donation", "donation"),
     ("export._export", "_CUSTOM_CALL_TARGETS_GUARANTEED_STABLE"): warns("Exporting linear algebra", "export"),
@@ -230,7 +221,9 @@ MOVES = {
     SHARD_ARGS: raises("Moving an array", "reordering"),
     EMIT: warns("Calling back into Python", *CALLBACKS),
     ("lib", "_jax"): raises("ferrox.from_dlpack", "dlpack"),
-    ("interpreters.mlir", "_platform_specific_lowerings"): warns("Lowering jax.debug", *ON_DEMAND),
+    ("array", "ArrayImpl"): warns("Lending arrays", "lending"),
+    ("interpreters.mlir", "_get_lowering_rules"): warns("Lowering with Ferrox's own rules", "cpu branch", *ON_DEMAND),
+    ("interpreters.mlir", "_platform_specific_lowerings"): raises("(jax.debug|checkify|jax.lax.pbroadcast)", *BORROWED),
     ("interpreters.mlir", "_lowerings"): raises("Pallas", "pallas"),
     ("xla_bridge", "_backends"): warns("Forking", "fork"),
     ("interpreters.mlir", "global_thread_pool"): warns("Forking"),
@@ -262,12 +255,6 @@ CASES = {
         lambda: setattr(private("lib")._jax, "dlpack_managed_tensor_to_buffer", surprise),
         MOVES["lib", "_jax"],
     ),
-    "the rules are indexed": (index_the_rules, HARMLESS),
-    "the rules are in another kind of table": (
-        lambda: tables().update(ferrox=collections.UserDict()),
-        warns("Lowering jax.debug", *ON_DEMAND),
-    ),
-    "a primitive has no name": (look_up_a_nameless_primitive, warns("Lowering jax.debug")),
     "a primitive is no longer exported": (lambda: delattr(jax.lax.linalg, "eigh_p"), HARMLESS),
     "a rule to borrow is gone": (
         lambda: tables()["cpu"].pop(private("checkify").check_p),

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import assert_agrees_with_xla, assert_identical, random
+from support import assert_agrees_with_xla, assert_identical, owner, random
 
 
 def test_a_flax_model_trains():
@@ -74,7 +74,7 @@ def test_numpyro_samples_a_known_posterior():
     chain = numpyro.infer.MCMC(numpyro.infer.NUTS(model), num_warmup=100, num_samples=300, progress_bar=False)
     chain.run(jax.random.key(0))
     samples = chain.get_samples()["mean"]
-    assert samples.device.platform == "ferrox"
+    assert owner(samples) == "ferrox"
     # The posterior is normal, with precision 25. The bounds are four standard errors of 100 effective samples.
     assert samples.mean() == pytest.approx(observed.sum() / 25, abs=0.08)
     assert samples.std() == pytest.approx(0.2, abs=0.06)
@@ -89,5 +89,5 @@ def test_orbax_saves_and_restores_a_checkpoint(tmp_path):
         with_target = checkpointer.restore(tmp_path / "state", jax.tree.map(jnp.zeros_like, state))
         without = checkpointer.restore(tmp_path / "state")
     for restored in (with_target, without):
-        assert {array.device.platform for array in restored.values()} == {"ferrox"}
+        assert {owner(array) for array in restored.values()} == {"ferrox"}
         jax.tree.map(assert_identical, restored, state)

@@ -29,7 +29,7 @@ def test_changes_nothing_unless_named(platforms):
 def test_starts_in_silence_when_named_in_the_configuration():
     code = f"import jax; jax.config.update('jax_platforms', 'ferrox'); {SHOW_DEVICE}"
     done = run_python(code, JAX_PLATFORMS=None, FERROX_DEVICE="sim")
-    assert (done.stdout, done.stderr) == ("ferrox sim\n", "")
+    assert (done.stdout, done.stderr) == ("gpu sim\n", "")
 
 
 def test_auto_takes_the_cpu_when_no_gpu_is_visible():

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from support import owner
 
 pytestmark = pytest.mark.kernels
 
@@ -19,5 +20,5 @@ def test_a_workload_agrees_with_xla(name, monkeypatch):
     function, arguments = workload.build("small")
     results = [jax.jit(function)(*jax.device_put(arguments, jax.devices(each)[0])) for each in ("ferrox", "cpu")]
     ours, theirs = map(jax.tree.leaves, results)
-    assert (ours[0].device.platform, theirs[0].device.platform) == ("ferrox", "cpu")
+    assert (owner(ours[0]), owner(theirs[0])) == ("ferrox", "xla")
     assert compare.distance(compare.sample(ours), compare.sample(theirs)) <= workload.TOLERANCE

@@ -74,6 +74,7 @@ class Tensor:
     strides: tuple[int, ...]
     owner: object
     read_only: bool = False
+    on_card: bool = False
 
     @staticmethod
     def read(capsule: object) -> "Tensor":
@@ -86,7 +87,9 @@ class Tensor:
         strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else row_major(shape)
         # CuPy divides a negative stride in bytes as if it were unsigned.
         strides = tuple(ctypes.c_int64(stride * dtype.itemsize).value // dtype.itemsize for stride in strides)
-        return Tensor(tensor.data + tensor.byte_offset, dtype, shape, strides, capsule)
+        return Tensor(
+            tensor.data + tensor.byte_offset, dtype, shape, strides, capsule, on_card=tensor.device[0] == CUDA
+        )
 
     @property
     def is_row_major(self) -> bool:

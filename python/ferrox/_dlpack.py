@@ -1,4 +1,4 @@
-"""Exchanging arrays with other libraries through DLPack, which JAX itself offers only on platforms that it knows."""
+"""Exchanging arrays with other libraries through DLPack and the CUDA array interface."""
 
 import ctypes
 import dataclasses
@@ -12,6 +12,7 @@ import numpy as np
 
 from ferrox import _jax_internals, _libraries
 from ferrox._capsules import CODES, CPU, CUDA, CUDA_HOST, Tensor, row_major
+from ferrox._identity import is_ours
 from ferrox._plugin import PLATFORM
 
 
@@ -22,6 +23,7 @@ def _native() -> ctypes.CDLL:
     library.ferrox_end_loan.argtypes = (ctypes.c_void_p,)
     library.ferrox_synchronize_card.argtypes = (ctypes.c_size_t,)
     library.ferrox_synchronize_card.restype = ctypes.c_bool
+    library.ferrox_card_of.argtypes, library.ferrox_card_of.restype = (ctypes.c_uint64,), ctypes.c_int64
     return library
 
 
@@ -97,7 +99,7 @@ def to_dlpack(array: jax.Array) -> Any:
         raise BufferError(f"DLPack cannot describe an array of {array.dtype}")
     if len(array.devices()) != 1:
         raise BufferError("DLPack cannot describe an array that is spread over several devices")
-    return _Exported(array) if next(iter(array.devices())).platform == PLATFORM else array
+    return _Exported(array) if is_ours(next(iter(array.devices())).client) else array
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
@@ -124,17 +126,60 @@ def _capsule_of(source: Any) -> object:
         return source.__dlpack__()
 
 
-def _import(source: Any, kind: int, device: Any) -> jax.Array:
-    tensor = Tensor.read(_capsule_of(source))
+def _import(tensor: Tensor, device: Any) -> jax.Array:
     if 0 in tensor.shape:
         empty: jax.Array = jax.device_put(np.empty(tensor.shape, tensor.dtype), device)
         return empty
-    if kind == CUDA and not _native().ferrox_synchronize_card(device.card):
+    if tensor.on_card and not _native().ferrox_synchronize_card(device.card):
         raise BufferError(f"the work that CUDA card {device.card} had queued failed")
-    if kind == CUDA or device.device_kind == "cpu":
+    if tensor.on_card or device.device_kind == "cpu":
         return _view(tensor, device)
     uploaded: jax.Array = jax.device_put(tensor.to_numpy(), device)
     return uploaded.block_until_ready()
+
+
+def _from_tensor(tensor: Tensor, device: Any, *, copy: bool) -> jax.Array:
+    if tensor.on_card and not _is_card(device):
+        raise BufferError(f"{device!r} cannot read the memory of a card; copy the array to the host")
+    canonical = jax.dtypes.canonicalize_dtype(tensor.dtype)
+    with jax.enable_x64(True):
+        array = _import(tensor, device)
+        if canonical != array.dtype:
+            return array.astype(canonical).block_until_ready()
+        return jax.device_put(array, may_alias=False).block_until_ready() if copy else array
+
+
+def _device_at(kind: int, ordinal: int) -> Any:
+    """The device that takes the arrays of one of DLPack's."""
+    devices = jax.local_devices(backend=PLATFORM)
+    if kind == CUDA:
+        devices = [device for device in devices if _is_card(device) and device.card == ordinal]
+    if kind not in (CPU, CUDA, CUDA_HOST) or not devices:
+        raise BufferError(
+            f"Ferrox is not running on DLPack device ({int(kind)}, {ordinal}); copy the array to the host"
+        )
+    return devices[0]
+
+
+def from_capsule(capsule: object, device: Any, *, copy: bool) -> jax.Array:
+    return _from_tensor(Tensor.read(capsule), device, copy=copy)
+
+
+def from_cuda_array_interface(interface: dict[str, Any]) -> jax.Array:
+    """A copy of the array that is described, since a description does not keep its memory alive."""
+    if interface.get("mask") is not None:
+        raise BufferError("JAX has no masked arrays")
+    dtype, shape, (address, _) = np.dtype(interface["typestr"]), tuple(interface["shape"]), interface["data"]
+    if dtype not in CODES:
+        raise BufferError(f"JAX has no type for the CUDA array interface's {interface['typestr']!r}")
+    strides = row_major(shape)
+    if interface.get("strides") is not None:
+        if any(stride % dtype.itemsize for stride in interface["strides"]):
+            raise BufferError(f"the strides {interface['strides']} are not whole elements of {dtype}")
+        strides = tuple(stride // dtype.itemsize for stride in interface["strides"])
+    # An empty array has no address, and so is on no card.
+    device = _device_at(CPU, 0) if 0 in shape else _device_at(CUDA, _native().ferrox_card_of(address))
+    return _from_tensor(Tensor(address, dtype, shape, strides, None, on_card=0 not in shape), device, copy=True)
 
 
 def from_dlpack(source: Any, *, copy: bool = False) -> jax.Array:
@@ -143,27 +188,9 @@ def from_dlpack(source: Any, *, copy: bool = False) -> jax.Array:
     A row-major, aligned array that is already on the device is shared unless `copy` is true, and must then not be
     changed while the result lives. Anything else is copied.
     """
-    if isinstance(source, jax.Array):
-        source = to_dlpack(source)
     if not (hasattr(source, "__dlpack__") and hasattr(source, "__dlpack_device__")):
         raise TypeError(
             f"from_dlpack takes an array with __dlpack__ and __dlpack_device__, not {type(source).__name__}"
         )
-    kind, ordinal = source.__dlpack_device__()
-    devices = jax.local_devices(backend=PLATFORM)
-    if kind == CUDA:
-        devices = [device for device in devices if _is_card(device) and device.card == ordinal]
-    if kind not in (CPU, CUDA, CUDA_HOST) or not devices:
-        raise BufferError(
-            f"Ferrox is not running on DLPack device ({int(kind)}, {ordinal}); copy the array to the host"
-        )
-
-    with jax.enable_x64(True):
-        array = _import(source, kind, devices[0])
-        if copy:
-            array = jax.device_put(array, may_alias=False).block_until_ready()
-    canonical = jax.dtypes.canonicalize_dtype(array.dtype)
-    if canonical == array.dtype:
-        return array
-    with jax.enable_x64(True):
-        return array.astype(canonical).block_until_ready()
+    device = _device_at(*source.__dlpack_device__())
+    return from_capsule(_capsule_of(source), device, copy=copy)

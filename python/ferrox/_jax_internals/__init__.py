@@ -1,28 +1,33 @@
 """Every use of JAX's private modules.
 
 JAX enables some features only for platforms that it knows by name. Each is switched on here by itself, so that a JAX
-release which moves or changes a private name costs that feature alone. Nothing here affects lowering for another
-platform. Every private name is reached through `guards.private`, and `tests/test_jax_patches.py` breaks each in turn.
+release which moves or changes a private name costs that feature alone. Nothing here affects what XLA's back ends
+compile. Every private name is reached through `guards.private`, and `tests/test_jax_patches.py` breaks each in turn.
 """
 
+import functools
+from collections.abc import Mapping
 from pathlib import Path
 
-from ferrox._jax_internals import patches, rules
+from ferrox._jax_internals import exchange, lowering, names, patches, rules
+from ferrox._jax_internals.exchange import array_from_capsule
 from ferrox._jax_internals.guards import optional, private, required
 from ferrox._jax_internals.hooks import abandon_other_processes, abandon_threads
-from ferrox._jax_internals.patches import array_from_capsule
 from ferrox._plugin import PLATFORM
 
 __all__ = ["abandon_other_processes", "abandon_threads", "array_from_capsule", "register"]
 
 
-def register(library: Path, options: dict[str, str]) -> None:
+def register(library: Path, options: Mapping[str, str | int]) -> None:
     """Registers the plugin as a platform, and switches its features on."""
     # JAX calls every plugin experimental that is not in this set, and `register_plugin` has no argument for it.
     with optional("Starting without JAX's warning about experimental platforms"):
         private("xla_bridge", "_nonexperimental_plugins").add(PLATFORM)
     # JAX tells plugins to call this. `jax.extend` can register a client, but cannot make one from a library.
     with required("Registering the platform"):
-        private("xla_bridge", "register_plugin")(PLATFORM, library_path=str(library), options=options)
+        factory = functools.partial(names.make_client, options)
+        private("xla_bridge", "register_plugin")(PLATFORM, library_path=str(library), factory=factory)
     patches.install()
     rules.install()
+    lowering.install()
+    exchange.install()

@@ -82,3 +82,16 @@ def diverted(feature: str, is_ours: Callable[..., bool], handle: Callable[..., A
         return wrapper
 
     return wrap
+
+
+class Disguised:
+    """An object of JAX's with some attributes replaced. All others are its own, whichever a release of JAX reads."""
+
+    def __init__(self, original: Any, **replaced: Any) -> None:
+        vars(self).update(replaced, _original=original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._original, name, value)

@@ -7,7 +7,18 @@ import jax
 from jax.interpreters import mlir
 
 from ferrox import _linalg, _ragged_dot
-from ferrox._jax_internals.guards import IncompatibleJaxError, diverted, explain, optional, private, replace, required
+from ferrox._identity import is_ours
+from ferrox._jax_internals.guards import (
+    Disguised,
+    IncompatibleJaxError,
+    diverted,
+    explain,
+    optional,
+    private,
+    replace,
+    required,
+)
+from ferrox._jax_internals.lowering import is_for_ferrox
 from ferrox._plugin import PLATFORM
 
 CUSTOM_CALLS = (*_linalg.CUSTOM_CALLS, _ragged_dot.CUSTOM_CALL)
@@ -19,8 +30,8 @@ _REORDERING = "Moving an array to a mesh that orders its devices differently"
 
 def install() -> None:
     """A patch that cannot be installed warns at once, since nothing is then in place to notice a use of it."""
-    # JAX drops donations on platforms outside this list, and asks the plugin nothing.
-    with optional("Buffer donation"):
+    # JAX drops the donations of an export for a platform outside this list.
+    with optional("Buffer donation in exports"):
         private("interpreters.mlir", "_platforms_with_donation").append(PLATFORM)
 
     # The public way is for every caller of `jax.export` to list these in `disabled_checks`.
@@ -35,49 +46,26 @@ def install() -> None:
     with optional(_REORDERING):
         replace("dispatch", "_different_device_order_reshard", diverted(_REORDERING, _is_our_move, _copy_shards))
 
-    # Every kind of callback ends in this function, which refuses names that it does not know. It has a public alias.
+    # Every kind of callback ends in this function, which would call jaxlib's handlers. It has a public alias.
     with optional(_CALLBACKS):
         emit = replace("callback", "emit_python_callback", diverted(_CALLBACKS, _is_our_lowering, _emit_as_tpu))
         vars(mlir)["emit_python_callback"] = emit
 
 
-@required("ferrox.from_dlpack", jax.errors.JaxRuntimeError)
-def array_from_capsule(capsule: object, device: Any) -> jax.Array:
-    """A view of a row-major DLPack tensor, which is taken to be on `device` whatever it says.
-
-    `jax.dlpack.from_dlpack` would look for the tensor's device on JAX's own `cpu` or `cuda` platform.
-    """
-    array: jax.Array = private("lib", "_jax").dlpack_managed_tensor_to_buffer(capsule, device, None, False)
-    return array
-
-
-class _Disguised:
-    """An object of JAX's with some attributes replaced. All others are its own, whichever a release of JAX reads."""
-
-    def __init__(self, original: Any, **replaced: Any) -> None:
-        vars(self).update(replaced, _original=original)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._original, name, value)
-
-
 def _is_our_backend(backend: Any, *_: Any, **__: Any) -> bool:
-    return bool(backend.platform == PLATFORM)
+    return is_ours(backend)
 
 
 def _ask_as_gpu(is_cache_used: Callable[..., Any], backend: Any, *args: Any, **kwargs: Any) -> Any:
     """The name serves only to look the platform up in a list. The cache's keys use the real one."""
     with optional(_CACHE):
-        return is_cache_used(_Disguised(backend, platform="gpu"), *args, **kwargs)
+        return is_cache_used(Disguised(backend, platform="gpu"), *args, **kwargs)
     return False
 
 
 def _is_our_move(x: Any, *_: Any, **__: Any) -> bool:
     """A deleted array is left for JAX to refuse."""
-    return not x.is_deleted() and x.is_fully_addressable and next(iter(x.devices())).platform == PLATFORM
+    return not x.is_deleted() and x.is_fully_addressable and is_ours(next(iter(x.devices())).client)
 
 
 @required(_REORDERING, jax.errors.JaxRuntimeError)
@@ -87,14 +75,14 @@ def _copy_shards(_reshard: Callable[..., Any], x: Any, target_sharding: Any, cop
 
 
 def _is_our_lowering(ctx: Any, *_: Any, **__: Any) -> bool:
-    return tuple(ctx.module_context.platforms) == (PLATFORM,)
+    return is_for_ferrox(ctx.module_context)
 
 
 def _emit_as_tpu(emit: Callable[..., Any], ctx: Any, *args: Any, **kwargs: Any) -> Any:
     """The TPU's callbacks are plain `send` and `recv` ops."""
     kwargs.pop("partitioned", None)  # JAX refuses it on this route, so the callback gets whole arrays.
     with required(_CALLBACKS):
-        as_tpu = ctx.replace(module_context=_Disguised(ctx.module_context, platforms=("tpu",)))
+        as_tpu = ctx.replace(module_context=Disguised(ctx.module_context, platforms=("tpu",)))
     try:
         return emit(as_tpu, *args, **kwargs)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Lowering rules for the primitives that JAX lowers only on platforms that it knows, or better there."""
+"""Ferrox's own lowering rules, for primitives whose rule in JAX calls jaxlib's kernels, or is missing or slow."""
 
 import contextlib
 import functools
@@ -12,12 +12,16 @@ import numpy as np
 from jax.interpreters import mlir
 
 from ferrox import _linalg, _ragged_dot, _scaled_matmul
-from ferrox._jax_internals.guards import optional, private, required
+from ferrox._jax_internals.guards import private, required
 from ferrox._plugin import PLATFORM
 
 Rule = Callable[..., Any]
 
-_ON_DEMAND = "Lowering jax.debug, checkify, Pallas, pbroadcast, ragged_dot, scaled_matmul, spsolve and pivoted QR"
+# Ferrox also runs what JAX's own rules for `cuda` make of these, so an export for `cuda` keeps those rules, and runs on
+# XLA too. Any other primitive in `_RULES` is exported as Ferrox lowers it.
+PORTABLE = {"erfc", "pbroadcast", "pbroadcast_dynamic"}
+
+_added: set[Any] = set()
 
 # How a rule refuses a program's shapes, types or values.
 _REFUSALS = (TypeError, ValueError, IndexError, NotImplementedError, jax.errors.InconclusiveDimensionOperation)
@@ -31,36 +35,15 @@ def install() -> None:
             if primitive := vars(jax.lax.linalg).get(f"{name}_p") or vars(jax.lax).get(f"{name}_p"):
                 _add_rule(primitive)
 
-    with optional(_ON_DEMAND):
-        tables = _tables()
-        # Every lowering reads this table, so one of another kind must stay as it is.
-        if type(tables[PLATFORM]) is not dict:
-            raise TypeError(f"a platform's rules are in a {type(tables[PLATFORM]).__name__}")
-        tables[PLATFORM] = _RulesOnDemand(tables[PLATFORM])
 
-
-class _RulesOnDemand(dict[Any, Any]):
-    """The platform's lowering rules, to which one is added when JAX first looks for it.
+def add_on_demand(primitive: Any) -> None:
+    """Registers a primitive's rule, if it has one, when JAX first looks for that.
 
     `register_lowering` takes the primitive itself. JAX exports few of those in `_RULES`, and importing the modules that
     make them, such as Pallas, would slow start-up.
     """
-
-    def __contains__(self, primitive: Any) -> bool:
-        is_missing = False
-        with optional(_ON_DEMAND):
-            is_missing = not super().__contains__(primitive) and primitive.name in _RULES
-        if is_missing:
-            _add_rule(primitive)
-        return super().__contains__(primitive)
-
-    def __missing__(self, primitive: Any) -> Any:
-        if primitive not in self:
-            raise KeyError(primitive)
-        return self[primitive]
-
-    def get(self, primitive: Any, default: Any = None) -> Any:
-        return self[primitive] if primitive in self else default  # noqa: SIM401
+    if primitive.name in _RULES and primitive not in _added:
+        _add_rule(primitive)
 
 
 def _tables() -> Any:
@@ -72,6 +55,7 @@ def _add_rule(primitive: Any) -> None:
     feature, add = _RULES[primitive.name]
     with required(feature):
         add(feature, primitive)
+    _added.add(primitive)
 
 
 def _register(feature: str, primitive: Any, rule: Rule, **options: Any) -> None:

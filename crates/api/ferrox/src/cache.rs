@@ -10,7 +10,7 @@ use ferrox_program::{AllocationKind, Program, saved};
 
 use crate::executable::build;
 use crate::saved::BUILD;
-use crate::{Result, dump, settings};
+use crate::{Result, settings};
 
 /// A program that compiles sooner, as those of op-by-op code do, is not worth a file.
 const LEAST_TIME_SAVED: Duration = Duration::from_millis(10);
@@ -19,8 +19,9 @@ const MOST_CONSTANT_BYTES: usize = 32 << 20;
 
 /// What [`build`] gives, from the cache if it is there.
 pub(crate) fn find_or_build(source: &[u8], origin: &str, target: &Target) -> Result<Arc<Program>> {
-    let is_usual =
-        dump::root().is_none() && settings::compiler_options()?.are_usual() && settings::schedule_seed()?.is_none();
+    let is_usual = settings::dump_folder().is_none()
+        && settings::compiler_options()?.are_usual()
+        && settings::schedule_seed()?.is_none();
     let Some(store) = ferrox_cache::current().filter(|_| is_usual) else {
         return build(source, origin, target).map(Arc::new);
     };

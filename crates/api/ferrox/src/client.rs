@@ -4,7 +4,7 @@ use std::path::Path;
 use std::{env, fmt, thread};
 
 use crate::error::{guarded, refuse_forked_child};
-use crate::settings::{logical_devices, memory_limit};
+use crate::settings::{cpu_devices, logical_devices, memory_limit};
 use crate::{Device, Error, ErrorKind, Result};
 
 /// What runs a device's programs.
@@ -58,35 +58,36 @@ impl Client {
     ///
     /// Every visible card is a device. With `FERROX_DEVICE_COUNT`, that many devices share the first card or the host.
     pub fn new() -> Result<Self> {
-        client_on_cards(&[])
+        open_client(&DeviceChoice::default())
     }
 
     /// Opens `backend`, whatever `FERROX_DEVICE` says.
     pub fn with_backend(backend: Backend) -> Result<Self> {
-        Self::open(backend, logical_devices()?, &[])
+        Self::open(backend, logical_devices()?, &DeviceChoice::default())
     }
 
-    fn open_configured(count: Option<usize>, cards: &[usize]) -> Result<Self> {
+    fn open_configured(count: Option<usize>, choice: &DeviceChoice) -> Result<Self> {
         refuse_forked_child()?;
         let setting = env::var_os("FERROX_DEVICE").unwrap_or_default();
         match &*setting.to_string_lossy() {
-            "" | "auto" if has_gpu() => Self::open(Backend::Cuda, count, cards).map_err(|error| {
+            "" | "auto" if has_gpu() => Self::open(Backend::Cuda, count, choice).map_err(|error| {
                 if error.kind() == ErrorKind::InvalidArgument {
                     return error;
                 }
                 let advice = "set FERROX_DEVICE=cpu to run without it";
                 Error::new(error.kind(), format!("this machine's NVIDIA GPU cannot be used: {error}; {advice}"))
             }),
-            "" | "auto" | "cpu" => Self::open(Backend::Cpu, count, cards),
-            "cuda" => Self::open(Backend::Cuda, count, cards),
-            "sim" => Self::open(Backend::Sim, count, cards),
+            "" | "auto" | "cpu" => Self::open(Backend::Cpu, count, choice),
+            "cuda" => Self::open(Backend::Cuda, count, choice),
+            "sim" => Self::open(Backend::Sim, count, choice),
             other => Err(Error::invalid(format!("FERROX_DEVICE is {other:?}, but must be auto, cuda, cpu or sim"))),
         }
     }
 
-    fn open(backend: Backend, count: Option<usize>, cards: &[usize]) -> Result<Self> {
+    fn open(backend: Backend, count: Option<usize>, choice: &DeviceChoice) -> Result<Self> {
         ferrox_cache::open().map_err(Error::invalid)?;
-        let limit = memory_limit()?;
+        let (limit, cards) = (memory_limit()?, &choice.cards);
+        let count = if backend == Backend::Cpu && count.is_none() { cpu_devices(choice.cpu_devices)? } else { count };
         let devices = guarded(|| match (backend, count) {
             (Backend::Cuda, None) => open_cards(cards),
             _ => {
@@ -105,14 +106,23 @@ impl Client {
     }
 }
 
-/// Like [`Client::new`], but of the GPUs it opens only `cards`, unless that is empty.
-pub fn client_on_cards(cards: &[usize]) -> Result<Client> {
-    Client::open_configured(logical_devices()?, cards)
+/// Which devices to open, where the settings leave a choice.
+#[derive(Default)]
+pub struct DeviceChoice {
+    /// The GPUs to open. Empty means all.
+    pub cards: Vec<usize>,
+    /// How many logical devices share the CPU.
+    pub cpu_devices: Option<usize>,
+}
+
+/// Like [`Client::new`], with the caller's choice of devices.
+pub fn open_client(choice: &DeviceChoice) -> Result<Client> {
+    Client::open_configured(logical_devices()?, choice)
 }
 
 /// Opens no device but the first of the back end that `FERROX_DEVICE` names.
 pub fn first_device() -> Result<Device> {
-    Ok(Client::open_configured(Some(1), &[])?.devices[0].clone())
+    Ok(Client::open_configured(Some(1), &DeviceChoice::default())?.devices[0].clone())
 }
 
 /// A CPU device that holds a GPU's arrays in the host's memory, and so is not subject to the GPU's limit.

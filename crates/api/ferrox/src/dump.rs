@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{env, fs, io, process};
+use std::{fs, io, process};
 
 use ferrox_compiler::Stage;
 use ferrox_ir::Module;
 use ferrox_program::Program;
 
-use crate::{Error, Result};
+use crate::{Error, Result, settings};
 
 /// One program's folder. Each stage is written as it ends, so a failed compilation leaves what led to it.
 pub(crate) struct Dump {
@@ -20,7 +20,7 @@ impl Dump {
     /// The folder is named by process and count, never by the program's own text.
     pub fn from_environment() -> Result<Option<Self>> {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
-        let Some(root) = root() else { return Ok(None) };
+        let Some(root) = settings::dump_folder() else { return Ok(None) };
         let folder = root.join(format!("{}-{:04}", process::id(), COUNT.fetch_add(1, Ordering::Relaxed)));
         fs::create_dir_all(&folder).map_err(|error| failure(&folder, &error))?;
         Ok(Some(Self { folder, passes: 0 }))
@@ -61,11 +61,6 @@ impl Dump {
     }
 }
 
-/// The folder that `FERROX_DUMP` names.
-pub(crate) fn root() -> Option<PathBuf> {
-    env::var_os("FERROX_DUMP").filter(|root| !root.is_empty()).map(PathBuf::from)
-}
-
 fn failure(path: &Path, error: &io::Error) -> Error {
-    Error::invalid(format!("FERROX_DUMP: cannot write {}: {error}", path.display()))
+    Error::invalid(format!("cannot write {}, for FERROX_DUMP or --xla_dump_to: {error}", path.display()))
 }

@@ -1,6 +1,10 @@
-//! Reads the environment variables that configure a client's devices and its compiler.
+//! Reads the environment variables that configure a client's devices and its compiler: Ferrox's own, and where one of
+//! those is unset, XLA's with the same meaning.
 
 use std::env;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use ferrox_compiler::{Options, PASSES};
@@ -38,12 +42,48 @@ impl MemoryLimit {
 
 pub(crate) fn memory_limit() -> Result<MemoryLimit> {
     let expected = "a size such as 8GiB or 500MB, a number of bytes, or a share of the device such as 50%";
-    Ok(read("FERROX_MEMORY_LIMIT", expected, MemoryLimit::parse)?.unwrap_or(MemoryLimit::NONE))
+    if let Some(limit) = read("FERROX_MEMORY_LIMIT", expected, MemoryLimit::parse)? {
+        return Ok(limit);
+    }
+    // XLA takes a fraction above 1 to mean that the host's memory may be used too.
+    let share = |text: &str| text.parse().ok().filter(|&share: &f64| share > 0.0).map(|share| share.min(1.0));
+    for name in ["XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"] {
+        if let Some(share) = read(name, "a share of the device, such as 0.5", share)? {
+            return Ok(MemoryLimit::Percent(100.0 * share));
+        }
+    }
+    Ok(MemoryLimit::NONE)
 }
 
 pub(crate) fn logical_devices() -> Result<Option<usize>> {
+    device_count("FERROX_DEVICE_COUNT", env::var_os("FERROX_DEVICE_COUNT"))
+}
+
+/// How many devices the CPU has without `FERROX_DEVICE_COUNT`. As in JAX, the caller's count comes before XLA's flag.
+pub(crate) fn cpu_devices(asked_for: Option<usize>) -> Result<Option<usize>> {
+    const FLAG: &str = "--xla_force_host_platform_device_count";
+    match asked_for {
+        Some(count) => device_count("jax_num_cpu_devices", Some(count.to_string().into())),
+        None => device_count(&format!("{FLAG} in XLA_FLAGS"), xla_flag(FLAG)),
+    }
+}
+
+fn device_count(name: &str, setting: Option<OsString>) -> Result<Option<usize>> {
     let parse = |text: &str| text.parse().ok().filter(|count| (1..=MOST_LOGICAL_DEVICES).contains(count));
-    read("FERROX_DEVICE_COUNT", &format!("a number from 1 to {MOST_LOGICAL_DEVICES}"), parse)
+    parsed(name, setting, &format!("a number from 1 to {MOST_LOGICAL_DEVICES}"), parse)
+}
+
+/// The folder that gets each stage of every compilation.
+pub(crate) fn dump_folder() -> Option<PathBuf> {
+    let settings = [env::var_os("FERROX_DUMP"), xla_flag("--xla_dump_to")];
+    settings.into_iter().flatten().find(|folder| !folder.is_empty()).map(PathBuf::from)
+}
+
+/// The last value that `XLA_FLAGS` gives a flag.
+fn xla_flag(name: &str) -> Option<OsString> {
+    let flags = env::var_os("XLA_FLAGS")?;
+    let value = |word: Vec<u8>| Some(OsStr::from_bytes(word.strip_prefix(name.as_bytes())?.strip_prefix(b"=")?).into());
+    shlex::bytes::Shlex::new(flags.as_bytes()).filter_map(value).last()
 }
 
 /// The settings for finding a fault in the compiler.
@@ -70,7 +110,16 @@ pub(crate) fn schedule_seed() -> Result<Option<u64>> {
 
 /// `None` if the variable is unset or empty.
 fn read<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
-    let Some(setting) = env::var_os(name).filter(|setting| !setting.is_empty()) else { return Ok(None) };
+    parsed(name, env::var_os(name), expected, parse)
+}
+
+fn parsed<T>(
+    name: &str,
+    setting: Option<OsString>,
+    expected: &str,
+    parse: impl Fn(&str) -> Option<T>,
+) -> Result<Option<T>> {
+    let Some(setting) = setting.filter(|setting| !setting.is_empty()) else { return Ok(None) };
     let value = parse(setting.to_string_lossy().trim());
     value.map(Some).ok_or_else(|| Error::invalid(format!("{name} is {setting:?}, but must be {expected}")))
 }

@@ -1,14 +1,17 @@
 //! Implements the PJRT calls that concern the plugin as a whole, and those that create and query a client.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
-use ferrox::unstable::{self, Cluster};
+use ferrox::Backend;
+use ferrox::unstable::{self, Cluster, DeviceChoice};
 use parking_lot::Mutex;
 
-use crate::abi::{Address, List, Out, Text, Unused};
+use crate::abi::{Address, List, Out, Text};
+use crate::description::Description;
 use crate::device::{Device, Memory};
 use crate::error::{Code, Error, Result};
 use crate::named_value::NamedValue;
@@ -21,8 +24,9 @@ static CLUSTER: Mutex<Option<Cluster>> = Mutex::new(None);
 pub struct Client {
     /// Those of all processes, by id.
     devices: Devices,
-    /// Those of this process, by local id.
+    /// Those of this process.
     addressable: Devices,
+    platform: &'static str,
     memory_addresses: Vec<Address<Memory>>,
     /// For groups that span cards or processes.
     pub connector: Arc<unstable::Connector>,
@@ -39,30 +43,30 @@ impl Devices {
     fn new(list: Vec<Arc<Device>>) -> Self {
         Self { addresses: list.iter().map(|device| Address::of(&**device)).collect(), list }
     }
-
-    fn get(&self, id: i64) -> Result<&Arc<Device>> {
-        let device = usize::try_from(id).ok().and_then(|id| self.list.get(id));
-        device.ok_or_else(|| Error::new(Code::NotFound, format!("there is no device {id}")))
-    }
 }
 
 impl Client {
     pub fn device(&self, id: i64) -> Result<&Arc<Device>> {
-        self.devices.get(id)
+        usize::try_from(id).ok().and_then(|id| self.devices.list.get(id)).ok_or_else(|| no_device(id))
     }
 
-    pub fn addressable_device(&self, local_id: i64) -> Result<&Arc<Device>> {
-        self.addressable.get(local_id)
+    /// The first of this process's devices, of which there is at least one.
+    pub fn default_device(&self) -> &Arc<Device> {
+        &self.addressable.list[0]
     }
 
     /// The ids of the devices that run a program of so many partitions, unless the caller chooses others.
     pub fn default_assignment(&self, partitions: i64) -> Result<Vec<i64>> {
         if partitions <= 1 {
-            return Ok(vec![self.addressable_device(0)?.id.into()]);
+            return Ok(vec![self.default_device().id.into()]);
         }
         self.device(partitions - 1)?;
         Ok((0..partitions).collect())
     }
+}
+
+fn no_device(id: i64) -> Error {
+    Error::new(Code::NotFound, format!("there is no device {id}"))
 }
 
 impl Drop for Client {
@@ -90,12 +94,14 @@ pub fn plugin_attributes(attributes: Out<List<NamedValue>>) -> Result<()> {
 struct Options {
     process: usize,
     processes: usize,
-    cards: Vec<usize>,
+    devices: DeviceChoice,
+    answers_as_cuda: bool,
 }
 
 impl Options {
     /// `library_directories` lists, as PATH does, where to look first for NVIDIA's libraries. `visible_cards` is `all`,
-    /// or numbers between commas.
+    /// or numbers between commas. `cpu_devices` is how many devices the CPU has, unless a setting says otherwise. With
+    /// `answers_as_cuda`, the platform of a GPU or of the simulator is named `cuda`.
     fn read(options: &[NamedValue]) -> Result<Self> {
         let mut read = Self::default();
         for option in options {
@@ -109,10 +115,12 @@ impl Options {
                     let list = String::from_utf8_lossy(option.text()?);
                     let refusal = || Error::invalid(format!("the visible cards, {list:?}, must be different numbers"));
                     for card in list.split(',') {
-                        let card = card.trim().parse().ok().filter(|card| !read.cards.contains(card));
-                        read.cards.push(card.ok_or_else(refusal)?);
+                        let card = card.trim().parse().ok().filter(|card| !read.devices.cards.contains(card));
+                        read.devices.cards.push(card.ok_or_else(refusal)?);
                     }
                 }
+                b"cpu_devices" => read.devices.cpu_devices = Some(count()?),
+                b"answers_as_cuda" => read.answers_as_cuda = count()? != 0,
                 b"node_id" => read.process = count()?,
                 b"num_nodes" => read.processes = count()?,
                 _ => {}
@@ -129,8 +137,10 @@ pub fn create(
     client: Out<Box<Client>>,
     try_get: &mut MaybeUninit<Callback<TryGet>>,
 ) -> Result<()> {
-    let Options { process, processes, cards } = Options::read(options)?;
-    let inner = unstable::client_on_cards(&cards)?;
+    let Options { process, processes, devices, answers_as_cuda } = Options::read(options)?;
+    let inner = unstable::open_client(&devices)?;
+    let first = &inner.devices()[0];
+    let platform = if answers_as_cuda && first.backend() != Backend::Cpu { "cuda" } else { "ferrox" };
     // SAFETY: the caller of a client of several processes sets the store's callbacks.
     let store =
         (processes > 1).then(|| Arc::new(unsafe { Store::new(put.assume_init_read(), try_get.assume_init_read()) }));
@@ -139,9 +149,13 @@ pub fn create(
         None => Cluster::alone()?,
     };
     let (all, process) = (cluster.share_devices(inner.devices())?, cluster.process());
-    let mut own = (0..).zip(inner.devices().iter().cloned());
+    let mut own = local_ids(inner.devices()).into_iter().zip(inner.devices().iter().cloned());
     let device = |(id, (owner, name)): (i32, &(usize, String))| {
-        Device::new(id, *owner as i32, name, if *owner == process { own.next() } else { None })
+        let local = if *owner == process { own.next() } else { None };
+        // Of another process's device only the name is known, which tells whether it is like the first of this one.
+        let model = local.as_ref().map(|(_, inner)| inner).or((first.name() == name).then_some(first));
+        let description = Description::new(id, platform, name, model, local.is_some());
+        Device::new(id, *owner as i32, description, local)
     };
     let devices: Vec<_> = (0..).zip(&all).map(device).collect();
     let addressable: Vec<_> = devices.iter().filter(|device| device.inner().is_ok()).cloned().collect();
@@ -151,11 +165,20 @@ pub fn create(
         memory_addresses: memories.map(|memory| Address::of(&**memory)).collect(),
         addressable: Devices::new(addressable),
         devices: Devices::new(devices),
+        platform,
         connector: cluster.connector(all.into_iter().map(|(owner, _)| owner).collect()),
         process: process as i32,
         store,
     }));
     Ok(())
+}
+
+/// DLPack names a card by CUDA's number for it, and JAX takes that for the local id. Devices that share a card, or have
+/// none, are counted instead.
+fn local_ids(devices: &[ferrox::Device]) -> Vec<i32> {
+    let cards: BTreeSet<_> = devices.iter().filter_map(unstable::card).collect();
+    let card = |device| unstable::card(device).filter(|_| cards.len() == devices.len());
+    devices.iter().enumerate().map(|(index, device)| card(device).unwrap_or(index) as i32).collect()
 }
 
 /// Whether the processes can no longer all meet.
@@ -175,13 +198,17 @@ pub fn process_index(client: &Client, index: Out<i32>) -> Result<()> {
     Ok(())
 }
 
-pub fn platform_name(_client: Unused, name: Out<Text>) -> Result<()> {
-    name.lend(b"ferrox");
+pub fn platform_name(client: &Client, name: Out<Text>) -> Result<()> {
+    name.lend(client.platform.as_bytes());
     Ok(())
 }
 
-pub fn platform_version(_client: Unused, version: Out<Text>) -> Result<()> {
-    version.lend(concat!("ferrox ", env!("CARGO_PKG_VERSION")).as_bytes());
+/// JAX hashes this into the keys of its cache, and looks in it for `cuda` to tell NVIDIA's GPUs from others.
+pub fn platform_version(client: &Client, version: Out<Text>) -> Result<()> {
+    version.lend(match client.default_device().inner()?.backend() {
+        Backend::Cpu => concat!("ferrox ", env!("CARGO_PKG_VERSION")).as_bytes(),
+        _ => concat!("ferrox ", env!("CARGO_PKG_VERSION"), " on cuda").as_bytes(),
+    });
     Ok(())
 }
 
@@ -206,7 +233,8 @@ pub fn look_up_device(client: &Client, id: i32, device: Out<Address<Device>>) ->
 }
 
 pub fn look_up_addressable_device(client: &Client, local_id: i32, device: Out<Address<Device>>) -> Result<()> {
-    device.set(Address::of(&**client.addressable_device(local_id.into())?));
+    let found = client.addressable.list.iter().find(|device| device.local_id() == Some(local_id));
+    device.set(Address::of(&**found.ok_or_else(|| no_device(local_id.into()))?));
     Ok(())
 }
 

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use ferrox::{Backend, unstable};
 
 use crate::abi::{Address, Deleter, List, Out, Text, Unused};
+use crate::description::Description;
 use crate::error::{Error, Result};
 use crate::named_value::NamedValue;
 
@@ -29,13 +30,9 @@ pub struct Device {
     /// Its place among the devices of all processes.
     pub id: i32,
     process: i32,
-    /// With its place among those of this process, if it is one of them.
+    /// With its local id, if it belongs to this process.
     local: Option<(i32, ferrox::Device)>,
-    kind: String,
-    /// On a GPU, `card` is the number that CUDA knows it by.
-    attributes: Vec<NamedValue>,
-    short_name: String,
-    long_name: String,
+    description: Description,
     pub memories: [Arc<Memory>; 2],
     memory_addresses: [Address<Memory>; 2],
 }
@@ -54,7 +51,7 @@ pub struct Memory {
 }
 
 impl Device {
-    pub fn new(id: i32, process: i32, name: &str, local: Option<(i32, ferrox::Device)>) -> Arc<Self> {
+    pub fn new(id: i32, process: i32, description: Description, local: Option<(i32, ferrox::Device)>) -> Arc<Self> {
         let inner = local.as_ref().map(|(_, inner)| inner.clone()).ok_or_else(|| elsewhere(id, process));
         Arc::new_cyclic(|device: &Weak<Self>| {
             let memories = MemoryKind::ALL.map(|kind| {
@@ -73,16 +70,7 @@ impl Device {
             Self {
                 id,
                 process,
-                kind: name.into(),
-                attributes: Vec::from_iter(
-                    inner
-                        .as_ref()
-                        .ok()
-                        .and_then(unstable::card)
-                        .map(|card| NamedValue::of_integer("card", card as i64)),
-                ),
-                short_name: format!("ferrox:{id}"),
-                long_name: format!("FerroxDevice(id={id}, kind={name:?})"),
+                description,
                 memory_addresses: memories.each_ref().map(|memory| Address::of(&**memory)),
                 memories,
                 local,
@@ -92,6 +80,10 @@ impl Device {
 
     pub fn inner(&self) -> Result<&ferrox::Device> {
         self.local.as_ref().map(|(_, inner)| inner).ok_or_else(|| elsewhere(self.id, self.process))
+    }
+
+    pub fn local_id(&self) -> Option<i32> {
+        self.local.as_ref().map(|&(id, _)| id)
     }
 
     pub fn memory(&self, kind: MemoryKind) -> &Arc<Memory> {
@@ -130,7 +122,7 @@ pub fn id(device: &Device, id: Out<i32>) -> Result<()> {
 }
 
 pub fn local_id(device: &Device, id: Out<i32>) -> Result<()> {
-    id.set(device.local.as_ref().map_or(-1, |&(id, _)| id));
+    id.set(device.local_id().unwrap_or(-1));
     Ok(())
 }
 
@@ -140,28 +132,28 @@ pub fn process_index(device: &Device, index: Out<i32>) -> Result<()> {
 }
 
 pub fn kind(device: &Device, kind: Out<Text>) -> Result<()> {
-    kind.lend(device.kind.as_bytes());
+    kind.lend(device.description.kind.as_bytes());
     Ok(())
 }
 
 pub fn short_name(device: &Device, name: Out<Text>) -> Result<()> {
-    name.lend(device.short_name.as_bytes());
+    name.lend(device.description.short_name.as_bytes());
     Ok(())
 }
 
 pub fn long_name(device: &Device, name: Out<Text>) -> Result<()> {
-    name.lend(device.long_name.as_bytes());
+    name.lend(device.description.long_name.as_bytes());
     Ok(())
 }
 
 pub fn description_attributes(device: &Device, count: Out<usize>, first: Out<Address<NamedValue>>) -> Result<()> {
-    count.set(device.attributes.len());
-    first.set(Address(device.attributes.as_ptr()));
+    count.set(device.description.attributes.len());
+    first.set(Address(device.description.attributes.as_ptr()));
     Ok(())
 }
 
 pub fn attributes(device: &Device, attributes: Out<List<NamedValue>>, deleter: Out<Deleter>) -> Result<()> {
-    attributes.lend(&device.attributes);
+    attributes.lend(&device.description.attributes);
     deleter.set(Deleter::NOTHING);
     Ok(())
 }

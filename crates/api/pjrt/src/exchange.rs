@@ -1,7 +1,6 @@
 //! Memory that is shared with other libraries: views of theirs, and loans of ours.
 //!
-//! JAX refuses DLPack on a platform that it does not know, so the Python package speaks the protocol itself, with
-//! the functions here.
+//! The Python package speaks DLPack itself, with the functions here.
 
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -99,4 +98,10 @@ extern "C" fn ferrox_end_loan(loan: Option<Box<ferrox::Buffer>>) {
 #[unsafe(no_mangle)]
 extern "C" fn ferrox_synchronize_card(ordinal: usize) -> bool {
     unstable::synchronize_card(ordinal).is_ok()
+}
+
+/// The CUDA card whose memory holds an address, or -1.
+#[unsafe(no_mangle)]
+extern "C" fn ferrox_card_of(address: u64) -> i64 {
+    unstable::card_of(address).map_or(-1, |card| card as i64)
 }

@@ -97,7 +97,7 @@ impl Loaded {
         let devices = ids.iter().map(|&id| client.device(id).cloned()).collect::<Result<Vec<_>>>()?;
         let members: Vec<_> = devices.iter().map(|device| (device.id as usize, device.inner().ok())).collect();
         let first = members.iter().find_map(|&(_, device)| device);
-        let inner = make(first.unwrap_or(client.addressable_device(0)?.inner()?))?;
+        let inner = make(first.unwrap_or(client.default_device().inner()?))?;
         let team = Team::new(&inner, members, Some(client.connector.clone()))?;
         let own = (0..).zip(devices).filter(|(_, device)| device.inner().is_ok());
         let (logical_ids, devices): (_, Vec<_>) = own.map(|(partition, device)| ([0, partition], device)).unzip();

@@ -12,6 +12,7 @@ mod buffer;
 mod callbacks;
 mod client;
 mod command;
+mod description;
 mod device;
 mod error;
 mod event;

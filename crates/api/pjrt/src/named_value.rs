@@ -38,6 +38,13 @@ impl NamedValue {
         Self::new(name, INTEGER, Payload { integer: value }, 1)
     }
 
+    /// # Safety
+    ///
+    /// `text` must outlive the value.
+    pub unsafe fn of_text(name: &'static str, text: &str) -> Self {
+        Self::new(name, STRING, Payload { text: Address(text.as_ptr()) }, text.len())
+    }
+
     pub const fn float(name: &'static str, value: f32) -> Self {
         Self::new(name, FLOAT, Payload { float: value }, 1)
     }

@@ -42,7 +42,7 @@ pub fn from_host(
     let memory = match (memory, device) {
         (Some(memory), _) => &memory.shared(),
         (None, Some(device)) => device.memory(MemoryKind::Device),
-        (None, None) => client.addressable_device(0)?.memory(MemoryKind::Device),
+        (None, None) => client.default_device().memory(MemoryKind::Device),
     };
     if permutation(layout, &shape)?.is_some() {
         return Err(Error::unimplemented("device layouts other than row-major"));

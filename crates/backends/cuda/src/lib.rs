@@ -37,6 +37,7 @@ use parking_lot::Mutex;
 pub use background::finish_preparation;
 pub use driver::context::{Activation, Context, ContextMap};
 pub use driver::device_count;
+pub use driver::memory::card_of;
 pub use inventory::{InstalledLibrary, Inventory, inventory, library_name};
 pub use libraries::add_library_directories;
 

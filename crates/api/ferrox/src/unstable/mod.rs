@@ -12,7 +12,7 @@ pub use self::analysis::{Costs, Footprint};
 pub use self::cluster::Cluster;
 pub use self::team::{Call, Team, for_one_device, partitioning};
 pub use crate::api_trace::OpenTrace;
-pub use crate::client::{client_on_cards, first_device, host_device};
+pub use crate::client::{DeviceChoice, first_device, host_device, open_client};
 use crate::device::canonical;
 pub use crate::device_time::start as start_device_time;
 pub use crate::error::catch_panic;
@@ -22,6 +22,7 @@ pub use crate::saved::{BUILD, compile_for_target, load_or_retarget, named_target
 pub use crate::settings::compiler_options;
 use crate::{Buffer, Event, Executable, Result};
 pub use ferrox_cuda::{add_library_directories, finish_preparation};
+pub use ferrox_device_model::Architecture;
 pub use ferrox_ir::{MAX_RANK, MeshAxis, PartitionSpec};
 pub use ferrox_profile::Profile;
 pub use ferrox_runtime::ForeignAddress;
@@ -121,4 +122,9 @@ pub fn borrow(
 /// Waits for the work of every library on a CUDA card.
 pub fn synchronize_card(ordinal: usize) -> Result<()> {
     guarded(|| ferrox_cuda::Context::create(ordinal)?.synchronize())
+}
+
+/// The CUDA card whose memory holds an address.
+pub fn card_of(address: u64) -> Result<usize> {
+    guarded(|| ferrox_cuda::card_of(address))
 }

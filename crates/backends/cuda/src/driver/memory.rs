@@ -11,6 +11,15 @@ use ferrox_runtime::Result;
 use super::stream::{Event, Stream};
 use super::{Card, Handle, cuda, log_failure};
 
+/// The card whose memory holds an address, whoever allocated that.
+pub fn card_of(address: u64) -> Result<usize> {
+    super::start()?;
+    let (attribute, mut ordinal) = (sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, 0i32);
+    // SAFETY: this attribute is an int, and the driver checks the address.
+    unsafe { cuda!(cuPointerGetAttribute((&raw mut ordinal).cast(), attribute, address)) }?;
+    Ok(ordinal as usize)
+}
+
 /// A stream-ordered pool of Ferrox's own, which keeps what is freed until it is trimmed.
 pub struct Pool(Handle<CUmemPoolHandle_st>);
 
