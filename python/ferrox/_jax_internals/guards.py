@@ -50,6 +50,13 @@ def optional(feature: str) -> Iterator[None]:
             logging.getLogger("ferrox").warning(explain(feature, error))
 
 
+@contextlib.contextmanager
+def ordinary_promotion() -> Iterator[None]:
+    """A program may forbid implicit promotion in its own code, which must not reach what Ferrox traces."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
 def _module(name: str) -> Any:
     return importlib.import_module(f"jax._src.{name}")
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from ferrox import _linalg, _ragged_dot, _scaled_matmul
-from ferrox._jax_internals.guards import private, required
+from ferrox._jax_internals.guards import ordinary_promotion, private, required
 from ferrox._plugin import PLATFORM
 
 Rule = Callable[..., Any]
@@ -88,8 +88,7 @@ def _rule_that_traces(feature: str, function: Callable[..., Any], *, multiple_re
         # A primitive whose parameters have changed would otherwise give a `TypeError`, as bad arguments do.
         with required(feature):
             inspect.signature(function).bind(*operands, **parameters)
-        # A program may forbid implicit promotion in its own code, which must not reach Ferrox's.
-        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        with ordinary_promotion():
             return function(*operands, **parameters)
 
     rule: Rule = mlir.lower_fun(traced, multiple_results=multiple_results)
