@@ -53,6 +53,10 @@ def copy_in_pallas(x):
     return pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
 
 
+def attend_with_cudnn():
+    return jax.nn.dot_product_attention(*jnp.ones((3, 1, 2, 1, 8), jnp.bfloat16), implementation="cudnn")
+
+
 def donates_in_an_export():
     exported = jax.export.export(jax.jit(jnp.negative, donate_argnums=0))(X)
     return "aliasing_output" in exported.mlir_module()
@@ -114,6 +118,7 @@ USES = {
     "export": lambda: "ferrox.lu" in jax.export.export(jax.jit(jax.lax.linalg.lu))(MATRIX).mlir_module(),
     "dlpack": lambda: ferrox.from_dlpack(X).tolist() == [1, 2],
     "lending": lambda: np.from_dlpack(jax.device_put(X)).tolist() == [1, 2],
+    "cudnn": lambda: "dot_general" in jax.jit(attend_with_cudnn).lower().as_text(),
     "fork": refuses_after_a_fork,
     "exit": abandons_other_processes,
 }
@@ -221,6 +226,10 @@ MOVES = {
     SHARD_ARGS: raises("Moving an array", "reordering"),
     EMIT: warns("Calling back into Python", *CALLBACKS),
     ("lib", "_jax"): raises("ferrox.from_dlpack", "dlpack"),
+    **{
+        ("cudnn.fused_attention_stablehlo", name): warns("cuDNN's attention", "cudnn")
+        for name in ("_dot_product_attention", "_dot_product_attention_fp8", "check_cudnn_version")
+    },
     ("array", "ArrayImpl"): warns("Lending arrays", "lending"),
     ("interpreters.mlir", "_get_lowering_rules"): warns("Lowering with Ferrox's own rules", "cpu branch", *ON_DEMAND),
     ("interpreters.mlir", "_platform_specific_lowerings"): raises("(jax.debug|checkify|jax.lax.pbroadcast)", *BORROWED),

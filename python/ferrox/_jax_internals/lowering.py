@@ -8,7 +8,8 @@ A program is lowered for the platform that Ferrox stands in for, `cuda` or `cpu`
    or work around XLA, where Ferrox does better with the plain op.
 3. The platform's, and then the shared one.
 
-An export keeps the rules of the platforms that it names, so that XLA can run an artifact for `cuda`.
+An export keeps the rules of the platforms that it names. On a GPU, where `cuda` is the default, an artifact for `cuda`
+alone must run on Ferrox, so it keeps only the rules in `_PORTABLE`.
 """
 
 import functools
@@ -33,6 +34,11 @@ _CHOOSING = "Lowering with Ferrox's own rules"
 
 # JAX's rule for `cuda` marks the arrays that move to the host's memory, and the shared one does not.
 _BETTER_ON_THE_PLATFORM = {"device_put"}
+# Ferrox runs what JAX's rules for `cuda` make of these as fast as its own form, and XLA needs them.
+_PORTABLE = {
+    *("cholesky", "eigh", "geqrf", "householder_product", "lu", "lu_pivots_to_permutation", "svd", "tridiagonal_solve"),
+    *("conv_general_dilated", "cumsum"),
+}
 
 
 def install() -> None:
@@ -71,17 +77,20 @@ def _may_run_on_ferrox(module: Any, *_: Any, **__: Any) -> bool:
     return PLATFORM in module.platforms or is_ours(module.backend)
 
 
+def _is_export_for_this_gpu(module: Any) -> bool:
+    return tuple(module.platforms) == ("cuda",) and str(module.backend.platform) == "gpu"
+
+
 def _choose(find: Callable[..., Found], module: Any, primitive: Any, equation: Any, *others: Any) -> Found:
     rules.add_on_demand(primitive)
     usual = find(module, primitive, equation, *others)
     if PLATFORM in module.platforms:
         return usual
+    if not is_for_ferrox(module) and (not _is_export_for_this_gpu(module) or primitive.name in _PORTABLE):
+        return usual
     # Without the equation's context, work that `compute_on` assigns to the host gets the same rules as the rest.
     own_rules, shared, inline = find(Disguised(module, platforms=(PLATFORM,)), primitive, None, *others)
     own = own_rules.get(PLATFORM)
-    if not is_for_ferrox(module):
-        is_default_export = tuple(module.platforms) == ("cuda",) and module.backend.platform == "gpu"
-        return ({}, own, inline) if own and is_default_export and primitive.name not in rules.PORTABLE else usual
     if own:
         return {}, own, inline
     if shared and primitive.name in _NAMING_PLATFORMS:

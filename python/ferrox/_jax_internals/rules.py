@@ -17,10 +17,6 @@ from ferrox._plugin import PLATFORM
 
 Rule = Callable[..., Any]
 
-# Ferrox also runs what JAX's own rules for `cuda` make of these, so an export for `cuda` keeps those rules, and runs on
-# XLA too. Any other primitive in `_RULES` is exported as Ferrox lowers it.
-PORTABLE = {"erfc", "pbroadcast", "pbroadcast_dynamic"}
-
 _added: set[Any] = set()
 
 # How a rule refuses a program's shapes, types or values.

@@ -88,14 +88,17 @@ impl<'p> Importer<'p> {
         operands: &[Value],
         declared: &[TensorType],
     ) -> Result<Values, Failure> {
+        let mut emitter = self.emitter(op, operands, declared);
         let native = match (op.string("name")?, declared) {
-            ("chlo.erf", _) => Some(Op::Unary(UnaryOp::Erf)),
-            ("chlo.erfc", _) => Some(Op::Unary(UnaryOp::Erfc)),
-            ("chlo.top_k", [values, _]) => values.dims.last().map(|&k| Op::TopK(k)),
+            ("chlo.erf", _) => emitter.apply(Op::Unary(UnaryOp::Erf)).ok(),
+            ("chlo.erfc", _) => emitter.apply(Op::Unary(UnaryOp::Erfc)).ok(),
+            ("chlo.top_k", [values, _]) => values.dims.last().and_then(|&k| emitter.apply(Op::TopK(k)).ok()),
+            ("chlo.scan", _) => emitter.scan_of_sums(),
+            ("chlo.ragged_dot", _) => emitter.ragged_dot_composite(),
             _ => None,
         };
         // On operands that the IR's op does not take, the decomposition still says what is meant.
-        match native.and_then(|native| self.emitter(op, operands, declared).apply(native).ok()) {
+        match native {
             Some(results) => Ok(results),
             None => self.call(op, op.string("decomposition")?, operands),
         }

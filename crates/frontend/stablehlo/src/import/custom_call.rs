@@ -24,6 +24,7 @@ impl<'p> Importer<'p> {
                 let builder = self.scopes.builder();
                 Ok(declared.iter().map(|ty| builder.filled(Literal::integer(ty.element, 0), &ty.dims)).collect())
             }
+            target if let Some(results) = self.emitter(op, operands, declared).cusolver_call(target)? => Ok(results),
             "ApproxTopK" => self.approximate_top_k(op, operands, declared),
             "ferrox.ragged_dot" => {
                 let precision = match setting(op, "precision").map(Attribute::as_str) {
@@ -82,6 +83,6 @@ fn linear_algebra(target: &str, declared: &[TensorType]) -> Option<Linalg> {
 }
 
 /// An entry of a call's configuration, which JAX keeps in either of two attributes.
-fn setting<'p>(op: &'p Operation<'p>, name: &str) -> Option<&'p Attribute<'p>> {
+pub(super) fn setting<'p>(op: &'p Operation<'p>, name: &str) -> Option<&'p Attribute<'p>> {
     ["mhlo.backend_config", "backend_config"].into_iter().find_map(|config| op.attribute(config)?.get(name))
 }

@@ -1,11 +1,13 @@
-//! Imports the custom call `ferrox.ragged_dot`, whose format docs/saved-programs.md fixes.
+//! Imports the custom call `ferrox.ragged_dot`, whose format docs/saved-programs.md fixes, and the composite
+//! `chlo.ragged_dot`, which JAX writes for `cuda`.
 
 use ferrox_ir::formula::formula;
-use ferrox_ir::{BinaryOp, Builder, ElementType, Literal, Monoid, Op, PadAxis, Precision, Ragged};
-use ferrox_ir::{RaggedDot, Value, WindowAxis};
+use ferrox_ir::{BinaryOp, Builder, ElementType, Literal, Op, Precision, Ragged, RaggedDot, Value, Values};
 
-use super::emitter::Emitter;
+use super::emitter::{Emitter, one};
+use super::prefix_sum::prefix_sum;
 use crate::error::{Result, ensure};
+use crate::tree::Attribute;
 
 /// Up to this many groups, each offset sums all the sizes before it, which takes one small kernel. A scan does less
 /// work, but in several kernels.
@@ -29,6 +31,29 @@ impl Emitter<'_> {
             Ragged::Rows => self.value(Op::Reshape(self.builder.dims(product)[1..].into()), &[product]),
             Ragged::Contraction => Ok(product),
         }
+    }
+
+    /// Takes `lax.ragged_dot` and its two gradients at the default precision. `None` for any other form.
+    pub(super) fn ragged_dot_composite(&mut self) -> Option<Values> {
+        let list = |name| self.op.attribute("composite_attributes")?.get(name).and_then(Attribute::as_array);
+        let axes = |list: &Attribute<'_>| match list {
+            Attribute::Dense(dense) => Some(Vec::from_iter(dense.integers()?)),
+            _ => None,
+        };
+        let numbers: Vec<_> = list("ragged_dot_dimension_numbers")?.iter().map(axes).collect::<Option<_>>()?;
+        let is_default = list("precision_config")?.iter().all(|precision| precision.as_str() == Some("DEFAULT"));
+        let [lhs, rhs, sizes] = self.exactly().ok().filter(|_| is_default)?;
+        // The batch axes of both operands, their contracted axes, the ragged axis, and the axis of the groups.
+        let operands = match numbers.iter().map(Vec::as_slice).collect::<Vec<_>>()[..] {
+            [[], [], [1], [1], [0], [0]] if self.builder.ty(rhs).rank() == 3 => [lhs, rhs, sizes],
+            [[], [], [1], [2], [0], [0]] => [lhs, self.value(Op::Transpose([0, 2, 1][..].into()), &[rhs]).ok()?, sizes],
+            [[], [], [0], [0], [0], []] if self.builder.ty(rhs).rank() == 2 => {
+                [self.value(Op::Transpose([1, 0][..].into()), &[lhs]).ok()?, rhs, sizes]
+            }
+            _ => return None,
+        };
+        let mut emitter = Emitter { builder: self.builder, op: self.op, operands: &operands, declared: self.declared };
+        one(emitter.ragged_dot(Precision::Default).ok()?)
     }
 
     fn batch_of_one(&mut self, matrix: Value) -> Result<Value> {
@@ -56,10 +81,8 @@ fn offsets(b: &mut Builder, sizes: Value, length: usize) -> Value {
         b.reduce(BinaryOp::Add, earlier, &[1])
     } else {
         let (sizes, zero) = (clamped(b, sizes), b.constant(Literal::integer(element, 0)));
-        let (padded, padding) =
-            (b.pad_axis(sizes, zero, 0, 1, 0), PadAxis { low: groups as i64, ..PadAxis::default() });
-        let window = vec![WindowAxis { padding, ..WindowAxis::sliding(groups + 1) }];
-        b.op(Op::ReduceWindow { window, body: Monoid { op: BinaryOp::Add, element }.region() }, &[padded, zero])
+        let padded = b.pad_axis(sizes, zero, 0, 1, 0);
+        prefix_sum(b, padded, 0, false)
     };
     let offsets = b.binary_with(BinaryOp::Min, sums, length as f64);
     b.convert(offsets, ElementType::I32)
