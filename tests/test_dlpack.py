@@ -1,6 +1,8 @@
 """Exchanging arrays with NumPy, JAX's own CPU back end, PyTorch and CuPy."""
 
 import gc
+import time
+import types
 import weakref
 
 import ferrox
@@ -9,6 +11,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
+from mock_driver import build_driver, run_on_mock
 from support import assert_identical, owner, random, run_python
 
 KIND = jax.devices()[0].device_kind
@@ -62,6 +65,54 @@ def test_types_that_numpy_lacks_go_to_the_cpu_back_end_and_back(dtype):
     theirs = jax.dlpack.from_dlpack(ferrox.to_dlpack(on_host(jax.device_put(host))))
     assert owner(theirs) == "xla"
     assert_identical(ferrox.from_dlpack(theirs), host)
+
+
+def test_an_array_speaks_dlpack_itself():
+    host = random(300, 70)
+    doubled = jax.device_put(host) * 2
+    assert doubled.__dlpack_device__() == ((2, jax.devices()[0].card) if ON_CARD else (1, 0))
+    assert_identical(np.from_dlpack(doubled, device="cpu"), host * 2)
+    assert_identical(jnp.from_dlpack(doubled), host * 2)
+    assert owner(jnp.from_dlpack(doubled, device=jax.devices()[0])) == "ferrox"
+
+
+@pytest.mark.skipif(KIND == "cpu", reason="only a GPU and the simulator answer as CUDA")
+def test_the_cuda_array_interface_describes_a_finished_array():
+    array = jax.jit(lambda x: jax.pure_callback(lambda x: time.sleep(0.1) or x, x, x) + 1)(random(3, 5))
+    interface = array.__cuda_array_interface__
+    assert array.is_ready()
+    assert (interface["shape"], interface["typestr"]) == ((3, 5), "<f4")
+    assert interface["data"] == (array.unsafe_buffer_pointer(), True)
+
+
+@needs_cpu
+def test_jax_takes_arrays_that_are_on_a_card(tmp_path):
+    code = """
+        import jax.numpy as jnp
+        host = np.arange(12, dtype=np.float32).reshape(3, 4)
+        array = jax.device_put(host)
+
+        class Described:
+            def __init__(self, **changes):
+                self.__cuda_array_interface__ = array.__cuda_array_interface__ | changes
+
+        shared, copied = jnp.from_dlpack(array), jnp.asarray(Described())
+        assert shared.devices() == copied.devices() == {jax.devices("gpu")[0]}
+        assert shared.unsafe_buffer_pointer() == array.unsafe_buffer_pointer() != copied.unsafe_buffer_pointer()
+        np.testing.assert_array_equal([shared, copied], [host, host])
+        assert jnp.asarray(Described(shape=(0, 4), data=(0, False))).shape == (0, 4)
+
+        for changes, cause in [({"strides": (6, 3)}, "strides"), ({"typestr": ">f4"}, ">f4"), ({"mask": 1}, "mask")]:
+            with pytest.raises(BufferError, match=cause):
+                jnp.asarray(Described(**changes))
+        mock.mock_fail(b"cuCtxSynchronize", 1)
+        with pytest.raises(BufferError, match="had queued failed"):
+            jnp.from_dlpack(array)
+        mock.mock_fail(b"cuPointerGetAttribute", 1)
+        with pytest.raises(BufferError, match="not running on"):
+            jnp.asarray(Described())
+        """
+    run_on_mock(build_driver(tmp_path), code)
 
 
 @pytest.mark.parametrize("view", NUMPY_VIEWS)
@@ -171,7 +222,7 @@ def torch():
 def test_tensors_come_from_pytorch_and_return(torch, view):
     host = random(6, 7, 11)
     tensor = VIEWS[view](torch.tensor(host, device="cuda" if ON_CARD else "cpu"))
-    doubled = torch.from_dlpack(ferrox.to_dlpack(ferrox.from_dlpack(tensor) * 2))
+    doubled = torch.from_dlpack(ferrox.from_dlpack(tensor) * 2)
     assert doubled.device == tensor.device
     assert_identical(doubled.cpu().numpy(), VIEWS[view](host) * 2)
 
@@ -189,6 +240,27 @@ def test_pytorch_shares_memory_and_its_streams_are_waited_for(torch):
     returned = torch.from_dlpack(ferrox.to_dlpack(result))
     assert returned.data_ptr() == result.unsafe_buffer_pointer()
     assert (returned.min().item(), tensor.max().item()) == (201, 200)
+
+
+@needs_card
+@pytest.mark.parametrize("take", [jnp.from_dlpack, jnp.asarray])
+def test_jaxs_own_functions_wait_for_pytorch_and_pytorch_for_them(torch, take):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        tensor = torch.zeros(1 << 13, 1 << 12, device="cuda")
+        for _ in range(200):
+            tensor += 1
+        array = take(tensor.T)
+    assert owner(array) == "ferrox"
+    for give in (torch.from_dlpack, lambda x: torch.as_tensor(cuda_view(x), device="cuda")):
+        assert give(jax.lax.fori_loop(0, 100, lambda _, x: jnp.roll(x, 1, 0) + 1, array)).min().item() == 300
+
+
+def cuda_view(array):
+    """PyTorch refuses an interface that says, as JAX's does, that the array is read-only."""
+    interface = array.__cuda_array_interface__
+    return types.SimpleNamespace(
+        array=array, __cuda_array_interface__=interface | {"data": (interface["data"][0], False)}
+    )
 
 
 @needs_card

@@ -53,8 +53,10 @@ def copy_in_pallas(x):
     return pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
 
 
-def attend_with_cudnn():
-    return jax.nn.dot_product_attention(*jnp.ones((3, 1, 2, 1, 8), jnp.bfloat16), implementation="cudnn")
+def attends_with_cudnn():
+    array = jax.device_put(np.ones((1, 2, 1, 8), jnp.bfloat16))
+    attend = jax.jit(functools.partial(jax.nn.dot_product_attention, implementation="cudnn"))
+    return "dot_general" in attend.lower(array, array, array).as_text()
 
 
 def donates_in_an_export():
@@ -118,7 +120,7 @@ USES = {
     "export": lambda: "ferrox.lu" in jax.export.export(jax.jit(jax.lax.linalg.lu))(MATRIX).mlir_module(),
     "dlpack": lambda: ferrox.from_dlpack(X).tolist() == [1, 2],
     "lending": lambda: np.from_dlpack(jax.device_put(X)).tolist() == [1, 2],
-    "cudnn": lambda: "dot_general" in jax.jit(attend_with_cudnn).lower().as_text(),
+    "cudnn": attends_with_cudnn,
     "fork": refuses_after_a_fork,
     "exit": abandons_other_processes,
 }
@@ -197,18 +199,17 @@ def tables():
     return private("interpreters.mlir")._platform_specific_lowerings
 
 
-# A cost is the feature that the message names, the uses that fail, and whether the message is a warning or their error.
+# A cost is the feature that the message names, the uses that fail, and how many warnings say so, if not their errors.
 def warns(feature, *lost):
-    return feature, set(lost), True
+    return feature, set(lost), 1
 
 
 def raises(feature, *lost):
-    return feature, set(lost), False
+    return feature, set(lost), 0
 
 
-HARMLESS = (None, set(), False)
+HARMLESS = (None, set(), 0)
 
-CACHE = ("compilation_cache", "is_cache_used")
 EMIT = ("callback", "emit_python_callback")
 RESHARD = ("dispatch", "_different_device_order_reshard")
 SHARD_ARGS = ("interpreters.pxla", "shard_args")
@@ -221,11 +222,10 @@ MOVES = {
     ("xla_bridge", "_nonexperimental_plugins"): warns("Starting without JAX's warning"),
     DONATION: warns("Buffer donation", "donation"),
     ("export._export", "_CUSTOM_CALL_TARGETS_GUARANTEED_STABLE"): warns("Exporting linear algebra", "export"),
-    CACHE: warns("The persistent compilation cache", "cache"),
     RESHARD: warns("Moving an array", "reordering"),
     SHARD_ARGS: raises("Moving an array", "reordering"),
     EMIT: warns("Calling back into Python", *CALLBACKS),
-    ("lib", "_jax"): raises("ferrox.from_dlpack", "dlpack"),
+    ("lib", "_jax"): warns("Taking arrays", "dlpack"),
     **{
         ("cudnn.fused_attention_stablehlo", name): warns("cuDNN's attention", "cudnn")
         for name in ("_dot_product_attention", "_dot_product_attention_fp8", "check_cudnn_version")
@@ -236,7 +236,7 @@ MOVES = {
     ("interpreters.mlir", "_lowerings"): raises("Pallas", "pallas"),
     ("xla_bridge", "_backends"): warns("Forking", "fork"),
     ("interpreters.mlir", "global_thread_pool"): warns("Forking"),
-    ("interpreters.mlir", "lower_jaxpr_to_module"): warns("Forking", "fork"),
+    ("interpreters.mlir", "lower_jaxpr_to_module"): ("(Forking|Using libraries' rules)", {"fork", "cpu branch"}, 2),
     ("compiler", "compile_or_get_cached"): warns("Forking", "fork"),
     ("distributed", "global_state"): warns("Exiting without a lost process", "exit"),
 }
@@ -248,9 +248,6 @@ CASES = {
         lambda: View(*DONATION, types.SimpleNamespace(append=surprise)),
         MOVES[DONATION],
     ),
-    "the cache reads more": (lambda: add_last_arguments(*CACHE, lambda backend: backend.platform_version), HARMLESS),
-    "the cache's signature changes": (lambda: add_a_first_argument(*CACHE), MOVES[CACHE]),
-    "the cache fails on a gpu": (lambda: fail_when(*CACHE, lambda backend: backend.platform == "gpu"), MOVES[CACHE]),
     "callbacks read more": (lambda: add_last_arguments(*EMIT, lambda ctx: ctx.module_context.module), HARMLESS),
     "the callbacks' signature changes": (lambda: add_a_first_argument(*EMIT), MOVES[EMIT]),
     "callbacks fail on a tpu": (
@@ -262,7 +259,7 @@ CASES = {
     "shard_args' signature changes": (lambda: View(*SHARD_ARGS, lambda arrays: arrays), MOVES[SHARD_ARGS]),
     "dlpack fails": (
         lambda: setattr(private("lib")._jax, "dlpack_managed_tensor_to_buffer", surprise),
-        MOVES["lib", "_jax"],
+        raises("ferrox.from_dlpack", "dlpack"),
     ),
     "a primitive is no longer exported": (lambda: delattr(jax.lax.linalg, "eigh_p"), HARMLESS),
     "a rule to borrow is gone": (
@@ -322,12 +319,12 @@ def fresh_processes():
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_change_in_jax_costs_one_feature(case, fresh_processes, tmp_path):
-    feature, lost, is_a_warning = CASES[case][1]
+    feature, lost, warning_count = CASES[case][1]
     with ProcessPoolExecutor(1, fresh_processes) as process:
         failures = process.submit(try_every_use, case, tmp_path).result()
     warnings = re.findall(".* does not work with .*", (tmp_path / "log").read_text())
     assert failures.keys() == lost, failures
-    assert len(warnings) == is_a_warning, warnings
+    assert len(warnings) == warning_count, warnings
     for message in warnings or failures.values():
         assert re.search(rf"{feature}.* does not work with ferrox \d\S+ and jax {jax.__version__} ", message)
 
@@ -351,7 +348,7 @@ def test_a_warning_is_printed_and_names_the_versions_that_ci_pins():
         """
     done = run_python(code, PYTHONWARNINGS="error::RuntimeWarning")
     assert done.stdout == "3\n"
-    assert done.stderr.startswith("Buffer donation does not work with ferrox")
+    assert done.stderr.startswith("Buffer donation in exports does not work with ferrox")
     pinned = set(re.findall(r"jax==([\d.]+)", (Path(__file__).parent.parent / ".ci" / "run").read_text()))
     assert done.stderr.endswith(f"tested with: {' or '.join(sorted(pinned))}.\n")
 

@@ -45,7 +45,10 @@ def install() -> None:
 
 def _traces_for_ferrox(*_: Any, **__: Any) -> bool:
     chosen = jax.config.jax_default_device
-    return is_ours((chosen if isinstance(chosen, jax.Device) else jax.devices(chosen)[0]).client)
+    try:
+        return is_ours((chosen if isinstance(chosen, jax.Device) else jax.devices(chosen)[0]).client)
+    except RuntimeError:  # No back end has started, which JAX reports itself.
+        return False
 
 
 def _named(feature: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:

@@ -23,7 +23,6 @@ from ferrox._plugin import PLATFORM
 
 CUSTOM_CALLS = (*_linalg.CUSTOM_CALLS, _ragged_dot.CUSTOM_CALL)
 
-_CACHE = "The persistent compilation cache"
 _CALLBACKS = "Calling back into Python"
 _REORDERING = "Moving an array to a mesh that orders its devices differently"
 
@@ -38,10 +37,6 @@ def install() -> None:
     with optional("Exporting linear algebra and ragged_dot"):
         private("export._export", "_CUSTOM_CALL_TARGETS_GUARANTEED_STABLE").update(CUSTOM_CALLS)
 
-    # No option adds to the platforms that may use the cache, and in jax 0.10 their list is a local variable.
-    with optional(_CACHE):
-        replace("compilation_cache", "is_cache_used", diverted(_CACHE, _is_our_backend, _ask_as_gpu))
-
     # JAX would compile a program with both orders, which Ferrox refuses, and `device_put` has no hook for a platform.
     with optional(_REORDERING):
         replace("dispatch", "_different_device_order_reshard", diverted(_REORDERING, _is_our_move, _copy_shards))
@@ -50,17 +45,6 @@ def install() -> None:
     with optional(_CALLBACKS):
         emit = replace("callback", "emit_python_callback", diverted(_CALLBACKS, _is_our_lowering, _emit_as_tpu))
         vars(mlir)["emit_python_callback"] = emit
-
-
-def _is_our_backend(backend: Any, *_: Any, **__: Any) -> bool:
-    return is_ours(backend)
-
-
-def _ask_as_gpu(is_cache_used: Callable[..., Any], backend: Any, *args: Any, **kwargs: Any) -> Any:
-    """The name serves only to look the platform up in a list. The cache's keys use the real one."""
-    with optional(_CACHE):
-        return is_cache_used(Disguised(backend, platform="gpu"), *args, **kwargs)
-    return False
 
 
 def _is_our_move(x: Any, *_: Any, **__: Any) -> bool:
