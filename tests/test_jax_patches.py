@@ -218,7 +218,7 @@ DONATION = ("interpreters.mlir", "_platforms_with_donation")
 # What it costs when each private name moves.
 MOVES = {
     ("xla_bridge", "register_plugin"): warns("Registering the platform", *USES.keys() - {"exit"}),
-    ("xla_bridge", "make_pjrt_c_api_client"): raises("Starting the platform", *USES.keys() - {"exit"}),
+    ("xla_bridge", "make_pjrt_c_api_client"): warns("Registering the platform", *USES.keys() - {"exit"}),
     ("xla_bridge", "_nonexperimental_plugins"): warns("Starting without JAX's warning"),
     DONATION: warns("Buffer donation", "donation"),
     ("export._export", "_CUSTOM_CALL_TARGETS_GUARANTEED_STABLE"): warns("Exporting linear algebra", "export"),

@@ -25,7 +25,7 @@ def register(library: Path, options: Mapping[str, str | int]) -> None:
         private("xla_bridge", "_nonexperimental_plugins").add(PLATFORM)
     # JAX tells plugins to call this. `jax.extend` can register a client, but cannot make one from a library.
     with required("Registering the platform"):
-        factory = functools.partial(names.make_client, options)
+        factory = functools.partial(names.make_client, private("xla_bridge", "make_pjrt_c_api_client"), options)
         private("xla_bridge", "register_plugin")(PLATFORM, library_path=str(library), factory=factory)
     patches.install()
     rules.install()

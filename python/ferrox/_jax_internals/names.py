@@ -4,23 +4,20 @@ It is registered as `ferrox`. On a GPU and on the simulator it is also JAX's `cu
 On the CPU, and beside XLA's own `cuda`, XLA's back end keeps the name, and Ferrox's only compares equal to it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 
 from ferrox._identity import stands_in_for
-from ferrox._jax_internals.guards import optional, private, required
+from ferrox._jax_internals.guards import optional, private
 from ferrox._plugin import PLATFORM
 
 
-def make_client(options: Mapping[str, str | int]) -> Any:
+def make_client(open_plugin: Callable[..., Any], options: Mapping[str, str | int]) -> Any:
     """JAX calls this as it starts its back ends, in the order of `jax_platforms`."""
     is_beside_xla = not {"cuda", "gpu"}.isdisjoint(jax.config.values["jax_platforms"].split(","))
-    with required("Starting the platform", jax.errors.JaxRuntimeError):
-        client = private("xla_bridge", "make_pjrt_c_api_client")(
-            PLATFORM, {**options, "answers_as_cuda": int(not is_beside_xla)}
-        )
+    client = open_plugin(PLATFORM, {**options, "answers_as_cuda": int(not is_beside_xla)})
     if client.platform == "gpu":
         with optional('jax.devices("gpu")'):
             private("xla_bridge", "_backends")["cuda"] = client
