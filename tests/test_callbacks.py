@@ -125,6 +125,14 @@ def test_sparse_systems_are_solved_on_the_host():
     assert_identical(solve(np.float32([16, 32])), np.float32([1, 2]))
 
 
+def test_sparse_systems_have_gradients():
+    values, columns, row_starts = np.float32([2, 1, 4]), np.int32([0, 1, 1]), np.int32([0, 2, 3])
+    gradients = jax.jit(jax.grad(lambda values, b: spsolve(values, columns, row_starts, b).sum(), (0, 1)))
+    of_values, of_b = gradients(values, np.float32([16, 32]))
+    assert_identical(of_values, np.float32([-2, -4, -1]))
+    assert_identical(of_b, np.float32([0.5, 0.125]))
+
+
 def test_pallas_kernels_are_interpreted():
     def kernel(x, y, out):
         out[...] = x[...] + y[...]

@@ -59,10 +59,10 @@ def test_an_impossible_allocation_fails_and_keeps_its_arguments():
 
 
 def test_an_unsupported_op_is_named_with_its_source_line():
-    call = jax.ffi.ffi_call("no_such_kernel", jax.ShapeDtypeStruct((4,), np.float32))
+    call = jax.ffi.ffi_call("ferrox.no_such_op", jax.ShapeDtypeStruct((4,), np.float32))
     with pytest.raises(jax.errors.JaxRuntimeError, match="UNIMPLEMENTED") as caught:
         jax.jit(lambda x: call(x))(random(4))
-    assert all(part in str(caught.value) for part in ("no_such_kernel", "f32", "test_execution.py:"))
+    assert all(part in str(caught.value) for part in ("no_such_op", "f32", "test_execution.py:"))
 
 
 def test_threads_share_one_program_and_compile_their_own():

@@ -81,3 +81,9 @@ def test_an_artifact_with_ragged_dots_runs():
     membership = groups == np.arange(3)[:, None]
     np.testing.assert_array_equal([y, precise], [np.einsum("mk,gkn,gm->mn", x, w, membership)] * 2)
     np.testing.assert_array_equal(dw, np.einsum("mk,mn,gm->gkn", x, y, membership))
+
+
+def test_an_artifact_with_schur_decompositions_runs():
+    real, mixed = random(2, 4, 4), random(4, 4) + 1j * random(4, 4, seed=1)
+    for a, (form, basis) in zip((real, mixed), load(FIXTURES / "exported-schur.jax").call(real, mixed), strict=True):
+        assert_close(np.asarray(basis) @ np.triu(form, -1) @ np.conj(np.asarray(basis)).mT, a)

@@ -1,5 +1,6 @@
 """What a release of JAX can do to Ferrox's patches. Each case changes JAX in a new process and tries every feature."""
 
+import ctypes
 import functools
 import importlib
 import logging
@@ -29,6 +30,7 @@ pytestmark = pytest.mark.skipif(os.environ.get("FERROX_DEVICE") == "sim", reason
 
 X = np.float32([1, 2])
 MATRIX = np.diag(X)
+FFI_CALL = jax.ffi.ffi_call
 
 
 def private(module):
@@ -77,6 +79,12 @@ def broadcasts():
     return jax.jit(spread)(X).tolist() == [2, 2]
 
 
+def hears_of_handlers():
+    """Nothing calls an untyped handler until its program runs, so any function will do."""
+    jax.ffi.register_ffi_target("idle", jax.ffi.pycapsule(ctypes.CDLL(None).getpid), api_version=0)
+    return jax.jit(lambda x: FFI_CALL("idle", x, custom_call_api_version=1)(x)).lower(X).compile()
+
+
 def reorders():
     moved = jax.device_put(jax.device_put(X, by_rows(jax.devices())), by_rows(jax.devices()[::-1]))
     return {shard.device.id: shard.data.item() for shard in moved.addressable_shards} == {0: 2, 1: 1}
@@ -119,6 +127,7 @@ USES = {
     "eigh": lambda: jax.jit(jax.lax.linalg.eigh)(MATRIX)[1].tolist() == [1, 2],
     "export": lambda: "ferrox.lu" in jax.export.export(jax.jit(jax.lax.linalg.lu))(MATRIX).mlir_module(),
     "dlpack": lambda: ferrox.from_dlpack(X).tolist() == [1, 2],
+    "ffi": hears_of_handlers,
     "lending": lambda: np.from_dlpack(jax.device_put(X)).tolist() == [1, 2],
     "cudnn": attends_with_cudnn,
     "fork": refuses_after_a_fork,
@@ -234,6 +243,7 @@ MOVES = {
     ("interpreters.mlir", "_get_lowering_rules"): warns("Lowering with Ferrox's own rules", "cpu branch", *ON_DEMAND),
     ("interpreters.mlir", "_platform_specific_lowerings"): raises("(jax.debug|checkify|jax.lax.pbroadcast)", *BORROWED),
     ("interpreters.mlir", "_lowerings"): raises("Pallas", "pallas"),
+    ("lib", "xla_client"): warns("jax.ffi", "ffi"),
     ("xla_bridge", "_backends"): warns("Forking", "fork"),
     ("interpreters.mlir", "global_thread_pool"): warns("Forking"),
     ("interpreters.mlir", "lower_jaxpr_to_module"): ("(Forking|Using libraries' rules)", {"fork", "cpu branch"}, 2),

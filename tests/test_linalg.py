@@ -293,8 +293,6 @@ def test_reductions_to_condensed_forms():
     assert_agrees_with_xla(linalg.hessenberg, a, tolerance=1e-12)
     for lower in (False, True):
         assert_agrees_with_xla(functools.partial(linalg.tridiagonal, lower=lower), a + adjoint(a), tolerance=1e-12)
-    with pytest.raises(NotImplementedError, match="Schur"):
-        linalg.schur(a)
 
 
 @pytest.mark.parametrize("n", [3, 20])

@@ -53,6 +53,11 @@ _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char
 )
 
 
+def address_in(capsule: object) -> int:
+    """What a capsule of any name points to."""
+    return int(_pointer_in(capsule, _name_of(capsule)))
+
+
 def _tensor_in(capsule: object) -> _DLTensor:
     name = _name_of(capsule)
     if name not in _OFFSETS:

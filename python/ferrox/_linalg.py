@@ -16,7 +16,7 @@ CUSTOM_CALLS = tuple(
     f"ferrox.{name}"
     for name in (
         *("lu", "pivots_to_permutation", "eigh", "singular_values", "svd_thin", "svd_full", "tridiagonal_solve"),
-        *("eig", "eig_left", "eig_right", "eig_left_right"),
+        *("eig", "eig_left", "eig_right", "eig_left_right", "schur"),
     )
 )
 
@@ -171,11 +171,10 @@ def _tridiagonal(a: Array, *, lower: bool) -> list[Array]:
     return [jnp.tril(packed) + jnp.triu(a, 1), *diagonals, scales]
 
 
-def _schur(*_operands: Array, **_: Any) -> list[Array]:
-    raise NotImplementedError(
-        "Ferrox does not support the Schur decomposition, which sqrtm and funm also use. JAX has it only on its own "
-        'CPU back end: run that part under `jax.default_device(jax.devices("cpu")[0])`.'
-    )
+def _schur(a: Array, *, compute_schur_vectors: bool, sort_eig_vals: bool, **_: Any) -> list[Array]:
+    if sort_eig_vals:
+        raise NotImplementedError("schur cannot sort its eigenvalues, on Ferrox as on JAX's own back ends")
+    return _call("schur", [a], (a.shape, a.dtype), (a.shape, a.dtype))[: 1 + compute_schur_vectors]
 
 
 # By the name of a primitive.

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Mapping
 from pathlib import Path
 
-from ferrox._jax_internals import cudnn, exchange, lowering, names, patches, rules
+from ferrox._jax_internals import cudnn, exchange, lowering, names, patches, registrations, rules
 from ferrox._jax_internals.exchange import array_from_capsule
 from ferrox._jax_internals.guards import optional, private, required
 from ferrox._jax_internals.hooks import abandon_other_processes, abandon_threads
@@ -29,6 +29,7 @@ def register(library: Path, options: Mapping[str, str | int]) -> None:
         private("xla_bridge", "register_plugin")(PLATFORM, library_path=str(library), factory=factory)
     patches.install()
     rules.install()
+    registrations.install()
     lowering.install()
     exchange.install()
     cudnn.install()

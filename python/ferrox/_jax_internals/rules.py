@@ -63,6 +63,12 @@ def _borrow_callback_rule(feature: str, primitive: Any) -> None:
     _register(feature, primitive, _tables()["cpu"][primitive].rule, cacheable=False)
 
 
+def _call_with_buffers(feature: str, primitive: Any) -> None:
+    from ferrox import _buffer_callback
+
+    _register(feature, primitive, _buffer_callback.lower)
+
+
 def _borrow_gpu_rule(feature: str, primitive: Any) -> None:
     _register(feature, primitive, _tables()["cuda"][primitive].rule)
 
@@ -169,6 +175,7 @@ def _keep_erfc_whole(feature: str, primitive: Any) -> None:
 
 # By the name of a primitive: what users call it, and how to register its rule.
 _RULES: dict[str, tuple[str, Callable[[str, Any], None]]] = {
+    "buffer_callback": ("jax.experimental.buffer_callback", _call_with_buffers),
     "check": ("checkify", _borrow_callback_rule),
     "debug_callback": ("jax.debug.callback", _borrow_callback_rule),
     "debug_print": ("jax.debug.print", _borrow_callback_rule),

@@ -20,6 +20,7 @@ mod exchange;
 mod executable;
 mod execute;
 mod exit;
+mod ffi;
 mod layouts;
 mod named_value;
 mod open_devices;

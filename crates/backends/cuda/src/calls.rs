@@ -2,14 +2,15 @@
 
 use ferrox_ir::{Callee, Gemm};
 use ferrox_program::Slice;
+use ferrox_runtime::executor::Requests;
 use ferrox_runtime::memory::Bindings;
 use ferrox_runtime::{Error, Result};
-use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
 use crate::background::spawn;
 use crate::convolution::Convolutions;
 use crate::driver::graph::Graph;
+use crate::foreign::ForeignCalls;
 use crate::gemm::Plan;
 use crate::gpu::Gpu;
 use crate::plans::HeldPlans;
@@ -25,13 +26,14 @@ pub struct Calls {
     gpu: &'static Gpu,
     gemms: HeldPlans<Gemm, Plan>,
     convolutions: Convolutions,
+    foreign: ForeignCalls,
 }
 
 impl Calls {
     /// Starts to load the libraries and to make the plans, and does not wait.
-    pub fn request(gpu: &'static Gpu, callees: &FxHashSet<Callee>) -> Result<Self> {
+    pub fn request(gpu: &'static Gpu, requests: &Requests) -> Result<Self> {
         let (mut gemms, mut convolutions, mut routines) = (Vec::new(), Vec::new(), Vec::new());
-        for callee in callees.iter().cloned() {
+        for callee in requests.callees.iter().filter(|callee| callee.library().is_some()).cloned() {
             match callee {
                 Callee::Gemm(gemm) => gemms.push(gemm),
                 Callee::Convolution(correlation) => convolutions.push(correlation),
@@ -39,7 +41,8 @@ impl Calls {
             }
         }
         let convolutions = Convolutions::request(gpu, convolutions)?;
-        let calls = Self { gpu, gemms: HeldPlans::new(gemms.iter().copied()), convolutions };
+        let foreign = ForeignCalls::new(requests.handlers.clone());
+        let calls = Self { gpu, gemms: HeldPlans::new(gemms.iter().copied()), convolutions, foreign };
         if !gemms.is_empty() {
             spawn("ferrox-plan", move || gemms.iter().for_each(|gemm| drop(gpu.gemms.plan(gpu, gemm))))?;
         }
@@ -70,6 +73,7 @@ impl Calls {
         match callee {
             Callee::Gemm(gemm) => self.gpu.gemms.capture(self.gpu, self.gemm_plan(gemm)?, exactly(addresses)?),
             Callee::Convolution(correlation) => self.convolutions.capture(correlation, exactly(addresses)?),
+            Callee::Foreign(call) => self.foreign.capture(self.gpu, call, addresses),
             _ => Err(Error::internal(format!("the {callee} cannot be part of a graph"))),
         }
     }

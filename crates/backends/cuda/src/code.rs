@@ -23,7 +23,7 @@ pub struct Code {
 impl Code {
     /// Starts to assemble the kernels and to plan the library calls, and waits for neither.
     pub fn request(gpu: &'static Gpu, program: &Arc<Program>, requests: &Requests) -> Result<Self> {
-        let calls = Calls::request(gpu, &requests.callees)?;
+        let calls = Calls::request(gpu, requests)?;
         let kernels = gpu.kernels.request(gpu, &program.kernels)?;
         Ok(Self {
             gpu,

@@ -14,6 +14,7 @@ use crate::collectives::Link;
 use crate::gpu::Gpu;
 use crate::memory::Block;
 use crate::module::GpuModule;
+use crate::shutdown;
 
 impl Executor for &'static Gpu {
     fn ordinal(&self) -> usize {
@@ -50,6 +51,11 @@ impl Executor for &'static Gpu {
 
     fn stream(&self) -> &dyn executor::Stream {
         self
+    }
+
+    fn lend_stream(&self, work: &dyn Fn(Option<usize>) -> Result<()>) -> Result<()> {
+        let _active = self.context.activate()?;
+        shutdown::guarded(|| work(Some(self.stream.raw().expose_provenance())))
     }
 
     fn connect(&self, group: Group) -> Result<Arc<dyn Communicator>> {

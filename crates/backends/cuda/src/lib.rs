@@ -13,6 +13,7 @@ mod completion;
 mod convolution;
 mod driver;
 mod executor;
+mod foreign;
 mod gemm;
 mod gpu;
 mod graph;

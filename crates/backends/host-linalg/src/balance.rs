@@ -24,10 +24,22 @@ pub struct Balance {
 
 /// The greatest entry of the result is near [`CEILING`], and that of the original must not be far above it.
 pub fn balance<T: Scalar>(original: MatRef<'_, T>) -> (Mat<T>, Balance) {
+    permute_and(original, equalise)
+}
+
+/// Like [`balance`], but all scales are one, so that the similarity is unitary. Any finite matrix will do.
+pub fn permute<T: Scalar>(original: MatRef<'_, T>) -> (Mat<T>, Balance) {
+    permute_and(original, |matrix, _| vec![1.0; matrix.nrows()])
+}
+
+fn permute_and<T: Scalar>(
+    original: MatRef<'_, T>,
+    scale: fn(&mut Mat<T>, Range<usize>) -> Vec<f64>,
+) -> (Mat<T>, Balance) {
     let n = original.nrows();
     let (order, core) = isolate(original);
     let mut matrix = Mat::from_fn(n, n, |row, column| original[(order[row], order[column])]);
-    let scales = equalise(&mut matrix, core);
+    let scales = scale(&mut matrix, core);
     let unit = power_of_two(matrix.norm_max() / CEILING);
     (0..n).for_each(|column| matrix.col_as_slice_mut(column).iter_mut().for_each(|x| *x = x.over(unit)));
     (matrix, Balance { order, scales, unit })

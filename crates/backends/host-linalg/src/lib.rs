@@ -19,6 +19,7 @@ pub use eig::eig;
 pub use eigh::eigh;
 pub use householder::{householder_product, qr};
 use scalar::{Scalar, scalar};
+pub use schur::schur;
 pub use svd::svd;
 pub use triangular::{Triangle, cholesky, lu, solve_triangular};
 

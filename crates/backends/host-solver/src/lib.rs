@@ -73,5 +73,6 @@ fn try_solve(&Solver { method, element, rows, columns, .. }: &Solver, mut operan
             let (values, vectors) = linalg::eig(&matrix, vectors)?;
             [values].into_iter().chain(vectors.map(|vectors| vectors.numbers)).chain([success]).collect()
         }
+        Method::Schur => linalg::schur(&matrix).map(|[form, vectors]| vec![form.numbers, vectors.numbers, success])?,
     })
 }

@@ -4,7 +4,9 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use cranelift_entity::SecondaryMap;
-use ferrox_ir::{BinaryOp, Builder, ElementType, Exchange, Graph, Literal, Manual, MeshAxis, Monoid, Node, NodeId, Op};
+use ferrox_ir::{
+    BinaryOp, Builder, Callee, ElementType, Exchange, Graph, Literal, Manual, MeshAxis, Monoid, Node, NodeId, Op,
+};
 use ferrox_ir::{PartitionSpec, SliceAxis, TensorType, Value, Values};
 use itertools::{Itertools, izip};
 use smallvec::smallvec;
@@ -204,6 +206,9 @@ impl<'p> Translation<'_, 'p> {
                 let all = own.into_iter().map(|result| b.exchange(&Exchange::AllGather, &groups, result));
                 let operands: Values = all.chain(operands[count / 2..].iter().copied()).collect();
                 b.push(Op::Reduce { axes: smallvec![0], body: body.clone() }, &operands)
+            }
+            Op::Call(callee) if let (Callee::Foreign(call), false) = (&**callee, operands.is_empty()) => {
+                b.push(Callee::Foreign(call.with_batch(&part(b))).into(), &operands)
             }
             Op::Send { .. } | Op::Recv { .. } => self.on_first_device(node, &operands),
             op => b.push(op.clone(), &operands),

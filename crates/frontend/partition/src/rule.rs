@@ -4,7 +4,7 @@
 //! by axis, and says how to combine the partial results that cutting them may leave.
 
 use ferrox_ir::factors::{ArrayAxis, Factor, FactorKind};
-use ferrox_ir::{BinaryOp, Exchange, Graph, Monoid, Node, Op};
+use ferrox_ir::{BinaryOp, Callee, Exchange, Graph, Monoid, Node, Op};
 use smallvec::SmallVec;
 
 /// The factors of one axis, the major one first. They need not cover it, and an axis with none cannot be cut.
@@ -53,6 +53,11 @@ impl Rule {
         if types.clone().all(|ty| ty.count() > 0) {
             let factors = Factor::all_of(graph, node).into_iter().filter(|factor| is_cut(graph, node, factor));
             factors.for_each(|factor| rule.add(factor.size, factor.axes));
+        }
+        // These are no factors, because no other pass could change the call to match.
+        if let (Some(Callee::Foreign(call)), Some(ty)) = (node.op.callee(), types.clone().next()) {
+            let arrays = 0..rule.arrays.len();
+            (0..call.batch_axes).for_each(|axis| rule.add(ty.dims[axis], arrays.clone().map(|array| (array, axis))));
         }
         rule
     }

@@ -14,5 +14,7 @@ pub const MAX_TUPLE: usize = 1 << 16;
 pub const MAX_VALUES: usize = 1 << 20;
 /// How many devices a program may be partitioned over.
 pub const MAX_DEVICES: usize = 1 << 12;
+/// How many bytes the attributes of a foreign call may take, once repeated values are written out.
+pub const MAX_ATTRIBUTE_BYTES: usize = 1 << 28;
 /// How many integers an attribute may list. The longest has a pair for each device.
 pub const MAX_INTEGERS: usize = 2 * MAX_DEVICES;

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use ferrox_ir::{Literal, Location};
+use ferrox_ir::{ElementType, Literal, Location};
 use smallvec::SmallVec;
 
 use crate::dense::Dense;
@@ -56,11 +56,14 @@ pub type Named<'a> = (Cow<'a, str>, Attribute<'a>);
 
 #[derive(Clone)]
 pub enum Attribute<'a> {
-    /// Also a boolean.
+    /// An s64, or an integer that has no type.
     Integer(i64),
-    Float(f64),
+    /// A boolean, or a number of any other type.
+    Scalar(Literal),
     /// Also a symbol, or a case of an enumeration.
     String(Rc<str>),
+    /// A string that is not UTF-8.
+    Bytes(Rc<[u8]>),
     Type(Type),
     Dense(Rc<Dense>),
     Array(Rc<[Attribute<'a>]>),
@@ -70,12 +73,19 @@ pub enum Attribute<'a> {
 }
 
 impl<'a> Attribute<'a> {
-    pub fn number(scalar: &Literal) -> Self {
-        if scalar.ty().element.is_float() {
-            Self::Float(scalar.f64_at(0))
-        } else {
-            Self::Integer(scalar.integer_at(0) as i64)
+    pub fn number(scalar: Literal) -> Self {
+        match scalar.ty().element {
+            ElementType::I64 => Self::Integer(scalar.integer_at(0) as i64),
+            _ => Self::Scalar(scalar),
         }
+    }
+
+    pub fn boolean(value: bool) -> Self {
+        Self::Scalar(Literal::integer(ElementType::Bool, value.into()))
+    }
+
+    pub fn string(bytes: &[u8]) -> Self {
+        str::from_utf8(bytes).map_or_else(|_| Self::Bytes(bytes.into()), |text| Self::String(text.into()))
     }
 
     pub fn fields<const N: usize>(fields: [(&'a str, Self); N]) -> Self {
@@ -88,7 +98,22 @@ impl<'a> Attribute<'a> {
     }
 
     pub fn as_integer(&self) -> Option<i64> {
-        if let Self::Integer(value) = self { Some(*value) } else { None }
+        match self {
+            Self::Integer(value) => Some(*value),
+            Self::Scalar(scalar) if !scalar.ty().element.real().is_float() => Some(scalar.integer_at(0) as i64),
+            _ => None,
+        }
+    }
+
+    pub fn as_float(&self) -> Option<f64> {
+        match self {
+            Self::Scalar(scalar) if scalar.ty().element.is_float() => Some(scalar.f64_at(0)),
+            _ => None,
+        }
+    }
+
+    pub fn as_bytes(&self) -> Option<&[u8]> {
+        if let Self::Bytes(bytes) = self { Some(bytes) } else { self.as_str().map(str::as_bytes) }
     }
 
     pub fn as_str(&self) -> Option<&str> {

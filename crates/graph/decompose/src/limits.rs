@@ -46,7 +46,7 @@ fn obstacle(graph: &Graph, node: &Node, options: &Options) -> Option<&'static st
         Op::Linalg(Linalg::Eig { .. }) if !options.libraries.contains(Library::Solver) => {
             return Some("it needs cuSOLVER: install nvidia-cusolver, or list its directory in FERROX_LIBRARY_PATH");
         }
-        Op::Linalg(Linalg::Eig { .. } | Linalg::Permutation { .. })
+        Op::Linalg(Linalg::Eig { .. } | Linalg::Schur | Linalg::Permutation { .. })
             if operand().dims.split_last().is_some_and(|(_, rest)| product(rest) > i32::MAX as usize)
                 || operand().element.is_integer() && operand().count() > i32::MAX as usize =>
         {

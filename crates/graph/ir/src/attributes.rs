@@ -211,6 +211,8 @@ pub enum Linalg {
     Svd(SingularVectors),
     /// Gives the eigenvalues, then the eigenvectors that are asked for, all complex.
     Eig { left: bool, right: bool },
+    /// Gives the Schur form, which is real if the matrix is, and the Schur vectors.
+    Schur,
     /// Takes the lower, middle and upper diagonals, and the right-hand sides.
     TridiagonalSolve,
 }
@@ -225,6 +227,7 @@ impl Linalg {
             Self::Eigh => "eigh",
             Self::Svd(_) => "svd",
             Self::Eig { .. } => "eig",
+            Self::Schur => "schur",
             Self::TridiagonalSolve => "tridiagonal-solve",
         }
     }

@@ -10,7 +10,7 @@ use std::fmt;
 use itertools::{Itertools, chain};
 use serde::{Deserialize, Serialize};
 
-use crate::{Collective, Correlation, ElementType, Fft, Gemm, Op, Solver, TensorType};
+use crate::{Collective, Correlation, ElementType, Fft, Foreign, Gemm, Method, Op, Solver, TensorType};
 
 /// A family of callees, which an executor has all or none of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -49,18 +49,6 @@ pub enum Callee {
     /// Gives a u32: which of the program's devices this is.
     DeviceIndex,
     Foreign(Foreign),
-}
-
-/// A function that Ferrox knows only by its name and by what its caller declares, such as a target of `jax.ffi`.
-///
-/// A program that calls one compiles, but no executor can load it yet.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Foreign {
-    pub name: String,
-    pub signature: Signature,
-    pub aliases: Vec<Alias>,
-    pub has_effects: bool,
-    pub can_be_captured: bool,
 }
 
 /// The types of a call's operands and results. None is empty. Complex numbers are passed as pairs of reals, along a
@@ -104,7 +92,7 @@ impl Callee {
             Self::DeviceIndex => {
                 Some(Signature { operands: Vec::new(), results: vec![TensorType::scalar(ElementType::U32)] })
             }
-            Self::Foreign(foreign) => foreign.is_sound().then(|| foreign.signature.clone()),
+            Self::Foreign(foreign) => foreign.signature(),
         }?;
         let is_sound = |ty: &TensorType| ty.is_within_limits() && ty.count() > 0;
         chain(&signature.operands, &signature.results).all(is_sound).then_some(signature)
@@ -127,7 +115,7 @@ impl Callee {
 
     /// Whether it does more than fill its results, so that its calls are never merged, dropped or reordered.
     pub fn has_effects(&self) -> bool {
-        matches!(self, Self::Foreign(foreign) if foreign.has_effects)
+        matches!(self, Self::Foreign(foreign) if foreign.effect.is_some())
     }
 
     /// Whether a CUDA graph can hold the call. It cannot if the callee may wait for the device, allocate memory or
@@ -140,27 +128,23 @@ impl Callee {
         }
     }
 
+    /// The factorisation, if it is one that a GPU leaves to the host.
+    pub fn solver_on_host(&self) -> Option<&Solver> {
+        match self {
+            Self::Solver(solver) if solver.method == Method::Schur => Some(solver),
+            _ => None,
+        }
+    }
+
     /// The library that the target must have, if any.
     pub fn library(&self) -> Option<Library> {
         match self {
             Self::Gemm(_) => Some(Library::Gemm),
-            Self::Solver(_) => Some(Library::Solver),
+            Self::Solver(_) => self.solver_on_host().is_none().then_some(Library::Solver),
             Self::Fft(_) => Some(Library::Fft),
             Self::Convolution(_) => Some(Library::Convolution),
             Self::Collective(_) | Self::DeviceIndex | Self::Foreign(_) => None,
         }
-    }
-}
-
-impl Foreign {
-    fn is_sound(&self) -> bool {
-        let Signature { operands, results } = &self.signature;
-        let joins_one_type =
-            |alias: &Alias| operands.get(alias.operand).is_some_and(|ty| results.get(alias.result) == Some(ty));
-        chain(operands, results).all(|ty| !ty.element.is_complex() && ty.element != ElementType::Token)
-            && self.aliases.iter().all(joins_one_type)
-            && self.aliases.iter().map(|alias| alias.operand).all_unique()
-            && self.aliases.iter().map(|alias| alias.result).all_unique()
     }
 }
 

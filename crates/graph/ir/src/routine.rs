@@ -39,6 +39,8 @@ pub enum Method {
     /// status. A real matrix has its conjugate eigenvalues side by side, the one above the real axis first, and their
     /// two columns hold the real and the imaginary part of that one's eigenvector.
     Eig { vectors: bool },
+    /// Takes finite matrices. Gives the Schur form, the Schur vectors and a status.
+    Schur,
 }
 
 /// Transforms over the last axes of `[batch, lengths...]`. An inverse is not divided by the number of points.
@@ -63,6 +65,7 @@ impl Method {
             Self::Eigh => "eigh",
             Self::Svd(_) => "svd",
             Self::Eig { .. } => "eig",
+            Self::Schur => "schur",
         }
     }
 }
@@ -80,7 +83,7 @@ impl Solver {
         let (complex, status) = (element.complex()?, TensorType::new(ElementType::I32, &[batch]));
         let mut operands = vec![whole.clone()];
         let results = match method {
-            Method::Cholesky | Method::Eigh | Method::Eig { .. } if rows != columns => return None,
+            Method::Cholesky | Method::Eigh | Method::Eig { .. } | Method::Schur if rows != columns => return None,
             Method::HouseholderProduct { reflectors } if reflectors > rank => return None,
             Method::HouseholderProduct { .. } | Method::Svd(_) if rows < columns => return None,
             Method::Cholesky => vec![whole, status],
@@ -103,6 +106,7 @@ impl Solver {
             }
             Method::Eig { vectors: false } => vec![vector(complex, rank), status],
             Method::Eig { vectors: true } => vec![vector(complex, rank), whole, status],
+            Method::Schur => vec![whole.clone(), whole, status],
         };
         [batch, rows, columns].iter().all(|&size| size <= i32::MAX as usize).then_some(Signature { operands, results })
     }

@@ -9,6 +9,7 @@ use ferrox_program::{Cubin, Launch, Program, Slice, Thunk, ThunkKind};
 
 use crate::communicator::{Communicator, Group};
 use crate::device_time::DeviceType;
+pub use crate::handlers::Handlers;
 use crate::memory::{Account, Bindings, Charge, Memory, Region};
 pub use crate::overlap::Joins;
 pub use crate::prepare::Requests;
@@ -50,6 +51,11 @@ pub trait Executor: Send + Sync {
 
     fn stream(&self) -> &dyn Stream;
 
+    /// Makes the device current for another library's `work`, and gives that the `CUstream` if there is one.
+    fn lend_stream(&self, work: &dyn Fn(Option<usize>) -> Result<()>) -> Result<()> {
+        work(None)
+    }
+
     /// This device's end of a group that spans cards or processes.
     fn connect(&self, _group: Group) -> Result<Arc<dyn Communicator>> {
         let name = &self.target().name;
@@ -77,6 +83,9 @@ pub trait Stream: Send + Sync {
 
     /// Says that what `memory` holds will not be read again.
     fn discard(&self, _memory: &dyn Memory) {}
+
+    /// Says that another library has filled `region`.
+    fn written(&self, _region: Region) {}
 
     /// Marks the end of the work issued so far, or gives `None` if work is done as it is issued.
     fn fence(&self) -> Result<Option<Arc<dyn Fence>>>;
@@ -110,7 +119,8 @@ pub trait Module: Send + Sync {
 
     fn launch(&self, launch: &Launch, bindings: &Bindings) -> Result<()>;
 
-    /// The slices hold the types of the callee's signature. The runtime itself does collectives and the device index.
+    /// The slices hold the types of the callee's signature. The runtime itself does collectives, the device index,
+    /// foreign calls, and what a GPU leaves to the host.
     fn call(&self, callee: &Callee, operands: &[Slice], results: &[Slice], bindings: &Bindings) -> Result<()>;
 
     /// Starts to time the thunks of an execution that has been initialised. The default uses the host's clock.

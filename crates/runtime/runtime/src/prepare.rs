@@ -1,11 +1,14 @@
 //! The prepare stage, which precedes loading: it checks a program, and gathers what its thunks need from the executor.
 
-use ferrox_ir::{Callee, Collective, Foreign};
+use std::sync::Arc;
+
+use ferrox_ir::{Callee, Collective};
 use ferrox_program::{Program, SequentialThunk, ThunkKind};
 use rustc_hash::FxHashSet;
 
+use crate::handlers::Handlers;
 use crate::overlap::Joins;
-use crate::{Error, ErrorKind, Result};
+use crate::{Device, Error, Result};
 
 /// What a program's thunks ask of the executor.
 #[derive(Default)]
@@ -15,7 +18,8 @@ pub struct Requests {
     /// The groups of each collective, which need communicators. Every device finds them in this order.
     pub groupings: Vec<Vec<Vec<usize>>>,
     pub joins: Joins,
-    /// Whether any thunk sends to the host or receives from it.
+    pub handlers: Handlers,
+    /// Whether issuing any thunk may wait for the host: for a callback, a handler with effects or a factorisation.
     pub uses_host: bool,
     /// Whether the data decides how often any thunk runs.
     pub branches: bool,
@@ -23,10 +27,10 @@ pub struct Requests {
     pub branches_to_gemm: bool,
 }
 
-pub(crate) fn prepare(program: &Program) -> Result<Requests> {
+pub(crate) fn prepare(device: &Device, program: &mut Arc<Program>) -> Result<Requests> {
     let malformed = |fault| Error::invalid_argument(format!("the program {} is malformed: {fault}", program.name));
     program.check().map_err(malformed)?;
-    let mut requests = Requests::default();
+    let mut requests = Requests { handlers: Handlers::load(device, program)?, ..Requests::default() };
     requests.add(program, &program.root, false)?;
     Ok(requests)
 }
@@ -42,12 +46,8 @@ impl Requests {
                 Some(Callee::Collective(Collective { groups, .. })) => {
                     self.groupings.extend((!self.groupings.contains(groups)).then(|| groups.clone()));
                 }
-                Some(Callee::Foreign(Foreign { name, .. })) => {
-                    let message =
-                        format!("{} calls the foreign function {name:?}, which is not supported", program.name);
-                    return Err(Error::new(ErrorKind::Unimplemented, message));
-                }
                 Some(callee) => {
+                    self.uses_host |= callee.has_effects() || callee.solver_on_host().is_some();
                     self.callees.insert(callee.clone());
                 }
                 None => {}

@@ -8,10 +8,11 @@ use ferrox_program::{Slice, Thunk, ThunkKind};
 
 use crate::communicator::Underway;
 use crate::executor::{Joins, Module};
+use crate::handlers::Calls;
 use crate::memory::Bindings;
 use crate::profile::{Recorder, is_timed};
 use crate::team::Place;
-use crate::{Device, Error, Result, nsight};
+use crate::{Device, Error, Result, host, nsight};
 
 /// The caller's end of a program's host channels.
 ///
@@ -30,6 +31,8 @@ pub(crate) struct Run<'a> {
     pub module: &'a dyn Module,
     pub bindings: &'a Bindings,
     pub channels: Option<&'a dyn HostChannels>,
+    /// `None` if the program has no foreign call.
+    pub calls: Option<&'a Calls>,
     /// `None` on one device, if the program has no collective.
     pub place: Option<&'a Place>,
     pub joins: &'a Joins,
@@ -97,6 +100,14 @@ impl Run<'_> {
             ThunkKind::Call { callee: Callee::DeviceIndex, results, .. } => {
                 let index = self.place.map_or(0, Place::index) as u32;
                 stream.upload(&index.to_le_bytes(), bindings.region(results[0]))
+            }
+            ThunkKind::Call { callee: Callee::Foreign(_), results, .. } if let Some(calls) = self.calls => {
+                calls.execute(thunk, results, bindings)
+            }
+            ThunkKind::Call { callee, operands, results }
+                if let Some(solver) = callee.solver_on_host().filter(|_| !self.device.target().is_host()) =>
+            {
+                host::solve_for_gpu(stream, solver, operands, results, bindings).map_err(name)
             }
             ThunkKind::Call { callee, operands, results } => {
                 self.module.call(callee, operands, results, bindings).map_err(name)

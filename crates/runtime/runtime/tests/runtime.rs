@@ -289,7 +289,7 @@ fn gemms_are_traced_while_the_mode_is_on() {
 fn a_foreign_call_is_checked_against_its_aliases_and_then_refused_by_name() {
     let signature = Signature { operands: vec![scalar()], results: vec![scalar()] };
     let aliases = vec![Alias { operand: 0, result: 0 }];
-    let foreign = Foreign { name: "my_kernel".into(), signature, aliases, has_effects: false, can_be_captured: true };
+    let foreign = Foreign { aliases, ..Foreign::new("my_kernel", signature) };
     let refusal = |result| {
         let call =
             ThunkKind::Call { callee: Callee::Foreign(foreign.clone()), operands: vec![at(0)], results: vec![result] };
@@ -297,8 +297,9 @@ fn a_foreign_call_is_checked_against_its_aliases_and_then_refused_by_name() {
         device().load(Arc::new(program(root))).err().unwrap()
     };
     assert_eq!(refusal(at(1)).message(), "the program toy is malformed: thunk 0 does not fit its slices");
-    let message = "toy calls the foreign function \"my_kernel\", which is not supported";
-    assert_eq!(refusal(at(0)), Error::new(ErrorKind::Unimplemented, message));
+    let missing = refusal(at(0));
+    assert_eq!(missing.kind(), ErrorKind::Unavailable);
+    assert!(missing.message().starts_with("the custom call \"my_kernel\": no handler is registered"), "{missing}");
 }
 
 #[test]

@@ -29,6 +29,7 @@ pub use ferrox_runtime::ForeignAddress;
 pub use ferrox_runtime::cluster::Store;
 pub use ferrox_runtime::communicator::Connector;
 pub use ferrox_runtime::device_time::Scope as TimeScope;
+pub use ferrox_runtime::ffi;
 pub use ferrox_runtime::fork::is_child as is_forked_child;
 pub use ferrox_runtime::profile::Profiler;
 pub use ferrox_stablehlo::VERSION as STABLEHLO_VERSION;

@@ -62,6 +62,13 @@ impl Graph {
         issued.and(graph)
     }
 
+    pub fn is_empty(&self) -> Result<bool> {
+        let mut nodes = 0;
+        // SAFETY: the graph is live, and without a list the driver writes only the count.
+        unsafe { cuda!(cuGraphGetNodes(self.0.0, ptr::null_mut(), &mut nodes)) }?;
+        Ok(nodes == 0)
+    }
+
     pub fn chain(&mut self) -> Chain {
         Chain::new(self.0.0)
     }

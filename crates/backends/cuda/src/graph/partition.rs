@@ -168,8 +168,7 @@ mod tests {
     fn a_call_ends_a_graph_unless_it_can_be_captured() {
         let around_call = |can_be_captured| {
             let signature = Signature { operands: vec![TensorType::scalar(ElementType::F32); 5], results: Vec::new() };
-            let foreign =
-                Foreign { name: "f".into(), signature, aliases: Vec::new(), has_effects: true, can_be_captured };
+            let foreign = Foreign { can_be_captured, ..Foreign::new("f", signature) };
             let call =
                 ThunkKind::Call { callee: Callee::Foreign(foreign), operands: vec![SLICE; 5], results: Vec::new() };
             summary(&[steps(3), one(call), steps(4)].concat(), true)

@@ -21,8 +21,9 @@ use faer::{Accum, Conj, Mat, MatMut, MatRef, Par, c64};
 
 use self::corner::Corner;
 use self::reflector::Reflector;
+use crate::balance::permute;
 use crate::scalar::SMALL;
-use crate::{Scalar, scalar};
+use crate::{Matrix, Scalar, dispatch, scalar};
 
 /// After each run of this many steps without a deflation, an exceptional shift breaks the cycle. It is LAPACK's number.
 const EXCEPTIONAL_STEPS: usize = 10;
@@ -37,6 +38,23 @@ const EARLY_DEFLATION_ROWS: usize = 75;
 const WINDOW: (usize, usize) = (6, 72);
 /// A sweep applies this many reflectors at a time to this many distant columns, which then stay in the nearest cache.
 const TILE: (usize, usize) = (32, 8);
+
+/// T and Z of a finite matrix. As in LAPACK's `gees`, each 2 by 2 block of a real T has equal numbers on its diagonal,
+/// and numbers of opposite signs beside it. Gives `None` if the algorithm does not converge.
+pub fn schur(matrix: &Matrix) -> Option<[Matrix; 2]> {
+    fn of<T: Scalar>(matrix: &Matrix) -> Option<[Matrix; 2]> {
+        let (permuted, balance) = permute(matrix.view::<T>());
+        let mut schur = Schur::new(permuted, true)?;
+        Vec::from_iter(schur.pairs()).into_iter().for_each(|at| schur.standardise(at));
+        let numbers = bytemuck::cast_slice::<T, f64>(&schur.form).iter().map(|part| part * balance.unit).collect();
+        let (mut vectors, [_, basis]) = (matrix.zeros(schur.size, schur.size), schur.views());
+        for (row, &place) in balance.order.iter().enumerate() {
+            vectors.view_mut::<T>().row_mut(place).copy_from(basis.row(row));
+        }
+        Some([Matrix { numbers, ..*matrix }, vectors])
+    }
+    dispatch!(matrix, of(matrix))
+}
 
 pub struct Schur<T> {
     size: usize,
@@ -184,7 +202,30 @@ impl<T: Scalar> Schur<T> {
         }
         // A reflector would round away a tiny cosine, which undoing the balance can make large again.
         let length = vector[0].norm().hypot(vector[1].norm());
-        let [cosine, sine] = vector.map(|part| T::from_complex(part / length));
+        self.rotate(at, vector.map(|part| T::from_complex(part / length)));
+        self.set(at + 1, at, scalar(0.0));
+        (0..2).for_each(|index| self.set(at + index, at + index, T::from_complex(values[index])));
+    }
+
+    /// Makes the numbers on the diagonal of a real 2 by 2 block equal.
+    fn standardise(&mut self, at: usize) {
+        let [first, second] = [at, at + 1].map(|row| self.at(row, row).re);
+        let (gap, beside) = (first - second, self.at(at, at + 1).re + self.at(at + 1, at).re);
+        if gap != 0.0 {
+            // A rotation by θ leaves a gap of `gap cos 2θ + beside sin 2θ`.
+            let length = beside.hypot(gap);
+            let cosine = (0.5 + 0.5 * beside.abs() / length).sqrt();
+            self.rotate(at, [cosine, -0.5 * gap / length / cosine * beside.signum()].map(scalar));
+            (at..at + 2).for_each(|row| self.set(row, row, scalar(0.5 * (first + second))));
+        }
+        // Rounding may have made the eigenvalues real.
+        if self.coupling(at + 1) != 0.0 {
+            self.split(at);
+        }
+    }
+
+    /// Changes the basis of a 2 by 2 block to one that starts with this vector of length one.
+    fn rotate(&mut self, at: usize, [cosine, sine]: [T; 2]) {
         let rotate = |numbers: &mut [T], first: usize, second: usize, [cosine, sine]: [T; 2]| {
             let (x, y) = (numbers[first], numbers[second]);
             (numbers[first], numbers[second]) = (cosine * x + sine * y, cosine.conj() * y - sine.conj() * x);
@@ -197,8 +238,6 @@ impl<T: Scalar> Schur<T> {
         for (numbers, rows) in [(&mut self.form, reach.start..at + 2), (&mut self.basis, basis_rows)] {
             rows.for_each(|row| rotate(numbers, at * n + row, (at + 1) * n + row, [cosine, sine]));
         }
-        self.set(at + 1, at, scalar(0.0));
-        (0..2).for_each(|index| self.set(at + index, at + index, T::from_complex(values[index])));
     }
 
     /// One step of the QR algorithm for each shift, at once. It makes a bulge at the top and chases it out.

@@ -22,7 +22,7 @@ pub struct Attributes<'t, 'a> {
     pub types: Types<'t, 'a>,
     /// By index and depth, so that sharing cannot make a container deeper than the limit.
     decoded: FxHashMap<(usize, usize), Attribute<'a>>,
-    strings: FxHashMap<usize, Rc<str>>,
+    strings: FxHashMap<usize, Attribute<'a>>,
 }
 
 impl<'t, 'a> Attributes<'t, 'a> {
@@ -61,10 +61,20 @@ impl<'t, 'a> Attributes<'t, 'a> {
             // A symbol.
             (Builtin, 4) => self.nested(bytes.index()?, depth + 1),
             (Builtin, 8) | (Vhlo, 8 | 9) => self.number(bytes),
-            (Vhlo, 2) => Ok(Attribute::Integer((bytes.varint()? != 0).into())),
+            (Vhlo, 2) => Ok(Attribute::boolean(bytes.varint()? != 0)),
             (Vhlo, 3) => case(bytes, &["EQ", "NE", "GE", "GT", "LE", "LT"]),
             (Vhlo, 4) => case(bytes, &["NOTYPE", "FLOAT", "TOTALORDER", "SIGNED", "UNSIGNED"]),
+            // The version of a custom call's convention.
+            (Vhlo, 5) => Ok(Attribute::Integer(bytes.varint()? as i64)),
             (Vhlo, 7) => case(bytes, &["FFT", "IFFT", "RFFT", "IRFFT"]),
+            (Vhlo, 10) => {
+                let integer = |bytes: &mut Cursor<'a>| bytes.signed().map(Attribute::Integer);
+                Ok(Attribute::fields([
+                    ("output_tuple_indices", Attribute::Array(bytes.list(integer)?)),
+                    ("operand_index", integer(&mut bytes)?),
+                    ("operand_tuple_indices", Attribute::Array(bytes.list(integer)?)),
+                ]))
+            }
             (Vhlo, 11) => case(bytes, &["DEFAULT", "HIGH", "HIGHEST"]),
             (Vhlo, 12) => case(bytes, &["DEFAULT", "THREE_FRY", "PHILOX"]),
             (Vhlo, 15) => match self.types.get(bytes.index()?)? {
@@ -92,14 +102,14 @@ impl<'t, 'a> Attributes<'t, 'a> {
 
     /// An entry of the table of strings.
     pub(super) fn text(&mut self, index: usize) -> Result<Attribute<'a>> {
-        let text = *entry(&self.tables.strings, index)?;
-        Ok(Attribute::String(self.strings.entry(index).or_insert_with(|| text.into()).clone()))
+        let bytes = *entry(&self.tables.raw_strings, index)?;
+        Ok(self.strings.entry(index).or_insert_with(|| Attribute::string(bytes)).clone())
     }
 
     fn number(&mut self, mut bytes: Cursor<'a>) -> Result<Attribute<'a>> {
         let Type::Element(element) = self.types.get(bytes.index()?)? else { return Ok(Attribute::Opaque) };
         let bits = if element.bits() <= 8 { bytes.byte()?.into() } else { bytes.signed()? as u128 };
-        Ok(Attribute::number(&Literal::from_bits(TensorType::scalar(element), [bits])))
+        Ok(Attribute::number(Literal::from_bits(TensorType::scalar(element), [bits])))
     }
 }
 

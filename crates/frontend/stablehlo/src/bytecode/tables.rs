@@ -30,6 +30,8 @@ pub struct Entry<'a> {
 }
 
 pub struct Tables<'a> {
+    pub raw_strings: Vec<&'a [u8]>,
+    /// The same as text. A string of binary data, such as a custom call's configuration, is empty here.
     pub strings: Vec<&'a str>,
     pub kinds: Vec<OperationKind<'a>>,
     pub attributes: Vec<Entry<'a>>,
@@ -42,11 +44,12 @@ impl<'a> Tables<'a> {
     pub fn read(source: &'a [u8]) -> Result<Self> {
         let sections = sections(source)?;
         let section = |id: usize| sections[id].ok_or_else(|| invalid!("the bytecode lacks section {id}"));
-        let strings = strings(section(STRINGS)?)?;
+        let raw_strings = strings(section(STRINGS)?)?;
+        let strings: Vec<_> = raw_strings.iter().map(|bytes| str::from_utf8(bytes).unwrap_or_default()).collect();
         let (dialects, kinds) = names(section(DIALECTS)?, &strings)?;
         let (attributes, types) = entries(section(ENTRY_SIZES)?, section(ENTRIES)?, &dialects)?;
         let properties = sections[PROPERTIES].map_or(Ok(Vec::new()), |mut section| section.list(Cursor::blob))?;
-        Ok(Self { strings, kinds, attributes, types, properties, operations: section(OPERATIONS)? })
+        Ok(Self { raw_strings, strings, kinds, attributes, types, properties, operations: section(OPERATIONS)? })
     }
 }
 
@@ -68,12 +71,9 @@ fn sections(source: &[u8]) -> Result<[Option<Cursor<'_>>; PROPERTIES + 1]> {
     Ok(sections)
 }
 
-/// A string of binary data, such as a custom call's configuration, is read as empty.
-fn strings(mut section: Cursor<'_>) -> Result<Vec<&str>> {
+fn strings(mut section: Cursor<'_>) -> Result<Vec<&[u8]>> {
     let sizes: Vec<_> = section.list(Cursor::index)?;
-    let text =
-        |terminated| str::from_utf8(terminated).ok().and_then(|text| text.strip_suffix('\0')).unwrap_or_default();
-    sizes.into_iter().rev().map(|size| section.bytes(size).map(text)).collect()
+    sizes.into_iter().rev().map(|size| Ok(section.bytes(size)?.strip_suffix(b"\0").unwrap_or_default())).collect()
 }
 
 /// The names of the dialects and of the operations.

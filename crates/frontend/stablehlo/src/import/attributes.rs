@@ -52,12 +52,11 @@ impl<'a> Operation<'a> {
     pub(super) fn integers(&self, name: &str) -> Result<Integers> {
         fn collect(attribute: &Attribute<'_>, values: &mut Integers) -> Option<()> {
             match attribute {
-                Attribute::Integer(value) => values.push(*value),
                 Attribute::Dense(dense) => values.extend(dense.integers()?),
                 Attribute::Array(rows) if rows.len() <= 2 * MAX_RANK => {
                     rows.iter().try_for_each(|row| collect(row, values))?
                 }
-                _ => return None,
+                number => values.push(number.as_integer()?),
             }
             (values.len() <= MAX_INTEGERS).then_some(())
         }

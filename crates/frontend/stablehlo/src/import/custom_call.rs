@@ -4,8 +4,8 @@ use ferrox_ir::{Linalg, Literal, Op, Precision, SingularVectors, SliceAxis, Tens
 use smallvec::smallvec;
 
 use super::{Failure, Importer};
-use crate::error::{Result, ensure, invalid, unsupported};
-use crate::tree::{Attribute, Operation};
+use crate::error::{Result, ensure, invalid};
+use crate::tree::{Attribute, Operation, Type};
 
 impl<'p> Importer<'p> {
     pub(super) fn custom_call(
@@ -37,7 +37,13 @@ impl<'p> Importer<'p> {
             target if let Some(linalg) = linear_algebra(target, declared) => {
                 Ok(self.emitter(op, operands, declared).apply(Op::Linalg(linalg))?)
             }
-            target => Err(unsupported!("the custom call {target:?} is not supported").into()),
+            target => {
+                self.foreign_calls += 1;
+                let number = self.foreign_calls;
+                let is_tuple = |&id: &usize| matches!(self.program.types[id], Type::Tuple(_));
+                let tuples = [op.operands.iter().any(is_tuple), op.results.clone().any(|id| is_tuple(&id))];
+                Ok(self.emitter(op, operands, declared).foreign_call(target, number, tuples)?)
+            }
         }
     }
 
@@ -77,6 +83,7 @@ fn linear_algebra(target: &str, declared: &[TensorType]) -> Option<Linalg> {
         "ferrox.eig_left" => Linalg::Eig { left: true, right: false },
         "ferrox.eig_right" => Linalg::Eig { left: false, right: true },
         "ferrox.eig_left_right" => Linalg::Eig { left: true, right: true },
+        "ferrox.schur" => Linalg::Schur,
         "ferrox.tridiagonal_solve" => Linalg::TridiagonalSolve,
         _ => return None,
     })

@@ -12,6 +12,7 @@ mod cusolver;
 mod custom_call;
 mod elementwise;
 mod emitter;
+mod foreign;
 mod movement;
 mod normalisation;
 mod numeric;
@@ -96,6 +97,7 @@ struct Importer<'p> {
     bindings: Vec<Option<Binding>>,
     scopes: Scopes,
     calls: CallSites<'p>,
+    foreign_calls: usize,
     depth: usize,
     size: usize,
 }
@@ -114,7 +116,19 @@ impl<'p> Importer<'p> {
             }
         }
         let (bindings, scopes, calls) = (vec![None; program.types.len()], Scopes::default(), CallSites::default());
-        Ok(Self { program, origin, functions, meshes, devices: 1, bindings, scopes, calls, depth: 0, size: 0 })
+        Ok(Self {
+            program,
+            origin,
+            functions,
+            meshes,
+            devices: 1,
+            bindings,
+            scopes,
+            calls,
+            foreign_calls: 0,
+            depth: 0,
+            size: 0,
+        })
     }
 
     fn entry(&self) -> Result<&'p Operation<'p>> {

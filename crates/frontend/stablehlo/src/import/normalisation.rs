@@ -26,9 +26,7 @@ impl Emitter<'_> {
             let expected = if is_full { &input } else { &per_feature };
             ensure!(self.builder.ty(operand) == expected, "an operand is {}, not {expected}", self.builder.ty(operand));
         }
-        let epsilon = self
-            .op
-            .required("epsilon", |value| if let Attribute::Float(value) = value { Some(*value) } else { None })?;
+        let epsilon = self.op.required("epsilon", Attribute::as_float)?;
 
         let wide = input.element.max(ElementType::F32);
         let operands: Values = self.operands.iter().map(|&operand| self.builder.convert(operand, wide)).collect();

@@ -51,7 +51,7 @@ impl<'a> Parser<'a> {
             Some(b'[') => Ok(Attribute::Array(parser.list("[", "]", Self::attribute)?.into())),
             Some(b'{') => Ok(Attribute::Dictionary(parser.list("{", "}", Self::entry)?.into())),
             Some(b'<') => parser.fields(),
-            Some(b'"') => parser.input.string().map(string),
+            Some(b'"') => parser.input.bytes().map(|bytes| Attribute::string(&bytes)),
             Some(b'@') => parser.input.symbol().map(string),
             Some(b'#') => parser.dialect_attribute(),
             Some(b'(' | b'!') => parser.ty().map(Attribute::Type),
@@ -75,18 +75,22 @@ impl<'a> Parser<'a> {
         };
         let bits =
             constants::encode(text, element).ok_or_else(|| invalid!("{text} is not a value of type {element}"))?;
-        Ok(Attribute::number(&Literal::from_bits(TensorType::scalar(element), [bits.into()])))
+        Ok(Attribute::number(Literal::from_bits(TensorType::scalar(element), [bits.into()])))
     }
 
     fn word_attribute(&mut self) -> Result<Attribute<'a>> {
         let start = self.input;
         Ok(match self.input.word().map_err(|_| self.input.expected("an attribute"))? {
-            "false" => Attribute::Integer(0),
-            "true" | "unit" => Attribute::Integer(1),
+            "false" => Attribute::boolean(false),
+            "true" | "unit" => Attribute::boolean(true),
             "dense" => self.dense()?.0,
             "dense_resource" | "sparse" => return Err(unsupported!("only constants written as `dense` are supported")),
             "array" => self.angled(|parser| {
-                parser.ty()?;
+                if let Type::Element(element) = parser.ty()?
+                    && element != ElementType::I64
+                {
+                    return parser.dense_array(element);
+                }
                 let elements = parser.input.eat(":").then(|| parser.separated(Self::attribute)).transpose()?;
                 Ok(Attribute::Array(elements.unwrap_or_default().into()))
             })?,
@@ -118,6 +122,7 @@ impl<'a> Parser<'a> {
             | "stablehlo.dot_algorithm"
             | "stablehlo.channel_handle"
             | "stablehlo.replica_group_mesh_axes"
+            | "stablehlo.output_operand_alias"
             | "stablehlo.axis_ref" => self.fields(),
             name if name.starts_with("sdy") => self.shardy_attribute(name),
             _ => self.input.skip_parameters().map(|()| Attribute::Opaque),

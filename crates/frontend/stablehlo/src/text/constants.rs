@@ -49,6 +49,16 @@ impl<'a> Parser<'a> {
         self.input = end;
         Ok((Attribute::Dense(Rc::new(dense)), ty))
     }
+
+    /// What follows the type in an `array<type: elements>`.
+    pub(super) fn dense_array(&mut self, element: ElementType) -> Result<Attribute<'a>> {
+        let (mut bytes, mut count) = (Vec::new(), 0);
+        while self.input.eat(if count == 0 { ":" } else { "," }) {
+            scalar(&mut self.input, element, &mut bytes)?;
+            count += 1;
+        }
+        Ok(Attribute::Dense(Rc::new(Dense::new(TensorType::new(element, &[count]), bytes)?)))
+    }
 }
 
 fn contents(input: &mut Scanner<'_>, ty: TensorType) -> Result<Dense> {

@@ -141,9 +141,17 @@ impl<'a> Scanner<'a> {
     }
 
     pub fn string(&mut self) -> Result<Cow<'a, str>> {
+        Ok(match self.bytes()? {
+            Cow::Borrowed(bytes) => String::from_utf8_lossy(bytes),
+            Cow::Owned(bytes) => String::from_utf8_lossy(&bytes).into_owned().into(),
+        })
+    }
+
+    /// A string, which need not be UTF-8.
+    pub fn bytes(&mut self) -> Result<Cow<'a, [u8]>> {
         let raw = self.raw_string()?;
         if !raw.contains('\\') {
-            return Ok(raw.into());
+            return Ok(raw.as_bytes().into());
         }
         let (mut rest, mut bytes) = (raw.as_bytes(), Vec::with_capacity(raw.len()));
         while !rest.is_empty() {
@@ -159,7 +167,7 @@ impl<'a> Scanner<'a> {
             bytes.push(byte);
             rest = &rest[length..];
         }
-        Ok(String::from_utf8_lossy(&bytes).into_owned().into())
+        Ok(bytes.into())
     }
 
     /// A word, or a string.

@@ -51,10 +51,31 @@ fn a_malformed_ragged_dot_is_refused() {
 }
 
 #[test]
+fn a_malformed_foreign_call_is_refused() {
+    let alias = |fields: &str| format!("output_operand_aliases = [#stablehlo.output_operand_alias<{fields}>]");
+    for (attributes, reason) in [
+        ("api_version = 7 : i32".into(), "must be from 1 to 4"),
+        (r#"api_version = 4 : i32, backend_config = "x""#.into(), "must be a dictionary"),
+        ("operand_layouts = [dense<1> : tensor<1xindex>]".into(), "must list its array's axes once"),
+        ("result_layouts = [dense<0> : tensor<1xindex>, dense<0> : tensor<1xindex>]".into(), "must have 1 entries"),
+        (alias("output_tuple_indices = [], operand_index = 1"), "must name an operand and a result"),
+        (alias("output_tuple_indices = [1], operand_index = 0"), "must name an operand and a result"),
+        ("backend_config = {a = {b = f32}}".into(), "attribute a: attribute b: it must be a number"),
+        ("backend_config = {a = [1, 2.0]}".into(), "differ in type"),
+        ("backend_config = {a = dense<0> : tensor<1099511627776xi8>}".into(), "more than the limit"),
+        ("called_computations = [@main]".into(), "only XLA can give a handler a computation"),
+    ] {
+        let call = format!("%0 = stablehlo.custom_call @f(%x) {{{attributes}}} : (tensor<2xf32>) -> tensor<2xf32>");
+        let message = error_of(&call);
+        assert!(message.contains(reason), "{message}");
+    }
+}
+
+#[test]
 fn what_is_not_supported_is_named() {
     assert_snapshot!(
-        error_of(r#"%0 = stablehlo.custom_call @magic(%x) : (tensor<2xf32>) -> tensor<f32> loc("jit(f)/g"("a.py":7:2))"#),
-        @r#"unsupported: a.py:7:2 (jit(f)/g): in stablehlo.custom_call(f32[2]) -> (f32[]): the custom call "magic" is not supported"#
+        error_of(r#"%0 = stablehlo.custom_call @ferrox.magic(%x) : (tensor<2xf32>) -> tensor<f32> loc("jit(f)/g"("a.py":7:2))"#),
+        @r#"unsupported: a.py:7:2 (jit(f)/g): in stablehlo.custom_call(f32[2]) -> (f32[]): the custom call "ferrox.magic" is not supported by this release: upgrade Ferrox"#
     );
     assert_snapshot!(error_of("%0 = math.sinh %x : tensor<2xf32>"), @"unsupported: test.mlir:2:3: in math.sinh(f32[2]) -> (f32[2]): the operation is not supported");
     assert_snapshot!(error_of("%0 = stablehlo.abs %x : (tensor<2xf32>) -> tensor<?xf32>"), @"unsupported: test.mlir:2:3: in stablehlo.abs(f32[2]) -> (f32[?]): dynamic shapes, such as f32[?], are not supported");

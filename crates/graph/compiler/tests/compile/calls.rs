@@ -15,7 +15,7 @@ fn vector() -> TensorType {
 /// A function from `operands` vectors to `results` of them.
 fn foreign(name: &str, operands: usize, results: usize, aliases: &[Alias]) -> Foreign {
     let signature = Signature { operands: vec![vector(); operands], results: vec![vector(); results] };
-    Foreign { name: name.into(), signature, aliases: aliases.into(), has_effects: false, can_be_captured: true }
+    Foreign { aliases: aliases.into(), ..Foreign::new(name, signature) }
 }
 
 fn call(b: &mut Builder, foreign: Foreign, operands: &[Value]) -> Values {
@@ -28,7 +28,7 @@ fn update(b: &mut Builder, operands: &[Value]) -> Value {
 }
 
 fn effect(b: &mut Builder, name: &str, operands: &[Value], results: usize) -> Values {
-    call(b, Foreign { has_effects: true, ..foreign(name, operands.len(), results, &[]) }, operands)
+    call(b, Foreign { effect: Some(0), ..foreign(name, operands.len(), results, &[]) }, operands)
 }
 
 /// The program of one vector, which is allocation `a0`.
@@ -96,7 +96,7 @@ fn a_slice_is_read_where_it_lies_but_never_overwritten_there() {
     let program = compile(&Target::h100(), Donation::Kept, |b, x| {
         let signature =
             Signature { operands: vec![vector()], results: vec![TensorType::new(ElementType::F32, &[2048])] };
-        let whole = call(b, Foreign { signature, ..foreign("make", 0, 0, &[]) }, &[x])[0];
+        let whole = call(b, Foreign::new("make", signature), &[x])[0];
         let halves = [0, 1024].map(|start| b.slice_axis(whole, 0, start, start + 1024));
         vec![whole, update(b, &halves)]
     });
@@ -146,6 +146,6 @@ fn aliases_must_pair_distinct_arrays_of_one_type() {
         assert!(!is_sound(aliased(pairs)), "{pairs:?}");
     }
     let mut resized = aliased(&[[0, 0]]);
-    resized.signature.results[0].dims[0] = 1;
+    resized.declared.results[0].dims[0] = 1;
     assert!(!is_sound(resized));
 }

@@ -1,7 +1,7 @@
 //! Decides which factorisations go to the solver library, and builds the calls to it.
 
 use ferrox_ir::formula::Expr;
-use ferrox_ir::{Callee, Library, Method, Solver};
+use ferrox_ir::{Callee, Method, Solver};
 
 use super::matrix::Matrices;
 use crate::{Options, routine};
@@ -28,14 +28,15 @@ pub(super) fn choose(method: Method, matrices: Expr<'_>, options: &Options) -> O
         _ => true,
     };
     let is_small = match method {
-        Method::Eig { .. } => false,
+        Method::Eig { .. } | Method::Schur => false,
         _ if !options.nvidia_libraries => rank <= SMALL,
         _ if !is_batched && batch >= LARGE_BATCH.0 => rank <= LARGE_BATCH.1,
         Method::Eigh | Method::Svd(_) => rank <= SMALL,
         _ => rank <= SMALL_ELIMINATION,
     };
     let routine = Callee::Solver(Solver { method, element: matrices.element(), batch, rows, columns });
-    (options.libraries.contains(Library::Solver) && !is_small && routine.signature().is_some()).then_some(routine)
+    let is_present = routine.library().is_none_or(|library| options.libraries.contains(library));
+    (is_present && !is_small && routine.signature().is_some()).then_some(routine)
 }
 
 /// The results of a routine, to be taken in order.

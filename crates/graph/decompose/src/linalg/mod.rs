@@ -37,6 +37,7 @@ pub(crate) fn expand(b: &mut Builder, op: Linalg, operands: &[Value], options: &
         Linalg::Eigh => spectral::eigh(arrays[0], options),
         Linalg::Svd(vectors) => spectral::svd(arrays[0], vectors, options),
         Linalg::Eig { left, right } => spectral::eig(arrays[0], left, right, options),
+        Linalg::Schur => spectral::schur(arrays[0], options),
         Linalg::TridiagonalSolve => vec![tridiagonal::solve([arrays[0], arrays[1], arrays[2]], arrays[3])],
     });
     arrays.iter().zip(results).map(|(&array, result)| b.reshape(array, &scratch.dims(result))).collect()

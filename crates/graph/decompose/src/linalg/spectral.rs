@@ -1,5 +1,5 @@
-//! Expands eigendecompositions and the SVD. Each matrix is first made safe, so that no iteration meets huge, tiny or
-//! non-finite numbers: see [`Moderate`].
+//! Expands eigendecompositions, the Schur form and the SVD. Each matrix is first made safe, so that no iteration meets
+//! huge, tiny or non-finite numbers: see [`Moderate`].
 
 use ferrox_ir::formula::Expr;
 use ferrox_ir::{BinaryOp, Callee, ElementType, Method, SingularVectors, Solver};
@@ -157,6 +157,16 @@ pub(super) fn eig<'a>(matrix: Expr<'a>, left: bool, right: bool, options: &Optio
         }
     };
     input.results(values, &vectors)
+}
+
+pub(super) fn schur<'a>(matrix: Expr<'a>, options: &Options) -> Vec<Expr<'a>> {
+    // The host scales a matrix itself, and in double precision, so that its small numbers survive.
+    let (is_finite, complex) = (matrix.unit(&[ROWS, COLUMNS]).is_finite(), matrix.element().is_complex());
+    let routine = library::choose(Method::Schur, matrix, options).expect("limits are checked first");
+    let mut results = library::call(routine, &[is_finite.select(matrix, 0).transposed()]);
+    let arrays = [results.matrix(complex), results.matrix(complex)];
+    let sound = is_finite & results.success();
+    arrays.map(|array| array.or_nan(sound)).into()
 }
 
 /// Complex eigenvectors, from those of [`Method::Eig`].

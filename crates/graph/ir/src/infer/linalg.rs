@@ -20,7 +20,9 @@ pub(super) fn results(op: Linalg, operands: &[&TensorType]) -> Rule<Types> {
     let complex = element.complex().ok_or("it takes f32, f64 or complex numbers")?;
     let each = |element, dims: &[usize]| TensorType::new(element, &[batch, dims].concat());
     Ok(match (op, operands) {
-        (Linalg::Eigh | Linalg::Eig { .. }, _) if rows != columns => return Err("the matrices must be square".into()),
+        (Linalg::Eigh | Linalg::Eig { .. } | Linalg::Schur, _) if rows != columns => {
+            return Err("the matrices must be square".into());
+        }
         (Linalg::Lu, [_]) => smallvec![matrix.clone(), each(ElementType::I32, &[rank])],
         (Linalg::Qr, [_]) => smallvec![matrix.clone(), each(element, &[rank])],
         (Linalg::HouseholderProduct, &[_, scales]) => {
@@ -39,6 +41,7 @@ pub(super) fn results(op: Linalg, operands: &[&TensorType]) -> Rule<Types> {
             let vectors = vec![matrix.with_element(complex); usize::from(left) + usize::from(right)];
             [each(complex, &[rank])].into_iter().chain(vectors).collect()
         }
+        (Linalg::Schur, [_]) => smallvec![matrix.clone(), matrix.clone()],
         (Linalg::TridiagonalSolve, [diagonals @ .., _]) if diagonals.len() == 3 => {
             ensure!(diagonals.iter().all(|&ty| *ty == each(element, &[rows])), "the diagonals do not fit the sides");
             smallvec![matrix.clone()]

@@ -18,6 +18,7 @@ use smallvec::SmallVec;
 pub use self::backend::HostBackend;
 use self::memory::Heap;
 pub use self::memory::{HostSlice, Shadow};
+pub(crate) use self::routines::solve_for_gpu;
 use crate::device_time::DeviceType;
 use crate::executor::{Executor, Fence, Module, Requests, Stopwatch, Stream};
 use crate::memory::{Account, Bindings, Charge, Memory, Region};
@@ -104,6 +105,11 @@ impl<B: HostBackend> Stream for HostExecutor<B> {
 
     fn discard(&self, memory: &dyn Memory) {
         HostSlice::<B::Shadow>::of(Region::whole(memory)).shadow.discarded();
+    }
+
+    fn written(&self, region: Region) {
+        let slice = HostSlice::<B::Shadow>::of(region);
+        slice.shadow.written(slice.range());
     }
 
     fn fence(&self) -> Result<Option<Arc<dyn Fence>>> {

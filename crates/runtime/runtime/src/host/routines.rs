@@ -8,9 +8,12 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use ferrox_host_fft::Transform;
 use ferrox_ir::{Callee, ElementType, Fft, FftKind, Solver};
+use ferrox_program::Slice;
 use rayon::prelude::*;
 
 use super::memory::{HostSlice, Shadow};
+use crate::executor::Stream;
+use crate::memory::Bindings;
 use crate::{Error, Result};
 
 /// Fewer numbers than this take less time than waking a thread.
@@ -38,6 +41,27 @@ pub fn solver<S: Shadow>(solver: &Solver, operands: &[HostSlice<S>], results: &[
     let operands = operands.iter().map(|operand| operand.contents()).collect::<Result<Vec<_>>>()?;
     // SAFETY: no result of a routine overlaps another of its slices.
     solve_batch(solver, &operands, results.iter().map(|result| unsafe { result.room() }).collect())
+}
+
+/// Copies a factorisation's operands to the host, which means waiting for them, and its results back.
+pub fn solve_for_gpu(
+    stream: &dyn Stream,
+    solver: &Solver,
+    operands: &[Slice],
+    results: &[Slice],
+    bindings: &Bindings,
+) -> Result<()> {
+    // In words, so that they are aligned for any number.
+    let room = |slice: &Slice| vec![0u64; slice.bytes.div_ceil(size_of::<u64>())];
+    let mut words: Vec<_> = operands.iter().chain(results).map(room).collect();
+    let slices = operands.iter().chain(results);
+    let mut arrays: Vec<&mut [u8]> =
+        words.iter_mut().zip(slices).map(|(words, slice)| &mut cast_slice_mut(words)[..slice.bytes]).collect();
+    let (inputs, outputs) = arrays.split_at_mut(operands.len());
+    operands.iter().zip(&mut *inputs).try_for_each(|(&slice, bytes)| stream.download(bindings.region(slice), bytes))?;
+    let inputs: Vec<_> = inputs.iter().map(|bytes| &**bytes).collect();
+    solve_batch(solver, &inputs, outputs.iter_mut().map(|bytes| &mut **bytes).collect())?;
+    results.iter().zip(outputs).try_for_each(|(&slice, bytes)| stream.upload(bytes, bindings.region(slice)))
 }
 
 fn solve_batch(solver: &Solver, operands: &[&[u8]], results: Vec<&mut [u8]>) -> Result<()> {

@@ -45,7 +45,7 @@ fn of_solver(solver: &Solver, signature: &Signature, threads: usize) -> usize {
     let arrays: usize = signature.operands.iter().chain(&signature.results).map(|ty| ty.count() / batch).sum();
     let (side, parts) = (rows.min(columns), 1 + usize::from(element.is_complex()));
     let copies = match method {
-        Method::Eigh | Method::Svd(_) | Method::Eig { .. } => {
+        Method::Eigh | Method::Svd(_) | Method::Eig { .. } | Method::Schur => {
             SOLVER_MATRIX_COPIES * rows * columns + SOLVER_SQUARE_COPIES * side * side
         }
         _ => rows * columns,

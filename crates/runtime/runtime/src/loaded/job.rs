@@ -7,11 +7,12 @@ use std::time::Instant;
 use super::{Source, State};
 use crate::device_time::Interval;
 use crate::event::Issued;
+use crate::handlers::{Calls, next_run_id};
 use crate::memory::{Bindings, Charge, Memory, Region};
 use crate::profile::{Profiler, Recording};
 use crate::run::Run;
 use crate::team::Place;
-use crate::{Buffer, ErrorKind, Event, HostChannels, Result, catch_panic, nsight};
+use crate::{Buffer, ErrorKind, Event, HostChannels, Result, catch_panic, ffi, nsight};
 
 /// An execution that has its memory, and waits to be issued.
 pub(crate) struct Job {
@@ -106,7 +107,7 @@ impl Job {
 
     fn issue(&mut self) -> Issued {
         let interval = self.interval.take();
-        let State { device, module, previous_issue, .. } = &*self.loaded;
+        let State { device, requests, module, previous_issue, .. } = &*self.loaded;
         self.inputs.iter().try_for_each(|input| device.queue().wait_issued(input))?;
         // The driver and its libraries take memory of their own, for which idle blocks may have left no room.
         module.initialize(&self.bindings).or_else(|error| match device.recover(error) {
@@ -114,19 +115,24 @@ impl Job {
             error => Err(error),
         })?;
         let start = Instant::now();
+        let alone = || ffi::Run { id: next_run_id(), partition: 0, partitions: 1 };
+        let calls = requests.handlers.start(&self.bindings, || self.place.as_ref().map_or_else(alone, Place::run))?;
         let timed = match interval {
-            Some(interval) => Some((interval, device.stream().time(&mut || self.run())?)),
-            None => self.run().map(|()| None)?,
+            Some(interval) => Some((interval, device.stream().time(&mut || self.run(calls.as_ref()))?)),
+            None => self.run(calls.as_ref()).map(|()| None)?,
         };
         *previous_issue.lock() = Some(start.elapsed());
         let fence = device.stream().fence()?;
         if let Some((interval, stopwatch)) = timed {
             Event::issued(Ok(fence.clone())).on_ready(move |_| interval.close(stopwatch));
         }
+        if let Some(calls) = calls.filter(Calls::have_states) {
+            Event::issued(Ok(fence.clone())).on_ready(move |_| drop(calls));
+        }
         Ok(fence)
     }
 
-    fn run(&self) -> Result<()> {
+    fn run(&self, calls: Option<&Calls>) -> Result<()> {
         let State { device, program, requests, module, sources, .. } = &*self.loaded;
         let _range = nsight::range(|| program.name.clone());
         let bindings = &self.bindings;
@@ -140,8 +146,18 @@ impl Job {
         }
         let (channels, traces, may_replay) = (self.channels.as_deref(), self.traces, self.may_replay());
         let (place, joins) = (self.place.as_ref(), &requests.joins);
-        let run =
-            Run { device, module: &**module, bindings, channels, place, joins, recorder: None, traces, may_replay };
+        let run = Run {
+            device,
+            module: &**module,
+            bindings,
+            channels,
+            calls,
+            place,
+            joins,
+            recorder: None,
+            traces,
+            may_replay,
+        };
         let Some(profiler) = &self.profiler else { return run.sequence(&program.root.thunks) };
         let recorder = module.recorder(bindings)?;
         Run { recorder: Some(&*recorder), ..run }.sequence(&program.root.thunks)?;

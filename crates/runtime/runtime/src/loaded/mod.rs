@@ -55,13 +55,13 @@ pub struct Execution {
 }
 
 impl LoadedProgram {
-    pub(crate) fn new(device: Device, program: Arc<Program>) -> Result<Self> {
+    pub(crate) fn new(device: Device, mut program: Arc<Program>) -> Result<Self> {
         let (wanted, present) = (&program.target, device.target());
         if wanted.architecture != present.architecture {
             let message = format!("{} was compiled for {}, not for {}", program.name, wanted.name, present.name);
             return Err(Error::invalid_argument(message));
         }
-        let requests = prepare(&program)?;
+        let requests = prepare(&device, &mut program)?;
         let module = device.executor().load(&program, &requests)?;
         let holders = Holder::of_allocations(&program);
         let sources = program.allocations.iter().zip(&holders).map(|(allocation, holder)| {

@@ -8,8 +8,9 @@ use super::Member;
 use super::rendezvous::{Mailbox, Rendezvous};
 use crate::communicator::{Communicator, Connector, Underway};
 use crate::device_time::DeviceType;
+use crate::handlers::next_run_id;
 use crate::memory::Region;
-use crate::{Device, Error, Result};
+use crate::{Device, Error, Result, ffi};
 
 pub(super) struct Roster {
     /// By device index.
@@ -20,6 +21,7 @@ pub(super) struct Roster {
 pub(crate) struct Place {
     roster: Arc<Roster>,
     index: usize,
+    run_id: i64,
     mailbox: Arc<Mailbox>,
     /// Each with its group's device indices.
     communicators: Vec<(Vec<usize>, Arc<dyn Communicator>)>,
@@ -29,10 +31,11 @@ impl Place {
     /// For one execution, the place of each member that is in this process.
     pub(super) fn all(roster: &Arc<Roster>) -> impl Iterator<Item = Self> {
         let present = (0..roster.members.len()).filter(|&index| roster.members[index].device.is_some());
-        let mailboxes = Mailbox::linked(present.collect()).into_iter();
-        mailboxes.map(|(index, mailbox)| Self {
+        let (mailboxes, run_id) = (Mailbox::linked(present.collect()).into_iter(), next_run_id());
+        mailboxes.map(move |(index, mailbox)| Self {
             roster: roster.clone(),
             index,
+            run_id,
             mailbox: Arc::new(mailbox),
             communicators: Vec::new(),
         })
@@ -45,6 +48,11 @@ impl Place {
 
     pub fn index(&self) -> usize {
         self.index
+    }
+
+    /// The execution, as foreign calls see it.
+    pub fn run(&self) -> ffi::Run {
+        ffi::Run { id: self.run_id, partition: self.index, partitions: self.roster.members.len() }
     }
 
     /// Finds a communicator for this device's group in each of `groupings`.

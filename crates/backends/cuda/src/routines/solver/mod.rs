@@ -100,6 +100,7 @@ impl Cusolver {
             Method::Eigh => job.eigh(matrices, results[1], results[2]),
             Method::Svd(vectors) => job.svd(vectors, matrices, results),
             Method::Eig { .. } => job.eig(matrices, results),
+            Method::Schur => Err(Error::internal("cuSOLVER has no Schur decomposition")),
         }
     }
 }

@@ -13,7 +13,6 @@ use ferrox_ir::{Dims, ElementType, Literal, NonFinite, Op, UnaryOp, Value, Value
 use super::elementwise::binary;
 use super::emitter::{Emitter, one};
 use crate::error::{Result, ensure};
-use crate::tree::Attribute;
 
 #[derive(Clone, Copy)]
 enum Function {
@@ -90,12 +89,9 @@ impl Emitter<'_> {
 
     fn constant_like(&mut self) -> Result<Value> {
         let ty = self.result(0)?;
-        let scalar = self.op.required("value", |value| match *value {
-            Attribute::Float(value) => Some(Literal::scalar(ty.element, value)),
-            Attribute::Integer(value) if !ty.element.real().is_float() => {
-                Some(Literal::integer(ty.element, value.into()))
-            }
-            _ => None,
+        let scalar = self.op.required("value", |value| match value.as_integer() {
+            Some(value) => (!ty.element.real().is_float()).then(|| Literal::integer(ty.element, value.into())),
+            None => Some(Literal::scalar(ty.element, value.as_float()?)),
         })?;
         Ok(self.builder.filled(scalar, &ty.dims))
     }

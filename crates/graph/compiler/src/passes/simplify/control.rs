@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cranelift_entity::{EntityRef, EntitySet};
 use ferrox_fusion::strip_reshapes;
-use ferrox_ir::{BinaryOp, Builder, Direction, Graph, Node, Op, Region, TensorType, Value, Values};
+use ferrox_ir::{BinaryOp, Builder, Callee, Direction, Graph, Node, Op, Region, TensorType, Value, Values};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
@@ -263,6 +263,8 @@ impl<'a> Regions<'a> {
             node.op.is_elementwise() || matches!(node.op, Op::Pad(_) | Op::Concatenate(_) | Op::Gather { .. });
         let must_stay =
             node.op.has_effects() || node.op.is_control_flow() || matches!(node.op, Op::Barrier | Op::AfterAll);
+        // A handler may fail or never return, on operands that a loop of no steps would not have given it.
+        let must_stay = must_stay || matches!(node.op.callee(), Some(Callee::Foreign(_)));
         (!must_stay && (!is_cheap || written <= read.max(SMALL_BYTES))).then_some(operands)
     }
 
