@@ -1,4 +1,4 @@
-"""Programs that call back into Python, and interpreted Pallas."""
+"""Programs that call back into Python."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 from jax.experimental import checkify, io_callback
-from jax.experimental import pallas as pl
 from jax.experimental.sparse.linalg import spsolve
 from support import assert_agrees_with_xla, assert_identical, owner, random
 
@@ -131,12 +130,3 @@ def test_sparse_systems_have_gradients():
     of_values, of_b = gradients(values, np.float32([16, 32]))
     assert_identical(of_values, np.float32([-2, -4, -1]))
     assert_identical(of_b, np.float32([0.5, 0.125]))
-
-
-def test_pallas_kernels_are_interpreted():
-    def kernel(x, y, out):
-        out[...] = x[...] + y[...]
-
-    x, y, block = random(16), random(16, seed=1), pl.BlockSpec((4,), lambda i: (i,))
-    add = pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), grid=4, in_specs=[block] * 2, out_specs=block)
-    assert_identical(add(x, y), x + y)

@@ -13,6 +13,7 @@ from ferrox._jax_internals import cudnn, exchange, lowering, names, patches, reg
 from ferrox._jax_internals.exchange import array_from_capsule
 from ferrox._jax_internals.guards import optional, private, required
 from ferrox._jax_internals.hooks import abandon_other_processes, abandon_threads
+from ferrox._jax_internals.pallas import mosaic
 from ferrox._plugin import PLATFORM
 
 __all__ = ["abandon_other_processes", "abandon_threads", "array_from_capsule", "register"]
@@ -33,3 +34,4 @@ def register(library: Path, options: Mapping[str, str | int]) -> None:
     lowering.install()
     exchange.install()
     cudnn.install()
+    mosaic.install()

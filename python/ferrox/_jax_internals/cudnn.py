@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from ferrox._cudnn import attention, fp8_attention, lstm
-from ferrox._identity import is_ours
+from ferrox._identity import traces_for_ferrox
 from ferrox._jax_internals.guards import diverted, optional, ordinary_promotion, replace, required
 
 _ATTENTION = "cuDNN's attention"
@@ -27,28 +27,20 @@ _UNUSED = ("cudnn_version", "variadic_args")
 
 def install() -> None:
     def instead(function: Callable[..., Any]) -> Callable[[Any], Any]:
-        return diverted(_ATTENTION, _traces_for_ferrox, functools.partial(_call_by_name, function))
+        return diverted(_ATTENTION, traces_for_ferrox, functools.partial(_call_by_name, function))
 
     with optional(_ATTENTION):
         replace("cudnn.fused_attention_stablehlo", "_dot_product_attention", instead(attention.attend))
         replace("cudnn.fused_attention_stablehlo", "_dot_product_attention_fp8", instead(fp8_attention.attend))
-        version = diverted(_ATTENTION, _traces_for_ferrox, lambda _: _CUDNN_VERSION)
+        version = diverted(_ATTENTION, traces_for_ferrox, lambda _: _CUDNN_VERSION)
         replace("cudnn.fused_attention_stablehlo", "check_cudnn_version", version)
 
     # A program may hold `lstm` itself already, so that object is changed and not replaced.
     with optional(_LSTM):
         rnn: Any = lstm.rnn  # type: ignore[attr-defined]
-        forward = diverted(_LSTM, _traces_for_ferrox, _lstm_forward)(rnn.lstm_fwd)
+        forward = diverted(_LSTM, traces_for_ferrox, _lstm_forward)(rnn.lstm_fwd)
         rnn.lstm.defvjp(forward, diverted(_LSTM, _has_our_residuals, _lstm_backward)(rnn.lstm_bwd))
         rnn.lstm_fwd = forward
-
-
-def _traces_for_ferrox(*_: Any, **__: Any) -> bool:
-    chosen = jax.config.jax_default_device
-    try:
-        return is_ours((chosen if isinstance(chosen, jax.Device) else jax.devices(chosen)[0]).client)
-    except RuntimeError:  # No back end has started, which JAX reports itself.
-        return False
 
 
 def _named(feature: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:

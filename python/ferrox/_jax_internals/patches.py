@@ -8,6 +8,7 @@ from jax.interpreters import mlir
 
 from ferrox import _linalg, _ragged_dot
 from ferrox._identity import is_ours
+from ferrox._jax_internals import pallas
 from ferrox._jax_internals.guards import (
     Disguised,
     IncompatibleJaxError,
@@ -21,7 +22,7 @@ from ferrox._jax_internals.guards import (
 from ferrox._jax_internals.lowering import is_for_ferrox
 from ferrox._plugin import PLATFORM
 
-CUSTOM_CALLS = (*_linalg.CUSTOM_CALLS, _ragged_dot.CUSTOM_CALL)
+CUSTOM_CALLS = (*_linalg.CUSTOM_CALLS, _ragged_dot.CUSTOM_CALL, *pallas.CUSTOM_CALLS)
 
 _CALLBACKS = "Calling back into Python"
 _REORDERING = "Moving an array to a mesh that orders its devices differently"

@@ -73,16 +73,11 @@ def _borrow_gpu_rule(feature: str, primitive: Any) -> None:
     _register(feature, primitive, _tables()["cuda"][primitive].rule)
 
 
-def _interpret_pallas(feature: str, primitive: Any) -> None:
+def _lower_pallas(feature: str, primitive: Any) -> None:
+    from ferrox._jax_internals.pallas import lowering
+
     default: Rule = private("interpreters.mlir", "_lowerings")[primitive].rule
-
-    def rule(*args: Any, **params: Any) -> Any:
-        with required(feature):
-            params["interpret"] = params["interpret"] or True
-        # This lowers the program's own kernel as any platform would, so its errors, of any type, are the program's.
-        return default(*args, **params)
-
-    mlir.register_lowering(primitive, rule, platform=PLATFORM)
+    mlir.register_lowering(primitive, functools.partial(lowering.lower, default), platform=PLATFORM)
 
 
 def _rule_that_traces(feature: str, function: Callable[..., Any], *, multiple_results: bool) -> Rule:
@@ -186,6 +181,6 @@ _RULES: dict[str, tuple[str, Callable[[str, Any], None]]] = {
     "pbroadcast_dynamic": ("jax.lax.pbroadcast", _borrow_gpu_rule),
     "ragged_dot_general": ("jax.lax.ragged_dot", _lower_ragged_dot),
     "rng_uniform": ("jax.lax.rng_uniform", _seed_from_host),
-    "pallas_call": ("Pallas", _interpret_pallas),
+    "pallas_call": ("Pallas", _lower_pallas),
     **{name: (f"jax.lax.linalg.{name}", _lower_linear_algebra) for name in _linalg.LOWERINGS},
 }

@@ -71,7 +71,8 @@ impl Inspect {
             (true, _) => ptx(&program),
             (_, true) => Ok(memory_plan(&program)),
             _ => {
-                let stored: String = program.stored_scores().map(|line| line + "\n").collect();
+                let stored: String =
+                    program.stored_scores().chain(program.slow_grids()).map(|line| line + "\n").collect();
                 Ok(thunk_tree(&program) + &shares(&program) + &loops::describe(&program) + &stored)
             }
         }

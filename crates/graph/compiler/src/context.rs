@@ -59,8 +59,16 @@ impl<'a> Context<'a> {
 
     /// Records why the result of the matmul `scores` is stored. The layers of a model share one remark.
     pub(crate) fn remark_on_attention(&self, scores: &Node, text: impl Display) {
-        let (mut remarks, remark) =
-            (self.remarks.borrow_mut(), Remark::new(Topic::Attention, scores.location.as_deref(), text));
+        self.remark_once(Topic::Attention, scores, text);
+    }
+
+    /// Records why a Pallas kernel is slower than its author meant it to be.
+    pub(crate) fn remark_on_grid(&self, grid: &Node, text: impl Display) {
+        self.remark_once(Topic::Grid, grid, text);
+    }
+
+    fn remark_once(&self, topic: Topic, node: &Node, text: impl Display) {
+        let (mut remarks, remark) = (self.remarks.borrow_mut(), Remark::new(topic, node.location.as_deref(), text));
         if !remarks.contains(&remark) {
             remarks.push(remark);
         }

@@ -31,6 +31,7 @@ const fn required(name: &'static str, run: Run) -> Pass {
 /// The graph passes, in order.
 pub const PASSES: &[Pass] = &[
     // On StableHLO's own ops.
+    optional("grids", |graph, cx| Ok(grids::run(graph, cx))),
     optional("simplify", |graph, cx| Ok(simplify::run(graph, cx))),
     optional("loops", |graph, cx| Ok(loops::run(graph, cx))),
     optional("scans", |graph, cx| Ok(loops::shorten(graph, cx))),

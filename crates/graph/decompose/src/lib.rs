@@ -18,6 +18,7 @@ mod bitcast;
 mod complex;
 mod convolution;
 mod fft;
+pub mod grid;
 mod limits;
 mod linalg;
 mod ragged;

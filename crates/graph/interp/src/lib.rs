@@ -81,7 +81,7 @@ fn evaluate_iteration(graph: &Graph, arguments: &[Literal], iteration: u64) -> R
 /// The results of one well-typed op, whose types are `results`.
 pub fn evaluate_op(op: &Op, operands: &[Literal], results: &[TensorType]) -> Result<Vec<Literal>, EvalError> {
     Ok(match op {
-        Op::Parameter(..) | Op::Manual { .. } | Op::Recv { .. } => {
+        Op::Parameter(..) | Op::Manual { .. } | Op::Access(_) | Op::Recv { .. } => {
             return Err(EvalError::External(op.name()));
         }
         Op::Constant(literal) => vec![literal.clone()],
@@ -100,6 +100,11 @@ pub fn evaluate_op(op: &Op, operands: &[Literal], results: &[TensorType]) -> Res
             results.collect::<Result<Vec<_>, _>>()?.concat()
         }
         Op::Slices { slicing, body } => slices::slices(slicing, body, operands, results)?,
+        Op::Grid(grid) => {
+            let (mut b, arrays) = ferrox_ir::Builder::with_parameters(operands.iter().map(|array| array.ty().clone()));
+            let results = ferrox_decompose::grid::in_waves(&mut b, grid, &arrays, 1);
+            evaluate(&b.finish(&results), operands)?
+        }
         Op::Part(part) => vec![movement::part(part, 0, &operands[0], &results[0])],
         Op::Case(branches) => {
             let index = usize::try_from(operands[0].integer_at(0)).unwrap_or(usize::MAX);

@@ -4,7 +4,7 @@ use itertools::{Itertools, chain};
 use smallvec::smallvec;
 
 use crate::{BinaryOp, Builder, Dims, Direction, Dot, ElementType, Graph, Indexing, Literal, Node, Op, PadAxis};
-use crate::{SliceAxis, TensorType, UnaryOp, Value, Values, region};
+use crate::{SliceAxis, TensorType, UnaryOp, Value, Values, WindowAxis, region};
 
 /// An operand of a batched op.
 #[derive(Clone, Copy)]
@@ -23,12 +23,12 @@ impl Batching {
         value
     }
 
-    fn is_shared(&self) -> bool {
+    pub fn is_shared(&self) -> bool {
         matches!(self, Shared(_))
     }
 
     /// `value`, batched as this is.
-    fn like(self, value: Value) -> Self {
+    pub fn like(self, value: Value) -> Self {
         if self.is_shared() { Shared(value) } else { Stacked(value) }
     }
 }
@@ -57,7 +57,7 @@ impl Builder {
         // A padding value or an initial value stays a scalar.
         let scalars = match op {
             Op::Pad(_) => 1,
-            Op::Reduce { .. } => operands.len() / 2,
+            Op::Reduce { .. } | Op::ReduceWindow { .. } => operands.len() / 2,
             _ => 0,
         };
         let (arrays, scalars) = operands.split_at(operands.len() - scalars);
@@ -78,6 +78,10 @@ impl Builder {
             Op::Pad(axes) => Op::Pad([&[PadAxis::default()], &axes[..]].concat()),
             Op::Concatenate(axis) => Op::Concatenate(axis + 1),
             Op::Reduce { axes, body } => Op::Reduce { axes: after_batch_axis(axes), body: body.clone() },
+            Op::ReduceWindow { window, body } => {
+                let member = WindowAxis { size: 1, stride: 1, dilation: 1, padding: PadAxis::default() };
+                Op::ReduceWindow { window: [&[member], &window[..]].concat(), body: body.clone() }
+            }
             Op::Sort { axis, comparator } => Op::Sort { axis: axis + 1, comparator: comparator.clone() },
             // These take leading axes as a batch already.
             Op::TopK(_) | Op::Fft { .. } | Op::Cholesky { .. } | Op::TriangularSolve(_) | Op::Linalg(_) => op.clone(),
@@ -217,7 +221,8 @@ impl Builder {
         self.select_members(is_first, &first, &later)
     }
 
-    fn select_members(&mut self, condition: Value, on_true: &[Value], on_false: &[Value]) -> Values {
+    /// For each member, its part of `on_true` if its `condition` holds, and otherwise of `on_false`.
+    pub fn select_members(&mut self, condition: Value, on_true: &[Value], on_false: &[Value]) -> Values {
         let select = |(&on_true, &on_false): (&Value, &Value)| {
             let condition = self.broadcast(condition, &self.dims(on_true), &[0]);
             self.select(condition, on_true, on_false)

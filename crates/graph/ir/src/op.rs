@@ -3,6 +3,7 @@
 use smallvec::SmallVec;
 
 use crate::attributes::*;
+use crate::grid::{Access, AccessKind, Grid};
 use crate::{
     Attention, Callee, Collective, Dims, ElementType, Gemm, Literal, Manual, RaggedDot, Region, Sharding, Slicing,
     TensorType,
@@ -140,6 +141,9 @@ pub enum Op {
         slicing: Box<Slicing>,
         body: Region,
     },
+    Grid(Box<Grid>),
+    /// Only in the body of a grid.
+    Access(Box<Access>),
     /// Its operand, to be tiled so. Like `Manual`, it is gone once a program has been partitioned.
     Shard(Box<Sharding>),
     /// The region, run by each device on its own parts of the operands.
@@ -212,6 +216,8 @@ impl Op {
             Self::Fusion(_) => "fusion",
             Self::Batch { .. } => "batch",
             Self::Slices { .. } => "slices",
+            Self::Grid(_) => "grid",
+            Self::Access(_) => "access",
             Self::Shard(_) => "sharding-constraint",
             Self::Manual { .. } => "manual-computation",
             Self::Barrier => "opt-barrier",
@@ -266,6 +272,7 @@ impl Op {
         match self {
             Self::Send { .. } | Self::Recv { .. } => true,
             Self::Call(callee) => callee.has_effects(),
+            Self::Access(access) => access.kind != AccessKind::Read,
             _ => self.regions().iter().any(|region| region.has_effects()),
         }
     }

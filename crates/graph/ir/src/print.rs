@@ -59,6 +59,9 @@ fn write_node(f: &mut Formatter<'_>, graph: &Graph, node: &Node, indent: usize) 
             None => f.write_str(" ").and_then(|()| write_graph(f, region, indent))?,
         }
     }
+    if let Op::Grid(grid) = &node.op {
+        f.write_str(" ").and_then(|()| write_graph(f, &grid.body, indent))?;
+    }
     match &node.location {
         Some(location) if f.alternate() => writeln!(f, "  // {:?}", location.to_string()),
         _ => writeln!(f),
@@ -115,6 +118,8 @@ fn attributes(op: &Op) -> String {
         Op::Fft { kind, lengths } => format!("{} {lengths:?}", kind.name()),
         Op::Repeat { count, .. } => format!("count={count}"),
         Op::Slices { slicing, .. } => format!("grid={:?} threads={}", slicing.counts, slicing.threads),
+        Op::Grid(grid) => format!("cells={:?} written={:?}", grid.counts, grid.written),
+        Op::Access(access) => format!("{:?} array={}", access.kind, access.array),
         Op::Cholesky { lower } => format!("lower={lower}"),
         Op::TriangularSolve(solve) => format!("{solve:?}"),
         Op::Linalg(op) => format!("{op:?}"),

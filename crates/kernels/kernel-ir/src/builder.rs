@@ -304,7 +304,8 @@ impl Builder {
         values
     }
 
-    fn depth(&self) -> usize {
+    /// How many loops and branches are open.
+    pub fn depth(&self) -> usize {
         self.scopes.len() - 1
     }
 

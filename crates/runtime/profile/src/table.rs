@@ -30,7 +30,8 @@ impl fmt::Display for Profile {
         if !rest.is_empty() {
             writeln!(f, "and {} more, {} in all", rest.len(), time(rest.iter().map(|row| row.timing.seconds).sum()))?;
         }
-        self.program.stored_scores().try_for_each(|line| writeln!(f, "{}", printable(&line)))
+        let mut remarks = self.program.stored_scores().chain(self.program.slow_grids());
+        remarks.try_for_each(|line| writeln!(f, "{}", printable(&line)))
     }
 }
 

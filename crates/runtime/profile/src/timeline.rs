@@ -47,7 +47,7 @@ impl Profile {
         let memory = Memory::of(&self.program);
         let data = json!({
             "title": self.headline(),
-            "remarks": self.program.stored_scores().collect::<Vec<_>>(),
+            "remarks": self.program.stored_scores().chain(self.program.slow_grids()).collect::<Vec<_>>(),
             "rows": self.rows_as_json(),
             "steps": self.steps().iter().map(|step| json!([step.row, step.start, step.end])).collect::<Value>(),
             "temporaries": self.rows.iter().map(|row| memory.temporaries[&row.id]).collect::<Value>(),

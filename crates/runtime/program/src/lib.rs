@@ -55,6 +55,8 @@ pub enum Topic {
     Loop,
     /// Attention that was not fused.
     Attention,
+    /// A Pallas kernel that runs in order, or not as one kernel.
+    Grid,
 }
 
 impl Remark {
@@ -71,8 +73,17 @@ impl Program {
 
     /// A line for each attention whose scores are stored, which says why.
     pub fn stored_scores(&self) -> impl Iterator<Item = String> {
-        self.remarks.iter().filter(|remark| remark.topic == Topic::Attention).map(|Remark { place, text, .. }| {
-            if place.is_empty() { format!("attention: {text}") } else { format!("attention at {place}: {text}") }
+        self.lines_on(Topic::Attention, "attention")
+    }
+
+    /// A line for each Pallas kernel that runs in order or not as one kernel, which says why.
+    pub fn slow_grids(&self) -> impl Iterator<Item = String> {
+        self.lines_on(Topic::Grid, "Pallas kernel")
+    }
+
+    fn lines_on(&self, topic: Topic, subject: &str) -> impl Iterator<Item = String> {
+        self.remarks.iter().filter(move |remark| remark.topic == topic).map(move |Remark { place, text, .. }| {
+            if place.is_empty() { format!("{subject}: {text}") } else { format!("{subject} at {place}: {text}") }
         })
     }
 

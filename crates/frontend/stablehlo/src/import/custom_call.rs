@@ -26,6 +26,9 @@ impl<'p> Importer<'p> {
             }
             target if let Some(results) = self.emitter(op, operands, declared).cusolver_call(target)? => Ok(results),
             "ApproxTopK" => self.approximate_top_k(op, operands, declared),
+            "ferrox.grid" => self.grid(op, operands, declared),
+            "ferrox.access" => Ok(self.access(op, operands, declared)?),
+            "ferrox.exp2" => Ok(self.emitter(op, operands, declared).apply(Op::Unary(ferrox_ir::UnaryOp::Exp2))?),
             "ferrox.ragged_dot" => {
                 let precision = match setting(op, "precision").map(Attribute::as_str) {
                     None => Precision::Default,

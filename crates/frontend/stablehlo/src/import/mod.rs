@@ -13,6 +13,7 @@ mod custom_call;
 mod elementwise;
 mod emitter;
 mod foreign;
+mod grid;
 mod movement;
 mod normalisation;
 mod numeric;

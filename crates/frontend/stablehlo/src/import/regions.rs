@@ -55,7 +55,7 @@ impl<'p> Importer<'p> {
 
     /// Imports the regions of one operation. After its own arguments each takes the values that any of them captures,
     /// which are returned too.
-    fn siblings(&mut self, blocks: &'p [Block<'p>]) -> Result<(Vec<Region>, Vec<Value>), Failure> {
+    pub(super) fn siblings(&mut self, blocks: &'p [Block<'p>]) -> Result<(Vec<Region>, Vec<Value>), Failure> {
         let mut captures = Captures::default();
         let mut unfinished = Vec::with_capacity(blocks.len());
         for block in blocks {

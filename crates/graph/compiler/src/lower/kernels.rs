@@ -87,7 +87,7 @@ impl Kernels {
 fn key(graph: &Graph, node: &Node) -> Option<Key> {
     match node.op {
         Op::Attention(_) | Op::Fusion(_) | Op::Batch { .. } | Op::Slices { .. } => Some((node.op.clone(), Vec::new())),
-        Op::Sort { .. } => Some((node.op.clone(), graph.types(&node.operands))),
+        Op::Sort { .. } | Op::Grid(_) => Some((node.op.clone(), graph.types(&node.operands))),
         _ => None,
     }
 }
@@ -104,6 +104,11 @@ fn collect_keys(graph: &Graph, keys: &mut Vec<Key>) {
 fn generate((op, operands): &Key, target: &Target, spare_seconds: f64) -> Result<Generated, CompileError> {
     let (sequence, sharing, estimate) = match op {
         Op::Sort { axis, comparator } => (ferrox_sort::sort(operands, *axis, comparator, target), Vec::new(), None),
+        Op::Grid(grid) => {
+            let launch =
+                ferrox_grid::launch(grid, operands, target).map_err(|why| CompileError::Internal(why.into()))?;
+            (launch, grid.written.iter().map(|&array| Sharing::InPlace(array)).collect(), None)
+        }
         Op::Attention(op) => (ferrox_attention::attention(op, target), Vec::new(), None),
         Op::Fusion(body) | Op::Slices { body, .. } => {
             let fused = match op {

@@ -11,6 +11,7 @@ pub mod caches;
 pub mod convolutions;
 pub mod form_fma;
 pub mod fuse;
+pub mod grids;
 pub mod library_slices;
 pub mod loop_starts;
 pub mod loops;

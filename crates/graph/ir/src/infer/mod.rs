@@ -87,6 +87,8 @@ fn results(op: &Op, operands: &[&TensorType]) -> Rule<Types> {
             ensure!(operands.len() == op.inputs.len(), "it takes {} operands", op.inputs.len());
             op.result_types().collect()
         }
+        Op::Grid(grid) => grid.results(operands)?.into(),
+        Op::Access(access) => access.result(operands)?.into_iter().collect(),
         Op::Linalg(op) => linalg::results(*op, operands)?,
         Op::Call(callee) => {
             let signature = callee.signature().ok_or_else(|| format!("there is no {callee}"))?;

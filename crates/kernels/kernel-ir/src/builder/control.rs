@@ -6,7 +6,20 @@ use crate::{Binary, Comparison, Expr, Reg, Regs, Statement};
 /// The first branch of an `If` whose second is being built.
 pub struct Then(Vec<Statement>);
 
+/// Loops and branches that are still open, while statements are added before them.
+pub struct Suspended(Vec<Scope>);
+
 impl Builder {
+    /// Until [`Builder::resume`], statements go before the loops and branches that were opened since the builder had
+    /// this [depth](Builder::depth).
+    pub fn suspend(&mut self, depth: usize) -> Suspended {
+        Suspended(self.scopes.split_off(depth + 1))
+    }
+
+    pub fn resume(&mut self, Suspended(scopes): Suspended) {
+        self.scopes.extend(scopes);
+    }
+
     pub fn variable(&mut self, initial: Reg) -> Variable {
         let variable = Variable(self.register(self.ty(initial), self.depth()));
         self.set(variable, initial);
