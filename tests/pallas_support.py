@@ -48,6 +48,10 @@ def on_xla(function, *arguments):
 def assert_as_interpreted(kernel, outputs, *arguments, tolerance=1e-6, remark=None, **options):
     """With no `remark`, the cells must run in parallel, and on a GPU as one kernel."""
     compiled = plan(pl.pallas_call(kernel, outputs, **options), *arguments)
-    assert_close(compiled.results, on_xla(pl.pallas_call(kernel, outputs, interpret=True, **options), *arguments), tolerance)
-    assert [remark in line for line in compiled.remarks] == [True] if remark else compiled.remarks == [], compiled.remarks
+    assert_close(
+        compiled.results, on_xla(pl.pallas_call(kernel, outputs, interpret=True, **options), *arguments), tolerance
+    )
+    assert [remark in line for line in compiled.remarks] == [True] if remark else compiled.remarks == [], (
+        compiled.remarks
+    )
     assert compiled.kernels == (IS_GPU and "not one kernel" not in "".join(compiled.remarks))

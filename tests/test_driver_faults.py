@@ -124,3 +124,45 @@ def test_the_limit_covers_idle_memory(driver):
         assert mock.mock_mapped_bytes() <= 64 << 20
     """
     run_on_mock(driver, code, FERROX_MEMORY_LIMIT="25%")
+
+
+@pytest.mark.parametrize("graphs", ["0", "1"])
+def test_a_trace_of_offloading_has_every_thunk_at_the_hosts_time(driver, tmp_path, graphs):
+    code = f"""
+    import pathlib, sys
+    sys.path.insert(0, {os.path.dirname(__file__)!r})
+    from test_jax_profiler import lies_within, stream, traced
+    from test_offloading import ON_HOST, fetch, send
+
+    def run(rows, x):
+        step = lambda x, row: (jax.numpy.sin(jax.numpy.sort(x)), send(fetch(row)))
+        return jax.lax.scan(step, x, rows)
+
+    host = np.arange(5 * 600, dtype=np.float32).reshape(5, 600)
+    rows, x = jax.device_put(host, ON_HOST), jax.device_put(host[0])
+    run = jax.jit(run, out_shardings=(x.sharding, ON_HOST)).lower(rows, x).compile()
+    with traced(pathlib.Path({str(tmp_path)!r})) as planes, jax.profiler.TraceAnnotation("step"):
+        result = jax.block_until_ready(run(rows, x))[1]
+    assert (np.asarray(result) == host).all()
+    (step,) = [event for events in planes["/host:CPU"].values() for event in events if event.name == "step"]
+    lines = planes["/device:GPU:0"]
+    assert all(lies_within(event, step) for events in lines.values() for event in events)
+    print(sum("sine" in event.name for event in stream(lines, "Compute")), len(lines["Programs"]))
+    print(*(len(stream(lines, kind)) for kind in ("MemcpyH2D", "MemcpyD2H")))
+    """
+    assert run_on_mock(driver, code, FERROX_GRAPHS=graphs).split() == ["5", "1", "5", "5"]
+
+
+def test_pinned_memory_that_the_driver_refuses_is_out_of_memory_and_the_process_goes_on(driver):
+    code = """
+    on_host = jax.sharding.make_single_device_sharding(jax.devices()[0], memory_kind="pinned_host")
+    host = np.arange(1 << 20, dtype=np.float32)
+    x = jax.device_put(host).block_until_ready()
+    mock.mock_fail(b"cuMemHostAlloc", 2)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED: out of memory on the host"):
+        jax.device_put(x, on_host)
+    mock.mock_fail(b"", 0)
+    assert (np.asarray(jax.device_put(x, on_host)) == host).all()
+    assert jax.devices()[0].memory_stats()["bytes_in_use"] == host.nbytes
+    """
+    run_on_mock(driver, code)

@@ -121,8 +121,9 @@ def test_layouts_are_kept(events, dtype):
 
 
 ATTRIBUTES = {
-    **{name: np.dtype(name).type(3) for name in "int8 int16 int32 int64 uint8 uint32 float32 float64".split()},
-    **{f"{name}s": np.arange(3, dtype=name) for name in "int8 uint16 int32 int64 float32 float64".split()},
+    **{name: np.dtype(name).type(3) for name in ["int8", "int16", "int32", "int64", "uint8", "uint32"]},
+    **{name: np.dtype(name).type(3) for name in ["float32", "float64"]},
+    **{f"{name}s": np.arange(3, dtype=name) for name in ["int8", "uint16", "int32", "int64", "float32", "float64"]},
     "greatest": np.uint64(2**63 - 1),
     "Negative": np.int16(-2),
     "flag": True,
@@ -344,7 +345,8 @@ def test_a_saved_program_finds_its_handlers_when_it_is_loaded(library, tmp_path)
     code = f"""
         import pickle
         from jax.experimental.serialize_executable import deserialize_and_load
-        load = lambda: deserialize_and_load(*pickle.load(open({str(saved)!r}, "rb")), execution_devices=jax.devices()[:1])
+        saved = pickle.load(open({str(saved)!r}, "rb"))
+        load = lambda: deserialize_and_load(*saved, execution_devices=jax.devices()[:1])
         with pytest.raises(jax.errors.JaxRuntimeError, match='"axpy".*no handler is registered'):
             load()
         register()
@@ -382,7 +384,8 @@ def test_calls_on_several_devices(library):
         x, result = jax.device_put(np.ones((4, 5), np.float32), rows), np.zeros((4, 3), np.int32)
 
         manual = jax.shard_map(
-            ffi_call("whereabouts", result[:2]), mesh=rows.mesh, in_specs=rows.spec, out_specs=rows.spec, check_vma=False
+            ffi_call("whereabouts", result[:2]),
+            mesh=rows.mesh, in_specs=rows.spec, out_specs=rows.spec, check_vma=False
         )
         first, second = (np.asarray(jax.jit(manual)(x)).T.tolist() for _ in range(2))
         assert len(set(first[0])) == 1 and first[0] != second[0] and first[2] == [10] * 4

@@ -130,6 +130,11 @@ USES = {
     "ffi": hears_of_handlers,
     "lending": lambda: np.from_dlpack(jax.device_put(X)).tolist() == [1, 2],
     "cudnn": attends_with_cudnn,
+    "costs": lambda: jax.jit(jnp.negative).lower(X).cost_analysis()["flops"] == 2,
+    "text": lambda: (
+        "kernel"
+        in jax.jit(lambda x: jax.lax.with_sharding_constraint(-x, by_rows(jax.devices()))).lower(X).compile().as_text()
+    ),
     "fork": refuses_after_a_fork,
     "exit": abandons_other_processes,
 }
@@ -239,6 +244,8 @@ MOVES = {
         ("cudnn.fused_attention_stablehlo", name): warns("cuDNN's attention", "cudnn")
         for name in ("_dot_product_attention", "_dot_product_attention_fp8", "check_cudnn_version")
     },
+    ("interpreters.pxla", "MeshComputation"): warns("lowered.cost_analysis", "costs"),
+    ("interpreters.pxla", "MeshExecutable"): warns("compiled.as_text", "text"),
     ("array", "ArrayImpl"): warns("Lending arrays", "lending"),
     ("interpreters.mlir", "_get_lowering_rules"): warns("Lowering with Ferrox's own rules", "cpu branch", *ON_DEMAND),
     ("interpreters.mlir", "_platform_specific_lowerings"): raises("(jax.debug|checkify|jax.lax.pbroadcast)", *BORROWED),

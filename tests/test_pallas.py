@@ -111,13 +111,19 @@ def test_a_matmul_in_a_loop(dtype, sizes, axes):
 
     def kernel(x, y, out):
         def step(i, total):
-            a, b = (ref[pl.ds(i * k, k), :] if axis == 0 else ref[:, pl.ds(i * k, k)] for ref, axis in zip((x, y), axes, strict=True))
+            a, b = (
+                ref[pl.ds(i * k, k), :] if axis == 0 else ref[:, pl.ds(i * k, k)]
+                for ref, axis in zip((x, y), axes, strict=True)
+            )
             return total + lax.dot_general(a, b, (([axes[0]], [axes[1]]), ([], [])), preferred_element_type=np.float32)
 
         out[...] = lax.fori_loop(0, steps, step, jnp.zeros((m, n)))
 
     # Small integers make every product and sum exact.
-    x, y = (np.moveaxis(np.round(2 * random(steps * k, size)), 0, axis).astype(jnp.dtype(dtype)) for size, axis in zip((m, n), axes, strict=True))
+    x, y = (
+        np.moveaxis(np.round(2 * random(steps * k, size)), 0, axis).astype(jnp.dtype(dtype))
+        for size, axis in zip((m, n), axes, strict=True)
+    )
     assert_as_interpreted(kernel, jax.ShapeDtypeStruct((m, n), np.float32), x, y, tolerance=0)
 
 
@@ -182,7 +188,9 @@ def test_what_fits_no_kernel_runs_as_ordinary_ops(compute, shape, obstacle):
         out[...] = lax.fori_loop(0, pl.program_id(0), lambda _, v: compute(v) / 4, x[...])
 
     x, block = random(3, *shape), pl.BlockSpec((None, *shape), lambda i: (i, 0, 0))
-    assert_as_interpreted(kernel, like(x), x, grid=3, in_specs=[block], out_specs=block, remark=obstacle if IS_GPU else None)
+    assert_as_interpreted(
+        kernel, like(x), x, grid=3, in_specs=[block], out_specs=block, remark=obstacle if IS_GPU else None
+    )
 
 
 def test_indices_have_64_bits_where_jax_makes_them_so():

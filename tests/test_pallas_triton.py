@@ -44,7 +44,11 @@ def assert_as_reference(function, reference, arguments, kernels, tolerance):
 
 @pytest.mark.parametrize(
     ("dtype", "shape", "causal", "has_segments"),
-    [("bfloat16", (1, 256, 1, 128), True, False), ("float16", (2, 64, 2, 24), False, True), ("float32", (1, 64, 1, 32), True, True)],
+    [
+        ("bfloat16", (1, 256, 1, 128), True, False),
+        ("float16", (2, 64, 2, 24), False, True),
+        ("float32", (1, 64, 1, 32), True, True),
+    ],
 )
 def test_flash_attention_and_its_gradients(dtype, shape, causal, has_segments):
     segments = np.broadcast_to(np.arange(shape[1], dtype=np.int32) // 40, shape[:2]) if has_segments else None
@@ -90,16 +94,27 @@ def test_concurrent_cells_are_trusted_with_indices_from_data():
 
 @pytest.mark.parametrize(
     ("name", "combine", "dtype"),
-    [("add", np.add, np.float32), ("max", np.maximum, np.float32), ("min", np.minimum, np.int32), ("xor", np.bitwise_xor, np.int32)],
+    [
+        ("add", np.add, np.float32),
+        ("max", np.maximum, np.float32),
+        ("min", np.minimum, np.int32),
+        ("xor", np.bitwise_xor, np.int32),
+    ],
 )
 def test_atomics_are_combined_in_a_fixed_order(name, combine, dtype):
     def kernel(x, bins, _, out):
         getattr(triton, f"atomic_{name}")(out, bins[...], x[...], mask=bins[...] != 2)
 
-    x, bins, block = (100 * random(512)).astype(dtype), np.arange(512, dtype=np.int32) % 5, pl.BlockSpec((16,), lambda i: i)
+    x, bins, block = (
+        (100 * random(512)).astype(dtype),
+        np.arange(512, dtype=np.int32) % 5,
+        pl.BlockSpec((16,), lambda i: i),
+    )
     expected = np.ones(8, dtype)
     specs = {"in_specs": [block, block, pl.BlockSpec()], "input_output_aliases": {2: 0}}
-    first, second = (plan(pl.pallas_call(kernel, like(expected), grid=32, **specs), x, bins, expected) for _ in range(2))
+    first, second = (
+        plan(pl.pallas_call(kernel, like(expected), grid=32, **specs), x, bins, expected) for _ in range(2)
+    )
     combine.at(expected, bins[bins != 2], x[bins != 2])
     assert_close(first.results, expected, 1e-5)
     assert_identical(first.results, second.results)
@@ -113,7 +128,9 @@ def test_counters_and_locks_take_their_turns():
         triton.atomic_xchg(lock, (), 0)
 
     zero, options = np.int32(0), {"input_output_aliases": {0: 0, 1: 1}, "compiler_params": triton.CompilerParams()}
-    lock, counter, tickets = pl.pallas_call(kernel, [like(zero), like(zero), like(zero, 5)], grid=5, **options)(zero, zero)
+    lock, counter, tickets = pl.pallas_call(kernel, [like(zero), like(zero), like(zero, 5)], grid=5, **options)(
+        zero, zero
+    )
     assert (lock, counter, tickets.tolist()) == (0, 10, [0, 2, 4, 6, 8])
 
 

@@ -14,6 +14,8 @@ def library() -> ctypes.CDLL:
     native = ctypes.CDLL(str(_libraries.plugin()))
     pointer = ctypes.c_void_p
     for name, arguments, result in [
+        ("ferrox_last_listing", [], pointer),
+        ("ferrox_source_costs", [ctypes.c_char_p, ctypes.c_size_t], pointer),
         ("ferrox_release_memory", [], pointer),
         ("ferrox_scope_open", [ctypes.c_uint32], pointer),
         ("ferrox_scope_close", [pointer], None),

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Mapping
 from pathlib import Path
 
-from ferrox._jax_internals import cudnn, exchange, lowering, names, patches, registrations, rules
+from ferrox._jax_internals import cudnn, exchange, inspection, lowering, names, patches, registrations, rules
 from ferrox._jax_internals.exchange import array_from_capsule
 from ferrox._jax_internals.guards import optional, private, required
 from ferrox._jax_internals.hooks import abandon_other_processes, abandon_threads
@@ -35,3 +35,4 @@ def register(library: Path, options: Mapping[str, str | int]) -> None:
     exchange.install()
     cudnn.install()
     mosaic.install()
+    inspection.install()

@@ -8,7 +8,7 @@ use clap::builder::PossibleValuesParser;
 use ferrox::unstable;
 use ferrox_compiler::PASSES;
 use ferrox_device_model::{Architecture, Target};
-use ferrox_ir::{PartitionSpec, Partitioning, TensorType};
+use ferrox_ir::{PartitionSpec, Partitioning, Space, TensorType};
 use ferrox_program::saved::Saved;
 use ferrox_program::{AllocationKind, Program};
 use itertools::Itertools;
@@ -139,14 +139,14 @@ fn memory_plan(program: &Program) -> String {
         let holds = program.parameters.get(index).map(|ty| format!(", {ty}")).into_iter();
         let holds =
             holds.chain(returned.map(|result| format!(", returned as {result}, {}", program.results[result].ty)));
-        text += &format!("a{index}: {}, {} bytes{}\n", allocation.kind, allocation.bytes, holds.format(""));
+        text += &format!("a{index}: {allocation}{}\n", holds.format(""));
         for ((offset, bytes), thunks) in parts {
             let thunks = thunks.iter().dedup().map(|id| format!("{id:03}")).join(" ");
             text += &format!("  +{offset:<10} {bytes:>10} bytes  thunks {thunks}\n");
         }
     }
     let total = |wanted: fn(&AllocationKind) -> bool| {
-        let allocations = program.allocations.iter().filter(|allocation| wanted(&allocation.kind));
+        let allocations = program.allocations.iter().filter(|own| own.space == Space::Device && wanted(&own.kind));
         allocations.map(|allocation| allocation.bytes).fold(0, usize::saturating_add)
     };
     let temporaries = total(|kind| matches!(kind, AllocationKind::Arena));

@@ -42,7 +42,7 @@ impl Buffer {
 
     /// A copy of the array, in new memory on `device`.
     pub fn copy_to(&self, device: &Device) -> Result<Self> {
-        guarded(|| self.0.copy_to(&device.inner)).map(Self)
+        guarded(|| self.0.copy_to_space(&device.inner, device.space)).map(Self)
     }
 }
 

@@ -3,6 +3,8 @@
 use std::path::Path;
 use std::{env, fmt, thread};
 
+use ferrox_ir::Space;
+
 use crate::error::{guarded, refuse_forked_child};
 use crate::settings::{cpu_devices, logical_devices, memory_limit};
 use crate::{Device, Error, ErrorKind, Result};
@@ -97,7 +99,7 @@ impl Client {
         for account in devices.iter().map(ferrox_runtime::Device::account) {
             account.set_limit(limit.bytes_of(account.capacity()));
         }
-        Ok(Self { devices: devices.into_iter().map(|inner| Device { inner, backend }).collect() })
+        Ok(Self { devices: devices.into_iter().map(|inner| Device { inner, backend, space: Space::Device }).collect() })
     }
 
     /// The devices, of which there is at least one.
@@ -123,11 +125,6 @@ pub fn open_client(choice: &DeviceChoice) -> Result<Client> {
 /// Opens no device but the first of the back end that `FERROX_DEVICE` names.
 pub fn first_device() -> Result<Device> {
     Ok(Client::open_configured(Some(1), &DeviceChoice::default())?.devices[0].clone())
-}
-
-/// A CPU device that holds a GPU's arrays in the host's memory, and so is not subject to the GPU's limit.
-pub fn host_device() -> Result<Device> {
-    Ok(Device { inner: guarded(|| Backend::Cpu.open(0, 0))?, backend: Backend::Cpu })
 }
 
 /// Starts the `chosen` cards, or else all, side by side. Of all, any but the first is left out if it cannot be used, as

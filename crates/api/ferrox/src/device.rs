@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use ferrox_ir::ElementType;
+use ferrox_ir::{ElementType, Space};
 
 use crate::error::guarded;
 use crate::executable::ORIGIN;
@@ -15,6 +15,8 @@ use crate::{Backend, Buffer, Element, Executable, Result, Shape};
 pub struct Device {
     pub(crate) inner: ferrox_runtime::Device,
     pub(crate) backend: Backend,
+    /// Where the arrays go that are uploaded or copied through this handle.
+    pub(crate) space: Space,
 }
 
 /// How much of a device's memory Ferrox uses.
@@ -69,7 +71,8 @@ impl Device {
 
     /// Copies an array of any element type to the device. `bytes` must be [`Shape::bytes`] long.
     pub fn upload_bytes(&self, shape: &Shape, bytes: &[u8]) -> Result<Buffer> {
-        guarded(|| self.inner.upload(shape.0.clone(), &canonical(shape.element(), bytes.into()))).map(Buffer)
+        guarded(|| self.inner.upload_to(self.space, shape.0.clone(), &canonical(shape.element(), bytes.into())))
+            .map(Buffer)
     }
 }
 

@@ -103,6 +103,7 @@ pub fn build(source: &[u8], origin: &str, target: &Target) -> Result<Program> {
 pub fn read(source: &[u8], origin: &str) -> Result<Module> {
     let module = ferrox_stablehlo::read(source, origin).map_err(Error::from_reader)?;
     ferrox_partition::partition(module)
+        .map(Module::on_stored_arrays)
         .map_err(|error| Error::new(ErrorKind::Unsupported, format!("{origin}: {error}")))
 }
 

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use ferrox::{Backend, Shape, unstable};
+use ferrox::unstable::{self, Layout};
+use ferrox::{Backend, Shape};
 use parking_lot::Mutex;
 
 use crate::abi::{Address, List, Out, Unused};
-use crate::device::{Device, Memory};
+use crate::device::{Device, Memory, MemoryKind};
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::{exchange, table, types};
@@ -14,6 +15,8 @@ use crate::{exchange, table, types};
 pub struct Buffer {
     pub shape: Shape,
     pub memory: Arc<Memory>,
+    /// The array below is row-major, and has the axes of `shape` in this order.
+    pub layout: Layout,
     /// Empty once the buffer has been deleted or donated.
     pub array: Mutex<Option<ferrox::Buffer>>,
     /// A handle for each external reference. It keeps the memory alive, and makes a donation work on a copy.
@@ -22,8 +25,12 @@ pub struct Buffer {
 
 impl Buffer {
     pub fn new(array: ferrox::Buffer, memory: &Arc<Memory>) -> Box<Self> {
-        let (shape, memory) = (array.shape(), memory.clone());
-        Box::new(Self { shape, memory, array: Mutex::new(Some(array)), loans: Mutex::default() })
+        Self::with_layout(array, memory, Layout::default())
+    }
+
+    pub fn with_layout(array: ferrox::Buffer, memory: &Arc<Memory>, layout: Layout) -> Box<Self> {
+        let (shape, memory) = (unstable::shown_shape(&array.shape(), &layout), memory.clone());
+        Box::new(Self { shape, memory, layout, array: Mutex::new(Some(array)), loans: Mutex::default() })
     }
 
     pub fn array(&self) -> Result<ferrox::Buffer> {
@@ -79,9 +86,10 @@ pub fn is_deleted(buffer: &Buffer, is_deleted: Out<bool>) -> Result<()> {
     Ok(())
 }
 
-/// If so, the caller reads the array in place. The simulator says no, so that its reads are checked as a GPU's copies.
+/// If so, the caller reads the array in place. The simulator's own memory says no, so that its reads are checked as a
+/// GPU's copies.
 pub fn is_on_cpu(buffer: &Buffer, is_on_cpu: Out<bool>) -> Result<()> {
-    is_on_cpu.set(buffer.memory.store()?.backend() == Backend::Cpu);
+    is_on_cpu.set(buffer.memory.kind == MemoryKind::Host || buffer.memory.store()?.backend() == Backend::Cpu);
     Ok(())
 }
 

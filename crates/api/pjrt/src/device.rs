@@ -1,30 +1,16 @@
 //! Implements PJRT's devices and memory spaces. One object serves as both a device and its PJRT description.
 
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 
-use ferrox::{Backend, unstable};
+use ferrox::unstable;
+pub use ferrox::unstable::Space as MemoryKind;
 
 use crate::abi::{Address, Deleter, List, Out, Text, Unused};
 use crate::description::Description;
 use crate::error::{Error, Result};
 use crate::named_value::NamedValue;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum MemoryKind {
-    Device,
-    Host,
-}
-
-impl MemoryKind {
-    const ALL: [Self; 2] = [Self::Device, Self::Host];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Device => "device",
-            Self::Host => "pinned_host",
-        }
-    }
-}
+const MEMORY_KINDS: [MemoryKind; 2] = [MemoryKind::Device, MemoryKind::Host];
 
 pub struct Device {
     /// Its place among the devices of all processes.
@@ -46,25 +32,23 @@ pub struct Memory {
     pub kind: MemoryKind,
     name: String,
     pub device: Address<Device>,
-    /// The device that holds the arrays. A GPU's host memory is that of a CPU device, which is opened at first use.
-    store: OnceLock<Result<ferrox::Device>>,
+    /// The handle that puts arrays in this memory.
+    store: Result<ferrox::Device>,
 }
 
 impl Device {
     pub fn new(id: i32, process: i32, description: Description, local: Option<(i32, ferrox::Device)>) -> Arc<Self> {
         let inner = local.as_ref().map(|(_, inner)| inner.clone()).ok_or_else(|| elsewhere(id, process));
         Arc::new_cyclic(|device: &Weak<Self>| {
-            let memories = MemoryKind::ALL.map(|kind| {
-                let is_apart =
-                    kind == MemoryKind::Host && inner.as_ref().is_ok_and(|inner| inner.backend() != Backend::Cpu);
+            let memories = MEMORY_KINDS.map(|kind| {
                 Arc::new_cyclic(|this| Memory {
                     this: this.clone(),
                     functions: Address::NULL,
-                    id: id * MemoryKind::ALL.len() as i32 + kind as i32,
+                    id: id * MEMORY_KINDS.len() as i32 + kind as i32,
                     kind,
                     name: format!("ferrox:{id}:{}", kind.name()),
                     device: Address(device.as_ptr()),
-                    store: if is_apart { OnceLock::new() } else { inner.clone().into() },
+                    store: inner.clone().map(|inner| unstable::in_space(&inner, kind)),
                 })
             });
             Self {
@@ -97,13 +81,7 @@ impl Memory {
     }
 
     pub fn store(&self) -> Result<&ferrox::Device> {
-        let open_host = || Ok(unstable::host_device()?);
-        self.store.get_or_init(open_host).as_ref().map_err(Clone::clone)
-    }
-
-    /// Gives idle memory back to the system.
-    pub fn release(&self) -> Result<()> {
-        self.store.get().into_iter().flatten().try_for_each(|store| Ok(store.release_memory()?))
+        self.store.as_ref().map_err(Clone::clone)
     }
 }
 

@@ -14,7 +14,7 @@ use crate::buffer::Buffer;
 use crate::device::{Device, Memory, MemoryKind};
 use crate::error::{Error, Result};
 use crate::layouts::Layout;
-use crate::{transfer, types};
+use crate::types;
 
 type Deleter = unsafe extern "C" fn(Address<u8>, Address<()>);
 /// A deleter and its arguments.
@@ -48,7 +48,9 @@ pub fn view(
     let memory = memory.map(Memory::shared).or_else(|| device.map(|device| device.memory(MemoryKind::Device).clone()));
     let memory = memory.ok_or_else(|| Error::invalid("a view needs a device or a memory"))?;
     let (shape, store) = (types::shape(element, dims)?, memory.store()?);
-    if transfer::permutation(layout, &shape)?.is_some() || store.backend() == Backend::Sim {
+    if Layout::read(layout, &shape)?.permutation().is_some()
+        || store.backend() == Backend::Sim && memory.kind == MemoryKind::Device
+    {
         return Err(Error::unimplemented("views on the simulator, or in layouts other than row-major"));
     }
     let release = move || {

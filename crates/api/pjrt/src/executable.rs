@@ -3,17 +3,17 @@
 use std::sync::{Arc, OnceLock};
 
 use ferrox::Shape;
-use ferrox::unstable::{self, Costs, Footprint, Team};
+use ferrox::unstable::{self, Costs, Footprint, Format, Formats, Team};
 use parking_lot::Mutex;
 
 use crate::abi::{Address, Deleter, Header, List, Out, Text, Unused};
 use crate::client::Client;
 use crate::device::{Device, MemoryKind};
 use crate::error::{Code, Error, Result};
-use crate::layouts::RowMajor;
+use crate::layouts::LayoutText;
 use crate::named_value::NamedValue;
 use crate::shardings::Shardings;
-use crate::{options, types};
+use crate::{inspection, options, types};
 
 const FORMAT: &[u8] = b"mlir";
 
@@ -34,9 +34,10 @@ pub struct Compiled {
     /// `None` for one device.
     pub parameter_shardings: Option<Shardings>,
     pub output_shardings: Option<Shardings>,
-    pub parameter_layouts: Vec<Address<RowMajor>>,
-    pub output_layouts: Vec<Address<RowMajor>>,
-    pub output_kinds: Vec<MemoryKind>,
+    pub parameter_layouts: Vec<Address<LayoutText>>,
+    pub output_layouts: Vec<Address<LayoutText>>,
+    /// One for each parameter and result.
+    pub formats: Formats,
     output_types: Vec<i32>,
     output_dims: Vec<usize>,
     output_ranks: Vec<usize>,
@@ -62,23 +63,27 @@ pub struct Loaded {
 impl Compiled {
     fn new(inner: ferrox::Executable, team: Team, options: &[u8]) -> Result<Self> {
         let partitioning = unstable::partitioning(&inner).filter(|partitioning| partitioning.devices > 1);
-        let results = inner.results();
-        let on_host = unstable::host_results(&inner)?;
-        let kind = |result| if on_host.binary_search(&result).is_ok() { MemoryKind::Host } else { MemoryKind::Device };
-        let output_kinds: Vec<_> = (0..results.len()).map(kind).collect();
+        let asked = unstable::formats(&inner);
+        let formats = Formats {
+            parameters: (0..inner.parameters().len()).map(|position| asked.parameter(position)).collect(),
+            results: (0..inner.results().len()).map(|position| asked.result(position)).collect(),
+        };
+        let shown = |(stored, format): (_, &Format)| unstable::shown_shape(stored, &format.layout);
+        let results: Vec<_> = inner.results().iter().zip(&formats.results).map(shown).collect();
+        let output_kinds: Vec<_> = formats.results.iter().map(|format| format.space).collect();
         Ok(Self {
             team,
             donated: (0..inner.parameters().len()).filter(|&index| unstable::is_donated(&inner, index)).collect(),
             parameter_shardings: partitioning.map(|all| Shardings::new(&all.parameters, all.devices)),
             output_shardings: partitioning.map(|all| Shardings::of_results(&all.results, all.devices)),
-            parameter_layouts: RowMajor::of_each(inner.parameters())?,
-            output_layouts: RowMajor::of_each(results)?,
+            parameter_layouts: LayoutText::of_each(&formats.parameters, inner.parameters())?,
+            output_layouts: LayoutText::of_each(&formats.results, &results)?,
             output_types: results.iter().map(|shape| types::number(shape.element())).collect::<Result<_>>()?,
             output_dims: results.iter().flat_map(Shape::dims).copied().collect(),
             output_ranks: results.iter().map(|shape| shape.dims().len()).collect(),
             output_kind_names: output_kinds.iter().map(|kind| Address(kind.name().as_ptr())).collect(),
             output_kind_lengths: output_kinds.iter().map(|kind| kind.name().len()).collect(),
-            output_kinds,
+            formats,
             options: options.to_vec(),
             costs: OnceLock::new(),
             inner,
@@ -211,6 +216,7 @@ pub fn output_memory_kinds(
 
 /// Gives back the StableHLO that was compiled, since thunks have no form that the caller could read.
 pub fn program(executable: &Executable, program: Address<Program>) -> Result<()> {
+    inspection::remember(executable);
     let source = unstable::source(&executable.inner);
     let program = program.non_null()?.as_ptr();
     // SAFETY: the caller's struct is writable, and its `code` is null or has room for as many bytes as it says.
@@ -229,7 +235,7 @@ pub fn program(executable: &Executable, program: Address<Program>) -> Result<()>
 }
 
 pub fn code_size(executable: &Executable, bytes: Out<usize>) -> Result<()> {
-    bytes.set(Footprint::of(&executable.inner).code);
+    bytes.set(Footprint::of(&executable.inner, MemoryKind::Device).code);
     Ok(())
 }
 
@@ -242,9 +248,11 @@ pub fn memory_stats(
     allocated_throughout: Option<Out<usize>>,
     peak_heap: Option<Out<usize>>,
 ) -> Result<()> {
-    let Footprint { code, arguments, results, aliased, temporaries, peak } = Footprint::of(&executable.inner);
-    on_device.set([code, arguments, results, aliased, temporaries]);
-    on_host.set([0; 5]);
+    let [device, host] = [MemoryKind::Device, MemoryKind::Host].map(|kind| Footprint::of(&executable.inner, kind));
+    let fields = |of: &Footprint| [of.code, of.arguments, of.results, of.aliased, of.temporaries];
+    on_device.set(fields(&device));
+    on_host.set(fields(&host));
+    let Footprint { peak, temporaries, .. } = device;
     peak_and_total.set([peak; 2]);
     for (field, bytes) in
         [(allocated, peak), (allocated_throughout, peak.saturating_sub(temporaries)), (peak_heap, temporaries)]

@@ -1,4 +1,4 @@
-//! Implements PJRT's call to run a program, with its rules for donated arguments, tokens and results in host memory.
+//! Implements PJRT's call to run a program, with its rules for donated arguments and tokens.
 
 use std::borrow::Cow;
 use std::ptr;
@@ -9,7 +9,7 @@ use ferrox::unstable::Call;
 use crate::abi::{Address, Fields, Header, List};
 use crate::buffer::Buffer;
 use crate::callbacks::{Callbacks, Receiver, Sender};
-use crate::device::{Device, MemoryKind};
+use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::executable::{Compiled, Loaded};
@@ -38,17 +38,18 @@ pub fn execute(
     for (index, (&start, device)) in argument_rows.iter().zip(devices).enumerate() {
         // SAFETY: the row has `argument_count` buffers, which outlive the call, and `index` is that of a device.
         let (buffers, channels) = unsafe { (List { start, len: argument_count }.items()?, options.callbacks(index)?) };
-        calls.push(Call { arguments: arrays(&executable.inner, device, buffers, &donated)?, channels });
+        calls.push(Call { arguments: arrays(&executable, device, buffers, &donated)?, channels });
         rows.push(buffers);
     }
 
     let executions = start(&executable, &rows, &mut calls, &donated)?;
     let mut dones = Vec::with_capacity(count);
     for (((results, done), device), outputs) in executions.into_iter().zip(devices).zip(output_rows) {
-        let results =
-            results.into_iter().zip(&executable.output_kinds).map(|(array, &kind)| place(array, device, kind));
+        let results = results.into_iter().zip(&executable.formats.results);
+        let results = results
+            .map(|(array, format)| Buffer::with_layout(array, device.memory(format.space), format.layout.clone()));
         // SAFETY: the caller made room for each of the program's outputs.
-        unsafe { outputs.fill(results.collect::<Result<Vec<_>>>()?)? };
+        unsafe { outputs.fill(results)? };
         dones.push(done);
     }
     // SAFETY: the caller made room for each device's event, unless the pointer is null.
@@ -113,12 +114,12 @@ fn donated<'a>(executable: &'a Compiled, kept: &[i64]) -> Cow<'a, [usize]> {
 
 /// One device's arguments, as the program takes them.
 fn arrays(
-    program: &ferrox::Executable,
+    executable: &Compiled,
     device: &Device,
     buffers: &[&Buffer],
     donated: &[usize],
 ) -> Result<Vec<ferrox::Buffer>> {
-    let parameters = program.parameters();
+    let (program, parameters) = (&executable.inner, executable.inner.parameters());
     if buffers.len() != parameters.len() {
         let (name, expected, given) = (program.name(), parameters.len(), buffers.len());
         return Err(Error::invalid(format!("{name} takes {expected} arguments, but got {given}")));
@@ -130,7 +131,12 @@ fn arrays(
         arrays.push(match parameter.element() {
             // JAX starts a chain of tokens with an empty array.
             ElementType::Token if buffer.shape.bytes() == 0 => device.inner()?.upload_bytes(parameter, &[])?,
-            _ if buffer.memory.kind == MemoryKind::Host => array.copy_to(device.inner()?)?,
+            _ if buffer.layout != executable.formats.parameters[index].layout => {
+                return Err(Error::invalid(format!(
+                    "argument {index} of {} has another layout than it was compiled for",
+                    program.name()
+                )));
+            }
             _ => array,
         });
     }
@@ -146,9 +152,7 @@ fn start(
 ) -> Result<Vec<(Vec<ferrox::Buffer>, ferrox::Event)>> {
     let parameters = executable.inner.parameters();
     let donors = || (0..rows.len()).flat_map(|row| donated.iter().map(move |&index| (row, index, rows[row][index])));
-    let is_passed_itself = |&(_, index, buffer): &(usize, usize, &Buffer)| {
-        buffer.memory.kind == MemoryKind::Device && parameters[index].element() != ElementType::Token
-    };
+    let is_passed_itself = |&(_, index, _): &(usize, usize, &Buffer)| parameters[index].element() != ElementType::Token;
     donors().filter(is_passed_itself).for_each(|(_, _, buffer)| *buffer.array.lock() = None);
     let executions = executable.team.execute(calls).inspect_err(|_| {
         for (row, index, buffer) in donors().filter(is_passed_itself) {
@@ -157,12 +161,6 @@ fn start(
     })?;
     donors().for_each(|(_, _, buffer)| *buffer.array.lock() = None);
     Ok(executions)
-}
-
-fn place(array: ferrox::Buffer, device: &Device, kind: MemoryKind) -> Result<Box<Buffer>> {
-    let memory = device.memory(kind);
-    let store = memory.store()?;
-    Ok(Buffer::new(if store == device.inner()? { array } else { array.copy_to(store)? }, memory))
 }
 
 /// A donated buffer is gone once the program starts, so it cannot also be another argument.

@@ -1,10 +1,13 @@
-//! Implements PJRT's layouts extension, which always answers that an array is row-major.
+//! Implements PJRT's layouts extension, which says in what order the axes of an array lie in memory.
 //!
 //! Without this extension and that for shardings, JAX would convert each compiled program to HLO, three times over.
 
+use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use ferrox::Shape;
+use ferrox::unstable::{self, Format, MAX_RANK};
+use parking_lot::Mutex;
 
 use crate::abi::{Address, Deleter, Extension, Header, List, Out, Text, Unused, slot};
 use crate::buffer::Buffer;
@@ -23,34 +26,48 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn major_to_minor(&self, rank: usize) -> Result<Vec<usize>> {
+    /// Row-major, if the caller gives none.
+    pub fn read(layout: Option<&Self>, shape: &Shape) -> Result<unstable::Layout> {
+        layout.map_or(Ok(Default::default()), |layout| layout.of_rank(shape.dims().len()))
+    }
+
+    fn of_rank(&self, rank: usize) -> Result<unstable::Layout> {
         const TILED: i32 = 0;
         if self.kind != TILED || self.tile_count > 0 {
             return Err(Error::unimplemented("layouts with tiles or strides"));
         }
         // SAFETY: the list is the caller's, and lives as long as its layout.
         let listed = unsafe { self.minor_to_major.items() }?;
-        if listed.len() != rank || !(0..rank as i64).all(|axis| listed.contains(&axis)) {
-            return Err(Error::invalid(format!("{listed:?} is not an order of {rank} axes")));
-        }
-        Ok(listed.iter().rev().map(|&axis| axis as usize).collect())
+        unstable::Layout::from_minor_to_major(listed, rank)
+            .ok_or_else(|| Error::invalid(format!("{listed:?} is not an order of {rank} axes")))
     }
 }
 
-/// A layout that the plugin describes: its text, such as `{1,0}`.
-pub struct RowMajor(String);
+/// A layout that the plugin describes: its text, such as `{1,0}`. Each is made once, and never freed.
+pub struct LayoutText(String);
 
-impl RowMajor {
-    fn of_rank(rank: usize) -> Result<Address<Self>> {
-        static ALL: LazyLock<Vec<RowMajor>> = LazyLock::new(|| {
-            let axes: Vec<_> = (0..ferrox::unstable::MAX_RANK).rev().map(|axis| axis.to_string()).collect();
-            (0..=axes.len()).map(|rank| RowMajor(format!("{{{}}}", axes[axes.len() - rank..].join(",")))).collect()
-        });
-        ALL.get(rank).map(Address::of).ok_or_else(|| Error::invalid(format!("an array cannot have {rank} axes")))
+impl LayoutText {
+    pub fn of(layout: &unstable::Layout, rank: usize) -> Result<Address<Self>> {
+        static ROW_MAJOR: LazyLock<Vec<LayoutText>> =
+            LazyLock::new(|| (0..=MAX_RANK).map(|rank| LayoutText::new(0..rank)).collect());
+        static OTHERS: Mutex<BTreeMap<Vec<usize>, &LayoutText>> = Mutex::new(BTreeMap::new());
+        let text = match layout.permutation() {
+            Some(axes) => {
+                let make = || &*Box::leak(Box::new(Self::new(axes.iter().copied())));
+                Some(*OTHERS.lock().entry(axes.into()).or_insert_with(make))
+            }
+            None => ROW_MAJOR.get(rank),
+        };
+        text.map(Address::of).ok_or_else(|| Error::invalid(format!("an array cannot have {rank} axes")))
     }
 
-    pub fn of_each(shapes: &[Shape]) -> Result<Vec<Address<Self>>> {
-        shapes.iter().map(|shape| Self::of_rank(shape.dims().len())).collect()
+    /// Those of a program's parameters or results.
+    pub fn of_each(formats: &[Format], shapes: &[Shape]) -> Result<Vec<Address<Self>>> {
+        formats.iter().zip(shapes).map(|(format, shape)| Self::of(&format.layout, shape.dims().len())).collect()
+    }
+
+    fn new(major_to_minor: impl DoubleEndedIterator<Item = usize>) -> Self {
+        Self(format!("{{{}}}", major_to_minor.rev().map(|axis| axis.to_string()).collect::<Vec<_>>().join(",")))
     }
 }
 
@@ -68,29 +85,33 @@ pub static LAYOUTS: Extension<7> = Extension::new(
     ],
 );
 
-fn serialize(layout: &RowMajor, text: Out<Text>, deleter: Out<Deleter>) -> Result<()> {
+fn serialize(layout: &LayoutText, text: Out<Text>, deleter: Out<Deleter>) -> Result<()> {
     text.lend(layout.0.as_bytes());
     deleter.set(Deleter::NOTHING);
     Ok(())
 }
 
-fn default_layout(_owner: Unused, _element: i32, dims: &[i64], layout: Out<Address<RowMajor>>) -> Result<()> {
-    layout.set(RowMajor::of_rank(dims.len())?);
+fn default_layout(_owner: Unused, _element: i32, dims: &[i64], layout: Out<Address<LayoutText>>) -> Result<()> {
+    layout.set(LayoutText::of(&Default::default(), dims.len())?);
     Ok(())
 }
 
-fn buffer_layout(buffer: &Buffer, layout: Out<Address<RowMajor>>) -> Result<()> {
-    layout.set(RowMajor::of_rank(buffer.shape.dims().len())?);
+fn buffer_layout(buffer: &Buffer, layout: Out<Address<LayoutText>>) -> Result<()> {
+    layout.set(LayoutText::of(&buffer.layout, buffer.shape.dims().len())?);
     Ok(())
 }
 
-fn output_layouts(executable: &Executable, count: Out<usize>, first: Out<Address<Address<RowMajor>>>) -> Result<()> {
+fn output_layouts(executable: &Executable, count: Out<usize>, first: Out<Address<Address<LayoutText>>>) -> Result<()> {
     count.set(executable.output_layouts.len());
     first.set(Address(executable.output_layouts.as_ptr()));
     Ok(())
 }
 
-fn parameter_layouts(executable: &Executable, count: Out<usize>, first: Out<Address<Address<RowMajor>>>) -> Result<()> {
+fn parameter_layouts(
+    executable: &Executable,
+    count: Out<usize>,
+    first: Out<Address<Address<LayoutText>>>,
+) -> Result<()> {
     count.set(executable.parameter_layouts.len());
     first.set(Address(executable.parameter_layouts.as_ptr()));
     Ok(())

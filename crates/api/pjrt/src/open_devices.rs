@@ -23,7 +23,7 @@ pub fn all() -> Vec<Arc<Device>> {
 #[unsafe(no_mangle)]
 extern "C" fn ferrox_release_memory() -> *mut c_char {
     answer(|| {
-        all().iter().flat_map(|device| &device.memories).try_for_each(|memory| memory.release())?;
+        all().iter().flat_map(|device| device.inner()).try_for_each(ferrox::Device::release_memory)?;
         Ok(Value::Null)
     })
 }

@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::executable::{Executable, Loaded};
 use crate::{
-    buffer, callbacks, client, device, error, event, exchange, executable, execute, layouts, serialize, transfer,
+    buffer, callbacks, client, device, error, event, exchange, executable, execute, profiler, serialize, transfer,
 };
 
 #[repr(C)]
@@ -32,7 +32,7 @@ macro_rules! slots {
 }
 
 pub static API: Api = Api {
-    header: Header::of::<Api>(Address::of(&layouts::LAYOUTS).erased()),
+    header: Header::of::<Api>(Address::of(&profiler::PROFILER).erased()),
     version: Version { header: Header::of::<Version>(Address::NULL), major: 0, minor: 112 },
     slots: slots! {
         Error_Destroy => destroy::<Error>,

@@ -44,19 +44,17 @@ pub fn from_host(
         (None, Some(device)) => device.memory(MemoryKind::Device),
         (None, None) => client.default_device().memory(MemoryKind::Device),
     };
-    if permutation(layout, &shape)?.is_some() {
-        return Err(Error::unimplemented("device layouts other than row-major"));
-    }
+    let layout = Layout::read(layout, &shape)?;
+    let strides = match strides.len() {
+        0 => dense_strides(&shape, &Default::default()),
+        rank if rank == dims.len() => strides.into(),
+        rank => return Err(Error::invalid(format!("a {shape} cannot have {rank} strides"))),
+    };
+    let (shown, shape) = (&shape, unstable::stored_shape(&shape, &layout));
     let array = if shape.bytes() == 0 {
         memory.store()?.upload_bytes(&shape, &[])?
     } else {
-        let strided = match strides.len() {
-            0 => Strided::new(shape.bytes(), [].into_iter())?,
-            rank if rank == dims.len() => {
-                Strided::new(shape.element().bytes(), shape.dims().iter().copied().zip(strides.iter().copied()))?
-            }
-            rank => return Err(Error::invalid(format!("a {shape} cannot have {rank} strides"))),
-        };
+        let strided = walk(shown, &strides, &layout)?;
         if first.0.is_null() {
             return Err(Error::invalid(format!("the data of a {shape} is null")));
         }
@@ -67,7 +65,7 @@ pub fn from_host(
             let address = unsafe { ForeignAddress::new(first.0.expose_provenance() as u64) };
             if let Some((array, returned)) = unstable::borrow(memory.store()?, &shape, address)? {
                 done_with_host.set(Event::of(returned));
-                buffer.set(Buffer::new(array, memory));
+                buffer.set(Buffer::with_layout(array, memory, layout));
                 return Ok(());
             }
         }
@@ -76,7 +74,7 @@ pub fn from_host(
         memory.store()?.upload_bytes(&shape, &strided.gather(source)?)?
     };
     done_with_host.set(Event::done());
-    buffer.set(Buffer::new(array, memory));
+    buffer.set(Buffer::with_layout(array, memory, layout));
     Ok(())
 }
 
@@ -110,34 +108,41 @@ pub fn to_host(
         return Err(Error::invalid(format!("a {shape} does not fit in {capacity} bytes")));
     }
     let (array, mut destination) = (buffer.array()?, Destination { start, bytes });
-    event.set(Some(match permutation(layout, shape)? {
-        Some(axes) if bytes > 0 => {
-            array.read_bytes(destination.as_mut())?;
-            transpose(destination.as_mut(), shape, &axes)?;
-            Event::done()
-        }
-        _ => Event::of(unstable::download(&array, destination)),
+    let wanted = if layout.is_some() { Layout::read(layout, shape)? } else { buffer.layout.clone() };
+    event.set(Some(if wanted == buffer.layout || bytes == 0 {
+        Event::of(unstable::download(&array, destination))
+    } else {
+        array.read_bytes(destination.as_mut())?;
+        let strided = walk(shape, &dense_strides(shape, &buffer.layout), &wanted)?;
+        let transposed = strided.gather(destination.as_mut())?.into_owned();
+        destination.as_mut().copy_from_slice(&transposed);
+        Event::done()
     }));
     Ok(())
 }
 
-/// The axes from outermost to innermost, unless they are in their usual order.
-pub fn permutation(layout: Option<&Layout>, shape: &Shape) -> Result<Option<Vec<usize>>> {
-    let axes = layout.map(|layout| layout.major_to_minor(shape.dims().len())).transpose()?;
-    Ok(axes.filter(|axes| !axes.is_sorted()))
+/// The axes of `shape` from the outermost to the innermost.
+fn axes(shape: &Shape, layout: &unstable::Layout) -> impl DoubleEndedIterator<Item = usize> {
+    (0..shape.dims().len()).map(|position| layout.permutation().map_or(position, |axes| axes[position]))
 }
 
-fn transpose(bytes: &mut [u8], shape: &Shape, axes: &[usize]) -> Result<()> {
-    let (dims, element) = (shape.dims(), shape.element().bytes());
-    let stride = |axis: usize| (dims[axis + 1..].iter().product::<usize>() * element) as isize;
-    let strided = Strided::new(element, axes.iter().map(|&axis| (dims[axis], stride(axis))))?;
-    let transposed = strided.gather(bytes)?.into_owned();
-    bytes.copy_from_slice(&transposed);
-    Ok(())
+/// In bytes, for each axis.
+fn dense_strides(shape: &Shape, layout: &unstable::Layout) -> Vec<isize> {
+    let (mut strides, mut stride) = (vec![0; shape.dims().len()], shape.element().bytes());
+    for axis in axes(shape, layout).rev() {
+        strides[axis] = stride as isize;
+        stride = stride.saturating_mul(shape.dims()[axis]);
+    }
+    strides
+}
+
+/// Visits the elements of an array that has `strides`, in the order in which `layout` stores them.
+fn walk(shape: &Shape, strides: &[isize], layout: &unstable::Layout) -> Result<Strided> {
+    Strided::new(shape.element().bytes(), axes(shape, layout).map(|axis| (shape.dims()[axis], strides[axis])))
 }
 
 pub fn copy_to_memory(buffer: &Buffer, memory: &Memory, copy: Out<Box<Buffer>>) -> Result<()> {
-    copy.set(Buffer::new(buffer.array()?.copy_to(memory.store()?)?, &memory.shared()));
+    copy.set(Buffer::with_layout(buffer.array()?.copy_to(memory.store()?)?, &memory.shared(), buffer.layout.clone()));
     Ok(())
 }
 

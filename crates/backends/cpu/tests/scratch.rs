@@ -28,7 +28,7 @@ fn program(callee: Callee) -> Program {
         operands.iter().map(|ty| (ty, AllocationKind::Parameter { donated: false })),
         results.iter().map(|ty| (ty, AllocationKind::Result))
     );
-    let allocations = kinds.map(|(ty, kind)| Allocation { bytes: ty.bytes(), kind }).collect_vec();
+    let allocations = kinds.map(|(ty, kind)| Allocation::on_device(ty.bytes(), kind)).collect_vec();
     let slices = allocations.iter().enumerate().map(|(allocation, a)| Slice { allocation, offset: 0, bytes: a.bytes });
     let kind = ThunkKind::Call {
         callee,
@@ -38,6 +38,7 @@ fn program(callee: Callee) -> Program {
     Program {
         name: "test".into(),
         partitioning: None,
+        formats: Default::default(),
         remarks: Vec::new(),
         target: Target::cpu(),
         results: results.into_iter().zip(operands.len()..).map(|(ty, allocation)| Output { ty, allocation }).collect(),

@@ -19,6 +19,25 @@ const SLOT_WORDS: usize = 2 + 3 * SPANS_PER_THUNK;
 const STATE_SLOT: usize = 0;
 const EMPTY_SLOT: usize = 1;
 
+/// How many intervals around nothing are measured. A tally must keep them all.
+pub const CALIBRATIONS: usize = SPANS_PER_THUNK;
+
+/// Puts the nodes that time a thunk around its own, in a graph.
+pub trait Brackets {
+    /// `add` adds the thunk's nodes. It `follows_another` if the chain ends with the brackets of a thunk.
+    fn around(
+        &self,
+        chain: &mut Chain,
+        thunk: &Thunk,
+        follows_another: bool,
+        add: &mut dyn FnMut(&mut Chain) -> Result<()>,
+    ) -> Result<()>;
+}
+
+pub fn load_clock_kernels() -> Result<Image> {
+    Image::load(&code::assemble(include_str!("ptx/clock.ptx"))?)
+}
+
 /// The kernels and the tallies for one program. Its methods expect an active context.
 pub struct Clock {
     gpu: &'static Gpu,
@@ -35,7 +54,7 @@ pub struct Clock {
 
 impl Clock {
     pub fn new(gpu: &'static Gpu, program: &Program) -> Result<Self> {
-        let image = Image::load(&code::assemble(include_str!("ptx/clock.ptx"))?)?;
+        let image = load_clock_kernels()?;
         let single = |name| image.function(name).map(|function| Grid::new(function, 1, 1));
         let (begin, end) = (single("begin_interval")?, single("end_interval")?);
         let (mut slots, mut count) = (FxHashMap::default(), EMPTY_SLOT + 1);
@@ -50,23 +69,13 @@ impl Clock {
         let mut clock = Self { gpu, calibration: None, begin, end, slots, memory, bytes, _image: image };
         let mut graph = Graph::new()?;
         let mut chain = graph.chain();
-        (0..SPANS_PER_THUNK).try_for_each(|_| clock.bracket(&mut chain, EMPTY_SLOT, |_| Ok(())))?;
+        (0..CALIBRATIONS).try_for_each(|_| clock.bracket(&mut chain, EMPTY_SLOT, |_| Ok(())))?;
         clock.calibration = Some(graph.instantiate()?);
         Ok(clock)
     }
 
     pub fn reset(&self) -> Result<()> {
         self.gpu.transfers.upload(&self.gpu.stream, &vec![0; self.bytes], self.memory.address())
-    }
-
-    /// Times the nodes that `add` adds for `thunk`.
-    pub fn time_nodes(
-        &self,
-        chain: &mut Chain,
-        thunk: &Thunk,
-        add: impl FnOnce(&mut Chain) -> Result<()>,
-    ) -> Result<()> {
-        self.bracket(chain, self.slots[&thunk.info.id], add)
     }
 
     /// For a thunk that no graph holds. Any time for which the card waits for the host counts too.
@@ -79,9 +88,7 @@ impl Clock {
     /// Waits for the work, and gives what has been measured since the reset.
     pub fn read(&mut self) -> Result<Timings> {
         self.calibration.iter_mut().try_for_each(|graph| graph.launch(&self.gpu.stream))?;
-        let mut bytes = vec![0; self.bytes];
-        self.gpu.transfers.download(&self.gpu.stream, self.memory.address(), &mut bytes)?;
-        let words: Vec<_> = bytes.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)).collect();
+        let words = self.gpu.transfers.download_words(&self.gpu.stream, self.memory.address(), self.bytes / 8)?;
         let tallies = words.as_chunks().0;
         let overhead = overhead(&tallies[EMPTY_SLOT]);
         let timings = self.slots.iter().map(|(&id, &slot)| (id, timing(&tallies[slot], overhead)));
@@ -103,13 +110,28 @@ impl Clock {
     }
 }
 
-/// In nanoseconds. A mean, because before Hopper the timer ticks only once a microsecond; the longest are left out,
-/// because they may hold an interruption.
+impl Brackets for Clock {
+    fn around(
+        &self,
+        chain: &mut Chain,
+        thunk: &Thunk,
+        _: bool,
+        add: &mut dyn FnMut(&mut Chain) -> Result<()>,
+    ) -> Result<()> {
+        self.bracket(chain, self.slots[&thunk.info.id], add)
+    }
+}
+
 fn overhead(empty: &[u64; SLOT_WORDS]) -> f64 {
-    let mut lengths: Vec<_> = empty[2..].as_chunks().0.iter().map(|&[_, _, length]| length).collect();
+    mean_overhead(empty[2..].as_chunks().0.iter().map(|&[_, _, length]| length).collect())
+}
+
+/// In nanoseconds, from the `lengths` of intervals around nothing. A mean, because before Hopper the timer ticks only
+/// once a microsecond; the longest are left out, because they may hold an interruption.
+pub fn mean_overhead(mut lengths: Vec<u64>) -> f64 {
     lengths.sort_unstable();
-    lengths.truncate(SPANS_PER_THUNK * 7 / 8);
-    lengths.iter().sum::<u64>() as f64 / lengths.len() as f64
+    lengths.truncate(CALIBRATIONS * 7 / 8);
+    lengths.iter().sum::<u64>() as f64 / lengths.len().max(1) as f64
 }
 
 fn timing(tally: &[u64; SLOT_WORDS], overhead: f64) -> Timing {

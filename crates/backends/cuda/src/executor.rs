@@ -9,12 +9,14 @@ use ferrox_runtime::communicator::{Communicator, Group};
 use ferrox_runtime::device_time::DeviceType;
 use ferrox_runtime::executor::{self, Executor, Module, Requests};
 use ferrox_runtime::memory::{Account, Charge, Memory};
+use ferrox_runtime::timeline::Tracer;
 
 use crate::collectives::Link;
 use crate::gpu::Gpu;
 use crate::memory::Block;
 use crate::module::GpuModule;
 use crate::shutdown;
+use crate::tracer::GpuTracer;
 
 impl Executor for &'static Gpu {
     fn ordinal(&self) -> usize {
@@ -37,7 +39,16 @@ impl Executor for &'static Gpu {
         Ok(Arc::new(Block::charged(self, charge)?))
     }
 
+    fn host_account(&self) -> Option<&Arc<Account>> {
+        Some(&self.offload.account)
+    }
+
+    fn allocate_on_host(&self, charge: Charge) -> Result<Arc<dyn Memory>> {
+        Ok(Arc::new(self.offload.allocate(self, charge)?))
+    }
+
     fn release_memory(&self) -> Result<()> {
+        self.context.activate().map(|_active| self.offload.release())?;
         self.allocator.release(self)
     }
 
@@ -56,6 +67,10 @@ impl Executor for &'static Gpu {
     fn lend_stream(&self, work: &dyn Fn(Option<usize>) -> Result<()>) -> Result<()> {
         let _active = self.context.activate()?;
         shutdown::guarded(|| work(Some(self.stream.raw().expose_provenance())))
+    }
+
+    fn tracer(&self) -> Result<Box<dyn Tracer>> {
+        Ok(Box::new(GpuTracer::start(self)?))
     }
 
     fn connect(&self, group: Group) -> Result<Arc<dyn Communicator>> {

@@ -17,7 +17,9 @@ use crate::driver::{self, Card, Version};
 use crate::gemm::GemmLibrary;
 use crate::kernels::KernelCache;
 use crate::memory::Allocator;
+use crate::offload::Offload;
 use crate::routines::Routines;
+use crate::tracer::Log;
 use crate::transfer::Transfers;
 use crate::{Context, libraries, shutdown};
 
@@ -29,12 +31,14 @@ pub struct Gpu {
     pub stream: Stream,
     pub allocator: Allocator,
     pub transfers: Transfers,
+    pub offload: Offload,
     pub completions: Completions,
     pub kernels: KernelCache,
     pub gemms: GemmLibrary,
     pub convolutions: ConvolutionLibrary,
     pub routines: Routines,
     pub lane: OnceCell<Lane>,
+    pub log: OnceCell<Log>,
     builtins: OnceCell<Builtins>,
     /// Last, so that it outlives the rest if starting fails.
     pub context: Arc<Context>,
@@ -56,6 +60,7 @@ impl Gpu {
             stream: Stream::new()?,
             allocator: Allocator::new(context.card(), &target.name)?,
             transfers: Transfers::default(),
+            offload: Offload::default(),
             completions: Completions::start()?,
             kernels: KernelCache::new(&target.name, driver)?,
             target,
@@ -63,6 +68,7 @@ impl Gpu {
             convolutions,
             routines,
             lane: OnceCell::new(),
+            log: OnceCell::new(),
             builtins: OnceCell::new(),
             context: context.clone(),
         }));

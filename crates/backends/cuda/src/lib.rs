@@ -22,11 +22,13 @@ mod kernels;
 mod libraries;
 mod memory;
 mod module;
+mod offload;
 mod plans;
 mod recorder;
 mod routines;
 mod shutdown;
 mod stream;
+mod tracer;
 mod transfer;
 
 use std::collections::BTreeMap;

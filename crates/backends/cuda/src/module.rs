@@ -10,6 +10,7 @@ use ferrox_runtime::Result;
 use ferrox_runtime::executor::{Module, Requests};
 use ferrox_runtime::memory::Bindings;
 use ferrox_runtime::profile::Recorder;
+use ferrox_runtime::timeline::SubjectId;
 use parking_lot::Mutex;
 
 use crate::calls::addresses;
@@ -18,6 +19,7 @@ use crate::driver::code::Arguments;
 use crate::gpu::Gpu;
 use crate::graph::Graphs;
 use crate::recorder::{GpuRecorder, TimedGraphs};
+use crate::tracer::{GraphStamps, Log};
 
 /// Issuing takes longer than this only where it fills the driver's queue, or waits for the card.
 const QUICK: Duration = Duration::from_millis(1);
@@ -26,6 +28,8 @@ pub struct GpuModule {
     /// Absent under `FERROX_GRAPHS=0`. Before `code`, since graphs refer to its kernels.
     graphs: Option<Mutex<Graphs>>,
     timed: Mutex<Option<TimedGraphs>>,
+    /// The graphs with a timeline's stamps in them.
+    traced: Mutex<Graphs>,
     code: Code,
     branches: bool,
     /// If not, a loop or branch may be left to the host.
@@ -37,7 +41,14 @@ impl GpuModule {
         let code = Code::request(gpu, program, requests)?;
         let captures_all_calls = requests.callees.iter().all(Callee::can_be_captured);
         let graphs = env::var_os("FERROX_GRAPHS").is_none_or(|setting| setting != "0").then(Mutex::default);
-        Ok(Self { graphs, timed: Mutex::default(), code, branches: requests.branches, captures_all_calls })
+        Ok(Self {
+            graphs,
+            timed: Mutex::default(),
+            traced: Mutex::default(),
+            code,
+            branches: requests.branches,
+            captures_all_calls,
+        })
     }
 }
 
@@ -77,6 +88,15 @@ impl Module for GpuModule {
     fn replay(&self, thunks: &[Thunk], bindings: &Bindings) -> Result<usize> {
         self.graphs.as_ref().map_or(Ok(0), |graphs| graphs.lock().replay(&self.code, thunks, bindings))
     }
+
+    fn replay_traced(&self, thunks: &[Thunk], bindings: &Bindings, program: SubjectId) -> Result<usize> {
+        if self.graphs.is_none() {
+            return Ok(0);
+        }
+        let (_active, mut graphs) = (self.code.gpu.context.activate()?, self.traced.lock());
+        graphs.build_timed(&self.code, bindings, &GraphStamps { log: Log::of(self.code.gpu)?, program });
+        graphs.replay(&self.code, thunks, bindings)
+    }
 }
 
 impl Drop for GpuModule {
@@ -84,5 +104,6 @@ impl Drop for GpuModule {
         let _active = self.code.gpu.context.activate();
         self.graphs = None;
         *self.timed.get_mut() = None;
+        *self.traced.get_mut() = Graphs::default();
     }
 }

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use ferrox_program::Thunk;
 use ferrox_runtime::Result;
 use ferrox_runtime::memory::Bindings;
-use ferrox_runtime::profile::{Recorder, Timings};
+use ferrox_runtime::profile::{Recorder, Timer, Timings};
 use parking_lot::Mutex;
 
 use crate::clock::Clock;
@@ -40,8 +40,8 @@ impl<'a> GpuRecorder<'a> {
     }
 }
 
-impl Recorder for GpuRecorder<'_> {
-    fn time(&self, thunk: &Thunk, issue: &dyn Fn() -> Result<()>) -> Result<()> {
+impl Timer for GpuRecorder<'_> {
+    fn time(&self, thunk: &Thunk, issue: &mut dyn FnMut() -> Result<()>) -> Result<()> {
         let _active = self.code.gpu.context.activate()?;
         self.timed.borrow().clock.time_in_stream(thunk, issue)
     }
@@ -49,7 +49,9 @@ impl Recorder for GpuRecorder<'_> {
     fn replay(&self, thunks: &[Thunk], bindings: &Bindings) -> Result<usize> {
         self.timed.borrow_mut().graphs.replay(self.code, thunks, bindings)
     }
+}
 
+impl Recorder for GpuRecorder<'_> {
     fn finish(self: Box<Self>) -> Result<Timings> {
         let _active = self.code.gpu.context.activate()?;
         let mut timed = self.timed.into_inner();

@@ -41,7 +41,7 @@ impl Transfers {
         let stages = self.stages_for(source.len());
         for (chunk, address) in source.chunks(stages.bytes).zip((destination..).step_by(stages.bytes)) {
             let mut stage = stages.take()?;
-            copy(chunk, &mut stage.contents()?[..chunk.len()]);
+            copy_on_host(chunk, &mut stage.contents()?[..chunk.len()]);
             stage.start_upload(stream, address, chunk.len())?;
             stages.put(stage);
         }
@@ -51,7 +51,7 @@ impl Transfers {
     pub fn download(&self, stream: &Stream, source: u64, destination: &mut [u8]) -> Result<()> {
         let stages = self.stages_for(destination.len());
         let finish = |(mut stage, chunk): (Pinned, &mut [u8])| {
-            copy(&stage.contents()?[..chunk.len()], chunk);
+            copy_on_host(&stage.contents()?[..chunk.len()], chunk);
             stages.put(stage);
             Ok(())
         };
@@ -65,6 +65,12 @@ impl Transfers {
             in_flight.push_back((stage, chunk));
         }
         in_flight.into_iter().try_for_each(finish)
+    }
+
+    pub fn download_words(&self, stream: &Stream, source: u64, count: usize) -> Result<Vec<u64>> {
+        let mut bytes = vec![0; count * size_of::<u64>()];
+        self.download(stream, source, &mut bytes)?;
+        Ok(bytes.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)).collect())
     }
 
     fn stages_for(&self, bytes: usize) -> &Stages {
@@ -86,7 +92,7 @@ impl Stages {
     }
 }
 
-fn copy(source: &[u8], destination: &mut [u8]) {
+pub fn copy_on_host(source: &[u8], destination: &mut [u8]) {
     if source.len() <= 2 * PIECE_BYTES {
         return destination.copy_from_slice(source);
     }

@@ -170,7 +170,7 @@ impl<'a> PartitionSpecs<'a> {
                         Op::Shard(_) | Op::Broadcast { .. } | Op::Reshape(_) | Op::Transpose(_) | Op::Barrier => {
                             Priority::SameElements
                         }
-                        _ if op.is_elementwise() => Priority::SameElements,
+                        _ if op.is_elementwise() || op.places_an_array() => Priority::SameElements,
                         _ => Priority::Other,
                     };
                     if matches!(op, Op::Gather { .. }) {

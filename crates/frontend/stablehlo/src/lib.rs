@@ -23,16 +23,9 @@ pub const VERSION: [i64; 3] = [1, 25, 3];
 
 /// Reads a program from bytecode or text. `origin` is the name of its file, for messages and source locations.
 pub fn read(source: &[u8], origin: &str) -> Result<Module, ReadError> {
-    import::import(&parse(source, origin)?, origin)
-}
-
-/// The positions of the results that a program wants in the host's memory.
-pub fn host_results(source: &[u8], origin: &str) -> Result<Vec<usize>, ReadError> {
-    // Both forms spell the name out, so that nearly every program is spared a second parse.
-    match memchr::memmem::find(source, import::HOST_MEMORY.as_bytes()) {
-        Some(_) => import::host_results(&parse(source, origin)?, origin),
-        None => Ok(Vec::new()),
-    }
+    // Both forms spell the name out. A program that lacks it has every array on the device, whatever it marks.
+    let names_host_memory = memchr::memmem::find(source, import::HOST_MEMORY.as_bytes()).is_some();
+    import::import(&parse(source, origin)?, origin, names_host_memory)
 }
 
 fn parse<'a>(source: &'a [u8], origin: &'a str) -> Result<tree::Program<'a>, ReadError> {

@@ -47,6 +47,7 @@ pub const PASSES: &[Pass] = &[
         ferrox_decompose::decompose(graph, &options).map_err(|error| CompileError::Unsupported(error.0))
     }),
     // On core ops, of which kernels are made.
+    optional("offload", |graph, cx| Ok(offload::run(graph, cx))),
     optional("merge-dots", |graph, cx| Ok(merge_dots::run(graph, cx))),
     optional("simplify-core", |graph, cx| Ok(simplify::run(graph, cx))),
     optional("caches", |graph, cx| Ok(caches::run(graph, cx))),
@@ -62,6 +63,7 @@ pub const PASSES: &[Pass] = &[
     optional("form-fma", |graph, cx| Ok(form_fma::run(graph, cx))),
     optional("split-reductions", |graph, cx| Ok(split_reductions::run(graph, cx))),
     optional("rotate", |graph, cx| Ok(rotate::run(graph, cx))),
+    optional("transfer-rows", |graph, cx| Ok(offload::rows::run(graph, cx))),
     optional("library-slices", |graph, cx| Ok(library_slices::run(graph, cx))),
     optional("loop-starts", |graph, cx| Ok(loop_starts::run(graph, cx))),
     optional("fuse", fuse::run),
@@ -69,6 +71,7 @@ pub const PASSES: &[Pass] = &[
     optional("batch", |graph, cx| Ok(batch::run(graph, cx))),
     optional("unroll", |graph, cx| Ok(unroll::run(graph, cx))),
     optional("overlap", |graph, cx| Ok(overlap::run(graph, cx))),
+    optional("transfers", |graph, cx| Ok(offload::schedule::run(graph, cx))),
 ];
 
 /// Ways to depart from the usual compilation, for finding a fault in it.

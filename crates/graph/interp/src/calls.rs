@@ -4,7 +4,7 @@
 //! enough to compare a program with what a pass has made of it.
 
 use ferrox_ir::{BinaryOp, Callee, Collective, Correlation, ElementType, Exchange, Fft, FftKind};
-use ferrox_ir::{ComputedArray, Literal, Op, Solver, TensorType};
+use ferrox_ir::{ComputedArray, Literal, Op, Solver, TensorType, Transfer};
 use itertools::{Itertools, iproduct};
 
 use crate::{EvalError, elementwise, fft, matmul};
@@ -21,9 +21,19 @@ pub(crate) fn call(callee: &Callee, operands: &[Literal], results: &[TensorType]
         Callee::Collective(collective) => {
             operands.iter().zip(results).map(|(operand, ty)| exchange(collective, operand, ty)).collect()
         }
+        Callee::Transfer(transfer) => vec![copy(transfer, operands, &results[0])],
         Callee::DeviceIndex => vec![Literal::integer(ElementType::U32, 0)],
         Callee::Foreign(_) => return Err(EvalError::External(callee.name())),
     })
+}
+
+fn copy(transfer: &Transfer, operands: &[Literal], ty: &TensorType) -> Literal {
+    let mut bytes = if let Transfer::Write(_) = transfer { operands[0].bytes().to_vec() } else { vec![0; ty.bytes()] };
+    let [from, to] = transfer.ranges(operands.get(transfer.source() + 1).map(|index| index.integer_at(0)));
+    if let Some(source) = operands.get(transfer.source()) {
+        bytes[to].copy_from_slice(&source.bytes()[from]);
+    }
+    Literal::new(ty.clone(), bytes)
 }
 
 fn numbers(array: &Literal) -> Vec<f64> {

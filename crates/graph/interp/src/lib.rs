@@ -85,7 +85,7 @@ pub fn evaluate_op(op: &Op, operands: &[Literal], results: &[TensorType]) -> Res
             return Err(EvalError::External(op.name()));
         }
         Op::Constant(literal) => vec![literal.clone()],
-        Op::Barrier | Op::Shard(_) => operands.to_vec(),
+        Op::Barrier | Op::Shard(_) | Op::Place { .. } => operands.to_vec(),
         // Nobody listens to what is sent, and a token has no contents.
         Op::AfterAll | Op::Send { .. } => vec![Literal::new(results[0].clone(), vec![0; results[0].bytes()])],
         // Contents that show in the results, if a pass is wrong to think that nothing reads them.

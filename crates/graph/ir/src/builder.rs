@@ -68,7 +68,7 @@ impl Builder {
         let types = infer(&self.graph, &op, operands)?;
         if op.has_effects() {
             self.graph.has_effects = true;
-        } else if !matches!(op, Op::Barrier | Op::Undefined(_)) {
+        } else if !matches!(op, Op::Barrier | Op::Undefined(_)) && !op.places_an_array() {
             self.interned.insert(key, self.graph.nodes.next_key());
         }
         Ok(self.append(op, operands, types).results().collect())

@@ -10,7 +10,7 @@ use std::fmt;
 use itertools::{Itertools, chain};
 use serde::{Deserialize, Serialize};
 
-use crate::{Collective, Correlation, ElementType, Fft, Foreign, Gemm, Method, Op, Solver, TensorType};
+use crate::{Collective, Correlation, ElementType, Fft, Foreign, Gemm, Method, Op, Solver, TensorType, Transfer};
 
 /// A family of callees, which an executor has all or none of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -46,6 +46,7 @@ pub enum Callee {
     Fft(Fft),
     Convolution(Correlation),
     Collective(Collective),
+    Transfer(Transfer),
     /// Gives a u32: which of the program's devices this is.
     DeviceIndex,
     Foreign(Foreign),
@@ -76,6 +77,7 @@ impl Callee {
             Self::Fft(fft) => fft.kind.name(),
             Self::Convolution(correlation) => correlation.name(),
             Self::Collective(collective) => collective.exchange.name(),
+            Self::Transfer(transfer) => transfer.name(),
             Self::DeviceIndex => "partition-id",
             Self::Foreign(_) => "custom-call",
         }
@@ -89,6 +91,7 @@ impl Callee {
             Self::Fft(fft) => fft.signature(),
             Self::Convolution(correlation) => correlation.signature(),
             Self::Collective(collective) => collective.signature(),
+            Self::Transfer(transfer) => transfer.signature(),
             Self::DeviceIndex => {
                 Some(Signature { operands: Vec::new(), results: vec![TensorType::scalar(ElementType::U32)] })
             }
@@ -100,7 +103,11 @@ impl Callee {
 
     /// No operand or result is in more than one.
     pub fn aliases(&self) -> &[Alias] {
-        if let Self::Foreign(foreign) = self { &foreign.aliases } else { &[] }
+        match self {
+            Self::Foreign(foreign) => &foreign.aliases,
+            Self::Transfer(Transfer::Write(_)) => &[Alias { operand: 0, result: 0 }],
+            _ => &[],
+        }
     }
 
     /// The position of the operand that the result at `result` overwrites.
@@ -118,12 +125,17 @@ impl Callee {
         matches!(self, Self::Foreign(foreign) if foreign.effect.is_some())
     }
 
+    /// Whether the call may still be under way while later thunks run.
+    pub fn is_asynchronous(&self) -> bool {
+        matches!(self, Self::Collective(_) | Self::Transfer(_))
+    }
+
     /// Whether a CUDA graph can hold the call. It cannot if the callee may wait for the device, allocate memory or
     /// compute on the host.
     pub fn can_be_captured(&self) -> bool {
         match self {
             Self::Gemm(_) | Self::Convolution(_) => true,
-            Self::Solver(_) | Self::Fft(_) | Self::Collective(_) | Self::DeviceIndex => false,
+            Self::Solver(_) | Self::Fft(_) | Self::Collective(_) | Self::Transfer(_) | Self::DeviceIndex => false,
             Self::Foreign(foreign) => foreign.can_be_captured,
         }
     }
@@ -143,7 +155,7 @@ impl Callee {
             Self::Solver(_) => self.solver_on_host().is_none().then_some(Library::Solver),
             Self::Fft(_) => Some(Library::Fft),
             Self::Convolution(_) => Some(Library::Convolution),
-            Self::Collective(_) | Self::DeviceIndex | Self::Foreign(_) => None,
+            Self::Collective(_) | Self::Transfer(_) | Self::DeviceIndex | Self::Foreign(_) => None,
         }
     }
 }
@@ -166,6 +178,7 @@ impl fmt::Display for Callee {
             }
             Self::Convolution(correlation) => correlation.fmt(f),
             Self::Collective(collective) => collective.fmt(f),
+            Self::Transfer(transfer) => transfer.fmt(f),
             Self::DeviceIndex => f.write_str(self.name()),
             Self::Foreign(foreign) => write!(f, "{} {:?}", self.name(), foreign.name),
         }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use cranelift_entity::{EntityRef, PrimaryMap, SecondaryMap, entity_impl};
 use smallvec::SmallVec;
 
-use crate::{Literal, Location, Op, Partitioning, TensorType};
+use crate::{Formats, Literal, Location, Op, Partitioning, TensorType};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct NodeId(u32);
@@ -172,6 +172,7 @@ pub struct Module {
     pub main: Graph,
     /// One for each parameter of `main`.
     pub donations: Vec<Donation>,
+    pub formats: Formats,
     /// `None` for one device.
     pub partitioning: Option<Partitioning>,
 }

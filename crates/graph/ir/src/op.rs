@@ -6,7 +6,7 @@ use crate::attributes::*;
 use crate::grid::{Access, AccessKind, Grid};
 use crate::{
     Attention, Callee, Collective, Dims, ElementType, Gemm, Literal, Manual, RaggedDot, Region, Sharding, Slicing,
-    TensorType,
+    Space, TensorType, Transfer,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -151,6 +151,12 @@ pub enum Op {
         manual: Box<Manual>,
         body: Region,
     },
+    /// Its operand, in that memory. Unless it `is_there`, as an argument may be, it must be copied. The `offload` pass
+    /// replaces these with [`Transfer`]s.
+    Place {
+        space: Space,
+        is_there: bool,
+    },
     /// Returns its operands, and no rewrite sees through it.
     Barrier,
     AfterAll,
@@ -220,6 +226,7 @@ impl Op {
             Self::Access(_) => "access",
             Self::Shard(_) => "sharding-constraint",
             Self::Manual { .. } => "manual-computation",
+            Self::Place { .. } => "place",
             Self::Barrier => "opt-barrier",
             Self::AfterAll => "after-all",
             Self::Send { .. } => "send",
@@ -265,6 +272,16 @@ impl Op {
 
     pub fn collective(&self) -> Option<&Collective> {
         if let Callee::Collective(collective) = self.callee()? { Some(collective) } else { None }
+    }
+
+    pub fn transfer(&self) -> Option<&Transfer> {
+        if let Callee::Transfer(transfer) = self.callee()? { Some(transfer) } else { None }
+    }
+
+    /// Whether the op decides which memory an array lies in. To merge two of these, or to move one out of a loop, would
+    /// keep the array on the device for longer than the program asks.
+    pub fn places_an_array(&self) -> bool {
+        matches!(self, Self::Place { .. }) || self.transfer().is_some()
     }
 
     /// Whether the op must run, once and in order, even if nothing uses its results.

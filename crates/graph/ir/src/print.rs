@@ -4,7 +4,7 @@ use std::fmt::{self, Formatter};
 
 use itertools::Itertools;
 
-use crate::{Callee, Graph, Module, Monoid, Node, NodeId, Op, PadAxis, WindowAxis};
+use crate::{Callee, FirstRow, Graph, Module, Monoid, Node, NodeId, Op, PadAxis, WindowAxis};
 
 impl fmt::Display for Module {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -92,6 +92,7 @@ fn attributes(op: &Op) -> String {
         Op::Windows(axes) | Op::ReduceWindow { window: axes, .. } | Op::SelectAndScatter { window: axes, .. } => {
             window(axes)
         }
+        Op::Place { space, is_there } => format!("{} {}", if *is_there { "in" } else { "to" }, space.name()),
         Op::Part(part) => format!("offset={} step={}", part.offset, part.step),
         Op::Gather { indexing, sizes } => format!("{indexing:?} sizes={sizes:?}"),
         Op::Scatter { indexing, unique, .. } => format!("{indexing:?} unique={unique}"),
@@ -127,6 +128,10 @@ fn attributes(op: &Op) -> String {
             Callee::Gemm(gemm) => format!("{} {}", gemm.layout(), gemm.precision.name()),
             Callee::Collective(collective) => format!("{:?}", collective.groups),
             Callee::Foreign(foreign) => format!("{:?}", foreign.name),
+            Callee::Transfer(transfer) => match transfer.rows().map(|rows| rows.first) {
+                Some(FirstRow::Known { row, step }) => format!("row={row} step={step}"),
+                _ => String::new(),
+            },
             callee => format!("{callee:?}"),
         },
         Op::RngBits { algorithm, .. } => algorithm.name().into(),

@@ -1,13 +1,14 @@
 //! Turns the timings that `ferrox-runtime` records into reports, for the command line and the Python package.
 //!
-//! A [`Profile`] shows where one execution's time went, as a table, a Chrome trace or an HTML page. Separately,
-//! [`measure_ops`] times each elementwise op on a GPU.
+//! A [`Profile`] shows where one execution's time went, as a table, a Chrome trace or an HTML page. [`xspace()`]
+//! writes devices' timelines for `jax.profiler`. Separately, [`measure_ops`] times each elementwise op on a GPU.
 
 mod memory;
 mod ops;
 mod row;
 mod table;
 mod timeline;
+mod xspace;
 
 use std::sync::Arc;
 
@@ -18,6 +19,7 @@ use serde_json::Value;
 
 pub use ops::measure_ops;
 use row::Row;
+pub use xspace::xspace;
 
 /// Where one execution's time went. Its `Display` is the table.
 pub struct Profile {

@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 
+use ferrox_ir::Space;
 use ferrox_program::{AllocationKind, Program, SequentialThunk, Slice, Thunk, ThunkKind};
 
 pub struct Memory {
@@ -41,7 +42,8 @@ impl Memory {
             changes[value.last].1 += value.bytes;
         }
         let sizes = |arena: bool| {
-            let chosen = program.allocations.iter().filter(|each| matches!(each.kind, AllocationKind::Arena) == arena);
+            let own = program.allocations.iter().filter(|each| each.space == Space::Device);
+            let chosen = own.filter(|each| matches!(each.kind, AllocationKind::Arena) == arena);
             chosen.map(|allocation| allocation.bytes).sum()
         };
         let (fixed_bytes, arena_bytes) = (sizes(false), sizes(true));
@@ -72,7 +74,8 @@ impl Walk<'_> {
         let position = self.ids.len();
         self.ids.push(thunk.info.id);
         for (index, slice) in thunk.slices().into_iter().enumerate() {
-            if !matches!(self.program.allocations[slice.allocation].kind, AllocationKind::Arena) {
+            let allocation = &self.program.allocations[slice.allocation];
+            if !matches!(allocation.kind, AllocationKind::Arena) || allocation.space == Space::Host {
                 continue;
             }
             let writes = thunk.writes(index, &self.program.kernels);
@@ -109,12 +112,13 @@ mod tests {
         let allocations = [(4, AllocationKind::Result), (512, AllocationKind::Arena)];
         let memory = Memory::of(&Program {
             partitioning: None,
+            formats: Default::default(),
             remarks: Vec::new(),
             name: String::new(),
             target: Target::cpu(),
             parameters: Vec::new(),
             results: Vec::new(),
-            allocations: allocations.map(|(bytes, kind)| Allocation { bytes, kind }).into(),
+            allocations: allocations.map(|(bytes, kind)| Allocation::on_device(bytes, kind)).into(),
             kernels: Vec::new(),
             root: SequentialThunk { thunks },
         });

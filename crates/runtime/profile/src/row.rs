@@ -45,6 +45,9 @@ impl Row {
             ThunkKind::Call { callee: callee @ Callee::Gemm(_), .. } => {
                 Self { kind: "gemm", name: callee.to_string(), ..row }
             }
+            ThunkKind::Call { callee: callee @ Callee::Transfer(transfer), .. } => {
+                Self { kind: "copy", name: callee.to_string(), bytes: transfer.moved().bytes() as f64, ..row }
+            }
             ThunkKind::Call { callee, .. } => Self { name: callee.to_string(), ..row },
             ThunkKind::Copy { .. } => Self { kind: "copy", ..row },
             _ => row,

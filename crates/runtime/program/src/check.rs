@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use ferrox_device_model::Capability;
-use ferrox_ir::{Callee, Collective, MeshAxis, TensorType};
+use ferrox_ir::{Callee, Collective, Format, MeshAxis, Space, TensorType};
 use itertools::chain;
 
 use crate::proto::Malformed;
@@ -14,6 +14,7 @@ impl Program {
     pub fn check(&self) -> Result<(), Malformed> {
         check_plan(self)?;
         require(has_sound_specs(self), || "its specs do not fit its devices".into())?;
+        require(has_sound_layouts(self), || "its layouts do not fit its arrays".into())?;
         check_thunks(self, &self.root)
     }
 }
@@ -27,6 +28,15 @@ fn check_thunks(program: &Program, sequence: &SequentialThunk) -> Result<(), Mal
         }
         thunk.children().into_iter().try_for_each(|child| check_thunks(program, child))
     })
+}
+
+fn has_sound_layouts(program: &Program) -> bool {
+    let fits = |(format, ty): (&Format, &TensorType)| {
+        let is_order = |axes: &[usize]| axes.len() == ty.rank() && (0..ty.rank()).all(|axis| axes.contains(&axis));
+        format.layout.permutation().is_none_or(is_order)
+    };
+    program.formats.parameters.iter().zip(&program.parameters).all(fits)
+        && program.formats.results.iter().zip(program.results.iter().map(|result| &result.ty)).all(fits)
 }
 
 fn has_sound_specs(program: &Program) -> bool {
@@ -66,8 +76,10 @@ fn check_plan(program: &Program) -> Result<(), Malformed> {
 }
 
 fn is_consistent(program: &Program, thunk: &Thunk) -> bool {
+    let is_transfer = matches!(thunk.kind.callee(), Some(Callee::Transfer(_)));
     let holds = |slice: &Slice, bytes: usize| {
         let allocation = program.allocations.get(slice.allocation);
+        let allocation = allocation.filter(|whole| is_transfer || whole.space == Space::Device || whole.bytes == 0);
         slice.bytes >= bytes && allocation.is_some_and(|whole| lies_within(slice.offset, slice.bytes, whole.bytes))
     };
     match &thunk.kind {

@@ -12,10 +12,11 @@ pub mod proto;
 pub mod saved;
 mod thunk;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use ferrox_device_model::Target;
-use ferrox_ir::{Literal, Partitioning, TensorType};
+use ferrox_ir::{Formats, Literal, Partitioning, Space, TensorType};
 use ferrox_kernel_ir::Kernel;
 
 pub use thunk::{Launch, SequentialThunk, Thunk, ThunkInfo, ThunkKind};
@@ -31,6 +32,8 @@ pub struct Program {
     pub parameters: Vec<TensorType>,
     /// No two results share an allocation, and each fills its own: a `Result`, or a donated `Parameter`.
     pub results: Vec<Output>,
+    /// What the source asked for. The types above are those of the arrays as they are stored.
+    pub formats: Formats,
     pub allocations: Vec<Allocation>,
     /// Each distinct kernel, once.
     pub kernels: Vec<Arc<CompiledKernel>>,
@@ -110,6 +113,14 @@ pub struct Allocation {
     /// May be zero.
     pub bytes: usize,
     pub kind: AllocationKind,
+    /// Only transfers name a slice of the host's memory. The CPU has no memory but the device's.
+    pub space: Space,
+}
+
+impl Allocation {
+    pub fn on_device(bytes: usize, kind: AllocationKind) -> Self {
+        Self { bytes, kind, space: Space::Device }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -120,7 +131,7 @@ pub enum AllocationKind {
     Result,
     /// Made once, with each literal at its offset, and never written.
     Constants(Vec<(usize, Literal)>),
-    /// Every temporary. It holds nothing from one execution to the next.
+    /// Every temporary in one memory. It holds nothing from one execution to the next.
     Arena,
 }
 
@@ -129,6 +140,13 @@ pub struct Slice {
     pub allocation: usize,
     pub offset: usize,
     pub bytes: usize,
+}
+
+impl Slice {
+    /// Some of its bytes, counted from its own start.
+    pub fn part(self, bytes: Range<usize>) -> Self {
+        Self { offset: self.offset + bytes.start, bytes: bytes.len(), ..self }
+    }
 }
 
 #[derive(Clone, Debug)]

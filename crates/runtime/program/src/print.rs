@@ -2,18 +2,25 @@
 
 use std::fmt::{self, Formatter};
 
-use ferrox_ir::Callee;
+use ferrox_ir::{Callee, Space};
 use itertools::Itertools;
 
-use crate::{AllocationKind, Program, SequentialThunk, Slice, Thunk, ThunkKind};
+use crate::{Allocation, AllocationKind, Program, SequentialThunk, Slice, Thunk, ThunkKind};
 
 impl fmt::Display for Program {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         for (index, allocation) in self.allocations.iter().enumerate() {
-            writeln!(f, "a{index}: {}, {} bytes", allocation.kind, allocation.bytes)?;
+            writeln!(f, "a{index}: {allocation}")?;
         }
         f.write_str(&self.root.to_text(0))?;
         writeln!(f, "return {}", self.results.iter().map(|result| format!("a{}", result.allocation)).format(", "))
+    }
+}
+
+impl fmt::Display for Allocation {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let place = if self.space == Space::Host { " on the host" } else { "" };
+        write!(f, "{}{place}, {} bytes", self.kind, self.bytes)
     }
 }
 
@@ -61,8 +68,8 @@ fn description(thunk: &Thunk) -> String {
             format!("kernel {} x{} ({})", thunk.info.annotation, launch.blocks, launch.buffers.iter().format(", "))
         }
         ThunkKind::Call { callee, operands, results } => {
-            // A GEMM's own text starts with its kind.
-            let kind = if matches!(callee, Callee::Gemm(_)) { "" } else { "routine " };
+            // The text of a GEMM or a transfer starts with its kind.
+            let kind = if matches!(callee, Callee::Gemm(_) | Callee::Transfer(_)) { "" } else { "routine " };
             format!("{kind}{callee} ({})", operands.iter().chain(results).format(", "))
         }
         ThunkKind::Copy { source, destination } => format!("copy {} bytes, {source} to {destination}", source.bytes),

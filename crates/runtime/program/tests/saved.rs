@@ -60,11 +60,12 @@ fn program(root: SequentialThunk) -> Program {
     Program {
         name: "f".into(),
         partitioning: None,
+        formats: Default::default(),
         remarks: Vec::new(),
         target: Target { op_costs: Default::default(), ..Target::h100() },
         parameters: vec![ty.clone(); 2],
         results: vec![Output { ty, allocation: 2 }],
-        allocations: kinds.map(|kind| Allocation { bytes: 512, kind }).collect(),
+        allocations: kinds.map(|kind| Allocation::on_device(512, kind)).collect(),
         kernels: [None, Some("ptx".into())].map(|ptx| Arc::new(CompiledKernel { ir: ir.clone(), ptx })).into(),
         root,
     }

@@ -3,10 +3,10 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use ferrox_ir::TensorType;
+use ferrox_ir::{Space, TensorType};
 
 use crate::foreign::ForeignMemory;
-use crate::memory::{Holder, Memory, Region};
+use crate::memory::{Holder, Memory};
 use crate::{Device, Error, Event, Result, catch_panic, team};
 
 /// An array that has been computed, or will be. It never changes while a handle to it exists; clones share it.
@@ -54,9 +54,7 @@ impl Buffer {
             return Err(Error::invalid_argument(format!("a {} is not {} bytes", self.ty(), destination.len())));
         }
         self.device().queue().wait_issued(self.ready())?;
-        if !destination.is_empty() {
-            catch_panic(|| self.device().stream().download(Region::whole(&**self.memory()), destination))?;
-        }
+        catch_panic(|| self.device().read(&**self.memory(), destination))?;
         // The stream runs on past a collective that was aborted, so only the event knows of that.
         self.ready().wait()
     }
@@ -79,37 +77,37 @@ impl Buffer {
 
     /// A copy in new memory. One to another device goes through the host.
     pub fn copy_to(&self, device: &Device) -> Result<Self> {
+        self.copy_to_space(device, Space::Device)
+    }
+
+    /// Like [`Self::copy_to`], to either of the device's memories.
+    pub fn copy_to_space(&self, device: &Device, space: Space) -> Result<Self> {
         if device != self.device() {
-            return self.send_to(device);
+            return self.send_to(device, space);
         }
-        let memory = device.allocate(self.bytes(), &Holder::Copy(self.ty().clone()))?;
+        let memory = device.allocate(space, self.bytes(), &Holder::Copy(self.ty().clone()))?;
         let (owner, ready) = (device.clone(), self.ready().clone());
         let (source, destination) = (self.memory().clone(), memory.clone());
         let copied = device.queue().submit(true, move || {
             owner.queue().wait_issued(&ready)?;
-            if source.bytes() > 0 {
-                owner.stream().copy(Region::whole(&*source), Region::whole(&*destination))?;
-            }
+            owner.copy(&*source, &*destination)?;
             owner.stream().fence()
         });
         Ok(Self::new(device.clone(), self.ty().clone(), memory, copied))
     }
 
     /// An array that is not ready yet is sent by its own device, when its turn comes.
-    fn send_to(&self, device: &Device) -> Result<Self> {
+    fn send_to(&self, device: &Device, space: Space) -> Result<Self> {
         let queue = self.device().queue();
         if self.ready().is_ready() || queue.is_suspended() {
-            return device.upload(self.ty().clone(), &self.to_vec()?);
+            return device.upload_to(space, self.ty().clone(), &self.to_vec()?);
         }
         queue.wait_for_room(self.bytes());
-        let memory = device.allocate(self.bytes(), &Holder::Copy(self.ty().clone()))?;
+        let memory = device.allocate(space, self.bytes(), &Holder::Copy(self.ty().clone()))?;
         let (source, receiver, destination) = (self.clone(), device.clone(), memory.clone());
         let _order = team::in_order();
         let sent = queue.submit(false, move || {
-            let bytes = source.to_vec()?;
-            if !bytes.is_empty() {
-                receiver.stream().upload(&bytes, Region::whole(&*destination))?;
-            }
+            receiver.write(&source.to_vec()?, &*destination)?;
             receiver.stream().fence()
         });
         Ok(Self::new(device.clone(), self.ty().clone(), memory, sent))

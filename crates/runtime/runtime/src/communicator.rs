@@ -28,7 +28,7 @@ pub trait Communicator: Send + Sync {
     fn abort(&self, cause: &Error);
 }
 
-/// A collective that runs beside its device's stream.
+/// A collective or a transfer that runs beside its device's stream.
 pub trait Underway {
     /// Has the stream's later work wait for it.
     fn join(self: Box<Self>) -> Result<()>;

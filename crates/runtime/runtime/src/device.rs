@@ -4,13 +4,15 @@
 use std::sync::Arc;
 
 use ferrox_device_model::Target;
-use ferrox_ir::TensorType;
+use ferrox_ir::{Space, TensorType};
 use ferrox_program::{Cubin, Program};
+use parking_lot::Mutex;
 
 use crate::device_time::DeviceType;
 use crate::executor::{Executor, Stream};
 use crate::memory::{Account, Charge, Holder, Memory, Region};
 use crate::queue::Queue;
+use crate::timeline::{Draft, Subject, SubjectId};
 use crate::trace::ApiTrace;
 use crate::{Buffer, Error, ErrorKind, Event, LoadedProgram, MemoryStats, Result, catch_panic};
 
@@ -22,13 +24,15 @@ struct State {
     executor: Box<dyn Executor>,
     queue: Queue,
     trace: ApiTrace,
+    /// The timeline that is being recorded.
+    draft: Mutex<Option<Arc<Draft>>>,
 }
 
 impl Device {
     pub fn new(executor: impl Executor + 'static) -> Result<Self> {
         let queue = Queue::new(executor.device_type() == DeviceType::Cpu)?;
         let executor = Box::new(executor);
-        Ok(Self(Arc::new(State { executor, queue, trace: ApiTrace::default() })))
+        Ok(Self(Arc::new(State { executor, queue, trace: ApiTrace::default(), draft: Mutex::default() })))
     }
 
     pub fn ordinal(&self) -> usize {
@@ -62,14 +66,17 @@ impl Device {
 
     /// Copies an array to the device. `bytes` is not needed after the call.
     pub fn upload(&self, ty: TensorType, bytes: &[u8]) -> Result<Buffer> {
+        self.upload_to(Space::Device, ty, bytes)
+    }
+
+    /// Like [`Self::upload`], to either of the device's memories.
+    pub fn upload_to(&self, space: Space, ty: TensorType, bytes: &[u8]) -> Result<Buffer> {
         if !ty.is_within_limits() || bytes.len() != ty.bytes() {
             return Err(Error::invalid_argument(format!("{} bytes do not make a {ty}", bytes.len())));
         }
         // No waiting job uses new memory, so this need not take its turn in the queue.
-        let memory = self.allocate(bytes.len(), &Holder::Upload(ty.clone()))?;
-        if !bytes.is_empty() {
-            catch_panic(|| self.stream().upload(bytes, Region::whole(&*memory)))?;
-        }
+        let memory = self.allocate(space, bytes.len(), &Holder::Upload(ty.clone()))?;
+        catch_panic(|| self.write(bytes, &*memory))?;
         Ok(Buffer::new(self.clone(), ty, memory, Event::issued(self.stream().fence())))
     }
 
@@ -87,21 +94,31 @@ impl Device {
         self.executor().account()
     }
 
-    pub(crate) fn allocate(&self, bytes: usize, holder: &Holder) -> Result<Arc<dyn Memory>> {
-        let take = |charge| self.executor().allocate(charge);
-        self.with_room(bytes, holder, || self.account().admit(bytes, holder.clone(), take))
+    /// Where the device has one memory, that serves for both spaces.
+    pub(crate) fn allocate(&self, space: Space, bytes: usize, holder: &Holder) -> Result<Arc<dyn Memory>> {
+        let executor = self.executor();
+        match executor.host_account().filter(|_| space == Space::Host) {
+            Some(account) => self.admit(account, bytes, holder, |charge| executor.allocate_on_host(charge)),
+            None => self.admit(self.account(), bytes, holder, |charge| executor.allocate(charge)),
+        }
     }
 
     /// Counts memory that a library will take by itself.
     pub(crate) fn reserve(&self, bytes: usize, holder: &Holder) -> Result<Charge> {
-        let charge = self.with_room(bytes, holder, || self.account().admit(bytes, holder.clone(), Ok))?;
+        let charge = self.admit(self.account(), bytes, holder, Ok)?;
         self.executor().make_room();
         Ok(charge)
     }
 
-    /// Makes an `attempt` to take memory, and another if waiting may help.
-    pub(crate) fn with_room<T>(&self, bytes: usize, holder: &Holder, attempt: impl Fn() -> Result<T>) -> Result<T> {
-        let account = self.account();
+    /// Charges `account` and calls `take` for the memory. It makes a second attempt if waiting may help.
+    pub(crate) fn admit<T>(
+        &self,
+        account: &Arc<Account>,
+        bytes: usize,
+        holder: &Holder,
+        take: impl Fn(Charge) -> Result<T>,
+    ) -> Result<T> {
+        let attempt = || account.admit(bytes, holder.clone(), &take);
         let memory = attempt().or_else(|error| {
             // A caller that runs ahead has dropped arrays which waiting jobs still hold.
             if error.kind() != ErrorKind::OutOfMemory || bytes > account.limit() {
@@ -119,6 +136,37 @@ impl Device {
             let _ = self.executor().release_memory();
         }
         error
+    }
+
+    /// Fills the whole of `destination`.
+    pub(crate) fn write(&self, source: &[u8], destination: &dyn Memory) -> Result<()> {
+        let upload = &mut || self.stream().upload(source, Region::whole(destination));
+        self.traced_copy(Space::Host, destination.space(), source.len(), upload)
+    }
+
+    /// Reads the whole of `source`.
+    pub(crate) fn read(&self, source: &dyn Memory, destination: &mut [u8]) -> Result<()> {
+        let download = &mut || self.stream().download(Region::whole(source), destination);
+        self.traced_copy(source.space(), Space::Host, source.bytes(), download)
+    }
+
+    pub(crate) fn copy(&self, source: &dyn Memory, destination: &dyn Memory) -> Result<()> {
+        let copy = &mut || self.stream().copy(Region::whole(source), Region::whole(destination));
+        self.traced_copy(source.space(), destination.space(), source.bytes(), copy)
+    }
+
+    /// Issues a copy, unless it is empty, and adds it to any timeline.
+    fn traced_copy(&self, from: Space, to: Space, bytes: usize, issue: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        let draft = self.draft().lock().clone();
+        match draft {
+            _ if bytes == 0 => Ok(()),
+            Some(draft) => draft.whole(SubjectId::new(), Subject::Copy { from, to, bytes }, issue),
+            None => issue(),
+        }
+    }
+
+    pub(crate) fn draft(&self) -> &Mutex<Option<Arc<Draft>>> {
+        &self.0.draft
     }
 
     pub(crate) fn executor(&self) -> &dyn Executor {

@@ -7,13 +7,14 @@ use ferrox_device_model::Target;
 use ferrox_ir::Callee;
 use ferrox_program::{Cubin, Launch, Program, Slice, Thunk, ThunkKind};
 
-use crate::communicator::{Communicator, Group};
+use crate::communicator::{Communicator, Group, Underway};
 use crate::device_time::DeviceType;
 pub use crate::handlers::Handlers;
 use crate::memory::{Account, Bindings, Charge, Memory, Region};
 pub use crate::overlap::Joins;
 pub use crate::prepare::Requests;
 use crate::profile::{HostRecorder, Recorder};
+use crate::timeline::{HostTracer, SubjectId, Tracer};
 use crate::{Error, Result};
 
 /// One device: its memory, its compute stream and the code loaded on it.
@@ -30,6 +31,12 @@ pub trait Executor: Send + Sync {
     ///
     /// Idle memory is given back first, if the device would otherwise hold more than its limit.
     fn allocate(&self, charge: Charge) -> Result<Arc<dyn Memory>>;
+
+    /// The account of the host memory that arrays are offloaded to, unless that is the device's own.
+    fn host_account(&self) -> Option<&Arc<Account>>;
+
+    /// Like [`Self::allocate`], for a charge to [that account](Self::host_account).
+    fn allocate_on_host(&self, charge: Charge) -> Result<Arc<dyn Memory>>;
 
     /// The most memory that a thunk's library takes by itself while it runs on `threads`. The runtime charges that to
     /// the account before an execution starts.
@@ -56,6 +63,11 @@ pub trait Executor: Send + Sync {
         work(None)
     }
 
+    /// Starts a timeline. The default uses the host's clock.
+    fn tracer(&self) -> Result<Box<dyn Tracer>> {
+        Ok(Box::new(HostTracer::start()))
+    }
+
     /// This device's end of a group that spans cards or processes.
     fn connect(&self, _group: Group) -> Result<Arc<dyn Communicator>> {
         let name = &self.target().name;
@@ -80,6 +92,11 @@ pub trait Stream: Send + Sync {
     fn download(&self, source: Region, destination: &mut [u8]) -> Result<()>;
 
     fn copy(&self, source: Region, destination: Region) -> Result<()>;
+
+    /// A copy to or from the host's memory, which follows the work issued so far and may run beside later work.
+    fn transfer(&self, source: Region, destination: Region) -> Result<Option<Box<dyn Underway>>> {
+        self.copy(source, destination).map(|()| None)
+    }
 
     /// Says that what `memory` holds will not be read again.
     fn discard(&self, _memory: &dyn Memory) {}
@@ -119,8 +136,8 @@ pub trait Module: Send + Sync {
 
     fn launch(&self, launch: &Launch, bindings: &Bindings) -> Result<()>;
 
-    /// The slices hold the types of the callee's signature. The runtime itself does collectives, the device index,
-    /// foreign calls, and what a GPU leaves to the host.
+    /// The slices hold the types of the callee's signature. The runtime itself does collectives, transfers, the device
+    /// index, foreign calls, and what a GPU leaves to the host.
     fn call(&self, callee: &Callee, operands: &[Slice], results: &[Slice], bindings: &Bindings) -> Result<()>;
 
     /// Starts to time the thunks of an execution that has been initialised. The default uses the host's clock.
@@ -135,6 +152,11 @@ pub trait Module: Send + Sync {
 
     /// Issues any number of the first of `thunks` in one step, and says how many that was.
     fn replay(&self, _thunks: &[Thunk], _bindings: &Bindings) -> Result<usize> {
+        Ok(0)
+    }
+
+    /// As [`Self::replay`], while the executor's [tracer](Executor::tracer) lives. `program` is the same in every call.
+    fn replay_traced(&self, _thunks: &[Thunk], _bindings: &Bindings, _program: SubjectId) -> Result<usize> {
         Ok(0)
     }
 }

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use ferrox_ir::TensorType;
+use ferrox_ir::{Space, TensorType};
 use ferrox_program::ALIGNMENT;
 
 use crate::memory::{Holder, Memory};
@@ -29,9 +29,7 @@ impl Device {
     /// Unless this fails, `release` is called, on any thread, once the device has finished with the memory.
     pub fn view(&self, ty: TensorType, address: ForeignAddress, release: Release) -> Result<Buffer> {
         let ForeignAddress(address) = address;
-        if !ty.is_within_limits() || (address == 0 && ty.bytes() > 0) {
-            return Err(Error::invalid_argument(format!("a {ty} cannot lie at {address:#x}")));
-        }
+        check_place(&ty, address)?;
         let mut memory = ForeignMemory { device: self.clone(), address, bytes: ty.bytes(), release: None };
         let alignment = if self.target().is_host() { HOST_ALIGNMENT } else { ALIGNMENT };
         let is_usable = address != 0 && address.is_multiple_of(alignment as u64);
@@ -45,11 +43,20 @@ impl Device {
         Ok(copy)
     }
 
+    /// A copy, in the device's pinned memory, of an array that lies at `address` in the host's.
+    pub fn pinned_copy(&self, ty: TensorType, ForeignAddress(address): ForeignAddress) -> Result<Buffer> {
+        check_place(&ty, address)?;
+        let start = std::ptr::with_exposed_provenance(address as usize);
+        // SAFETY: whoever made the address promised that the whole array lies there.
+        let bytes = if ty.bytes() == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, ty.bytes()) } };
+        self.upload_to(Space::Host, ty, bytes)
+    }
+
     /// A [view](Self::view) that stands in for an upload, and so counts as memory in use. The event is ready once the
     /// device has finished with it.
     pub fn borrow(&self, ty: TensorType, address: ForeignAddress) -> Result<(Buffer, Event)> {
         let (account, holder, returned) = (self.account(), Holder::Upload(ty.clone()), Event::pending());
-        let charge = self.with_room(ty.bytes(), &holder, || account.admit(ty.bytes(), holder.clone(), Ok))?;
+        let charge = self.admit(account, ty.bytes(), &holder, Ok)?;
         let event = returned.clone();
         let release = move || {
             drop(charge);
@@ -57,6 +64,11 @@ impl Device {
         };
         Ok((self.view(ty, address, Box::new(release))?, returned))
     }
+}
+
+fn check_place(ty: &TensorType, address: u64) -> Result<()> {
+    let is_possible = ty.is_within_limits() && (address != 0 || ty.bytes() == 0);
+    if is_possible { Ok(()) } else { Err(Error::invalid_argument(format!("a {ty} cannot lie at {address:#x}"))) }
 }
 
 /// An address that [`Device::view`] may read.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 
 use ferrox_ffi::{self as ffi, Code, Environment, Function, Platform, RunState, Scratch, Site, Stage};
-use ferrox_ir::{Callee, Foreign};
+use ferrox_ir::{Callee, Foreign, Space};
 use ferrox_program::{Program, SequentialThunk, Slice, Thunk, ThunkInfo, ThunkKind};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -140,7 +140,8 @@ impl Sites {
         }
         let (device, ordinal) = (&self.device, self.device.ordinal());
         // A handler's own thread must not wait for the queue, which waits for it.
-        let allocate = &|bytes| scratch(|| device.queue().suspend(|| device.allocate(bytes, &Holder::Workspace)));
+        let allocate =
+            &|bytes| scratch(|| device.queue().suspend(|| device.allocate(Space::Device, bytes, &Holder::Workspace)));
         device.executor().lend_stream(&|stream| {
             let stream = stream.filter(|_| matches!(stage, Stage::Initialize | Stage::Execute));
             // SAFETY: the caller's promise.

@@ -29,6 +29,7 @@ pub mod profile;
 mod queue;
 mod run;
 mod team;
+pub mod timeline;
 pub mod trace;
 
 pub use buffer::Buffer;

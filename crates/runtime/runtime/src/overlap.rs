@@ -1,18 +1,17 @@
-//! Works out where the compute stream must wait for a collective, so that computation overlaps communication up to the
-//! first thunk that conflicts with it.
+//! Works out where the compute stream must wait for a collective or a transfer, so that computation overlaps with it up
+//! to the first thunk that conflicts with it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use ferrox_ir::Callee;
 use ferrox_program::{CompiledKernel, Slice, Thunk, ThunkKind};
 use rustc_hash::FxHashMap;
 
 /// Bounds the search for conflicts.
 const MOST_IN_FLIGHT: usize = 8;
 
-/// Where the compute stream waits for collectives, which finish in the order in which they start. It also waits for
-/// them all at the end of their sequence.
+/// Where the compute stream waits for asynchronous calls, which it does in the order in which they start. It also waits
+/// for them all at the end of their sequence.
 #[derive(Clone, Default)]
 pub struct Joins(FxHashMap<usize, usize>);
 
@@ -30,13 +29,15 @@ impl Joins {
                 in_flight.drain(..=last);
                 self.0.insert(thunk.info.id, in_flight.len());
             }
-            if let ThunkKind::Call { callee: Callee::Collective(_), operands, results } = &thunk.kind {
+            if let ThunkKind::Call { callee, operands, results } = &thunk.kind
+                && callee.is_asynchronous()
+            {
                 in_flight.push_back((operands, results));
             }
         }
     }
 
-    /// If `thunk` must wait: how many of the latest collectives may stay under way.
+    /// If `thunk` must wait: how many of the latest calls may stay under way.
     pub fn before(&self, thunk: &Thunk) -> Option<usize> {
         self.0.get(&thunk.info.id).copied()
     }
@@ -51,7 +52,7 @@ fn overlap(some: &[Slice], others: &[Slice]) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use ferrox_ir::{Collective, Exchange};
+    use ferrox_ir::{Callee, Collective, Exchange};
     use ferrox_program::{SequentialThunk, ThunkInfo};
 
     use super::*;

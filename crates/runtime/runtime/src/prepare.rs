@@ -13,7 +13,7 @@ use crate::{Device, Error, Result};
 /// What a program's thunks ask of the executor.
 #[derive(Default)]
 pub struct Requests {
-    /// All but the collectives.
+    /// All but the collectives and the transfers.
     pub callees: FxHashSet<Callee>,
     /// The groups of each collective, which need communicators. Every device finds them in this order.
     pub groupings: Vec<Vec<Vec<usize>>>,
@@ -21,6 +21,8 @@ pub struct Requests {
     pub handlers: Handlers,
     /// Whether issuing any thunk may wait for the host: for a callback, a handler with effects or a factorisation.
     pub uses_host: bool,
+    /// Whether there are any transfers, which the host issues one by one.
+    pub has_transfers: bool,
     /// Whether the data decides how often any thunk runs.
     pub branches: bool,
     /// Whether the data decides how often any GEMM runs.
@@ -46,6 +48,7 @@ impl Requests {
                 Some(Callee::Collective(Collective { groups, .. })) => {
                     self.groupings.extend((!self.groupings.contains(groups)).then(|| groups.clone()));
                 }
+                Some(Callee::Transfer(_)) => self.has_transfers = true,
                 Some(callee) => {
                     self.uses_host |= callee.has_effects() || callee.solver_on_host().is_some();
                     self.callees.insert(callee.clone());

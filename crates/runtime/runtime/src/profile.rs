@@ -48,15 +48,23 @@ pub struct Span {
 }
 
 /// Times the thunks of one execution, and stands in for its module's replay.
-pub trait Recorder {
+pub trait Timer {
     /// Times the work that `issue` issues for `thunk`.
-    fn time(&self, thunk: &Thunk, issue: &dyn Fn() -> Result<()>) -> Result<()>;
+    fn time(&self, thunk: &Thunk, issue: &mut dyn FnMut() -> Result<()>) -> Result<()>;
 
     /// As [`Module::replay`](crate::executor::Module::replay), with every step timed.
     fn replay(&self, _thunks: &[Thunk], _bindings: &Bindings) -> Result<usize> {
         Ok(0)
     }
 
+    /// Whether it can time a call that runs beside the stream. If not, the stream waits for each such call at once.
+    fn allows_overlap(&self) -> bool {
+        false
+    }
+}
+
+/// A timer that keeps the sums of a profile.
+pub trait Recorder: Timer {
     /// Waits for the work.
     fn finish(self: Box<Self>) -> Result<Timings>;
 }
@@ -106,8 +114,8 @@ impl Drop for Scope {
 #[derive(Default)]
 pub(crate) struct HostRecorder(RefCell<(f64, Timings)>);
 
-impl Recorder for HostRecorder {
-    fn time(&self, thunk: &Thunk, issue: &dyn Fn() -> Result<()>) -> Result<()> {
+impl Timer for HostRecorder {
+    fn time(&self, thunk: &Thunk, issue: &mut dyn FnMut() -> Result<()>) -> Result<()> {
         let start = Instant::now();
         issue()?;
         let seconds = start.elapsed().as_secs_f64();
@@ -121,7 +129,9 @@ impl Recorder for HostRecorder {
         *clock += seconds;
         Ok(())
     }
+}
 
+impl Recorder for HostRecorder {
     fn finish(self: Box<Self>) -> Result<Timings> {
         Ok(self.0.into_inner().1)
     }

@@ -3,14 +3,14 @@
 
 use std::collections::VecDeque;
 
-use ferrox_ir::{Callee, Collective, Literal, TensorType};
+use ferrox_ir::{Callee, Collective, FirstRow, Literal, TensorType, Transfer};
 use ferrox_program::{Slice, Thunk, ThunkKind};
 
 use crate::communicator::Underway;
 use crate::executor::{Joins, Module};
 use crate::handlers::Calls;
 use crate::memory::Bindings;
-use crate::profile::{Recorder, is_timed};
+use crate::profile::{Timer, is_timed};
 use crate::team::Place;
 use crate::{Device, Error, Result, host, nsight};
 
@@ -36,12 +36,12 @@ pub(crate) struct Run<'a> {
     /// `None` on one device, if the program has no collective.
     pub place: Option<&'a Place>,
     pub joins: &'a Joins,
-    pub recorder: Option<&'a dyn Recorder>,
+    pub timer: Option<&'a dyn Timer>,
     pub traces: bool,
     pub may_replay: bool,
 }
 
-/// The collectives that the stream has not yet waited for, the oldest first. `None` is one that needs no waiting.
+/// The asynchronous calls that the stream has not yet waited for, the oldest first. `None` is one that needs no waiting.
 type InFlight = VecDeque<Option<Box<dyn Underway>>>;
 
 impl Run<'_> {
@@ -59,14 +59,17 @@ impl Run<'_> {
             {
                 join(in_flight, left)?;
             }
-            let replayed = match self.recorder {
+            let replayed = match self.timer {
                 _ if !self.may_replay => 0,
-                Some(recorder) => recorder.replay(thunks, self.bindings)?,
+                Some(timer) => timer.replay(thunks, self.bindings)?,
                 None => self.module.replay(thunks, self.bindings)?,
             };
             if replayed == 0 {
-                match self.recorder {
-                    Some(recorder) if is_timed(first) => recorder.time(first, &|| self.to_the_end(first))?,
+                match self.timer {
+                    Some(timer) if is_timed(first) && timer.allows_overlap() => {
+                        timer.time(first, &mut || self.thunk(first, in_flight))?
+                    }
+                    Some(timer) if is_timed(first) => timer.time(first, &mut || self.to_the_end(first))?,
                     _ => self.thunk(first, in_flight)?,
                 }
             } else if self.traces {
@@ -77,7 +80,7 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// A collective that is timed overlaps with nothing.
+    /// Issues a thunk so that it overlaps with nothing.
     fn to_the_end(&self, thunk: &Thunk) -> Result<()> {
         let mut in_flight = InFlight::new();
         self.thunk(thunk, &mut in_flight)?;
@@ -96,6 +99,9 @@ impl Run<'_> {
             ThunkKind::Kernel(launch) => self.module.launch(launch, bindings).map_err(name),
             ThunkKind::Call { callee: Callee::Collective(collective), operands, results } => {
                 self.exchange(collective, operands, results).map(|started| in_flight.push_back(started)).map_err(name)
+            }
+            ThunkKind::Call { callee: Callee::Transfer(transfer), operands, results } => {
+                self.transfer(transfer, operands, results[0]).map(|started| in_flight.push_back(started)).map_err(name)
             }
             ThunkKind::Call { callee: Callee::DeviceIndex, results, .. } => {
                 let index = self.place.map_or(0, Place::index) as u32;
@@ -143,18 +149,35 @@ impl Run<'_> {
         place.exchange(collective, &regions(operands), &regions(results))
     }
 
+    fn transfer(&self, transfer: &Transfer, operands: &[Slice], result: Slice) -> Result<Option<Box<dyn Underway>>> {
+        let Some(source) = operands.get(transfer.source()) else { return Ok(None) };
+        let index = match transfer.rows().map(|rows| rows.first) {
+            Some(FirstRow::Operand(element)) => {
+                Some(self.download(&TensorType::scalar(element), operands[operands.len() - 1])?.integer_at(0))
+            }
+            _ => None,
+        };
+        let [from, to] = transfer.ranges(index);
+        self.device.stream().transfer(self.bindings.region(source.part(from)), self.bindings.region(result.part(to)))
+    }
+
     fn read<const BYTES: usize>(&self, slice: Slice) -> Result<[u8; BYTES]> {
         let mut bytes = [0; BYTES];
         self.device.stream().download(self.bindings.region(Slice { bytes: BYTES, ..slice }), &mut bytes)?;
         Ok(bytes)
     }
 
-    fn send(&self, channel: i64, ty: &TensorType, source: Slice) -> Result<()> {
+    fn download(&self, ty: &TensorType, source: Slice) -> Result<Literal> {
         let mut bytes = vec![0; ty.bytes()];
         if !bytes.is_empty() {
             self.device.stream().download(self.bindings.region(Slice { bytes: ty.bytes(), ..source }), &mut bytes)?;
         }
-        self.device.queue().suspend(|| self.channels()?.send(channel, Literal::new(ty.clone(), bytes)))
+        Ok(Literal::new(ty.clone(), bytes))
+    }
+
+    fn send(&self, channel: i64, ty: &TensorType, source: Slice) -> Result<()> {
+        let value = self.download(ty, source)?;
+        self.device.queue().suspend(|| self.channels()?.send(channel, value))
     }
 
     fn receive(&self, channel: i64, ty: &TensorType, destination: Slice) -> Result<()> {

@@ -131,11 +131,12 @@ fn program(root: SequentialThunk) -> Program {
     Program {
         name: "toy".into(),
         partitioning: None,
+        formats: Default::default(),
         remarks: Vec::new(),
         target: Target::cpu(),
         parameters: vec![scalar()],
         results: vec![Output { ty: scalar(), allocation: 0 }],
-        allocations: kinds.map(|kind| Allocation { bytes: 4, kind }).into(),
+        allocations: kinds.map(|kind| Allocation::on_device(4, kind)).into(),
         kernels: vec![Arc::new(CompiledKernel { ir: builder.finish(), ptx: None })],
         root,
     }

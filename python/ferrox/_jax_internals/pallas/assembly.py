@@ -18,7 +18,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "div": lax.div,
 }
 # Such as `tanh.approx.f32 $0, $1;`. Its groups are the instruction, the type and the operands.
-_INSTRUCTION = re.compile(r"\s*(\w+)\.(?:approx|full|rn)(?:\.ftz)?\.(bf16|f16|f32|f64)(?:x2)?\s+\$0((?:\s*,\s*\$\d)+)\s*;?\s*")
+_INSTRUCTION = re.compile(
+    r"\s*(\w+)\.(?:approx|full|rn)(?:\.ftz)?\.(bf16|f16|f32|f64)(?:x2)?\s+\$0((?:\s*,\s*\$\d)+)\s*;?\s*"
+)
 _TYPES = {"bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32, "f64": jnp.float64}
 
 
@@ -26,7 +28,9 @@ def evaluate(text: str, operands: Sequence[Any], result_types: Sequence[Any], ex
     functions = {**_FUNCTIONS, "ex2": exp2}
     match = _INSTRUCTION.fullmatch(text)
     if match and match[1] in functions and len(result_types) == 1:
-        is_in_order = re.findall(r"\d", match[3]) == ["1", "2"][: 1 + (match[1] == "div")] and match[3].count("$") == len(operands)
+        is_in_order = re.findall(r"\d", match[3]) == ["1", "2"][: 1 + (match[1] == "div")] and match[3].count(
+            "$"
+        ) == len(operands)
         if is_in_order and all(dtype == _TYPES[match[2]] for dtype in (*result_types, *map(jnp.result_type, operands))):
             return [functions[match[1]](*operands)]
     raise NotImplementedError(

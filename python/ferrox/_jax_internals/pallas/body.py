@@ -1,4 +1,4 @@
-"""Traces a kernel's jaxpr again for one cell, with accesses in place of its refs and values in place of its program ids."""
+"""Traces a kernel's jaxpr again for one cell, with accesses for its refs and values for its program ids."""
 
 import dataclasses
 import functools
@@ -62,7 +62,7 @@ class _Step:
     is_used: bool
 
     def typed(self, values: Sequence[Any]) -> list[jax.Array]:
-        """The first of the equation's results, with no weak types, as a loop's carries and a branch's results must be."""
+        """The first of the equation's results, without weak types, as in a loop's carries or a branch's results."""
         types = [result.aval.dtype for result in self.eqn.outvars]
         return [lax.convert_element_type(value, dtype) for value, dtype in zip(values, types, strict=False)]
 
@@ -110,7 +110,9 @@ def _scan(step: _Step, /, *operands: Any, jaxpr: Any, length: int, reverse: bool
 
 
 @_rule("while")
-def _while(step: _Step, /, *operands: Any, cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, body_nconsts: int) -> Any:
+def _while(
+    step: _Step, /, *operands: Any, cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, body_nconsts: int
+) -> Any:
     tested, constants = operands[:cond_nconsts], operands[cond_nconsts : cond_nconsts + body_nconsts]
     return lax.while_loop(
         lambda carries: step.cell.run(cond_jaxpr, *tested, *carries)[0],
@@ -154,7 +156,9 @@ def _masked_load(_: _Step, /, *leaves: Any, args_tree: Any, **__: Any) -> Sequen
     return [ref.load(transforms, mask, other)]
 
 
-def _exchange(step: _Step, ref: Ref, transforms: Any, values: Any, mask: Any = None, combiner: str | None = None) -> Any:
+def _exchange(
+    step: _Step, ref: Ref, transforms: Any, values: Any, mask: Any = None, combiner: str | None = None
+) -> Any:
     old = ref.load(transforms, mask, values) if step.is_used else None
     ref.store(transforms, values, mask, combiner)
     return [old]

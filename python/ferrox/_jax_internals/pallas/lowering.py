@@ -48,7 +48,14 @@ class _Call:
     """The grid's arrays are the inputs that are no output too, and then the outputs."""
 
     def __init__(
-        self, avals: Sequence[Any], *, jaxpr: Any, grid_mapping: Any, input_output_aliases: Any, compiler_params: Any, **_: Any
+        self,
+        avals: Sequence[Any],
+        *,
+        jaxpr: Any,
+        grid_mapping: Any,
+        input_output_aliases: Any,
+        compiler_params: Any,
+        **_: Any,
     ) -> None:
         self.jaxpr, self.mapping, self.hints = jaxpr, grid_mapping, compiler_params
         self.outputs = [block.array_aval for block in grid_mapping.block_mappings_output]
@@ -121,14 +128,20 @@ class _Call:
             "stages": getattr(self.hints, "num_stages", None) or _USUAL_STAGES,
         }
         called = ir.ArrayAttr.get([ir.FlatSymbolRefAttr.get(_function(ctx, body))])
-        results = custom_call(GRID, [arrays[array].type for array in self.written], arrays, settings, called_computations=called)
+        results = custom_call(
+            GRID, [arrays[array].type for array in self.written], arrays, settings, called_computations=called
+        )
         return [results[self.written.index(self.array_of[ref])] for ref in outputs]
 
 
 def _written_refs(jaxpr: Any) -> list[int]:
     """Effects name a ref by its position in some releases of JAX, and by its variable in others."""
     writes = (private("state.types", "WriteEffect"), private("state.types", "AccumEffect"))
-    refs = [getattr(effect, "input_index", None) if not hasattr(effect, "input") else effect.input for effect in jaxpr.effects if isinstance(effect, writes)]
+    refs = [
+        getattr(effect, "input_index", None) if not hasattr(effect, "input") else effect.input
+        for effect in jaxpr.effects
+        if isinstance(effect, writes)
+    ]
     return [ref if isinstance(ref, int) else jaxpr.invars.index(ref) for ref in refs]
 
 

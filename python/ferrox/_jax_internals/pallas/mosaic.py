@@ -17,8 +17,8 @@ from ferrox._jax_internals.guards import diverted, optional
 
 _FEATURE = "Making libraries fall back from Mosaic GPU"
 _INSTEAD = (
-    "Use a `pallas_call` without Mosaic GPU's compiler parameters, or plain JAX, whose attention and matmuls Ferrox fuses. "
-    'In Tokamax, leave `implementation` out or pass "xla".'
+    "Use a `pallas_call` without Mosaic GPU's compiler parameters, or plain JAX, whose attention and matmuls "
+    'Ferrox fuses. In Tokamax, leave `implementation` out or pass "xla".'
 )
 _MOSAIC = "jax._src.pallas.mosaic_gpu"
 

@@ -1,4 +1,4 @@
-"""A kernel's refs, as windows on its arrays. Each use of one becomes a `ferrox.access`, with an index for every axis."""
+"""A kernel's refs, as windows on its arrays. Each use of one becomes a `ferrox.access`, with an index for each axis."""
 
 import dataclasses
 import functools
@@ -48,7 +48,9 @@ class Ref:
         if 0 in shape:
             raise NotNativeError("reads or writes an empty slice")
         visible, starts = iter(indices), [_index(start) for start in self.starts]
-        indices = [start if size is None else start + next(visible) for start, size in zip(starts, self.block, strict=True)]
+        indices = [
+            start if size is None else start + next(visible) for start, size in zip(starts, self.block, strict=True)
+        ]
         tiles = [jnp.asarray(True if mask is None else mask, bool), jnp.asarray(values).astype(self.dtype), *indices]
         block = tuple(size or 1 for size in self.block)
         operands = [*(jnp.broadcast_to(tile, shape) for tile in tiles), *starts]
@@ -56,7 +58,9 @@ class Ref:
         return results
 
 
-def custom_call(target: str, results: Sequence[Any], operands: Sequence[Any], settings: dict[str, Any], **more: Any) -> Any:
+def custom_call(
+    target: str, results: Sequence[Any], operands: Sequence[Any], settings: dict[str, Any], **more: Any
+) -> Any:
     """`settings` are strings, sizes, and sequences of sizes."""
 
     def attribute(value: Any) -> Any:
@@ -105,7 +109,7 @@ def _indices(shape: Shape, transforms: Sequence[Any]) -> tuple[Shape, list[Any]]
     first, *later = transforms
     if not hasattr(first, "int_indexer_shape"):
         raise NotNativeError(f"views a ref through a {type(first).__name__}")
-    if any(isinstance(leaf, Ref) or not hasattr(leaf, "start") and _is_ref_view(leaf) for leaf in first.indices):
+    if any(isinstance(leaf, Ref) or (not hasattr(leaf, "start") and _is_ref_view(leaf)) for leaf in first.indices):
         raise NotNativeError("indexes a ref with another")
     view = tuple(first.get_indexer_shape())
     if not all(isinstance(size, int) for size in view):

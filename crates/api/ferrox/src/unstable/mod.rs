@@ -8,11 +8,11 @@ use ferrox_ir::{Literal, TensorType};
 use ferrox_program::AllocationKind;
 use ferrox_runtime as runtime;
 
-pub use self::analysis::{Costs, Footprint};
+pub use self::analysis::{Costs, Footprint, SourceCosts};
 pub use self::cluster::Cluster;
 pub use self::team::{Call, Team, for_one_device, partitioning};
 pub use crate::api_trace::OpenTrace;
-pub use crate::client::{DeviceChoice, first_device, host_device, open_client};
+pub use crate::client::{DeviceChoice, first_device, open_client};
 use crate::device::canonical;
 pub use crate::device_time::start as start_device_time;
 pub use crate::error::catch_panic;
@@ -23,8 +23,8 @@ pub use crate::settings::compiler_options;
 use crate::{Buffer, Event, Executable, Result};
 pub use ferrox_cuda::{add_library_directories, finish_preparation};
 pub use ferrox_device_model::Architecture;
-pub use ferrox_ir::{MAX_RANK, MeshAxis, PartitionSpec};
-pub use ferrox_profile::Profile;
+pub use ferrox_ir::{Format, Formats, Layout, MAX_RANK, MeshAxis, PartitionSpec, Space};
+pub use ferrox_profile::{Profile, xspace};
 pub use ferrox_runtime::ForeignAddress;
 pub use ferrox_runtime::cluster::Store;
 pub use ferrox_runtime::communicator::Connector;
@@ -32,6 +32,7 @@ pub use ferrox_runtime::device_time::Scope as TimeScope;
 pub use ferrox_runtime::ffi;
 pub use ferrox_runtime::fork::is_child as is_forked_child;
 pub use ferrox_runtime::profile::Profiler;
+pub use ferrox_runtime::timeline::{Timeline, Tracing};
 pub use ferrox_stablehlo::VERSION as STABLEHLO_VERSION;
 
 /// The caller's end of a program's `send` and `recv` ops. An error is its message.
@@ -58,10 +59,34 @@ fn callback_failure(message: String) -> runtime::Error {
     runtime::Error::new(runtime::ErrorKind::Callback, message)
 }
 
-/// The positions of the results that the program wants in the host's memory. They are computed on the device.
-pub fn host_results(executable: &Executable) -> Result<Vec<usize>> {
-    let read = || ferrox_stablehlo::host_results(&executable.0.source, ORIGIN);
-    crate::executable::with_large_stack(|| read().map_err(crate::Error::from_reader))
+/// How the program wants its arguments and results stored.
+pub fn formats(executable: &Executable) -> &Formats {
+    &executable.0.loaded.program().formats
+}
+
+/// The row-major array that has the same bytes as `shape` in `layout`. Buffers and programs know only that.
+pub fn stored_shape(shape: &crate::Shape, layout: &Layout) -> crate::Shape {
+    crate::Shape(layout.stored(&shape.0))
+}
+
+/// Undoes [`stored_shape`].
+pub fn shown_shape(stored: &crate::Shape, layout: &Layout) -> crate::Shape {
+    crate::Shape(layout.shown(&stored.0))
+}
+
+/// A handle to the same device, through which arrays are uploaded or copied to that memory.
+pub fn in_space(device: &crate::Device, space: Space) -> crate::Device {
+    crate::Device { space: if device.backend == crate::Backend::Cpu { Space::Device } else { space }, ..device.clone() }
+}
+
+/// Starts to record all that a device does.
+pub fn start_tracing(device: &crate::Device) -> Result<Tracing> {
+    guarded(|| Tracing::start(&device.inner))
+}
+
+/// Waits for the device, and gives what it did.
+pub fn finish_tracing(tracing: Tracing) -> Result<Timeline> {
+    guarded(|| tracing.finish())
 }
 
 /// Whether the program marks a parameter as donated.
@@ -84,6 +109,11 @@ pub fn card(device: &crate::Device) -> Option<usize> {
     (device.backend == crate::Backend::Cuda).then(|| device.inner.ordinal())
 }
 
+/// The program's name, allocations and thunks, as text.
+pub fn listing(executable: &Executable) -> String {
+    format!("{}\n{}", executable.name(), executable.0.loaded.program())
+}
+
 /// The StableHLO that was compiled.
 pub fn source(executable: &Executable) -> &[u8] {
     &executable.0.source
@@ -99,13 +129,17 @@ pub fn download(buffer: &Buffer, destination: impl AsMut<[u8]> + Send + 'static)
     Event(buffer.0.download(destination))
 }
 
-/// An array in another library's memory. Unless this fails, `release` is called when that is no longer needed.
+/// An array in another library's memory. Unless this fails, `release` is called when that is no longer needed. Memory
+/// that is meant to be pinned is copied.
 pub fn view(
     device: &crate::Device,
     shape: &crate::Shape,
     address: ForeignAddress,
     release: impl FnOnce() + Send + Sync + 'static,
 ) -> Result<Buffer> {
+    if device.space == Space::Host {
+        return guarded(|| device.inner.pinned_copy(shape.0.clone(), address)).map(Buffer).inspect(|_| release());
+    }
     guarded(|| device.inner.view(shape.0.clone(), address, Box::new(release))).map(Buffer)
 }
 

@@ -21,7 +21,11 @@ pub struct Expected {
 
 impl Case {
     pub fn new(main: Graph, donations: Vec<Donation>, arguments: Vec<Literal>, expected: Vec<Expected>) -> Self {
-        Self { module: Module { name: "random".into(), main, donations, partitioning: None }, arguments, expected }
+        Self {
+            module: Module { name: "random".into(), main, donations, formats: Default::default(), partitioning: None },
+            arguments,
+            expected,
+        }
     }
 
     /// A program whose results must equal the interpreter's.

@@ -174,6 +174,11 @@ fn any_optional_rewrite_can_be_left_out() {
 }
 
 #[test]
+fn any_value_can_be_placed_in_the_hosts_memory() {
+    check(&ferrox_sim::executor(0).unwrap(), Variation::Placements, Family::Mixed, chosen_seeds().unwrap_or(0..100));
+}
+
+#[test]
 fn the_interpreter_runs_what_the_passes_make() {
     for (family, target) in
         Family::ALL.into_iter().flat_map(|family| [(family, Target::h100()), (family, Target::cpu())])
@@ -193,6 +198,7 @@ fn the_gpu_agrees_with_the_interpreter() {
     for variation in [Variation::None, Variation::Schedules, Variation::Rewrites] {
         check_all(&device, variation);
     }
+    check(&device, Variation::Placements, Family::Mixed, chosen_seeds().unwrap_or(0..100));
     if device.target().has_tensor_cores() {
         check(&device, Variation::Tilings, Family::Pipelined, chosen_seeds().unwrap_or(0..300));
     }

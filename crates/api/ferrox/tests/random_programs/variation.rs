@@ -2,7 +2,7 @@
 
 use ferrox_compiler::{CompileError, Options, PASSES, Pass, compile_with};
 use ferrox_device_model::Target;
-use ferrox_ir::{Graph, Module, Node};
+use ferrox_ir::{Format, Formats, Graph, Module, Node, Op, Space, Values, rewrite_graph};
 use ferrox_program::Program;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -17,6 +17,8 @@ pub enum Variation {
     /// Random schedules for a card with so few multiprocessors that each block takes several tiles. The matmuls, which
     /// must be as `select-matmul` leaves them, stay on the tensor cores however small they are.
     Tilings,
+    /// Random arguments, results and values are placed in the host's memory.
+    Placements,
 }
 
 impl Variation {
@@ -24,7 +26,7 @@ impl Variation {
     pub fn compile(self, module: &Module, target: &Target, seed: u64) -> Result<(Program, Graph), CompileError> {
         let (mut random, mut options) =
             (SmallRng::seed_from_u64(seed), Options { verifies: true, ..Options::default() });
-        let mut target = target.clone();
+        let (mut target, mut module) = (target.clone(), module.clone());
         match self {
             Self::None => {}
             Self::Schedules => target.schedule_seed = Some(seed),
@@ -34,8 +36,15 @@ impl Variation {
             }
             Self::Rewrites => {
                 let mut rewrites = 0;
-                compile_with(module, &target, &options, |stage| rewrites += stage.rewrites.len())?;
+                compile_with(&module, &target, &options, |stage| rewrites += stage.rewrites.len())?;
                 options.most_rewrites = random.random_range(0..=rewrites);
+            }
+            Self::Placements => {
+                let mut formats =
+                    |count| (0..count).map(|_| Format { space: any_space(&mut random), ..Format::default() }).collect();
+                let (parameters, results) = (module.main.parameters().len(), module.main.results().len());
+                module.formats = Formats { parameters: formats(parameters), results: formats(results) };
+                module.main = with_placements(&module.main, &mut random);
             }
             Self::Tilings => {
                 (target.schedule_seed, target.processors) = (Some(seed), 2 + seed as usize % 4);
@@ -46,13 +55,31 @@ impl Variation {
             }
         }
         let (last, mut graph) = (options.passes.last().unwrap().name, None);
-        let program = compile_with(module, &target, &options, |stage| {
+        let program = compile_with(&module, &target, &options, |stage| {
             if stage.pass == last {
                 graph = Some(stage.graph.clone());
             }
         })?;
         Ok((program, graph.unwrap()))
     }
+}
+
+fn any_space(random: &mut SmallRng) -> Space {
+    if random.random_bool(0.6) { Space::Host } else { Space::Device }
+}
+
+/// A mark that an array is on the host already may be wrong, which must cost no more than a copy.
+fn with_placements(graph: &Graph, random: &mut SmallRng) -> Graph {
+    rewrite_graph(graph, |b, node, operands| {
+        let op = node.op.with_bodies(|body| with_placements(body, random));
+        let mut operands = Values::from_slice(operands);
+        for operand in &mut operands {
+            if b.ty(*operand).bytes() > 0 && random.random_bool(0.3) {
+                *operand = b.op(Op::Place { space: any_space(random), is_there: random.random_bool(0.1) }, &[*operand]);
+            }
+        }
+        b.push(op, &operands)
+    })
 }
 
 /// `decompose`, and the passes after `select-matmul`.

@@ -29,14 +29,14 @@ fn run(
     thunk: impl FnOnce(Vec<Slice>) -> ThunkKind,
 ) -> Result<Vec<u8>> {
     let ty = |bytes| TensorType::new(ElementType::U8, &[bytes]);
-    let parameter =
-        |bytes: &Vec<u8>| Allocation { bytes: bytes.len(), kind: AllocationKind::Parameter { donated: false } };
-    let result = Allocation { bytes: result_bytes, kind: AllocationKind::Result };
+    let parameter = |bytes: &Vec<u8>| Allocation::on_device(bytes.len(), AllocationKind::Parameter { donated: false });
+    let result = Allocation::on_device(result_bytes, AllocationKind::Result);
     let allocations = arguments.iter().map(parameter).chain([result]).collect_vec();
     let slices = allocations.iter().enumerate().map(|(allocation, a)| Slice { allocation, offset: 0, bytes: a.bytes });
     let program = Program {
         name: "test".into(),
         partitioning: None,
+        formats: Default::default(),
         remarks: Vec::new(),
         target: device.target().clone(),
         parameters: arguments.iter().map(|bytes| ty(bytes.len())).collect(),

@@ -18,6 +18,7 @@ use crate::background::start_thread;
 use crate::driver::log_failure;
 use crate::driver::stream::{Counter, Event, Stream};
 use crate::gpu::Gpu;
+use crate::tracer::timed_in;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -70,7 +71,7 @@ impl Lane {
         self.stream.wait(&self.inputs_ready)?;
         self.stream.set(&self.progress, 2 * number + 1)?;
         self.watcher.send((number, link.clone())).map_err(|_| Error::internal("nothing watches the collectives"))?;
-        issue(&self.stream)?;
+        timed_in(link.gpu, &self.stream, || issue(&self.stream))?;
         self.stream.record(&done)?;
         self.stream.set(&self.progress, 2 * number + 2)?;
         Ok(done)

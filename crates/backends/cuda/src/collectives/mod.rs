@@ -15,8 +15,9 @@ pub use self::api::find as find_nccl;
 use self::api::{Handle, Nccl};
 pub use self::lane::Lane;
 use crate::driver::memory;
-use crate::driver::stream::{Event, Stream};
+use crate::driver::stream::Stream;
 use crate::gpu::Gpu;
+use crate::stream::Beside;
 
 /// One card's end of a group. Clones share it.
 #[derive(Clone)]
@@ -26,11 +27,6 @@ pub struct Link {
     group: Arc<Group>,
     /// Empty once aborted.
     handle: Arc<Mutex<Option<Handle>>>,
-}
-
-struct Completion {
-    gpu: &'static Gpu,
-    done: Event,
 }
 
 impl Link {
@@ -86,20 +82,10 @@ impl Communicator for Link {
     ) -> Result<Option<Box<dyn Underway>>> {
         let _active = self.gpu.context.activate()?;
         let done = self.lane.run(self, |stream| self.issue(collective, operands, results, stream))?;
-        Ok(Some(Box::new(Completion { gpu: self.gpu, done })))
+        Ok(Some(Box::new(Beside { gpu: self.gpu, done })))
     }
 
     fn abort(&self, cause: &Error) {
         self.lane.stop(&self.group.leave(cause));
-    }
-}
-
-impl Underway for Completion {
-    fn join(self: Box<Self>) -> Result<()> {
-        let Self { gpu, done } = *self;
-        let _active = gpu.context.activate()?;
-        let joined = gpu.stream.wait(&done);
-        drop(done);
-        joined
     }
 }

@@ -88,6 +88,12 @@ pub fn copy(stream: &Stream, source: u64, destination: u64, bytes: usize) -> Res
     unsafe { cuda!(cuMemcpyDtoDAsync_v2(destination, source, bytes, stream.raw())) }
 }
 
+/// A copy of which either side may be [`Pinned`].
+pub fn copy_across(stream: &Stream, source: u64, destination: u64, bytes: usize) -> Result<()> {
+    // SAFETY: the handle is live, and the driver tells from each address which memory it lies in.
+    unsafe { cuda!(cuMemcpyAsync(destination, source, bytes, stream.raw())) }
+}
+
 pub fn clear(stream: &Stream, destination: u64, bytes: usize) -> Result<()> {
     // SAFETY: the handle is live, and the address is the card's.
     unsafe { cuda!(cuMemsetD8Async(destination, 0, bytes, stream.raw())) }
@@ -107,6 +113,16 @@ impl Pinned {
         // SAFETY: the driver writes one pointer.
         let pointer = Handle::from_call(|pointer| unsafe { cuda!(cuMemHostAlloc(pointer, bytes, 0)) })?;
         Ok(Self { pointer, bytes, copied })
+    }
+
+    /// Where both the host and the card find the memory.
+    pub fn address(&self) -> u64 {
+        self.pointer.0.expose_provenance() as u64
+    }
+
+    /// Says that the work issued to `stream` so far may use the memory.
+    pub fn lend_to(&mut self, stream: &Stream) -> Result<()> {
+        stream.record(&self.copied)
     }
 
     pub fn is_idle(&self) -> bool {

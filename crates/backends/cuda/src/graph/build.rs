@@ -8,7 +8,7 @@ use ferrox_runtime::{Error, Result};
 use super::instance::{Argument, BoundGraph, Call, Nodes};
 use super::partition::{Round, rounds};
 use crate::builtins::Control;
-use crate::clock::Clock;
+use crate::clock::Brackets;
 use crate::code::Code;
 use crate::driver::code::Grid;
 use crate::driver::graph::{Chain, Graph, OVERLAPPING_KERNELS};
@@ -20,7 +20,7 @@ pub fn graph(
     bindings: &Bindings,
     thunks: &[Thunk],
     copies: u64,
-    clock: Option<&Clock>,
+    clock: Option<&dyn Brackets>,
 ) -> Result<BoundGraph> {
     let mut graph = Graph::new()?;
     let mut builder = Builder { code, bindings, clock, nodes: Nodes::default(), counters: Vec::new() };
@@ -31,7 +31,7 @@ pub fn graph(
 struct Builder<'a> {
     code: &'a Code,
     bindings: &'a Bindings,
-    clock: Option<&'a Clock>,
+    clock: Option<&'a dyn Brackets>,
     nodes: Nodes,
     counters: Vec<Block>,
 }
@@ -44,8 +44,11 @@ impl<'a> Builder<'a> {
     }
 
     fn sequence(&mut self, chain: &mut Chain, thunks: &[Thunk]) -> Result<()> {
-        thunks.iter().try_for_each(|thunk| match self.clock {
-            Some(clock) if is_timed(thunk) => clock.time_nodes(chain, thunk, |chain| self.thunk(chain, thunk)),
+        thunks.iter().enumerate().try_for_each(|(index, thunk)| match self.clock {
+            Some(clock) if is_timed(thunk) => {
+                let follows_another = thunks[..index].last().is_some_and(is_timed);
+                clock.around(chain, thunk, follows_another, &mut |chain| self.thunk(chain, thunk))
+            }
             _ => self.thunk(chain, thunk),
         })
     }

@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 
 use self::instance::BoundGraph;
 use self::partition::{FEWEST_NODES, Piece, partition};
-use crate::clock::Clock;
+use crate::clock::Brackets;
 use crate::code::Code;
 
 /// A program's graphs. Whatever has none is left to the runtime, which issues it thunk by thunk.
@@ -57,13 +57,20 @@ impl Graphs {
     }
 
     /// Builds every graph that there can be, however small, with each thunk timed by `clock`.
-    pub fn build_timed(&mut self, code: &Code, bindings: &Bindings, clock: &Clock) {
+    pub fn build_timed(&mut self, code: &Code, bindings: &Bindings, clock: &dyn Brackets) {
         if std::mem::replace(&mut self.stage, Stage::Complete) != Stage::Complete {
             self.build(code, bindings, &code.program.root.thunks, true, Some(clock));
         }
     }
 
-    fn build(&mut self, code: &Code, bindings: &Bindings, thunks: &[Thunk], conditionals: bool, clock: Option<&Clock>) {
+    fn build(
+        &mut self,
+        code: &Code,
+        bindings: &Bindings,
+        thunks: &[Thunk],
+        conditionals: bool,
+        clock: Option<&dyn Brackets>,
+    ) {
         for piece in partition(thunks, &code.joins, conditionals, if clock.is_some() { 1 } else { FEWEST_NODES }) {
             if self.stage == Stage::Unused && !piece.pays_at_once || self.replays.contains_key(&key(piece.covered)) {
                 continue;
@@ -101,7 +108,7 @@ impl Graphs {
 }
 
 impl Replay {
-    fn build(code: &Code, bindings: &Bindings, piece: &Piece, clock: Option<&Clock>) -> Result<Self> {
+    fn build(code: &Code, bindings: &Bindings, piece: &Piece, clock: Option<&dyn Brackets>) -> Result<Self> {
         let graphs = piece
             .rounds
             .iter()

@@ -55,7 +55,7 @@ struct Partition<'a, 'b> {
 impl<'a> Partition<'a, '_> {
     fn sequence(&mut self, mut thunks: &'a [Thunk], in_loop: bool) {
         while !thunks.is_empty() {
-            // The stream waits for a collective between graphs, where no kernel starts early.
+            // The stream waits for a collective or a transfer between graphs, where no kernel starts early.
             let goes_on = |&(index, thunk): &(usize, &Thunk)| index == 0 || self.joins.before(thunk).is_none();
             let length =
                 thunks.iter().take_while(|thunk| self.is_inline(thunk)).enumerate().take_while(goes_on).count();

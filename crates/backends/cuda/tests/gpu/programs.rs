@@ -38,6 +38,7 @@ impl Plan {
         let mut plan = Self(Program {
             name: "test".into(),
             partitioning: None,
+            formats: Default::default(),
             remarks: Vec::new(),
             target: device().target().clone(),
             parameters: Vec::new(),
@@ -59,7 +60,7 @@ impl Plan {
     }
 
     pub fn allocation(&mut self, bytes: usize, kind: AllocationKind) -> Slice {
-        self.0.allocations.push(Allocation { bytes, kind });
+        self.0.allocations.push(Allocation::on_device(bytes, kind));
         Slice { allocation: self.0.allocations.len() - 1, offset: 0, bytes }
     }
 

@@ -63,14 +63,15 @@ fn run_with(change: impl Fn(&mut Kernel), thunks: impl IntoIterator<Item = Thunk
     let program = Program {
         name: "test".into(),
         partitioning: None,
+        formats: Default::default(),
         remarks: Vec::new(),
         target: device.target().clone(),
         parameters: vec![ty.clone()],
         results: vec![Output { ty: ty.clone(), allocation: 1 }],
         allocations: vec![
-            Allocation { bytes: BYTES, kind: AllocationKind::Parameter { donated: false } },
-            Allocation { bytes: BYTES, kind: AllocationKind::Result },
-            Allocation { bytes: 2 * BYTES, kind: AllocationKind::Arena },
+            Allocation::on_device(BYTES, AllocationKind::Parameter { donated: false }),
+            Allocation::on_device(BYTES, AllocationKind::Result),
+            Allocation::on_device(2 * BYTES, AllocationKind::Arena),
         ],
         kernels: kernels.into(),
         root: SequentialThunk { thunks: thunks.into_iter().enumerate().map(thunk).collect() },

@@ -15,8 +15,12 @@ impl<'p> Importer<'p> {
         declared: &[TensorType],
     ) -> Result<Values, Failure> {
         match op.string("call_target_name")? {
-            // Hints on where and how an array is stored.
-            "Sharding" | "annotate_device_placement" | "LayoutConstraint" => Ok(operands.into()),
+            // A hint that only the partitioner reads.
+            "Sharding" => Ok(operands.into()),
+            "annotate_device_placement" => Ok(operands.iter().map(|&array| self.placement(op, array)).collect()),
+            "LayoutConstraint" => {
+                Ok(operands.iter().map(|&array| self.layout_constraint(op, array)).collect::<Result<_>>()?)
+            }
             // It only marks its operand as used.
             "dce_sink" => Ok(Values::new()),
             // Its contents are undefined.

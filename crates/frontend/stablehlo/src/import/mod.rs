@@ -13,6 +13,7 @@ mod custom_call;
 mod elementwise;
 mod emitter;
 mod foreign;
+mod formats;
 mod grid;
 mod movement;
 mod normalisation;
@@ -26,13 +27,14 @@ mod shardings;
 
 use std::ops::Range;
 
-use ferrox_ir::{Donation, Module, Partitioning, TensorType, Value, Values};
+use ferrox_ir::{Donation, Formats, Layout, Module, Partitioning, Space, TensorType, Value, Values};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use self::calls::CallSites;
 use self::emitter::Emitter;
+pub use self::formats::HOST_MEMORY;
 use self::scopes::{Binding, Scopes};
 use crate::ReadError;
 use crate::error::{Result, ensure, invalid, unsupported};
@@ -41,13 +43,11 @@ use crate::tree::{Attribute, Block, Operation, Program, Type, ValueId};
 
 type Types = SmallVec<[TensorType; 1]>;
 
-pub const HOST_MEMORY: &str = "pinned_host";
-
-pub fn import(program: &Program<'_>, origin: &str) -> Result<Module> {
+pub fn import(program: &Program<'_>, origin: &str, names_host_memory: bool) -> Result<Module> {
     let (module, contents) = unwrap_module(program);
     let imported = || {
         let devices = module.map_or(Ok(1), shardings::device_count)?;
-        let mut importer = Importer { devices, ..Importer::new(program, origin, contents)? };
+        let mut importer = Importer { devices, names_host_memory, ..Importer::new(program, origin, contents)? };
         let entry = importer.entry()?;
         check_size(importer.least_size(entry, 0, &mut FxHashMap::default()))?;
         let name = module.and_then(|module| module.string("sym_name").ok()).unwrap_or(entry.string("sym_name")?);
@@ -57,13 +57,6 @@ pub fn import(program: &Program<'_>, origin: &str) -> Result<Module> {
         Failure::Unplaced(error) => error.within(origin),
         Failure::Placed(error) => error,
     })
-}
-
-pub fn host_results(program: &Program<'_>, origin: &str) -> Result<Vec<usize>> {
-    let entry = Importer::new(program, origin, unwrap_module(program).1)?.entry()?;
-    let annotations = entry.attribute("res_attrs").and_then(Attribute::as_array).unwrap_or_default();
-    let kinds = annotations.iter().map(|result| result.get("mhlo.memory_kind").and_then(Attribute::as_str));
-    Ok(kinds.positions(|kind| kind == Some(HOST_MEMORY)).collect())
 }
 
 /// The module, if there is one, and the operations at the top level.
@@ -94,6 +87,9 @@ struct Importer<'p> {
     functions: FxHashMap<&'p str, &'p Operation<'p>>,
     meshes: FxHashMap<&'p str, &'p Attribute<'p>>,
     devices: usize,
+    names_host_memory: bool,
+    /// The layouts that the program asks for, of values of the outermost graph.
+    constrained_layouts: FxHashMap<Value, Layout>,
     /// What each value of the tree stands for. Without recursion, one table serves all calls.
     bindings: Vec<Option<Binding>>,
     scopes: Scopes,
@@ -123,6 +119,8 @@ impl<'p> Importer<'p> {
             functions,
             meshes,
             devices: 1,
+            names_host_memory: false,
+            constrained_layouts: FxHashMap::default(),
             bindings,
             scopes,
             calls,
@@ -141,7 +139,32 @@ impl<'p> Importer<'p> {
         let arguments = entry.region(0)?.arguments.clone();
         let types = self.leaves(arguments.clone()).map_err(|error| self.place(entry, error.into()))?;
         let parameters: Values = types.iter().map(|ty| self.scopes.builder().parameter(ty.clone())).collect();
-        let mut results = self.inline(entry, &parameters, None).map_err(|failure| self.place(entry, failure))?;
+        // The annotations of each array. Those of a tuple say nothing of its elements.
+        let listed = |name| entry.attribute(name).and_then(Attribute::as_array).unwrap_or_default();
+        let of_leaves = |(index, ty): (usize, &Type)| {
+            std::iter::repeat_n(listed("arg_attrs").get(index).filter(|_| !matches!(ty, Type::Tuple(_))), ty.width())
+        };
+        let annotations = self.program.types[arguments].iter().enumerate().flat_map(of_leaves).collect_vec();
+        let marked = |(&parameter, &annotations)| match formats::space_of(annotations) {
+            Space::Host => self.placed(parameter, Space::Host, true),
+            Space::Device => parameter,
+        };
+        let marked: Values = parameters.iter().zip(&annotations).map(marked).collect();
+        let mut results = self.inline(entry, &marked, None).map_err(|failure| self.place(entry, failure))?;
+
+        let mut formats = Formats::default();
+        for (&parameter, &annotations) in marked.iter().zip(&annotations) {
+            formats.parameters.push(self.format(annotations, parameter)?);
+        }
+        if listed("res_attrs").len() == results.len() {
+            for (result, annotations) in results.iter_mut().zip(listed("res_attrs")) {
+                let format = self.format(Some(annotations), *result)?;
+                if format.space == Space::Host {
+                    *result = self.placed(*result, Space::Host, false);
+                }
+                formats.results.push(format);
+            }
+        }
         let mut partitioning = None;
         if self.devices > 1 {
             let parameters = self.parameter_specs(entry, &types)?;
@@ -150,17 +173,13 @@ impl<'p> Importer<'p> {
             results = self.constrain_results(entry, &results)?;
         }
 
-        let annotations = entry.attribute("arg_attrs").and_then(Attribute::as_array).unwrap_or_default();
-        let mut donations = Vec::with_capacity(parameters.len());
-        for (index, ty) in self.program.types[arguments].iter().enumerate() {
-            let donation = annotations.get(index).map_or(Ok(Donation::Kept), |entry| donation(entry, results.len()))?;
-            let is_tuple = matches!(ty, Type::Tuple(_));
-            donations.extend(std::iter::repeat_n(if is_tuple { Donation::Kept } else { donation }, ty.width()));
-        }
+        let donation = |entry: Option<_>| entry.map_or(Ok(Donation::Kept), |entry| donation(entry, results.len()));
+        let donations = annotations.into_iter().map(donation).try_collect()?;
         Ok(Module {
             name: name.into(),
             main: std::mem::take(self.scopes.builder()).finish(&results),
             donations,
+            formats,
             partitioning,
         })
     }

@@ -38,6 +38,10 @@ impl Scopes {
         self.at(self.nested.len())
     }
 
+    pub fn is_outermost(&self) -> bool {
+        self.nested.is_empty()
+    }
+
     fn at(&mut self, level: usize) -> &mut Builder {
         if level == 0 { &mut self.root } else { &mut self.nested[level - 1].builder }
     }

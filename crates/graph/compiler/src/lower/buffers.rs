@@ -1,8 +1,8 @@
 //! Buffer assignment. Lowering refers to each piece of memory by a [`BufferId`], and this module records the steps that
 //! use it. Once every lifetime is known, it gives each buffer an allocation and an offset.
 
-use cranelift_entity::{EntityRef, PrimaryMap, entity_impl};
-use ferrox_ir::Literal;
+use cranelift_entity::{EntityRef, PrimaryMap, SecondaryMap, entity_impl};
+use ferrox_ir::{Literal, Space};
 use ferrox_program::{ALIGNMENT, Allocation, AllocationKind, SequentialThunk, Slice};
 use rustc_hash::FxHashMap;
 
@@ -19,7 +19,7 @@ enum Home {
     Constant {
         offset: usize,
     },
-    /// In the arena, from the first step that names it to the last.
+    /// In its memory's arena, from the first step that names it to the last.
     Temporary {
         steps: Option<(usize, usize)>,
     },
@@ -28,6 +28,7 @@ enum Home {
 #[derive(Default)]
 pub struct Buffers {
     all: PrimaryMap<BufferId, (usize, Home)>,
+    spaces: SecondaryMap<BufferId, Space>,
     constants: Vec<(usize, Literal)>,
     constant_ids: FxHashMap<Literal, BufferId>,
     constant_bytes: usize,
@@ -35,12 +36,26 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    pub fn whole(&mut self, allocation: usize, bytes: usize) -> BufferId {
-        self.all.push((bytes, Home::Whole { allocation }))
+    pub fn whole(&mut self, index: usize, allocation: &Allocation) -> BufferId {
+        self.add(allocation.space, allocation.bytes, Home::Whole { allocation: index })
     }
 
     pub fn temporary(&mut self, bytes: usize) -> BufferId {
-        self.all.push((bytes, Home::Temporary { steps: None }))
+        self.temporary_in(Space::Device, bytes)
+    }
+
+    pub fn temporary_in(&mut self, space: Space, bytes: usize) -> BufferId {
+        self.add(space, bytes, Home::Temporary { steps: None })
+    }
+
+    fn add(&mut self, space: Space, bytes: usize, home: Home) -> BufferId {
+        let id = self.all.push((bytes, home));
+        self.spaces[id] = space;
+        id
+    }
+
+    pub fn space(&self, id: BufferId) -> Space {
+        self.spaces[id]
     }
 
     pub fn constant(&mut self, literal: &Literal) -> BufferId {
@@ -69,21 +84,31 @@ impl Buffers {
         Slice { allocation: id.index(), offset: 0, bytes: self.bytes(id) }
     }
 
-    /// Adds the allocations of the constants and of the arena, and gives `root` its real slices.
+    /// Adds the allocations of the constants and of the arenas, and gives `root` its real slices.
     pub fn place(self, allocations: &mut Vec<Allocation>, root: &mut SequentialThunk) {
-        let lifetime = |(bytes, home): &(usize, Home)| match *home {
-            Home::Temporary { steps: Some((first, last)) } => Lifetime { bytes: *bytes, first, last },
-            _ => Lifetime::default(),
-        };
-        let (offsets, arena_bytes) = pack(&self.all.values().map(lifetime).collect::<Vec<_>>());
-        let (constants, arena) = (allocations.len(), allocations.len() + 1);
-        allocations.push(Allocation { bytes: self.constant_bytes, kind: AllocationKind::Constants(self.constants) });
-        allocations.push(Allocation { bytes: arena_bytes, kind: AllocationKind::Arena });
+        let constants = allocations.len();
+        allocations.push(Allocation::on_device(self.constant_bytes, AllocationKind::Constants(self.constants)));
+        let [host, device] = [Space::Host, Space::Device].map(|space| {
+            let lifetime = |(id, (bytes, home)): (BufferId, &(usize, Home))| match *home {
+                Home::Temporary { steps: Some((first, last)) } if self.spaces[id] == space => {
+                    Lifetime { bytes: *bytes, first, last }
+                }
+                _ => Lifetime::default(),
+            };
+            let (offsets, bytes) = pack(&self.all.iter().map(lifetime).collect::<Vec<_>>());
+            let arena = allocations.len();
+            if space == Space::Device || bytes > 0 {
+                allocations.push(Allocation { bytes, kind: AllocationKind::Arena, space });
+            }
+            (arena, offsets)
+        });
         root.for_each_slice_mut(&mut |slice| {
-            let (allocation, start) = match self.all[BufferId::new(slice.allocation)].1 {
+            let id = BufferId::new(slice.allocation);
+            let (arena, offsets) = if self.spaces[id] == Space::Host { &host } else { &device };
+            let (allocation, start) = match self.all[id].1 {
                 Home::Whole { allocation } => (allocation, 0),
                 Home::Constant { offset } => (constants, offset),
-                Home::Temporary { .. } => (arena, offsets[slice.allocation]),
+                Home::Temporary { .. } => (*arena, offsets[slice.allocation]),
             };
             (slice.allocation, slice.offset) = (allocation, start + slice.offset);
         });

@@ -1,5 +1,5 @@
-//! Keeps the buffers of a collective from reuse while it may still be under way. Reuse would be safe, since the runtime
-//! makes a thunk wait for any collective whose slices it disturbs, but it would end the overlap.
+//! Keeps the buffers of a collective or a transfer from reuse while it may still be under way. Reuse would be safe, since
+//! the runtime makes a thunk wait for any such call whose slices it disturbs, but it would end the overlap.
 
 use std::collections::VecDeque;
 
@@ -8,7 +8,7 @@ use super::buffers::{BufferId, Buffers};
 /// With more, the whole gradients of a sharded model would all be kept until its optimiser read their parts.
 const MOST_IN_FLIGHT: usize = 2;
 
-/// The operands and the results of each collective, the oldest first. They finish in that order.
+/// The operands and the results of each call, the oldest first. They finish in that order.
 #[derive(Default)]
 pub struct InFlight(VecDeque<[Vec<BufferId>; 2]>);
 
@@ -24,6 +24,10 @@ impl InFlight {
     pub fn read(&mut self, buffers: &[BufferId]) {
         let last = self.0.iter().rposition(|[_, results]| results.iter().any(|result| buffers.contains(result)));
         self.0.drain(..last.map_or(0, |last| last + 1));
+    }
+
+    pub fn is_reading(&self, buffer: BufferId) -> bool {
+        self.0.iter().any(|[operands, _]| operands.contains(&buffer))
     }
 
     pub fn keep_alive(&self, buffers: &mut Buffers) {

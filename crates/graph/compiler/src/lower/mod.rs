@@ -17,7 +17,7 @@ mod thunks;
 mod variants;
 
 use ferrox_device_model::Target;
-use ferrox_ir::{Donation, Graph, Module, TensorType};
+use ferrox_ir::{Donation, Format, Graph, Module, Space, TensorType};
 use ferrox_program::{Allocation, AllocationKind, Output, Program};
 use itertools::Itertools;
 
@@ -31,25 +31,35 @@ use crate::CompileError;
 pub fn run(module: &Module, graph: &Graph, target: &Target) -> Result<Program, CompileError> {
     let kernels = Kernels::generate(graph, target)?;
     let (parameters, results) = (module.main.types(module.main.parameters()), module.main.types(module.main.results()));
-    let donors = donors(module, graph, &kernels);
-
-    let parameter = |(ty, donation): (&TensorType, &Donation)| Allocation {
+    // The CPU has one memory, and an empty array needs none.
+    let space = |format: Format, ty: &TensorType| {
+        if target.is_host() || ty.bytes() == 0 { Space::Device } else { format.space }
+    };
+    let parameter = |(position, (ty, donation)): (usize, (&TensorType, &Donation))| Allocation {
         bytes: ty.bytes(),
         kind: AllocationKind::Parameter { donated: *donation != Donation::Kept },
+        space: space(module.formats.parameter(position), ty),
     };
-    let mut allocations = parameters.iter().zip_eq(&module.donations).map(parameter).collect_vec();
-    let output = |(ty, donor): (TensorType, Option<usize>)| {
+    let mut allocations = parameters.iter().zip_eq(&module.donations).enumerate().map(parameter).collect_vec();
+    let result = |(position, ty): (usize, &TensorType)| Allocation {
+        bytes: ty.bytes(),
+        kind: AllocationKind::Result,
+        space: space(module.formats.result(position), ty),
+    };
+    let wanted = results.iter().enumerate().map(result).collect_vec();
+    let donors = donors(module, graph, &kernels, [&allocations, &wanted]);
+    let output = |((ty, own), donor): ((TensorType, Allocation), Option<usize>)| {
         let allocation = donor.unwrap_or_else(|| {
-            allocations.push(Allocation { bytes: ty.bytes(), kind: AllocationKind::Result });
+            allocations.push(own);
             allocations.len() - 1
         });
         Output { ty, allocation }
     };
-    let results = results.into_iter().zip(donors).map(output).collect_vec();
+    let results = results.into_iter().zip(wanted).zip(donors).map(output).collect_vec();
 
     let mut buffers = Buffers::default();
     let whole =
-        allocations.iter().enumerate().map(|(index, allocation)| buffers.whole(index, allocation.bytes)).collect_vec();
+        allocations.iter().enumerate().map(|(index, allocation)| buffers.whole(index, allocation)).collect_vec();
     let destinations = results.iter().map(|result| whole[result.allocation]).collect_vec();
     let early_readable = whole.iter().zip(&module.donations).filter(|(_, donation)| **donation == Donation::Kept);
     // Which buffers are worth reading early depends on their sizes.
@@ -73,6 +83,7 @@ pub fn run(module: &Module, graph: &Graph, target: &Target) -> Result<Program, C
         target: target.clone(),
         parameters,
         results,
+        formats: module.formats.clone(),
         allocations,
         kernels: lowering.variants.compile(&mut root),
         root,
@@ -83,10 +94,15 @@ pub fn run(module: &Module, graph: &Graph, target: &Target) -> Result<Program, C
 }
 
 /// For each result, the donated parameter whose memory it takes: the one that the caller paired it with, else the one
-/// that it is an update of, else the first of its size.
-fn donors(module: &Module, graph: &Graph, kernels: &Kernels) -> Vec<Option<usize>> {
-    let bytes =
-        |values: &[ferrox_ir::Value], position: usize| values.get(position).map(|&value| graph.ty(value).bytes());
+/// that it is an update of, else the first of its size. Both must be in one memory.
+fn donors(
+    module: &Module,
+    graph: &Graph,
+    kernels: &Kernels,
+    [parameters, results]: [&[Allocation]; 2],
+) -> Vec<Option<usize>> {
+    let room =
+        |allocations: &[Allocation], position: usize| allocations.get(position).map(|own| (own.bytes, own.space));
     let (mut donors, mut free) =
         (vec![None; graph.results().len()], module.donations.iter().map(|d| *d != Donation::Kept).collect_vec());
     let asked = module.donations.iter().enumerate().filter_map(|(parameter, donation)| match donation {
@@ -99,17 +115,14 @@ fn donors(module: &Module, graph: &Graph, kernels: &Kernels) -> Vec<Option<usize
         .enumerate()
         .filter_map(|(result, &value)| Some((kernels.updated_parameter(graph, value)?, result)));
     let mut by_size =
-        (0..graph.parameters().len()).rev().filter(|&p| free[p]).into_group_map_by(|&p| bytes(graph.parameters(), p));
+        (0..graph.parameters().len()).rev().filter(|&p| free[p]).into_group_map_by(|&p| room(parameters, p));
     for (parameter, result) in asked.chain(updated) {
-        if free[parameter]
-            && bytes(graph.parameters(), parameter) == bytes(graph.results(), result)
-            && donors[result].is_none()
-        {
+        if free[parameter] && room(parameters, parameter) == room(results, result) && donors[result].is_none() {
             (free[parameter], donors[result]) = (false, Some(parameter));
         }
     }
     for (result, donor) in donors.iter_mut().enumerate().filter(|(_, donor)| donor.is_none()) {
-        let candidates = by_size.entry(bytes(graph.results(), result)).or_default();
+        let candidates = by_size.entry(room(results, result)).or_default();
         *donor = std::iter::from_fn(|| candidates.pop()).find(|&parameter| free[parameter]);
     }
     donors

@@ -14,7 +14,7 @@ pub fn sequence(mut moves: Vec<(BufferId, BufferId)>, buffers: &mut Buffers) -> 
         ordered.extend(moves.extract_if(.., |(_, destination)| !reads.contains_key(destination)));
         if ordered.len() == before {
             let (source, _) = &mut moves[0];
-            let spare = buffers.temporary(buffers.bytes(*source));
+            let spare = buffers.temporary_in(buffers.space(*source), buffers.bytes(*source));
             ordered.push((std::mem::replace(source, spare), spare));
         }
     }

@@ -5,10 +5,11 @@
 
 mod calls;
 mod control;
+mod transfers;
 
 use cranelift_entity::SecondaryMap;
 use ferrox_fusion::Estimate;
-use ferrox_ir::{Graph, Node, NodeId, Op, Value};
+use ferrox_ir::{Graph, Node, NodeId, Op, Space, Value};
 use ferrox_program::{SequentialThunk, Thunk, ThunkInfo, ThunkKind};
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -49,7 +50,9 @@ struct Region<'a, 'b> {
     claimed: FxHashSet<BufferId>,
     /// What the last thunk may write, if it is a kernel.
     just_written: Option<Vec<BufferId>>,
+    /// The collectives under way, and the copies to the host.
     in_flight: InFlight,
+    sending: InFlight,
     thunks: Vec<Thunk>,
 }
 
@@ -85,6 +88,7 @@ impl Lowering<'_> {
             claimed,
             just_written: None,
             in_flight: InFlight::default(),
+            sending: InFlight::default(),
             thunks,
         };
         graph.parameters().iter().zip(arguments).for_each(|(&parameter, &buffer)| region.assign(parameter, buffer));
@@ -104,25 +108,44 @@ impl Region<'_, '_> {
         let operands = self.homes_of(&node.operands);
         self.read = operands.iter().counts().into_iter().map(|(&buffer, count)| (buffer, count as u32)).collect();
         self.claimed.clear();
+        let is_renaming = matches!(node.op, Op::Reshape(_) | Op::Barrier | Op::Part(_));
         if node.op.is_control_flow() {
-            self.in_flight = InFlight::default();
-        } else if !matches!(node.op, Op::Reshape(_) | Op::Barrier | Op::Part(_)) {
+            (self.in_flight, self.sending) = Default::default();
+        } else if !is_renaming {
             self.in_flight.read(&operands);
         }
-        let results = match (&node.op, self.lowering.kernels.of(self.graph, node)) {
-            (_, Some(generated)) => self.kernels(node, generated, &operands),
-            (Op::Reshape(_) | Op::Barrier | Op::Part(_), _) => operands.clone(),
-            (Op::Constant(literal), _) => vec![self.lowering.buffers.constant(literal)],
-            (op, _) if op.is_control_flow() => self.control_flow(node, &operands)?,
-            (Op::Call(callee), _) => self.call(node, callee, &operands),
-            (Op::Send { .. } | Op::Recv { .. } | Op::AfterAll | Op::Undefined(_), _) => {
-                self.host_transfers(node, &operands)
+        let results = match &node.op {
+            _ if is_renaming => operands.clone(),
+            op if op.is_control_flow() => self.control_flow(node, &operands)?,
+            op if let Some(transfer) = op.transfer() => {
+                self.sending.read(&operands);
+                vec![self.transfer(node, transfer, &operands)]
             }
-            _ => return Err(CompileError::Unsupported(format!("{} is not supported", self.graph.describe(id)))),
+            _ => {
+                let operands = operands.iter().map(|&operand| self.on_device(operand)).collect_vec();
+                self.work_on_device(id, node, &operands)?
+            }
         };
         operands.iter().for_each(|operand| *self.pending.entry(*operand).or_default() -= 1);
         node.results().zip(results).for_each(|(result, buffer)| self.assign(result, buffer));
         Ok(())
+    }
+
+    fn work_on_device(
+        &mut self,
+        id: NodeId,
+        node: &Node,
+        operands: &[BufferId],
+    ) -> Result<Vec<BufferId>, CompileError> {
+        Ok(match (&node.op, self.lowering.kernels.of(self.graph, node)) {
+            (_, Some(generated)) => self.kernels(node, generated, operands),
+            (Op::Constant(literal), _) => vec![self.lowering.buffers.constant(literal)],
+            (Op::Call(callee), _) => self.call(node, callee, operands),
+            (Op::Send { .. } | Op::Recv { .. } | Op::AfterAll | Op::Undefined(_), _) => {
+                self.host_transfers(node, operands)
+            }
+            _ => return Err(CompileError::Unsupported(format!("{} is not supported", self.graph.describe(id)))),
+        })
     }
 
     /// A buffer for `result` that starts with the contents of `operand`: that one if it is free to take, else a copy.
@@ -130,14 +153,19 @@ impl Region<'_, '_> {
         if self.claim(operand) {
             return operand;
         }
-        let buffer = self.fresh(result, &[]);
+        let buffer = self.fresh_in(self.lowering.buffers.space(operand), result, &[]);
         self.copy(operand, buffer);
         buffer
     }
 
     /// A buffer for `result`, which may be one of the `sharable` operands.
     fn fresh(&mut self, result: Value, sharable: &[BufferId]) -> BufferId {
-        if let Some(wish) = self.wishes[result] {
+        let sharable = sharable.iter().copied().filter(|&buffer| !self.sending.is_reading(buffer)).collect_vec();
+        self.fresh_in(Space::Device, result, &sharable)
+    }
+
+    fn fresh_in(&mut self, space: Space, result: Value, sharable: &[BufferId]) -> BufferId {
+        if let Some(wish) = self.wishes[result].filter(|&wish| self.lowering.buffers.space(wish) == space) {
             let is_empty = self.pending.get(&wish).is_none_or(|&pending| pending == 0);
             if (is_empty && self.claimed.insert(wish)) || (sharable.contains(&wish) && self.claim(wish)) {
                 return wish;
@@ -145,7 +173,7 @@ impl Region<'_, '_> {
         }
         let spent = sharable.iter().copied().find(|&buffer| self.temporaries.contains(&buffer) && self.claim(buffer));
         spent.unwrap_or_else(|| {
-            let buffer = self.lowering.buffers.temporary(self.graph.ty(result).bytes());
+            let buffer = self.lowering.buffers.temporary_in(space, self.graph.ty(result).bytes());
             self.temporaries.insert(buffer);
             buffer
         })
@@ -167,8 +195,11 @@ impl Region<'_, '_> {
     }
 
     fn copy(&mut self, source: BufferId, destination: BufferId) {
+        let spaces = [source, destination].map(|buffer| self.lowering.buffers.space(buffer));
         let (source, destination) = (self.lowering.buffers.slice(source), self.lowering.buffers.slice(destination));
-        if source.bytes > 0 {
+        if source.bytes > 0 && spaces.contains(&Space::Host) {
+            self.copy_across(source, destination, spaces[1]);
+        } else if source.bytes > 0 {
             let info = ThunkInfo { id: self.next_id(), annotation: "copy".into(), ..ThunkInfo::default() };
             self.push(info, ThunkKind::Copy { source, destination });
         }
@@ -194,6 +225,7 @@ impl Region<'_, '_> {
         self.thunks.push(Thunk { info, kind });
         self.just_written = None;
         self.in_flight.keep_alive(&mut self.lowering.buffers);
+        self.sending.keep_alive(&mut self.lowering.buffers);
         self.lowering.buffers.advance();
     }
 }

@@ -22,11 +22,8 @@ use ferrox_program::ALIGNMENT;
 use smallvec::smallvec;
 
 use super::scans::form::Scan;
+use super::unroll::may_unroll_in_full;
 use crate::Context;
-
-/// The length, in steps and in ops, up to which a loop may be unrolled completely. Its steps share their kernels.
-const MOST_STEPS: usize = 128;
-const MOST_NODES: usize = 1 << 16;
 
 pub fn run(graph: &Graph, cx: &Context) -> Graph {
     within(graph, None, cx)
@@ -56,8 +53,7 @@ fn within(graph: &Graph, scan: Option<&Scan>, cx: &Context) -> Graph {
         }
         let inner = match &node.op {
             Op::Repeat { count, body } if body.nodes().all(|(_, node)| !node.op.is_control_flow()) => {
-                let is_short = |scan: &Scan| scan.count <= MOST_STEPS.min(MOST_NODES / body.nodes().len());
-                Scan::of(graph, *count, body, &node.operands).filter(is_short)
+                Scan::of(graph, *count, body, &node.operands).filter(|_| may_unroll_in_full(*count, body))
             }
             _ => None,
         };

@@ -18,6 +18,7 @@ pub mod loops;
 pub mod merge_dots;
 pub mod merge_scatters;
 pub mod narrow_types;
+pub mod offload;
 pub mod overlap;
 pub mod rolls;
 pub mod rotate;

@@ -35,7 +35,13 @@ fn effect(b: &mut Builder, name: &str, operands: &[Value], results: usize) -> Va
 fn compile(target: &Target, donation: Donation, build: impl FnOnce(&mut Builder, Value) -> Vec<Value>) -> Program {
     let (mut b, parameters) = Builder::with_parameters([vector()]);
     let results = build(&mut b, parameters[0]);
-    let module = Module { name: "f".into(), main: b.finish(&results), donations: vec![donation], partitioning: None };
+    let module = Module {
+        name: "f".into(),
+        main: b.finish(&results),
+        donations: vec![donation],
+        formats: Default::default(),
+        partitioning: None,
+    };
     let program = ferrox_compiler::compile(&module, target).unwrap();
     program.check().unwrap();
     program

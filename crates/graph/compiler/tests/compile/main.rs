@@ -11,6 +11,7 @@ mod loops;
 mod matmuls;
 mod memory;
 mod narrow_types;
+mod offload;
 mod op_costs;
 mod overlap;
 mod partition;

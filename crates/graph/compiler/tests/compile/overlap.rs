@@ -9,7 +9,13 @@ fn compile(sizes: &[usize], build: impl FnOnce(&mut Builder, &[Value]) -> Vec<Va
     let (mut b, parameters) = Builder::with_parameters(sizes.iter().map(|&n| TensorType::new(ElementType::F32, &[n])));
     let results = build(&mut b, &parameters);
     let donations = vec![Donation::default(); sizes.len()];
-    let module = Module { name: "test".into(), main: b.finish(&results), donations, partitioning: None };
+    let module = Module {
+        name: "test".into(),
+        main: b.finish(&results),
+        donations,
+        formats: Default::default(),
+        partitioning: None,
+    };
     ferrox_compiler::compile(&module, &Target::h100()).unwrap()
 }
 

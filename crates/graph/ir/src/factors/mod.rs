@@ -76,7 +76,7 @@ impl Collector<'_> {
         let rank = first.len();
         match op {
             op if op.is_elementwise() => self.parallel_where(|_| true),
-            Op::Parameter(..) | Op::Shard(_) => self.parallel_where(|_| true),
+            Op::Parameter(..) | Op::Shard(_) | Op::Place { .. } => self.parallel_where(|_| true),
             // A window can only start at 0 along an axis that it fills, and `add` skips the other axes.
             Op::DynamicSlice(_) | Op::DynamicUpdateSlice => self.parallel_where(|_| true),
             Op::Slice(axes) => self.parallel_where(|axis| axes[axis] == SliceAxis::range(0, first[axis])),

@@ -70,6 +70,7 @@ fn results(op: &Op, operands: &[&TensorType]) -> Rule<Types> {
             check_one_per_axis(sharding.spec.0.len(), operand)?;
             smallvec![operand.clone()]
         }
+        Op::Place { .. } => exactly::<1>(operands).map(|[operand]| smallvec![operand.clone()])?,
         Op::Barrier => operands.iter().copied().cloned().collect(),
         Op::AfterAll => {
             ensure!(operands.iter().all(|ty| **ty == token), "it takes only tokens");

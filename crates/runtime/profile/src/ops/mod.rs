@@ -93,13 +93,14 @@ fn program(probes: &[Probe], target: &Target, iterations: i64) -> Result<Program
     Ok(Program {
         name: "profile_ops".into(),
         partitioning: None,
+        formats: Default::default(),
         remarks: Vec::new(),
         target: target.clone(),
         parameters: Vec::new(),
         results: Vec::new(),
         allocations: vec![
-            Allocation { bytes, kind: AllocationKind::Constants(vec![(0, operands)]) },
-            Allocation { bytes: outputs.bytes, kind: AllocationKind::Arena },
+            Allocation::on_device(bytes, AllocationKind::Constants(vec![(0, operands)])),
+            Allocation::on_device(outputs.bytes, AllocationKind::Arena),
         ],
         kernels: probes.iter().map(compile).collect(),
         root: SequentialThunk { thunks: probes.iter().enumerate().map(thunk).collect() },

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrox_ir::{Literal, TensorType};
+use ferrox_ir::{Literal, Space, TensorType};
 use prost::{Message, Oneof};
 
 use super::{Malformed, Result, Sequential, Type, pack, unpack};
@@ -28,6 +28,8 @@ pub struct Program {
     partitioning: Vec<u8>,
     #[prost(bytes, tag = 9)]
     remarks: Vec<u8>,
+    #[prost(bytes, tag = 10)]
+    formats: Vec<u8>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -44,6 +46,8 @@ struct Allocation {
     bytes: u64,
     #[prost(oneof = "Role", tags = "2, 3, 4, 5")]
     role: Option<Role>,
+    #[prost(bool, tag = 6)]
+    is_on_host: bool,
 }
 
 #[derive(Clone, PartialEq, Oneof)]
@@ -85,7 +89,8 @@ struct Kernel {
 
 impl crate::Program {
     pub fn to_proto(&self) -> Program {
-        let Self { name, target, parameters, results, allocations, kernels, root, partitioning, remarks } = self;
+        let Self { name, target, parameters, results, formats, allocations, kernels, root, partitioning, remarks } =
+            self;
         let output = |output: &crate::Output| Output { ty: (&output.ty).into(), allocation: output.allocation as u64 };
         Program {
             name: name.clone(),
@@ -97,11 +102,13 @@ impl crate::Program {
             root: root.to_proto(),
             partitioning: pack(partitioning),
             remarks: pack(remarks),
+            formats: pack(formats),
         }
     }
 
     pub fn from_proto(proto: Program) -> Result<Self> {
-        let Program { name, target, parameters, results, allocations, kernels, root, partitioning, remarks } = proto;
+        let Program { name, target, parameters, results, formats, allocations, kernels, root, partitioning, remarks } =
+            proto;
         let output = |Output { ty, allocation }| Ok(crate::Output { ty: ty.try_into()?, allocation: allocation as _ });
         let kernel = |Kernel { ir, ptx }| Ok(Arc::new(CompiledKernel { ir: unpack(&ir, "a kernel")?, ptx }));
         Ok(Self {
@@ -114,6 +121,7 @@ impl crate::Program {
             root: SequentialThunk::from_proto(root, crate::Thunk::from_proto)?,
             partitioning: unpack(&partitioning, "the partitioning")?,
             remarks: unpack(&remarks, "the remarks")?,
+            formats: unpack(&formats, "the formats")?,
         })
     }
 }
@@ -133,14 +141,14 @@ impl From<&crate::Allocation> for Allocation {
             }
             AllocationKind::Arena => Role::Arena(()),
         };
-        Self { bytes: allocation.bytes as u64, role: Some(role) }
+        Self { bytes: allocation.bytes as u64, role: Some(role), is_on_host: allocation.space == Space::Host }
     }
 }
 
 impl TryFrom<Allocation> for crate::Allocation {
     type Error = Malformed;
 
-    fn try_from(Allocation { bytes, role }: Allocation) -> Result<Self> {
+    fn try_from(Allocation { bytes, role, is_on_host }: Allocation) -> Result<Self> {
         let constant = |Constant { offset, ty, elements }| {
             let ty = TensorType::try_from(ty)?;
             if ty.bytes() != elements.len() {
@@ -156,6 +164,6 @@ impl TryFrom<Allocation> for crate::Allocation {
             }
             Role::Arena(()) => AllocationKind::Arena,
         };
-        Ok(Self { bytes: bytes as usize, kind })
+        Ok(Self { bytes: bytes as usize, kind, space: if is_on_host { Space::Host } else { Space::Device } })
     }
 }

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::{ptr, slice};
 
+use ferrox_ir::Space;
 use ferrox_program::ALIGNMENT;
 use parking_lot::Mutex;
 
@@ -16,8 +17,8 @@ use crate::memory::{Account, Charge, FreeList, Memory, Region};
 use crate::{Error, ErrorKind, Result};
 
 /// Keeps idle blocks, since the system's allocator would unmap large ones and fault them in again on every call.
-#[derive(Default)]
 pub(super) struct Heap {
+    space: Space,
     idle: Mutex<FreeList>,
 }
 
@@ -67,6 +68,10 @@ impl Shadow for () {
 }
 
 impl Heap {
+    pub fn new(space: Space) -> Arc<Self> {
+        Arc::new(Self { space, idle: Mutex::default() })
+    }
+
     pub fn allocate<S: Shadow>(self: &Arc<Self>, charge: Charge) -> Result<Arc<dyn Memory>> {
         let refused = || Error::new(ErrorKind::OutOfMemory, "the system refused");
         let layout = Layout::from_size_align(charge.bytes().max(1), ALIGNMENT).map_err(|_| refused())?.pad_to_align();
@@ -131,6 +136,10 @@ impl<S: Shadow> Memory for HostMemory<S> {
 
     fn bytes(&self) -> usize {
         self.charge.bytes()
+    }
+
+    fn space(&self) -> Space {
+        self.heap.space
     }
 }
 

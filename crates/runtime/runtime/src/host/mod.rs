@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ferrox_device_model::Target;
-use ferrox_ir::Callee;
+use ferrox_ir::{Callee, Space};
 use ferrox_program::{Launch, Program, SequentialThunk, Slice, ThunkKind};
 use smallvec::SmallVec;
 
@@ -30,7 +30,20 @@ const QUICK: Duration = Duration::from_micros(100);
 /// A device that runs programs for `target` on `backend`.
 pub fn device(backend: impl HostBackend, target: Target, ordinal: usize) -> Result<Device> {
     let account = Account::new(&target.name, capacity::capacity());
-    Device::new(HostExecutor { backend: Arc::new(backend), target, ordinal, account, heap: Arc::default() })
+    let pinned = (!target.is_host()).then(|| (pinned_account(), Heap::new(Space::Host)));
+    Device::new(HostExecutor {
+        backend: Arc::new(backend),
+        target,
+        ordinal,
+        account,
+        heap: Heap::new(Space::Device),
+        pinned,
+    })
+}
+
+/// A new account for the host memory that a GPU offloads arrays to.
+pub fn pinned_account() -> Arc<Account> {
+    Account::new("the host", capacity::capacity())
 }
 
 struct HostExecutor<B> {
@@ -39,6 +52,8 @@ struct HostExecutor<B> {
     ordinal: usize,
     account: Arc<Account>,
     heap: Arc<Heap>,
+    /// A simulated GPU counts its pinned memory apart from its own.
+    pinned: Option<(Arc<Account>, Arc<Heap>)>,
 }
 
 impl<B: HostBackend> Executor for HostExecutor<B> {
@@ -62,6 +77,14 @@ impl<B: HostBackend> Executor for HostExecutor<B> {
         self.heap.allocate::<B::Shadow>(charge)
     }
 
+    fn host_account(&self) -> Option<&Arc<Account>> {
+        self.pinned.as_ref().map(|(account, _)| account)
+    }
+
+    fn allocate_on_host(&self, charge: Charge) -> Result<Arc<dyn Memory>> {
+        self.pinned.as_ref().map_or(&self.heap, |(_, heap)| heap).allocate::<B::Shadow>(charge)
+    }
+
     fn scratch_bytes(&self, thunk: &ThunkKind, threads: usize) -> usize {
         scratch::bytes(&*self.backend, thunk, threads)
     }
@@ -71,6 +94,7 @@ impl<B: HostBackend> Executor for HostExecutor<B> {
     }
 
     fn release_memory(&self) -> Result<()> {
+        self.pinned.iter().for_each(|(_, heap)| heap.release());
         self.heap.release();
         Ok(())
     }
@@ -162,7 +186,7 @@ impl<B: HostBackend> Module for HostModule<B> {
             Callee::Convolution(correlation) => self.backend.convolution(correlation, &operands, &results),
             Callee::Solver(solver) => routines::solver(solver, &operands, &results),
             Callee::Fft(fft) => routines::fft(fft, &operands, &results),
-            Callee::Collective(_) | Callee::DeviceIndex | Callee::Foreign(_) => {
+            Callee::Collective(_) | Callee::Transfer(_) | Callee::DeviceIndex | Callee::Foreign(_) => {
                 Err(Error::internal(format!("no back end runs the {callee}")))
             }
         }

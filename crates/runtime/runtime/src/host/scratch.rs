@@ -36,7 +36,7 @@ pub(super) fn bytes(backend: &impl HostBackend, thunk: &ThunkKind, threads: usiz
             backend.matmul_scratch_bytes(results, multiplications / results, threads)
         }
         Callee::Collective(_) => COLLECTIVE_COPIES * signature.operands.iter().map(TensorType::bytes).sum::<usize>(),
-        Callee::DeviceIndex | Callee::Foreign(_) => 0,
+        Callee::Transfer(_) | Callee::DeviceIndex | Callee::Foreign(_) => 0,
     }
 }
 

@@ -4,14 +4,17 @@ use std::sync::mpsc::Sender;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
+use ferrox_program::Allocation;
+
 use super::{Source, State};
 use crate::device_time::Interval;
 use crate::event::Issued;
 use crate::handlers::{Calls, next_run_id};
-use crate::memory::{Bindings, Charge, Memory, Region};
+use crate::memory::{Bindings, Charge, Memory};
 use crate::profile::{Profiler, Recording};
 use crate::run::Run;
 use crate::team::Place;
+use crate::timeline::{Subject, TracedRun};
 use crate::{Buffer, ErrorKind, Event, HostChannels, Result, catch_panic, ffi, nsight};
 
 /// An execution that has its memory, and waits to be issued.
@@ -21,7 +24,7 @@ pub(crate) struct Job {
     _scratch: Option<Arc<Charge>>,
     /// The arguments' events, less those known to have been issued without error.
     inputs: Vec<Event>,
-    /// Donated arguments that could not be consumed, each with its allocation.
+    /// Arguments that lie in the wrong memory, or were donated and could not be consumed, each with its allocation.
     copies: Vec<(Arc<dyn Memory>, usize)>,
     channels: Option<Arc<dyn HostChannels>>,
     place: Option<Place>,
@@ -44,9 +47,13 @@ impl Job {
         let mut memories = Vec::with_capacity(sources.len());
         let mut copies = Vec::new();
         for (index, source) in sources.iter().enumerate() {
-            let allocate = || device.allocate(program.allocations[index].bytes, &holders[index]);
+            let Allocation { bytes, space, .. } = program.allocations[index];
+            let allocate = || device.allocate(space, bytes, &holders[index]);
             memories.push(match source {
-                Source::Argument { donated: true } if !(in_turn && arguments[index].is_only_handle()) => {
+                &Source::Argument { donated }
+                    if arguments[index].memory().space() != space
+                        || donated && !(in_turn && arguments[index].is_only_handle()) =>
+                {
                     copies.push((arguments[index].memory().clone(), index));
                     allocate()?
                 }
@@ -80,7 +87,7 @@ impl Job {
     /// Whether it can be issued without waiting for the host, another job or the device.
     pub(super) fn never_waits(&self) -> bool {
         let is_self_contained = !self.loaded.requests.uses_host && self.place.is_none() && self.inputs.is_empty();
-        is_self_contained && self.may_replay() && self.profiler.is_none()
+        is_self_contained && !self.loaded.requests.has_transfers && self.may_replay() && self.profiler.is_none()
     }
 
     pub(super) fn memory(&self, allocation: usize) -> Arc<dyn Memory> {
@@ -133,12 +140,10 @@ impl Job {
     }
 
     fn run(&self, calls: Option<&Calls>) -> Result<()> {
-        let State { device, program, requests, module, sources, .. } = &*self.loaded;
+        let State { device, program, id, requests, module, sources, .. } = &*self.loaded;
         let _range = nsight::range(|| program.name.clone());
         let bindings = &self.bindings;
-        for (source, allocation) in self.copies.iter().filter(|(source, _)| source.bytes() > 0) {
-            device.stream().copy(Region::whole(&**source), Region::whole(&*bindings.0[*allocation]))?;
-        }
+        self.copies.iter().try_for_each(|(source, allocation)| device.copy(&**source, &*bindings.0[*allocation]))?;
         for (source, memory) in sources.iter().zip(&bindings.0) {
             if let Source::Arena(_) = source {
                 device.stream().discard(&**memory);
@@ -146,21 +151,17 @@ impl Job {
         }
         let (channels, traces, may_replay) = (self.channels.as_deref(), self.traces, self.may_replay());
         let (place, joins) = (self.place.as_ref(), &requests.joins);
-        let run = Run {
-            device,
-            module: &**module,
-            bindings,
-            channels,
-            calls,
-            place,
-            joins,
-            recorder: None,
-            traces,
-            may_replay,
+        let module = &**module;
+        let run = Run { device, module, bindings, channels, calls, place, joins, timer: None, traces, may_replay };
+        let Some(profiler) = &self.profiler else {
+            let draft = device.draft().lock().clone();
+            let Some(draft) = draft else { return run.sequence(&program.root.thunks) };
+            let traced = TracedRun { draft: &draft, module, program: *id };
+            let run = Run { timer: Some(&traced), ..run };
+            return draft.whole(*id, Subject::Program(program.clone()), &mut || run.sequence(&program.root.thunks));
         };
-        let Some(profiler) = &self.profiler else { return run.sequence(&program.root.thunks) };
         let recorder = module.recorder(bindings)?;
-        Run { recorder: Some(&*recorder), ..run }.sequence(&program.root.thunks)?;
+        Run { timer: Some(&*recorder), ..run }.sequence(&program.root.thunks)?;
         let (timings, device_type) = (recorder.finish()?, device.executor().device_type());
         // The profiler may have been dropped meanwhile.
         let _ = profiler.send(Recording {

@@ -16,6 +16,7 @@ use crate::executor::{Module, Requests};
 use crate::memory::{Holder, Memory, Region};
 use crate::prepare::prepare;
 use crate::team::Place;
+use crate::timeline::SubjectId;
 use crate::{Buffer, Device, Error, Event, HostChannels, Result};
 
 /// Constants up to this size in all are gathered on the host, and go to the device in one transfer.
@@ -28,6 +29,8 @@ pub struct LoadedProgram(Arc<State>);
 struct State {
     device: Device,
     program: Arc<Program>,
+    /// What timelines call it.
+    id: SubjectId,
     requests: Requests,
     module: Box<dyn Module>,
     sources: Vec<Source>,
@@ -69,7 +72,7 @@ impl LoadedProgram {
                 &AllocationKind::Parameter { donated } => Source::Argument { donated },
                 AllocationKind::Result => Source::Fresh,
                 AllocationKind::Constants(literals) => {
-                    let memory = device.allocate(allocation.bytes, holder)?;
+                    let memory = device.allocate(allocation.space, allocation.bytes, holder)?;
                     upload(&device, &*memory, literals)?;
                     Source::Constants(memory)
                 }
@@ -82,6 +85,7 @@ impl LoadedProgram {
         Ok(Self(Arc::new(State {
             device,
             program,
+            id: SubjectId::new(),
             requests,
             module,
             sources,

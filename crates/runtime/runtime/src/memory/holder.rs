@@ -36,11 +36,11 @@ impl Holder {
     pub(crate) fn of_allocations(program: &Program) -> Vec<Self> {
         let Program { name, allocations, .. } = program;
         let mut sources = vec![None; allocations.len()];
-        let mut temporaries = Vec::new();
+        let mut temporaries = vec![Vec::new(); allocations.len()];
         program.root.for_all(&mut |thunk| {
             for slice in thunk.written(&program.kernels) {
                 match allocations[slice.allocation].kind {
-                    AllocationKind::Arena => temporaries.push((slice.bytes, &thunk.info)),
+                    AllocationKind::Arena => temporaries[slice.allocation].push((slice.bytes, &thunk.info)),
                     _ => sources[slice.allocation] = thunk.info.location.as_deref().or(sources[slice.allocation]),
                 }
             }
@@ -51,7 +51,7 @@ impl Holder {
             (AllocationKind::Constants(_), _) => format!("the constants of {name}"),
             (AllocationKind::Arena, _) | (_, None) => {
                 let stored: String = program.stored_scores().map(|line| format!("\n    {line}")).collect();
-                format!("the temporaries of {name}{}{stored}", largest(&temporaries))
+                format!("the temporaries of {name}{}{stored}", largest(&temporaries[index]))
             }
             (_, Some(ty)) => format!("{ty}, a result of {name}{}", at(sources[index])),
         };

@@ -7,6 +7,7 @@ mod holder;
 use std::any::Any;
 use std::sync::Arc;
 
+use ferrox_ir::Space;
 use ferrox_program::Slice;
 
 pub use self::account::{Account, Charge, MemoryStats};
@@ -18,6 +19,10 @@ pub trait Memory: Any + Send + Sync {
     fn address(&self) -> u64;
 
     fn bytes(&self) -> usize;
+
+    fn space(&self) -> Space {
+        Space::Device
+    }
 }
 
 /// A part of an allocation.

@@ -85,8 +85,7 @@ impl Region<'_, '_> {
         };
         let results = values.into_iter().enumerate().map(buffer).collect_vec();
 
-        let mut operand_slices = self.slices(&operands);
-        operand_slices.iter_mut().zip(&node.operands).for_each(|(slice, &operand)| self.narrow(slice, operand));
+        let operand_slices = self.operand_slices(node, &operands);
         let kind = ThunkKind::Call { callee: callee.clone(), operands: operand_slices, results: self.slices(&results) };
         let info = self.info(node, callee.name(), None);
         self.push(info, kind);
@@ -117,6 +116,13 @@ impl Region<'_, '_> {
             self.push(info, kind);
         }
         results
+    }
+
+    /// The slices of a call's operands, which lie in `buffers`.
+    pub(super) fn operand_slices(&mut self, node: &Node, buffers: &[BufferId]) -> Vec<Slice> {
+        let mut slices = self.slices(buffers);
+        slices.iter_mut().zip(&node.operands).for_each(|(slice, &operand)| self.narrow(slice, operand));
+        slices
     }
 
     fn part(&self, value: Value) -> Option<&Part> {

@@ -1,6 +1,6 @@
 //! The thunk of a loop or a branch, whose regions write straight into its results.
 
-use ferrox_ir::{Node, Op};
+use ferrox_ir::{Node, Op, Space};
 use ferrox_program::ThunkKind;
 use itertools::Itertools;
 
@@ -11,6 +11,9 @@ use crate::lower::buffers::{BufferId, Buffers};
 impl Region<'_, '_> {
     pub(super) fn control_flow(&mut self, node: &Node, operands: &[BufferId]) -> Result<Vec<BufferId>, CompileError> {
         let mut arguments = operands.to_vec();
+        if matches!(node.op, Op::Case(_)) {
+            arguments[0] = self.on_device(operands[0]);
+        }
         let mut results = Vec::new();
         for (position, result) in node.results().enumerate() {
             results.push(if matches!(node.op, Op::Case(_)) {
@@ -31,8 +34,8 @@ impl Region<'_, '_> {
         let info = self.info(node, node.op.name(), None);
         let predicate = match &node.op {
             Op::While { condition, .. } => match condition.parameter_position(condition.results()[0]) {
-                Some(carry) => arguments[carry],
-                None => self.lowering.buffers.temporary(1),
+                Some(carry) if self.lowering.buffers.space(arguments[carry]) == Space::Device => arguments[carry],
+                _ => self.lowering.buffers.temporary(1),
             },
             _ => self.lowering.buffers.temporary(0),
         };

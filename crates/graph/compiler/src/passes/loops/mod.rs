@@ -19,7 +19,7 @@ use std::sync::Arc;
 use ferrox_ir::{BinaryOp, Builder, Graph, Node, Op, Slicing, UnaryOp, Value, Values, rewrite_graph};
 
 use self::axes::{AxisClasses, Class};
-use super::{form_fma, scans, select_matmul, simplify, split_reductions};
+use super::{form_fma, offload, scans, select_matmul, simplify, split_reductions};
 use crate::Context;
 
 /// No body longer than this fits the length of a kernel, so it is not worth looking at.
@@ -96,6 +96,9 @@ fn as_kernel(
 ) -> Result<(Slicing, Graph, Vec<Input>), &'static str> {
     if op.has_effects() {
         return Err("it calls the host");
+    }
+    if op.regions().iter().any(|region| offload::places_arrays(region)) {
+        return Err("it moves arrays between the device and the host");
     }
     if operands.iter().any(|&operand| outer.ty(operand).bytes() == 0) {
         return Err("it carries tokens or empty arrays");

@@ -24,6 +24,7 @@ use smallvec::smallvec;
 use self::form::{Role, Scan};
 use self::plan::{Plan, is_cheap};
 use self::stacks::Stacks;
+use super::offload::places_arrays;
 use crate::Context;
 
 /// A shorter loop has little to gain.
@@ -41,7 +42,8 @@ pub fn run(graph: &Graph, cx: &Context) -> Option<Graph> {
         let op =
             node.op.with_bodies(|body| run(body, cx).inspect(|_| has_changed = true).unwrap_or_else(|| body.clone()));
         let shortened = match &op {
-            Op::Repeat { count, body } if *count >= FEWEST_STEPS && !body.has_effects() => {
+            // Arrays that were stacked for a matmul would undo the saving of a loop that offloads.
+            Op::Repeat { count, body } if *count >= FEWEST_STEPS && !body.has_effects() && !places_arrays(body) => {
                 let is_residual = node.results().map(|result| !wanted_whole.contains(&result)).collect_vec();
                 let shortened = shortened(b, *count, body, operands, &is_residual);
                 shortened.filter(|_| cx.allows("move work out of a loop", node))

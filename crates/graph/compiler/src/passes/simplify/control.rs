@@ -264,7 +264,7 @@ impl<'a> Regions<'a> {
         let must_stay =
             node.op.has_effects() || node.op.is_control_flow() || matches!(node.op, Op::Barrier | Op::AfterAll);
         // A handler may fail or never return, on operands that a loop of no steps would not have given it.
-        let must_stay = must_stay || matches!(node.op.callee(), Some(Callee::Foreign(_)));
+        let must_stay = must_stay || node.op.places_an_array() || matches!(node.op.callee(), Some(Callee::Foreign(_)));
         (!must_stay && (!is_cheap || written <= read.max(SMALL_BYTES))).then_some(operands)
     }
 
