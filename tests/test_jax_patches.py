@@ -250,7 +250,7 @@ MOVES = {
     ("interpreters.mlir", "_get_lowering_rules"): warns("Lowering with Ferrox's own rules", "cpu branch", *ON_DEMAND),
     ("interpreters.mlir", "_platform_specific_lowerings"): raises("(jax.debug|checkify|jax.lax.pbroadcast)", *BORROWED),
     ("interpreters.mlir", "_lowerings"): raises("Pallas", "pallas"),
-    ("lib", "xla_client"): warns("jax.ffi", "ffi"),
+    ("ffi", "xla_client"): warns("jax.ffi", "ffi"),
     ("xla_bridge", "_backends"): warns("Forking", "fork"),
     ("interpreters.mlir", "global_thread_pool"): warns("Forking"),
     ("interpreters.mlir", "lower_jaxpr_to_module"): ("(Forking|Using libraries' rules)", {"fork", "cpu branch"}, 2),

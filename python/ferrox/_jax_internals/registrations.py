@@ -18,7 +18,7 @@ _FEATURE = "jax.ffi"
 
 @optional(_FEATURE)
 def install() -> None:
-    client = private("lib", "xla_client")
+    client = private("ffi", "xla_client")
     for platform, (name, registration) in _queued(client, "_custom_type_id"):
         _replay(_ffi.register_type, name, registration, platform)
     for platform, (name, function, api_version, traits) in _queued(client, "_custom_callback"):

@@ -80,7 +80,9 @@ fn ending_on_device(graph: &Graph, on_host: &[bool]) -> Graph {
 impl Homes {
     fn node(&mut self, b: &mut Builder, graph: &Graph, node: &Node, operands: &[Value]) -> Values {
         let on_host = operands.iter().map(|&operand| self.on_host.contains(operand)).collect_vec();
-        let is_involved = on_host.contains(&true) || node.op.regions().iter().any(|region| places_arrays(region));
+        let is_involved = on_host.contains(&true)
+            || node.op.regions().iter().any(|region| places_arrays(region))
+            || node.op.is_loop() && node.results().any(|result| is_only_sent(graph, result));
         match &node.op {
             Op::Place { space: Space::Host, is_there: true } => {
                 self.on_host.insert(operands[0]);
@@ -89,9 +91,7 @@ impl Homes {
             Op::Place { space: Space::Host, .. } => smallvec![self.send(b, operands[0])],
             Op::Place { .. } if on_host[0] => smallvec![self.fetch(b, operands[0])],
             Op::Place { .. } => operands.into(),
-            op if !is_involved && !(op.is_loop() && node.results().any(|result| is_only_sent(graph, result))) => {
-                b.push(op.clone(), operands)
-            }
+            op if !is_involved => b.push(op.clone(), operands),
             // A checkpoint's barrier would keep a residual from being fetched while the layer after it is computed.
             Op::Barrier => {
                 let held = operands.iter().copied().filter(|&operand| !self.on_host.contains(operand)).collect_vec();
