@@ -1,6 +1,6 @@
 """Compiles every kind of kernel for several cards, holds each to the card's limits, and assembles it with $PTXAS.
 
-With no file it takes the small workloads and the programs below.
+With no file it takes the small workloads, JAX's Pallas kernels and the programs below.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ.update(JAX_PLATFORMS="ferrox", FERROX_DEVICE="sim")
 
 import jax
 import jax.numpy as jnp
@@ -154,14 +154,12 @@ def pipelined_matmuls() -> Iterator[tuple[str, Program]]:
 
 
 def ragged_rows(x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
-    """`lax.ragged_dot` as Ferrox lowers it, which JAX's rule for the TPU does not."""
-    result = array("float32", len(x), w.shape[2])
-    return jax.ffi.ffi_call("ferrox.ragged_dot", result)(x, w, sizes)
+    return lax.ragged_dot(x, w, sizes, preferred_element_type=jnp.float32)
 
 
 def ragged_k(x: jax.Array, y: jax.Array, sizes: jax.Array) -> jax.Array:
-    result = array("float32", len(sizes), x.shape[1], y.shape[1])
-    return jax.ffi.ffi_call("ferrox.ragged_dot", result)(x.T, y, sizes)
+    axes = lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
+    return lax.ragged_dot_general(x, y, sizes, axes, preferred_element_type=jnp.float32)
 
 
 def programs() -> Iterator[tuple[str, Program]]:
@@ -194,10 +192,12 @@ def write_programs(folder: Path) -> Iterator[tuple[Path, Collection[str]]]:
 
     def write(name: str, function: Callable[..., Any], arguments: Any) -> Path:
         path = folder / f"{name}.mlir"
-        path.write_text(jax.jit(function).trace(*arguments).lower(lowering_platforms=("tpu",)).as_text())
+        path.write_text(jax.jit(function).lower(*arguments).as_text())
         return path
 
-    sys.path.insert(0, str(ROOT / "benchmarks" / "workloads"))
+    sys.path[:0] = [str(ROOT / "benchmarks"), str(ROOT / "benchmarks" / "workloads")]
+    for name, (function, arguments) in __import__("pallas").kernels():
+        yield write(f"pallas_{name}", function, arguments), []
     for name in WORKLOADS:
         yield write(name, *__import__(name).build("small")), []
     with jax.enable_x64():

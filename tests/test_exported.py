@@ -87,3 +87,10 @@ def test_an_artifact_with_schur_decompositions_runs():
     real, mixed = random(2, 4, 4), random(4, 4) + 1j * random(4, 4, seed=1)
     for a, (form, basis) in zip((real, mixed), load(FIXTURES / "exported-schur.jax").call(real, mixed), strict=True):
         assert_close(np.asarray(basis) @ np.triu(form, -1) @ np.conj(np.asarray(basis)).mT, a)
+
+
+def test_an_artifact_with_a_pallas_kernel_runs():
+    x = np.arange(10, dtype=np.float32)
+    powers, total = load(FIXTURES / "exported-pallas.jax").call(x, np.ones(4, np.float32))
+    np.testing.assert_allclose(powers, 2**x + x // 4, rtol=1e-6)
+    np.testing.assert_array_equal(total, 1 + np.pad(x, (0, 2)).reshape(3, 4).sum(0))
