@@ -83,7 +83,7 @@ class _Exported:
         loan = _Loan(array.block_until_ready(), (place[0], place[1]))
         # Only version 1 can say so, and CUDA libraries have no read-only arrays.
         read_only = place[0] == CPU and not copy and tuple(max_version or ()) >= (1, 0)
-        order = array.format.layout.major_to_minor
+        order = array.format.layout.major_to_minor  # type: ignore[attr-defined]
         stored = row_major(tuple(array.shape[axis] for axis in order))
         strides = tuple(stored[order.index(axis)] for axis in range(array.ndim))
         tensor = Tensor(loan.address, array.dtype, array.shape, strides, loan, read_only)

@@ -18,7 +18,7 @@ def stands_in_for(client: Any) -> str:
 
 def traces_for_ferrox(*_: Any, **__: Any) -> bool:
     """Whether the default device is Ferrox's."""
-    chosen = jax.config.jax_default_device
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     try:
         return is_ours((chosen if isinstance(chosen, jax.Device) else jax.devices(chosen)[0]).client)
     except RuntimeError:  # No back end has started, which JAX reports itself.

@@ -77,11 +77,11 @@ class _Call:
             raise NotNativeError("has a grid or an array that is empty or too long")
         if len(self.jaxpr.invars) != len(self.avals):
             raise NotNativeError("has scratch memory")
-        if any(jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended) for aval in self.avals):
+        if any(jnp.issubdtype(aval.dtype, jax.dtypes.extended) for aval in self.avals):
             raise NotNativeError("takes keys or semaphores")
 
     def trace(self) -> Any:
-        positions = [jax.ShapeDtypeStruct((), np.int32)] * len(self.mapping.grid)
+        positions = [jax.ShapeDtypeStruct((), np.int32)] * len(self.mapping.grid)  # type: ignore[no-untyped-call]
         # A program may forbid implicit promotion in its own code, which must not reach Ferrox's.
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"), jax.disable_jit(False):
             return jax.make_jaxpr(self._run_cell)(*positions)
@@ -96,7 +96,8 @@ class _Call:
         for block in self.mapping.block_mappings:
             kinds = [type(axis).__name__ for axis in block.block_shape]
             is_padded = any(getattr(axis, "padding", (0, 0)) != (0, 0) for axis in block.block_shape)
-            if block.transforms or is_padded or not set(kinds) <= {"Blocked", "Element", "Squeezed"}:
+            is_transformed = bool(getattr(block, "transforms", ()))  # JAX 0.12 has no such field.
+            if is_transformed or is_padded or not set(kinds) <= {"Blocked", "Element", "Squeezed"}:
                 raise NotNativeError("has a block that is padded, transformed or of no fixed size")
             sizes = [getattr(axis, "block_size", None) for axis in block.block_shape]
             indices = zip(cell.run(block.index_map_jaxpr, *positions, *scalars), kinds, sizes, strict=True)
@@ -147,8 +148,9 @@ def _written_refs(jaxpr: Any) -> list[int]:
 
 def _unset(aval: Any) -> jax.Array:
     """What JAX's interpreter leaves in an output that the kernel does not write."""
-    is_integer = jnp.issubdtype(aval.dtype, jnp.integer)
-    return jnp.full(aval.shape, jnp.iinfo(aval.dtype).min if is_integer else aval.dtype != bool and np.nan, aval.dtype)
+    if jnp.issubdtype(aval.dtype, jnp.integer):
+        return jnp.full(aval.shape, jnp.iinfo(aval.dtype).min, aval.dtype)  # type: ignore[no-untyped-call]
+    return jnp.full(aval.shape, aval.dtype != bool and np.nan, aval.dtype)
 
 
 def _function(ctx: Any, body: Any) -> str:
@@ -156,7 +158,9 @@ def _function(ctx: Any, body: Any) -> str:
     position, symbols = ir.RankedTensorType.get([], ir.IntegerType.get_signless(32)), ctx.module_context.symbol_table
     name = next(name for number in itertools.count() if (name := f"pallas_cell_{number}") not in symbols)
     with ir.InsertionPoint(ctx.module_context.module.body):
-        function = func.FuncOp(name, ([position] * len(body.in_avals), []), visibility="private")
+        # The stubs describe the generated class, not the one that extends it.
+        declare: Any = func.FuncOp
+        function = declare(name, ([position] * len(body.in_avals), []), visibility="private")
     symbols.insert(function)
     with ir.InsertionPoint(block := function.add_entry_block()):
         mlir.lower_fun(jaxpr_as_fun(body))(ctx.replace(avals_in=body.in_avals, avals_out=[]), *block.arguments)
