@@ -14,7 +14,7 @@
 //! Copies and library calls are predecessors like any other. The CUDA back end lets nothing overlap them, but the
 //! compiler may not rely on that.
 
-use ferrox_kernel_ir::{Access, Array};
+use ferrox_kernel_ir::Access;
 use ferrox_program::{Launch, Program, SequentialThunk, Slice, Thunk, ThunkKind};
 
 use crate::memory::overlap;
@@ -65,7 +65,7 @@ fn check_launch(program: &Program, thunk: &Thunk, launch: &Launch, predecessor: 
     let kernel = &program.kernels[launch.kernel].ir;
     let buffers = kernel.buffers.iter().zip(&launch.buffers).enumerate();
     for (index, (_, slice)) in buffers.filter(|(_, (buffer, _))| buffer.access == Access::EarlyRead) {
-        let writes = |writer: &Thunk| written(program, writer).iter().any(|other| share_bytes(slice, other));
+        let writes = |writer: &Thunk| writer.written(&program.kernels).iter().any(|other| share_bytes(slice, other));
         let writer = match predecessor {
             _ if writes(thunk) => "it may write itself".into(),
             Some(other) if writes(other) => format!("thunk {} may still be writing", other.info.id),
@@ -77,18 +77,6 @@ fn check_launch(program: &Program, thunk: &Thunk, launch: &Launch, predecessor: 
         return Err(Fault::new(Cause::Race, message));
     }
     Ok(())
-}
-
-/// A kernel also declares [`Access::ReadWrite`] for an input that a result may replace. Unless the result was given the
-/// same address, nothing writes that input, so only the buffers that the kernel stores to count.
-fn written(program: &Program, thunk: &Thunk) -> Vec<Slice> {
-    let ThunkKind::Kernel(launch) = &thunk.kind else { return thunk.written(&program.kernels) };
-    let kernel = &program.kernels[launch.kernel].ir;
-    let is_stored = |index: usize| {
-        let own = Array::Global((index % kernel.buffers_in_segment()) as u32);
-        kernel.body.iter().any(|statement| statement.stores_to(&|array| array == own))
-    };
-    launch.buffers.iter().enumerate().filter(|&(index, _)| is_stored(index)).map(|(_, &slice)| slice).collect()
 }
 
 fn share_bytes(a: &Slice, b: &Slice) -> bool {

@@ -78,5 +78,7 @@ impl Kernel {
 }
 
 fn stores_globally(statement: &Statement) -> bool {
-    statement.stores_to(&|array| matches!(array, Array::Global(_)))
+    let mut stores = false;
+    statement.visit_stores(&mut |array| stores |= matches!(array, Array::Global(_)));
+    stores
 }

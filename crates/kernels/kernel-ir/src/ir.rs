@@ -344,6 +344,21 @@ impl Kernel {
         self.buffers.len() / self.segments.map_or(1, |segments| segments.count as usize)
     }
 
+    /// For each buffer, whether the kernel stores to it. That is not so for an input that is [`Access::ReadWrite`] only
+    /// because a result may be given its address.
+    pub fn stores(&self) -> Vec<bool> {
+        let mut stores = vec![false; self.buffers_in_segment()];
+        let mut note = |array| {
+            if let Array::Global(index) = array
+                && let Some(is_stored) = stores.get_mut(index as usize)
+            {
+                *is_stored = true;
+            }
+        };
+        self.body.iter().for_each(|statement| statement.visit_stores(&mut note));
+        stores.into_iter().cycle().take(self.buffers.len()).collect()
+    }
+
     /// All the shared memory that a block takes, with the padding between its arrays.
     pub fn shared_bytes(&self) -> usize {
         let padded = |array: &SharedArray| (array.length as usize * array.storage.bytes()).next_multiple_of(16);
@@ -478,13 +493,17 @@ impl Mma {
 }
 
 impl Statement {
-    /// Whether it, or a statement within it, stores to an array that `is_wanted`.
-    pub fn stores_to(&self, is_wanted: &impl Fn(Array) -> bool) -> bool {
+    /// Visits each array that it, or a statement within it, stores to.
+    pub(crate) fn visit_stores(&self, visit: &mut impl FnMut(Array)) {
         match self {
-            Self::Store(address, _) => is_wanted(address.array),
-            Self::If { then, otherwise, .. } => then.iter().chain(otherwise).any(|inner| inner.stores_to(is_wanted)),
-            Self::Loop(body) => body.iter().any(|inner| inner.stores_to(is_wanted)),
-            _ => false,
+            Self::Store(address, _) => visit(address.array),
+            Self::Warp(WarpStatement::Add(addend)) => visit(addend.to.array),
+            Self::Warp(WarpStatement::ChangeTurn { ended, .. }) => visit(ended.flag.array),
+            Self::If { then, otherwise, .. } => {
+                then.iter().chain(otherwise).for_each(|inner| inner.visit_stores(visit))
+            }
+            Self::Loop(body) => body.iter().for_each(|inner| inner.visit_stores(visit)),
+            _ => {}
         }
     }
 }

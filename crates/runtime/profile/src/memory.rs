@@ -73,12 +73,11 @@ impl Walk<'_> {
     fn step(&mut self, thunk: &Thunk) {
         let position = self.ids.len();
         self.ids.push(thunk.info.id);
-        for (index, slice) in thunk.slices().into_iter().enumerate() {
+        for (slice, writes) in thunk.slices().into_iter().zip(thunk.writes(&self.program.kernels)) {
             let allocation = &self.program.allocations[slice.allocation];
             if !matches!(allocation.kind, AllocationKind::Arena) || allocation.space == Space::Host {
                 continue;
             }
-            let writes = thunk.writes(index, &self.program.kernels);
             match self.holders.get(&slice).map(|&value| &mut self.values[value]) {
                 // A write over a value that nothing has read, or that is still needed, updates it in place.
                 Some(value) if !writes || !value.was_read || value.last == position => {

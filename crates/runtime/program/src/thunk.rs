@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use ferrox_ir::{Callee, Gemm, Location, TensorType};
-use ferrox_kernel_ir::Access;
 
 use crate::{CompiledKernel, Slice};
 
@@ -125,20 +124,22 @@ impl Thunk {
         }
     }
 
-    /// Whether it may write the one at `index` among its [slices](Self::slices). `kernels` are its program's.
-    pub fn writes(&self, index: usize, kernels: &[Arc<CompiledKernel>]) -> bool {
+    /// For each of its [slices](Self::slices), whether it may write there. `kernels` are its program's.
+    pub fn writes(&self, kernels: &[Arc<CompiledKernel>]) -> Vec<bool> {
         match &self.kind {
-            ThunkKind::Kernel(launch) => kernels[launch.kernel].ir.buffers[index].access == Access::ReadWrite,
-            ThunkKind::Call { callee, operands, .. } => index >= operands.len() || callee.overwrites(index),
-            ThunkKind::Copy { .. } => index == 1,
-            kind => matches!(kind, ThunkKind::HostRecv { .. }),
+            ThunkKind::Kernel(launch) => kernels[launch.kernel].ir.stores(),
+            ThunkKind::Call { callee, operands, results } => {
+                (0..operands.len()).map(|index| callee.overwrites(index)).chain(results.iter().map(|_| true)).collect()
+            }
+            ThunkKind::Copy { .. } => vec![false, true],
+            kind => vec![matches!(kind, ThunkKind::HostRecv { .. }); self.slices().len()],
         }
     }
 
     /// The slices that it [may write](Self::writes).
     pub fn written(&self, kernels: &[Arc<CompiledKernel>]) -> Vec<Slice> {
-        let slices = self.slices().into_iter().enumerate();
-        slices.filter(|&(index, _)| self.writes(index, kernels)).map(|(_, slice)| slice).collect()
+        let slices = self.slices().into_iter().zip(self.writes(kernels));
+        slices.filter_map(|(slice, writes)| writes.then_some(slice)).collect()
     }
 
     pub fn children(&self) -> Vec<&SequentialThunk> {
