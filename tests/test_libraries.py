@@ -63,6 +63,39 @@ def test_equinox_raises_errors_from_compiled_code():
         root(jnp.float32(-4)).block_until_ready()
 
 
+def lorenz_ensemble(solver, limit=np.inf):
+    diffrax, equinox = pytest.importorskip("diffrax"), pytest.importorskip("equinox")
+
+    def field(_, y, rho):
+        if limit < np.inf:
+            y = equinox.error_if(y, y[2] > limit, "out of range")
+        return jnp.stack([10 * (y[1] - y[0]), y[0] * (rho - y[2]) - y[1], y[0] * y[1] - 8 / 3 * y[2]])
+
+    def solve(rho):
+        solution = diffrax.diffeqsolve(
+            *(diffrax.ODETerm(field), getattr(diffrax, solver)(), 0.0, 0.5, 0.01, jnp.ones(3), rho),
+            saveat=diffrax.SaveAt(ts=jnp.linspace(0, 0.5, 30)),
+            stepsize_controller=diffrax.PIDController(rtol=1e-9, atol=1e-9),
+        )
+        return solution.ys
+
+    return jax.vmap(solve), np.linspace(1.0, 28.0, 40)
+
+
+@pytest.mark.parametrize(("solver", "limit"), [("Tsit5", np.inf), ("Tsit5", 1e3), ("Kvaerno5", np.inf)])
+def test_each_member_of_a_diffrax_ensemble_takes_its_own_steps(solver, limit):
+    with jax.enable_x64():
+        assert_agrees_with_xla(*lorenz_ensemble(solver, limit), tolerance=1e-6)
+
+
+def test_an_error_in_one_member_of_a_diffrax_ensemble_is_raised():
+    with jax.enable_x64():
+        solve, rhos = lorenz_ensemble("Tsit5", limit=30)
+        with pytest.raises(Exception, match="out of range"):
+            jax.jit(solve)(rhos).block_until_ready()
+        assert jax.jit(solve)(rhos / 4).max() < 30
+
+
 def test_numpyro_samples_a_known_posterior():
     numpyro = pytest.importorskip("numpyro")
     observed = random(24) + 3

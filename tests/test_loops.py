@@ -152,6 +152,40 @@ def test_batched_twice(loop):
     assert_agrees_with_xla(jax.vmap(jax.vmap(loop)), random(3, 70, 2, 12), tolerance=1e-4)
 
 
+def with_a_carried_test(x, limit, is_kept_true=False):
+    """A vmapped `while` as Equinox writes it: one counter for the batch, and a carry that says which slices go on."""
+
+    def step(state):
+        count, goes_on, y = state
+        new = 0.7 * y + 0.01 * count
+        return count + 1, goes_on & ((new > 1) | is_kept_true), jnp.where(goes_on, new, y)
+
+    return lax.while_loop(lambda state: jnp.any(state[2] > 1) & (state[0] < limit), step, (0, x > 1, x))
+
+
+@pytest.mark.parametrize("limit", [0, 3, 25])
+@pytest.mark.parametrize("results", [slice(0, 3), slice(2, 3)], ids=["with the counter", "without"])
+@pytest.mark.parametrize("is_kept_true", [False, True])
+def test_a_carried_test_stops_each_slice_at_the_right_step(limit, results, is_kept_true):
+    assert_agrees_with_xla(lambda x, n: with_a_carried_test(x, n, is_kept_true)[results], 9 * random(500), limit)
+
+
+@pytest.mark.parametrize("is_set_again", [False, True])
+def test_a_flag_for_the_first_step_of_any_slice(is_set_again):
+    """Slices clear the flag at different steps. Until the last has, all of them take the longer step."""
+
+    def step(state):
+        is_first, y = state
+        new = y + jnp.where(jnp.any(is_first), 2.0, 0.5)
+        is_still_first = (is_first & (new < 0)) | (is_set_again & (jnp.abs(new - 15) < 0.01))
+        return jnp.where(y < 20, is_still_first, is_first), jnp.where(y < 20, new, y)
+
+    def run(y):
+        return lax.while_loop(lambda state: jnp.any(state[1] < 20), step, (y < 9, y))
+
+    assert_agrees_with_xla(run, 2 * random(500))
+
+
 def test_values_take_turns_in_shared_memory():
     def step(v, _):
         for shift in range(1, 14):

@@ -33,6 +33,7 @@ pub const PASSES: &[Pass] = &[
     // On StableHLO's own ops.
     optional("grids", |graph, cx| Ok(grids::run(graph, cx))),
     optional("simplify", |graph, cx| Ok(simplify::run(graph, cx))),
+    optional("updates", |graph, cx| Ok(updates::run(graph, cx))),
     optional("loops", |graph, cx| Ok(loops::run(graph, cx))),
     optional("scans", |graph, cx| Ok(loops::shorten(graph, cx))),
     optional("stack-stores", |graph, cx| Ok(caches::stores::run(graph, cx))),

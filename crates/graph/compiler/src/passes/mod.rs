@@ -29,3 +29,4 @@ pub mod split_epilogues;
 pub mod split_reductions;
 pub mod sum_matmuls;
 pub mod unroll;
+pub mod updates;

@@ -33,6 +33,42 @@ fn slices_that_go_on_until_the_last_is_done_are_not_independent() {
     assert!(kinds(&compile(&halving("%halved"))).contains(&"while"));
 }
 
+/// [`halving`] as Equinox writes it, with a carried test and a counter for the whole batch. It returns `%r#{result}`.
+fn halving_with_a_counter(result: usize) -> String {
+    let ty = ["<i32>", "MASK", "VECTOR"][result];
+    let text = format!(
+        "(%x: VECTOR, %limit: <i32>) -> {ty} {{
+        %one = s.constant dense<1.0> : VECTOR
+        %c0 = s.constant dense<0> : <i32>
+        %first = s.compare GT, %x, %one : (VECTOR, VECTOR) -> MASK
+        %r:3 = s.while(%i = %c0, %p = %first, %v = %x) : <i32>, MASK, VECTOR
+        cond {{
+            %above = s.compare GT, %v, %one : (VECTOR, VECTOR) -> MASK
+            %no = s.constant dense<false> : <i1>
+            %any = s.reduce(%above init: %no) applies s.or across dimensions = [0] : (MASK, <i1>) -> <i1>
+            %is_early = s.compare LT, %i, %limit : (<i32>, <i32>) -> <i1>
+            %both = s.and %any, %is_early : <i1>
+            s.return %both : <i1>
+        }} do {{
+            %c1 = s.constant dense<1> : <i32>
+            %next = s.add %i, %c1 : <i32>
+            %half = s.constant dense<0.5> : VECTOR
+            %halved = s.multiply %v, %half : VECTOR
+            %above = s.compare GT, %halved, %one : (VECTOR, VECTOR) -> MASK
+            %still = s.and %p, %above : MASK
+            %frozen = s.select %p, %halved, %v : MASK, VECTOR
+            s.return %next, %still, %frozen : <i32>, MASK, VECTOR
+        }}
+        return %r#{result} : {ty} }}"
+    );
+    text.replace("MASK", "<100000xi1>").replace("VECTOR", "<100000xf32>")
+}
+
+#[test]
+fn a_loop_that_freezes_by_a_carried_test_is_sliced_too() {
+    assert!(after("loops", &halving_with_a_counter(2)).contains("grid=[100000] threads=1"));
+}
+
 fn powers(size: usize) -> String {
     let ty = format!("<{size}x{size}xf32>");
     format!(

@@ -5,6 +5,7 @@ mod calls;
 mod cards;
 mod decoding;
 mod fusion;
+mod guards;
 mod host_matmuls;
 mod large_matmuls;
 mod loops;
@@ -18,6 +19,7 @@ mod partition;
 mod scans;
 mod simplify;
 mod sizes;
+mod updates;
 
 use ferrox_compiler::Options;
 use ferrox_device_model::Target;

@@ -1,6 +1,6 @@
 //! The thunk of a loop or a branch, whose regions write straight into its results.
 
-use ferrox_ir::{Node, Op, Space};
+use ferrox_ir::{Node, Op, Space, Value};
 use ferrox_program::ThunkKind;
 use itertools::Itertools;
 
@@ -14,22 +14,14 @@ impl Region<'_, '_> {
         if matches!(node.op, Op::Case(_)) {
             arguments[0] = self.on_device(operands[0]);
         }
-        let mut results = Vec::new();
-        for (position, result) in node.results().enumerate() {
-            results.push(if matches!(node.op, Op::Case(_)) {
-                // Branches may update an argument in place, if nothing else needs it.
-                let updated = self
-                    .lowering
-                    .kernels
-                    .update_chain(self.graph, result)
-                    .nth(1)
-                    .and_then(|operand| self.homes[operand]);
-                updated.filter(|&buffer| self.claim(buffer)).unwrap_or_else(|| self.fresh(result, &[]))
-            } else {
-                arguments[position] = self.take_over(result, operands[position]);
-                arguments[position]
-            });
-        }
+        let results = if matches!(node.op, Op::Case(_)) {
+            self.results_of_branches(node, &operands[1..])
+        } else {
+            let carries = node.results().zip(operands).map(|(result, &start)| self.take_over(result, start));
+            let carries = carries.collect_vec();
+            arguments[..carries.len()].copy_from_slice(&carries);
+            carries
+        };
 
         let info = self.info(node, node.op.name(), None);
         let predicate = match &node.op {
@@ -73,5 +65,20 @@ impl Region<'_, '_> {
         keep_alive(&mut lowering.buffers);
         self.push(info, kind);
         Ok(results)
+    }
+
+    /// Branches may overwrite an argument that nothing else needs. They get the one that they all update in place, or
+    /// else the one whose buffer the result would be copied to, such as a carry's.
+    fn results_of_branches(&mut self, node: &Node, arguments: &[BufferId]) -> Vec<BufferId> {
+        let updated = node.results().map(|result| {
+            let operand = self.lowering.kernels.update_chain(self.graph, result).nth(1)?;
+            self.homes[operand].filter(|&buffer| self.claim(buffer))
+        });
+        let updated = updated.collect_vec();
+        let buffer = |(result, updated): (Value, Option<BufferId>)| {
+            let wish = self.wishes[result].filter(|wish| arguments.contains(wish));
+            updated.unwrap_or_else(|| self.fresh(result, wish.as_slice()))
+        };
+        node.results().zip(updated).map(buffer).collect()
     }
 }

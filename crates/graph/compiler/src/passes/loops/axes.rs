@@ -9,7 +9,9 @@ use ferrox_ir::{Graph, Node, NodeId, Op, Value};
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::guards::speculate;
 use super::predicate::batched_test;
+use crate::Context;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Class(usize);
@@ -38,9 +40,9 @@ struct Axes<'a> {
 }
 
 impl AxisClasses {
-    pub fn of(graph: &Graph) -> Self {
+    pub fn of(graph: &Graph, cx: &Context) -> Self {
         let mut classes = Self { parents: vec![MIXED], top: Numbering::default() };
-        let top = classes.number(graph, None);
+        let top = classes.number(graph, None, cx);
         classes.separate(graph, &top);
         // After this no lookup is longer than one step.
         (0..classes.parents.len()).for_each(|axis| classes.parents[axis] = classes.parents[classes.parents[axis]]);
@@ -99,8 +101,9 @@ impl AxisClasses {
     }
 
     /// `exempt` is a reduction whose result each slice may take from its own elements alone.
-    fn number(&mut self, graph: &Graph, exempt: Option<NodeId>) -> Numbering {
-        let mut numbering = Numbering::default();
+    fn number(&mut self, graph: &Graph, exempt: Option<NodeId>, cx: &Context) -> Numbering {
+        let (mut numbering, uses) = (Numbering::default(), graph.use_counts());
+        let exempt = exempt.into_iter().chain(speculate::batched_tests(graph)).collect_vec();
         for (id, node) in graph.nodes() {
             for result in node.results() {
                 numbering.first_axes[result] = self.parents.len();
@@ -109,24 +112,32 @@ impl AxisClasses {
             let (operands, results) =
                 (numbering.all(graph, node.operands.iter().copied()), numbering.all(graph, node.results()));
             if node.op.is_control_flow() {
-                let regions = self.control_flow(node, &operands, &results);
+                let is_used = node.results().map(|result| uses[result] > 0).collect_vec();
+                let regions = self.control_flow(node, &operands, &results, &is_used, cx);
                 numbering.regions.insert(id, regions);
-            } else if Some(id) != exempt {
+            } else if !exempt.contains(&id) {
                 self.relate(graph, node, &[operands, results].concat());
             }
         }
         numbering
     }
 
-    fn control_flow(&mut self, node: &Node, operands: &[Axes], results: &[Axes]) -> Vec<Numbering> {
+    fn control_flow(
+        &mut self,
+        node: &Node,
+        operands: &[Axes],
+        results: &[Axes],
+        is_used: &[bool],
+        cx: &Context,
+    ) -> Vec<Numbering> {
         let mut numberings = Vec::new();
         let is_case = matches!(node.op, Op::Case(_));
         for (position, region) in node.op.regions().into_iter().enumerate() {
             let test = match &node.op {
-                Op::While { condition, body } if position == 0 => Some(batched_test(condition, body)),
+                Op::While { condition, body } if position == 0 => Some(batched_test(condition, body, is_used, cx)),
                 _ => None,
             };
-            let numbering = self.number(region, test.flatten());
+            let numbering = self.number(region, test.flatten(), cx);
             self.join_arrays(
                 &operands[usize::from(is_case)..],
                 &numbering.all(region, region.parameters().iter().copied()),

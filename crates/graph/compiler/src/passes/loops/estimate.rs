@@ -5,7 +5,7 @@ use std::iter::successors;
 
 use ferrox_device_model::{Core, Multiprocessor, Processor, Target};
 use ferrox_fusion::{IN_REGISTERS, REPLICATED, UNROLLED, in_place_targets, slices_in_block};
-use ferrox_ir::{Graph, Node, Op, Value};
+use ferrox_ir::{Graph, Node, Op, Value, rewrite};
 use itertools::Itertools;
 
 /// Iterations that a loop with no known count is taken to run.
@@ -17,6 +17,9 @@ const SCATTER_INSTRUCTIONS: f64 = 6.0;
 const UPDATE_INSTRUCTIONS: f64 = 2.0;
 /// The launches of a factorisation or an FFT.
 const ROUTINE_LAUNCHES: f64 = 4.0;
+/// Those that a GPU loses while the host waits for it, reads a predicate and starts the next kernel. These 18 µs are
+/// an estimate, not a measurement.
+const ROUND_TRIP_LAUNCHES: f64 = 12.0;
 /// Those of a long reduction, which is often fused with another.
 const REDUCTION_LAUNCHES: f64 = 0.5;
 /// Between kernels the values go through memory, which about doubles the work.
@@ -36,6 +39,19 @@ fn total(graph: &Graph, cost: &impl Fn(&Graph, &Node) -> f64) -> f64 {
         }
     };
     graph.nodes().map(|(_, node)| of(node)).sum()
+}
+
+/// The graph as it runs if every conditional takes its cheapest branch, where the estimates count the dearest. `None` if
+/// it has no conditional.
+pub fn with_cheapest_branches(graph: &Graph, target: &Target) -> Option<Graph> {
+    graph.any_node(&|_, node| matches!(node.op, Op::Case(_))).then(|| {
+        rewrite(graph, &mut |b, op, operands| {
+            let Op::Case(branches) = op else { return None };
+            let cheapest =
+                branches.iter().min_by(|a, b| instructions(a, target).total_cmp(&instructions(b, target)))?;
+            Some(b.push(Op::Case(vec![cheapest.clone(); branches.len()]), operands))
+        })
+    })
 }
 
 /// How many elements the node computes, and the instructions for each.
@@ -76,6 +92,7 @@ fn instructions_per_second(target: &Target) -> f64 {
 /// The time of a graph if its ops are fused as usual, and each kernel is launched in every iteration.
 pub fn step_by_step(graph: &Graph, target: &Target) -> f64 {
     let launches = total(graph, &|graph, node| match &node.op {
+        Op::Case(_) if node.op.has_effects() && target.has_streams() => ROUND_TRIP_LAUNCHES,
         Op::While { .. } | Op::Case(_) => target.launches_per_condition + 1.0,
         // Every body has a first parameter, and at least one kernel.
         Op::Parameter(0, _) | Op::Dot(_) | Op::Scatter { .. } | Op::Sort { .. } | Op::Convolution(_) => 1.0,

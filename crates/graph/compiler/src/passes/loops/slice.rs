@@ -5,7 +5,8 @@ use std::sync::Arc;
 use ferrox_ir::{Builder, Dims, Graph, Op, SliceAxis, Slicing, TensorType, Value};
 
 use super::axes::{AxisClasses, Class, Numbering};
-use super::predicate::assuming;
+use super::guards::speculate;
+use super::predicate::{BatchedTerm, assuming};
 
 /// How `graph` is cut along `cut`, and what each slice computes.
 pub fn one_of(graph: &Graph, classes: &AxisClasses, cut: &[Class]) -> (Slicing, Graph) {
@@ -46,10 +47,19 @@ fn shrink(graph: &Graph, classes: &AxisClasses, numbering: &Numbering, cut: &[Cl
             Op::Iota { ty, .. } => *ty = shrunk(result),
             Op::Slice(axes) => cut_axes(result).for_each(|axis| axes[axis] = SliceAxis::range(0, 1)),
             Op::Gather { sizes, .. } => cut_axes(node.operands[0]).for_each(|axis| sizes[axis] = sizes[axis].min(1)),
+            Op::While { condition, body } if body.has_effects() && has_cut_tests(&node.op, condition) => {
+                return speculate::with_idle_iteration(b, condition, body, operands);
+            }
             Op::While { condition, body } => *body = assuming(condition, body),
             _ => {}
         }
         b.push(op, operands)
     });
     b.finish(&results)
+}
+
+/// Whether a slice's `condition` tests only that slice, where the `whole` loop tested a batch.
+fn has_cut_tests(whole: &Op, condition: &Graph) -> bool {
+    let count = |condition: &Graph| BatchedTerm::of(condition).map(|term| condition.ty(term.tests).count());
+    count(whole.regions()[0]) != count(condition)
 }

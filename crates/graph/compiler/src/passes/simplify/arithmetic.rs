@@ -1,8 +1,8 @@
 //! Identities of elementwise ops and reductions.
 
 use ferrox_ir::{
-    BinaryOp, Builder, Dims, ElementType, Gemm, Literal, Monoid, Node, NonFinite, Op, UnaryOp, Value, Values,
-    inverse_permutation, other_axes,
+    BinaryOp, Builder, Dims, Direction, ElementType, Gemm, Literal, Monoid, Node, NonFinite, Op, UnaryOp, Value,
+    Values, inverse_permutation, other_axes,
 };
 
 use smallvec::smallvec;
@@ -43,6 +43,10 @@ fn identity(b: &mut Builder, op: &Op, operands: &[Value]) -> Option<Value> {
         (Op::Select, &[_, on_true, on_false]) => {
             b.splat(first).map(|truth| if truth.bits_at(0) != 0 { on_true } else { on_false })
         }
+        // JAX turns a predicate into a predicate by comparing it with false.
+        (Op::Compare { direction: Direction::Ne, .. }, &[_, rhs]) if element == ElementType::Bool => {
+            b.splat(rhs).filter(|truth| truth.bits_at(0) == 0).map(|_| first)
+        }
         (Op::Binary(op), &[lhs, rhs]) if !element.is_complex() => binary_identity(b, *op, lhs, rhs),
         _ => None,
     }
@@ -73,6 +77,7 @@ fn binary_identity(b: &mut Builder, op: BinaryOp, lhs: Value, rhs: Value) -> Opt
             [(lhs, rhs), (rhs, lhs)].into_iter().find(|pair| is(pair.1, number(-0.0))).map(|pair| pair.0)
         }
         And | Mul if !element.is_float() && (is(lhs, number(0.0)) || is(rhs, number(0.0))) => Some(b.like(lhs, 0.0)),
+        Or if element == ElementType::Bool && (is(lhs, number(1.0)) || is(rhs, number(1.0))) => Some(b.like(lhs, 1.0)),
         Sub | ShiftLeft | ShiftRightArithmetic | ShiftRightLogical => is(rhs, number(0.0)).then_some(lhs),
         Div | Pow => is(rhs, number(1.0)).then_some(lhs),
         _ => {
@@ -184,8 +189,10 @@ pub fn reduction(b: &mut Builder, op: &Op, operands: &[Value], results: &[Value]
     }
     let (is_trivial, starts_from_identity) =
         (b.ty(operands[0]).count() == b.ty(results[0]).count(), b.splat(operands[1]) == Some(&monoid.identity()));
+    let repeated = b.splat(operands[0]).filter(|_| matches!(monoid.op, BinaryOp::And | BinaryOp::Or)).cloned();
     let reduced = match (is_trivial, starts_from_identity) {
         (true, _) => reshape(b, operands[0], &dims),
+        _ if let Some(scalar) = repeated => b.filled(scalar, &dims),
         (false, true) => return None,
         (false, false) => b.reduce(monoid.op, operands[0], axes),
     };

@@ -78,7 +78,7 @@ pub fn simplify_loop(b: &mut Builder, cx: &Context, op: &Op, operands: &[Value],
     let (graphs, captured) = regions.finish(&outputs);
 
     let body = graphs[0].clone();
-    let op = match count.or_else(|| trip_count(b, &initial, &graphs[1], &body)) {
+    let op = match count.or_else(|| trip_count(b, &initial, &graphs[1], graphs[1].results()[0], &body)) {
         Some(count) => Op::Repeat { count, body },
         None => Op::While { condition: graphs[1].clone(), body },
     };
@@ -145,9 +145,14 @@ fn is_range(graph: &Graph, value: Value, ops: usize) -> bool {
         }
 }
 
-/// Recognises a counter that goes from one constant up to another by a constant step.
-fn trip_count(outside: &Graph, initial: &[Value], condition: &Graph, body: &Graph) -> Option<u64> {
-    let test = condition.producer(condition.results()[0]);
+/// Recognises a counter that goes from one constant up to another by a constant step, or several of which the first to
+/// arrive ends the loop. `holds` is the condition's result, or one of its terms.
+fn trip_count(outside: &Graph, initial: &[Value], condition: &Graph, holds: Value, body: &Graph) -> Option<u64> {
+    let test = condition.producer(holds);
+    if let (Op::Binary(BinaryOp::And), &[lhs, rhs]) = (&test.op, &test.operands[..]) {
+        let count = |term| trip_count(outside, initial, condition, term, body);
+        return Some(count(lhs)?.min(count(rhs)?));
+    }
     let (Op::Compare { direction: Direction::Lt, .. }, &[counter, limit]) = (&test.op, &test.operands[..]) else {
         return None;
     };

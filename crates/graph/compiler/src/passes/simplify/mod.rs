@@ -66,7 +66,8 @@ pub fn run(graph: &Graph, cx: &Context) -> Graph {
     rewrite_graph(graph, |b, node, operands| translate(b, cx, &uses, node, operands))
 }
 
-fn inline(b: &mut Builder, cx: &Context, graph: &Graph, arguments: &[Value]) -> Values {
+/// Like [`Builder::inline`], and simplifies each node.
+pub(super) fn inline(b: &mut Builder, cx: &Context, graph: &Graph, arguments: &[Value]) -> Values {
     let uses = graph.use_counts();
     b.inline_with(graph, arguments, |b, node, operands| translate(b, cx, &uses, node, operands))
 }
@@ -107,7 +108,7 @@ fn emit_by(b: &mut Builder, op: Op, operands: &[Value], is_taken: impl Fn(&Rule)
     RULES.iter().find_map(replacement).unwrap_or(results)
 }
 
-fn emit(b: &mut Builder, op: Op, operands: &[Value]) -> Value {
+pub(super) fn emit(b: &mut Builder, op: Op, operands: &[Value]) -> Value {
     emit_all(b, op, operands)[0]
 }
 

@@ -1,0 +1,78 @@
+//! Takes a loop out of its graph, as a graph of its own that a kernel can be made of.
+
+use ferrox_fusion::{is_updated_in_place, updated_parameter};
+use ferrox_ir::{BinaryOp, Builder, Graph, Op, UnaryOp, Value, Values};
+
+use crate::passes::updates::update::{Combiner, Update};
+
+/// A kernel takes and gives the parts of a complex array apart.
+const PARTS: [UnaryOp; 2] = [UnaryOp::Real, UnaryOp::Imag];
+
+/// How the isolated graph's parameters and results stand for the loop's operands and results.
+pub struct Interface {
+    /// The positions of the operands that it takes.
+    inputs: Vec<usize>,
+    /// For each result, whether it gives it.
+    outputs: Vec<bool>,
+}
+
+/// A graph of the loop alone. It makes constant carries itself, and leaves out the results that are not used. Neither
+/// applies to an array that the loop only updates, which should stay in the caller's memory.
+pub fn isolated(outer: &Graph, op: &Op, operands: &[Value], is_used: &[bool]) -> (Graph, Interface) {
+    let (mut b, mut inputs) = (Builder::new(), Vec::new());
+    let body = *op.regions().last().expect("a loop has a body");
+    let is_buffer = |carry| is_updated_in_place(body, carry, carry) || is_only_overwritten(body, carry);
+    let operand = |(position, &value): (usize, &Value)| match (outer.splat(value), outer.ty(value)) {
+        (Some(scalar), ty) if !is_buffer(position) => b.filled(scalar.clone(), &ty.dims),
+        (_, ty) if ty.element.is_complex() => {
+            inputs.push(position);
+            let [real, imaginary] = PARTS.map(|_| b.parameter(ty.with_element(ty.element.real())));
+            b.binary(BinaryOp::Complex, real, imaginary)
+        }
+        (_, ty) => {
+            inputs.push(position);
+            b.parameter(ty.clone())
+        }
+    };
+    let operands: Values = operands.iter().enumerate().map(operand).collect();
+    let outputs: Vec<_> = is_used.iter().enumerate().map(|(carry, &is_used)| is_used || is_buffer(carry)).collect();
+    let results = b.push(op.clone(), &operands);
+    let kept = results.into_iter().zip(&outputs).filter_map(|(result, &is_kept)| is_kept.then_some(result));
+    let results: Values = kept.flat_map(|result| parts(&mut b, result)).collect();
+    (b.finish(&results), Interface { inputs, outputs })
+}
+
+/// Whether the body changes the carry, and only by scatters that overwrite, its inner loops' included.
+fn is_only_overwritten(body: &Graph, carry: usize) -> bool {
+    let Some(&result) = body.results().get(carry).filter(|&&result| result != body.parameters()[carry]) else {
+        return false;
+    };
+    let source = updated_parameter(body, result, |node, position| match &node.op {
+        Op::While { body, .. } | Op::Repeat { body, .. } => is_only_overwritten(body, position).then_some(position),
+        Op::Scatter { .. } => (Update::of(body, node.result())?.combiner()? == Combiner::Overwrite).then_some(0),
+        _ => None,
+    });
+    source == Some(carry)
+}
+
+fn parts(b: &mut Builder, value: Value) -> Values {
+    if b.element(value).is_complex() { PARTS.map(|part| b.unary(part, value))[..].into() } else { [value][..].into() }
+}
+
+impl Interface {
+    /// The loop's results, from `kernel` applied to the loop's operands, and then any that the kernel adds. An unused
+    /// result is its initial value.
+    pub fn call(&self, b: &mut Builder, kernel: Op, operands: &[Value]) -> Values {
+        let inputs: Values = self.inputs.iter().flat_map(|&position| parts(b, operands[position])).collect();
+        let mut parts = b.push(kernel, &inputs).into_iter();
+        let mut part = || parts.next().expect("the kernel gives every part");
+        let result = |(&initial, &is_given): (&Value, &bool)| match (is_given, b.element(initial).is_complex()) {
+            (false, _) => initial,
+            (true, true) => b.binary(BinaryOp::Complex, part(), part()),
+            (true, false) => part(),
+        };
+        let mut results: Values = operands.iter().zip(&self.outputs).map(result).collect();
+        results.extend(parts);
+        results
+    }
+}
