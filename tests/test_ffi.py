@@ -174,6 +174,7 @@ def test_effects_happen_in_order_and_are_never_dropped(events):
     assert events() == ["first", "first", "step", "step", "step", "large", "last"]
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="JAX cannot lower a barrier around a token")
 def test_tokens_arrive_as_from_xla(events):
     def program(x):
         token, y = ffi_call("echo", (jax.ffi.abstract_token, x), input_output_aliases={0: 0, 1: 1})(

@@ -3,7 +3,8 @@
 //! Its functions do not follow the convention of `abi`: their structs have no extension list, and callers leave the
 //! size unset.
 
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, offset_of};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use ferrox::unstable::{self, Timeline, Tracing, catch_panic};
 
@@ -46,7 +47,7 @@ type Owned<T> = Option<Box<T>>;
 
 #[repr(C)]
 struct Functions {
-    size: usize,
+    size: AtomicUsize,
     private: Address<()>,
     destroy_error: extern "C" fn(&mut ErrorArguments<Owned<Error>>),
     error_message: extern "C" fn(&mut ErrorArguments<&Error, MaybeUninit<Text>>),
@@ -100,7 +101,7 @@ static FUNCTIONS: Functions = {
     }
 
     Functions {
-        size: size_of::<Functions>(),
+        size: AtomicUsize::new(size_of::<Functions>()),
         private: Address::NULL,
         destroy_error,
         error_message,
@@ -113,6 +114,13 @@ static FUNCTIONS: Functions = {
         streaming: [refuse; 3],
     }
 };
+
+/// Ends the table of functions where a jaxlib before 0.11 expects it to. jaxlib crashes as a trace starts, unless the
+/// table has exactly the size that it knows.
+#[unsafe(no_mangle)]
+extern "C" fn ferrox_hide_streaming_profiler() {
+    FUNCTIONS.size.store(offset_of!(Functions, streaming), Ordering::Relaxed);
+}
 
 fn failure(work: impl FnOnce() -> Result<()>) -> Failure {
     catch_panic(work).err().map(Box::new)
