@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 from support import assert_agrees_with_xla, random
@@ -205,3 +206,19 @@ def test_a_loop_too_large_for_a_kernel_stops_at_the_right_step(steps):
         return lax.while_loop(lambda state: state[0] < steps, step, (0, x, -x))
 
     assert_agrees_with_xla(run, random(20_000), steps)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 5])
+@pytest.mark.parametrize("count", [2, 3, 30])
+def test_carries_of_every_size_change_places_in_a_loop_too_large_for_a_kernel(steps, count):
+    kinds = [(np.int8, 7), (np.int16, 3), (np.float32, 1), (np.float32, 302), (np.float32, 1200)]
+    rings = [[(9 * random(size, seed=seed)).astype(dtype) for seed in range(count)] for dtype, size in kinds]
+
+    def step(state):
+        i, x, rings = state
+        return i + 1, x[::-1] + x.max(), [ring[1:] + ring[:1] for ring in rings]
+
+    def run(x, rings, steps):
+        return lax.while_loop(lambda state: state[0] < steps, step, (0, x, rings))
+
+    assert_agrees_with_xla(run, random(600_000), rings, steps)

@@ -65,7 +65,7 @@ pub fn run(module: &Module, graph: &Graph, target: &Target) -> Result<Program, C
     // Which buffers are worth reading early depends on their sizes.
     let early_readable = early_readable.filter(|_| !kernels.take_sizes);
     let (early_readable, variants) =
-        (early_readable.map(|(&buffer, _)| buffer).collect(), Variants::new(&kernels.distinct, target));
+        (early_readable.map(|(&buffer, _)| buffer).collect(), Variants::new(kernels.distinct.clone(), target));
     let mut lowering = Lowering {
         kernels: &kernels,
         variants,
@@ -73,6 +73,7 @@ pub fn run(module: &Module, graph: &Graph, target: &Target) -> Result<Program, C
         early_readable,
         loops: 0,
         overlaps: target.has_streams(),
+        joins_copies: target.launches_are_expensive(),
         thunks: 0,
     };
     let mut root = lowering.region(graph, &whole[..parameters.len()], &destinations)?;

@@ -4,9 +4,11 @@ use itertools::Itertools;
 
 use super::buffers::{BufferId, Buffers};
 
-/// `moves` are (source, destination) with distinct destinations. Cycles are broken through temporaries.
-pub fn sequence(mut moves: Vec<(BufferId, BufferId)>, buffers: &mut Buffers) -> Vec<(BufferId, BufferId)> {
-    moves.retain(|(source, destination)| source != destination);
+/// A source and another buffer, its destination.
+pub type Move = (BufferId, BufferId);
+
+/// The destinations are distinct. Cycles are broken through temporaries.
+pub fn sequence(mut moves: Vec<Move>, buffers: &mut Buffers) -> Vec<Move> {
     let mut ordered = Vec::new();
     while !moves.is_empty() {
         let reads = moves.iter().counts_by(|&(source, _)| source);

@@ -5,6 +5,7 @@
 
 mod calls;
 mod control;
+mod copies;
 mod transfers;
 
 use cranelift_entity::SecondaryMap;
@@ -17,7 +18,6 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::buffers::{BufferId, Buffers};
 use super::in_flight::InFlight;
 use super::kernels::Kernels;
-use super::moves;
 use super::variants::Variants;
 use crate::CompileError;
 
@@ -31,6 +31,8 @@ pub struct Lowering<'a> {
     pub loops: usize,
     /// Whether collectives run beside the thunks that follow them.
     pub overlaps: bool,
+    /// Whether one kernel for several small copies is faster than a thunk for each.
+    pub joins_copies: bool,
     /// How many thunks have been numbered.
     pub thunks: usize,
 }
@@ -96,9 +98,7 @@ impl Lowering<'_> {
             region.node(id, node)?;
         }
         let moves = region.homes_of(graph.results()).into_iter().zip(destinations.iter().copied()).collect();
-        for (source, destination) in moves::sequence(moves, &mut region.lowering.buffers) {
-            region.copy(source, destination);
-        }
+        region.copy_all(moves);
         Ok(SequentialThunk { thunks: region.thunks })
     }
 }
@@ -150,12 +150,16 @@ impl Region<'_, '_> {
 
     /// A buffer for `result` that starts with the contents of `operand`: that one if it is free to take, else a copy.
     fn take_over(&mut self, result: Value, operand: BufferId) -> BufferId {
-        if self.claim(operand) {
-            return operand;
+        let buffer = self.successor(result, operand);
+        if buffer != operand {
+            self.copy(operand, buffer);
         }
-        let buffer = self.fresh_in(self.lowering.buffers.space(operand), result, &[]);
-        self.copy(operand, buffer);
         buffer
+    }
+
+    /// The buffer that [`Region::take_over`] gives, without the copy.
+    fn successor(&mut self, result: Value, operand: BufferId) -> BufferId {
+        if self.claim(operand) { operand } else { self.fresh_in(self.lowering.buffers.space(operand), result, &[]) }
     }
 
     /// A buffer for `result`, which may be one of the `sharable` operands.

@@ -21,7 +21,7 @@ pub struct Argument {
 }
 
 pub struct Variants<'a> {
-    kernels: &'a [Arc<Kernel>],
+    kernels: Vec<Arc<Kernel>>,
     target: &'a Target,
     all: Vec<Variant>,
     indices: FxHashMap<Variant, usize>,
@@ -36,7 +36,7 @@ struct Variant {
 }
 
 impl<'a> Variants<'a> {
-    pub fn new(kernels: &'a [Arc<Kernel>], target: &'a Target) -> Self {
+    pub fn new(kernels: Vec<Arc<Kernel>>, target: &'a Target) -> Self {
         Self { kernels, target, all: Vec::new(), indices: FxHashMap::default() }
     }
 
@@ -57,8 +57,18 @@ impl<'a> Variants<'a> {
         self.intern(Variant { kernel, early: early.collect(), evicts_streamed: false, prefetches: false })
     }
 
+    /// The index in the program of a kernel that no node of the graph stands for. It reads nothing early.
+    pub fn add(&mut self, kernel: Kernel) -> usize {
+        let known = self.kernels.iter().position(|other| **other == kernel);
+        let kernel = known.unwrap_or_else(|| {
+            self.kernels.push(kernel.into());
+            self.kernels.len() - 1
+        });
+        self.index(kernel, &[], true)
+    }
+
     /// The buffers that a variant streams.
-    pub fn streamed(&self, index: usize) -> impl Iterator<Item = usize> + use<'a> {
+    pub fn streamed(&self, index: usize) -> impl Iterator<Item = usize> {
         self.kernels[self.all[index].kernel].streamed.iter().map(|&buffer| buffer as usize)
     }
 

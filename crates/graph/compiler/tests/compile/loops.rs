@@ -110,3 +110,23 @@ fn each_loop_is_described_with_the_reason_for_a_slower_form() {
     assert_eq!(described(&halving("%frozen")), "one kernel, with 100000 slices of 1 thread");
     assert!(described(&powers(512)).starts_with("not one kernel, because it has no independent slices"));
 }
+
+#[test]
+fn one_kernel_makes_the_small_copies_of_an_iteration() {
+    let text = "(%x: <3xf32>, %y: <3xf32>, %z: <3xf32>, %m: <2048x2048xf32>, %n: <i32>) -> (<3xf32>, <2048x2048xf32>) {
+        %c0 = s.constant dense<0> : <i32>
+        %r:5 = s.while(%i = %c0, %a = %x, %b = %y, %c = %z, %p = %m) : <i32>, <3xf32>, <3xf32>, <3xf32>, <2048x2048xf32>
+        cond {
+            %more = s.compare LT, %i, %n : (<i32>, <i32>) -> <i1>
+            s.return %more : <i1>
+        } do {
+            %c1 = s.constant dense<1> : <i32>
+            %next = s.add %i, %c1 : <i32>
+            %q = s.dot_general %p, %p, contracting_dims = [1] x [0] : (<2048x2048xf32>, <2048x2048xf32>) -> <2048x2048xf32>
+            s.return %next, %b, %c, %a, %q : <i32>, <3xf32>, <3xf32>, <3xf32>, <2048x2048xf32>
+        }
+        return %r#1, %r#4 : <3xf32>, <2048x2048xf32> }";
+    let listing = compile(text).to_string();
+    let (_, inside) = listing.split_once("while").unwrap();
+    assert!(inside.contains("kernel copies") && !inside.contains("copy 12 bytes"), "{listing}");
+}

@@ -17,8 +17,9 @@ impl Region<'_, '_> {
         let results = if matches!(node.op, Op::Case(_)) {
             self.results_of_branches(node, &operands[1..])
         } else {
-            let carries = node.results().zip(operands).map(|(result, &start)| self.take_over(result, start));
+            let carries = node.results().zip(operands).map(|(result, &start)| self.successor(result, start));
             let carries = carries.collect_vec();
+            self.copy_all(operands.iter().copied().zip(carries.clone()).collect());
             arguments[..carries.len()].copy_from_slice(&carries);
             carries
         };
