@@ -19,8 +19,11 @@ class Guard:
     def __init__(self, limit):
         self.limit, self.calls = limit, []
 
-    def on_host(self, x):
+    def record(self, x):
         self.calls.append(np.array(x))
+
+    def on_host(self, x):
+        self.record(x)
         return np.asarray(x) / 2
 
     def halve(self, x):
@@ -32,6 +35,16 @@ class Guard:
 
 def counted(guard, x):
     return lax.scan(lambda x, _: (guard(x + 0.5), x), x, length=40)
+
+
+def only_reporting(guard, x):
+    """Neither the guard nor the loop has a result."""
+
+    def step(_, x):
+        lax.cond(jnp.any(x > guard.limit), lambda: io_callback(guard.record, None, x), lambda: None)
+        return x + 0.5
+
+    lax.fori_loop(0, 20, step, x)
 
 
 def uncounted(guard, x):
@@ -98,7 +111,8 @@ def with_a_shared_counter(guard, x):
     return lax.while_loop(lambda state: jnp.any(state[1] < steps), step, (0.0, 0 * steps, x))[2]
 
 
-LOOPS = [counted, uncounted, nested, in_a_switch, kept_finite, periodic, not_sliced, vmapped, with_a_shared_counter]
+LOOPS = [counted, only_reporting, uncounted, nested, in_a_switch, kept_finite, periodic, not_sliced]
+LOOPS += [vmapped, with_a_shared_counter]
 
 
 @pytest.mark.parametrize("loop", LOOPS)

@@ -35,17 +35,21 @@ fn shrink(graph: &Graph, classes: &AxisClasses, numbering: &Numbering, cut: &[Cl
         TensorType { element: graph.ty(value).element, dims }
     };
     let (mut b, parameters) = Builder::with_parameters(graph.parameters().iter().map(|&value| shrunk(value)));
+    let mut inner_numberings = graph.nodes().filter_map(|(id, _)| numbering.regions.get(&id));
     let results = b.inline_with(graph, &parameters, |b, node, operands| {
-        let (mut op, result) = (node.op.clone(), node.result());
-        let inner = numbering.regions.get(&graph.producer_id(result)).into_iter().flatten();
-        op.regions_mut()
-            .into_iter()
-            .zip(inner)
-            .for_each(|(region, numbering)| *region = Arc::new(shrink(region, classes, numbering, cut)));
+        let mut op = node.op.clone();
+        if op.is_control_flow() {
+            let inner = inner_numberings.next().expect("all control flow is numbered");
+            for (region, numbering) in op.regions_mut().into_iter().zip(inner) {
+                *region = Arc::new(shrink(region, classes, numbering, cut));
+            }
+        }
         match &mut op {
-            Op::Broadcast { dims, .. } | Op::Reshape(dims) | Op::DynamicSlice(dims) => *dims = shrunk(result).dims,
-            Op::Iota { ty, .. } => *ty = shrunk(result),
-            Op::Slice(axes) => cut_axes(result).for_each(|axis| axes[axis] = SliceAxis::range(0, 1)),
+            Op::Broadcast { dims, .. } | Op::Reshape(dims) | Op::DynamicSlice(dims) => {
+                *dims = shrunk(node.result()).dims
+            }
+            Op::Iota { ty, .. } => *ty = shrunk(node.result()),
+            Op::Slice(axes) => cut_axes(node.result()).for_each(|axis| axes[axis] = SliceAxis::range(0, 1)),
             Op::Gather { sizes, .. } => cut_axes(node.operands[0]).for_each(|axis| sizes[axis] = sizes[axis].min(1)),
             Op::While { condition, body } if body.has_effects() && has_cut_tests(&node.op, condition) => {
                 return speculate::with_idle_iteration(b, condition, body, operands);
