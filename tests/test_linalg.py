@@ -56,22 +56,23 @@ def each(function, a):
     return [np.reshape(result, a.shape[:-2] + result[0].shape) for result in results]
 
 
-@cases(SQUARE)
+@cases([*SQUARE, ((3, 27, 27), C64), ((5, 64, 64), F32), ((2, 65, 65), F32), ((65, 65), C128)])
 def test_cholesky(a):
     a = a @ adjoint(a) + 5 * np.eye(a.shape[-1], dtype=a.dtype)
     spoilt = np.where(np.tri(a.shape[-1], dtype=bool), a, np.nan)
     assert_close(run(linalg.cholesky, spoilt, symmetrize_input=False), np.linalg.cholesky(a))
 
 
-@pytest.mark.parametrize("shape", [(20, 20), (2, 20, 20)])
+@pytest.mark.parametrize(("shape", "sides"), [((20, 20), 3), ((2, 20, 20), 5), ((70, 70), 3), ((2, 70, 70), 3)])
 @pytest.mark.parametrize("left_side", [False, True])
 @pytest.mark.parametrize(("lower", "transpose", "conjugate", "unit"), [(1, 0, 0, 0), (0, 1, 0, 1), (1, 1, 1, 0)])
-def test_triangular_solve(shape, left_side, lower, transpose, conjugate, unit):
-    a = matrices(shape, C64) / 8 + 2 * np.eye(20, dtype=F32)
-    b = matrices(shape[:-2] + ((20, 3) if left_side else (3, 20)), C64)
+def test_triangular_solve(shape, sides, left_side, lower, transpose, conjugate, unit):
+    n = shape[-1]
+    a = matrices(shape, C64) / (0.4 * n) + 2 * np.eye(n, dtype=F32)
+    b = matrices(shape[:-2] + ((n, sides) if left_side else (sides, n)), C64)
     flags = {"lower": lower, "transpose_a": transpose, "conjugate_a": conjugate, "unit_diagonal": unit}
     x = run(linalg.triangular_solve, a, b, left_side=left_side, **{name: bool(on) for name, on in flags.items()})
-    a = np.where(np.eye(20) * unit, 1, np.tril(a) if lower else np.triu(a))
+    a = np.where(np.eye(n) * unit, 1, np.tril(a) if lower else np.triu(a))
     a = a.swapaxes(-1, -2) if transpose else a
     a = a.conj() if conjugate else a
     assert_close(a @ x if left_side else x @ a, b)

@@ -38,15 +38,8 @@ pub const PASSES: &[Pass] = &[
     optional("scans", |graph, cx| Ok(loops::shorten(graph, cx))),
     optional("stack-stores", |graph, cx| Ok(caches::stores::run(graph, cx))),
     optional("convolutions", |graph, cx| Ok(convolutions::run(graph, cx))),
-    required("decompose", |graph, cx| {
-        let options = ferrox_decompose::Options {
-            few_threads: cx.target.threads_are_vector_lanes(),
-            libraries: cx.target.libraries,
-            nvidia_libraries: cx.target.has_nvidia_libraries(),
-            keeps_ragged_dot: Some(&|dot, operands| select_matmul::has_ragged_kernel(dot, operands, cx.target)),
-        };
-        ferrox_decompose::decompose(graph, &options).map_err(|error| CompileError::Unsupported(error.0))
-    }),
+    optional("factorisations", |graph, cx| Ok(loops::factorisations::run(graph, cx))),
+    required("decompose", decompose::run),
     // On core ops, of which kernels are made.
     optional("offload", |graph, cx| Ok(offload::run(graph, cx))),
     optional("merge-dots", |graph, cx| Ok(merge_dots::run(graph, cx))),

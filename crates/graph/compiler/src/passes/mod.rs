@@ -9,6 +9,7 @@ pub mod attention;
 pub mod batch;
 pub mod caches;
 pub mod convolutions;
+pub mod decompose;
 pub mod form_fma;
 pub mod fuse;
 pub mod grids;

@@ -4,6 +4,7 @@ mod attention;
 mod calls;
 mod cards;
 mod decoding;
+mod factorisations;
 mod fusion;
 mod guards;
 mod host_matmuls;

@@ -3,6 +3,8 @@
 //! Both come down to lower triangles, `[batch, n, n]`. A block is eliminated one column at a time by elementwise ops,
 //! and blocks are joined by matmuls. Shapes are static, so each step masks what it does not reach.
 
+use std::ops::RangeInclusive;
+
 use ferrox_ir::formula::{formula, formula_list};
 use ferrox_ir::{BinaryOp, Builder, ElementType, Method, Op, Transposition, TriangularSolve, Value};
 
@@ -13,6 +15,11 @@ use crate::shorthand::{Shorthand, product};
 
 /// Wider blocks make larger matmuls, but more elementwise work.
 const MAX_BLOCK: usize = 32;
+/// With few threads, a step that makes one row from dot products beats one that rewrites the whole matrix: it takes a
+/// multiply-add for each element, and no store. Smaller problems are unrolled, and larger ones go to a library.
+const BY_DOTS: RangeInclusive<usize> = 9..=64;
+/// A solve needs this many columns to give its threads a dot product each.
+const LEAST_COLUMNS_FOR_DOTS: usize = 4;
 
 pub(crate) fn cholesky(b: &mut Builder, lower: bool, operand: Value, options: &Options) -> Value {
     let matrix = matrices(b, operand, !lower);
@@ -24,7 +31,12 @@ pub(crate) fn cholesky(b: &mut Builder, lower: bool, operand: Value, options: &O
             matrix.indices(ROWS).ge(matrix.indices(COLUMNS)).select(factor, 0)
         }))
     });
-    let (dims, factor) = (b.dims(matrix), called.first().copied().unwrap_or_else(|| factor_in_blocks(b, matrix)));
+    let dims = b.dims(matrix);
+    let factor = match called.first() {
+        Some(&factor) => factor,
+        None if options.few_threads && BY_DOTS.contains(&dims[1]) => factor_by_dots(b, matrix),
+        None => factor_in_blocks(b, matrix),
+    };
 
     let ([row, column], real) = (coordinates(b, factor), b.real(factor));
     let sound = formula(b, [row, column, real], |[row, column, real]| row.ne(column) | real.gt(0));
@@ -35,6 +47,28 @@ pub(crate) fn cholesky(b: &mut Builder, lower: bool, operand: Value, options: &O
         (sound | row.lt(column)).select(factor, nan)
     });
     restored(b, factor, !lower, operand)
+}
+
+/// Builds the transpose of the factor, so that neighbouring threads take neighbouring elements of each new row.
+fn factor_by_dots(b: &mut Builder, matrix: Value) -> Value {
+    let empty = b.like(matrix, 0.0);
+    let transposed = b.counted_loop((b.dims(matrix)[1], 1), empty, [matrix], |b, step, known, [matrix]| {
+        let [given, above] = [matrix, known].map(|array| b.slice_from(array, 2, step, 1));
+        let (given, above) = (b.transpose(given, &[0, 2, 1]), b.conjugate(above));
+        let explained = b.contract((above, 1), (known, 1), 1);
+        let rest = b.sub(given, explained);
+        let pivot = b.slice_from(rest, 2, step, 1);
+        let pivot = b.real(pivot);
+        let root = formula(b, [pivot], |[pivot]| pivot.sqrt());
+        let root = stretched(b, root, rest);
+        let (scaled, root) = (b.scale(BinaryOp::Div, rest, root), b.convert(root, b.element(rest)));
+        let inputs = [coordinates(b, rest)[1], stretched(b, step, rest), scaled, root];
+        let row = formula(b, inputs, |[index, step, scaled, root]| {
+            index.gt(step).select(scaled, index.eq(step).select(root, 0))
+        });
+        b.update_from(known, row, 1, step)
+    });
+    b.transpose(transposed, &[0, 2, 1])
 }
 
 fn factor_in_blocks(b: &mut Builder, matrix: Value) -> Value {
@@ -113,6 +147,10 @@ pub(crate) fn triangular_solve(
     }
     let (matrix, right) = (lowered(b, matrix, &[1, 2]), lowered(b, right, &[1]));
     let solution = match b.dims(matrix)[1] {
+        n if options.few_threads && BY_DOTS.contains(&n) => match b.dims(right)[2] {
+            LEAST_COLUMNS_FOR_DOTS.. => substitute_by_dots(b, matrix, right, solve.unit_diagonal),
+            _ => substitute(b, matrix, right, solve.unit_diagonal),
+        },
         ..=MAX_BLOCK => substitute(b, matrix, right, solve.unit_diagonal),
         _ => solve_in_blocks(b, matrix, right, solve.unit_diagonal),
     };
@@ -132,6 +170,23 @@ fn substitute(b: &mut Builder, matrix: Value, sides: Value, unit_diagonal: bool)
         formula(b, inputs, |[row, step, old, column, solved]| {
             row.gt(step).select(old - column * solved, row.eq(step).select(solved, old))
         })
+    })
+}
+
+fn substitute_by_dots(b: &mut Builder, matrix: Value, sides: Value, unit_diagonal: bool) -> Value {
+    let unknown = b.like(sides, 0.0);
+    b.counted_loop((b.dims(matrix)[1], 1), unknown, [matrix, sides], |b, step, known, arrays| {
+        let [row, side] = arrays.map(|array| b.slice_from(array, 1, step, 1));
+        let inputs = [coordinates(b, row)[1], stretched(b, step, row), row];
+        let before = formula(b, inputs, |[column, step, row]| column.lt(step).select(row, 0));
+        let explained = b.contract((before, 2), (known, 1), 1);
+        let mut solved = b.sub(side, explained);
+        if !unit_diagonal {
+            let pivot = b.slice_from(row, 2, step, 1);
+            let pivot = stretched(b, pivot, solved);
+            solved = b.div(solved, pivot);
+        }
+        b.update_from(known, solved, 1, step)
     })
 }
 

@@ -1,4 +1,4 @@
-//! Takes a loop out of its graph, as a graph of its own that a kernel can be made of.
+//! Takes a loop or a factorisation out of its graph, as a graph of its own that a kernel can be made of.
 
 use ferrox_fusion::{is_updated_in_place, updated_parameter};
 use ferrox_ir::{BinaryOp, Builder, Graph, Op, UnaryOp, Value, Values};
@@ -12,16 +12,17 @@ const PARTS: [UnaryOp; 2] = [UnaryOp::Real, UnaryOp::Imag];
 pub struct Interface {
     /// The positions of the operands that it takes.
     inputs: Vec<usize>,
-    /// For each result, whether it gives it.
-    outputs: Vec<bool>,
+    /// For each result that it gives, whether that is complex.
+    outputs: Vec<Option<bool>>,
 }
 
 /// A graph of the loop alone. It makes constant carries itself, and leaves out the results that are not used. Neither
 /// applies to an array that the loop only updates, which should stay in the caller's memory.
 pub fn isolated(outer: &Graph, op: &Op, operands: &[Value], is_used: &[bool]) -> (Graph, Interface) {
     let (mut b, mut inputs) = (Builder::new(), Vec::new());
-    let body = *op.regions().last().expect("a loop has a body");
-    let is_buffer = |carry| is_updated_in_place(body, carry, carry) || is_only_overwritten(body, carry);
+    let body = op.regions().last().copied();
+    let is_buffer =
+        |carry| body.is_some_and(|body| is_updated_in_place(body, carry, carry) || is_only_overwritten(body, carry));
     let operand = |(position, &value): (usize, &Value)| match (outer.splat(value), outer.ty(value)) {
         (Some(scalar), ty) if !is_buffer(position) => b.filled(scalar.clone(), &ty.dims),
         (_, ty) if ty.element.is_complex() => {
@@ -35,10 +36,10 @@ pub fn isolated(outer: &Graph, op: &Op, operands: &[Value], is_used: &[bool]) ->
         }
     };
     let operands: Values = operands.iter().enumerate().map(operand).collect();
-    let outputs: Vec<_> = is_used.iter().enumerate().map(|(carry, &is_used)| is_used || is_buffer(carry)).collect();
-    let results = b.push(op.clone(), &operands);
-    let kept = results.into_iter().zip(&outputs).filter_map(|(result, &is_kept)| is_kept.then_some(result));
-    let results: Values = kept.flat_map(|result| parts(&mut b, result)).collect();
+    let results = b.push(op.clone(), &operands).into_iter().zip(is_used).enumerate();
+    let kept: Vec<_> = results.map(|(at, (result, &is_used))| (is_used || is_buffer(at)).then_some(result)).collect();
+    let outputs = kept.iter().map(|result| result.map(|result| b.element(result).is_complex())).collect();
+    let results: Values = kept.into_iter().flatten().flat_map(|result| parts(&mut b, result)).collect();
     (b.finish(&results), Interface { inputs, outputs })
 }
 
@@ -61,17 +62,17 @@ fn parts(b: &mut Builder, value: Value) -> Values {
 
 impl Interface {
     /// The loop's results, from `kernel` applied to the loop's operands, and then any that the kernel adds. An unused
-    /// result is its initial value.
+    /// carry is its initial value.
     pub fn call(&self, b: &mut Builder, kernel: Op, operands: &[Value]) -> Values {
         let inputs: Values = self.inputs.iter().flat_map(|&position| parts(b, operands[position])).collect();
         let mut parts = b.push(kernel, &inputs).into_iter();
         let mut part = || parts.next().expect("the kernel gives every part");
-        let result = |(&initial, &is_given): (&Value, &bool)| match (is_given, b.element(initial).is_complex()) {
-            (false, _) => initial,
-            (true, true) => b.binary(BinaryOp::Complex, part(), part()),
-            (true, false) => part(),
+        let result = |(position, is_complex): (usize, &Option<bool>)| match is_complex {
+            None => operands[position],
+            Some(true) => b.binary(BinaryOp::Complex, part(), part()),
+            Some(false) => part(),
         };
-        let mut results: Values = operands.iter().zip(&self.outputs).map(result).collect();
+        let mut results: Values = self.outputs.iter().enumerate().map(result).collect();
         results.extend(parts);
         results
     }

@@ -14,12 +14,14 @@
 //! | `isolate`, `axes`, `slice`, `sorts` | Take the loop out of its graph, find its slices, and give the graph of one |
 //! | `predicate`, `carried_test`, `start_flag` | Show that the slices of a vmapped `while` can stop by themselves |
 //! | `assume`, `idle_updates` | Simplify a body for a slice that is done, which is how they show it |
+//! | `factorisations` | The pass that does the same for the steps of small linear algebra |
 //! | `guards` | Sets aside the branches that call the host |
 
 mod assume;
 mod axes;
 mod carried_test;
 pub mod estimate;
+pub mod factorisations;
 mod guards;
 mod idle_updates;
 mod isolate;
