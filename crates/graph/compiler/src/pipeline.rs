@@ -54,6 +54,7 @@ pub const PASSES: &[Pass] = &[
     optional("rolls", |graph, cx| Ok(rolls::run(graph, cx))),
     optional("merge-scatters", |graph, cx| Ok(merge_scatters::run(graph, cx))),
     optional("split-epilogues", |graph, cx| Ok(split_epilogues::run(graph, cx))),
+    optional("split-softmax", |graph, cx| Ok(split_softmax::run(graph, cx))),
     optional("form-fma", |graph, cx| Ok(form_fma::run(graph, cx))),
     optional("split-reductions", |graph, cx| Ok(split_reductions::run(graph, cx))),
     optional("rotate", |graph, cx| Ok(rotate::run(graph, cx))),

@@ -28,6 +28,7 @@ pub mod select_matmul;
 pub mod simplify;
 pub mod split_epilogues;
 pub mod split_reductions;
+pub mod split_softmax;
 pub mod sum_matmuls;
 pub mod unroll;
 pub mod updates;

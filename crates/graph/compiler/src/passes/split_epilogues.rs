@@ -9,16 +9,15 @@
 //!                                            m: f32[8192]      = reduce-max p, axis 1
 //! ```
 //!
-//! A log-sum-exp has `s = sum(exp(y - c))`, where `c` needs the maximum of the whole row. Each piece is shifted by its
-//! own maximum `p` instead, and then `s = sum(sum_of_piece * exp(p - c))`.
+//! A log-sum-exp needs the maximum of the whole row, so its pieces are summed as in [`split_softmax`](super::split_softmax).
 
 use cranelift_entity::{EntitySet, SecondaryMap};
-use ferrox_fusion::{is_pipelined, strip_reshapes};
-use ferrox_ir::{BinaryOp, Builder, Dims, ElementType, Graph, Literal, Monoid, Node, NodeId, Op, Region, UnaryOp};
-use ferrox_ir::{Value, Values, rewrite_graph};
+use ferrox_fusion::is_pipelined;
+use ferrox_ir::{Builder, Dims, Graph, Node, NodeId, Op, Region, Value, Values, rewrite_graph};
 use ferrox_tile::gemm::UNIT;
 use rustc_hash::FxHashMap;
 
+use super::split_softmax::{Exponentials, Pieces};
 use crate::Context;
 
 /// A row up to this long stays in the registers of one block. A kernel that normalises it then reads it once, and gains
@@ -55,7 +54,7 @@ pub fn run(graph: &Graph, cx: &Context) -> Graph {
         let kept = graph.ty(node.result());
         let totals = match cut {
             Cut::Rows(length) => {
-                let pieces = row_pieces(b, body, operands, length);
+                let pieces = pieces(b, body, operands, rows_of(b, operands[0], length).shape);
                 finish(b, body, &pieces, operands, &[kept.count(), b.ty(pieces[0]).count() / kept.count()])
             }
             Cut::Columns { batches, columns } => {
@@ -65,7 +64,11 @@ pub fn run(graph: &Graph, cx: &Context) -> Graph {
                 finish(b, body, &pieces, operands, &[groups, b.ty(pieces[0]).dims[0] / groups, columns])
             }
             Cut::Exponentials { logits, shift, length } => {
-                Values::from_slice(&[sum_of_exponentials(b, rebuilt[&logits], rebuilt[&shift], length)])
+                Values::from_slice(&[rows_of(b, operands[0], length).sum_of_exponentials(
+                    b,
+                    rebuilt[&logits],
+                    rebuilt[&shift],
+                )])
             }
         };
         totals.into_iter().map(|total| b.reshape(total, &kept.dims)).collect()
@@ -91,9 +94,14 @@ fn find_cuts(graph: &Graph) -> FxHashMap<NodeId, Cut> {
                 let is_along_rows = axes.contains(&(graph.ty(node.operands[0]).rank() - 1));
                 node.results().for_each(|result| totals_of[result] = is_along_rows.then_some(matmul));
                 let cut = match (cut, operands().any(|operand| normalised.contains(operand))) {
-                    (Some(Cut::Rows(length)), true) => exponentials(graph, node, length)
-                        .filter(|&(logits, _)| !normalised.contains(logits))
-                        .map(|(logits, shift)| Cut::Exponentials { logits, shift, length }),
+                    (Some(Cut::Rows(length)), true) => {
+                        Exponentials::of(graph, node, rows_of(graph, node.operands[0], length).shape)
+                            .filter(|found| {
+                                !normalised.contains(found.logits)
+                                    && graph.ty(node.result()).count() == graph.ty(found.shift).count()
+                            })
+                            .map(|Exponentials { logits, shift }| Cut::Exponentials { logits, shift, length })
+                    }
                     (_, true) => None,
                     (cut, false) => cut,
                 };
@@ -146,41 +154,20 @@ fn cut_of(graph: &Graph, reduction: &Node, axes: &[usize], matmul: Value) -> Opt
     }
 }
 
-/// The logits and the shift, if the reduction is `sum(exp(logits - broadcast(shift)))` over runs of `length`, in f32.
-fn exponentials(graph: &Graph, sum: &Node, length: usize) -> Option<(Value, Value)> {
-    let Op::Reduce { body, .. } = &sum.op else { return None };
-    let producer = |value| graph.producer(strip_reshapes(graph, value));
-    let (power, rows) = (producer(sum.operands[0]), graph.ty(sum.result()).count());
-    if Monoid::of(body) != Monoid::new(BinaryOp::Add, ElementType::F32) || power.op != Op::Unary(UnaryOp::Exp) {
-        return None;
-    }
-    let difference = Some(producer(power.operands[0])).filter(|node| node.op == Op::Binary(BinaryOp::Sub))?;
-    let spread = producer(difference.operands[1]);
-    let Op::Broadcast { axes, .. } = &spread.op else { return None };
-    let repeats = graph.ty(spread.result()).dims[axes.last().map_or(0, |last| last + 1)..].iter().product::<usize>();
-    let is_for_each_row = axes.is_sorted() && repeats == length && graph.ty(spread.operands[0]).count() == rows;
-    (is_for_each_row && graph.ty(power.result()).count() == rows * length)
-        .then(|| (difference.operands[0], spread.operands[0]))
-}
-
-/// `input` as `[major, length, minor]`, with the middle axis padded and cut into pieces: `[pieces, UNIT, minor]`.
-fn in_pieces(b: &mut Builder, input: Value, filler: Value, [major, length, minor]: [usize; 3]) -> Value {
-    let (whole, count) = (b.reshape(input, &[major, length, minor]), length.div_ceil(UNIT));
-    let padded = b.pad_axis(whole, filler, 1, 0, count * UNIT - length);
-    b.reshape(padded, &[major * count, UNIT, minor])
+/// The reduction's input as rows of `length`, in the pieces of an epilogue.
+fn rows_of(graph: &Graph, input: Value, length: usize) -> Pieces {
+    Pieces { shape: [graph.ty(input).count() / length, length, 1], piece: UNIT }
 }
 
 /// The reduction of each piece. `operands` are the inputs and then the initial values.
 fn pieces(b: &mut Builder, body: &Region, operands: &[Value], shape: [usize; 3]) -> Values {
     let (inputs, initial) = operands.split_at(operands.len() / 2);
-    let arranged: Values =
-        inputs.iter().zip(initial).map(|(&input, &filler)| in_pieces(b, input, filler, shape)).collect();
+    let arranged: Values = inputs
+        .iter()
+        .zip(initial)
+        .map(|(&input, &filler)| Pieces { shape, piece: UNIT }.cut(b, input, filler))
+        .collect();
     b.push(Op::Reduce { axes: Dims::from_slice(&[1]), body: body.clone() }, &[&arranged, initial].concat())
-}
-
-fn row_pieces(b: &mut Builder, body: &Region, operands: &[Value], length: usize) -> Values {
-    let rows = b.ty(operands[0]).count() / length;
-    pieces(b, body, operands, [rows, length, 1])
 }
 
 /// Reduces the `pieces` along the second of `dims`.
@@ -193,27 +180,4 @@ fn finish(b: &mut Builder, body: &Region, pieces: &[Value], operands: &[Value], 
             &[&arranged, &operands[pieces.len()..]].concat(),
         ),
     }
-}
-
-fn sum_of_exponentials(b: &mut Builder, logits: Value, shift: Value, length: usize) -> Value {
-    let (rows, count) = (b.ty(shift).count(), length.div_ceil(UNIT));
-    let least = b.constant(Literal::scalar(ElementType::F32, f64::NEG_INFINITY));
-    let logits = in_pieces(b, logits, least, [rows, length, 1]);
-    // A finite shift leaves infinities to give what they would have: 0, infinity or NaN.
-    let maxima = b.reduce(BinaryOp::Max, logits, &[1]);
-    let maxima = b.binary_with(BinaryOp::Max, maxima, f32::MIN.into());
-    let maxima = b.binary_with(BinaryOp::Min, maxima, f32::MAX.into());
-    let shifted_exp = |b: &mut Builder, values: Value, shift: Value| {
-        let dims = b.dims(values);
-        let shift = b.reshape(shift, &dims[..1]);
-        let shift = b.broadcast(shift, &dims, &[0]);
-        let difference = b.binary(BinaryOp::Sub, values, shift);
-        b.unary(UnaryOp::Exp, difference)
-    };
-    let powers = shifted_exp(b, logits, maxima);
-    let sums = b.reduce(BinaryOp::Add, powers, &[1]);
-    let [sums, maxima] = [sums, maxima].map(|pieces| b.reshape(pieces, &[rows, count]));
-    let weights = shifted_exp(b, maxima, shift);
-    let terms = b.mul(sums, weights);
-    b.reduce(BinaryOp::Add, terms, &[1])
 }

@@ -8,7 +8,7 @@
 //! ```
 
 use ferrox_device_model::Target;
-use ferrox_ir::{BinaryOp, Builder, Dims, Graph, Op, Region, Value, Values, other_axes, rewrite_graph};
+use ferrox_ir::{BinaryOp, Builder, Dims, Graph, Node, Op, Region, Value, Values, other_axes, rewrite_graph};
 
 use crate::Context;
 
@@ -25,11 +25,32 @@ struct Shape {
     is_matmul: bool,
 }
 
+impl Shape {
+    fn of(graph: &Graph, axes: &[usize], input: Value) -> Self {
+        let (ty, node) = (graph.ty(input), graph.producer(input));
+        let kept: usize = ty.sizes_of(&other_axes(ty.rank(), &[axes])).iter().product();
+        let is_broadcast = |&factor| matches!(graph.producer(factor).op, Op::Broadcast { .. });
+        Self {
+            kept,
+            extent: ty.count() / kept,
+            keeps_minor_axis: ty.dims.iter().rposition(|&size| size > 1).is_some_and(|axis| !axes.contains(&axis)),
+            reduces_leading_axes: axes.iter().copied().eq(0..axes.len()),
+            is_matmul: node.op == Op::Binary(BinaryOp::Mul) && node.operands.iter().all(is_broadcast),
+        }
+    }
+}
+
 /// About how many elements each partial result should cover, if the reduction should be split at all.
 type Policy<'a> = &'a dyn Fn(&Shape) -> Option<usize>;
 
 pub fn run(graph: &Graph, cx: &Context) -> Graph {
     split(graph, cx, &|shape| piece_length(shape, cx.target))
+}
+
+/// About how long the pieces would be, if [`run`] would split the node.
+pub fn usual_piece(graph: &Graph, node: &Node, target: &Target) -> Option<usize> {
+    let Op::Reduce { axes, .. } = &node.op else { return None };
+    piece_length(&Shape::of(graph, axes, node.operands[0]), target)
 }
 
 /// For a slice that runs on `threads`, each of which computes a result of a reduction alone.
@@ -54,14 +75,9 @@ fn reduce(b: &mut Builder, axes: &[usize], body: &Region, operands: &[Value], po
     let ty = b.ty(inputs[0]).clone();
     let kept_axes = other_axes(ty.rank(), &[axes]);
     let kept_dims = ty.sizes_of(&kept_axes);
-    let kept: usize = kept_dims.iter().product();
-    let extent = ty.count() / kept;
-    let keeps_minor_axis = ty.dims.iter().rposition(|&size| size > 1).is_some_and(|axis| !axes.contains(&axis));
-    let reduces_leading_axes = axes.iter().copied().eq(0..axes.len());
-    let (input, is_broadcast) =
-        (b.producer(inputs[0]), |&factor| matches!(b.producer(factor).op, Op::Broadcast { .. }));
-    let is_matmul = input.op == Op::Binary(BinaryOp::Mul) && input.operands.iter().all(is_broadcast);
-    let Some(wanted) = policy(&Shape { kept, extent, keeps_minor_axis, reduces_leading_axes, is_matmul }) else {
+    let shape = Shape::of(b, axes, inputs[0]);
+    let Shape { kept, extent, keeps_minor_axis, .. } = shape;
+    let Some(wanted) = policy(&shape) else {
         return b.push(Op::Reduce { axes: axes.into(), body: body.clone() }, operands);
     };
     // Pieces that divide the extent need no padding, and those of whole vectors are read fastest.

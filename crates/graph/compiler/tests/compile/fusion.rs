@@ -187,3 +187,19 @@ fn a_roll_and_its_gradient_become_views() {
         assert!(!graph(joined, 1).contains("f32[112,96]"));
     }
 }
+
+#[test]
+fn the_maximum_and_the_sum_of_long_columns_share_a_pass() {
+    let text = "(%x: <8192x10000xf32>) -> <10000xf32> {
+        %least = s.constant dense<0xFF800000> : <f32>
+        %zero = s.constant dense<0.0> : <f32>
+        %m = s.reduce(%x init: %least) applies s.maximum across dimensions = [0] : (<8192x10000xf32>, <f32>) -> <10000xf32>
+        %shift = s.broadcast_in_dim %m, dims = [1] : (<10000xf32>) -> <8192x10000xf32>
+        %shifted = s.subtract %x, %shift : <8192x10000xf32>
+        %e = s.exponential %shifted : <8192x10000xf32>
+        %sum = s.reduce(%e init: %zero) applies s.add across dimensions = [0] : (<8192x10000xf32>, <f32>) -> <10000xf32>
+        return %sum : <10000xf32> }";
+    let program = compile(text);
+    let readers = program.root.thunks.iter().filter(|thunk| thunk.slices().iter().any(|slice| slice.allocation == 0));
+    assert_eq!(readers.count(), 1, "{program}");
+}
