@@ -1,5 +1,7 @@
 """Loops that call the host in some branches only. They must make the same calls as on JAX's own CPU back end."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -115,18 +117,68 @@ LOOPS = [counted, only_reporting, uncounted, nested, in_a_switch, kept_finite, p
 LOOPS += [vmapped, with_a_shared_counter]
 
 
-@pytest.mark.parametrize("loop", LOOPS)
-@pytest.mark.parametrize("limit", [10, 1000], ids=["fires", "silent"])
-def test_guards_call_the_host_as_they_were_written(loop, limit):
+def calls_as_under_xla(loop, limit):
+    """How often the guard calls the host. The results, and what the host is sent, must be the same as under XLA."""
+
     def run(device):
         guard = Guard(limit)
         results = jax.jit(lambda x: loop(guard, x))(jax.device_put(random(MEMBERS), device))
-        return [np.asarray(leaf) for leaf in jax.tree.leaves(results)], guard.calls
+        results = [np.asarray(leaf) for leaf in jax.tree.leaves(results)]
+        jax.effects_barrier()
+        return results, guard.calls
 
     (actual, calls), (expected, expected_calls) = run(jax.devices()[0]), run(jax.devices("cpu")[0])
-    assert bool(expected_calls) == (limit == 10)
     for ours, theirs in zip(actual + calls, expected + expected_calls, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5)
+    return len(calls)
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("limit", [10, 1000], ids=["fires", "silent"])
+def test_guards_call_the_host_as_they_were_written(loop, limit):
+    assert (calls_as_under_xla(loop, limit) > 0) == (limit == 10)
+
+
+def test_guards_are_not_tested_on_the_state_after_the_last():
+    def loop(guard, x):
+        def step(i, x):
+            k = lax.while_loop(lambda k: k < 100, lambda k: k + (10 - i), 0)
+            for other in range(12):
+                x = lax.cond(k == 105 + 1000 * other, guard.halve, lambda x: x, x)
+            return x + k
+
+        return lax.fori_loop(0, 10, step, x)
+
+    assert calls_as_under_xla(loop, limit=None) == 1
+
+
+runs_a_million_iterations = pytest.mark.skipif(os.environ.get("FERROX_DEVICE") == "sim", reason="too slow to simulate")
+
+
+@runs_a_million_iterations
+def test_an_inner_loop_may_be_endless_on_the_last_state():
+    def loop(guard, x):
+        def step(state):
+            stride, x = state
+            t = lax.while_loop(lambda t: jnp.any(t < 3), lambda t: jnp.where(t < 3, t + stride, t), 0 * stride)
+            return jnp.where(stride > 0, stride - 1, stride), jnp.where(stride > 0, guard(x + t), x)
+
+        return lax.while_loop(lambda state: jnp.any(state[0] > 0), step, (jnp.round(0 * x) + 5, x))
+
+    assert calls_as_under_xla(loop, limit=1000) == 0
+
+
+@runs_a_million_iterations
+def test_a_slice_may_need_the_call_of_another_in_order_to_end():
+    def step(guard, x):
+        y = guard(x)
+        return jnp.where(x > 0, jnp.where(y > 2, 1.5 * y, y), x)
+
+    def loop(guard, x):
+        guard.on_host = lambda x: guard.record(x) or np.zeros_like(x)
+        return lax.while_loop(lambda x: jnp.any(x > 0), lambda x: step(guard, x), 1.5 + jnp.abs(x))
+
+    assert calls_as_under_xla(loop, limit=10) == 1
 
 
 def test_ordered_prints_in_a_guard_keep_their_order(capsys):

@@ -187,6 +187,14 @@ def test_a_flag_for_the_first_step_of_any_slice(is_set_again):
     assert_agrees_with_xla(run, 2 * random(500))
 
 
+def test_bits_that_any_slice_has_are_no_flag():
+    def step(state):
+        bits, total = state
+        return bits >> 1, total + jnp.bitwise_or.reduce(bits)
+
+    assert_agrees_with_xla(lambda bits: lax.while_loop(lambda s: s[0].sum() > 0, step, (bits, 0)), np.arange(8))
+
+
 def test_values_take_turns_in_shared_memory():
     def step(v, _):
         for shift in range(1, 14):

@@ -131,6 +131,19 @@ def test_collectives_work_in_loops_and_branches():
     assert_mapped_like_xla(function, np.arange(32, dtype=np.int32).reshape(8, 4) ** 2 % 97)
 
 
+def test_devices_meet_in_a_loops_condition_though_only_some_call_the_host():
+    def function(x):
+        def step(state):
+            i, x = state
+            logs = (lax.axis_index("a") == 0) & (i % 3 == 1)
+            lax.cond(logs, lambda: jax.debug.callback(lambda _: None, i), lambda: None)
+            return i + 1, x + 1
+
+        return lax.while_loop(lambda state: lax.psum(state[1].sum(), "a") < 80, step, (0, x))[1]
+
+    assert_mapped_like_xla(function, np.zeros((8, 4), np.float32))
+
+
 def rows(x):
     return jnp.argsort(x[:, 0])[::-1] % 6 - 1
 

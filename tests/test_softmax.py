@@ -45,3 +45,10 @@ def test_the_maximum_may_be_used_too():
     for actual, expected in zip(jax.jit(statistics)(x), (x.max(0), x - x.max(0), x - x[0]), strict=True):
         expected = expected if expected.ndim == 1 else np.exp(expected.astype(np.float64)).sum(0)
         np.testing.assert_allclose(actual, expected, rtol=1e-5)
+
+
+def test_a_maximum_of_other_elements_than_the_sum_has():
+    x = random(50_000, 4)
+    actual = jax.jit(lambda x: (x.max(0), jnp.exp(x - x.max(0).max()).ravel().sum()))(x)
+    np.testing.assert_array_equal(actual[0], x.max(0))
+    np.testing.assert_allclose(actual[1], np.exp(x.astype(np.float64) - x.max()).sum(), rtol=1e-5)

@@ -74,8 +74,10 @@ fn softmax_of(graph: &Graph, sum: &Node, cx: &Context) -> Option<(Pieces, Expone
     let shape = around(&graph.ty(sum.operands[0]).dims, axes)?;
     let exponentials = Exponentials::of(graph, sum, shape)?;
     let maximum = graph.nodes().map(|(_, node)| node).find(|node| {
-        let is_alike = matches!(&node.op, Op::Reduce { axes: other, .. } if other == axes);
-        is_alike && node.operands[0] == exponentials.logits && is_whole(graph, node, BinaryOp::Max)
+        let Op::Reduce { axes, .. } = &node.op else { return false };
+        let is_alike =
+            node.operands[0] == exponentials.logits && around(&graph.ty(node.operands[0]).dims, axes) == Some(shape);
+        is_alike && is_whole(graph, node, BinaryOp::Max)
     })?;
     let mut piece = split_reductions::usual_piece(graph, maximum, cx.target)?.next_multiple_of(VECTOR);
     if graph.ty(exponentials.logits).bytes() > cx.target.last_level_cache_bytes {

@@ -65,5 +65,5 @@ fn shrink(graph: &Graph, classes: &AxisClasses, numbering: &Numbering, cut: &[Cl
 /// Whether a slice's `condition` tests only that slice, where the `whole` loop tested a batch.
 fn has_cut_tests(whole: &Op, condition: &Graph) -> bool {
     let count = |condition: &Graph| BatchedTerm::of(condition).map(|term| condition.ty(term.tests).count());
-    count(whole.regions()[0]) != count(condition)
+    count(condition).is_some_and(|own| Some(own) != count(whole.regions()[0]))
 }

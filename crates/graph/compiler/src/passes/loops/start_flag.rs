@@ -9,7 +9,7 @@
 //!                                           while test: step(false)
 //! ```
 
-use ferrox_ir::{BinaryOp, Builder, Graph, Op, region};
+use ferrox_ir::{BinaryOp, Builder, ElementType, Graph, Op, TensorType, region};
 
 use super::assume::{Assumptions, are_equal, reduction};
 use crate::Context;
@@ -22,7 +22,8 @@ pub fn split(op: &Op, cx: &Context) -> Option<[Op; 2]> {
         return None;
     }
     let mut flags = body.nodes().flat_map(|(_, node)| node.results()).filter_map(|any| {
-        let (_, flags) = reduction(body, any).filter(|&(op, _)| op == BinaryOp::Or && body.ty(any).rank() == 0)?;
+        let (_, flags) = reduction(body, any)
+            .filter(|&(op, _)| op == BinaryOp::Or && *body.ty(any) == TensorType::scalar(ElementType::Bool))?;
         body.parameter_position(flags).filter(|&carry| carry < body.results().len())
     });
     let flag = flags.find(|&flag| stays_clear(body, flag, cx))?;

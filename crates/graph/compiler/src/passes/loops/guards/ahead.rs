@@ -8,10 +8,12 @@
 //! ```
 
 use ferrox_device_model::Target;
-use ferrox_ir::{BinaryOp, Builder, Callee, Direction, ElementType, Graph, Literal, Op, Region, TensorType, UnaryOp};
+use ferrox_ir::{
+    BinaryOp, Builder, Callee, Direction, ElementType, Graph, Literal, Node, Op, Region, TensorType, UnaryOp,
+};
 use ferrox_ir::{Value, Values, region};
 
-use super::{calls_host, silenced, with_first};
+use super::{calls_host, silenced, watch, with_first};
 use crate::Context;
 use crate::passes::loops::estimate;
 use crate::passes::offload;
@@ -35,7 +37,8 @@ impl Split {
     pub fn of(op: &Op, cx: &Context) -> Option<Self> {
         let (counter, condition, body) = as_while(op);
         // Devices that differ on whether to call the host would run different loops, and their collectives not meet.
-        let has_collectives = body.any_node(&|_, node| matches!(node.op.callee(), Some(Callee::Collective(_))));
+        let is_collective = |_: &Graph, node: &Node| matches!(node.op.callee(), Some(Callee::Collective(_)));
+        let has_collectives = condition.any_node(&is_collective) || body.any_node(&is_collective);
         let silent_body = silenced(&body);
         if silent_body.has_effects() || condition.has_effects() || has_collectives || offload::places_arrays(&body) {
             return None;
@@ -66,9 +69,11 @@ impl Split {
         let operands: Values = start.into_iter().chain(operands.iter().copied()).collect();
         let (types, carries) = (b.types(&operands), self.body.results().len());
         let while_silent = region(types.clone(), |b, state| {
-            let (goes_on, calls_host) = (b.inline(&self.condition, state)[0], b.inline(&self.calls_host, state)[0]);
-            let is_silent = b.unary(UnaryOp::Not, calls_host);
-            [b.and(goes_on, is_silent)][..].into()
+            // The loops that the test runs must not start on a state that the body never gets.
+            let goes_on = b.inline(&self.condition, state)[0];
+            let has_ended = b.unary(UnaryOp::Not, goes_on);
+            let stops = watch(b, &self.body, has_ended, state)[0];
+            [b.unary(UnaryOp::Not, stops)][..].into()
         });
         let unchanged = region(types.clone(), |_, state| state[..carries].into());
         let location = b.location();

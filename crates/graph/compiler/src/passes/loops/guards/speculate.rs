@@ -10,8 +10,10 @@
 //! guards runs one more iteration once it is done, and stands for all those.
 
 use ferrox_device_model::Target;
-use ferrox_ir::{BinaryOp, Builder, ElementType, Graph, Literal, NodeId, Op, Region, Slicing, Value, Values};
-use ferrox_ir::{region, rewrite_graph};
+use ferrox_ir::{
+    BinaryOp, Builder, Direction, ElementType, Graph, Literal, NodeId, Op, Region, Slicing, Value, Values,
+};
+use ferrox_ir::{TensorType, region, rewrite_graph};
 use itertools::Itertools;
 
 use super::{is_loud, silenced, watched, with_first};
@@ -21,6 +23,10 @@ use crate::passes::loops::predicate::BatchedTerm;
 /// A kernel may take this share of its rival's time. It is lost if a guard does call the host, and nothing says how
 /// often one will.
 const MOST_AT_STAKE: f64 = 0.25;
+
+/// A `while` that takes this many iterations counts as a call to the host. It may be one that only another slice's call
+/// would have ended, or one that no slice would have run on its last state. At a microsecond each, they take a second.
+const MOST_ITERATIONS: f64 = (1 << 20) as f64;
 
 /// How long a kernel may take for a loop that takes `rival` seconds as it was written. The loop's initial state must
 /// outlive the kernel, so the kernel works on a copy.
@@ -77,12 +83,31 @@ pub fn with_idle_iteration(b: &mut Builder, condition: &Graph, body: &Graph, ope
     b.push(Op::While { condition, body }, &[&[not_done], operands].concat())[1..].into()
 }
 
+/// The graph with a guard in each `while`, which fires after [`MOST_ITERATIONS`].
+fn bounded(graph: &Graph) -> Graph {
+    rewrite_graph(graph, |b, node, operands| {
+        let op = node.op.with_bodies(bounded);
+        let Op::While { condition, body } = &op else { return b.push(op, operands) };
+        let (types, nothing) =
+            (with_first(TensorType::scalar(ElementType::I32), body), region([], |_, _| Values::new()));
+        let condition = region(types.clone(), |b, state| b.inline(condition, &state[1..]));
+        let body = region(types, |b, state| {
+            let is_late = b.compare_with(Direction::Ge, state[0], MOST_ITERATIONS);
+            let index = b.convert(is_late, ElementType::I32);
+            b.push(Op::Case(vec![nothing.clone(), stub(&nothing)]), &[index]);
+            std::iter::once(b.binary_with(BinaryOp::Add, state[0], 1.0)).chain(b.inline(body, &state[1..])).collect()
+        });
+        let zero = b.constant(Literal::integer(ElementType::I32, 0));
+        b.push(Op::While { condition, body }, &[&[zero], operands].concat())[1..].into()
+    })
+}
+
 /// A slice's graph without its guards, and with a last result that says whether the slice would have called the host.
 pub fn watched_slice(slice: &Graph, slicing: &mut Slicing) -> Graph {
     let rank = slicing.counts.len();
     slicing.result_axes.push((0..rank).map(Some).collect());
     let (mut b, parameters) = Builder::with_parameters(slice.types(slice.parameters()));
-    let mut results = b.inline(&watched(slice), &parameters);
+    let mut results = b.inline(&watched(&bounded(slice)), &parameters);
     let has_called = results.remove(0);
     results.push(b.reshape(has_called, &vec![1; rank]));
     b.finish(&results)
