@@ -7,10 +7,9 @@ compile. Every private name is reached through `guards.private`, and `tests/test
 
 import ctypes
 import functools
+import importlib.metadata
 from collections.abc import Mapping
 from pathlib import Path
-
-import jaxlib.version
 
 from ferrox._jax_internals import cudnn, exchange, inspection, lowering, names, patches, registrations, rules
 from ferrox._jax_internals.exchange import array_from_capsule
@@ -27,7 +26,7 @@ def register(library: Path, options: Mapping[str, str | int]) -> None:
     # JAX calls every plugin experimental that is not in this set, and `register_plugin` has no argument for it.
     with optional("Starting without JAX's warning about experimental platforms"):
         private("xla_bridge", "_nonexperimental_plugins").add(PLATFORM)
-    if jaxlib.version.__version_info__ < (0, 11):
+    if importlib.metadata.version("jaxlib").startswith("0.10."):
         ctypes.CDLL(str(library)).ferrox_hide_streaming_profiler()
     # JAX tells plugins to call this. `jax.extend` can register a client, but cannot make one from a library.
     with required("Registering the platform"):
