@@ -182,6 +182,10 @@ def programs() -> Iterator[tuple[str, Program]]:
     yield "merge_sort", (lambda *keys: lax.sort(keys, num_keys=2), [array("int64", 3, 20_000)] * 2)
     yield "top_k", (lambda x: lax.top_k(x, 8), [array("bfloat16", 16, 32_000)])
     yield "cumulative_sum", (jnp.cumsum, [array("float32", 1 << 20)])
+    yield (
+        "small_solve",
+        (lambda a: jnp.linalg.qr(jnp.linalg.solve(jnp.linalg.cholesky(a), a)), [array("float32", 64, 12, 12)]),
+    )
     yield "transpose", (jnp.transpose, [array("float16", 1000, 1000)])
     yield "random", (lambda key: jax.random.normal(key, (4096,), jnp.float32), [array("uint32", 2)])
     yield "many_leaves", (lambda *leaves: [2 * leaf for leaf in leaves], [array("float32", 256)] * 300)

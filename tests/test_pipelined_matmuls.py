@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 from jax import lax
 
+pytestmark = pytest.mark.kernels
+
 BF16, F16, F32, I8, U8, I32 = jnp.bfloat16, jnp.float16, jnp.float32, jnp.int8, jnp.uint8, jnp.int32
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 
