@@ -18,6 +18,7 @@ pub mod loop_starts;
 pub mod loops;
 pub mod merge_dots;
 pub mod merge_scatters;
+mod monoids;
 pub mod narrow_types;
 pub mod offload;
 pub mod overlap;

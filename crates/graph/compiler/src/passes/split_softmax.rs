@@ -10,11 +10,12 @@
 //! ```
 
 use ferrox_fusion::strip_reshapes;
-use ferrox_ir::{BinaryOp, Builder, ElementType, Graph, Literal, Monoid, Node, Op, UnaryOp, Value};
+use ferrox_ir::{BinaryOp, Builder, ElementType, Graph, Literal, Node, Op, UnaryOp, Value};
 use ferrox_ir::{other_axes, rewrite_graph};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
+use super::monoids::reduction;
 use super::split_reductions;
 use crate::Context;
 
@@ -98,9 +99,7 @@ fn around(dims: &[usize], axes: &[usize]) -> Option<[usize; 3]> {
 
 /// Whether the node reduces f32 by `op`, from that op's identity.
 fn is_whole(graph: &Graph, node: &Node, op: BinaryOp) -> bool {
-    let Op::Reduce { body, .. } = &node.op else { return false };
-    let is_wanted = |monoid: &Monoid| Some(*monoid) == Monoid::new(op, ElementType::F32);
-    Monoid::of(body).filter(is_wanted).is_some_and(|monoid| graph.splat(node.operands[1]) == Some(&monoid.identity()))
+    reduction(graph, node.result()).is_some_and(|(own, input)| own == op && graph.ty(input).element == ElementType::F32)
 }
 
 impl Exponentials {

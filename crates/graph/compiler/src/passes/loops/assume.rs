@@ -1,10 +1,11 @@
 //! Specialises a graph to the case that some of its predicates are known.
 
-use ferrox_ir::{BinaryOp, Builder, ElementType, Graph, Literal, Monoid, Op, UnaryOp, Value, Values};
+use ferrox_ir::{BinaryOp, Builder, ElementType, Graph, Literal, Op, UnaryOp, Value, Values};
 use rustc_hash::FxHashMap;
 
 use super::idle_updates;
 use crate::Context;
+use crate::passes::monoids::reduction;
 use crate::passes::simplify;
 
 /// A round of `simplify` sees through one more level of nested loops. Diffrax has three levels, and needs a round
@@ -56,14 +57,6 @@ impl Assumptions {
             results.into_iter().map(|result| self.resolve(b, result)).collect()
         })
     }
-}
-
-/// The op and the input of the reduction that gives `value`, if it starts from its monoid's identity.
-pub fn reduction(graph: &Graph, value: Value) -> Option<(BinaryOp, Value)> {
-    let node = graph.producer(value);
-    let Op::Reduce { body, .. } = &node.op else { return None };
-    let monoid = Monoid::of(body).filter(|monoid| graph.splat(node.operands[1]) == Some(&monoid.identity()))?;
-    Some((monoid.op, node.operands[0]))
 }
 
 /// Whether simplifying the graph shows the two values of each pair to be the same.

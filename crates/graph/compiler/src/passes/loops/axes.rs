@@ -103,7 +103,7 @@ impl AxisClasses {
     /// `exempt` is a reduction whose result each slice may take from its own elements alone.
     fn number(&mut self, graph: &Graph, exempt: Option<NodeId>, cx: &Context) -> Numbering {
         let (mut numbering, uses) = (Numbering::default(), graph.use_counts());
-        let exempt = exempt.into_iter().chain(speculate::batched_tests(graph)).collect_vec();
+        let exempt = exempt.into_iter().chain(speculate::batched_tests(graph, &uses)).collect_vec();
         for (id, node) in graph.nodes() {
             for result in node.results() {
                 numbering.first_axes[result] = self.parents.len();

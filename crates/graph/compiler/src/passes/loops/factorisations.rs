@@ -32,13 +32,14 @@ pub fn run(graph: &Graph, cx: &Context) -> Graph {
         return graph.clone();
     }
     rewrite_graph(graph, |b, node, operands| {
-        let is_used = vec![true; node.results().len()];
-        let kernel =
-            is_small(graph, node).then(|| Kernel::of(b, &node.op, operands, &is_used, time_allowed, &cx.trial()));
-        match kernel {
-            Some(Ok(kernel)) if cx.allows("factorise in one kernel", node) => kernel.push(b, operands),
-            _ => b.push(node.op.with_bodies(|body| run(body, cx)), operands),
+        if is_small(graph, node)
+            && let Ok(kernel) =
+                Kernel::of(b, &node.op, operands, &vec![true; node.results().len()], time_allowed, &cx.trial())
+            && cx.allows("factorise in one kernel", node)
+        {
+            return kernel.push(b, operands);
         }
+        b.push(node.op.with_bodies(|body| run(body, cx)), operands)
     })
 }
 
@@ -48,8 +49,7 @@ fn is_small(graph: &Graph, node: &Node) -> bool {
         Op::Cholesky { .. } | Op::TriangularSolve(_) | Op::Linalg(_) => true,
         _ => false,
     };
-    let fits = |&operand| graph.ty(operand).dims.iter().rev().take(2).product::<usize>() <= MOST_ELEMENTS;
-    has_steps && node.operands[..1].iter().all(fits)
+    has_steps && graph.ty(node.operands[0]).dims.iter().rev().take(2).product::<usize>() <= MOST_ELEMENTS
 }
 
 /// The time that a kernel must beat for a lone factorisation, which `decompose` would otherwise expand.

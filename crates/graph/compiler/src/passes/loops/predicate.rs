@@ -7,9 +7,10 @@
 use ferrox_ir::{BinaryOp, Builder, Graph, NodeId, Op, Region, UnaryOp, Value, Values, region};
 use itertools::Itertools;
 
-use super::assume::{Assumptions, are_equal, reduction};
+use super::assume::{Assumptions, are_equal};
 use super::guards;
 use crate::Context;
+use crate::passes::monoids::reduction;
 
 /// A term of a condition that holds while some slice is not done: `any(tests)` or `not all(done)`.
 pub struct BatchedTerm {

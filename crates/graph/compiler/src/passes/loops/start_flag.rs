@@ -11,8 +11,9 @@
 
 use ferrox_ir::{BinaryOp, Builder, ElementType, Graph, Op, TensorType, region};
 
-use super::assume::{Assumptions, are_equal, reduction};
+use super::assume::{Assumptions, are_equal};
 use crate::Context;
+use crate::passes::monoids::reduction;
 
 /// The two loops, which have the carries of the one that they replace.
 pub fn split(op: &Op, cx: &Context) -> Option<[Op; 2]> {

@@ -9,6 +9,7 @@
 //! A vmapped `while` tests the guards of the slices that are done, too, for as long as any other runs. So a slice with
 //! guards runs one more iteration once it is done, and stands for all those.
 
+use cranelift_entity::SecondaryMap;
 use ferrox_device_model::Target;
 use ferrox_ir::{
     BinaryOp, Builder, Direction, ElementType, Graph, Literal, NodeId, Op, Region, Slicing, Value, Values,
@@ -17,8 +18,8 @@ use ferrox_ir::{TensorType, region, rewrite_graph};
 use itertools::Itertools;
 
 use super::{is_loud, silenced, watched, with_first};
-use crate::passes::loops::assume::reduction;
 use crate::passes::loops::predicate::BatchedTerm;
+use crate::passes::monoids::reduction;
 
 /// A kernel may take this share of its rival's time. It is lost if a guard does call the host, and nothing says how
 /// often one will.
@@ -57,8 +58,7 @@ fn stub(silent: &Graph) -> Region {
 }
 
 /// Each `any(tests)` whose only use is to send a guard into its loud branch. A slice may take it over its own tests.
-pub fn batched_tests(graph: &Graph) -> Vec<NodeId> {
-    let uses = graph.use_counts();
+pub fn batched_tests(graph: &Graph, uses: &SecondaryMap<Value, u32>) -> Vec<NodeId> {
     let guards = graph.nodes().filter_map(|(_, node)| match &node.op {
         Op::Case(branches) if branches.len() == 2 && is_loud(&branches[1]) => Some(node.operands[0]),
         _ => None,
