@@ -89,6 +89,21 @@ def not_sliced(guard, x):
     return lax.scan(step, jnp.tile(x, 300), length=30)[0]
 
 
+def after_a_long_step(guard, x):
+    """Testing the guard ahead would repeat the step, so the loop first runs without it. The kernel of the inner `while`
+    would never end on what only the host can mend."""
+
+    def step(state, _):
+        x, grid = state
+        for _ in range(12):
+            grid = jnp.sort(0.5 * grid + 1e-3 * x.mean())[::-1]
+        x = guard(x + 0.5 + 1e-3 * grid[0])
+        settle = lambda v: lax.while_loop(lambda w: (w > 1) | (v > guard.limit), lambda w: 0.5 * w, v)  # noqa: E731
+        return (x, grid + 1e-3 * jax.vmap(settle)(x).sum()), None
+
+    return lax.scan(step, (x, jnp.tile(x, 10)), length=22)[0]
+
+
 def vmapped(guard, x):
     """The slices stop at different steps. The first is done long before the others, and only then trips the guard."""
     steps = jnp.arange(MEMBERS) % 7 + 10
@@ -114,7 +129,7 @@ def with_a_shared_counter(guard, x):
 
 
 LOOPS = [counted, only_reporting, uncounted, nested, in_a_switch, kept_finite, periodic, not_sliced]
-LOOPS += [vmapped, with_a_shared_counter]
+LOOPS += [after_a_long_step, vmapped, with_a_shared_counter]
 
 
 def calls_as_under_xla(loop, limit):

@@ -49,12 +49,15 @@ struct Walk<'a> {
     rival: Rival,
     /// False for the copy of a loop that runs once a guard has called the host, so that no loop is copied again.
     lifts_guards: bool,
+    /// False inside a loop that first runs without any of its guards, those of its inner loops included.
+    speculates: bool,
     /// Whether to remark on each loop that does not become a kernel.
     explains: bool,
 }
 
 pub fn run(graph: &Graph, cx: &Context) -> Graph {
-    Walk { cx, rival: shortened_seconds, lifts_guards: true, explains: true }.over(&carried_test::run(graph, cx))
+    Walk { cx, rival: shortened_seconds, lifts_guards: true, speculates: true, explains: true }
+        .over(&carried_test::run(graph, cx))
 }
 
 /// The `scans` pass: takes out of the loops that are left what their recurrences do not need. Some then fit a kernel
@@ -62,9 +65,8 @@ pub fn run(graph: &Graph, cx: &Context) -> Graph {
 pub fn shorten(graph: &Graph, cx: &Context) -> Graph {
     let rival: Rival = |whole, cx| estimate::step_by_step(whole, cx.target);
     match scans::run(graph, cx) {
-        Some(shortened) => {
-            Walk { cx, rival, lifts_guards: false, explains: false }.over(&simplify::run(&shortened, cx))
-        }
+        Some(shortened) => Walk { cx, rival, lifts_guards: false, speculates: false, explains: false }
+            .over(&simplify::run(&shortened, cx)),
         None => graph.clone(),
     }
 }
@@ -93,7 +95,7 @@ impl Walk<'_> {
             false => self.push_as_kernel(b, node, operands, is_used),
         };
         as_kernel.unwrap_or_else(|reason| {
-            if let Some(split) = split.filter(|split| split.is_worthwhile(cx.target))
+            if let Some(split) = split.as_ref().filter(|split| split.is_worthwhile(cx.target))
                 && cx.allows("test a loop's guards ahead", node)
             {
                 cx.remark(node, "an inner loop runs the iterations that do not call the host");
@@ -102,7 +104,18 @@ impl Walk<'_> {
             if self.explains {
                 cx.remark(node, format!("not one kernel, because {reason}"));
             }
-            b.push(self.step_by_step(&node.op), operands)
+            let may_speculate = self.speculates
+                && split.is_some_and(|split| !split.is_periodic())
+                && speculate::suits_graph(b, &node.op, operands, cx.target);
+            let op = Self { speculates: self.speculates && !may_speculate, ..self }.step_by_step(&node.op);
+            if may_speculate
+                && guards::are_costly(op.regions().last().expect("a loop has a body"), 0.0, cx.target)
+                && cx.allows("run a loop without its guards first", node)
+            {
+                cx.remark(node, "it runs without its guards, and again with them if it should have called the host");
+                return speculate::in_graph(b, op, operands);
+            }
+            b.push(op, operands)
         })
     }
 

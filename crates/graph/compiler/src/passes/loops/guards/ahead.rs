@@ -13,13 +13,10 @@ use ferrox_ir::{
 };
 use ferrox_ir::{Value, Values, region};
 
-use super::{calls_host, silenced, watch, with_first};
+use super::{are_costly, calls_host, silenced, watch, with_first};
 use crate::Context;
 use crate::passes::loops::estimate;
 use crate::passes::offload;
-
-/// The body is compiled twice, which is worth it only for at least this share of an iteration's time.
-const LEAST_GAIN: f64 = 0.1;
 
 /// The regions of the new loops. They all have the same parameters.
 pub struct Split {
@@ -58,9 +55,7 @@ impl Split {
     pub fn is_worthwhile(&self, target: &Target) -> bool {
         // A handler may fail on what a guard would have kept from it.
         let has_handlers = self.calls_host.any_node(&|_, node| matches!(node.op.callee(), Some(Callee::Foreign(_))));
-        let [old, silent, test] =
-            [&*self.body, &self.silent_body, &self.calls_host].map(|graph| estimate::step_by_step(graph, target));
-        !has_handlers && old - silent - test > LEAST_GAIN * silent
+        !has_handlers && are_costly(&self.body, estimate::step_by_step(&self.calls_host, target), target)
     }
 
     /// Takes the old loop's operands, and gives its results. `optimise` is applied to the outer loop's body.

@@ -7,18 +7,29 @@
 //! | Module | Its job |
 //! | --- | --- |
 //! | this one | A graph without its loud branches, and one that tells whether it would have taken any |
-//! | `speculate` | Runs the whole loop as one kernel, and again as it was written if that met a loud branch |
+//! | `speculate` | Runs the whole loop as one kernel or one CUDA graph, and again as it was written if that met a loud branch |
 //! | `ahead` | Tests before each iteration whether it would take a loud branch |
 
 pub mod ahead;
 pub mod speculate;
 
+use ferrox_device_model::Target;
 use ferrox_ir::{BinaryOp, Builder, Direction, ElementType, Graph, Literal, Op, TensorType, UnaryOp, Value, Values};
 use ferrox_ir::{region, rewrite};
 use itertools::Itertools;
 
+use super::estimate;
 use crate::Context;
 use crate::passes::simplify;
+
+/// The body is compiled twice, which is worth it only for at least this share of an iteration's time.
+const LEAST_GAIN: f64 = 0.1;
+
+/// Whether a loop's body gains enough by running without its guards, if it then needs `extra_seconds` for other work.
+pub fn are_costly(body: &Graph, extra_seconds: f64, target: &Target) -> bool {
+    let [loud, silent] = [body, &silenced(body)].map(|graph| estimate::step_by_step(graph, target));
+    loud - silent - extra_seconds > LEAST_GAIN * silent
+}
 
 /// Whether the graph calls the host outside any guard.
 fn is_loud(graph: &Graph) -> bool {
@@ -104,6 +115,12 @@ fn watch(b: &mut Builder, graph: &Graph, mut has_called: Value, arguments: &[Val
                     let operands = [&[operands[0], has_called], &operands[1..]].concat();
                     b.push(Op::Case((0..branches.len()).map(branch).collect()), &operands)
                 }
+            }
+            Op::Slices { slicing, body } if body.any_node(&|_, node| matches!(node.op, Op::While { .. })) => {
+                let mut slicing = slicing.clone();
+                slicing.operand_axes.insert(0, vec![None; slicing.counts.len()]);
+                let body = region(flagged(body), |b, flag_and| watch(b, body, flag_and[0], &flag_and[1..])[1..].into());
+                return b.push(Op::Slices { slicing, body }, &flag_and_operands);
             }
             op => return b.push(op.clone(), operands),
         };

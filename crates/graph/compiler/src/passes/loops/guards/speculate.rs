@@ -6,15 +6,18 @@
 //!                          if any(has_called): y = loop(x)
 //! ```
 //!
+//! A loop that is no kernel can do the same in a CUDA graph, which stops at the first iteration that meets a loud branch.
+//!
 //! A vmapped `while` tests the guards of the slices that are done, too, for as long as any other runs. So a slice with
 //! guards runs one more iteration once it is done, and stands for all those.
 
 use cranelift_entity::SecondaryMap;
 use ferrox_device_model::Target;
+use ferrox_fusion::strip_reshapes;
 use ferrox_ir::{
-    BinaryOp, Builder, Direction, ElementType, Graph, Literal, NodeId, Op, Region, Slicing, Value, Values,
+    BinaryOp, Builder, Callee, Direction, ElementType, Graph, Literal, Node, NodeId, Op, Region, Slicing, Value, Values,
 };
-use ferrox_ir::{TensorType, region, rewrite_graph};
+use ferrox_ir::{TensorType, region, rewrite, rewrite_graph};
 use itertools::Itertools;
 
 use super::{is_loud, silenced, watched, with_first};
@@ -29,12 +32,46 @@ const MOST_AT_STAKE: f64 = 0.25;
 /// would have ended, or one that no slice would have run on its last state. At a microsecond each, they take a second.
 const MOST_ITERATIONS: f64 = (1 << 20) as f64;
 
+/// The most memory that a CUDA graph may take for a copy of its loop's initial state.
+const MOST_COPIED_BYTES: usize = 64 << 20;
+
 /// How long a kernel may take for a loop that takes `rival` seconds as it was written. The loop's initial state must
 /// outlive the kernel, so the kernel works on a copy.
 pub fn time_allowed(rival: f64, outer: &Graph, op: &Op, operands: &[Value], target: &Target) -> f64 {
+    MOST_AT_STAKE * rival - 2.0 * copied_bytes(outer, op, operands) as f64 / target.bandwidth
+}
+
+fn copied_bytes(outer: &Graph, op: &Op, operands: &[Value]) -> usize {
     let carries = &operands[..op.regions().last().expect("a loop has a body").results().len()];
-    let copied = carries.iter().filter(|&&carry| outer.splat(carry).is_none()).map(|&carry| outer.ty(carry).bytes());
-    MOST_AT_STAKE * rival - 2.0 * copied.sum::<usize>() as f64 / target.bandwidth
+    carries.iter().filter(|&&carry| outer.splat(carry).is_none()).map(|&carry| outer.ty(carry).bytes()).sum()
+}
+
+/// Whether a loop whose guards check values should first run without them, with a kernel for each step.
+pub fn suits_graph(outer: &Graph, op: &Op, operands: &[Value], target: &Target) -> bool {
+    // A handler may fail on what a guard would have kept from it.
+    let is_foreign = |_: &Graph, node: &Node| matches!(node.op.callee(), Some(Callee::Foreign(_)));
+    let has_handlers = op.regions().iter().any(|region| silenced(region).any_node(&is_foreign));
+    target.has_streams() && !has_handlers && copied_bytes(outer, op, operands) <= MOST_COPIED_BYTES
+}
+
+/// The results of a loop that runs without its guards, and again with them if it met a loud branch.
+pub fn in_graph(b: &mut Builder, op: Op, operands: &[Value]) -> Values {
+    let lone = region(b.types(operands), |inner, state| {
+        inner.locate(b.location());
+        inner.push(op.clone(), state)
+    });
+    // An inner kernel that should have called the host needs no fallback of its own.
+    let lone = rewrite(&lone, &mut |b, op, operands| {
+        let Op::Case(branches) = op else { return None };
+        let any = b.operands_of(operands[0], &Op::Convert(ElementType::I32))?[0];
+        let flags = if matches!(b.producer(any).op, Op::Reduce { .. }) { b.producer(any).operands[0] } else { any };
+        let is_fallback = matches!(b.producer(strip_reshapes(b, flags)).op, Op::Slices { .. })
+            && matches!(&branches[..], [kept, again] if !kept.has_effects() && again.has_effects());
+        is_fallback.then(|| b.push(Op::Case(vec![branches[0].clone(), stub(&branches[0])]), operands))
+    });
+    let mut results = b.inline(&watched(&lone), operands);
+    results.rotate_left(1);
+    unless_called(b, &results, op, operands)
 }
 
 /// The graph with each loud branch reduced to a sign that it is one. What it sends the host no longer ties the slices
