@@ -342,3 +342,22 @@ def test_many_right_hand_sides():
     sides = random(2, 20, 300, dtype=np.float32)
     solutions = jax.scipy.linalg.solve_triangular(triangle, sides, lower=True)
     np.testing.assert_allclose(triangle @ np.asarray(solutions), sides, atol=1e-4)
+
+
+@pytest.mark.parametrize("size", [9, 32, 65, 128, 129])
+def test_a_cholesky_factor_ignores_what_is_above_the_diagonal(size):
+    a = matrices((2, size, size), F32)
+    definite = a @ adjoint(a) + size * np.eye(size, dtype=F32)
+    littered = np.where(np.tri(size, dtype=bool), definite, np.nan)
+    assert_close(run(linalg.cholesky, littered, symmetrize_input=False), np.linalg.cholesky(definite))
+
+
+@pytest.mark.parametrize("size", [12, 27, 100])
+def test_a_factor_is_read_before_between_and_after_its_solves(size):
+    def solves(a, y):
+        factor = jnp.linalg.cholesky(a @ a.mT + size * jnp.eye(size, dtype=F32))
+        first = jax.scipy.linalg.cho_solve((factor, True), y)
+        mixed = first - first.mean(0)
+        return jnp.linalg.solve(factor, mixed), jnp.log(jnp.diagonal(factor, 0, 1, 2)).sum(1), first, factor.mT
+
+    assert_agrees_with_xla(solves, matrices((3, size, size), F32), matrices((3, size, 2), F32, seed=1), tolerance=1e-4)

@@ -263,3 +263,56 @@ def test_carries_of_every_size_change_places_in_a_loop_too_large_for_a_kernel(st
         return lax.while_loop(lambda state: state[0] < steps, step, (0, x, rings))
 
     assert_agrees_with_xla(run, random(600_000), rings, steps)
+
+
+@pytest.mark.parametrize("size", [9, 27, 40])
+@pytest.mark.parametrize("reads", ["row", "column", "both"])
+def test_a_carried_matrix_gives_one_line_to_all_the_others(size, reads):
+    """The first two can keep the matrix in registers. In the last, each thread needs the others' elements."""
+
+    def step(k, a):
+        if reads == "both":
+            return 0.5 * (a - a.T * a[k, k])
+        return a - 0.1 * (a[k] if reads == "row" else a[:, k, None])
+
+    assert_agrees_with_xla(
+        jax.vmap(lambda a: lax.fori_loop(0, size, step, a)), 0.3 * random(140, size, size + (reads != "both"))
+    )
+
+
+@pytest.mark.parametrize("length", [9, 53, 65, 700])
+def test_the_threads_of_a_slice_share_its_reductions(length):
+    def step(v, _):
+        return jnp.roll(v, 1) - v.mean() + 0.01 * v.argmax(), (v.max(), (v[:, None] * v[:3]).sum(0))
+
+    assert_agrees_with_xla(jax.vmap(lambda v: lax.scan(step, v, length=30)), random(3, length), tolerance=1e-4)
+
+
+def test_state_that_outgrows_shared_memory_changes_places_in_scratch():
+    def step(state, _):
+        mean = 0
+        for part in state:
+            mean = (part - mean).mean()
+        return [*state[1:], jnp.roll(state[0], 1) - mean], None
+
+    assert_agrees_with_xla(jax.vmap(lambda *state: lax.scan(step, list(state), length=20)[0]), *random(32, 2, 2000))
+
+
+@pytest.mark.parametrize("members", [1, 70])
+def test_small_outputs_of_a_loop_that_stops_early_keep_their_other_rows(members):
+    def run(x, saved, steps):
+        def step(state):
+            i, x, saved, counts = state
+            return i + 1, jnp.cos(x), saved.at[2 * i - 1].set(x, mode="drop"), counts.at[i].set(i)
+
+        return lax.while_loop(lambda state: state[0] < steps, step, (0, x, saved, jnp.full(7, -1)))
+
+    assert_agrees_with_xla(jax.vmap(run, (0, 0, None)), random(members, 3), random(members, 7, 3, seed=1), 6)
+
+
+@pytest.mark.parametrize("size", [40_000, 600_000])
+def test_a_solver_finishes_its_sums_in_the_kernels_that_use_them(size):
+    def solve(b):
+        return jax.scipy.sparse.linalg.cg(lambda x: 3 * x - jnp.roll(x, 1) - jnp.roll(x, -1), b, maxiter=4)[0]
+
+    assert_agrees_with_xla(solve, random(size), tolerance=1e-4)

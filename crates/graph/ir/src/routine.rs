@@ -71,6 +71,15 @@ impl Method {
 }
 
 impl Solver {
+    /// Whether NVIDIA's libraries take the whole batch in one call, and not a matrix at a time.
+    pub fn is_batched_on_gpu(&self) -> bool {
+        match self.method {
+            Method::Lu => self.rows == self.columns,
+            Method::Qr | Method::HouseholderProduct { .. } | Method::Svd(_) => false,
+            _ => true,
+        }
+    }
+
     /// Up to this many rows the CUDA back end uses Jacobi's method for `Eigh`, as JAX's own does. `decompose` checks
     /// the results of larger matrices only.
     pub const EIGH_JACOBI_ROWS: usize = 32;

@@ -6,6 +6,7 @@ use ferrox_kernel_ir::{VECTOR_BYTES, WARP};
 use itertools::Itertools;
 
 use crate::group::SERIAL_UNROLL;
+use crate::requests::{loaded_lines, stored_sectors};
 use crate::schedule::Schedule;
 use crate::survey::{Role, Survey, Traffic};
 
@@ -134,10 +135,13 @@ fn gpu_cycles(survey: &Survey, schedule: &Schedule, moved: &Moved, sm: &Multipro
     let serial_trips = (work.repeated_trips + work.spread_trips / lanes) / SERIAL_UNROLL as f64;
     let stages = survey.stages() + u32::from(schedule.is_buffered || schedule.shared_tile.is_some());
     let waits = schedule.rounds as f64 * (trips + serial_trips + STAGE_WAIT * f64::from(stages));
+    let lines = loaded_lines(survey, schedule, sm);
+    let requests = lines + stored_sectors(survey, schedule, target) * sm.l2_request_cycles;
     overlapped(&[
         memory_cycles(moved.memory, busy, sm, target),
-        moved.cache / (busy * sm.cache_bytes_per_cycle),
-        warps_on_each * instructions / sm.warp_instructions_per_cycle,
+        (moved.cache / sm.cache_bytes_per_cycle).max(requests) / busy,
+        // A warp that waits for its lines issues nothing, so recomputing a value is never free beside them.
+        warps_on_each * instructions / sm.warp_instructions_per_cycle + lines / busy,
         instructions * sm.lone_warp_instruction_cycles + waves * waits * sm.memory_latency_cycles,
     ])
 }

@@ -1,7 +1,7 @@
 //! The ops that one kernel would compute.
 
-use ferrox_ir::{Graph, Node, NodeId, Op, Value};
-use rustc_hash::FxHashSet;
+use ferrox_ir::{Builder, Graph, Node, NodeId, Op, Value, Values};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Reductions and rows of up to this many elements are unrolled within one thread.
 pub const UNROLLED: usize = 8;
@@ -9,6 +9,9 @@ pub const UNROLLED: usize = 8;
 /// A longer reduction that one thread runs alone loads this many elements before it combines any, to overlap their
 /// latencies.
 pub const SERIAL_UNROLL: usize = 4;
+
+/// The elements that each lane loads before it combines any, when a warp computes a reduction to one number.
+pub const LOADS_IN_FLIGHT: usize = 12;
 
 /// Neighbouring columns of a segmented reduction that share one loop, and so its loads of indices.
 pub const SEGMENT_COLUMNS: usize = 4;
@@ -37,6 +40,37 @@ impl Group<'_> {
         }
         (nodes, inputs)
     }
+
+    /// The group as a graph of its own, and the input that each of its parameters stands for. The order follows only from
+    /// the structure, so that equal layers give equal graphs, and one kernel.
+    pub fn extract(&self) -> (Graph, Vec<Value>) {
+        let (graph, (nodes, inputs)) = (self.graph, self.contents());
+        let (mut b, parameters) = Builder::with_parameters(graph.types(&inputs));
+        let mut inner: FxHashMap<Value, Value> = inputs.iter().copied().zip(parameters).collect();
+        for node in in_dependency_order(graph, &nodes).into_iter().map(|id| graph.node(id)) {
+            b.locate(node.location.clone());
+            let operands: Values = node.operands.iter().map(|operand| inner[operand]).collect();
+            inner.extend(node.results().zip(b.push(node.op.clone(), &operands)));
+        }
+        (b.finish(&self.outputs.iter().map(|output| inner[output]).collect::<Values>()), inputs)
+    }
+}
+
+/// `nodes` with each after its operands, and otherwise in the reverse of their order.
+fn in_dependency_order(graph: &Graph, nodes: &[NodeId]) -> Vec<NodeId> {
+    fn visit(graph: &Graph, id: NodeId, unplaced: &mut FxHashSet<NodeId>, order: &mut Vec<NodeId>) {
+        if unplaced.remove(&id) {
+            graph
+                .node(id)
+                .operands
+                .iter()
+                .for_each(|&operand| visit(graph, graph.producer_id(operand), unplaced, order));
+            order.push(id);
+        }
+    }
+    let (mut unplaced, mut order) = (nodes.iter().copied().collect(), Vec::new());
+    nodes.iter().rev().for_each(|&id| visit(graph, id, &mut unplaced, &mut order));
+    order
 }
 
 /// Whether a kernel can compute the node's elements. Constant arrays are read from memory.

@@ -62,6 +62,7 @@ impl Facts {
     const ZERO: Self = Self { least: 0, greatest: 0, frequency: Frequency::ONCE, length: 0 };
 }
 
+#[derive(Clone)]
 pub struct Indices {
     atoms: PrimaryMap<AtomId, (Atom, Facts)>,
     sums: PrimaryMap<TermsId, (Terms, Facts)>,

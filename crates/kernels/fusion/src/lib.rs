@@ -28,7 +28,7 @@
 //! | `index`, `access` | Index algebra, and which elements of its operands each op reads |
 //! | `group`, `roots` | What can be fused, and the fuser's first choice of the values that are stored |
 //! | `survey` | Counts the instructions, loads and stores of a group, for one number of rows |
-//! | `schedule`, `cost` | Gives rows and columns to threads, and predicts the time |
+//! | `schedule`, `requests`, `cost` | Gives rows and columns to threads, and predicts the time |
 //! | `tiling` | The same for small matmuls |
 //! | `plan` | Tries each plausible number of rows, and keeps the fastest |
 //! | `emit` | Writes the kernel |
@@ -49,6 +49,7 @@ mod emit;
 mod group;
 mod index;
 mod plan;
+mod requests;
 mod roots;
 mod schedule;
 mod survey;
@@ -57,7 +58,8 @@ mod tiling;
 pub use access::{StridedView, strided_views};
 pub use cost::{Estimate, LEAST_STRIDED_BYTES};
 pub use emit::{
-    FusedKernel, IN_REGISTERS, REPLICATED, Sharing, emit, emit_slices, is_updated_in_place, slices_in_block,
+    FusedKernel, IN_REGISTERS, MOST_LINE_WORDS, REPLICATED, Sharing, emit, emit_slices, has_spread_loop, is_log,
+    is_updated_in_place, slices_in_block, try_slices,
 };
 pub use group::{Group, UNROLLED, in_place_targets, is_fusible, strip_reshapes, update_chain, updated_parameter};
 pub use plan::{MOST_BUFFERS, Plan, is_pipelined, plan, streamed_operand, suits_registers};

@@ -2,6 +2,7 @@
 
 use ferrox_device_model::{Capability, Chooser, Processor, Target};
 use ferrox_ir::{Graph, Node, NodeId, Op, Value};
+use ferrox_kernel_ir::WARP;
 use ferrox_tile::gemm::{MOST_CHAINED_K, Tiling};
 use itertools::Itertools;
 use num_integer::Integer;
@@ -175,7 +176,8 @@ fn can_launch(survey: &Survey, schedule: &Schedule) -> bool {
     let warps_per_row = schedule.lanes / schedule.lanes_in_warp();
     let shared_bytes =
         if warps_per_row > 1 { survey.accumulator_bytes * schedule.jam * schedule.slots * warps_per_row } else { 0 };
-    shared_bytes <= MOST_SHARED_BYTES && schedule.blocks() <= Capability::MOST_BLOCKS as usize
+    let has_warps_for_totals = survey.totals.is_empty() || schedule.threads().is_multiple_of(WARP);
+    shared_bytes <= MOST_SHARED_BYTES && has_warps_for_totals && schedule.blocks() <= Capability::MOST_BLOCKS as usize
 }
 
 fn plan_with_tiles(group: Group, nodes: &[NodeId], domain: Domain, target: &Target, chooser: &Chooser) -> Option<Plan> {

@@ -120,6 +120,11 @@ impl Schedule {
         }
     }
 
+    /// Whether tiles or buffers put the threads' accesses in another order than that of their rows.
+    pub fn rearranges(&self) -> bool {
+        self.is_buffered || self.tile.is_some() || self.shared_tile.is_some()
+    }
+
     pub fn groups(&self) -> usize {
         self.rows / self.rows_per_thread()
     }

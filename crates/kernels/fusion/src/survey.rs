@@ -110,6 +110,8 @@ pub struct Survey {
     pub row: Index,
     pub roles: Vec<Role>,
     pub staged: Vec<Staged>,
+    /// Short reductions to one number, such as the last step of a norm, which each warp computes for itself first.
+    pub totals: Vec<NodeId>,
     /// The size of all that the staged reductions give for one row.
     pub accumulator_bytes: usize,
     pub work: Work,

@@ -21,6 +21,7 @@ struct ScopeId {
     serial: usize,
 }
 
+#[derive(Clone)]
 struct Scope {
     id: ScopeId,
     /// The depth of the innermost branch around this scope. Nothing is hoisted out of a branch.
@@ -28,6 +29,7 @@ struct Scope {
     statements: Vec<Statement>,
 }
 
+#[derive(Clone)]
 pub struct Builder {
     kernel: Kernel,
     special_functions: bool,
@@ -60,6 +62,8 @@ impl Builder {
                 buffers,
                 streamed: Vec::new(),
                 evicts_streamed: false,
+                reread: Vec::new(),
+                blocks_in_wave: 1,
                 prefetches: false,
                 segments: None,
                 scalars: 0,

@@ -119,9 +119,10 @@ fn generate((op, operands): &Key, target: &Target, spare_seconds: f64) -> Result
             let buffers = (0..body.parameters().len())
                 .map(Slot::Input)
                 .chain((0..body.results().len()).map(Slot::Output))
+                .chain((0..fused.scratch_bytes.len()).map(Slot::Scratch))
                 .collect();
             let step = Step { kernel: fused.kernel.into(), blocks: fused.blocks, buffers, scalars: Vec::new() };
-            (Sequence { steps: vec![step], scratch_bytes: Vec::new() }, fused.sharing, fused.estimate)
+            (Sequence { steps: vec![step], scratch_bytes: fused.scratch_bytes }, fused.sharing, fused.estimate)
         }
         Op::Batch { count, body } => {
             return Ok(batch(generate(&(Op::Fusion(body.clone()), Vec::new()), target, 0.0)?, *count, target));

@@ -50,11 +50,12 @@ impl<'a> Variants<'a> {
             largest.max(LEAST_EARLY_BYTES)
         };
         // Segments share their code, so what holds for the buffers of one would have to hold for all.
-        let Kernel { starts_early, segments, .. } = *self.kernels[kernel];
+        let Kernel { starts_early, segments, ref reread, .. } = *self.kernels[kernel];
         let overlaps = self.target.overlaps_kernels() && starts_early && segments.is_none();
         let early =
             arguments.iter().positions(|argument| overlaps && argument.may_load_early && argument.bytes >= least);
-        self.intern(Variant { kernel, early: early.collect(), evicts_streamed: false, prefetches: false })
+        let early = early.filter(|&buffer| !reread.contains(&(buffer as u32))).collect();
+        self.intern(Variant { kernel, early, evicts_streamed: false, prefetches: false })
     }
 
     /// The index in the program of a kernel that no node of the graph stands for. It reads nothing early.

@@ -8,6 +8,7 @@
 //! ```
 
 use ferrox_device_model::Target;
+use ferrox_fusion::REPLICATED;
 use ferrox_ir::{BinaryOp, Builder, Dims, Graph, Node, Op, Region, Value, Values, other_axes, rewrite_graph};
 
 use crate::Context;
@@ -56,11 +57,13 @@ pub fn usual_piece(graph: &Graph, node: &Node, target: &Target) -> Option<usize>
     piece_length(&Shape::of(graph, axes, node.operands[0]), target)
 }
 
-/// For a slice that runs on `threads`, each of which computes a result of a reduction alone.
+/// For a slice that runs on `threads`, each of which computes a result of a reduction alone. On a GPU
+/// they all share one that has few results.
 pub fn within_block(graph: &Graph, threads: usize, cx: &Context) -> Graph {
     split(graph, cx, &|&Shape { kept, extent, .. }| {
         let pieces = (threads / kept).min(2 * extent.isqrt());
-        (extent > 32 && pieces > 1).then(|| extent.div_ceil(pieces))
+        let is_shared = kept <= REPLICATED && cx.target.has_warps();
+        (extent > 32 && pieces > 1 && !is_shared).then(|| extent.div_ceil(pieces))
     })
 }
 

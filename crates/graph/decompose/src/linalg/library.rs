@@ -22,19 +22,15 @@ pub(super) fn choose(method: Method, matrices: Expr<'_>, options: &Options) -> O
         Method::HouseholderProduct { reflectors } => reflectors,
         _ => rows.min(columns),
     };
-    let is_batched = match method {
-        Method::Lu => rows == columns,
-        Method::Qr | Method::HouseholderProduct { .. } | Method::Svd(_) => false,
-        _ => true,
-    };
+    let solver = Solver { method, element: matrices.element(), batch, rows, columns };
     let is_small = match method {
         Method::Eig { .. } | Method::Schur => false,
         _ if !options.nvidia_libraries => rank <= SMALL,
-        _ if !is_batched && batch >= LARGE_BATCH.0 => rank <= LARGE_BATCH.1,
+        _ if !solver.is_batched_on_gpu() && batch >= LARGE_BATCH.0 => rank <= LARGE_BATCH.1,
         Method::Eigh | Method::Svd(_) => rank <= SMALL,
         _ => rank <= SMALL_ELIMINATION,
     };
-    let routine = Callee::Solver(Solver { method, element: matrices.element(), batch, rows, columns });
+    let routine = Callee::Solver(solver);
     let is_present = routine.library().is_none_or(|library| options.libraries.contains(library));
     (is_present && !is_small && routine.signature().is_some()).then_some(routine)
 }

@@ -58,7 +58,8 @@ fn eliminate<'a>(step: Expr<'a>, [matrix, pivots]: [Expr<'a>; 2]) -> [Expr<'a>; 
     let exchanged = row.eq(step).select(leading, row.eq(chosen).select(displaced, matrix));
     // A singular matrix has finite factors.
     let pivot = leading.at(COLUMNS, step);
-    let multipliers = exchanged.at(COLUMNS, step) / pivot.ne(0).select(pivot, 1);
+    let below = row.eq(chosen).select(displaced.at(COLUMNS, step), candidates);
+    let multipliers = below / pivot.ne(0).select(pivot, 1);
     let eliminated = column.eq(step).select(multipliers, exchanged - multipliers * leading);
     let matrix = (row.gt(step) & column.ge(step)).select(eliminated, exchanged);
     [matrix, pivots.indices(COLUMNS).eq(step).select(chosen, pivots)]

@@ -5,19 +5,21 @@
 
 use std::ops::RangeInclusive;
 
-use ferrox_ir::formula::{formula, formula_list};
-use ferrox_ir::{BinaryOp, Builder, ElementType, Method, Op, Transposition, TriangularSolve, Value};
+use ferrox_ir::formula::{Expr, formula, formula_list};
+use ferrox_ir::{
+    BinaryOp, Builder, Direction, ElementType, Method, Op, SliceAxis, Transposition, TriangularSolve, Value,
+};
 
 use super::library;
-use super::matrix::{COLUMNS, Matrices, ROWS};
+use super::matrix::{COLUMNS, Matrices, ROWS, repeat};
 use crate::Options;
 use crate::shorthand::{Shorthand, product};
 
 /// Wider blocks make larger matmuls, but more elementwise work.
 const MAX_BLOCK: usize = 32;
-/// With few threads, a step that makes one row from dot products beats one that rewrites the whole matrix: it takes a
-/// multiply-add for each element, and no store. Smaller problems are unrolled, and larger ones go to a library.
-const BY_DOTS: RangeInclusive<usize> = 9..=64;
+/// The sizes that a few threads take in one block, by steps that need a multiply-add for each element. Smaller problems
+/// are unrolled.
+const IN_ONE_BLOCK: RangeInclusive<usize> = 9..=128;
 /// A solve needs this many columns to give its threads a dot product each.
 const LEAST_COLUMNS_FOR_DOTS: usize = 4;
 
@@ -34,13 +36,18 @@ pub(crate) fn cholesky(b: &mut Builder, lower: bool, operand: Value, options: &O
     let dims = b.dims(matrix);
     let factor = match called.first() {
         Some(&factor) => factor,
-        None if options.few_threads && BY_DOTS.contains(&dims[1]) => factor_by_dots(b, matrix),
+        None if options.few_threads && IN_ONE_BLOCK.contains(&dims[1]) => {
+            formula(b, [matrix], |[matrix]| factor_by_columns(matrix))
+        }
         None => factor_in_blocks(b, matrix),
     };
 
     let ([row, column], real) = (coordinates(b, factor), b.real(factor));
-    let sound = formula(b, [row, column, real], |[row, column, real]| row.ne(column) | real.gt(0));
-    let sound = b.reduce(BinaryOp::And, sound, &[1, 2]);
+    let flat = b.reshape(real, &[dims[0], dims[1] * dims[2]]);
+    let along = SliceAxis { stride: dims[2] + 1, ..SliceAxis::range(0, dims[1] * dims[2]) };
+    let diagonal = b.op(Op::Slice([SliceAxis::range(0, dims[0]), along][..].into()), &[flat]);
+    let sound = b.compare_with(Direction::Gt, diagonal, 0.0);
+    let sound = b.reduce(BinaryOp::And, sound, &[1]);
     let (sound, nan) = (b.broadcast(sound, &dims, &[0]), b.like(real, f64::NAN));
     let nan = if real == factor { nan } else { b.binary(BinaryOp::Complex, nan, nan) };
     let factor = formula(b, [sound, row, column, factor, nan], |[sound, row, column, factor, nan]| {
@@ -49,26 +56,20 @@ pub(crate) fn cholesky(b: &mut Builder, lower: bool, operand: Value, options: &O
     restored(b, factor, !lower, operand)
 }
 
-/// Builds the transpose of the factor, so that neighbouring threads take neighbouring elements of each new row.
-fn factor_by_dots(b: &mut Builder, matrix: Value) -> Value {
-    let empty = b.like(matrix, 0.0);
-    let transposed = b.counted_loop((b.dims(matrix)[1], 1), empty, [matrix], |b, step, known, [matrix]| {
-        let [given, above] = [matrix, known].map(|array| b.slice_from(array, 2, step, 1));
-        let (given, above) = (b.transpose(given, &[0, 2, 1]), b.conjugate(above));
-        let explained = b.contract((above, 1), (known, 1), 1);
-        let rest = b.sub(given, explained);
-        let pivot = b.slice_from(rest, 2, step, 1);
-        let pivot = b.real(pivot);
-        let root = formula(b, [pivot], |[pivot]| pivot.sqrt());
-        let root = stretched(b, root, rest);
-        let (scaled, root) = (b.scale(BinaryOp::Div, rest, root), b.convert(root, b.element(rest)));
-        let inputs = [coordinates(b, rest)[1], stretched(b, step, rest), scaled, root];
-        let row = formula(b, inputs, |[index, step, scaled, root]| {
-            index.gt(step).select(scaled, index.eq(step).select(root, 0))
-        });
-        b.update_from(known, row, 1, step)
+/// Each step takes a multiple of one column from every later column, whole. So a thread that
+/// holds a column needs one multiply-add for each element. What is above the diagonal never reaches what is below, and
+/// each column is divided by the root of its pivot at the end.
+fn factor_by_columns(matrix: Expr<'_>) -> Expr<'_> {
+    let no_pivots = matrix.filled(matrix.element().real(), 1, matrix.shape()[COLUMNS], 0.0);
+    let [columns, pivots] = repeat(matrix.shape()[COLUMNS], [matrix, no_pivots], [], |step, [matrix, pivots], []| {
+        let (column, index) = (matrix.at(COLUMNS, step), matrix.indices(COLUMNS));
+        let pivot = column.at(ROWS, step).re();
+        let reduced = matrix - column * (column.adjoint() / pivot);
+        [index.gt(step).select(reduced, matrix), index.eq(step).select(pivot, pivots)]
     });
-    b.transpose(transposed, &[0, 2, 1])
+    let (row, column, roots) = (matrix.indices(ROWS), matrix.indices(COLUMNS), pivots.sqrt());
+    row.gt(column)
+        .select(columns * (roots.like(1.0) / roots), row.eq(column).select(roots.convert(matrix.element()), 0))
 }
 
 fn factor_in_blocks(b: &mut Builder, matrix: Value) -> Value {
@@ -147,7 +148,7 @@ pub(crate) fn triangular_solve(
     }
     let (matrix, right) = (lowered(b, matrix, &[1, 2]), lowered(b, right, &[1]));
     let solution = match b.dims(matrix)[1] {
-        n if options.few_threads && BY_DOTS.contains(&n) => match b.dims(right)[2] {
+        n if options.few_threads && IN_ONE_BLOCK.contains(&n) => match b.dims(right)[2] {
             LEAST_COLUMNS_FOR_DOTS.. => substitute_by_dots(b, matrix, right, solve.unit_diagonal),
             _ => substitute(b, matrix, right, solve.unit_diagonal),
         },

@@ -10,7 +10,7 @@ use super::emitter::Emitter;
 use super::loops::Loops;
 use super::memory::Place;
 use crate::access::Choice;
-use crate::group::{SEGMENT_COLUMNS, SERIAL_UNROLL, UNROLLED, reduced_extent, strip_reshapes};
+use crate::group::{SEGMENT_COLUMNS, SERIAL_UNROLL, reduced_extent, strip_reshapes};
 use crate::index::Index;
 
 /// Up to this many alternatives are all computed and one is selected, which keeps loads wide and in flight together.
@@ -26,6 +26,11 @@ impl Emitter<'_> {
             _ if self.places.contains_key(&value) => match self.places[&value].clone() {
                 Place::Memory(memory) => return self.load(value, &memory, index),
                 Place::Registers(elements) => self.pick(index, |position| smallvec![elements[position]])[0],
+                Place::Spread { lines, own, elements } => {
+                    let (line, position) = lines.locate(&mut self.indices, index);
+                    self.is_misplaced |= line != own;
+                    self.pick(position, |position| smallvec![elements[position]])[0]
+                }
             },
             Op::Constant(literal) => {
                 ferrox_elementwise::constant(&mut self.b, literal.ty().element, literal.bits_at(0) as u64)
@@ -119,7 +124,7 @@ impl Emitter<'_> {
             let source = emitter.indices.reduction_source(graph, node, index, position);
             emitter.accumulate(node, body, total, source)
         };
-        let (total, done) = if extent > UNROLLED {
+        let (total, done) = if extent > self.unrolled {
             let (start, end, initial) =
                 (self.integer(0), self.integer(extent / SERIAL_UNROLL), self.initial_values(node));
             let total = self.carrying_loop(start, end, extent / SERIAL_UNROLL, initial, |emitter, total, trip| {

@@ -9,9 +9,11 @@ use rustc_hash::FxHashMap;
 
 use super::memory::Place;
 use crate::access::Start;
+use crate::group::UNROLLED;
 use crate::index::{Index, Indices, TermsId};
 
 /// Computes any [element](Emitter::element) of any value in one thread. It knows nothing of how threads share the work.
+#[derive(Clone)]
 pub(super) struct Emitter<'a> {
     pub graph: &'a Graph,
     pub target: &'a Target,
@@ -33,10 +35,14 @@ pub(super) struct Emitter<'a> {
     pub provided: Provided,
     /// How many neighbouring elements the thread will ask for, which a segmented reduction may compute in one loop.
     pub run_length: usize,
+    /// The longest reduction that a thread runs without a loop. A loop cannot index registers.
+    pub unrolled: usize,
+    /// Whether an element was asked for that another thread holds. The code is then useless.
+    pub is_misplaced: bool,
 }
 
 /// Values that threads compute together. The kernel leaves them here before it asks for an element that needs them.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Provided {
     /// The results of staged reductions: for each of the thread's rows, each element in the row, each result.
     pub reductions: FxHashMap<NodeId, Vec<Vec<Regs>>>,
@@ -71,6 +77,8 @@ impl<'a> Emitter<'a> {
             starts: FxHashMap::default(),
             provided: Provided::default(),
             run_length: 1,
+            unrolled: UNROLLED,
+            is_misplaced: false,
         }
     }
 

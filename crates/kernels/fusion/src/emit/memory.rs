@@ -7,14 +7,42 @@ use ferrox_kernel_ir::{Address, Array, Binary, Comparison, Reg, Type, Unary, VEC
 
 use super::emitter::Emitter;
 use crate::access::{Start, Within};
-use crate::index::{Atom, Frequency, Index};
+use crate::index::{Atom, Frequency, Index, Indices};
 
 /// Where a stored value is.
 #[derive(Clone)]
 pub(super) enum Place {
     /// Every thread has all of its elements.
     Registers(Rc<[Reg]>),
+    /// Each thread has the elements of its `own` line.
+    Spread {
+        lines: Lines,
+        own: Index,
+        elements: Rc<[Reg]>,
+    },
     Memory(Memory),
+}
+
+/// The rows or the columns of a matrix.
+#[derive(Clone, Copy)]
+pub struct Lines {
+    pub count: usize,
+    pub length: usize,
+    pub are_rows: bool,
+}
+
+impl Lines {
+    /// The index of the element at a `position` in a `line`.
+    pub(super) fn index(self, indices: &mut Indices, line: Index, position: Index) -> Index {
+        if self.are_rows { indices.join(line, self.length, position) } else { indices.join(position, self.count, line) }
+    }
+
+    /// The line and the position of the element at `index`.
+    pub(super) fn locate(self, indices: &mut Indices, index: Index) -> (Index, Index) {
+        let columns = if self.are_rows { self.length } else { self.count } as i64;
+        let (row, column) = (indices.div(index, columns), indices.rem(index, columns));
+        if self.are_rows { (row, column) } else { (column, row) }
+    }
 }
 
 #[derive(Clone)]

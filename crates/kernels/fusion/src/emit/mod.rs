@@ -14,28 +14,33 @@ mod rows;
 mod slices;
 mod stores;
 
-use ferrox_device_model::Target;
+use ferrox_device_model::{Processor, Target};
 use ferrox_ir::{Graph, Node, Op};
 use ferrox_kernel_ir::{Access, Builder, Kernel};
 use itertools::Itertools;
 
 use self::emitter::Emitter;
 use self::memory::{Memory, Place};
-pub use self::slices::{IN_REGISTERS, REPLICATED, emit_slices, is_updated_in_place, slices_in_block};
+pub use self::slices::{
+    IN_REGISTERS, MOST_LINE_WORDS, REPLICATED, emit_slices, has_spread_loop, is_log, is_updated_in_place,
+    slices_in_block, try_slices,
+};
 use crate::cost::Estimate;
 use crate::group::{Group, in_place_targets, strip_reshapes};
 use crate::plan::{Layout, Plan, final_plan};
+use crate::requests::reread_inputs;
 
 /// Sums of indices overshoot before they are clamped, so 32 bits must hold more than the largest array.
 const MOST_NARROW_INDEX: usize = 3 << 29;
 
-/// The kernel of a fusion. Its buffers are the fusion's operands and then its results.
+/// The kernel of a fusion. Its buffers are the fusion's operands, then its results, and then its scratch.
 pub struct FusedKernel {
     pub kernel: Kernel,
     pub blocks: u32,
     pub estimate: Option<Estimate>,
     /// For each result, how it may share memory with the operands.
     pub sharing: Vec<Sharing>,
+    pub scratch_bytes: Vec<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -78,13 +83,28 @@ pub fn emit(fusion: &Graph, target: &Target, spare_seconds: f64) -> Option<Fused
     let [starts_early, is_short_running] = [target.early_start_seconds, target.short_kernel_seconds]
         .map(|most| plan.estimate.seconds < most || !streamed.is_empty());
     let mut kernel = Kernel { starts_early, is_short_running, streamed, ..emitter.b.finish() };
+    if let (Layout::Rows { schedule, .. }, Processor::Multiprocessor(sm)) = (&plan.layout, &target.processor) {
+        let reread = reread_inputs(fusion, &plan.survey, schedule, target);
+        kernel.reread = reread.into_iter().filter_map(|input| Some(fusion.parameter_position(input)? as u32)).collect();
+        // Left to itself, the assembler may take so many registers that a few blocks have to wait for a second wave.
+        let residents = blocks.div_ceil(target.processors);
+        if !schedule.is_general && residents * threads <= sm.saturating_threads {
+            kernel.blocks_in_wave = residents as u32;
+        }
+    }
     if kernel.specialisation.is_some() {
         // Its blocks take whole multiprocessors, so the next kernel could not start beside them.
         kernel.is_short_running = false;
     } else if target.has_warps() && blocks * threads <= target.saturating_threads() {
         kernel.advance_loads();
     }
-    Some(FusedKernel { kernel, blocks: blocks as u32, estimate: Some(plan.estimate), sharing })
+    Some(FusedKernel {
+        kernel,
+        blocks: blocks as u32,
+        estimate: Some(plan.estimate),
+        sharing,
+        scratch_bytes: Vec::new(),
+    })
 }
 
 impl Sharing {

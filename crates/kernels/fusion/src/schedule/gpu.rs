@@ -1,6 +1,9 @@
 //! Schedules for a GPU. They follow from rules, and not from a search: a thread takes as much as fills a vector access,
 //! as long as the code stays short (is *affordable*) and enough threads are left to fill the device (are *plentiful*).
 
+use std::cmp::min_by;
+use std::iter::successors;
+
 use ferrox_device_model::Target;
 use ferrox_ir::Graph;
 use ferrox_kernel_ir::{VECTOR_BYTES, WARP};
@@ -8,6 +11,7 @@ use ferrox_kernel_ir::{VECTOR_BYTES, WARP};
 use super::{
     MOST_SHARED_BYTES, MOST_THREADS, SECTOR_STRIDE, Schedule, TransposeTile, power_of_two_in, transposed_axis,
 };
+use crate::cost::predict;
 use crate::group::Group;
 use crate::survey::{Role, Survey, Traffic};
 
@@ -24,6 +28,8 @@ const MOST_UNROLL_ALONG: usize = 4;
 const MOST_UNROLL_ACROSS: usize = 8;
 /// The most rows that a thread takes in order to share their loads, and the longest side of a thread's tile.
 pub(super) const MOST_JAM: usize = 4;
+/// With fewer lanes, their vectors would not fill a sector of memory twice.
+const LEAST_DIRECT_LANES: usize = 4;
 /// The threads of a block, unless one row needs more.
 const USUAL_BLOCK: usize = 256;
 /// The same when neighbouring threads take neighbouring rows.
@@ -58,10 +64,23 @@ impl Schedule {
             (None, _) => self
                 .through_shared_tile(group, survey, target)
                 .unwrap_or_else(|| self.without_columns(group.graph, survey, target)),
-            (Some(extent), None) if rows_fastest => self.across_rows(survey, extent, target),
-            (Some(extent), None) => self
-                .short_rows(group.graph, survey, extent, target)
-                .unwrap_or_else(|| self.along_rows(survey, extent, target)),
+            (Some(extent), None) => {
+                let along = || {
+                    let buffered = self.short_rows(group.graph, survey, extent, target);
+                    buffered.unwrap_or_else(|| {
+                        self.along_rows(survey, extent, target).with_fewer_lanes(group.graph, survey, extent, target)
+                    })
+                };
+                let seconds = |schedule: &Self| predict(group.graph, survey, schedule, target).seconds;
+                let scatters_stores =
+                    survey.stores.iter().any(|store| store.frequency.spread && store.row_stride > store.column_stride);
+                match rows_fastest.then(|| self.across_rows(survey, extent, target)) {
+                    Some(across) if scatters_stores => {
+                        min_by(across, along(), |a, b| seconds(a).total_cmp(&seconds(b)))
+                    }
+                    across => across.unwrap_or_else(along),
+                }
+            }
             (Some(extent), Some(rows)) => {
                 self.resident(survey, extent, target)?.with_column_sums(group.graph, survey, rows, USUAL_BLOCK)?
             }
@@ -111,6 +130,23 @@ impl Schedule {
         self.lanes = lanes.clamp(WARP, MOST_THREADS).min((extent / self.width).next_power_of_two());
         self.slots = (block_threads(self.groups() * self.lanes, target) / self.lanes).max(1);
         self.unrolled(survey, extent, MOST_UNROLL_ALONG)
+    }
+
+    /// Every lane repeats the work that a row has apart from its columns. If that is the greater part, fewer may be faster.
+    fn with_fewer_lanes(self, graph: &Graph, survey: &Survey, extent: usize, target: &Target) -> Self {
+        let halved =
+            |wider: &Self| {
+                let (lanes, work) = (wider.lanes / 2, &survey.work);
+                let unroll = (extent / self.width).div_ceil(lanes.max(1));
+                let is_repetitive = work.repeated > work.spread / wider.lanes as f64;
+                let fits = unroll * self.width <= 2 * MOST_RESIDENT_COLUMNS
+                    && (unroll * self.width) as f64 * work.column_code <= CODE_BUDGET;
+                let slots = (block_threads(self.groups() * lanes, target) / lanes.max(1)).max(1);
+                (is_repetitive && fits && wider.lanes.is_power_of_two() && lanes >= LEAST_DIRECT_LANES)
+                    .then_some(Self { lanes, unroll, slots, ..self })
+            };
+        let seconds = |schedule: &Self| predict(graph, survey, schedule, target).seconds;
+        successors(Some(self), halved).min_by(|a, b| seconds(a).total_cmp(&seconds(b))).unwrap_or(self)
     }
 
     /// Each lane keeps its columns in registers from the first pass to the last.

@@ -2,24 +2,34 @@
 
 use ferrox_device_model::Target;
 use ferrox_ir::{BinaryOp, Graph, Node, NodeId, Op, Value};
-use rustc_hash::FxHashMap;
+use ferrox_kernel_ir::WARP;
+use itertools::Itertools;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::roles::{domain, role};
 use super::{Role, Staged, Survey, Traffic, Variable, Work};
 use crate::access::Start;
-use crate::group::{Group, SEGMENT_COLUMNS, UNROLLED, in_place_targets, reduced_extent};
-use crate::index::{Frequency, Index, Indices};
+use crate::group::{
+    Group, LOADS_IN_FLIGHT, SEGMENT_COLUMNS, SERIAL_UNROLL, UNROLLED, in_place_targets, reduced_extent,
+};
+use crate::index::{Atom, Frequency, Index, Indices};
 
 /// The instructions of a load: these, and some for each term of its index.
 const LOAD_INSTRUCTIONS: f64 = 1.0;
 const TERM_INSTRUCTIONS: f64 = 0.5;
+/// For a division by a constant, a remainder or a clamp in an index.
+const ATOM_INSTRUCTIONS: f64 = 3.0;
 const STORE_INSTRUCTIONS: f64 = 2.0;
 /// For each bounds check of a pad, a concatenation or a dynamic update.
 const CONDITION_INSTRUCTIONS: f64 = 3.0;
 const CONSTANT_DIVISION_INSTRUCTIONS: f64 = 2.0;
 /// How far apart the stores of a scatter's neighbouring threads are taken to be, in elements.
 const SCATTER_STRIDE: f64 = 4.0;
+/// The most elements of a [total](Survey::totals), which is more than the partial results of any split reduction.
+const LONGEST_TOTAL: usize = 2048;
+/// For a warp to combine a total: five shuffles and additions.
+const TOTAL_INSTRUCTIONS: f64 = 10.0;
 /// Evaluations past which a group is too large for one kernel, whatever it would save.
 const MOST_EVALUATIONS: usize = 6000;
 
@@ -44,6 +54,8 @@ pub(super) struct Walker<'a> {
     serial_nesting: usize,
     /// Whether each thread is sure to compute runs of neighbouring elements.
     pub has_neighbours: bool,
+    /// Whether the kernel can compute [totals](Survey::totals).
+    takes_totals: bool,
 }
 
 impl Survey {
@@ -51,10 +63,14 @@ impl Survey {
     pub fn new(group: Group, nodes: &[NodeId], rows: usize, separate: &[Staged], target: &Target) -> Option<Self> {
         let roles = group.outputs.iter().map(|&output| role(group.graph, nodes, output, rows, target));
         let mut walker = Walker::new(group, rows, roles.collect::<Option<_>>()?, separate, target);
+        walker.takes_totals = target.has_warps();
         walker.visited.reserve(nodes.len() * 2);
         walker.survey.row = walker.variable(Variable::Row, rows, Frequency::ONCE);
         for (position, &output) in group.outputs.iter().enumerate() {
             walker.output(output, walker.survey.roles[position])?;
+        }
+        if target.has_warps() {
+            walker.count_index_arithmetic();
         }
         let consistent = walker.survey.staged.iter().all(|staged| !walker.looped.contains(&staged.node));
         consistent.then_some(walker.survey)
@@ -74,6 +90,7 @@ impl<'a> Walker<'a> {
             row: Index::constant(0),
             roles,
             staged: Vec::new(),
+            totals: Vec::new(),
             accumulator_bytes: 0,
             work: Work::default(),
             loads: Vec::new(),
@@ -98,6 +115,7 @@ impl<'a> Walker<'a> {
             context,
             serial_nesting: 0,
             has_neighbours: false,
+            takes_totals: false,
         }
     }
 
@@ -190,6 +208,25 @@ impl<'a> Walker<'a> {
         LOAD_INSTRUCTIONS + self.survey.indices.terms(index).count() as f64 * TERM_INSTRUCTIONS
     }
 
+    /// Accounts for each division, remainder and clamp that the address of some load needs.
+    fn count_index_arithmetic(&mut self) {
+        let (mut pending, mut seen) =
+            (self.survey.loads.iter().map(|load| load.index).collect_vec(), FxHashSet::default());
+        while let Some(index) = pending.pop() {
+            for (atom, _) in self.survey.indices.terms(index).filter(|&(atom, _)| seen.insert(atom)).collect_vec() {
+                let (operand, instructions) = match atom {
+                    Atom::Variable(_) => continue,
+                    Atom::Div(operand, by) | Atom::Rem(operand, by) if by.count_ones() == 1 => (operand, 1.0),
+                    Atom::Div(operand, _) | Atom::Rem(operand, _) | Atom::Clamp(operand, ..) => {
+                        (operand, ATOM_INSTRUCTIONS)
+                    }
+                };
+                self.count(operand, instructions);
+                pending.push(operand);
+            }
+        }
+    }
+
     fn note_repeat(&mut self, mut value: Value, index: Index) {
         let (Group { graph, is_input, .. }, survey) = (self.group, &mut self.survey);
         while !is_input(value) && matches!(graph.producer(value).op, Op::Reshape(_)) {
@@ -275,7 +312,18 @@ impl<'a> Walker<'a> {
         let is_local = count % rows == 0
             && results_per_row <= UNROLLED
             && self.survey.indices.div(index, results_per_row as i64) == row;
-        let stage = if !is_local {
+        let stage = if !is_local && count == 1 && extent <= LONGEST_TOTAL && self.takes_totals {
+            let turns = extent.div_ceil(WARP);
+            self.context = Frequency { per_row: turns as u64, spread: false };
+            let position = self.variable(Variable::Other, extent, self.context);
+            self.survey.work.repeated_trips += (SERIAL_UNROLL * turns.div_ceil(LOADS_IN_FLIGHT)) as f64;
+            self.count(index, TOTAL_INSTRUCTIONS);
+            self.serial_nesting += 1;
+            let stage = gather(self, index, position)?;
+            self.serial_nesting -= 1;
+            self.survey.totals.push(id);
+            stage
+        } else if !is_local {
             self.looped.push(id);
             let position = self.serial_loop(Variable::Other, extent, extent);
             self.survey.work.has_lone_loops = true;

@@ -35,7 +35,6 @@ impl Clusters<'_> {
         b.finish(&results)
     }
 
-    /// The body's order follows only from its structure, so that equal layers give equal bodies, and one kernel.
     fn push_fusion(
         &self,
         outer: &mut Builder,
@@ -45,16 +44,8 @@ impl Clusters<'_> {
     ) -> Values {
         let graph = self.graph;
         let is_input = |value| self.is_input(value, &[id]);
-        let (nodes, inputs) = Group { graph, outputs, is_input: &is_input }.contents();
-        let (mut b, parameters) = Builder::with_parameters(graph.types(&inputs));
-        let mut inner: FxHashMap<Value, Value> = inputs.iter().copied().zip(parameters).collect();
-        for node in in_dependency_order(graph, &nodes).into_iter().map(|id| graph.node(id)) {
-            b.locate(node.location.clone());
-            let operands: Values = node.operands.iter().map(|operand| inner[operand]).collect();
-            inner.extend(node.results().zip(b.push(node.op.clone(), &operands)));
-        }
-        let body = b.finish(&outputs.iter().map(|output| inner[output]).collect_vec());
-
+        let group = Group { graph, outputs, is_input: &is_input };
+        let ((body, inputs), nodes) = (group.extract(), group.contents().0);
         let work = |id: &&NodeId| {
             graph.node(**id).operands.first().filter(|_| !graph.node(**id).op.is_view()).map(|&v| graph.ty(v).count())
         };
@@ -62,21 +53,4 @@ impl Clusters<'_> {
         outer.locate(located.max_by_key(work).and_then(|&id| graph.node(id).location.clone()));
         outer.push(Op::Fusion(body.into()), &inputs.iter().map(|input| stored[input]).collect_vec())
     }
-}
-
-/// `nodes` with each after its operands, and otherwise in the reverse of their order.
-fn in_dependency_order(graph: &Graph, nodes: &[NodeId]) -> Vec<NodeId> {
-    fn visit(graph: &Graph, id: NodeId, unplaced: &mut rustc_hash::FxHashSet<NodeId>, order: &mut Vec<NodeId>) {
-        if unplaced.remove(&id) {
-            graph
-                .node(id)
-                .operands
-                .iter()
-                .for_each(|&operand| visit(graph, graph.producer_id(operand), unplaced, order));
-            order.push(id);
-        }
-    }
-    let (mut unplaced, mut order) = (nodes.iter().copied().collect(), Vec::new());
-    nodes.iter().rev().for_each(|&id| visit(graph, id, &mut unplaced, &mut order));
-    order
 }

@@ -142,6 +142,7 @@ impl Clusters<'_> {
         let most_code = match a != b && self.shares_data(first, last) {
             true if self.repeats || !self.is_tiny(a, 4.0) && !self.is_tiny(b, 4.0) => MOST_CODE,
             true => MOST_CODE_FOR_A_LAUNCH,
+            false if a != b && self.repeats && self.hands_over_scalars(first, last) => MOST_CODE,
             false if a == b || !self.is_tiny(a, 2.0) && !self.is_tiny(b, 2.0) => return None,
             false if code(a).min(code(b)) > MOST_UNRELATED_CODE / 2.0 => return None,
             false => MOST_UNRELATED_CODE,
@@ -166,6 +167,12 @@ impl Clusters<'_> {
         let follows_matmul = self.all[first].kernel.is_some_and(|kernel| kernel.has_matmuls)
             && self.all[last].inputs.iter().any(|&input| self.owner(input) == first);
         follows_matmul || [first, last].into_iter().any(|id| touched(id).all(|value| count(value) <= 16 * shared))
+    }
+
+    /// Whether `first` computes only scalars, such as the step of an iterative solver, and `last` waits for some of them.
+    fn hands_over_scalars(&self, first: ClusterId, last: ClusterId) -> bool {
+        self.outputs(&[first]).into_iter().all(|output| self.graph.ty(output).count() == 1)
+            && self.all[last].inputs.iter().any(|&input| self.owner(input) == first)
     }
 
     /// Does nothing if another merge has since put a cluster on a path between the two.

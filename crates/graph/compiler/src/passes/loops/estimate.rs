@@ -4,7 +4,7 @@
 use std::iter::successors;
 
 use ferrox_device_model::{Core, Multiprocessor, Processor, Target};
-use ferrox_fusion::{IN_REGISTERS, REPLICATED, UNROLLED, in_place_targets, slices_in_block};
+use ferrox_fusion::{IN_REGISTERS, REPLICATED, UNROLLED, has_spread_loop, in_place_targets, is_log, slices_in_block};
 use ferrox_ir::{Graph, Node, Op, Value, rewrite};
 use ferrox_kernel_ir::WARP;
 use itertools::Itertools;
@@ -31,6 +31,8 @@ const LONGEST_FUSED_K: usize = 4;
 /// A block that shares a slice also issues addresses, accesses to shared memory and barriers. On an H100, 4,096 Cholesky
 /// factors of 27×27 take this many times as long as their arithmetic, and triangular solves 4 times.
 const BLOCK_OVERHEAD: f64 = 3.0;
+/// The instructions on a matrix's line in registers do not wait for one another, and a warp issues one about this often.
+const LINE_INSTRUCTION_CYCLES: f64 = 1.5;
 /// A thread with arrays longer than a warp spills them, and reads them with a stride. On an H100, MJX's line search over
 /// 53 constraints then takes 11 times as long as its arithmetic.
 const LONG_ARRAYS_OVERHEAD: f64 = 10.0;
@@ -81,9 +83,16 @@ fn work(graph: &Graph, node: &Node, target: &Target) -> (usize, f64) {
         Op::RaggedDot(_) => (count(node.operands[0]) * graph.ty(node.result()).dims[2], 1.0 / LIBRARY_ADVANTAGE),
         op if let Some(gemm) = op.gemm() => (count(node.operands[0]) * gemm.n, 1.0 / LIBRARY_ADVANTAGE),
         Op::Scatter { .. } | Op::Update(_) => (count(node.operands[node.operands.len() - 1]), SCATTER_INSTRUCTIONS),
-        _ if !in_place_targets(graph, node).is_empty() => (count(node.operands[1]), UPDATE_INSTRUCTIONS),
+        _ if !in_place_targets(graph, node).is_empty() || writes_log(graph, node) => {
+            (count(node.operands[1]), UPDATE_INSTRUCTIONS)
+        }
         op => (count(node.result()), target.op_cost(op, graph.ty(node.result()).element)),
     }
+}
+
+fn writes_log(body: &Graph, node: &Node) -> bool {
+    node.op == Op::DynamicUpdateSlice
+        && body.results().iter().position(|&result| result == node.result()).is_some_and(|carry| is_log(body, carry))
 }
 
 fn instructions(graph: &Graph, target: &Target) -> f64 {
@@ -239,7 +248,11 @@ fn cycles_on_gpu(slice: &Graph, slices: usize, threads: usize, sm: &Multiprocess
     let has_long_arrays =
         threads == 1 && slices > 1 && slice.any_node(&|graph, node| work(graph, node, target).0 > WARP);
     let each_thread = each_thread * if has_long_arrays { LONG_ARRAYS_OVERHEAD } else { 1.0 };
-    let latency = (each_thread * sm.dependent_instruction_cycles + waits) * waves;
-    let issued = each_thread * if threads > 1 { BLOCK_OVERHEAD } else { 1.0 };
+    let (instruction_cycles, overhead) = match threads {
+        1 => (sm.dependent_instruction_cycles, 1.0),
+        _ if has_spread_loop(slice, threads) => (LINE_INSTRUCTION_CYCLES, 1.0),
+        _ => (sm.dependent_instruction_cycles, BLOCK_OVERHEAD),
+    };
+    let (latency, issued) = ((each_thread * instruction_cycles + waits) * waves, each_thread * overhead);
     latency.max(on_each_processor * issued / sm.thread_instructions_per_cycle)
 }

@@ -1,4 +1,4 @@
-//! Takes a loop or a factorisation out of its graph, as a graph of its own that a kernel can be made of.
+//! Takes a loop, or a fusion of factorisations, out of its graph, as a graph of its own that a kernel can be made of.
 
 use ferrox_fusion::{is_updated_in_place, updated_parameter};
 use ferrox_ir::{BinaryOp, Builder, Graph, Op, UnaryOp, Value, Values};
@@ -20,7 +20,7 @@ pub struct Interface {
 /// applies to an array that the loop only updates, which should stay in the caller's memory.
 pub fn isolated(outer: &Graph, op: &Op, operands: &[Value], is_used: &[bool]) -> (Graph, Interface) {
     let (mut b, mut inputs) = (Builder::new(), Vec::new());
-    let body = op.regions().last().copied();
+    let body = op.regions().last().copied().filter(|_| op.is_loop());
     let is_buffer =
         |carry| body.is_some_and(|body| is_updated_in_place(body, carry, carry) || is_only_overwritten(body, carry));
     let operand = |(position, &value): (usize, &Value)| match (outer.splat(value), outer.ty(value)) {
@@ -36,7 +36,8 @@ pub fn isolated(outer: &Graph, op: &Op, operands: &[Value], is_used: &[bool]) ->
         }
     };
     let operands: Values = operands.iter().enumerate().map(operand).collect();
-    let results = b.push(op.clone(), &operands).into_iter().zip(is_used).enumerate();
+    let results = if let Op::Fusion(ops) = op { b.inline(ops, &operands) } else { b.push(op.clone(), &operands) };
+    let results = results.into_iter().zip(is_used).enumerate();
     let kept: Vec<_> = results.map(|(at, (result, &is_used))| (is_used || is_buffer(at)).then_some(result)).collect();
     let outputs = kept.iter().map(|result| result.map(|result| b.element(result).is_complex())).collect();
     let results: Values = kept.into_iter().flatten().flat_map(|result| parts(&mut b, result)).collect();

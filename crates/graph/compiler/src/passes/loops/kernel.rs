@@ -14,6 +14,9 @@ use crate::passes::{form_fma, offload, select_matmul, simplify, split_reductions
 /// No body longer than this fits the length of a kernel, so it is not worth looking at.
 const MOST_NODES: usize = 8000;
 
+/// How many times longer a kernel is taken to run if its values overflow the usual share of shared memory.
+const CRAMPED: f64 = 2.0;
+
 /// The time of a lone loop if it does not become a kernel.
 pub type Rival = fn(&Graph, &Context) -> f64;
 
@@ -39,7 +42,7 @@ impl Kernel {
         op: &Op,
         operands: &[Value],
         is_used: &[bool],
-        rival: Rival,
+        rival: impl Fn(&Graph, &Context) -> f64,
         cx: &Context,
     ) -> Result<Self, &'static str> {
         if op.regions().iter().any(|region| offload::places_arrays(region)) {
@@ -58,14 +61,20 @@ impl Kernel {
             whole = simplify::run(&speculate::with_stubs(&whole), cx);
         }
         let (offers, mut reason) = offers(&whole, rival, cx);
-        for Offer { slicing, body, .. } in offers {
+        let mut best = None;
+        for Offer { slicing, body, seconds } in offers {
+            if seconds >= rival {
+                break;
+            }
             let body = form_fma::run(&split_reductions::within_block(&body, slicing.threads, cx), cx);
-            match ferrox_fusion::emit_slices(&slicing, &body, cx.target) {
-                Ok(_) => return Ok(Self { slicing, body, interface }),
+            match ferrox_fusion::try_slices(&slicing, &body, cx.target) {
+                Ok(false) => (rival, best) = (seconds, Some((slicing, body))),
+                Ok(true) if seconds * CRAMPED < rival => (rival, best) = (seconds * CRAMPED, Some((slicing, body))),
+                Ok(true) => reason = "its values do not fit in shared memory",
                 Err(obstacle) => reason = obstacle,
             }
         }
-        Err(reason)
+        best.map(|(slicing, body)| Self { slicing, body, interface }).ok_or(reason)
     }
 
     /// Takes the loop's operands, and gives its results. If the loop has guards, one more result says for each slice

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use cranelift_entity::{EntityRef, EntitySet};
 use ferrox_fusion::strip_reshapes;
-use ferrox_ir::{BinaryOp, Builder, Callee, Direction, Graph, Node, Op, Region, TensorType, Value, Values};
+use ferrox_ir::{BinaryOp, Builder, Callee, Direction, Graph, Node, NodeId, Op, Region, TensorType, Value, Values};
 use itertools::Itertools;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::constants::MOST_FOLDED;
 use super::{emit_all, inline, translate};
@@ -169,6 +169,33 @@ fn trip_count(outside: &Graph, initial: &[Value], condition: &Graph, holds: Valu
     never_wraps.then(|| ((limit - start).max(0) as u64).div_ceil(step as u64))
 }
 
+/// An array of up to this size is hoisted even if it is larger than what it is computed from.
+const SMALL_BYTES: usize = 64 << 10;
+
+/// The products of a large array and a broadcast that only elementwise ops of the loop itself read. Hoisting one would
+/// save an instruction and no load, and cost a pass over memory and a copy of the array.
+fn free_scalings(graph: &Graph, arguments: &[Place]) -> FxHashSet<NodeId> {
+    let is_broadcast = |operand: &Value| matches!(graph.producer(*operand).op, Op::Broadcast { .. });
+    let (mut scalings, mut varies) = (FxHashSet::default(), vec![false; graph.value_count()]);
+    for (id, node) in graph.nodes() {
+        let is_varying = match node.op {
+            Op::Parameter(position, _) => matches!(arguments[position], Place::Inside(_)),
+            _ => node.operands.iter().any(|operand| varies[operand.index()]),
+        };
+        node.results().for_each(|result| varies[result.index()] = is_varying);
+        if !is_varying || !node.op.is_elementwise() {
+            node.operands.iter().for_each(|&operand| _ = scalings.remove(&graph.producer_id(operand)));
+        }
+        if node.op == Op::Binary(BinaryOp::Mul)
+            && graph.ty(node.result()).bytes() > SMALL_BYTES
+            && node.operands.iter().filter(|operand| is_broadcast(operand)).count() == 1
+        {
+            scalings.insert(id);
+        }
+    }
+    scalings
+}
+
 impl<'a> Regions<'a> {
     fn new(outside: &'a mut Builder, cx: &'a Context, count: usize, carries: Vec<TensorType>) -> Self {
         let builders = (0..count).map(|_| Builder::with_parameters(carries.clone()).0).collect();
@@ -201,7 +228,8 @@ impl<'a> Regions<'a> {
         let mut places = vec![None; graph.value_count()];
         // What is invariant but too large to store is also built outside, where a reduction may read it.
         let mut unstored = FxHashMap::default();
-        for (_, node) in graph.nodes().filter(|(_, node)| is_live(&uses, node)) {
+        let scalings = if hoists { free_scalings(graph, arguments) } else { FxHashSet::default() };
+        for (id, node) in graph.nodes().filter(|(_, node)| is_live(&uses, node)) {
             let operands: Vec<Place> = node.operands.iter().filter_map(|operand| places[operand.index()]).collect();
             let outside = |(value, place): (&Value, &Place)| match *place {
                 Place::Outside(value) => Some(value),
@@ -213,7 +241,7 @@ impl<'a> Regions<'a> {
             let hoisted = if is_reduction {
                 invariant.clone()
             } else {
-                self.hoisted_operands(graph, node, &operands).filter(|_| hoists)
+                self.hoisted_operands(graph, node, &operands).filter(|_| hoists && !scalings.contains(&id))
             };
             if let Some(operands) =
                 invariant.filter(|_| hoisted.is_none() && (node.op.is_elementwise() || node.op.is_view()))
@@ -253,7 +281,6 @@ impl<'a> Regions<'a> {
 
     /// The node's operands, if it is invariant and reading its result costs no more than reading them would.
     fn hoisted_operands(&self, graph: &Graph, node: &Node, operands: &[Place]) -> Option<Values> {
-        const SMALL_BYTES: usize = 64 << 10;
         let operands: Values = operands
             .iter()
             .map(|place| if let Place::Outside(value) = place { Some(*value) } else { None })

@@ -9,12 +9,13 @@ mod shared_tile;
 mod stages;
 
 use ferrox_ir::Value;
-use ferrox_kernel_ir::{Array, Binary, Comparison, Reg, Regs, VECTOR_BYTES};
+use ferrox_kernel_ir::{Array, Binary, Comparison, Reg, Regs, VECTOR_BYTES, WARP};
 use itertools::Itertools;
 
 use self::buffered::Buffer;
 use self::kept::KeptRow;
 pub(super) use self::prologue::emit_prologue;
+pub(super) use self::stages::reduce_with_lanes;
 use super::emitter::Emitter;
 use super::loops::Loops;
 use super::memory::{Memory, Place};
@@ -55,6 +56,11 @@ pub(super) fn emit(e: &mut Emitter, survey: &Survey, schedule: Schedule, kept: &
     let (thread, block) = (e.b.thread(), e.b.block());
     let blocks = schedule.blocks().max(if schedule.is_general && schedule.slots > 1 { 2 } else { 1 });
     let (thread, block) = (e.bind(thread, schedule.threads()), e.bind(block, blocks));
+    for &total in &survey.totals {
+        let (lane, results) = (e.indices.rem(thread, WARP as i64), e.graph.node(total).results());
+        let places = reduce_with_lanes(e, total, WARP, lane);
+        e.places.extend(results.zip(places));
+    }
     let minor = if schedule.rows_fastest { schedule.slots } else { schedule.lanes } as i64;
     let (slow, fast) = (e.indices.div(thread, minor), e.indices.rem(thread, minor));
     let (slot, lane) = if schedule.rows_fastest { (fast, slow) } else { (slow, fast) };

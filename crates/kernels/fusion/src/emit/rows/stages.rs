@@ -1,12 +1,16 @@
 //! Reductions that the lanes of a row compute together, in an order that is the same on every run.
 
-use ferrox_ir::{Graph, Monoid, Node, Op};
+use ferrox_ir::{Graph, Monoid, Node, NodeId, Op};
 use ferrox_kernel_ir::{Array, Binary, Comparison, Regs};
 use itertools::{Itertools, iproduct};
 
 use super::RowKernel;
 use crate::access::Within;
+use crate::emit::emitter::Emitter;
+use crate::emit::memory::Place;
+use crate::group::{LOADS_IN_FLIGHT, reduced_extent};
 use crate::index::Index;
+use crate::schedule::Schedule;
 use crate::survey::{Staged, Survey};
 
 /// One element of a staged reduction's result, on its way.
@@ -18,14 +22,26 @@ struct Total<'a> {
     values: Regs,
 }
 
+/// Computes all of the results of one reduction with some `lanes`, of which this thread is one. Each lane gets them all.
+pub(in crate::emit) fn reduce_with_lanes(e: &mut Emitter, node: NodeId, lanes: usize, lane: Index) -> Vec<Place> {
+    let (reduction, first) = (e.graph.node(node), Index::constant(0));
+    let (extent, results_per_row) = (reduced_extent(e.graph, reduction), e.graph.ty(reduction.result()).count());
+    let schedule =
+        Schedule { lanes, unroll: extent.div_ceil(lanes).min(LOADS_IN_FLIGHT), ..Schedule::plain(1, e.target) };
+    let mut kernel = RowKernel::new(e, schedule, &[], first, lane);
+    kernel.rows = vec![first];
+    kernel.reduce(vec![&Staged { node, stage: 1, extent, results_per_row }]);
+    let totals = e.provided.reductions.remove(&node).expect("it has just been reduced").remove(0);
+    (0..reduction.results().len()).map(|at| Place::Registers(totals.iter().map(|total| total[at]).collect())).collect()
+}
+
 impl<'a> RowKernel<'_, 'a> {
     pub(super) fn stage(&mut self, survey: &Survey, stage: u32) {
-        let reductions = survey
-            .staged
-            .iter()
-            .filter(|staged| staged.stage == stage)
-            .sorted_by_key(|staged| staged.extent)
-            .collect_vec();
+        let reductions = survey.staged.iter().filter(|staged| staged.stage == stage);
+        self.reduce(reductions.sorted_by_key(|staged| staged.extent).collect());
+    }
+
+    fn reduce(&mut self, reductions: Vec<&Staged>) {
         let mut totals = Vec::new();
         for same_extent in reductions.chunk_by(|a, b| a.extent == b.extent) {
             totals.extend(self.lane_totals(same_extent));

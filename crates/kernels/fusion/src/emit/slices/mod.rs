@@ -1,24 +1,29 @@
 //! The kernel of an [`Op::Slices`]: a thread or a block runs a slice's whole graph, loops included.
 //!
 //! The graph's stored values are computed one after another. A small one is held in the registers of each of the
-//! slice's threads. A larger one is spread over the threads and left in shared memory, with a barrier only where one
-//! thread needs what another wrote. An array that is only updated in place, such as a scan's output, stays in global
-//! memory.
+//! slice's threads. A larger one is shared out among them and left in shared memory, with a barrier only where one
+//! thread needs what another wrote; what does not fit there goes to scratch in global memory. A matrix that a loop carries
+//! may be [`spread`] over the threads' registers. An array that is only updated in place, such as a scan's output, stays
+//! in global memory.
 
+mod arrays;
 mod control;
+mod spread;
 mod values;
 
-use ferrox_device_model::{Architecture, Capability, Processor, Target};
-use ferrox_ir::{Graph, Op, Slicing, Value, row_major_strides};
+use ferrox_device_model::{Capability, Processor, Target};
+use ferrox_ir::{Graph, NodeId, Op, Slicing, Value, row_major_strides};
 use ferrox_kernel_ir::{Access, Array, Binary, Builder, Comparison, Kernel, Reg, WARP};
 use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
+use self::arrays::Arrays;
+pub use self::spread::MOST_LINE_WORDS;
 use super::emitter::Emitter;
 use super::memory::{Memory, Place};
 use super::{FusedKernel, Sharing, greatest_index, kernel_name};
 use crate::access::Within;
-use crate::group::{in_place_targets, updated_parameter};
+use crate::group::{in_place_targets, update_chain, updated_parameter};
 use crate::index::Index;
 use crate::plan::MOST_BUFFERS;
 use crate::schedule::{MOST_SHARED_BYTES, Schedule};
@@ -32,33 +37,51 @@ const MOST_CODE: usize = 24_000;
 
 /// Why a graph cannot run in one kernel.
 type Obstacle = &'static str;
-const DO_NOT_FIT: Obstacle = "its values do not fit in shared memory";
 
+#[derive(Clone)]
 struct Slices<'a> {
     e: Emitter<'a>,
+    most_code: usize,
+    /// All the slices, and which of them this is.
+    count: usize,
+    slice: Index,
     /// Those of one slice, and which of them this is.
     threads: usize,
     lane: Index,
     /// The slices of a block, and which of them the thread has.
     slots: usize,
     slot: Index,
-    shared_bytes: usize,
-    /// What a block should keep within, and what it must.
-    shared_limits: [usize; 2],
-    /// The shared arrays that hold nothing that is needed.
-    spare: Vec<values::Spare>,
+    arrays: Arrays,
     /// The arrays that have been written and read since the last barrier.
     written: FxHashSet<Array>,
     read: FxHashSet<Array>,
+    /// Whether the warps have since read one another's totals of a reduction, which its next run will overwrite.
+    shares_totals: bool,
     /// The outputs that several slices have in common, with whether this is the slice that writes each.
     common: Vec<(Array, Reg)>,
+}
+
+impl Slices<'_> {
+    /// Whether a slice has whole warps of a GPU.
+    fn has_warps(&self) -> bool {
+        self.threads > 1 && self.e.target.has_warps()
+    }
+}
+
+/// Whether a slice of so many `threads` has a loop that may keep a matrix in their registers.
+pub fn has_spread_loop(slice: &Graph, threads: usize) -> bool {
+    let may_spread = |body: &Graph| !spread::spread_carries(body, threads).1.is_empty();
+    slice.any_node(&|_, node| node.op.is_loop() && node.op.regions().last().is_some_and(|body| may_spread(body)))
 }
 
 /// How many of a loop's `slices` run side by side in a block, if each has `threads`.
 pub fn slices_in_block(slices: usize, threads: usize, target: &Target) -> usize {
     match &target.processor {
         _ if threads > 1 => 1,
-        Processor::Multiprocessor(_) => slices.min(2 * WARP),
+        // Each thread's stores lie apart, and a multiprocessor passes on only so many, so few slices use all of those.
+        Processor::Multiprocessor(_) => {
+            slices.min(if slices <= 2 * WARP * target.processors { WARP } else { 2 * WARP })
+        }
         // A second vector has work while the first waits for its last result.
         Processor::Core(core) => match slices {
             ..4 => 1,
@@ -68,11 +91,24 @@ pub fn slices_in_block(slices: usize, threads: usize, target: &Target) -> usize 
     }
 }
 
-/// The kernel's buffers are the op's operands and then its results.
-pub fn emit_slices(slicing: &Slicing, body: &Graph, target: &Target) -> Result<FusedKernel, Obstacle> {
-    if body.parameters().len() + body.results().len() > MOST_BUFFERS {
+/// Says why the graph should not be one kernel. If it may be, says whether its values are *cramped*: they take so much
+/// shared memory that fewer blocks run at once, or lie in scratch.
+pub fn try_slices(slicing: &Slicing, body: &Graph, target: &Target) -> Result<bool, Obstacle> {
+    let FusedKernel { kernel, blocks, scratch_bytes, .. } = emit_within(MOST_CODE, slicing, body, target)?;
+    if kernel.buffers.len() > MOST_BUFFERS {
         return Err("it has too many arrays");
     }
+    let crowds_others =
+        target.has_warps() && kernel.shared_bytes() > MOST_SHARED_BYTES && blocks as usize > target.processors;
+    Ok(crowds_others || !scratch_bytes.is_empty())
+}
+
+/// For a graph that [`try_slices`] has accepted, and that passes may since have lengthened a little.
+pub fn emit_slices(slicing: &Slicing, body: &Graph, target: &Target) -> Result<FusedKernel, Obstacle> {
+    emit_within(2 * MOST_CODE, slicing, body, target)
+}
+
+fn emit_within(most_code: usize, slicing: &Slicing, body: &Graph, target: &Target) -> Result<FusedKernel, Obstacle> {
     let (count, threads) = (slicing.slices(), slicing.threads);
     let slots = slices_in_block(count, threads, target);
     let schedule = Schedule { lanes: threads, slots, ..Schedule::plain(count, target) };
@@ -138,18 +174,9 @@ pub fn emit_slices(slicing: &Slicing, body: &Graph, target: &Target) -> Result<F
             inputs[parameter] = output.clone();
         }
     }
-    let (spare, written, read) = Default::default();
-    let usual_shared_bytes = MOST_SHARED_BYTES * if target.threads_are_vector_lanes() { slots } else { 1 };
-    let most_shared_bytes = match target.architecture {
-        // Blocks that are few enough to all be resident can share out the whole of their multiprocessor's.
-        Architecture::Gpu(capability) => {
-            capability.shared_bytes_per_block(schedule.blocks().div_ceil(target.processors))
-        }
-        Architecture::Cpu => 0,
-    };
-    let shared_limits = [usual_shared_bytes, most_shared_bytes.max(usual_shared_bytes)];
+    let (arrays, (written, read, shares_totals)) = (Arrays::new(&schedule, target), Default::default());
     let mut slices =
-        Slices { e, threads, lane, slots, slot, shared_bytes: 0, shared_limits, spare, written, read, common };
+        Slices { e, most_code, count, slice, threads, lane, slots, slot, arrays, written, read, shares_totals, common };
     let destinations = outputs.into_iter().map(control::Destination::Memory).collect_vec();
     slices.region(body, inputs.into_iter().map(Place::Memory).collect(), &destinations)?;
     slices.e.b.end_if(exists);
@@ -160,11 +187,8 @@ pub fn emit_slices(slicing: &Slicing, body: &Graph, target: &Target) -> Result<F
     let mut kernel = Kernel { starts_early: false, is_short_running: false, ..slices.e.b.finish() };
     if target.has_warps() && kernel.shared_bytes() > Capability::MOST_STATIC_SHARED_BYTES {
         kernel.resident_blocks = Some(1);
-        if kernel.shared_bytes() > most_shared_bytes {
-            return Err(DO_NOT_FIT);
-        }
     }
-    Ok(FusedKernel { kernel, blocks, estimate: None, sharing })
+    Ok(FusedKernel { kernel, blocks, estimate: None, sharing, scratch_bytes: slices.arrays.scratch_bytes })
 }
 
 /// Whether a result of `graph` is one of its parameters, large and changed by nothing but updates in place.
@@ -181,6 +205,34 @@ fn only_updated(graph: &Graph, result: usize) -> Option<usize> {
         }
         Op::Case(_) => updated_by_case(&node.op, position),
         _ => (!in_place_targets(graph, node).is_empty()).then_some(position),
+    })
+}
+
+/// Whether a loop's body touches only windows of a carry, and writes some, as a scan does with its outputs. Such a *log* is
+/// best kept in global memory, however small it is.
+pub fn is_log(body: &Graph, carry: usize) -> bool {
+    let chain = window_chain(body, carry).collect_vec();
+    if chain.len() == 1 || chain.last() != body.parameters().get(carry) || body.ty(chain[0]).count() <= REPLICATED {
+        return false;
+    }
+    let mut uses = body.use_counts();
+    body.nodes()
+        .filter(|(_, node)| matches!(node.op, Op::DynamicSlice(_)))
+        .for_each(|(_, node)| uses[node.operands[0]] -= 1);
+    chain.into_iter().all(|value| uses[value] == 1)
+}
+
+/// The nodes of the body itself that write such windows.
+fn window_writes(body: &Graph, carry: usize) -> impl Iterator<Item = NodeId> {
+    window_chain(body, carry)
+        .map(|value| body.producer_id(value))
+        .filter(|&id| body.node(id).op == Op::DynamicUpdateSlice)
+}
+
+fn window_chain(body: &Graph, carry: usize) -> impl Iterator<Item = Value> {
+    update_chain(body, body.results()[carry], |node, position| match &node.op {
+        Op::While { body, .. } | Op::Repeat { body, .. } => is_log(body, position).then_some(position),
+        op => (*op == Op::DynamicUpdateSlice).then_some(0),
     })
 }
 
