@@ -162,6 +162,15 @@ def ragged_k(x: jax.Array, y: jax.Array, sizes: jax.Array) -> jax.Array:
     return lax.ragged_dot_general(x, y, sizes, axes, preferred_element_type=jnp.float32)
 
 
+def convolution_and_gradients(image: jax.Array, kernel: jax.Array) -> Any:
+    def layer(image: jax.Array, kernel: jax.Array) -> jax.Array:
+        groups, layouts = image.shape[-1] // kernel.shape[-2], ("NHWC", "HWIO", "NHWC")
+        return jnp.tanh(lax.conv_general_dilated(image, kernel, (1, 1), "SAME", None, None, layouts, groups))
+
+    result, pull_back = jax.vjp(layer, image, kernel)
+    return result, pull_back(result)
+
+
 def programs() -> Iterator[tuple[str, Program]]:
     for dtype in FLOATS + INTEGERS:
         yield f"arithmetic_{dtype}", (arithmetic, [array(dtype, 64, 96)])
@@ -186,6 +195,14 @@ def programs() -> Iterator[tuple[str, Program]]:
         "small_solve",
         (lambda a: jnp.linalg.qr(jnp.linalg.solve(jnp.linalg.cholesky(a), a)), [array("float32", 64, 12, 12)]),
     )
+    yield "fourier", (lambda x: jnp.fft.irfft2(jnp.fft.rfft2(x) ** 2), [array("float32", 4, 360, 512)])
+    yield "long_fourier", (jnp.fft.fft, [array("complex128", 4, 2048)])
+    for dtype in ["bfloat16", "float32"]:
+        yield (
+            f"convolution_{dtype}",
+            (convolution_and_gradients, [array(dtype, 64, 30, 30, 32), array(dtype, 3, 3, 32, 32)]),
+        )
+    yield "depthwise", (convolution_and_gradients, [array("bfloat16", 64, 30, 30, 32), array("bfloat16", 7, 7, 1, 32)])
     yield "transpose", (jnp.transpose, [array("float16", 1000, 1000)])
     yield "random", (lambda key: jax.random.normal(key, (4096,), jnp.float32), [array("uint32", 2)])
     yield "many_leaves", (lambda *leaves: [2 * leaf for leaf in leaves], [array("float32", 256)] * 300)

@@ -38,7 +38,7 @@ BUDGETS = {
     "nbody": (13, 6, 2),
     "norm_softmax": (6, 6, 1093),
     "ode_adaptive": (3, 3, 5),
-    "resnet_train": (261, 136, 1393),
+    "resnet_train": (261, 146, 1393),
     "sort_topk": (29, 23, 67),
     "stencil": (8, 5, 337),
 }

@@ -1,4 +1,4 @@
-"""Convolutions and their gradients. Those here are large enough for a GPU to send them to cuDNN.
+"""Convolutions and their gradients. Those here are large enough for a GPU to use cuDNN or an implicit GEMM.
 
 The operands are small whole numbers, whose sums are exact in any order and with TF32.
 """
@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_identical, random
+from support import assert_agrees_with_xla, assert_identical, random
 
 pytestmark = pytest.mark.kernels
 
@@ -62,7 +62,7 @@ def check(convolve, image, kernel, dtype=np.float32):
     return tuple(thunks.count(f"routine {name} ") for name in ROUTINES)
 
 
-def random_convolution(seed):
+def random_convolution(seed, features):
     rng = np.random.default_rng(seed)
     rank = 1 + seed % 3
 
@@ -95,9 +95,11 @@ def random_convolution(seed):
 
     def shapes(batch):
         image = arranged([batch * batch_groups, inputs * feature_groups, *sizes], "NC", options["dimension_numbers"][0])
-        return image, arranged([outputs, inputs, *taps], "OI", options["dimension_numbers"][1])
+        return image, arranged(
+            [outputs * feature_groups * batch_groups, inputs, *taps], "OI", options["dimension_numbers"][1]
+        )
 
-    inputs, outputs = int(rng.choice([45, 64])), int(rng.choice([50, 64]))
+    inputs, outputs = (int(count) for count in rng.choice(features, 2))
     results = jax.eval_shape(convolve, *map(integers, shapes(1))).size
     return convolve, *shapes(1 + 2**22 // (results * inputs * math.prod(taps)))
 
@@ -105,22 +107,50 @@ def random_convolution(seed):
 @functools.cache
 def has_library():
     convolve = functools.partial(lax.conv, window_strides=(1, 1), padding="SAME")
-    return "routine" in compile_and_list_thunks(convolve, integers((8, 64, 32, 32)), integers((64, 64, 3, 3)))[1]
+    return "routine" in compile_and_list_thunks(convolve, integers((8, 96, 32, 32)), integers((96, 96, 3, 3)))[1]
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_any_layout_window_and_groups(seed):
     dtype = [np.float32, jnp.bfloat16, np.float32, np.float16, np.float32, np.float64, np.float32][seed % 7]
     with jax.enable_x64(dtype == np.float64):
-        assert any(check(*random_convolution(seed), dtype)) == has_library()
+        assert any(check(*random_convolution(seed, [69, 74, 80]), dtype)) == has_library()
+
+
+@pytest.mark.parametrize("seed", range(20, 40))
+def test_few_features_in_any_layout_window_and_groups(seed):
+    check(*random_convolution(seed, [3, 16, 21, 32]), [np.float32, jnp.bfloat16, np.float16][seed % 3])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_a_pipelined_matmul_copies_padded_windows(dtype):
+    def convolve(image, kernel):
+        return lax.conv_general_dilated(image, kernel, (1, 1), ((2, 0), (1, 1)), dimension_numbers=NHWC)
+
+    check(convolve, (24, 19, 17, 32), (3, 3, 32, 32), dtype)
+
+
+def test_tf32_rounds_the_image_and_does_not_truncate_it():
+    image, kernel = np.full((24, 19, 17, 32), 2 - 2**-12, np.float32), np.ones((3, 3, 32, 32), np.float32)
+    result = lax.conv_general_dilated(image, kernel, (1, 1), "VALID", dimension_numbers=NHWC)
+    np.testing.assert_allclose(result, 288 * image[0, 0, 0, 0], rtol=2**-12)
+
+
+def test_bytes():
+    def convolve(image, kernel):
+        return lax.conv_general_dilated(
+            image, kernel, (1, 1), "SAME", None, None, NHWC, preferred_element_type=np.int32
+        )
+
+    operands = 60 * integers((8, 19, 17, 64), np.int8), 50 * integers((3, 3, 64, 48), np.int8)
+    assert_identical(np.asarray(jax.jit(convolve)(*operands)), on_xla(convolve, *operands))
 
 
 @pytest.mark.parametrize(
     ("image", "kernel", "stride", "calls"),
     [
-        ((2, 8, 8, 64), (3, 3, 64, 64), 1, (2, 0, 1)),
-        ((2, 16, 16, 64), (3, 3, 64, 64), 2, (1, 1, 1)),
-        ((2, 32, 32, 3), (7, 7, 3, 64), 2, (1, 1, 1)),
+        ((2, 8, 8, 96), (3, 3, 96, 96), 1, (2, 0, 1)),
+        ((2, 16, 16, 96), (3, 3, 96, 96), 2, (1, 1, 1)),
         ((8, 2, 2, 128), (3, 3, 128, 128), 1, (2, 0, 1)),
         ((4, 8, 8, 128), (1, 1, 128, 128), 1, (0, 0, 0)),
         ((4, 16, 16, 128), (1, 1, 128, 128), 2, (0, 0, 0)),
@@ -163,7 +193,7 @@ def test_without_tensor_cores(image, kernel, stride, padding, dtype):
 
 def test_a_transposed_layer_multiplies_no_inserted_zeros():
     calls = check(
-        lambda image, kernel: lax.conv_transpose(image, kernel, (2, 2), "SAME"), (2, 8, 8, 64), (4, 4, 64, 64)
+        lambda image, kernel: lax.conv_transpose(image, kernel, (2, 2), "SAME"), (2, 8, 8, 96), (4, 4, 96, 96)
     )
     assert calls == ((1, 1, 1) if has_library() else (0, 0, 0))
 
@@ -173,11 +203,29 @@ def test_depthwise():
         return lax.conv_general_dilated(image, kernel, (1, 1), "SAME", dimension_numbers=NHWC, feature_group_count=48)
 
     assert check(convolve, (2, 32, 32, 48), (7, 7, 1, 48)) == (0, 0, 0)
-    assert check(convolve, (4, 32, 32, 48), (5, 5, 1, 48)) == (
-        0,
-        0,
-        has_library() and jax.devices()[0].device_kind != "cpu",
-    )
+    assert check(convolve, (4, 32, 32, 48), (5, 5, 1, 48)) == (0, 0, 0)
+
+
+@pytest.mark.parametrize(("stride", "taps", "groups"), [(64, 256, 1), (40, 90, 1), (3, 12, 2)])
+def test_overlap_add_with_a_long_stride(stride, taps, groups):
+    def convolve(frames, basis):
+        return lax.conv_general_dilated(frames, basis, (1,), [(taps - 3, 5)], (stride,), feature_group_count=groups)
+
+    check(convolve, (2, 64, 6000 // stride), (2, 64 // groups, taps))
+
+
+def test_the_ops_between_convolutions_follow_their_layout():
+    def network(image, kernel, filters):
+        x = lax.conv(image, kernel, (1, 1), "SAME")
+        groups = x.reshape(2, 1, 4, 8, 18, 16)
+        x = jnp.tanh(groups - groups.mean((3, 4, 5), keepdims=True)).reshape(x.shape)
+        x = lax.conv_general_dilated(x, filters, (1, 1), "SAME", feature_group_count=32) + image
+        x = jnp.concatenate([x[:, :20, ::-1], jnp.pad(x[:, 20:, 1:], ((0, 0), (0, 0), (1, 0), (0, 0)))], 1)
+        x = lax.reduce_window(x, 0.0, lax.add, (1, 1, 2, 3), (1, 1, 1, 1), "SAME")
+        return jnp.square(lax.conv(x, kernel, (1, 1), "SAME")).sum(2).mean()
+
+    operands = random(2, 32, 18, 16), 0.1 * random(32, 32, 3, 3), random(32, 1, 3, 3)
+    assert_agrees_with_xla(jax.value_and_grad(network, (0, 1, 2)), *operands, tolerance=1e-4)
 
 
 def test_narrow_operands_with_a_wide_result():

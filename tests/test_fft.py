@@ -11,6 +11,17 @@ pytestmark = pytest.mark.kernels
 CASES = [((3,), (12,)), ((), (64,)), ((2, 3), (131,)), ((2,), (9, 10)), ((), (4, 6, 7)), ((3,), (40, 1)), ((), (1, 48))]
 # These are shared among threads, in runs of rows and in strips of columns.
 CASES += [((3,), (70, 150))]
+# A kernel takes these: one prime, each radix, the most passes, and real lines of odd length and of twice the longest.
+CASES += [
+    ((5,), (13,)),
+    ((2,), (1001,)),
+    ((37,), (32,)),
+    ((3,), (1000,)),
+    ((), (8192,)),
+    ((), (16384,)),
+    ((2,), (18, 3, 20)),
+]
+CASES += [((), (2048, 6)), ((), (4096, 6))]
 
 
 @pytest.mark.parametrize(("batch", "lengths"), CASES)
@@ -35,3 +46,30 @@ def test_gradient():
         return jnp.sum(jnp.fft.irfft(jnp.fft.rfft(x) ** 2) * x)
 
     assert_agrees_with_xla(jax.grad(loss), random(3, 100))
+
+
+def filtered(x, gains):
+    return jnp.fft.irfft(jnp.fft.rfft(jnp.tanh(x)) * gains[: x.shape[-1] // 2 + 1]) + x
+
+
+def advected(x, gains):
+    spectrum = jnp.fft.rfft2(x)
+    across, along = (jnp.fft.irfft2(1j * spectrum * k) for k in (gains[:21], gains[:24, None]))
+    return jnp.fft.rfft2(across * along) - spectrum
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        filtered,
+        advected,
+        lambda x, _: (abs(jnp.fft.fft(x, axis=1)) ** 2).sum(1),
+        lambda x, _: jnp.fft.fftshift(jnp.fft.fft(x - x.mean(-1, keepdims=True), n=64)),
+        lambda x, _: jnp.fft.fft(x)[..., 3].real,
+        lambda x, _: jnp.fft.ifft(jnp.fft.fft(x)[::-1].mT),
+        lambda x, _: jax.scipy.fft.dct(x, axis=1),
+    ],
+    ids=["filter", "advection", "power", "shift", "one-frequency", "transposed", "cosine"],
+)
+def test_transforms_take_in_the_work_around_them(function):
+    assert_agrees_with_xla(function, random(3, 24, 40), random(24, seed=1))

@@ -249,7 +249,40 @@ const ATTENTION: Family = Family {
     tolerance: 1.0 / 256.0,
 };
 
-const FAMILIES: [Family; 14] = [
+/// Sums over windows that overlap, beside a total that every thread needs.
+const WINDOWS: Family = Family {
+    text: r#"(%x: <2x$Mx$Nx$Kxi32>, %y: <$Mxi32>) -> <2x$Mx$Nx$Kxi32> {
+        %zero = s.constant dense<0> : <i32>
+        %sum = "s.reduce_window"(%x, %zero) ({ ^bb0(%a: <i32>, %b: <i32>):
+            %c = s.add %a, %b : <i32>
+            s.return %c : <i32> }) {window_dimensions = array<i64: 1, 3, 5, 1>,
+            padding = dense<[[0, 0], [2, 0], [1, 3], [0, 0]]> : <4x2xi64>} : (<2x$Mx$Nx$Kxi32>, <i32>) -> <2x$Mx$Nx$Kxi32>
+        %total = s.reduce(%y init: %zero) applies s.add across dimensions = [0] : (<$Mxi32>, <i32>) -> <i32>
+        %wide = s.broadcast_in_dim %total, dims = [] : (<i32>) -> <2x$Mx$Nx$Kxi32>
+        %z = s.xor %sum, %wide : <2x$Mx$Nx$Kxi32>
+        return %z : <2x$Mx$Nx$Kxi32> }"#,
+    sizes: [&[9, 16, 37], &[7, 12, 19], &[1, 3, 8]],
+    kernel: "windows",
+    tolerance: 0.0,
+};
+
+/// Transforms along rows and along columns, and back.
+const TRANSFORMS: Family = Family {
+    text: "(%x: <$Kx$Mx$Nxf32>) -> <$Kx$Mx$Nxf32> {
+        %z = s.convert %x : (<$Kx$Mx$Nxf32>) -> <$Kx$Mx$Nxcomplex<f32>>
+        %f = s.fft %z, type = FFT, length = [$M, $N] : (<$Kx$Mx$Nxcomplex<f32>>) -> <$Kx$Mx$Nxcomplex<f32>>
+        %g = s.add %f, %z : <$Kx$Mx$Nxcomplex<f32>>
+        %h = s.fft %g, type = IFFT, length = [$M, $N] : (<$Kx$Mx$Nxcomplex<f32>>) -> <$Kx$Mx$Nxcomplex<f32>>
+        %y = s.real %h : (<$Kx$Mx$Nxcomplex<f32>>) -> <$Kx$Mx$Nxf32>
+        return %y : <$Kx$Mx$Nxf32> }",
+    sizes: [&[9, 20, 64], &[11, 30, 128], &[1, 3]],
+    kernel: "dft",
+    tolerance: 1e-5,
+};
+
+const FAMILIES: [Family; 16] = [
+    WINDOWS,
+    TRANSFORMS,
     ROWS,
     SHORT_ROWS,
     COLUMN_SUMS,
@@ -304,6 +337,11 @@ fn row_kernels_agree_with_the_interpreter() {
             .iter()
             .for_each(|family| family.check(&device, 0..40));
     }
+}
+
+#[test]
+fn windows_and_transforms_agree_with_the_interpreter() {
+    [WINDOWS, TRANSFORMS].iter().for_each(|family| family.check(&sim(), 0..30));
 }
 
 #[test]

@@ -33,12 +33,18 @@ mod window;
 
 use std::sync::Arc;
 
-use ferrox_ir::{BinaryOp, Builder, Dot, Graph, Libraries, Literal, Node, Op, RaggedDot, TensorType, UnaryOp};
+use ferrox_ir::{
+    BinaryOp, Builder, Convolution, Dot, ElementType, Graph, Libraries, Literal, Node, Op, RaggedDot, TensorType,
+    UnaryOp,
+};
 use ferrox_ir::{Value, Values, rewrite_graph};
 use smallvec::smallvec;
 
 /// A test of a ragged dot, and of the types of its left and right operands.
 pub type RaggedDotTest<'a> = &'a dyn Fn(&RaggedDot, [&TensorType; 2]) -> bool;
+
+/// The same for a convolution, and the elements of its input and its kernel.
+pub type ConvolutionTest<'a> = &'a dyn Fn(&Convolution, [ElementType; 2]) -> bool;
 
 #[derive(Clone, Copy, Default)]
 pub struct Options<'a> {
@@ -48,6 +54,10 @@ pub struct Options<'a> {
     pub libraries: Libraries,
     /// Whether those are NVIDIA's, which have other rules and costs than the host's.
     pub nvidia_libraries: bool,
+    /// The shared memory that a kernel has for the lines of a Fourier transform. With none, there is no such kernel.
+    pub transform_bytes: usize,
+    /// Which convolutions have a matmul that reads the windows of their input where they lie.
+    pub reads_windows: Option<ConvolutionTest<'a>>,
     /// Which ragged dots the target has a kernel for, so that they stay as they are. `None` keeps none. It is not asked
     /// about complex numbers or empty arrays.
     pub keeps_ragged_dot: Option<RaggedDotTest<'a>>,

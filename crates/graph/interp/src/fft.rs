@@ -15,19 +15,30 @@ pub(crate) fn fft(kind: FftKind, lengths: &[usize], operand: &Literal, result: &
     let inverse = matches!(kind, FftKind::Inverse | FftKind::RealInverse);
     let (ty, mut values) = (operand.ty(), to_complex(operand));
     let (last, length) = (ty.rank() - 1, lengths[lengths.len() - 1]);
-    for axis in ty.rank() - lengths.len()..last {
-        let steps = offsets_along(ty, &[axis]);
-        for first in offsets_along(ty, &other_axes(ty.rank(), &[&[axis]])) {
-            let line = transform(&steps.iter().map(|step| values[first + step]).collect_vec(), inverse);
-            steps.iter().zip(line).for_each(|(step, value)| values[first + step] = value);
-        }
-    }
+    (ty.rank() - lengths.len()..last).for_each(|axis| transform_along(&mut values, ty, axis, inverse));
     let rows = values.chunks(ty.dims[last]).flat_map(|row| {
         // A real signal's spectrum is given by half: the rest mirrors it.
         let whole = (0..length).map(|k| row.get(k).copied().unwrap_or_else(|| row[length - k].conj())).collect_vec();
         transform(&whole, inverse).into_iter().take(result.dims[last])
     });
     from_complex(result, rows)
+}
+
+/// The parts of the forward transform along the middle axis.
+pub(crate) fn dft(real: &Literal, imaginary: &Literal) -> Vec<Literal> {
+    let ty = real.ty();
+    let mut values = (0..ty.count()).map(|at| Complex64::new(real.f64_at(at), imaginary.f64_at(at))).collect_vec();
+    transform_along(&mut values, ty, 1, false);
+    let part = |of: fn(&Complex64) -> f64| Literal::from_f64(ty.clone(), values.iter().map(of));
+    vec![part(|value| value.re), part(|value| value.im)]
+}
+
+fn transform_along(values: &mut [Complex64], ty: &TensorType, axis: usize, inverse: bool) {
+    let steps = offsets_along(ty, &[axis]);
+    for first in offsets_along(ty, &other_axes(ty.rank(), &[&[axis]])) {
+        let line = transform(&steps.iter().map(|step| values[first + step]).collect_vec(), inverse);
+        steps.iter().zip(line).for_each(|(step, value)| values[first + step] = value);
+    }
 }
 
 fn transform(line: &[Complex64], inverse: bool) -> Vec<Complex64> {

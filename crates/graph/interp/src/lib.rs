@@ -144,6 +144,7 @@ pub fn evaluate_op(op: &Op, operands: &[Literal], results: &[TensorType]) -> Res
         Op::RaggedDot(spec) => vec![matmul::ragged_dot(spec.ragged, [false; 2], operands, &results[0])],
         Op::Call(callee) => calls::call(callee, operands, results)?,
         Op::Convolution(spec) => vec![matmul::convolution(spec, operands, &results[0])],
+        Op::Dft(_) => fft::dft(&operands[0], &operands[1]),
         Op::Fft { kind, lengths } => vec![fft::fft(*kind, lengths, &operands[0], &results[0])],
         Op::Cholesky { lower } => vec![linalg::cholesky(*lower, &operands[0])],
         Op::TriangularSolve(solve) => vec![linalg::triangular_solve(solve, &operands[0], &operands[1])],

@@ -66,7 +66,7 @@ pub use op::Op;
 pub use ragged::{Ragged, RaggedDot};
 pub use regroup::regroup;
 pub use rewrite::{rewrite, rewrite_graph};
-pub use routine::{Fft, Method, Solver};
+pub use routine::{Fft, Method, Solver, root_of_unity};
 pub use sharding::{Manual, MeshAxis, PartitionSpec, Partitioning, Sharding};
 pub use slicing::Slicing;
 pub use transfer::{FirstRow, Rows, Transfer};

@@ -105,6 +105,10 @@ pub enum Op {
         kind: FftKind,
         lengths: Dims,
     },
+    /// The forward Fourier transform along the middle axis of three, with a pass for each radix. It takes the real and the
+    /// imaginary parts, and gives them. With several radices it also takes the twiddle factors, as `[count, 2]`: for each
+    /// pass but the first, each point of a butterfly but the first, and each frequency so far.
+    Dft(Dims),
     /// The other triangle of the result is zero; a matrix that is not positive definite gives NaNs.
     Cholesky {
         lower: bool,
@@ -212,6 +216,7 @@ impl Op {
             Self::Attention(_) => "attention",
             Self::Convolution(_) => "convolution",
             Self::Fft { .. } => "fft",
+            Self::Dft(_) => "dft",
             Self::Cholesky { .. } => "cholesky",
             Self::TriangularSolve(_) => "triangular-solve",
             Self::Linalg(op) => op.name(),

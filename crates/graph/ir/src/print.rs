@@ -116,6 +116,7 @@ fn attributes(op: &Op) -> String {
             conv.precision.name()
         ),
         Op::Attention(op) => op.to_string(),
+        Op::Dft(radices) => format!("radices={radices:?}"),
         Op::Fft { kind, lengths } => format!("{} {lengths:?}", kind.name()),
         Op::Repeat { count, .. } => format!("count={count}"),
         Op::Slices { slicing, .. } => format!("grid={:?} threads={}", slicing.counts, slicing.threads),

@@ -139,3 +139,10 @@ fn interleaved(element: ElementType, dims: &[usize]) -> TensorType {
     let dims = dims.iter().copied().chain(element.is_complex().then_some(2)).collect();
     TensorType { element: element.real(), dims }
 }
+
+/// The cosine and the sine of `power` times one `order`-th of a turn. Whole quarters of a turn are exact.
+pub fn root_of_unity(power: usize, order: usize) -> [f64; 2] {
+    let quarters = 4 * (power % order);
+    let (sin, cos) = (std::f64::consts::FRAC_PI_2 * (quarters % order) as f64 / order as f64).sin_cos();
+    [[cos, sin], [-sin, cos], [-cos, -sin], [sin, -cos]][quarters / order]
+}

@@ -4,6 +4,7 @@ use ferrox_ir::{
     Dims, Graph, Indexing, Node, NodeId, Op, PadAxis, Value, inverse_permutation, other_axes, row_major_strides,
 };
 use itertools::izip;
+use num_integer::Integer;
 use smallvec::{SmallVec, smallvec};
 
 use crate::group::strip_reshapes;
@@ -125,6 +126,15 @@ impl Indices {
     /// of `reduction`. A transpose after that, such as the window partition of a normalised image, is applied to the
     /// address of the store, since each row's total is at hand only in that row.
     pub fn in_order_of(&mut self, graph: &Graph, reduction: NodeId, output: Value, [row, column]: [Index; 2]) -> Index {
+        if let Op::Dft(_) = graph.node(reduction).op {
+            // The output may have more or fewer positions than the transform, and both parts of each complex number.
+            let (lines, ty) = (&graph.ty(graph.node(reduction).result()).dims, graph.ty(output));
+            let extent = ty.count() / (lines[0] * lines[2]);
+            let parts = if ty.dims.last() == Some(&2) && lines[2] != 2 { 2.gcd(&extent) } else { 1 };
+            let (position, part) = (self.div(column, parts as i64), self.rem(column, parts as i64));
+            let number = self.in_line(&[lines[0], extent / parts, lines[2]], [row, position]);
+            return self.join(number, parts, part);
+        }
         let (index, view) =
             (self.reduction_source(graph, graph.node(reduction), row, column), strip_reshapes(graph, output));
         match &graph.producer(view).op {
@@ -134,6 +144,18 @@ impl Indices {
             }
             _ => index,
         }
+    }
+
+    /// The element at a position of a line, in an array of three axes whose lines run along the middle one.
+    pub fn in_line(&mut self, dims: &[usize], [line, position]: [Index; 2]) -> Index {
+        let start = self.strided(line, [(dims[0], (dims[1] * dims[2]) as i64), (dims[2], 1)]);
+        self.sum([(start, 1), (position, dims[2] as i64)])
+    }
+
+    /// The reverse of that.
+    pub fn line_and_position(&mut self, dims: &[usize], index: Index) -> (Index, Index) {
+        let coordinates = self.coordinates(index, dims);
+        (self.join(coordinates[0], dims[2], coordinates[2]), coordinates[1])
     }
 
     /// The run-time coordinates that a dynamic slice, dynamic update or gather needs for the element at `index`.

@@ -63,7 +63,10 @@ pub fn predict(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Tar
         }
     };
     let columns = (schedule.width * schedule.unroll) as f64;
-    let row_code = work.row_code + combining_instructions(survey, schedule) + columns * work.column_code;
+    let row_code = shared(work.row_code, 1.0, schedule)
+        + combining_instructions(survey, schedule)
+        + columns * shared(work.column_code, 1.0, schedule)
+        + transform_code(survey, schedule);
     Estimate {
         seconds: target.launch_seconds + seconds,
         bytes: moved.memory,
@@ -99,7 +102,8 @@ fn moved_bytes(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Tar
         moved.memory += touched.min(size);
         // A thread that loops alone joins the loads of several trips, and the strides of a gather are a guess.
         let is_strided = size >= LEAST_STRIDED_BYTES as f64 && !survey.work.has_lone_loops && !survey.has_gathers();
-        moved.cache += if is_strided { touched.max(lines * line_bytes) } else { touched };
+        moved.cache += (if is_strided { touched.max(lines * line_bytes) } else { touched } / schedule.reuse)
+            .max(touched.min(size));
     };
     for (_, loads) in &survey.loads.iter().sorted_unstable_by_key(|load| load.value).chunk_by(|load| load.value) {
         account(&mut loads.map(|load| (load, 1.0)));
@@ -109,6 +113,17 @@ fn moved_bytes(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Tar
         account(&mut [(store, share)].into_iter());
     }
     moved
+}
+
+/// What is left of the `instructions` for some `columns`, if windows overlap. Each column still needs one for its total.
+fn shared(instructions: f64, columns: f64, schedule: &Schedule) -> f64 {
+    instructions / schedule.sharing + columns * (1.0 - 1.0 / schedule.sharing)
+}
+
+/// A lane's share of each line is unrolled, with the code of the transform's operands.
+fn transform_code(survey: &Survey, schedule: &Schedule) -> f64 {
+    let points = survey.transforms.iter().map(|staged| staged.extent.div_ceil(schedule.lanes)).max().unwrap_or(0);
+    points.saturating_sub(schedule.width * schedule.unroll) as f64 * survey.work.column_code
 }
 
 /// Those with which each lane joins its totals for a row to those of the other lanes.
@@ -124,7 +139,8 @@ fn gpu_cycles(survey: &Survey, schedule: &Schedule, moved: &Moved, sm: &Multipro
     let shortest = survey.extents().min().filter(|_| work.spread_trips > 0.0);
     let lanes = shortest.map_or(lanes, |extent| lanes.min((extent / schedule.width) as f64));
     let rows_in_turn = (schedule.rows_per_thread() * schedule.rounds) as f64;
-    let each_row = work.repeated + work.spread / lanes + combining_instructions(survey, schedule);
+    let spread = shared(work.spread, survey.extents().max().unwrap_or(0) as f64, schedule);
+    let each_row = shared(work.repeated, 1.0, schedule) + spread / lanes + combining_instructions(survey, schedule);
     let instructions = rows_in_turn * each_row + SETUP_INSTRUCTIONS;
 
     let busy = blocks.min(target.processors) as f64;

@@ -79,7 +79,7 @@ pub fn is_fusible(op: &Op) -> bool {
         Op::Constant(literal) => literal.ty().rank() == 0,
         Op::Iota { .. } | Op::Pad(_) | Op::Concatenate(_) | Op::Gather { .. } => true,
         Op::DynamicSlice(_) | Op::DynamicUpdateSlice | Op::Update(_) => true,
-        Op::Reduce { .. } | Op::SegmentedReduce(_) | Op::Dot(_) | Op::RaggedDot(_) => true,
+        Op::Reduce { .. } | Op::SegmentedReduce(_) | Op::Dft(_) | Op::Dot(_) | Op::RaggedDot(_) => true,
         _ => op.is_elementwise() || op.is_view(),
     }
 }

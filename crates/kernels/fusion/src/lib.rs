@@ -64,4 +64,4 @@ pub use emit::{
 pub use group::{Group, UNROLLED, in_place_targets, is_fusible, strip_reshapes, update_chain, updated_parameter};
 pub use plan::{MOST_BUFFERS, Plan, is_pipelined, plan, streamed_operand, suits_registers};
 pub use roots::{Seeds, roots};
-pub use survey::{Copied, MOST_PROLOGUE_ROWS, MOST_SEGMENTS, is_symmetric, mma_input, staged};
+pub use survey::{Copied, MOST_PROLOGUE_ROWS, MOST_SEGMENTS, is_symmetric, mma_input, staged, truncated_to_tf32};

@@ -84,10 +84,8 @@ fn choose_plan(group: Group, target: &Target, chooser: &Chooser) -> Option<Plan>
         if matmuls.iter().all(|node| may_use_registers(group.graph, node, matmuls.len())) {
             direct = Domain::candidates(group, &nodes);
         }
-        if chooser.is_random()
-            || direct.is_empty()
-            || matmuls.iter().any(|node| work(group.graph, node) >= LEAST_PIPELINED_WORK)
-        {
+        let is_large = matmuls.iter().any(|node| work(group.graph, node) >= LEAST_PIPELINED_WORK);
+        if chooser.is_random() || direct.is_empty() || is_large {
             pipelined = Domain::pipelined_candidates(group, &nodes);
         }
         let direct = chooser
@@ -97,6 +95,10 @@ fn choose_plan(group: Group, target: &Target, chooser: &Chooser) -> Option<Plan>
             pipelined.clear();
         }
         let pipelined = pipelined.into_iter().find_map(|domain| plan_pipelined(group, domain, target, chooser));
+        // Direct loads would fetch each of a convolution's inputs in small parts, once for every tap.
+        let reads_windows = nodes.iter().any(|&id| matches!(group.graph.node(id).op, Op::Windows(_)));
+        let is_lone = pipelined.is_none() && group.outputs == [matmuls[0].result()];
+        let direct = direct.filter(|_| !reads_windows || !is_large || is_lone || chooser.is_random());
         direct.into_iter().chain(pipelined).collect_vec()
     } else {
         let counts = row_counts(group, &nodes, target).into_iter();
@@ -109,6 +111,10 @@ fn choose_plan(group: Group, target: &Target, chooser: &Chooser) -> Option<Plan>
 /// The numbers of rows worth trying: those that stage the largest reductions, and those that suit the outputs.
 fn row_counts(group: Group, nodes: &[NodeId], target: &Target) -> Vec<usize> {
     let graph = group.graph;
+    if let Some(transform) = nodes.iter().map(|&id| graph.node(id)).find(|node| matches!(node.op, Op::Dft(_))) {
+        let dims = &graph.ty(transform.result()).dims;
+        return vec![dims[0] * dims[2]];
+    }
     let reductions = nodes.iter().map(|&id| graph.node(id)).filter(|node| matches!(node.op, Op::Reduce { .. }));
     let largest_first = reductions
         .filter(|node| reduced_extent(graph, node) > UNROLLED)
@@ -274,7 +280,7 @@ impl Plan {
 
     /// Changes to a [general](Schedule::general) schedule, if one takes no more than `seconds`.
     fn generalise(&mut self, group: Group, seconds: f64, target: &Target) {
-        if !matches!(self.layout, Layout::Rows { .. }) {
+        if !matches!(self.layout, Layout::Rows { .. }) || !self.survey.transforms.is_empty() {
             return;
         }
         for schedule in Schedule::general(&self.survey, target).collect_vec() {
@@ -305,6 +311,7 @@ impl Plan {
         let mut reads = survey.loads.iter().filter(|load| load.value == input).map(|load| load.index).peekable();
         match (survey.roles[output], layout) {
             _ if reads.peek().is_none() => true,
+            (_, Layout::Rows { schedule, .. }) if schedule.has_overlapping_tiles() => false,
             (Role::Narrow(_) | Role::Short, Layout::Rows { schedule, .. }) if schedule.is_single_phase() => true,
             (Role::Narrow(count), Layout::Rows { schedule, .. }) if schedule.lanes == 1 => {
                 let is_dense = store.index == survey.indices.sum([(survey.row, count as i64)]);

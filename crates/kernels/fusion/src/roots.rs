@@ -50,6 +50,7 @@ pub fn roots(graph: &Graph) -> Seeds {
         targets.extend(in_place.iter().map(|&target| graph.producer_id(strip_reshapes(graph, target))));
     }
     let segmented = segmented_operands(graph);
+    let between_transforms = between_transforms(graph);
     let trivial = trivial_nodes(graph, &targets);
     let tree_sizes = tree_sizes(graph, &pinned);
     let others =
@@ -63,8 +64,9 @@ pub fn roots(graph: &Graph) -> Seeds {
         let is_in_place = !in_place_targets(graph, node).is_empty();
         let is_root = match (&node.op, demands[id]) {
             _ if !is_fusible(&node.op) || is_in_place || node.results().any(|result| pinned.contains(result)) => true,
-            (Op::Reduce { .. } | Op::SegmentedReduce(_) | Op::Dot(_) | Op::RaggedDot(_), _) => true,
+            (Op::Reduce { .. } | Op::SegmentedReduce(_) | Op::Dft(_) | Op::Dot(_) | Op::RaggedDot(_), _) => true,
             (Op::Reshape(_), _) => false,
+            _ if between_transforms.contains(id) => true,
             _ if segmented.contains(id) => false,
             _ if trivial.contains(id) => false,
             (_, Demand::Segmented) if tree_sizes[node.result()] <= MOST_SEGMENTED_OPS => false,
@@ -113,6 +115,23 @@ fn widens_computed_float(graph: &Graph, node: &Node) -> bool {
         source = graph.producer(source.operands[0]);
     }
     from.is_float() && from.bytes() == 2 && to.bytes() > 2 && source.op.is_elementwise()
+}
+
+/// The operands of transforms that are computed from another's results. The two may run along different axes, and only the
+/// cost model can tell in which kernel the work between them belongs.
+fn between_transforms(graph: &Graph) -> EntitySet<NodeId> {
+    let (mut follows, mut operands) = (EntitySet::new(), EntitySet::new());
+    for (id, node) in graph.nodes() {
+        let followed = node.operands.iter().filter(|&&operand| follows.contains(graph.producer_id(operand)));
+        let followed = followed.map(|&operand| graph.producer_id(strip_reshapes(graph, operand))).collect::<Vec<_>>();
+        if matches!(node.op, Op::Dft(_)) {
+            operands.extend(followed);
+            follows.insert(id);
+        } else if !followed.is_empty() && is_fusible(&node.op) {
+            follows.insert(id);
+        }
+    }
+    operands
 }
 
 /// Where both operands of a pipelined matmul are concatenations along K, the kernel reads the parts where they lie.

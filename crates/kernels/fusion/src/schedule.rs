@@ -1,13 +1,15 @@
 //! How rows and columns are given to blocks and threads: what a [`Schedule`] says, and what follows from that.
 //!
-//! [`gpu`] and [`cpu`] choose one. On a GPU, large transposes ([`shared_tile`]) and many short rows ([`buffered`]) have
-//! rules of their own.
+//! [`gpu`] and [`cpu`] choose one. On a GPU, large transposes ([`shared_tile`]), many short rows ([`buffered`]), windows
+//! that overlap ([`sliding`]) and Fourier [`transforms`] have rules of their own.
 
 mod buffered;
 pub mod cpu;
 mod gpu;
 mod random;
 mod shared_tile;
+mod sliding;
+mod transforms;
 
 use ferrox_device_model::{Capability, Chooser, Processor, Target};
 use ferrox_ir::{Graph, row_major_strides};
@@ -17,6 +19,7 @@ use num_integer::Integer;
 
 pub use self::buffered::{buffered_inputs, buffered_outputs};
 pub use self::shared_tile::{SharedTile, transposed_values};
+pub use self::transforms::padded_position;
 use crate::group::Group;
 use crate::survey::{LEAST_STRIDE, Role, Survey};
 
@@ -28,18 +31,20 @@ const MOST_THREADS: usize = Capability::MOST_THREADS as usize;
 /// From this stride on, each f32 that is loaded lies in a sector of its own.
 const SECTOR_STRIDE: f64 = 8.0;
 
-/// A thread takes `height` runs of rows, `stride` apart, so that it reads whole vectors of a transposed array.
+/// A thread takes `height` runs of rows, `stride` apart, so that it reads whole vectors of a transposed array, or
+/// shares the elements of windows that overlap.
 #[derive(Clone, Copy, Debug)]
-pub struct TransposeTile {
+pub struct RegisterTile {
     pub stride: usize,
     /// The size of the axis that has that stride.
     pub extent: usize,
+    /// If it does not divide `extent`, the last tile moves back to overlap the one before, and stores only its own rows.
     pub height: usize,
     /// How many threads lie across and down a patch of tiles, which neighbouring threads take.
     pub patch: [usize; 2],
 }
 
-impl TransposeTile {
+impl RegisterTile {
     /// A warp is a patch of 8 by 4 tiles of `jam` by `height` rows, so that it fills sectors in both directions.
     fn for_warp(stride: usize, extent: usize, [jam, height]: [usize; 2]) -> Self {
         Self { stride, extent, height, patch: [(stride / jam).gcd(&8), (extent / height).gcd(&4)] }
@@ -53,7 +58,7 @@ pub struct Schedule {
     pub rows: usize,
     /// Neighbouring rows that a thread takes together, as in unroll-and-jam; it divides `rows`.
     pub jam: usize,
-    pub tile: Option<TransposeTile>,
+    pub tile: Option<RegisterTile>,
     /// With this, a block's rows are a tile that it transposes in shared memory, and `slots` are its threads.
     pub shared_tile: Option<SharedTile>,
     /// Whether the block's rows of dense [inputs](buffered_inputs) and [outputs](buffered_outputs) pass through
@@ -71,6 +76,10 @@ pub struct Schedule {
     pub width: usize,
     /// Chunks that a lane takes in one iteration. Where one iteration covers the row, there is no loop.
     pub unroll: usize,
+    /// Where windows overlap, how many of a thread's rows and columns share one element, and how many share the
+    /// instructions that find and load it.
+    pub reuse: f64,
+    pub sharing: f64,
     /// Whether the code keeps every loop and bounds check that some other size would need.
     pub is_general: bool,
     /// Whether all of a block's threads finish each statement before any starts the next, as on a CPU.
@@ -92,6 +101,8 @@ impl Schedule {
             rows_fastest: false,
             width: 1,
             unroll: 1,
+            reuse: 1.0,
+            sharing: 1.0,
             is_general: false,
             in_lockstep: target.threads_are_vector_lanes(),
         }
@@ -104,6 +115,9 @@ impl Schedule {
         let rounds = survey.roles.iter().filter_map(summed_rows).dedup().at_most_one().ok()?;
         match &target.processor {
             Processor::Core(core) => Some(plain.for_cpu(group.graph, survey, rounds, core, chooser)),
+            _ if !survey.transforms.is_empty() => {
+                plain.for_transforms(group.graph, survey, target, chooser).filter(|_| rounds.is_none())
+            }
             _ if chooser.is_random() => plain.random_for_gpu(group, survey, rounds, target, chooser),
             Processor::Multiprocessor(_) => plain.for_gpu(group, survey, rounds, target),
         }
@@ -126,7 +140,15 @@ impl Schedule {
     }
 
     pub fn groups(&self) -> usize {
-        self.rows / self.rows_per_thread()
+        match self.tile {
+            Some(tile) => self.rows / (tile.extent * self.jam) * tile.extent.div_ceil(tile.height),
+            None => self.rows / self.rows_per_thread(),
+        }
+    }
+
+    /// Whether some rows are computed by two threads.
+    pub fn has_overlapping_tiles(&self) -> bool {
+        self.tile.is_some_and(|tile| !tile.extent.is_multiple_of(tile.height))
     }
 
     pub fn blocks(&self) -> usize {

@@ -16,7 +16,7 @@ use ferrox_device_model::{Processor, Target};
 use ferrox_ir::{NodeId, Value};
 use num_integer::Integer;
 
-pub use self::copies::{Copied, is_symmetric};
+pub use self::copies::{Copied, before_truncation, is_symmetric, truncated_to_tf32};
 pub use self::matmuls::{Domain, ElementWork, KLoop, Matmuls, Matrix, Operand, OperandLoad, is_streamed};
 pub use self::pipelined::{Pipelined, mma_input, staged};
 pub use self::prologue::{MOST_PROLOGUE_ROWS, Prologue};
@@ -110,6 +110,10 @@ pub struct Survey {
     pub row: Index,
     pub roles: Vec<Role>,
     pub staged: Vec<Staged>,
+    /// The Fourier transforms, each of which has a line for each row and leaves it in shared memory.
+    pub transforms: Vec<Staged>,
+    /// The views of windows that it reads through.
+    pub windows: Vec<NodeId>,
     /// Short reductions to one number, such as the last step of a norm, which each warp computes for itself first.
     pub totals: Vec<NodeId>,
     /// The size of all that the staged reductions give for one row.
@@ -145,7 +149,7 @@ impl Survey {
     }
 
     pub fn stages(&self) -> u32 {
-        self.staged.iter().map(|staged| staged.stage).max().unwrap_or(0)
+        self.staged.iter().chain(&self.transforms).map(|staged| staged.stage).max().unwrap_or(0)
     }
 
     /// How many times the columns of a row are gone through.

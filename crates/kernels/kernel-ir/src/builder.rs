@@ -63,7 +63,6 @@ impl Builder {
                 streamed: Vec::new(),
                 evicts_streamed: false,
                 reread: Vec::new(),
-                blocks_in_wave: 1,
                 prefetches: false,
                 segments: None,
                 scalars: 0,

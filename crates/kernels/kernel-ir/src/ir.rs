@@ -313,9 +313,6 @@ pub struct Kernel {
     /// The buffers whose elements many of its threads read. They must not be [`Access::EarlyRead`], because an early load
     /// bypasses the L1 cache.
     pub reread: Vec<u32>,
-    /// If the launch is small, how many of its blocks a multiprocessor must hold for all of them to run at once. The
-    /// assembler is asked to leave registers for that many. Otherwise it is 1.
-    pub blocks_in_wave: u32,
     /// Whether the last [`Kernel::PREFETCHED_RANGES`] buffers are there only to be prefetched for later kernels. As
     /// many of the last scalars give their sizes in bytes. A GPU runs [more blocks](Kernel::prefetching_blocks) for
     /// that.

@@ -122,8 +122,19 @@ fn reductions_keep_their_meaning_when_they_are_split_for_an_epilogue() {
 
 #[test]
 fn the_simulated_gpu_agrees_on_convolutions() {
-    let routines = ["Output", "Input", "Kernel"].map(|computed| format!("library convolution for the {computed}"));
-    check_on_simulator(Family::Convolution, routines.into_iter().chain(["no library convolution".into()]));
+    check_on_simulator(Family::Convolution, ["no library convolution", "mma in Tf32", "mma in Bf16"]);
+}
+
+/// Before Hopper, the library takes the convolutions with few features too.
+#[test]
+fn the_simulated_library_agrees_on_convolutions() {
+    let device = ferrox_sim::executor_for(Target::named("sm_80").unwrap(), 0).unwrap();
+    let seeds = chosen_seeds().unwrap_or(0..Family::Convolution.seeds());
+    let coverage = check(&device, Variation::None, Family::Convolution, seeds);
+    if chosen_seeds().is_none() {
+        let routines = ["Output", "Input", "Kernel"].map(|computed| format!("library convolution for the {computed}"));
+        coverage.assert_reaches(routines);
+    }
 }
 
 fn separate_gradients(format: &str) -> [String; 2] {

@@ -34,6 +34,7 @@ use ferrox_tile::gemm::SourceKind;
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
+use super::select_matmul::shows_windows;
 use crate::Context;
 
 /// If the other side has no more lines than this, one tile spans them, and so an operand is read only once.
@@ -115,7 +116,10 @@ fn better_layouts(b: &mut Builder, graph: &Graph, matmul: &Node, operands: &[Val
 
 /// If one side's operand should be stored again, whether K should then be its minor axis.
 fn better_layout(graph: &Graph, matmul: &Node, side: usize) -> Option<bool> {
-    let (Copied { kind, k_is_minor, is_scattered }, result) =
+    if shows_windows(graph, matmul.operands[side]) {
+        return None;
+    }
+    let (Copied { kind, k_is_minor, is_scattered, .. }, result) =
         (Copied::of_operand(graph, matmul, side), graph.ty(matmul.result()));
     let may_transpose = graph.ty(matmul.operands[side]).element.bytes() == 2;
     let (wanted, readers) = match matmul.op {

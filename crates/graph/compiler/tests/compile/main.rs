@@ -3,6 +3,7 @@
 mod attention;
 mod calls;
 mod cards;
+mod convolutions;
 mod decoding;
 mod factorisations;
 mod fusion;

@@ -7,8 +7,9 @@ mod depthwise;
 mod windows;
 
 use ferrox_ir::{Builder, Convolution, Dims, Literal, Op, PadAxis};
-use ferrox_ir::{Value, WindowAxis};
+use ferrox_ir::{Value, WindowAxis, other_axes};
 use itertools::chain;
+use smallvec::smallvec;
 
 use crate::Options;
 use crate::shorthand::{Shorthand, product};
@@ -25,8 +26,11 @@ struct Limits {
 }
 
 pub(crate) fn expand(b: &mut Builder, spec: &Convolution, input: Value, kernel: Value, options: &Options) -> Value {
-    // On a GPU, a matmul with so few columns reads the windows where they lie.
-    let is_stored = options.few_threads || b.ty(kernel).dims[spec.kernel_layout[0]] > 2 * groups(spec);
+    // On a GPU, a matmul with very few columns reads the windows where they lie, even without tensor cores.
+    let reads_windows =
+        options.reads_windows.is_some_and(|test| test(spec, [input, kernel].map(|array| b.element(array))));
+    let is_stored =
+        options.few_threads || !reads_windows && b.ty(kernel).dims[spec.kernel_layout[0]] > 2 * groups(spec);
     let window_bytes = match options.few_threads {
         _ if !is_stored => usize::MAX,
         true => 32 << 20,
@@ -60,6 +64,15 @@ fn by_phases(b: &mut Builder, spec: &Convolution, operands: [Value; 2], limits: 
         1 => axis.padding.interior < MOST_PHASES,
         _ => work >= limits.phased_work && axis.padding.interior < most_phases,
     };
+    let has_many_phases = |axis: &WindowAxis| {
+        axis.padding.interior > 0
+            && (axis.stride, axis.dilation) == (1, 1)
+            && work >= limits.phased_work
+            && (axis.size.is_multiple_of(axis.padding.interior + 1) || !pays(axis))
+    };
+    if let Some(index) = spec.window.iter().position(has_many_phases) {
+        return phases_as_features(b, spec, operands, index, limits, most_phases);
+    }
     let Some(index) = spec.window.iter().position(|axis| axis.padding.interior > 0 && pays(axis)) else {
         let (spec, input) = without_padding(b, spec, input, &dims);
         let operands = [input, kernel];
@@ -92,6 +105,56 @@ fn by_phases(b: &mut Builder, spec: &Convolution, operands: [Value; 2], limits: 
         parts.push(b.op(Op::Pad(placement), &[part, zero]));
     }
     parts.into_iter().reduce(|sum, part| b.add(sum, part)).unwrap_or(zeros)
+}
+
+/// Takes all the phases of one axis in one convolution, which has output features for each, and then interleaves those.
+/// The kernel is lengthened with zeros to a whole number of taps for each phase.
+fn phases_as_features(
+    b: &mut Builder,
+    spec: &Convolution,
+    operands: [Value; 2],
+    index: usize,
+    limits: Limits,
+    most_phases: usize,
+) -> Value {
+    let ([input, kernel], dims) = (operands, result_dims(b, spec, operands));
+    let WindowAxis { size, padding, .. } = spec.window[index];
+    let (phases, taps) = (padding.interior + 1, size.div_ceil(padding.interior + 1));
+    let [feature_axis, tap_axis] = [0, 2 + index].map(|role| spec.kernel_layout[role]);
+    let (zero, mut kernel_dims) = (b.zero(b.element(kernel)), b.dims(kernel));
+    let lengthened = b.pad_axis(kernel, zero, tap_axis, taps * phases - size, 0);
+    let split = b.split_axis(lengthened, tap_axis, &[taps, phases]);
+    let split = b.op(Op::Reverse(smallvec![tap_axis + 1]), &[split]);
+    // A phase comes before the features, unless those are in groups.
+    let is_after = groups(spec) > 1;
+    let by_phase = moved_beside(b, split, tap_axis + 1, feature_axis + usize::from(feature_axis > tap_axis), is_after);
+    (kernel_dims[feature_axis], kernel_dims[tap_axis]) = (kernel_dims[feature_axis] * phases, taps);
+    let kernel = b.reshape(by_phase, &kernel_dims);
+
+    // The result is a part of the full convolution, which has every position at which a tap meets the input.
+    let [feature_axis, position_axis] = [1, 2 + index].map(|role| spec.output_layout[role]);
+    let (first, count) = (size as i64 - 1 - padding.low, dims[position_axis]);
+    let (first_frame, skipped) = (first.div_euclid(phases as i64), first.rem_euclid(phases as i64) as usize);
+    let (frames, low) = ((skipped + count).div_ceil(phases), taps as i64 - 1 - first_frame);
+    let high = (frames + taps - 1) as i64 - low - b.ty(input).dims[spec.input_layout[2 + index]] as i64;
+    let mut part = spec.clone();
+    part.window[index] = WindowAxis { padding: PadAxis { low, high, interior: 0 }, ..WindowAxis::sliding(taps) };
+    let result = by_phases(b, &part, [input, kernel], limits, most_phases);
+
+    let parted = if is_after { [dims[feature_axis], phases] } else { [phases, dims[feature_axis]] };
+    let split = b.split_axis(result, feature_axis, &parted);
+    let beside = position_axis + usize::from(position_axis > feature_axis);
+    let (interleaved, mut all) = (moved_beside(b, split, feature_axis + usize::from(is_after), beside, true), dims);
+    all[position_axis] = frames * phases;
+    let whole = b.reshape(interleaved, &all);
+    b.slice_axis(whole, position_axis, skipped, skipped + count)
+}
+
+/// The array with one `axis` moved to just before its `neighbour`, or just after it.
+fn moved_beside(b: &mut Builder, array: Value, axis: usize, neighbour: usize, is_after: bool) -> Value {
+    let mut order = other_axes(b.ty(array).rank(), &[&[axis]]);
+    order.insert(neighbour - usize::from(neighbour > axis) + usize::from(is_after), axis);
+    b.transpose(array, &order)
 }
 
 /// The input with exactly the elements that the windows span.

@@ -101,6 +101,7 @@ fn results(op: &Op, operands: &[&TensorType]) -> Rule<Types> {
         | Op::RaggedDot(_)
         | Op::Convolution(_)
         | Op::Fft { .. }
+        | Op::Dft(_)
         | Op::Cholesky { .. }
         | Op::TriangularSolve(_)
         | Op::RngBits { .. } => numeric::results(op, operands)?,

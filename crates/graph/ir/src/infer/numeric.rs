@@ -20,6 +20,17 @@ pub(super) fn results(op: &Op, operands: &[&TensorType]) -> Rule<Types> {
         Op::RaggedDot(spec) => smallvec![ragged_dot(spec, exactly(operands)?)?],
         Op::Convolution(spec) => smallvec![convolution(spec, exactly(operands)?)?],
         Op::Fft { kind, lengths } => smallvec![fft(*kind, lengths, exactly::<1>(operands)?[0])?],
+        Op::Dft(radices) => {
+            let [real, imaginary, twiddles @ ..] = operands else { return Err("it takes two parts".into()) };
+            let length: usize = radices.iter().product();
+            ensure!(
+                real == imaginary && real.rank() == 3 && real.dims[1] == length,
+                "the radices do not fit the parts"
+            );
+            let table = radices.get(1).map(|_| TensorType::new(real.element, &[length - radices[0], 2]));
+            ensure!(twiddles.iter().copied().eq(&table), "the twiddle factors do not fit the radices");
+            smallvec![(*real).clone(); 2]
+        }
         Op::Cholesky { .. } => {
             let [matrix] = exactly(operands)?;
             square_size(matrix).map(|_| smallvec![matrix.clone()])?

@@ -64,6 +64,10 @@ impl Emitter<'_> {
                 self.segmented_reduction(node, body, index);
                 return self.elements[&(value, index)];
             }
+            Op::Dft(_) => {
+                self.transformed(graph.producer_id(value), index);
+                return self.elements[&(value, index)];
+            }
             Op::Dot(_) | Op::RaggedDot(_) => self.matmul_element(value, index),
             op if op.is_view() => {
                 let source = self.indices.view_source(graph, node, index);

@@ -8,6 +8,7 @@ use ferrox_kernel_ir::{Array, Builder, Reg, Regs, Type};
 use rustc_hash::FxHashMap;
 
 use super::memory::Place;
+use super::rows::Line;
 use crate::access::Start;
 use crate::group::UNROLLED;
 use crate::index::{Index, Indices, TermsId};
@@ -48,6 +49,8 @@ pub(super) struct Provided {
     pub reductions: FxHashMap<NodeId, Vec<Vec<Regs>>>,
     /// Which of those rows the element being computed belongs to.
     pub row: usize,
+    /// Where the row's line of each transform is.
+    pub transforms: FxHashMap<NodeId, Line>,
     /// The elements of matmuls that it may use.
     pub matmuls: Vec<(Value, Index, Reg)>,
 }

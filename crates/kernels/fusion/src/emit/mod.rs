@@ -4,6 +4,7 @@
 //! loop. Each decides which thread takes which elements, and computes what needs several threads. It leaves all else to
 //! the [`Emitter`].
 
+mod butterflies;
 mod elements;
 mod emitter;
 mod loops;
@@ -14,7 +15,7 @@ mod rows;
 mod slices;
 mod stores;
 
-use ferrox_device_model::{Processor, Target};
+use ferrox_device_model::{Capability, Target};
 use ferrox_ir::{Graph, Node, Op};
 use ferrox_kernel_ir::{Access, Builder, Kernel};
 use itertools::Itertools;
@@ -83,14 +84,14 @@ pub fn emit(fusion: &Graph, target: &Target, spare_seconds: f64) -> Option<Fused
     let [starts_early, is_short_running] = [target.early_start_seconds, target.short_kernel_seconds]
         .map(|most| plan.estimate.seconds < most || !streamed.is_empty());
     let mut kernel = Kernel { starts_early, is_short_running, streamed, ..emitter.b.finish() };
-    if let (Layout::Rows { schedule, .. }, Processor::Multiprocessor(sm)) = (&plan.layout, &target.processor) {
+    if let Layout::Rows { schedule, .. } = &plan.layout
+        && target.has_warps()
+    {
         let reread = reread_inputs(fusion, &plan.survey, schedule, target);
         kernel.reread = reread.into_iter().filter_map(|input| Some(fusion.parameter_position(input)? as u32)).collect();
-        // Left to itself, the assembler may take so many registers that a few blocks have to wait for a second wave.
-        let residents = blocks.div_ceil(target.processors);
-        if !schedule.is_general && residents * threads <= sm.saturating_threads {
-            kernel.blocks_in_wave = residents as u32;
-        }
+    }
+    if target.has_warps() && kernel.shared_bytes() > Capability::MOST_STATIC_SHARED_BYTES {
+        kernel.resident_blocks.get_or_insert(1);
     }
     if kernel.specialisation.is_some() {
         // Its blocks take whole multiprocessors, so the next kernel could not start beside them.
@@ -148,7 +149,7 @@ fn sharing(fusion: &Graph, plan: &mut Plan, position: usize) -> Sharing {
 fn kernel_name(fusion: &Graph) -> String {
     let interest = |op: &Op| match op {
         Op::Parameter(..) | Op::Constant(_) | Op::Reshape(_) | Op::Broadcast { .. } => 0,
-        Op::Dot(_) | Op::RaggedDot(_) => 5,
+        Op::Dot(_) | Op::RaggedDot(_) | Op::Dft(_) => 5,
         Op::Unary(_) => 3,
         Op::Binary(_) | Op::Fma => 2,
         _ if op.is_elementwise() => 1,

@@ -5,7 +5,7 @@
 use ferrox_device_model::{Chooser, Core};
 use ferrox_ir::{Graph, row_major_strides};
 
-use super::{SECTOR_STRIDE, Schedule, TransposeTile, power_of_two_in, transposed_axis};
+use super::{RegisterTile, SECTOR_STRIDE, Schedule, power_of_two_in, transposed_axis};
 use crate::index::Atom;
 use crate::survey::{Role, Survey, Traffic};
 
@@ -66,7 +66,7 @@ impl Schedule {
             self.slots = threads_for(stride, (vectors / power_of_two_in(extent, MOST_JAM)).min(MOST_VECTORS), core);
             let heights = (1..=vectors * lanes / self.slots).rev().filter(|&height| extent.is_multiple_of(height));
             let height = chooser.first(heights).unwrap_or(1);
-            self.tile = Some(TransposeTile { stride, extent, height, patch: [self.slots, extent / height] });
+            self.tile = Some(RegisterTile { stride, extent, height, patch: [self.slots, extent / height] });
         } else if let Some((stride, extent)) = transposed_axis(graph, survey, SECTOR_STRIDE).filter(is_worth_tiles) {
             let affordable = (2.0 * LOOP_CODE / work.row_code) as usize;
             let height = power_of_two_in(extent, chooser.usually(affordable.min(lanes), [1, 2, 4]));
@@ -74,7 +74,7 @@ impl Schedule {
                 true => [lanes, power_of_two_in(extent / height, 4)],
                 false => [stride, 1],
             };
-            (self.slots, self.tile) = (lanes, Some(TransposeTile { stride, extent, height, patch }));
+            (self.slots, self.tile) = (lanes, Some(RegisterTile { stride, extent, height, patch }));
         } else {
             let slots = threads_for(self.rows, vectors.min(MOST_VECTORS), core);
             self.slots =

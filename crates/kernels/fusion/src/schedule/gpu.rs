@@ -8,9 +8,7 @@ use ferrox_device_model::Target;
 use ferrox_ir::Graph;
 use ferrox_kernel_ir::{VECTOR_BYTES, WARP};
 
-use super::{
-    MOST_SHARED_BYTES, MOST_THREADS, SECTOR_STRIDE, Schedule, TransposeTile, power_of_two_in, transposed_axis,
-};
+use super::{MOST_SHARED_BYTES, MOST_THREADS, RegisterTile, SECTOR_STRIDE, Schedule, power_of_two_in, transposed_axis};
 use crate::cost::predict;
 use crate::group::Group;
 use crate::survey::{Role, Survey, Traffic};
@@ -55,15 +53,16 @@ impl Schedule {
         summed_rows: Option<usize>,
         target: &Target,
     ) -> Option<Self> {
-        let spread = || survey.loads.iter().chain(&survey.stores).filter(|traffic| traffic.frequency.spread);
-        let moved = |stride: fn(&Traffic) -> f64| {
-            spread().map(|t| t.moved_bytes(stride(t), target) * t.frequency.per_row as f64).sum::<f64>()
-        };
-        let rows_fastest = survey.rows > 1 && moved(|t| t.row_stride) < ACROSS_ROWS_SHARE * moved(|t| t.column_stride);
+        let rows_fastest = prefers_rows_fastest(survey, target);
         Some(match (survey.extents().max(), summed_rows) {
             (None, _) => self
                 .through_shared_tile(group, survey, target)
                 .unwrap_or_else(|| self.without_columns(group.graph, survey, target)),
+            (Some(_), None)
+                if let Some(sliding) = self.sliding(group.graph, survey, self.plentiful_rows(target), target) =>
+            {
+                sliding
+            }
             (Some(extent), None) => {
                 let along = || {
                     let buffered = self.short_rows(group.graph, survey, extent, target);
@@ -87,12 +86,17 @@ impl Schedule {
         })
     }
 
+    /// The rows that a thread may take, if a quarter of the threads that saturate the device are to be left.
+    fn plentiful_rows(&self, target: &Target) -> usize {
+        self.rows / (target.saturating_threads() / 4)
+    }
+
     /// Each row has one thread, as in an elementwise kernel or a transpose.
     fn without_columns(mut self, graph: &Graph, survey: &Survey, target: &Target) -> Self {
         let narrow = |role: &Role| if let Role::Narrow(count) = role { *count } else { 1 };
         let per_row = survey.roles.iter().map(narrow).max().unwrap_or(1);
         let affordable = (CODE_BUDGET / survey.work.row_code) as usize;
-        let plentiful = self.rows / (target.saturating_threads() / 4);
+        let plentiful = self.plentiful_rows(target);
         if !survey.work.has_lone_loops && !survey.roles.contains(&Role::Scatter) {
             self.jam = power_of_two_in(self.rows, (vector_length(survey) / per_row).min(affordable).min(plentiful));
             if let Some((stride, extent)) =
@@ -100,7 +104,7 @@ impl Schedule {
             {
                 self.jam = power_of_two_in(stride, MOST_JAM.min(affordable.isqrt()).min(plentiful));
                 let height = power_of_two_in(extent, MOST_JAM.min(affordable / self.jam));
-                self.tile = Some(TransposeTile::for_warp(stride, extent, [self.jam, height]));
+                self.tile = Some(RegisterTile::for_warp(stride, extent, [self.jam, height]));
             }
         }
         // A block keeps its place on a multiprocessor until its slowest warp ends.
@@ -196,6 +200,15 @@ impl Schedule {
     }
 }
 
+/// Whether less moves if neighbouring threads take neighbouring rows than if they take neighbouring columns.
+pub(super) fn prefers_rows_fastest(survey: &Survey, target: &Target) -> bool {
+    let spread = || survey.loads.iter().chain(&survey.stores).filter(|traffic| traffic.frequency.spread);
+    let moved = |stride: fn(&Traffic) -> f64| {
+        spread().map(|t| t.moved_bytes(stride(t), target) * t.frequency.per_row as f64).sum::<f64>()
+    };
+    survey.rows > 1 && moved(|t| t.row_stride) < ACROSS_ROWS_SHARE * moved(|t| t.column_stride)
+}
+
 /// Elements in a full vector of the narrowest of the arrays that are streamed most.
 pub(super) fn vector_length(survey: &Survey) -> usize {
     let streamed = || survey.loads.iter().chain(&survey.stores).filter(|t| t.row_stride + t.column_stride > 0.0);
@@ -213,7 +226,7 @@ fn chunk_width(survey: &Survey, budget: f64) -> usize {
 }
 
 /// Whole warps, and small enough that a small launch still reaches many multiprocessors.
-fn block_threads(threads: usize, target: &Target) -> usize {
+pub(super) fn block_threads(threads: usize, target: &Target) -> usize {
     match threads {
         ..=USUAL_BLOCK => threads.next_power_of_two().max(WARP),
         _ => power_of_two_in(0, threads / (2 * target.processors)).clamp(2 * WARP, USUAL_BLOCK),

@@ -8,7 +8,7 @@ use ferrox_kernel_ir::WARP;
 
 use super::buffered::buffered_bytes;
 use super::{
-    LEAST_STRIDE, MOST_SHARED_BYTES, MOST_THREADS, Schedule, SharedTile, TransposeTile, power_of_two_in,
+    LEAST_STRIDE, MOST_SHARED_BYTES, MOST_THREADS, RegisterTile, Schedule, SharedTile, power_of_two_in,
     transposed_axis, transposed_values,
 };
 use crate::group::Group;
@@ -31,6 +31,11 @@ impl Schedule {
             return chooser.first(Self::general(survey, target));
         }
 
+        if let Some(sliding) =
+            self.sliding(graph, survey, chooser.first([2, 3, 8, WARP])?, target).filter(|_| one_in(2))
+        {
+            return Some(sliding);
+        }
         if let Some(extent) = survey.extents().max() {
             self.width = factor_of(survey.common_extent())?;
             self.rows_fastest = summed_rows.is_none() && one_in(2);
@@ -67,7 +72,7 @@ impl Schedule {
                 transposed_axis(graph, survey, LEAST_STRIDE).filter(|_| self.lanes == 1 && one_in(2))
             {
                 self.jam = factor_of(stride)?;
-                self.tile = Some(TransposeTile::for_warp(stride, extent, [self.jam, factor_of(extent)?]));
+                self.tile = Some(RegisterTile::for_warp(stride, extent, [self.jam, factor_of(extent)?]));
             }
         }
         let threads = chooser.first([WARP, 2 * WARP, 4 * WARP, 8 * WARP, MOST_THREADS])?;

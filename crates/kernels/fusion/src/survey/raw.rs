@@ -86,6 +86,10 @@ impl Walker<'_> {
         };
         let (position, k_is_minor) = matrices.iter().enumerate().find_map(copied)?;
         let (load, matrix) = matrices.remove(position);
+        // The consumers would load a second array of the operand's size a word at a time, and wait for it in every step.
+        if matrices.iter().any(|(_, other)| other.sharers() == 1 && !other.strides[1..].contains(&0)) {
+            return None;
+        }
         let instruction_k = (4 * STEP_WORDS / element.bytes()) as i64;
         matrices.retain(|(_, scale)| scale.shared[2] % instruction_k == 0);
 

@@ -15,7 +15,7 @@ pub enum Role {
     /// So few elements in each row that every lane computes them all.
     Narrow(usize),
     /// This many elements in each row, spread over its lanes. If a staged reduction has an input of that extent, they
-    /// are taken in its order.
+    /// are taken in its order, and likewise in that of a transform.
     Wide(usize, Option<NodeId>),
     /// Too small to cut into rows; the first block computes it on the side.
     Short,
@@ -66,6 +66,9 @@ pub(super) fn role(graph: &Graph, nodes: &[NodeId], output: Value, rows: usize, 
         Op::Update(_) => (count == rows).then_some(Role::Scatter),
         _ if count % rows != 0 => (count <= if target.has_warps() { MOST_SHORT } else { 1 }).then_some(Role::Short),
         _ if extent <= UNROLLED => Some(Role::Narrow(extent)),
-        _ => Some(Role::Wide(extent, nodes.iter().copied().filter(has_that_input).min())),
+        _ => {
+            let transforms = nodes.iter().copied().filter(|&id| matches!(graph.node(id).op, Op::Dft(_)));
+            Some(Role::Wide(extent, transforms.max().or_else(|| nodes.iter().copied().filter(has_that_input).min())))
+        }
     }
 }

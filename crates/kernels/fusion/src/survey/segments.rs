@@ -144,7 +144,8 @@ fn source(work: &ElementWork, copied: Option<Copied>, target: &Target) -> Source
     let is_vectorised = |load: &&Traffic| {
         let strides = [load.row_stride, load.column_stride];
         let [minor, major] = if k_is_minor { [strides[1], strides[0]] } else { strides };
-        minor <= 1.0 && (major as usize * load.element_bytes).is_multiple_of(VECTOR_BYTES / 2)
+        let is_copied = copied.is_some_and(|copied| copied.kind == SourceKind::Gathered);
+        is_copied || minor <= 1.0 && (major as usize * load.element_bytes).is_multiple_of(VECTOR_BYTES / 2)
     };
     let minor_stride = |load: &Traffic| if k_is_minor { load.column_stride } else { load.row_stride };
     let shared = SHARED_ACCESS_INSTRUCTIONS * work.loads.iter().filter(is_vectorised).count() as f64;
@@ -153,6 +154,7 @@ fn source(work: &ElementWork, copied: Option<Copied>, target: &Target) -> Source
     Source {
         kind: copied.map_or(SourceKind::Computed, |copied| copied.kind),
         k_is_minor,
+        is_truncated: copied.is_some_and(|copied| copied.is_truncated),
         instructions: (work.instructions - shared).max(0.0),
         bytes: streams().map(bytes).sum::<usize>() as f64,
         strided_lines: streams().map(|load| load.strided_lines(minor_stride(load), target)).sum(),

@@ -30,6 +30,8 @@ const SCATTER_STRIDE: f64 = 4.0;
 const LONGEST_TOTAL: usize = 2048;
 /// For a warp to combine a total: five shuffles and additions.
 const TOTAL_INSTRUCTIONS: f64 = 10.0;
+/// For each point of a transform, and each bit of its length: butterflies, twiddle factors and shared memory.
+const TRANSFORM_INSTRUCTIONS: f64 = 5.0;
 /// Evaluations past which a group is too large for one kernel, whatever it would save.
 const MOST_EVALUATIONS: usize = 6000;
 
@@ -54,8 +56,8 @@ pub(super) struct Walker<'a> {
     serial_nesting: usize,
     /// Whether each thread is sure to compute runs of neighbouring elements.
     pub has_neighbours: bool,
-    /// Whether the kernel can compute [totals](Survey::totals).
-    takes_totals: bool,
+    /// Whether it walks a GPU's kernel of rows, which can compute [totals](Survey::totals) and transforms.
+    has_gpu_rows: bool,
 }
 
 impl Survey {
@@ -63,7 +65,7 @@ impl Survey {
     pub fn new(group: Group, nodes: &[NodeId], rows: usize, separate: &[Staged], target: &Target) -> Option<Self> {
         let roles = group.outputs.iter().map(|&output| role(group.graph, nodes, output, rows, target));
         let mut walker = Walker::new(group, rows, roles.collect::<Option<_>>()?, separate, target);
-        walker.takes_totals = target.has_warps();
+        walker.has_gpu_rows = target.has_warps();
         walker.visited.reserve(nodes.len() * 2);
         walker.survey.row = walker.variable(Variable::Row, rows, Frequency::ONCE);
         for (position, &output) in group.outputs.iter().enumerate() {
@@ -90,6 +92,8 @@ impl<'a> Walker<'a> {
             row: Index::constant(0),
             roles,
             staged: Vec::new(),
+            transforms: Vec::new(),
+            windows: Vec::new(),
             totals: Vec::new(),
             accumulator_bytes: 0,
             work: Work::default(),
@@ -115,7 +119,7 @@ impl<'a> Walker<'a> {
             context,
             serial_nesting: 0,
             has_neighbours: false,
-            takes_totals: false,
+            has_gpu_rows: false,
         }
     }
 
@@ -274,7 +278,9 @@ impl<'a> Walker<'a> {
                 self.matmuls.push((value, index));
                 Some(0)
             }
+            Op::Dft(_) => self.transform(graph.producer_id(value), index),
             op if op.is_view() => {
+                self.survey.windows.extend(matches!(op, Op::Windows(_)).then(|| graph.producer_id(value)));
                 let source = self.survey.indices.view_source(graph, node, index);
                 self.walk(node.operands[0], source)
             }
@@ -312,7 +318,7 @@ impl<'a> Walker<'a> {
         let is_local = count % rows == 0
             && results_per_row <= UNROLLED
             && self.survey.indices.div(index, results_per_row as i64) == row;
-        let stage = if !is_local && count == 1 && extent <= LONGEST_TOTAL && self.takes_totals {
+        let stage = if !is_local && count == 1 && extent <= LONGEST_TOTAL && self.has_gpu_rows {
             let turns = extent.div_ceil(WARP);
             self.context = Frequency { per_row: turns as u64, spread: false };
             let position = self.variable(Variable::Other, extent, self.context);
@@ -346,6 +352,32 @@ impl<'a> Walker<'a> {
             self.survey.staged.push(Staged { node: id, stage, extent, results_per_row });
             stage
         };
+        self.context = outside;
+        Some(stage)
+    }
+
+    /// Only its own row may read a line of a transform.
+    fn transform(&mut self, id: NodeId, index: Index) -> Option<u32> {
+        let (graph, row, outside) = (self.group.graph, self.survey.row, self.context);
+        let (node, dims) = (graph.node(id), &graph.ty(graph.node(id).result()).dims);
+        if !self.has_gpu_rows
+            || dims[0] * dims[2] != self.survey.rows
+            || self.survey.indices.line_and_position(dims, index).0 != row
+        {
+            return None;
+        }
+        self.count(index, LOAD_INSTRUCTIONS + ATOM_INSTRUCTIONS);
+        if let Some(staged) = self.survey.transforms.iter().find(|staged| staged.node == id) {
+            return Some(staged.stage);
+        }
+        let column = self.column(dims[1], u32::MAX);
+        let source = self.survey.indices.in_line(dims, [row, column]);
+        let stage = 1 + self.all(&node.operands[..2], source)?;
+        self.count(source, TRANSFORM_INSTRUCTIONS * (dims[1] as f64).log2());
+        if let Some(&twiddles) = node.operands.get(2) {
+            self.walk(twiddles, Index::constant(0))?;
+        }
+        self.survey.transforms.push(Staged { node: id, stage, extent: dims[1], results_per_row: dims[1] });
         self.context = outside;
         Some(stage)
     }

@@ -49,6 +49,11 @@ impl Builder {
         self.open(true);
     }
 
+    /// The same, but whatever does not depend on the branch's own registers may be computed, or loaded, ahead of it.
+    pub fn begin_hoisting_if(&mut self) {
+        self.open(false);
+    }
+
     /// The statements since [`Builder::begin_if`] run only where `condition` holds.
     pub fn end_if(&mut self, condition: Reg) {
         let then = self.close();

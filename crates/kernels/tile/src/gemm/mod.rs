@@ -78,6 +78,8 @@ pub struct Source {
     pub kind: SourceKind,
     /// Whether neighbours in global memory are along K, and not along the lines.
     pub k_is_minor: bool,
+    /// For TF32, whether the stored f32 is meant to be truncated, and not rounded.
+    pub is_truncated: bool,
     /// To compute one element: the instructions, and the bytes that are read.
     pub instructions: f64,
     pub bytes: f64,
@@ -91,7 +93,8 @@ pub struct Source {
 pub enum SourceKind {
     /// A matrix in memory, whose rows are aligned and this many bytes apart. The TMA copies it.
     Strided(usize),
-    /// Every 16 bytes lie together and aligned in memory, as after a gather of rows. Threads copy it asynchronously.
+    /// Every 16 bytes lie together and aligned in memory, or are all padding, as in gathered rows or in the windows of an
+    /// image. Threads copy it asynchronously.
     Gathered,
     /// Threads evaluate each element.
     Computed,
@@ -144,8 +147,9 @@ pub struct Patch<'a> {
 pub trait Client {
     fn builder(&mut self) -> &mut Builder;
 
-    /// Where the elements of a source that is not computed are, or those of its [`Raw`] matrix.
-    fn locate(&mut self, patch: Patch) -> Vec<Address>;
+    /// Where the elements of a source that is not computed are, or those of its [`Raw`] matrix. With each comes whether
+    /// it is there at all, and not a zero that pads a [gathered](SourceKind::Gathered) source.
+    fn locate(&mut self, patch: Patch) -> Vec<(Address, Reg)>;
 
     /// The elements' values, as [`pack`](crate::pack) takes them.
     fn evaluate(&mut self, patch: Patch) -> Vec<Reg>;

@@ -41,8 +41,11 @@ pub(super) fn arrivals(gemm: &Gemm, tiling: &Tiling) -> usize {
     tiling.kinds(gemm).map(of).unique().sum()
 }
 
-/// How many of its `pieces` of one tile a thread takes in one trip.
-pub(super) fn pieces_in_trip(gemm: &Gemm, source: usize, pieces: usize) -> usize {
+/// How many of its `pieces` of one tile a thread takes in one trip. Copies need no registers for their data.
+pub(super) fn pieces_in_trip(gemm: &Gemm, tiling: &Tiling, source: usize, pieces: usize) -> usize {
+    if tiling.kind(gemm, source) == SourceKind::Gathered {
+        return pieces;
+    }
     let affordable = MOST_ELEMENTS.min((MOST_LOADED_BYTES / gemm.sources[source].bytes.max(1.0)) as usize);
     let most = affordable / (VECTOR_BYTES / gemm.formats[0].bytes());
     (1..=most).rfind(|&count| pieces.is_multiple_of(count)).unwrap_or(1)
@@ -78,7 +81,11 @@ impl Block<'_> {
             let owner = divide(b, turn.stage, self.tiling.producers).1;
             b.compare(Comparison::Eq, owner, producer)
         });
-        is_own.iter().for_each(|_| b.begin_if());
+        // What depends only on the tile, such as the pixel of each row, is computed before the loop.
+        let number = is_own.map_or(number, |_| {
+            b.begin_hoisting_if();
+            b.get(counter)
+        });
         self.ring.await_empty(b, turn);
         self.fill_stage(client, Step { work, stage: turn.stage, number, count }, copies_tensors);
         let b = client.builder();
@@ -127,7 +134,7 @@ impl Block<'_> {
 
     /// The buffer that holds the one element of `patch`, and where that is in it, as a [`TensorCopy`] counts.
     pub(super) fn origin(&self, client: &mut impl Client, patch: Patch, element_bytes: usize) -> (u32, Reg) {
-        let (start, b) = (client.locate(patch)[0], client.builder());
+        let (start, b) = (client.locate(patch)[0].0, client.builder());
         let Array::Global(buffer) = start.array else { unreachable!("an operand is in global memory") };
         let element = b.binary_with(Binary::Add, start.index, start.offset.into());
         let origin = b.binary_with(Binary::ShiftRightUnsigned, element, (ORIGIN_BYTES / element_bytes).ilog2().into());
@@ -197,7 +204,7 @@ impl Block<'_> {
             (vec![Digit::columns(across, run), Digit::rows(WARPGROUP / across, 1)], 1, across)
         };
         let rows = together * WARPGROUP / across;
-        let unrolled = (pieces_in_trip(gemm, source, together * height / rows) / together).max(1);
+        let unrolled = (pieces_in_trip(gemm, self.tiling, source, together * height / rows) / together).max(1);
         let unrolled = (1..=unrolled).rfind(|&count| (height / rows).is_multiple_of(count)).unwrap_or(1);
         let layout = Layout { threads, registers: vec![Digit::rows(together, 1), Digit::rows(unrolled, rows)] };
         (
@@ -233,7 +240,9 @@ impl Block<'_> {
         let exists = offsets.iter().map(|&[_, beyond]| self.is_within_k(b, work, corner[1], beyond)).collect_vec();
         let patch = self.patch(work, source, corner, &offsets);
         if is_gathered {
-            let sources = client.locate(patch);
+            let located = client.locate(patch).into_iter().zip(exists);
+            let (sources, exists) =
+                located.map(|((source, is_stored), exists)| (source, client.builder().and(is_stored, exists))).unzip();
             pieces.copy(client.builder(), sources, exists);
         } else {
             let elements = client.evaluate(patch).into_iter().zip(exists).collect_vec();

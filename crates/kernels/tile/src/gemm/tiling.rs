@@ -261,7 +261,9 @@ impl Tiling {
             _ if gemm.transposes(source) => SourceKind::Computed,
             kind @ SourceKind::Strided(_) if self.tensor_cores.is_asynchronous && agrees => kind,
             SourceKind::Computed => SourceKind::Computed,
-            _ if (minor_size * gemm.formats[0].bytes()).is_multiple_of(16) && gemm.formats[0] != MmaInput::Tf32 => {
+            _ if (minor_size * gemm.formats[0].bytes()).is_multiple_of(16)
+                && (gemm.formats[0] != MmaInput::Tf32 || gemm.sources[source].is_truncated) =>
+            {
                 SourceKind::Gathered
             }
             // A plain copy would leave TF32 to be truncated, and not rounded.

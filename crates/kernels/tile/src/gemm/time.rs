@@ -29,6 +29,8 @@ const START_CYCLES: f64 = 3500.0;
 const TILE_CYCLES: f64 = 300.0;
 /// Between two instructions of a warp that evaluates the program's own code.
 const WARP_INSTRUCTION_CYCLES: f64 = 2.5;
+/// For a thread to start the copy of 16 bytes, once it knows their index.
+const COPY_INSTRUCTIONS: f64 = 6.0;
 /// For each raw element, to load it and to pack it.
 const RAW_INSTRUCTIONS: f64 = 0.7;
 /// What each instruction of a conversion takes from its own consumer, since few of them are independent, and what it
@@ -117,10 +119,14 @@ fn step_cycles(gemm: &Gemm, tiling: &Tiling, sm: &Multiprocessor) -> f64 {
                 tensor = (tensor + RAW_EXPOSED_CYCLES * own).max(each + waiting);
                 continue;
             }
-            SourceKind::Gathered => (6.0 * pieces as f64, 0),
+            SourceKind::Gathered => {
+                // Where K is not the minor axis, each piece has a position of its own to find in every step.
+                let locating = source.instructions * if source.k_is_minor { 1.0 } else { 2.0 };
+                ((COPY_INSTRUCTIONS + locating) * pieces as f64, 0)
+            }
             SourceKind::Computed => (
                 elements / WARPGROUP as f64 * (source.instructions + 1.0),
-                pieces / pieces_in_trip(gemm, number, pieces),
+                pieces / pieces_in_trip(gemm, tiling, number, pieces),
             ),
         };
         instructions += own;

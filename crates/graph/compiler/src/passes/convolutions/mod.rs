@@ -1,7 +1,8 @@
-//! Sends each large convolution to the library, as whichever of its three routines the convolution means.
+//! Sends each large convolution to an [`implicit`] GEMM or to the library, as whichever of three routines it means: the
+//! forward one, or the gradient of the input or of the kernel. [`layout`] keeps the features last in between.
 //!
 //! JAX writes the gradients of a convolution as convolutions with dilated inputs or huge kernels, which the library's
-//! forward routine runs slowly. Those that this pass leaves are decomposed into generated kernels.
+//! forward routine runs slowly. Those that the library does not take are decomposed into generated kernels.
 //!
 //! ```text
 //! convolution dy, reverse(w), input dilation 2      =>      convolution-input-gradient w, dy, stride 2
@@ -12,6 +13,8 @@
 //! play the library's input, and the other two then play its kernel and its output in either order.
 
 mod array;
+mod implicit;
+mod layout;
 
 use ferrox_device_model::Target;
 use ferrox_ir::{Builder, Convolution, Correlation, Dims, ElementType, Graph, Library, Op, PadAxis};
@@ -21,38 +24,55 @@ use itertools::{Itertools, chain};
 use smallvec::smallvec;
 
 use self::array::Array;
+use self::layout::Sinking;
 use crate::Context;
 
 /// With fewer multiplications a generated kernel ends within a few launches' time, and saves loading the library.
 const LEAST_WORK: f64 = (1 << 22) as f64;
 const LEAST_CPU_WORK: f64 = (1 << 16) as f64;
 const MOST_OVERHANGING_TAPS: usize = 7;
-const MOST_DEPTHWISE_TAPS: usize = 25;
 
 const INPUT: usize = 0;
 const KERNEL: usize = 1;
 const OUTPUT: usize = 2;
 
 pub fn run(graph: &Graph, cx: &Context) -> Graph {
+    if !graph.any_node(&|_, node| matches!(node.op, Op::Convolution(_))) {
+        return graph.clone();
+    }
+    let mut sinking = Sinking::default();
     rewrite_graph(graph, |b, node, operands| {
-        if let Op::Convolution(spec) = &node.op
-            && cx.target.libraries.contains(Library::Convolution)
-            && let Some(result) = call(b, spec, operands, &graph.ty(node.result()).dims, cx.target)
-            && cx.allows("call the convolution library", node)
-        {
-            return smallvec![result];
-        }
-        b.push(node.op.with_bodies(|body| run(body, cx)), operands)
+        let Op::Convolution(spec) = &node.op else {
+            let sunk = sinking.through(b, &node.op, operands);
+            return sunk.unwrap_or_else(|| b.push(node.op.with_bodies(|body| run(body, cx)), operands));
+        };
+        let (spec, operands, order) = sinking.reach_convolution(b, spec, operands);
+        let plain = b.op(Op::Convolution(Box::new(spec.clone())), &operands);
+        let arranged = arranged(b, &spec, &operands, &b.dims(plain), cx.target);
+        let result = match arranged.filter(|_| cx.allows("arrange a convolution", node)) {
+            Some((result, computed)) => {
+                // A kernel's gradient next meets arrays in the program's own layout.
+                if computed != ComputedArray::Kernel {
+                    sinking.start(b, result);
+                }
+                let cast = Op::Convert(spec.result);
+                let sunk = (b.element(result) != spec.result).then(|| sinking.through(b, &cast, &[result])).flatten();
+                sunk.map_or_else(|| b.convert(result, spec.result), |results| results[0])
+            }
+            None => plain,
+        };
+        smallvec![sinking.transposed(b, result, &order)]
     })
 }
 
-fn call(
+/// The result of the library or of an implicit GEMM, perhaps in another type, and which of a layer's arrays it is.
+fn arranged(
     b: &mut Builder,
     spec: &Convolution,
     operands: &[Value],
     result_dims: &[usize],
     target: &Target,
-) -> Option<Value> {
+) -> Option<(Value, ComputedArray)> {
     let (mut element, precision) = library_type(spec, [b.element(operands[INPUT]), b.element(operands[KERNEL])])?;
     let mut arrays = Array::all(spec, [&b.dims(operands[INPUT]), &b.dims(operands[KERNEL]), result_dims]);
     if !is_worthwhile(spec, &arrays, target) {
@@ -102,17 +122,16 @@ fn call(
         window,
     };
     // The library's ready-made engines take a depthwise filter many times longer than its memory traffic does.
-    // Of its gradient, they are good only in f32 and at the common small sizes.
     let is_generated = match computed {
         _ if !target.has_nvidia_libraries() => true,
-        ComputedArray::Kernel => {
-            let taps: usize = correlation.window.iter().map(|axis| axis.size).product();
-            let is_features_last = spec.batch_groups > 1 && spec.input_layout[0] == spec.window.len() + 1;
-            is_features_last && (element != ElementType::F32 || taps > MOST_DEPTHWISE_TAPS)
-        }
+        ComputedArray::Kernel => spec.batch_groups > 1 && spec.input_layout[0] == spec.window.len() + 1,
         _ => spec.batch_groups == 1,
     };
     if correlation.inputs.max(correlation.outputs) == 1 && is_generated || !is_within_library_limits(&correlation) {
+        return None;
+    }
+    let is_implicit = implicit::is_best(&correlation, target);
+    if !is_implicit && !target.libraries.contains(Library::Convolution) {
         return None;
     }
     let arguments = roles.into_iter().filter(|&array| array != OUTPUT).map(|array| {
@@ -120,9 +139,11 @@ fn call(
         arrays[array].apply(b, converted)
     });
     let arguments = arguments.collect_vec();
-    let result = b.op(Op::Call(Box::new(Callee::Convolution(correlation))), &arguments);
-    let result = arrays[OUTPUT].undo(b, result);
-    Some(b.convert(result, spec.result))
+    let result = match is_implicit {
+        true => implicit::push(b, &correlation, [arguments[0], arguments[1]]),
+        false => b.op(Op::Call(Box::new(Callee::Convolution(correlation))), &arguments),
+    };
+    Some((arrays[OUTPUT].undo(b, result), computed))
 }
 
 /// The library has one type for all three arrays. TF32 holds any narrower float exactly.

@@ -57,6 +57,7 @@ impl Clusters<'_> {
         // A matmul may read the parts of a concatenation where they lie.
         let is_cheap_to_read = if feeds_matmul { matches!(node.op, Op::Concatenate(_)) } else { widens };
         let should_merge = follows(Op::is_matmul) && !is_cheap_to_read
+            || follows(|op| matches!(op, Op::Dft(_)))
             || feeds_matmul && follows(|op| matches!(op, Op::Reduce { .. }));
         // Whether a transpose is cheap to read through shows only once its readers have merged.
         let is_transpose = matches!(node.op, Op::Transpose(_));

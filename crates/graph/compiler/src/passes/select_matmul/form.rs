@@ -77,6 +77,8 @@ pub(super) struct Neighbours {
     pub follows_matmul: bool,
     /// Whether an operand is widened from 8 bits or fewer, which a library would need stored.
     pub has_narrow_source: bool,
+    /// Whether each operand is the windows of a convolution's input, which a library would need stored too.
+    pub reads_windows: [bool; 2],
 }
 
 impl Shape {
@@ -221,6 +223,7 @@ pub fn choose(shape: &Shape, target: &Target) -> Option<Form> {
     let suits_library = is_large && has_library && is_float && element.bytes() > 1;
     let suits_tensor_cores = has_instructions(shape.elements, shape.result, shape.precision, target)
         && if element.bytes() == 2 { k > SHORT_K && all >= LEAST_TENSOR_CORE_WORK } else { is_large };
+    let suits_library = suits_library && !(suits_tensor_cores && shape.neighbours.reads_windows.contains(&true));
     match suits_tensor_cores {
         _ if suits_library && (shape.is_not_worth_assembling(target) || !suits_tensor_cores) => Some(Form::Library),
         true if suits_registers([batch, m, n, k], element.bytes()) => Some(shape.direct(target)),

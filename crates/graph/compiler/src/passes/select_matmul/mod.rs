@@ -22,7 +22,7 @@ mod time;
 use cranelift_entity::EntitySet;
 use ferrox_device_model::Target;
 use ferrox_ir::{
-    BinaryOp, Builder, Dims, Dot, ElementType, Gemm, Graph, Literal, Op, RaggedDot, TensorType, Value,
+    BinaryOp, Builder, Dims, Dot, ElementType, Gemm, Graph, Literal, Op, Precision, RaggedDot, TensorType, Value,
     inverse_permutation, rewrite_graph,
 };
 use itertools::Itertools;
@@ -55,6 +55,24 @@ pub fn has_ragged_kernel(dot: &RaggedDot, operands: [&TensorType; 2], target: &T
     let elements = form::operand_types(operands.map(|ty| ty.element), dot.result, operands[0].dims[2], target);
     let fits = operands.iter().all(|ty| ty.dims.iter().all(|&size| size < MOST_RAGGED_SIZE));
     fits && form::has_instructions(elements, dot.result, dot.precision, target)
+}
+
+/// Whether the target has a matmul that reads the windows of a convolution's input where they lie.
+pub fn has_convolution_kernel(
+    elements: [ElementType; 2],
+    result: ElementType,
+    precision: Precision,
+    target: &Target,
+) -> bool {
+    let elements = form::operand_types(elements, result, 1, target);
+    form::has_instructions(elements, result, precision, target)
+}
+
+/// Whether `value` shows windows of an array, and so would be many times as large if it were stored.
+pub fn shows_windows(graph: &Graph, value: Value) -> bool {
+    let node = graph.producer(value);
+    let passes_on = node.op.is_view() || matches!(node.op, Op::Pad(_) | Op::Convert(_));
+    matches!(node.op, Op::Windows(_)) || passes_on && shows_windows(graph, node.operands[0])
 }
 
 fn rewrite(graph: &Graph, choose: &mut dyn FnMut(&Shape) -> Option<Form>, is_alone: bool, target: &Target) -> Graph {
@@ -90,6 +108,7 @@ fn rewrite(graph: &Graph, choose: &mut dyn FnMut(&Shape) -> Option<Form>, is_alo
             is_alone,
             has_epilogue: computed_on.contains(&node.result()),
             follows_matmul: after_matmul.contains(node.operands[0]),
+            reads_windows: [0, 1].map(|side| shows_windows(graph, node.operands[side])),
             has_narrow_source: node.operands.iter().any(|&operand| is_widened(graph, operand, MOST_DEQUANTISING_OPS)),
         };
         let shape = Shape::new(b, [&lhs, &rhs], dot, neighbours, target);

@@ -16,6 +16,9 @@ const LARGEST_TILE: [usize; 2] = [128, 256];
 /// Each number of pieces that is tried is about this many times the last.
 const PIECES_RATIO: f64 = 1.1;
 
+/// For an element of a convolution's windows, where threads compute it: its share of an address and of bounds checks.
+const WINDOW_INSTRUCTIONS: f64 = 4.0;
+
 /// What cuBLASLt takes to start and end, and the share of the tensor cores' rate that it reaches between.
 const LIBRARY_SECONDS: f64 = 5e-6;
 const LIBRARY_EFFICIENCY: f64 = 0.81;
@@ -50,10 +53,15 @@ impl Shape {
             let k_is_minor = self.k_is_minor[side] || bytes != 2;
             let row_bytes =
                 (bytes * if k_is_minor { self.k } else { [self.m, self.n][side] }).next_multiple_of(VECTOR_BYTES);
+            let (kind, k_is_minor, instructions) = match self.neighbours.reads_windows[side] {
+                true => (SourceKind::Gathered, self.k_is_minor[side], WINDOW_INSTRUCTIONS),
+                false => (SourceKind::Strided(row_bytes), k_is_minor, 0.0),
+            };
             Source {
-                kind: SourceKind::Strided(row_bytes),
+                kind,
                 k_is_minor,
-                instructions: 0.0,
+                is_truncated: self.neighbours.reads_windows[side],
+                instructions,
                 bytes: bytes as f64,
                 strided_lines: 0.0,
                 raw: None,

@@ -11,7 +11,7 @@ use ferrox_tile::gemm::{self, Client, Patch, Tiling, Unit};
 use super::emitter::Emitter;
 use super::memory::Place;
 use crate::index::Index;
-use crate::survey::{Pipelined, RawMatrix, Survey};
+use crate::survey::{Pipelined, RawMatrix, Survey, before_truncation};
 
 /// An array, and an index in it.
 type Element = (Value, Index);
@@ -31,7 +31,7 @@ impl Client for PipelinedKernel<'_, '_> {
         &mut self.e.b
     }
 
-    fn locate(&mut self, patch: Patch) -> Vec<Address> {
+    fn locate(&mut self, patch: Patch) -> Vec<(Address, Reg)> {
         self.for_each_element(patch, |e, element, raw| {
             let (value, index) = raw.unwrap_or(element);
             e.address_of_copy(value, index)
@@ -129,18 +129,27 @@ impl Emitter<'_> {
         self.b.convert(reg, Type::I32, true)
     }
 
-    /// Where an element lies, of a value that only views and gathers separate from an input.
-    fn address_of_copy(&mut self, value: Value, index: Index) -> Address {
+    /// Where an element lies, of a value that only views, gathers and zeros as padding separate from an input; and whether it
+    /// is not such a zero.
+    fn address_of_copy(&mut self, value: Value, index: Index) -> (Address, Reg) {
         if let Some(Place::Memory(memory)) = self.places.get(&value).cloned() {
             let place = self.locate(&memory, index);
-            return self.address(memory.array, place);
+            return (self.address(memory.array, place), self.always);
+        }
+        if let Some(source) = before_truncation(self.graph, value, &|value| self.places.contains_key(&value)) {
+            return self.address_of_copy(source, index);
         }
         let node = self.graph.producer(value);
         let source = match node.op {
             Op::DynamicSlice(_) | Op::Gather { .. } => self.window_source(node, index),
-            Op::Concatenate(_) => {
+            Op::Concatenate(_) | Op::Pad(_) => {
                 let part = self.indices.choices(self.graph, node, index, &[]).remove(0);
-                return self.address_of_copy(part.value, part.index);
+                let (address, mut is_stored) = self.address_of_copy(part.value, part.index);
+                for condition in part.conditions {
+                    let holds = self.holds(condition);
+                    is_stored = self.b.and(is_stored, holds);
+                }
+                return (address, is_stored);
             }
             _ => self.indices.view_source(self.graph, node, index),
         };

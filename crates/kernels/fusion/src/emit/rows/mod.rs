@@ -7,6 +7,7 @@ mod outputs;
 mod prologue;
 mod shared_tile;
 mod stages;
+mod transforms;
 
 use ferrox_ir::Value;
 use ferrox_kernel_ir::{Array, Binary, Comparison, Reg, Regs, VECTOR_BYTES, WARP};
@@ -16,6 +17,7 @@ use self::buffered::Buffer;
 use self::kept::KeptRow;
 pub(super) use self::prologue::emit_prologue;
 pub(super) use self::stages::reduce_with_lanes;
+pub(super) use self::transforms::Line;
 use super::emitter::Emitter;
 use super::loops::Loops;
 use super::memory::{Memory, Place};
@@ -40,6 +42,8 @@ struct RowKernel<'e, 'a> {
     rows: Vec<Index>,
     /// False in a thread that only repeats the last row.
     has_rows: Reg,
+    /// For each run of `jam` rows, whether it is the thread's own, and not one that its tile shares with the one before.
+    owns_runs: Vec<Reg>,
 }
 
 /// Neighbouring columns that a lane takes together.
@@ -71,8 +75,20 @@ impl<'e, 'a> RowKernel<'e, 'a> {
     fn new(e: &'e mut Emitter<'a>, schedule: Schedule, kept: &[Value], slot: Index, lane: Index) -> Self {
         let (kept, has_rows) = (kept.iter().copied().map(KeptRow::new).collect(), e.always);
         e.run_length = schedule.jam * schedule.width;
-        let (input_buffers, output_buffers, rows) = Default::default();
-        Self { e, schedule, kept, input_buffers, output_buffers, lane, slot, slot_of_row: slot, rows, has_rows }
+        let (input_buffers, output_buffers, rows, owns_runs) = Default::default();
+        Self {
+            e,
+            schedule,
+            kept,
+            input_buffers,
+            output_buffers,
+            lane,
+            slot,
+            slot_of_row: slot,
+            rows,
+            has_rows,
+            owns_runs,
+        }
     }
 }
 
@@ -197,11 +213,15 @@ impl RowKernel<'_, '_> {
     fn round(&mut self, survey: &Survey, group: Index, sums: Regs) -> Regs {
         self.rows = self.rows_of(group);
         // The first pass over a long row has little to compute, and would wait for memory on each trip.
-        if survey.passes() > 1 && survey.extents().any(|extent| self.schedule.trips(extent) > 1) {
+        if survey.transforms.is_empty()
+            && survey.passes() > 1
+            && survey.extents().any(|extent| self.schedule.trips(extent) > 1)
+        {
             self.prefetch_row(survey, self.rows[0]);
         }
         for stage in 1..=survey.stages() {
             self.stage(survey, stage);
+            self.transforms(survey, stage);
         }
         let narrow = self.narrow_outputs(survey);
         let sums = self.add_to_column_sums(survey, sums);
@@ -213,7 +233,7 @@ impl RowKernel<'_, '_> {
         if self.schedule.threads() > 1 && (self.schedule.is_single_phase() || reuses_partials) {
             self.e.b.barrier();
         }
-        self.e.flush(narrow);
+        narrow.into_iter().for_each(|stores| self.e.flush(stores));
         sums
     }
 
@@ -223,7 +243,7 @@ impl RowKernel<'_, '_> {
             let first = self.e.indices.join(group, jam, Index::constant(0));
             return (0..jam as i64).map(|offset| first.plus(offset)).collect();
         };
-        let (across, down) = (tile.stride / jam, tile.extent / tile.height);
+        let (across, down) = (tile.stride / jam, tile.extent.div_ceil(tile.height));
         let [patch_across, patch_down] = tile.patch;
         let axes = [
             (rows / (tile.stride * tile.extent), tile.stride * tile.extent),
@@ -232,7 +252,18 @@ impl RowKernel<'_, '_> {
             (patch_down, tile.stride * tile.height),
             (patch_across, jam),
         ];
-        let first = self.e.indices.strided(group, axes.map(|(size, stride)| (size, stride as i64)));
+        let mut first = self.e.indices.strided(group, axes.map(|(size, stride)| (size, stride as i64)));
+        if self.schedule.has_overlapping_tiles() {
+            let [matrix, turn, run] = self.e.unravel(group, [axes[0].0, down, across]);
+            let (wanted, starts) = (self.e.indices.sum([(turn, tile.height as i64)]), tile.extent - tile.height + 1);
+            let start = self.e.register(wanted);
+            let start = self.e.b.binary_with(Binary::Min, start, starts as i64 - 1);
+            let start = self.e.bind(start, starts);
+            first = self.e.indices.sum([(matrix, axes[0].1 as i64), (start, tile.stride as i64), (run, jam as i64)]);
+            let (is_whole, shared) =
+                (self.e.holds(Within { index: wanted, size: starts }), down * tile.height - tile.extent);
+            self.owns_runs = (0..tile.height).map(|run| if run < shared { is_whole } else { self.e.always }).collect();
+        }
         (0..tile.height * jam).map(|offset| first.plus((offset / jam * tile.stride + offset % jam) as i64)).collect()
     }
 

@@ -12,19 +12,25 @@ use crate::index::Index;
 use crate::survey::{Role, Survey};
 
 impl RowKernel<'_, '_> {
-    pub(super) fn narrow_outputs(&mut self, survey: &Survey) -> Stores {
-        let mut outputs = Vec::new();
-        for (position, role) in survey.roles.iter().enumerate() {
-            let Role::Narrow(count) = *role else { continue };
-            let elements = iproduct!(0..self.rows.len(), 0..count as i64).map(|(row, offset)| {
-                self.e.provided.row = row;
-                let index = self.e.indices.join(self.rows[row], count, Index::constant(offset));
-                self.e.output_element(position, index)
-            });
-            outputs.push((position, elements.collect()));
-        }
+    pub(super) fn narrow_outputs(&mut self, survey: &Survey) -> Vec<Stores> {
         let is_first = self.e.holds(Within { index: self.lane, size: 1 });
-        Stores { condition: self.e.b.and(self.has_rows, is_first), outputs }
+        let stores_row = self.e.b.and(self.has_rows, is_first);
+        let owns_runs = if self.owns_runs.is_empty() { vec![self.e.always] } else { self.owns_runs.clone() };
+        let length = self.rows.len() / owns_runs.len();
+        let stores = owns_runs.into_iter().enumerate().map(|(run, is_own)| {
+            let mut outputs = Vec::new();
+            for (position, role) in survey.roles.iter().enumerate() {
+                let Role::Narrow(count) = *role else { continue };
+                let elements = iproduct!(run * length..(run + 1) * length, 0..count as i64).map(|(row, offset)| {
+                    self.e.provided.row = row;
+                    let index = self.e.indices.join(self.rows[row], count, Index::constant(offset));
+                    self.e.output_element(position, index)
+                });
+                outputs.push((position, elements.collect()));
+            }
+            Stores { condition: self.e.b.and(stores_row, is_own), outputs }
+        });
+        stores.collect()
     }
 
     pub(super) fn wide_outputs(&mut self, survey: &Survey) {

@@ -51,7 +51,7 @@ impl RowKernel<'_, '_> {
         if !tile.is_exact() {
             self.e.b.barrier();
         }
-        stores.into_iter().for_each(|stores| self.e.flush(stores));
+        stores.into_iter().flatten().for_each(|stores| self.e.flush(stores));
     }
 
     /// The thread's runs when neighbouring threads go down the tile (0) or across it (1).

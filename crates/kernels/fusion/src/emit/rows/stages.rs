@@ -47,7 +47,7 @@ impl<'a> RowKernel<'_, 'a> {
             totals.extend(self.lane_totals(same_extent));
         }
         totals.iter_mut().for_each(|total| self.combine_in_warp(total));
-        if self.schedule.lanes > self.schedule.lanes_in_warp() {
+        if self.schedule.lanes > self.schedule.lanes_in_warp() && !totals.is_empty() {
             let partials = totals.iter().map(|total| self.share(total)).collect_vec();
             self.e.b.barrier();
             totals.iter_mut().zip(partials).for_each(|(total, arrays)| self.combine_warps(total, &arrays));

@@ -1,12 +1,16 @@
-//! Expands Fourier transforms of any length, in O(n log n), for tiny arrays and for targets with no FFT library.
+//! Expands Fourier transforms. On a GPU, each axis whose [`lines`] fit in a block becomes an op that fuses. Other large
+//! transforms call the library, if there is one.
 //!
-//! Each stage of Stockham's algorithm is a matmul with a small DFT matrix and a multiplication by twiddle factors.
+//! What is left takes O(n log n) by Stockham's algorithm, each stage of which is a matmul with a small DFT matrix and a
+//! multiplication by twiddle factors.
 //! A length without small factors becomes a convolution of a power-of-two length, by Bluestein's algorithm.
 
-use std::f64::consts::FRAC_PI_2;
+mod lines;
 
 use ferrox_ir::formula::formula;
-use ferrox_ir::{BinaryOp, Builder, Callee, ElementType, Fft, FftKind, Library, Literal, Op, TensorType, Value};
+use ferrox_ir::{
+    BinaryOp, Builder, Callee, ElementType, Fft, FftKind, Library, Literal, Node, Op, TensorType, Value, root_of_unity,
+};
 use itertools::iproduct;
 use smallvec::smallvec;
 
@@ -17,6 +21,8 @@ use crate::{Options, routine};
 const TINY: usize = 32;
 /// A stage costs its radix in arithmetic and one pass over memory.
 const MAX_RADIX: usize = 16;
+/// A kernel's thread takes a butterfly of that radix only in f32, and if this many points leave enough threads for a GPU.
+const LEAST_POINTS_FOR_WIDE_BUTTERFLIES: usize = 1 << 21;
 /// Up to this prime, one matmul is cheaper than Bluestein's three transforms.
 const MAX_PRIME: usize = 127;
 /// A longer table of twiddle factors is the outer product of two short ones.
@@ -27,13 +33,22 @@ pub(crate) fn expand(b: &mut Builder, kind: FftKind, lengths: &[usize], operand:
     let batch = &dims[..dims.len() - lengths.len()];
     let fft =
         Callee::Fft(Fft { kind, real: b.element(operand).real(), batch: product(batch), lengths: lengths.into() });
-    if !options.libraries.contains(Library::Fft) || product(lengths) <= TINY || fft.signature().is_none() {
-        return generate(b, kind, lengths, operand);
+    let complex = if b.element(operand).real() == ElementType::F32 { ElementType::C64 } else { ElementType::C128 };
+    let inverse = matches!(kind, FftKind::Inverse | FftKind::RealInverse);
+    let is_large = product(&dims) >= LEAST_POINTS_FOR_WIDE_BUTTERFLIES;
+    let widest_radix = if is_large && complex == ElementType::C64 { MAX_RADIX } else { MAX_RADIX / 2 };
+    let dft = Dft { complex, inverse, widest_radix, line_bytes: options.transform_bytes };
+    if let Some(result) = dft.in_place_of_transpose(b, kind, lengths, operand) {
+        return result;
+    }
+    let is_generated = product(lengths) <= TINY || dft.has_kernels(kind, lengths);
+    if !options.libraries.contains(Library::Fft) || is_generated || fft.signature().is_none() {
+        return generate(b, dft, kind, lengths, operand);
     }
     let operand =
         if kind == FftKind::RealInverse && options.nvidia_libraries { hermitian(b, operand, lengths) } else { operand };
     let mut x = routine::call(b, fft, &[operand])[0];
-    if matches!(kind, FftKind::Inverse | FftKind::RealInverse) {
+    if inverse {
         x = divided(b, x, product(lengths));
     }
     x = b.split_axis(x, 0, batch);
@@ -66,19 +81,27 @@ fn hermitian(b: &mut Builder, x: Value, lengths: &[usize]) -> Value {
     })
 }
 
-fn generate(b: &mut Builder, kind: FftKind, lengths: &[usize], operand: Value) -> Value {
-    let complex = if b.element(operand).real() == ElementType::F32 { ElementType::C64 } else { ElementType::C128 };
-    let dft = Dft { complex, inverse: matches!(kind, FftKind::Inverse | FftKind::RealInverse) };
+fn generate(b: &mut Builder, dft: Dft, kind: FftKind, lengths: &[usize], operand: Value) -> Value {
     let (last, length) = (b.ty(operand).rank() - 1, lengths[lengths.len() - 1]);
-    let mut x = operand;
-    if kind != FftKind::RealInverse {
-        x = dft.along(b, x, last);
-    }
-    if kind == FftKind::RealForward {
-        x = b.slice_axis(x, last, 0, length / 2 + 1);
-    }
+    let by_rows = |b: &mut Builder, x: Value, transform: fn(Dft, &mut Builder, Value) -> Value| {
+        let dims = b.dims(x);
+        let rows = b.reshape(x, &[product(&dims[..last]), dims[last]]);
+        let rows = transform(dft, b, rows);
+        b.split_axis(rows, 0, &dims[..last])
+    };
+    let mut x = match kind {
+        FftKind::RealInverse => operand,
+        FftKind::RealForward if dft.packs_real(length) => by_rows(b, operand, Dft::of_real),
+        FftKind::RealForward => {
+            let whole = dft.along(b, operand, last);
+            b.slice_axis(whole, last, 0, length / 2 + 1)
+        }
+        _ => dft.along(b, operand, last),
+    };
     x = (last + 1 - lengths.len()..last).fold(x, |x, axis| dft.along(b, x, axis));
-    if kind == FftKind::RealInverse {
+    if kind == FftKind::RealInverse && dft.packs_real(length) {
+        x = by_rows(b, x, Dft::to_real);
+    } else if kind == FftKind::RealInverse {
         if length > 2 {
             // The missing half of a real signal's spectrum mirrors the given one.
             let mirrored = b.slice_axis(x, last, 1, length.div_ceil(2));
@@ -104,9 +127,46 @@ fn divided(b: &mut Builder, x: Value, divisor: usize) -> Value {
 struct Dft {
     complex: ElementType,
     inverse: bool,
+    /// As [`Options::transform_bytes`].
+    line_bytes: usize,
+    /// That of a butterfly in a kernel's thread.
+    widest_radix: usize,
 }
 
 impl Dft {
+    /// Whether a real transform of this length is best taken as a complex one of half that.
+    fn packs_real(self, length: usize) -> bool {
+        length.is_multiple_of(2) && self.radices(length / 2, 1).is_some()
+    }
+
+    /// JAX moves the axis that it transforms to the end, and afterwards back. A kernel can take that axis where it lies.
+    fn in_place_of_transpose(self, b: &mut Builder, kind: FftKind, lengths: &[usize], operand: Value) -> Option<Value> {
+        let (Node { op: Op::Transpose(order), operands, .. }, &[length]) = (b.producer(operand).clone(), lengths)
+        else {
+            return None;
+        };
+        let axis = *order.last().filter(|_| matches!(kind, FftKind::Forward | FftKind::Inverse))?;
+        self.radices(length, product(&b.dims(operands[0])[axis + 1..]))?;
+        let x = self.along(b, operands[0], axis);
+        let x = if self.inverse { divided(b, x, length) } else { x };
+        Some(b.transpose(x, &order))
+    }
+
+    /// Whether a kernel takes each axis that is too long for one matmul.
+    fn has_kernels(self, kind: FftKind, lengths: &[usize]) -> bool {
+        let (mut sizes, last) = (lengths.to_vec(), lengths.len() - 1);
+        let is_real = matches!(kind, FftKind::RealForward | FftKind::RealInverse);
+        if is_real {
+            sizes[last] = lengths[last] / 2 + 1;
+        }
+        let has_kernel = |axis: usize| {
+            axis == last && is_real && self.packs_real(lengths[axis])
+                || self.radices(lengths[axis], product(&sizes[axis + 1..])).is_some()
+        };
+        (0..lengths.len()).any(has_kernel)
+            && (0..lengths.len()).all(|axis| has_kernel(axis) || lengths[axis] <= MAX_RADIX)
+    }
+
     /// `x` may be real.
     fn along(self, b: &mut Builder, x: Value, axis: usize) -> Value {
         let dims = b.dims(x);
@@ -119,6 +179,9 @@ impl Dft {
     fn transform(self, b: &mut Builder, x: Value) -> Value {
         let dims = b.dims(x);
         let (outer, n, inner) = (dims[0], dims[1], dims[2]);
+        if let Some(radices) = self.radices(n, inner) {
+            return self.in_kernel(b, x, radices);
+        }
         let mut radices = (2..=MAX_RADIX).rev().chain(MAX_RADIX + 1..=MAX_PRIME);
         let Some(radix) = radices.find(|&radix| n.is_multiple_of(radix)) else {
             let x = b.convert(x, self.complex);
@@ -189,10 +252,7 @@ impl Dft {
 
     fn roots(self, b: &mut Builder, order: usize, dims: &[usize], powers: impl Iterator<Item = usize>) -> Value {
         let parts = powers.flat_map(|power| {
-            // Turning by whole quarters apart keeps 1, i, -1 and -i exact.
-            let quarters = 4 * (power % order);
-            let (sin, cos) = (FRAC_PI_2 * (quarters % order) as f64 / order as f64).sin_cos();
-            let (re, im) = [(cos, sin), (-sin, cos), (-cos, -sin), (sin, -cos)][quarters / order];
+            let [re, im] = root_of_unity(power, order);
             [re, if self.inverse { im } else { -im }]
         });
         let parts = Literal::from_f64(TensorType::new(self.complex.real(), &[2 * product(dims)]), parts);

@@ -1,8 +1,10 @@
 //! Expands reductions over sliding windows (pooling), cumulative reductions such as `cumsum`, and select-and-scatter,
 //! which is the gradient of max pooling.
 
+mod wide;
+
 use ferrox_ir::formula::{formula, formulas};
-use ferrox_ir::{Builder, ElementType, Literal, PadAxis, Region, Value, Values, WindowAxis};
+use ferrox_ir::{Builder, ElementType, Literal, Monoid, Op, PadAxis, Region, Value, Values, WindowAxis};
 use itertools::Itertools;
 use smallvec::smallvec;
 
@@ -32,9 +34,20 @@ pub(crate) fn reduce_window(
             Some((axis, reverse)) => {
                 Scan { body, initial, reverse, few_threads: options.few_threads }.along(b, inputs, axis, FIRST_BLOCK)
             }
-            None => reduce_each_window(b, window, body, inputs, initial),
+            None => {
+                let monoid = Monoid::of(body).filter(|monoid| is_identity(b, *monoid, initial[0]));
+                let shortened = monoid.and_then(|monoid| wide::reduce(b, monoid, window, [inputs[0], initial[0]]));
+                shortened
+                    .map_or_else(|| reduce_each_window(b, window, body, inputs, initial), |result| smallvec![result])
+            }
         }
     })
+}
+
+/// Whether the scalar is the monoid's identity, perhaps in a narrower type.
+fn is_identity(b: &Builder, monoid: Monoid, scalar: Value) -> bool {
+    let source = b.operands_of(scalar, &Op::Convert(monoid.element)).map_or(scalar, |operands| operands[0]);
+    b.splat(source).zip(Monoid::new(monoid.op, b.element(source))).is_some_and(|(value, own)| *value == own.identity())
 }
 
 fn reduce_each_window(
@@ -163,20 +176,26 @@ pub(crate) fn select_and_scatter(
     let contest = contest(select, b.element(operand), offset_type);
     let winners = reduce_each_window(b, window, &contest, &[operand, offsets], &[initial, nowhere])[1];
 
-    // With each position repeated `stride` times, the windows over an element lie in a window of their own.
+    // With each position repeated `stride` times, the windows over an element lie in a window of their own. Along an
+    // axis with fewer positions than that, each element looks at them all.
     let covering = window.iter().zip(&dims).zip(&positions).map(|((axis, &size), &positions)| {
         let count = ((axis.size - 1) * axis.dilation + 1).div_ceil(axis.stride);
+        if positions < count {
+            return WindowAxis::sliding(positions);
+        }
         let (stride, reach) = (axis.padding.interior + 1, ((count - 1) * axis.stride) as i64);
         let high = ((size - 1) * stride + 1) as i64 + axis.padding.low - (positions * axis.stride) as i64;
         let padding = PadAxis { low: reach - axis.padding.low, high, interior: 0 };
         WindowAxis { size: count, stride, dilation: axis.stride, padding }
     });
     let covering = covering.collect_vec();
-    let repeats = positions.iter().zip(window).flat_map(|(&count, axis)| [count, axis.stride]).collect_vec();
+    let repeats = positions.iter().zip(&covering).flat_map(|(&count, axis)| [count, axis.dilation]).collect_vec();
     let [winners, sources] = [(winners, nowhere), (source, initial)].map(|(array, filler)| {
         let repeated = b.broadcast(array, &repeats, &(0..repeats.len()).step_by(2).collect_vec());
         let repeated = b.reshape(repeated, &repeats.chunks(2).map(product).collect_vec());
-        b.windows(repeated, filler, &covering)
+        let view = b.windows(repeated, filler, &covering);
+        let whole = [&dims[..], &b.dims(view)[dims.len()..]].concat();
+        b.broadcast(view, &whole, &(0..whole.len()).collect_vec())
     });
     let (view, rank) = (b.dims(winners), dims.len());
     let inputs =
