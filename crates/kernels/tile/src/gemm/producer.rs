@@ -81,8 +81,13 @@ impl Block<'_> {
             let owner = divide(b, turn.stage, self.tiling.producers).1;
             b.compare(Comparison::Eq, owner, producer)
         });
-        // What depends only on the tile, such as the pixel of each row, is computed before the loop.
+        // What depends only on the tile, such as the pixel of each row, is computed before the loop. The bounds of a
+        // ragged K leave no registers for that.
         let number = is_own.map_or(number, |_| {
+            if self.gemm.ragged == Some(Ragged::K) {
+                b.begin_if();
+                return number;
+            }
             b.begin_hoisting_if();
             b.get(counter)
         });
