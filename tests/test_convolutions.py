@@ -267,3 +267,10 @@ def test_the_windows_of_a_large_convolution_are_not_all_stored():
     shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in [(1, 1024, 1024, 16), (11, 11, 16, 16)]]
     memory = jax.jit(convolve).lower(*shapes).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 8 * memory.argument_size_in_bytes
+
+
+def test_an_infinity_reaches_only_its_own_windows_of_a_transposed_convolution():
+    x, w = np.ones((4, 1024, 1), np.float32), np.ones((100, 1, 1), np.float32)
+    x[0, 100] = np.inf
+    y = np.asarray(jax.jit(lambda x, w: jax.lax.conv_transpose(x, w, (64,), "VALID"))(x, w))
+    assert (np.isnan(y).sum(), np.isinf(y).sum()) == (0, 100)

@@ -68,7 +68,7 @@ fn by_phases(b: &mut Builder, spec: &Convolution, operands: [Value; 2], limits: 
         axis.padding.interior > 0
             && (axis.stride, axis.dilation) == (1, 1)
             && work >= limits.phased_work
-            && (axis.size.is_multiple_of(axis.padding.interior + 1) || !pays(axis))
+            && axis.size.is_multiple_of(axis.padding.interior + 1)
     };
     if let Some(index) = spec.window.iter().position(has_many_phases) {
         return phases_as_features(b, spec, operands, index, limits, most_phases);
@@ -108,7 +108,7 @@ fn by_phases(b: &mut Builder, spec: &Convolution, operands: [Value; 2], limits: 
 }
 
 /// Takes all the phases of one axis in one convolution, which has output features for each, and then interleaves those.
-/// The kernel is lengthened with zeros to a whole number of taps for each phase.
+/// Each phase must have as many taps: a zero that lengthened the kernel would turn an infinite input into NaN.
 fn phases_as_features(
     b: &mut Builder,
     spec: &Convolution,
@@ -119,11 +119,10 @@ fn phases_as_features(
 ) -> Value {
     let ([input, kernel], dims) = (operands, result_dims(b, spec, operands));
     let WindowAxis { size, padding, .. } = spec.window[index];
-    let (phases, taps) = (padding.interior + 1, size.div_ceil(padding.interior + 1));
+    let (phases, taps) = (padding.interior + 1, size / (padding.interior + 1));
     let [feature_axis, tap_axis] = [0, 2 + index].map(|role| spec.kernel_layout[role]);
-    let (zero, mut kernel_dims) = (b.zero(b.element(kernel)), b.dims(kernel));
-    let lengthened = b.pad_axis(kernel, zero, tap_axis, taps * phases - size, 0);
-    let split = b.split_axis(lengthened, tap_axis, &[taps, phases]);
+    let mut kernel_dims = b.dims(kernel);
+    let split = b.split_axis(kernel, tap_axis, &[taps, phases]);
     let split = b.op(Op::Reverse(smallvec![tap_axis + 1]), &[split]);
     // A phase comes before the features, unless those are in groups.
     let is_after = groups(spec) > 1;
