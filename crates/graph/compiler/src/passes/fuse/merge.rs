@@ -7,7 +7,7 @@ use std::iter::successors;
 use ferrox_ir::Value;
 use itertools::Itertools;
 use rayon::prelude::*;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::clusters::{Cluster, ClusterId, Clusters, MOST_CODE};
 use crate::Context;
@@ -86,10 +86,14 @@ impl Clusters<'_> {
     /// kernel with many neighbours costs one plan for each.
     fn accept(&mut self, mut offers: BinaryHeap<Offer>, cx: &Context) {
         let mut merged_into = FxHashMap::<ClusterId, ClusterId>::default();
+        let mut offered_again = FxHashSet::default();
         while let Some(offer) = offers.pop() {
             let current = |id| successors(Some(id), |id| merged_into.get(id).copied()).last().unwrap_or(id);
             let pair = (current(offer.pair.0), current(offer.pair.1));
-            let renewed = if pair == offer.pair { Some(offer) } else { self.offer(pair) };
+            let renewed = match pair == offer.pair {
+                true => Some(offer),
+                false => offered_again.insert(pair).then(|| self.offer(pair)).flatten(),
+            };
             match renewed {
                 Some(offer) if offers.peek().is_some_and(|next| next.gain > 1.25 * offer.gain) => offers.push(offer),
                 Some(offer) if cx.allows("merge two kernels", self.graph.node(self.all[pair.1].roots[0])) => {

@@ -14,20 +14,44 @@ const HUGE_BYTES: usize = 1 << 31;
 const HUGE_GROWTH: usize = 1 << 10;
 const SPARE_EVALUATIONS: f64 = 4.0;
 
+/// Each cluster that a decision removes, and what takes its place.
+type Changes = Vec<(ClusterId, Option<Cluster>)>;
+
+/// A decision about a root, which holds for as long as the clusters that it involves are unchanged.
+struct Forecast {
+    root: NodeId,
+    involved: Vec<ClusterId>,
+    changes: Option<Changes>,
+}
+
 impl Clusters<'_> {
     /// Takes the roots in order, so that each decision knows what its value is computed from.
     pub fn recompute(&mut self, counts_launches: bool, cx: &Context) {
         let _span = tracing::debug_span!("recompute").entered();
         let roots = self.graph.nodes().map(|(id, _)| id).filter(|&id| self.owners[id].is_some()).collect_vec();
+        let forecast = |clusters: &Self, root: NodeId| Forecast {
+            root,
+            involved: clusters.involved(root),
+            changes: clusters.without(root, counts_launches),
+        };
         // Most decisions are out of reach of the earlier ones, so all are first made in parallel.
-        let decide = |&root: &NodeId| (root, self.involved(root), self.without(root, counts_launches));
-        let forecasts: Vec<_> = roots.par_iter().with_min_len(16).map(decide).collect();
-        for (root, involved, forecast) in forecasts {
-            let changes = if involved == self.involved(root) { forecast } else { self.without(root, counts_launches) };
-            let changes = changes.filter(|_| cx.allows("recompute a value in its readers", self.graph.node(root)));
+        let mut forecasts: Vec<_> = roots.par_iter().with_min_len(16).map(|&root| forecast(self, root)).collect();
+        // Stale ones are made again in parallel too, and further ahead the longer it is since a change spoiled any.
+        let mut lookahead = 1;
+        for position in 0..forecasts.len() {
+            let is_stale = |forecast: &Forecast| forecast.involved != self.involved(forecast.root);
+            if is_stale(&forecasts[position]) {
+                let stale = forecasts[position..].iter_mut().take(lookahead).filter(|next| is_stale(next));
+                stale.collect_vec().into_par_iter().for_each(|stale| *stale = forecast(self, stale.root));
+                lookahead = (2 * lookahead).min(forecasts.len());
+            }
+            let Forecast { root, changes, .. } = &mut forecasts[position];
+            let changes =
+                changes.take().filter(|_| cx.allows("recompute a value in its readers", self.graph.node(*root)));
             for (id, replacement) in changes.unwrap_or_default() {
                 let rank = self.remove(id).rank;
                 replacement.map(|cluster| self.add(Cluster { rank, ..cluster }));
+                lookahead = 1;
             }
         }
     }
@@ -39,7 +63,7 @@ impl Clusters<'_> {
     }
 
     /// The clusters that would replace the root's own and its readers, if they would be faster.
-    fn without(&self, root: NodeId, counts_launches: bool) -> Option<Vec<(ClusterId, Option<Cluster>)>> {
+    fn without(&self, root: NodeId, counts_launches: bool) -> Option<Changes> {
         let (graph, node, owner) = (self.graph, self.graph.node(root), self.owners[root]?);
         let before = self.all[owner].kernel?.seconds;
         let value = node.result();
