@@ -52,8 +52,9 @@ pub fn emit(kernel: &Kernel, major: u32, minor: u32) -> String {
     let (declarations, body) = writer.finish();
     let Kernel { name, threads, .. } = kernel;
     let header = isa.header(kernel.resident_blocks.is_some(), bytes, arguments + 16 * kernel.tensor_maps().len());
-    let dynamic = kernel.resident_blocks.map_or("", |_| ".extern .shared .align 1024 .b8 $dynamic[];\n");
-    let residents = kernel.resident_blocks.map_or(String::new(), |blocks| format!(".minnctapersm {blocks}\n"));
+    let (dynamic, residents) = kernel.resident_blocks.map_or_else(Default::default, |blocks| {
+        (".extern .shared .align 1024 .b8 $dynamic[];\n", format!(".minnctapersm {blocks}\n"))
+    });
     let cluster = match kernel.cluster() {
         1 => String::new(),
         blocks => format!(".explicitcluster\n.reqnctapercluster {blocks}, 1, 1\n"),

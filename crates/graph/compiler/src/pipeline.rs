@@ -50,6 +50,7 @@ pub const PASSES: &[Pass] = &[
     optional("narrow-types", |graph, cx| Ok(narrow_types::run(graph, cx))),
     required("select-matmul", |graph, cx| Ok(select_matmul::run(graph, cx.target))),
     optional("simplify-matmul", |graph, cx| Ok(simplify::run(graph, cx))),
+    optional("stencils", |graph, cx| Ok(stencils::run(graph, cx))),
     optional("align", |graph, cx| Ok(align::run(graph, cx))),
     optional("sum-matmuls", |graph, cx| Ok(sum_matmuls::run(graph, cx))),
     optional("rolls", |graph, cx| Ok(rolls::run(graph, cx))),

@@ -110,7 +110,7 @@ pub fn evaluate_op(op: &Op, operands: &[Literal], results: &[TensorType]) -> Res
             let index = usize::try_from(operands[0].integer_at(0)).unwrap_or(usize::MAX);
             evaluate(&branches[index.min(branches.len() - 1)], &operands[1..])?
         }
-        Op::Repeat { count, body } => {
+        Op::Repeat { count, body } | Op::Stencil { steps: count, body, .. } => {
             let mut state = operands.to_vec();
             for iteration in 0..*count {
                 let carries = evaluate_iteration(body, &state, iteration)?;

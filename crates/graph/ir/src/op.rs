@@ -146,6 +146,12 @@ pub enum Op {
         slicing: Box<Slicing>,
         body: Region,
     },
+    /// A `Repeat` of `steps` iterations, computed by one kernel whose blocks each take a `tile` of the carries.
+    Stencil {
+        steps: u64,
+        tile: Dims,
+        body: Region,
+    },
     Grid(Box<Grid>),
     /// Only in the body of a grid.
     Access(Box<Access>),
@@ -228,6 +234,7 @@ impl Op {
             Self::Fusion(_) => "fusion",
             Self::Batch { .. } => "batch",
             Self::Slices { .. } => "slices",
+            Self::Stencil { .. } => "stencil",
             Self::Grid(_) => "grid",
             Self::Access(_) => "access",
             Self::Shard(_) => "sharding-constraint",
@@ -325,6 +332,7 @@ macro_rules! regions_of {
             | Op::Repeat { body, .. }
             | Op::Batch { body, .. }
             | Op::Slices { body, .. }
+            | Op::Stencil { body, .. }
             | Op::Manual { body, .. }
             | Op::Update(body)
             | Op::SegmentedReduce(body)

@@ -119,6 +119,7 @@ fn attributes(op: &Op) -> String {
         Op::Dft(radices) => format!("radices={radices:?}"),
         Op::Fft { kind, lengths } => format!("{} {lengths:?}", kind.name()),
         Op::Repeat { count, .. } => format!("count={count}"),
+        Op::Stencil { steps, tile, .. } => format!("steps={steps} tile={tile:?}"),
         Op::Slices { slicing, .. } => format!("grid={:?} threads={}", slicing.counts, slicing.threads),
         Op::Grid(grid) => format!("cells={:?} written={:?}", grid.counts, grid.written),
         Op::Access(access) => format!("{:?} array={}", access.kind, access.array),

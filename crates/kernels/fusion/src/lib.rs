@@ -2,7 +2,7 @@
 //!
 //! [`plan()`] says whether one kernel can compute a [`Group`], and predicts its time. The fuser asks that of every
 //! merge that it considers. [`emit()`] plans a finished fusion in the same way, and writes its code. [`emit_slices`]
-//! writes a kernel that runs a whole loop.
+//! writes a kernel that runs a whole loop, and [`emit_stencil`] one that takes several steps of a [`Stencil`].
 //!
 //! # Rows, lanes and columns
 //!
@@ -30,6 +30,7 @@
 //! | `survey` | Counts the instructions, loads and stores of a group, for one number of rows |
 //! | `schedule`, `requests`, `cost` | Gives rows and columns to threads, and predicts the time |
 //! | `tiling` | The same for small matmuls |
+//! | `stencil` | The same for several steps of a stencil loop |
 //! | `plan` | Tries each plausible number of rows, and keeps the fastest |
 //! | `emit` | Writes the kernel |
 //!
@@ -52,16 +53,18 @@ mod plan;
 mod requests;
 mod roots;
 mod schedule;
+mod stencil;
 mod survey;
 mod tiling;
 
 pub use access::{StridedView, strided_views};
 pub use cost::{Estimate, LEAST_STRIDED_BYTES};
 pub use emit::{
-    FusedKernel, IN_REGISTERS, MOST_LINE_WORDS, REPLICATED, Sharing, emit, emit_slices, has_spread_loop, is_log,
-    is_updated_in_place, slices_in_block, try_slices,
+    FusedKernel, IN_REGISTERS, MOST_LINE_WORDS, REPLICATED, Sharing, emit, emit_slices, emit_stencil, has_spread_loop,
+    is_log, is_updated_in_place, slices_in_block, try_slices,
 };
 pub use group::{Group, UNROLLED, in_place_targets, is_fusible, strip_reshapes, update_chain, updated_parameter};
 pub use plan::{MOST_BUFFERS, Plan, is_pipelined, plan, streamed_operand, suits_registers};
 pub use roots::{Seeds, roots};
+pub use stencil::Stencil;
 pub use survey::{Copied, MOST_PROLOGUE_ROWS, MOST_SEGMENTS, is_symmetric, mma_input, staged, truncated_to_tf32};

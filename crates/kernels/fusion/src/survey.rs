@@ -23,6 +23,7 @@ pub use self::prologue::{MOST_PROLOGUE_ROWS, Prologue};
 pub use self::raw::RawMatrix;
 pub use self::roles::{MOST_SHORT, Role, column_sum_shape, domain};
 pub use self::segments::{MOST_SEGMENTS, Segment};
+pub(crate) use self::walk::Walker;
 use crate::index::{Frequency, Index, Indices};
 
 /// The least stride at which an access is not contiguous.
@@ -97,7 +98,7 @@ pub struct Work {
 }
 
 #[derive(Clone, Copy)]
-enum Variable {
+pub(crate) enum Variable {
     Row,
     Column,
     Other,

@@ -86,7 +86,9 @@ impl Kernels {
 
 fn key(graph: &Graph, node: &Node) -> Option<Key> {
     match node.op {
-        Op::Attention(_) | Op::Fusion(_) | Op::Batch { .. } | Op::Slices { .. } => Some((node.op.clone(), Vec::new())),
+        Op::Attention(_) | Op::Fusion(_) | Op::Batch { .. } | Op::Slices { .. } | Op::Stencil { .. } => {
+            Some((node.op.clone(), Vec::new()))
+        }
         Op::Sort { .. } | Op::Grid(_) => Some((node.op.clone(), graph.types(&node.operands))),
         _ => None,
     }
@@ -110,9 +112,10 @@ fn generate((op, operands): &Key, target: &Target, spare_seconds: f64) -> Result
             (launch, grid.written.iter().map(|&array| Sharing::InPlace(array)).collect(), None)
         }
         Op::Attention(op) => (ferrox_attention::attention(op, target), Vec::new(), None),
-        Op::Fusion(body) | Op::Slices { body, .. } => {
+        Op::Fusion(body) | Op::Slices { body, .. } | Op::Stencil { body, .. } => {
             let fused = match op {
                 Op::Slices { slicing, .. } => ferrox_fusion::emit_slices(slicing, body, target).ok(),
+                Op::Stencil { steps, tile, .. } => ferrox_fusion::emit_stencil(body, *steps, tile, target),
                 _ => ferrox_fusion::emit(body, target, spare_seconds),
             };
             let fused = fused.ok_or_else(|| CompileError::Internal(format!("no kernel for {body}")))?;

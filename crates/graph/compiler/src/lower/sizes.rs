@@ -17,7 +17,8 @@ const MOST_ELEMENTS: usize = 1 << 13;
 pub fn spare_seconds(graph: &Graph) -> Option<f64> {
     let works = |op: &&Op| !matches!(op, Op::Parameter(..) | Op::Constant(_) | Op::Reshape(_));
     let ops: Vec<_> = graph.nodes().map(|(_, node)| &node.op).filter(works).take(MOST_OPS + 1).collect();
-    let loops = ops.iter().any(|op| op.is_control_flow() || matches!(op, Op::Slices { .. } | Op::Grid(_)));
+    let loops =
+        ops.iter().any(|op| op.is_control_flow() || matches!(op, Op::Slices { .. } | Op::Stencil { .. } | Op::Grid(_)));
     (!loops && (1..=MOST_OPS).contains(&ops.len())).then(|| SPARE_SECONDS / ops.len() as f64)
 }
 

@@ -31,6 +31,7 @@ pub mod simplify;
 pub mod split_epilogues;
 pub mod split_reductions;
 pub mod split_softmax;
+pub mod stencils;
 pub mod sum_matmuls;
 pub mod unroll;
 pub mod updates;

@@ -22,6 +22,7 @@ mod scans;
 mod schedule;
 mod simplify;
 mod sizes;
+mod stencils;
 mod updates;
 
 use ferrox_compiler::Options;

@@ -67,7 +67,7 @@ pub(super) fn results(op: &Op, operands: &[&TensorType]) -> Rule<Types> {
             check_scalar(comparator)?;
             owned(operands)
         }
-        Op::While { body, .. } | Op::Repeat { body, .. } => {
+        Op::While { body, .. } | Op::Repeat { body, .. } | Op::Stencil { body, .. } => {
             let state = owned(operands);
             let carries = state.get(..body.results().len()).ok_or("the body returns more than it takes")?;
             if let Op::While { condition, .. } = op {

@@ -2,7 +2,7 @@
 
 use ferrox_ir::{BinaryOp, ElementType, Graph, Monoid, Node, NodeId, Op, Value};
 use ferrox_kernel_ir::{Binary, Comparison, Reg, Regs, Type};
-use itertools::{Itertools, iproduct};
+use itertools::iproduct;
 use num_integer::Integer;
 use smallvec::{SmallVec, smallvec};
 
@@ -26,6 +26,7 @@ impl Emitter<'_> {
             _ if self.places.contains_key(&value) => match self.places[&value].clone() {
                 Place::Memory(memory) => return self.load(value, &memory, index),
                 Place::Registers(elements) => self.pick(index, |position| smallvec![elements[position]])[0],
+                Place::Tile { array, axes } => self.load_from_tile(value, array, &axes, index),
                 Place::Spread { lines, own, elements } => {
                     let (line, position) = lines.locate(&mut self.indices, index);
                     self.is_misplaced |= line != own;
@@ -101,9 +102,7 @@ impl Emitter<'_> {
         let mut result = self.element(last.value, last.index);
         let variable = (choices.len() > MOST_SELECTED).then(|| self.b.variable(result));
         for choice in others.iter().rev() {
-            let conditions = choice.conditions.iter().map(|&condition| self.holds(condition)).collect_vec();
-            let chosen =
-                conditions.into_iter().reduce(|a, b| self.b.and(a, b)).expect("only the last is unconditional");
+            let chosen = self.all_hold(&choice.conditions);
             if let Some(variable) = variable {
                 self.b.begin_if();
                 let element = self.element(choice.value, choice.index);

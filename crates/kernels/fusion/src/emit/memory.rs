@@ -6,6 +6,7 @@ use ferrox_ir::{ElementType, Value};
 use ferrox_kernel_ir::{Address, Array, Binary, Comparison, Reg, Type, Unary, VECTOR_BYTES};
 
 use super::emitter::Emitter;
+use super::stencil::TileAxis;
 use crate::access::{Start, Within};
 use crate::index::{Atom, Frequency, Index, Indices};
 
@@ -19,6 +20,11 @@ pub(super) enum Place {
         lines: Lines,
         own: Index,
         elements: Rc<[Reg]>,
+    },
+    /// A block has its tile of a stencil's field in shared memory.
+    Tile {
+        array: Array,
+        axes: Rc<[TileAxis]>,
     },
     Memory(Memory),
 }
@@ -131,6 +137,13 @@ impl Emitter<'_> {
             ((greatest >= size as i64).then(|| below(size as i64)), (least < 0).then(|| below(0)));
         let not_negative = negative.map(|negative| self.b.unary(Unary::Not, negative));
         under_size.into_iter().chain(not_negative).fold(self.b.truth(true), |all, condition| self.b.and(all, condition))
+    }
+
+    pub(super) fn all_hold(&mut self, conditions: &[Within]) -> Reg {
+        conditions.iter().fold(self.always, |all, &condition| {
+            let holds = self.holds(condition);
+            self.b.and(all, holds)
+        })
     }
 
     /// The clamped coordinate that `start` names.

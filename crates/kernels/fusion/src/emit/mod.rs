@@ -1,8 +1,8 @@
 //! Turns a fusion into a kernel, as its plan says.
 //!
-//! There are four kinds of kernel: [`rows`], a small [`matmul`], a [`pipelined`] one, and [`slices`], which is a whole
-//! loop. Each decides which thread takes which elements, and computes what needs several threads. It leaves all else to
-//! the [`Emitter`].
+//! There are five kinds of kernel: [`rows`], a small [`matmul`], a [`pipelined`] one, [`slices`], which is a whole loop,
+//! and several steps of a [`stencil`]. Each decides which thread takes which elements, and computes what needs several
+//! threads. It leaves all else to the [`Emitter`].
 
 mod butterflies;
 mod elements;
@@ -13,6 +13,7 @@ mod memory;
 mod pipelined;
 mod rows;
 mod slices;
+mod stencil;
 mod stores;
 
 use ferrox_device_model::{Capability, Target};
@@ -26,6 +27,7 @@ pub use self::slices::{
     IN_REGISTERS, MOST_LINE_WORDS, REPLICATED, emit_slices, has_spread_loop, is_log, is_updated_in_place,
     slices_in_block, try_slices,
 };
+pub use self::stencil::emit_stencil;
 use crate::cost::Estimate;
 use crate::group::{Group, in_place_targets, strip_reshapes};
 use crate::plan::{Layout, Plan, final_plan};

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::roles::{domain, role};
 use super::{Role, Staged, Survey, Traffic, Variable, Work};
-use crate::access::Start;
+use crate::access::{Start, Within};
 use crate::group::{
     Group, LOADS_IN_FLIGHT, SEGMENT_COLUMNS, SERIAL_UNROLL, UNROLLED, in_place_targets, reduced_extent,
 };
@@ -35,7 +35,7 @@ const TRANSFORM_INSTRUCTIONS: f64 = 5.0;
 /// Evaluations past which a group is too large for one kernel, whatever it would save.
 const MOST_EVALUATIONS: usize = 6000;
 
-pub(super) struct Walker<'a> {
+pub(crate) struct Walker<'a> {
     pub group: Group<'a>,
     pub target: &'a Target,
     pub survey: Survey,
@@ -50,12 +50,16 @@ pub(super) struct Walker<'a> {
     looped: Vec<NodeId>,
     /// Elements of matmuls, whose operands are walked apart.
     pub matmuls: Vec<(Value, Index)>,
+    /// Those that choose among the sources of pads and concatenations.
+    pub conditions: Vec<Within>,
     /// The frequency of the innermost loop that is being walked.
     context: Frequency,
     /// How many loops that one thread runs alone are around it.
     serial_nesting: usize,
     /// Whether each thread is sure to compute runs of neighbouring elements.
     pub has_neighbours: bool,
+    /// The longest reduction that a thread runs without a loop.
+    pub unrolled: usize,
     /// Whether it walks a GPU's kernel of rows, which can compute [totals](Survey::totals) and transforms.
     has_gpu_rows: bool,
 }
@@ -80,7 +84,7 @@ impl Survey {
 }
 
 impl<'a> Walker<'a> {
-    pub(super) fn new(
+    pub(crate) fn new(
         group: Group<'a>,
         rows: usize,
         roles: Vec<Role>,
@@ -116,9 +120,11 @@ impl<'a> Walker<'a> {
             starts,
             looped,
             matmuls,
+            conditions: Vec::new(),
             context,
             serial_nesting: 0,
             has_neighbours: false,
+            unrolled: UNROLLED,
             has_gpu_rows: false,
         }
     }
@@ -186,7 +192,7 @@ impl<'a> Walker<'a> {
     }
 
     /// Accounts for one element, and returns the last stage that it depends on.
-    pub(super) fn walk(&mut self, value: Value, index: Index) -> Option<u32> {
+    pub(crate) fn walk(&mut self, value: Value, index: Index) -> Option<u32> {
         if let Some(&(stage, reduction)) = self.visited.get(&(value, index)) {
             if reduction != self.reduction && self.target.threads_are_vector_lanes() {
                 self.note_repeat(value, index);
@@ -268,6 +274,7 @@ impl<'a> Walker<'a> {
                     if node.op == Op::DynamicUpdateSlice { self.starts(node, index)? } else { Default::default() };
                 for choice in self.survey.indices.choices(graph, node, index, &starts) {
                     self.count(index, CONDITION_INSTRUCTIONS * choice.conditions.len() as f64);
+                    self.conditions.extend(choice.conditions);
                     stage = stage.max(self.walk(choice.value, choice.index)?);
                 }
                 Some(stage)
@@ -310,7 +317,7 @@ impl<'a> Walker<'a> {
             stage = stage.max(walker.all(inputs, source)?);
             Some(stage)
         };
-        if extent <= UNROLLED {
+        if extent <= self.unrolled {
             return (0..extent as i64).try_fold(0, |_, position| gather(self, index, Index::constant(position)));
         }
 
@@ -450,7 +457,7 @@ impl<'a> Walker<'a> {
         self.variable(kind, extent, self.context)
     }
 
-    pub(super) fn variable(&mut self, kind: Variable, extent: usize, frequency: Frequency) -> Index {
+    pub(crate) fn variable(&mut self, kind: Variable, extent: usize, frequency: Frequency) -> Index {
         self.survey.variables.push(kind);
         self.survey.indices.variable(extent, frequency)
     }
