@@ -73,3 +73,17 @@ def advected(x, gains):
 )
 def test_transforms_take_in_the_work_around_them(function):
     assert_agrees_with_xla(function, random(3, 24, 40), random(24, seed=1))
+
+
+def test_transforms_that_a_library_runs_may_lie_in_a_loop():
+    """A GPU leaves a length with a large prime factor to cuFFT, and replays it in a graph from the second call on."""
+
+    @jax.jit
+    def smoothed(x):
+        return jax.lax.fori_loop(0, 5, lambda _, x: 0.5 * (x + jnp.fft.irfft(jnp.fft.rfft(x) * 1j, x.shape[1])), x)
+
+    for seed in range(3):
+        expected = x = random(8, 2 * 1009, seed=seed)
+        for _ in range(5):
+            expected = 0.5 * (expected + np.fft.irfft(np.fft.rfft(expected) * 1j, x.shape[1]))
+        np.testing.assert_allclose(smoothed(x), expected, atol=1e-4)

@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use crate::background::spawn;
 use crate::convolution::Convolutions;
 use crate::driver::graph::Graph;
+use crate::fft::Transforms;
 use crate::foreign::ForeignCalls;
 use crate::gemm::Plan;
 use crate::gpu::Gpu;
@@ -26,28 +27,30 @@ pub struct Calls {
     gpu: &'static Gpu,
     gemms: HeldPlans<Gemm, Plan>,
     convolutions: Convolutions,
+    transforms: Transforms,
     foreign: ForeignCalls,
 }
 
 impl Calls {
     /// Starts to load the libraries and to make the plans, and does not wait.
     pub fn request(gpu: &'static Gpu, requests: &Requests) -> Result<Self> {
-        let (mut gemms, mut convolutions, mut routines) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut gemms, mut convolutions, mut ffts, mut has_solvers) = (Vec::new(), Vec::new(), Vec::new(), false);
         for callee in requests.callees.iter().filter(|callee| callee.library().is_some()).cloned() {
             match callee {
                 Callee::Gemm(gemm) => gemms.push(gemm),
                 Callee::Convolution(correlation) => convolutions.push(correlation),
-                callee => routines.push(callee),
+                Callee::Fft(fft) => ffts.push(fft),
+                _ => has_solvers = true,
             }
         }
-        let convolutions = Convolutions::request(gpu, convolutions)?;
+        let (convolutions, transforms) = (Convolutions::request(gpu, convolutions)?, Transforms::request(gpu, ffts)?);
         let foreign = ForeignCalls::new(requests.handlers.clone());
-        let calls = Self { gpu, gemms: HeldPlans::new(gemms.iter().copied()), convolutions, foreign };
+        let calls = Self { gpu, gemms: HeldPlans::new(gemms.iter().copied()), convolutions, transforms, foreign };
         if !gemms.is_empty() {
             spawn("ferrox-plan", move || gemms.iter().for_each(|gemm| drop(gpu.gemms.plan(gpu, gemm))))?;
         }
-        if !routines.is_empty() {
-            spawn("ferrox-plan", move || routines.iter().for_each(|callee| gpu.routines.warm(gpu, callee)))?;
+        if has_solvers {
+            spawn("ferrox-plan", move || gpu.solvers.warm(gpu))?;
         }
         Ok(calls)
     }
@@ -55,7 +58,7 @@ impl Calls {
     /// Waits for the plans of the calls that can be captured.
     pub fn wait(&self) -> Result<()> {
         self.gemms.keys().try_for_each(|gemm| self.gemm_plan(gemm).map(drop))?;
-        self.convolutions.workspace().map(drop)
+        self.convolutions.workspace().and(self.transforms.workspace()).map(drop)
     }
 
     /// Issues the call to the compute stream. The context must be active, here and in [`Self::capture`].
@@ -64,7 +67,9 @@ impl Calls {
         match callee {
             Callee::Gemm(gemm) => gpu.gemms.run(gpu, self.gemm_plan(gemm)?, exactly(addresses)?),
             Callee::Convolution(correlation) => self.convolutions.run(correlation, exactly(addresses)?),
-            _ => gpu.routines.run(gpu, callee, addresses),
+            Callee::Fft(fft) => self.transforms.run(fft, exactly(addresses)?),
+            Callee::Solver(solver) => gpu.solvers.run(gpu, solver, addresses),
+            _ => Err(Error::internal(format!("no shared library runs the {callee}"))),
         }
     }
 
@@ -73,6 +78,7 @@ impl Calls {
         match callee {
             Callee::Gemm(gemm) => self.gpu.gemms.capture(self.gpu, self.gemm_plan(gemm)?, exactly(addresses)?),
             Callee::Convolution(correlation) => self.convolutions.capture(correlation, exactly(addresses)?),
+            Callee::Fft(fft) => self.transforms.capture(fft, exactly(addresses)?),
             Callee::Foreign(call) => self.foreign.capture(self.gpu, call, addresses),
             _ => Err(Error::internal(format!("the {callee} cannot be part of a graph"))),
         }

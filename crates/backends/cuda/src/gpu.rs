@@ -14,13 +14,15 @@ use crate::completion::Completions;
 use crate::convolution::ConvolutionLibrary;
 use crate::driver::stream::Stream;
 use crate::driver::{self, Card, Version};
+use crate::fft::FftLibrary;
 use crate::gemm::GemmLibrary;
 use crate::kernels::KernelCache;
 use crate::memory::Allocator;
 use crate::offload::Offload;
-use crate::routines::Routines;
+use crate::solver::SolverLibrary;
 use crate::tracer::Log;
 use crate::transfer::Transfers;
+use crate::workspace::SharedWorkspace;
 use crate::{Context, libraries, shutdown};
 
 /// It is never dropped, so memory and events refer to it without counting.
@@ -36,7 +38,9 @@ pub struct Gpu {
     pub kernels: KernelCache,
     pub gemms: GemmLibrary,
     pub convolutions: ConvolutionLibrary,
-    pub routines: Routines,
+    pub ffts: FftLibrary,
+    pub solvers: SolverLibrary,
+    pub workspace: SharedWorkspace,
     pub lane: OnceCell<Lane>,
     pub log: OnceCell<Log>,
     builtins: OnceCell<Builtins>,
@@ -48,10 +52,15 @@ impl Gpu {
     pub fn start(ordinal: usize) -> Result<&'static Self> {
         let driver = driver::start()?;
         let gemm_library = libraries::find_cublas_lt(driver);
-        let routines = Routines::find(driver);
-        let libraries = routines.libraries().chain(gemm_library.is_some().then_some(Library::Gemm));
-        let convolutions = ConvolutionLibrary::find();
-        let libraries = libraries.chain(convolutions.path().map(|_| Library::Convolution));
+        let (convolutions, ffts, solvers) =
+            (ConvolutionLibrary::find(), FftLibrary::find(driver), SolverLibrary::find(driver));
+        let paths = [
+            (Library::Gemm, gemm_library.clone()),
+            (Library::Convolution, convolutions.path()),
+            (Library::Fft, ffts.path()),
+            (Library::Solver, solvers.path()),
+        ];
+        let libraries = paths.into_iter().filter_map(|(library, path)| path.and(Some(library)));
         let target = Card::get(ordinal)?.target(libraries.collect())?;
         let context = Context::create(ordinal)?;
         let _active = context.activate()?;
@@ -66,7 +75,9 @@ impl Gpu {
             target,
             gemms: GemmLibrary::new(gemm_library)?,
             convolutions,
-            routines,
+            ffts,
+            solvers,
+            workspace: SharedWorkspace::default(),
             lane: OnceCell::new(),
             log: OnceCell::new(),
             builtins: OnceCell::new(),

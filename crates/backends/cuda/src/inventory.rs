@@ -9,8 +9,9 @@ use ferrox_runtime::Result;
 use crate::collectives::find_nccl;
 use crate::convolution::ConvolutionLibrary;
 use crate::driver::{self, Card, Version};
+use crate::fft::FftLibrary;
 use crate::libraries;
-use crate::routines::Routines;
+use crate::solver::SolverLibrary;
 
 /// Without a driver, libraries are looked for as if it were the newest.
 const NEWEST_DRIVER: Version = Version(13, 0);
@@ -43,7 +44,7 @@ pub fn inventory() -> Inventory {
         path,
         requirement: if version.0 < 13 { for_12 } else { for_13 }.into(),
     };
-    let [solver, fft] = Routines::find(version).paths();
+    let (solver, fft) = (SolverLibrary::find(version).path(), FftLibrary::find(version).path());
     let libraries = vec![
         entry(
             library_name(Library::Gemm),

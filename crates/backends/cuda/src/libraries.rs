@@ -1,17 +1,47 @@
-//! Finding NVIDIA's libraries without loading them.
+//! Finding NVIDIA's libraries, which are loaded only when they are needed.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use ferrox_runtime::{Error, Result};
+use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 
 use crate::driver::Version;
+use crate::shutdown;
 
 const USUAL_DIRECTORIES: [&str; 3] = ["/usr/local/cuda/lib64", "/usr/lib64", "/usr/lib"];
 
 static ADDED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// cuSOLVER or cuFFT, which is found when the card starts and loaded when it is first needed.
+pub struct OnDemand<T> {
+    /// The file's name and the wheel's, less their prefixes.
+    name: &'static str,
+    pub path: Option<PathBuf>,
+    loaded: OnceCell<T>,
+}
+
+impl<T> OnDemand<T> {
+    pub fn find(name: &'static str, driver: Version) -> Self {
+        // The version of either library is one less than that of the CUDA that it belongs to.
+        let majors = [13, 12].into_iter().filter(|&major| major <= driver.0);
+        let names: Vec<_> = majors.map(|major| format!("lib{name}.so.{}", major - 1)).collect();
+        Self { name, path: find(&names), loaded: OnceCell::new() }
+    }
+
+    pub fn get(&self, load: impl FnOnce(&Path) -> Result<T>) -> Result<&T> {
+        let name = self.name;
+        let path = self.path.as_ref().ok_or_else(|| {
+            let advice = format!("install nvidia-{name}, or list its directory in FERROX_LIBRARY_PATH");
+            Error::unavailable(format!("lib{name} was not found: {advice}"))
+        })?;
+        let span = || tracing::debug_span!("load a library", name);
+        self.loaded.get_or_try_init(|| span().in_scope(|| shutdown::guarded(|| load(path))))
+    }
+}
 
 /// Has executors that start from now on look for NVIDIA's libraries in `directories`: after those listed in
 /// `FERROX_LIBRARY_PATH`, and before the system's.

@@ -134,8 +134,8 @@ impl Callee {
     /// compute on the host.
     pub fn can_be_captured(&self) -> bool {
         match self {
-            Self::Gemm(_) | Self::Convolution(_) => true,
-            Self::Solver(_) | Self::Fft(_) | Self::Collective(_) | Self::Transfer(_) | Self::DeviceIndex => false,
+            Self::Gemm(_) | Self::Convolution(_) | Self::Fft(_) => true,
+            Self::Solver(_) | Self::Collective(_) | Self::Transfer(_) | Self::DeviceIndex => false,
             Self::Foreign(foreign) => foreign.can_be_captured,
         }
     }

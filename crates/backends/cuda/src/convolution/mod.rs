@@ -4,7 +4,7 @@ mod api;
 mod plan;
 
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::Arc;
 
 use ferrox_ir::Correlation;
 use ferrox_runtime::{Error, Result};
@@ -18,8 +18,8 @@ use crate::driver::graph::Graph;
 use crate::driver::stream::Stream;
 use crate::gemm::Addresses;
 use crate::gpu::Gpu;
-use crate::memory::Block;
 use crate::plans::{HeldPlans, PlanCache};
+use crate::workspace::HeldWorkspace;
 use crate::{libraries, shutdown};
 
 const CACHED_PLANS: usize = 1024;
@@ -29,27 +29,20 @@ pub struct ConvolutionLibrary {
     path: Option<PathBuf>,
     api: OnceCell<Api>,
     plans: PlanCache<Correlation, Plan>,
-    /// The largest that a live program has asked for. Convolutions run one at a time, so programs can share it.
-    workspace: Mutex<Weak<Workspace>>,
 }
 
-struct Workspace {
-    block: Block,
-    bytes: usize,
-}
-
-/// A program's convolutions. The workspace stays where it is for as long as the program's graphs point at it.
+/// A program's convolutions.
 pub struct Convolutions {
     gpu: &'static Gpu,
     plans: HeldPlans<Correlation, Plan>,
-    workspace: OnceLock<Option<Arc<Workspace>>>,
+    workspace: HeldWorkspace,
 }
 
 impl ConvolutionLibrary {
     /// Looks for the file, and does not load it.
     pub fn find() -> Self {
         let path = libraries::find(&["libcudnn.so.9".into()]);
-        Self { path, api: OnceCell::new(), plans: PlanCache::new(CACHED_PLANS), workspace: Mutex::default() }
+        Self { path, api: OnceCell::new(), plans: PlanCache::new(CACHED_PLANS) }
     }
 
     pub fn path(&self) -> Option<PathBuf> {
@@ -80,17 +73,6 @@ impl ConvolutionLibrary {
         let load = || tracing::debug_span!("load cuDNN").in_scope(|| shutdown::guarded(|| Api::load(path, gpu.driver)));
         self.api.get_or_try_init(load)
     }
-
-    fn workspace(&self, gpu: &'static Gpu, bytes: usize) -> Result<Arc<Workspace>> {
-        let mut largest = self.workspace.lock();
-        if let Some(workspace) = largest.upgrade().filter(|workspace| workspace.bytes >= bytes) {
-            return Ok(workspace);
-        }
-        let block = Block::new(gpu, bytes).map_err(|error| error.within("cuDNN's workspace"))?;
-        let workspace = Arc::new(Workspace { block, bytes });
-        *largest = Arc::downgrade(&workspace);
-        Ok(workspace)
-    }
 }
 
 impl Convolutions {
@@ -105,7 +87,7 @@ impl Convolutions {
                 pending.for_each(|correlation| drop(gpu.convolutions.plan(gpu, &correlation)))
             })?;
         }
-        Ok(Self { gpu, plans, workspace: OnceLock::new() })
+        Ok(Self { gpu, plans, workspace: HeldWorkspace::default() })
     }
 
     /// The context must be active, here and in [`Self::capture`].
@@ -120,14 +102,8 @@ impl Convolutions {
 
     /// Waits for all the plans, and gives the address of a workspace that suits them.
     pub fn workspace(&self) -> Result<u64> {
-        if self.workspace.get().is_none() {
-            let larger =
-                |bytes: usize, correlation| self.plan(correlation).map(|plan| plan.workspace_bytes().max(bytes));
-            let bytes = self.plans.keys().try_fold(0, larger)?;
-            let workspace = (bytes > 0).then(|| self.gpu.convolutions.workspace(self.gpu, bytes)).transpose()?;
-            self.workspace.get_or_init(|| workspace);
-        }
-        Ok(self.workspace.get().and_then(Option::as_ref).map_or(0, |workspace| workspace.block.address()))
+        let needs = self.plans.keys().map(|correlation| self.plan(correlation).map(Plan::workspace_bytes));
+        self.workspace.address(self.gpu, "cuDNN", needs)
     }
 
     fn plan(&self, correlation: &Correlation) -> Result<&Plan> {

@@ -9,18 +9,20 @@ mod spectral;
 
 use std::ffi::c_int;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use cudarc::cublas::sys::cublasContext;
 use cudarc::cusolver::sys::{cublasFillMode_t, cudaDataType, cusolverDnContext, cusolverDnParams, syevjInfo};
-use ferrox_ir::{ElementType, Method, Solver};
+use ferrox_ir::{Callee, ElementType, Method, Solver};
 use ferrox_runtime::{Error, ErrorKind, Result};
+use parking_lot::Mutex;
 
-use super::Array;
-use crate::driver::Handle;
 use crate::driver::memory::copy;
+use crate::driver::{Handle, Version};
 use crate::gpu::Gpu;
+use crate::libraries::OnDemand;
 use crate::memory::Block;
+use crate::shutdown;
 
 const LOWER: cublasFillMode_t = cublasFillMode_t::CUBLAS_FILL_MODE_LOWER;
 /// The most matrices for one call. Kernels lay them along an axis of the grid that ends at 65,535.
@@ -46,8 +48,18 @@ macro_rules! call_with_workspace {
 }
 use call_with_workspace;
 
+/// cuSOLVER, which is loaded when a program first calls it. Its handles serve one thread at a time.
+pub struct SolverLibrary(OnDemand<Mutex<Cusolver>>);
+
+/// An operand or result, on the card.
+#[derive(Clone, Copy)]
+struct Array {
+    address: u64,
+    bytes: usize,
+}
+
 /// The libraries, with handles that issue work to the compute stream.
-pub struct Cusolver {
+struct Cusolver {
     cusolver: cusolver::Functions,
     cublas: cublas::Functions,
     solver: Handle<cusolverDnContext>,
@@ -66,8 +78,40 @@ struct Job<'a> {
     columns: c_int,
 }
 
+impl SolverLibrary {
+    /// Looks for the file, and does not load it.
+    pub fn find(driver: Version) -> Self {
+        Self(OnDemand::find("cusolver", driver))
+    }
+
+    pub fn path(&self) -> Option<PathBuf> {
+        self.0.path.clone()
+    }
+
+    /// Loads the library ahead of the first call, in which a failure recurs.
+    pub fn warm(&self, gpu: &Gpu) {
+        drop(gpu.context.activate().and_then(|_active| self.loaded(gpu)));
+    }
+
+    /// Issues the call to the compute stream, given the addresses of its operands and then its results. The context
+    /// must be active.
+    pub fn run(&self, gpu: &'static Gpu, solver: &Solver, addresses: &[u64]) -> Result<()> {
+        let callee = Callee::Solver(*solver);
+        let signature = callee.signature().ok_or_else(|| Error::invalid_argument(format!("there is no {callee}")))?;
+        let types = signature.operands.iter().chain(&signature.results);
+        let arrays: Vec<_> =
+            addresses.iter().zip(types).map(|(&address, ty)| Array { address, bytes: ty.bytes() }).collect();
+        let ((operands, results), library) = (arrays.split_at(signature.operands.len()), self.loaded(gpu)?);
+        shutdown::guarded(|| library.lock().run(gpu, solver, operands, results))
+    }
+
+    fn loaded(&self, gpu: &Gpu) -> Result<&Mutex<Cusolver>> {
+        self.0.get(|path| Cusolver::load(gpu, path).map(Mutex::new))
+    }
+}
+
 impl Cusolver {
-    pub fn load(gpu: &Gpu, path: &Path) -> Result<Self> {
+    fn load(gpu: &Gpu, path: &Path) -> Result<Self> {
         let (cusolver, cublas) = (cusolver::Functions::load(path)?, cublas::Functions::load(path)?);
         // SAFETY: each function that creates a handle writes one, and the stream lasts as long as the handles do.
         unsafe {
@@ -82,7 +126,7 @@ impl Cusolver {
     }
 
     /// The arrays must fit the routine's signature.
-    pub fn run(&self, gpu: &'static Gpu, solver: &Solver, operands: &[Array], results: &[Array]) -> Result<()> {
+    fn run(&self, gpu: &'static Gpu, solver: &Solver, operands: &[Array], results: &[Array]) -> Result<()> {
         let &Solver { method, element, batch, rows, columns } = solver;
         let job = Job { library: self, gpu, element, batch, rows: rows as c_int, columns: columns as c_int };
         // The libraries overwrite their input, so they are given the first result, or scratch, with a copy of it.
