@@ -6,6 +6,8 @@
 mod depthwise;
 mod windows;
 
+use std::ops::Range;
+
 use ferrox_ir::{Builder, Convolution, Dims, Literal, Op, PadAxis};
 use ferrox_ir::{Value, WindowAxis, other_axes};
 use itertools::chain;
@@ -68,7 +70,7 @@ fn by_phases(b: &mut Builder, spec: &Convolution, operands: [Value; 2], limits: 
         axis.padding.interior > 0
             && (axis.stride, axis.dilation) == (1, 1)
             && work >= limits.phased_work
-            && axis.size.is_multiple_of(axis.padding.interior + 1)
+            && (axis.size.is_multiple_of(axis.padding.interior + 1) || !pays(axis))
     };
     if let Some(index) = spec.window.iter().position(has_many_phases) {
         return phases_as_features(b, spec, operands, index, limits, most_phases);
@@ -107,8 +109,10 @@ fn by_phases(b: &mut Builder, spec: &Convolution, operands: [Value; 2], limits: 
     parts.into_iter().reduce(|sum, part| b.add(sum, part)).unwrap_or(zeros)
 }
 
-/// Takes all the phases of one axis in one convolution, which has output features for each, and then interleaves those.
-/// Each phase must have as many taps: a zero that lengthened the kernel would turn an infinite input into NaN.
+/// Takes the phases of one axis as the output features of a convolution, and then interleaves those.
+///
+/// Unless the stride divides the kernel, the first phases have one more tap than the others. Each kind then has its own
+/// convolution, because a zero that lengthened the kernel would turn an infinite input into NaN.
 fn phases_as_features(
     b: &mut Builder,
     spec: &Convolution,
@@ -119,31 +123,43 @@ fn phases_as_features(
 ) -> Value {
     let ([input, kernel], dims) = (operands, result_dims(b, spec, operands));
     let WindowAxis { size, padding, .. } = spec.window[index];
-    let (phases, taps) = (padding.interior + 1, size / (padding.interior + 1));
-    let [feature_axis, tap_axis] = [0, 2 + index].map(|role| spec.kernel_layout[role]);
-    let mut kernel_dims = b.dims(kernel);
-    let split = b.split_axis(kernel, tap_axis, &[taps, phases]);
+    let (phases, most_taps) = (padding.interior + 1, size.div_ceil(padding.interior + 1));
+    let [kernel_features, tap_axis] = [0, 2 + index].map(|role| spec.kernel_layout[role]);
+    let (unread, missing) = (b.zero(b.element(kernel)), most_taps * phases - size);
+    let lengthened = b.pad_axis(kernel, unread, tap_axis, missing, 0);
+    let split = b.split_axis(lengthened, tap_axis, &[most_taps, phases]);
     let split = b.op(Op::Reverse(smallvec![tap_axis + 1]), &[split]);
-    // A phase comes before the features, unless those are in groups.
-    let is_after = groups(spec) > 1;
-    let by_phase = moved_beside(b, split, tap_axis + 1, feature_axis + usize::from(feature_axis > tap_axis), is_after);
-    (kernel_dims[feature_axis], kernel_dims[tap_axis]) = (kernel_dims[feature_axis] * phases, taps);
-    let kernel = b.reshape(by_phase, &kernel_dims);
 
     // The result is a part of the full convolution, which has every position at which a tap meets the input.
     let [feature_axis, position_axis] = [1, 2 + index].map(|role| spec.output_layout[role]);
     let (first, count) = (size as i64 - 1 - padding.low, dims[position_axis]);
     let (first_frame, skipped) = (first.div_euclid(phases as i64), first.rem_euclid(phases as i64) as usize);
-    let (frames, low) = ((skipped + count).div_ceil(phases), taps as i64 - 1 - first_frame);
-    let high = (frames + taps - 1) as i64 - low - b.ty(input).dims[spec.input_layout[2 + index]] as i64;
-    let mut part = spec.clone();
-    part.window[index] = WindowAxis { padding: PadAxis { low, high, interior: 0 }, ..WindowAxis::sliding(taps) };
-    let result = by_phases(b, &part, [input, kernel], limits, most_phases);
+    let frames = (skipped + count).div_ceil(phases);
+    // A phase comes before the features, unless those are in groups.
+    let is_after = groups(spec) > 1;
+    let convolve = |(own, taps): (Range<usize>, usize)| {
+        let (low, mut kernel_dims) = (taps as i64 - 1 - first_frame, b.dims(kernel));
+        let part = b.slice_axis(split, tap_axis + 1, own.start, own.end);
+        let part = b.slice_axis(part, tap_axis, most_taps - taps, most_taps);
+        let by_phase =
+            moved_beside(b, part, tap_axis + 1, kernel_features + usize::from(kernel_features > tap_axis), is_after);
+        (kernel_dims[kernel_features], kernel_dims[tap_axis]) = (kernel_dims[kernel_features] * own.len(), taps);
+        let kernel = b.reshape(by_phase, &kernel_dims);
+        let high = (frames + taps - 1) as i64 - low - b.ty(input).dims[spec.input_layout[2 + index]] as i64;
+        let mut part = spec.clone();
+        part.window[index] = WindowAxis { padding: PadAxis { low, high, interior: 0 }, ..WindowAxis::sliding(taps) };
+        let result = by_phases(b, &part, [input, kernel], limits, most_phases);
+        let parted = if is_after { [dims[feature_axis], own.len()] } else { [own.len(), dims[feature_axis]] };
+        b.split_axis(result, feature_axis, &parted)
+    };
+    let kinds = [(0..phases - missing, most_taps), (phases - missing..phases, most_taps - 1)];
+    let parts: Vec<_> = kinds.into_iter().filter(|(own, taps)| own.len() * taps > 0).map(convolve).collect();
+    let (phase_axis, zero) = (feature_axis + usize::from(is_after), b.zero(spec.result));
+    let with_taps = b.concatenate(&parts, phase_axis);
+    let by_phase = b.pad_axis(with_taps, zero, phase_axis, 0, phases.saturating_sub(size));
 
-    let parted = if is_after { [dims[feature_axis], phases] } else { [phases, dims[feature_axis]] };
-    let split = b.split_axis(result, feature_axis, &parted);
     let beside = position_axis + usize::from(position_axis > feature_axis);
-    let (interleaved, mut all) = (moved_beside(b, split, feature_axis + usize::from(is_after), beside, true), dims);
+    let (interleaved, mut all) = (moved_beside(b, by_phase, phase_axis, beside, true), dims);
     all[position_axis] = frames * phases;
     let whole = b.reshape(interleaved, &all);
     b.slice_axis(whole, position_axis, skipped, skipped + count)
@@ -231,7 +247,8 @@ mod tests {
             let whole = b.op(Op::Convolution(Box::new(spec.clone())), &operands);
             if b.ty(whole).count() > 0 {
                 let limits = Limits { window_bytes: 16 << (seed % 6), phased_work: 0 };
-                let parts = by_phases(&mut b, &spec, [operands[0], operands[1]], limits, MOST_PHASES);
+                let parts =
+                    by_phases(&mut b, &spec, [operands[0], operands[1]], limits, [MOST_PHASES, 1][seed as usize % 2]);
                 let equal = b.compare(ferrox_ir::Direction::Eq, whole, parts);
                 let equal = evaluate(&b.finish(&[equal]), &arguments).unwrap().remove(0);
                 assert!((0..equal.ty().count()).all(|at| equal.bits_at(at) == 1), "{spec:?}");
