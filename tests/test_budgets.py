@@ -40,7 +40,8 @@ BUDGETS = {
     "ode_adaptive": (3, 3, 5),
     "resnet_train": (261, 146, 1393),
     "sort_topk": (29, 23, 67),
-    "stencil": (8, 5, 337),
+    # Tiles overlap, so a pass of several steps cannot write its fields in place.
+    "stencil": (8, 5, 538),
 }
 
 

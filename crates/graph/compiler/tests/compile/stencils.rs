@@ -1,6 +1,6 @@
 use crate::after;
 
-/// A hundred steps, each of which adds to a square grid its rows rolled by `shift`.
+/// A hundred steps, each of which adds to a square grid its rows rolled by `shift`, and moved along by one column.
 fn rolling(side: usize, shift: usize) -> String {
     let (grid, rest) = (format!("<{side}x{side}xf32>"), side - shift);
     format!(
@@ -17,7 +17,9 @@ fn rolling(side: usize, shift: usize) -> String {
             %top = s.slice %u [0:{shift}, 0:{side}] : ({grid}) -> <{shift}x{side}xf32>
             %rest = s.slice %u [{shift}:{side}, 0:{side}] : ({grid}) -> <{rest}x{side}xf32>
             %rolled = s.concatenate %rest, %top, dim = 0 : (<{rest}x{side}xf32>, <{shift}x{side}xf32>) -> {grid}
-            %new = s.add %u, %rolled : {grid}
+            %zero = s.constant dense<0.0> : <f32>
+            %moved = s.pad %rolled, %zero, low = [0, 1], high = [0, -1], interior = [0, 0] : ({grid}, <f32>) -> {grid}
+            %new = s.add %u, %moved : {grid}
             s.return %next, %new : <i32>, {grid}
         }}
         return %r#1 : {grid} }}"
