@@ -144,26 +144,26 @@ def _dequantise_blocks(feature: str, primitive: Any) -> None:
 
 
 @functools.cache
-def _erfc_composite() -> Callable[[jax.Array], jax.Array]:
+def _chlo_composite(name: str) -> Callable[[jax.Array], jax.Array]:
     from jax.extend.core import Primitive
     from jax.extend.mlir.dialects import chlo
 
     # The composite's body cannot use JAX's own primitive, which would be lowered to a composite again.
-    body: Any = Primitive("ferrox_erfc")
+    body: Any = Primitive(f"ferrox_{name}")
     body.def_abstract_eval(lambda aval: aval)
-    mlir.register_lowering(body, lambda _, x: [chlo.erfc(x)])
-    composite: Callable[[jax.Array], jax.Array] = jax.lax.composite(lambda x: body.bind(x), name="chlo.erfc")
+    mlir.register_lowering(body, lambda _, x: [getattr(chlo, name)(x)])
+    composite: Callable[[jax.Array], jax.Array] = jax.lax.composite(lambda x: body.bind(x), name=f"chlo.{name}")
     return composite
 
 
-def _keep_erfc_whole(feature: str, primitive: Any) -> None:
-    """jaxlib expands `chlo.erfc` into some sixty ops, but keeps the name of a composite around them."""
+def _keep_whole(feature: str, primitive: Any) -> None:
+    """jaxlib expands a function such as `chlo.erfc` into dozens of ops, but keeps the name of a composite around them."""
 
     def rule(ctx: Any, operand: Any, **parameters: Any) -> Any:
         # JAX's composites cannot pass on symbolic sizes, or the index of one of several platforms.
         if ctx.dim_var_values or any(value is not None for value in parameters.values()):
             return private("interpreters.mlir", "_lowerings")[primitive].rule(ctx, operand, **parameters)
-        return _rule_that_traces(feature, _erfc_composite(), multiple_results=False)(ctx, operand)
+        return _rule_that_traces(feature, _chlo_composite(primitive.name), multiple_results=False)(ctx, operand)
 
     _register(feature, primitive, rule)
 
@@ -174,7 +174,7 @@ _RULES: dict[str, tuple[str, Callable[[str, Any], None]]] = {
     "check": ("checkify", _borrow_callback_rule),
     "debug_callback": ("jax.debug.callback", _borrow_callback_rule),
     "debug_print": ("jax.debug.print", _borrow_callback_rule),
-    "erfc": ("jax.lax.erfc", _keep_erfc_whole),
+    **{name: (f"jax.lax.{name}", _keep_whole) for name in ("digamma", "erfc", "lgamma")},
     "spsolve": ("jax.experimental.sparse.linalg.spsolve", _borrow_callback_rule),
     **dict.fromkeys(["scaled_matmul", "scaled_matmul_wrapper"], ("jax.nn.scaled_matmul", _dequantise_blocks)),
     "pbroadcast": ("jax.lax.pbroadcast", _borrow_gpu_rule),

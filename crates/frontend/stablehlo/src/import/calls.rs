@@ -92,6 +92,7 @@ impl<'p> Importer<'p> {
         let native = match (op.string("name")?, declared) {
             ("chlo.erf", _) => emitter.apply(Op::Unary(UnaryOp::Erf)).ok(),
             ("chlo.erfc", _) => emitter.apply(Op::Unary(UnaryOp::Erfc)).ok(),
+            (name @ ("chlo.lgamma" | "chlo.digamma"), _) => emitter.chlo_function(&name["chlo.".len()..]),
             ("chlo.top_k", [values, _]) => values.dims.last().and_then(|&k| emitter.apply(Op::TopK(k)).ok()),
             ("chlo.scan", _) => emitter.scan_of_sums(),
             ("chlo.ragged_dot", _) => emitter.ragged_dot_composite(),

@@ -1,5 +1,5 @@
-//! Expands the ops of CHLO, StableHLO's dialect of higher-level functions, into ops of the IR. Only text holds them,
-//! because jaxlib expands them itself before it writes bytecode.
+//! Expands the ops of CHLO, StableHLO's dialect of higher-level functions, into ops of the IR. Only text and
+//! composites hold them, because jaxlib expands them itself before it writes bytecode.
 
 mod bits;
 mod elementary;
@@ -85,6 +85,12 @@ impl Emitter<'_> {
             },
         };
         self.push(op, &operands).map(Some)
+    }
+
+    /// The function of that name, if it takes these operands.
+    pub(super) fn chlo_function(&mut self, name: &str) -> Option<Values> {
+        let (function, domain) = function(name)?;
+        self.expand(function, domain, self.operands).ok().and_then(one)
     }
 
     fn constant_like(&mut self) -> Result<Value> {

@@ -12,6 +12,8 @@ use super::polynomials::*;
 
 /// From here on the asymptotic series, with all of [`BERNOULLI`], are exact in f64.
 const ASYMPTOTIC: u8 = 10;
+/// From here on they are exact in f32, with so many terms.
+const SINGLE_ASYMPTOTIC: (u8, usize) = (6, 4);
 
 /// The Bernoulli numbers B2, B4, and so on.
 const BERNOULLI: [f64; 9] = [
@@ -30,8 +32,14 @@ const BERNOULLI: [f64; 9] = [
 const DIGAMMA_ROOT: (f64, f64) = (1.4616321325302124, 1.2438149938918909e-8);
 
 /// Each Bernoulli number with its index.
-fn bernoulli() -> impl DoubleEndedIterator<Item = (f64, f64)> {
+fn bernoulli() -> impl DoubleEndedIterator<Item = (f64, f64)> + ExactSizeIterator {
     BERNOULLI.into_iter().enumerate().map(|(index, number)| (2.0 * (index + 1) as f64, number))
+}
+
+/// Where the asymptotic series of the gamma functions take over for the type of `x`, and their Bernoulli numbers.
+fn asymptotic(x: Expr) -> (u8, impl DoubleEndedIterator<Item = (f64, f64)> + use<>) {
+    let (least, terms) = if x.element().bits() == 64 { (ASYMPTOTIC, BERNOULLI.len()) } else { SINGLE_ASYMPTOTIC };
+    (least, bernoulli().take(terms))
 }
 
 pub fn erf_inv(x: Expr) -> Expr {
@@ -55,15 +63,19 @@ pub fn lgamma(x: Expr) -> Expr {
     let y = x.unless(is_reflected, -x);
     let (whole, fraction) = (y.round(), y - y.round());
     // The recurrence leads from 2 + fraction, where the polynomial holds, up or down to y.
-    let factors = (2..ASYMPTOTIC).map(|step| (fraction + f64::from(step)).unless(whole.le(f64::from(step)), 1.0));
-    let up = factors.fold(y.like(1.0), |product, factor| product * factor).log();
-    let steps = up.unless(whole.lt(2.0), -fraction.log1p());
-    let near = fraction.fma(fraction.polynomial(&LGAMMA), steps);
-    let near = near.unless(whole.eq(0.0), near - y.abs().log());
+    let (least, bernoulli) = asymptotic(x);
+    let factors = (2..least).map(|step| (fraction + f64::from(step)).unless(whole.le(f64::from(step)), 1.0));
+    let up = factors.reduce(|product, factor| product * factor).expect("there are steps");
+    // No argument needs more than one of these logarithms.
+    let is_near = y.lt(f64::from(least));
+    let log = y.abs().unless(is_near & whole.ne(0.0), up).log();
+    let near = fraction.fma(fraction.polynomial(&LGAMMA), log.unless(whole.lt(2.0), -fraction.log1p()));
+    let near = near.unless(whole.eq(0.0), near - log);
 
-    let series = (1.0 / (y * y)).horner(bernoulli().map(|(index, number)| number / (index * (index - 1.0)))) / y;
-    let far = (y - 0.5).fma(y.log() - 1.0, series + (0.5 * TAU.ln() - 0.5));
-    let direct = far.unless(y.lt(f64::from(ASYMPTOTIC)), near);
+    let inverse = 1.0 / y;
+    let series = (inverse * inverse).horner(bernoulli.map(|(index, number)| number / (index * (index - 1.0))));
+    let far = (y - 0.5).fma(log - 1.0, series.fma(inverse, 0.5 * TAU.ln() - 0.5));
+    let direct = far.unless(is_near, near);
     let reflected = -(y * (PI * fraction.abs()).sin() / PI).log() - direct;
     direct.unless(is_reflected, reflected).unless(x.abs().eq(f64::INFINITY) | is_pole(x), f64::INFINITY)
 }
@@ -73,15 +85,20 @@ pub fn digamma(x: Expr) -> Expr {
     let (whole, fraction) = (y.floor(), y - y.floor());
     let base = fraction + 1.0;
     let at_base = (base - DIGAMMA_ROOT.0 - DIGAMMA_ROOT.1) * (fraction - 0.5).polynomial(&DIGAMMA) / base;
-    let steps = (1..ASYMPTOTIC - 1).rev().map(|step| {
-        let step = f64::from(step);
-        (1.0 / (fraction + step)).unless(whole.le(step), 0.0)
+    // The reciprocals of the recurrence are summed as one fraction, whose terms are all positive.
+    let ((least, bernoulli), inverse) = (asymptotic(x), 1.0 / y);
+    let (numerator, denominator) = (1..least - 1).fold((y.like(0.0), y.like(1.0)), |(numerator, denominator), step| {
+        let (factor, is_past) = (fraction + f64::from(step), whole.le(f64::from(step)));
+        (
+            numerator.fma(factor, denominator).unless(is_past, numerator),
+            (denominator * factor).unless(is_past, denominator),
+        )
     });
-    let near = at_base + steps.fold(y.like(0.0), |sum, step| sum + step).unless(y.lt(1.0), -1.0 / y);
+    let near = at_base + (numerator / denominator).unless(y.lt(1.0), -inverse);
 
-    let series = (1.0 / (y * y)).horner(bernoulli().map(|(index, number)| number / index)) / (y * y);
-    let direct = (y.log() - (0.5 / y + series)).unless(y.lt(f64::from(ASYMPTOTIC)), near);
-    let reflected = (direct + 1.0 / y).unless(y.lt(1.0), at_base) - PI / (PI * (x - x.round())).tan();
+    let series = (inverse * inverse).horner(bernoulli.map(|(index, number)| number / index));
+    let direct = (y.log() - series.fma(inverse, 0.5) * inverse).unless(y.lt(f64::from(least)), near);
+    let reflected = (direct + inverse).unless(y.lt(1.0), at_base) - PI / (PI * (x - x.round())).tan();
     direct.unless(x.lt(0.0), reflected).unless(is_pole(x), f64::NAN)
 }
 
