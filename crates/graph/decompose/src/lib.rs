@@ -38,6 +38,7 @@ use ferrox_ir::{
     UnaryOp,
 };
 use ferrox_ir::{Value, Values, rewrite_graph};
+use rustc_hash::FxHashSet;
 use smallvec::smallvec;
 
 /// A test of a ragged dot, and of the types of its left and right operands.
@@ -73,7 +74,7 @@ pub struct Unsupported(pub String);
 /// A complex parameter or result, or array sent or received, becomes a real array with one more axis of size 2.
 pub fn decompose(graph: &Graph, options: &Options) -> Result<Graph, Unsupported> {
     limits::check(graph, options)?;
-    let expanded = expand_graph(graph, options);
+    let expanded = expand_graph(graph, &[], options);
     // Expansions make matmuls and views of their own.
     limits::check(&expanded, options)?;
     Ok(if expanded.any_node(&touches_complex) { complex::split(&expanded) } else { expanded })
@@ -109,15 +110,26 @@ fn touches_complex(graph: &Graph, node: &Node) -> bool {
     types_around(graph, node).any(|ty| ty.element.is_complex())
 }
 
-fn expand_graph(graph: &Graph, options: &Options) -> Graph {
+/// If the graph is a loop's body, `invariants` are the parameters that are the same in every iteration.
+fn expand_graph(graph: &Graph, invariants: &[Value], options: &Options) -> Graph {
+    let mut is_invariant: FxHashSet<Value> = invariants.iter().copied().collect();
     rewrite_graph(graph, |builder, node, operands| {
-        let mut op = node.op.clone();
+        let (mut op, is_loop) = (node.op.clone(), node.op.is_loop());
         for region in op.regions_mut() {
-            *region = Arc::new(expand_graph(region, options));
+            let invariants = if is_loop { &region.parameters()[node.results().len()..] } else { &[] };
+            *region = Arc::new(expand_graph(region, invariants, options));
+        }
+        if !invariants.is_empty() && node.operands.iter().all(|operand| is_invariant.contains(operand)) {
+            is_invariant.extend(node.results());
         }
         let results = node.results().map(|result| graph.ty(result));
         if results.clone().all(|ty| ty.count() == 0) && !op.has_effects() {
             return results.map(|ty| builder.filled(Literal::integer(ty.element, 0), &ty.dims)).collect();
+        }
+        if let Op::Scatter { indexing, unique, body } = &op {
+            let are_reused = is_invariant.contains(&node.operands[operands.len() / 2]);
+            let indices = scatter::Indices { are_unique: *unique, are_reused };
+            return scatter::expand(builder, indexing, indices, body, operands, options);
         }
         expand(builder, op, operands, options)
     })
@@ -126,7 +138,6 @@ fn expand_graph(graph: &Graph, options: &Options) -> Graph {
 /// Some result of `op` has elements, and its regions are already expanded.
 fn expand(b: &mut Builder, op: Op, operands: &[Value], options: &Options) -> Values {
     match op {
-        Op::Scatter { indexing, unique, body } => scatter::expand(b, &indexing, unique, &body, operands, options),
         Op::Reduce { axes, body } => reduce::expand(b, &axes, &body, operands),
         Op::ReduceWindow { window, body } => window::reduce_window(b, &window, &body, operands, options),
         Op::SelectAndScatter { window, select, scatter } => {

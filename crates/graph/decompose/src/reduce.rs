@@ -60,15 +60,19 @@ fn commutative_arg_extremum(body: &Graph) -> Option<Region> {
     if !compares(Direction::Lt, i, j) || value.is_complex() || index.is_complex() {
         return None;
     }
+    let not_worse = if better == Direction::Gt { Direction::Ge } else { Direction::Le };
     let reducer = |order_free: bool, tests_nan: bool| {
         scalar_region(&[value, index, value, index], |b, pairs| {
             let results = formulas(b, [pairs[0], pairs[1], pairs[2], pairs[3]], |[x, i, y, j]| {
+                if order_free {
+                    // Each negated comparison is one instruction, and holds if either side is NaN.
+                    let [wins, loses] =
+                        [(x, y), (y, x)].map(|(own, other)| !other.compare(not_worse, own) & other.eq(other));
+                    let is_kept = wins | !loses & i.lt(j);
+                    return [is_kept.select(x, y), is_kept.select(i, j)];
+                }
                 let wins = if tests_nan { x.compare(better, y) | x.ne(x) } else { x.compare(better, y) };
-                let keeps_index = match order_free {
-                    true => i.lt(j).select(wins | x.eq(y), wins & y.eq(y)),
-                    false => wins | (x.eq(y) & i.lt(j)),
-                };
-                [wins.select(x, y), keeps_index.select(i, j)]
+                [wins.select(x, y), (wins | (x.eq(y) & i.lt(j))).select(i, j)]
             });
             results[..].into()
         })

@@ -19,6 +19,8 @@ use crate::{Options, routine};
 
 /// Up to this many points, a transform is a matmul or two that fuse with their neighbours.
 const TINY: usize = 32;
+/// From this many points in all, the CPU's library repays its call even for such transforms.
+const MANY_POINTS_ON_A_CPU: usize = 1 << 12;
 /// A stage costs its radix in arithmetic and one pass over memory.
 const MAX_RADIX: usize = 16;
 /// A kernel's thread takes a butterfly of that radix only in f32, and if this many points leave enough threads for a GPU.
@@ -41,7 +43,8 @@ pub(crate) fn expand(b: &mut Builder, kind: FftKind, lengths: &[usize], operand:
     if let Some(result) = dft.in_place_of_transpose(b, kind, lengths, operand) {
         return result;
     }
-    let is_generated = product(lengths) <= TINY || dft.has_kernels(kind, lengths);
+    let is_tiny = product(lengths) <= TINY && (!options.few_threads || product(&dims) < MANY_POINTS_ON_A_CPU);
+    let is_generated = is_tiny || dft.has_kernels(kind, lengths);
     if !options.libraries.contains(Library::Fft) || is_generated || fft.signature().is_none() {
         return generate(b, dft, kind, lengths, operand);
     }

@@ -1,8 +1,10 @@
 //! Tridiagonal systems, in linear work and logarithmic depth.
 //!
-//! Two neighbouring equations link one pair of unknowns to the next. Elimination with partial pivoting among four such
-//! equations clears the middle pair from two of them, which leaves a system of the same form and half the size. So this
-//! needs no dominant diagonal, as plain cyclic reduction does.
+//! Plain cyclic reduction comes first. It is cheap, and stable if the diagonal is dominant or the matrix is definite, as most
+//! are. If its residual is too large, passes with pivoting follow.
+//!
+//! In those, two neighbouring equations link one pair of unknowns to the next. Elimination with partial pivoting among
+//! four such equations clears the middle pair from two of them, which leaves a system of the same form and half the size.
 //!
 //! The pivots are only as good as the scaling of the rows. Skeel showed that the best divides each by its entry of
 //! `|A| |x|`. The first pass takes all unknowns to be of one size, which is nearly always good enough. If its residual
@@ -23,7 +25,7 @@ const ROUNDINGS: f64 = 4.0;
 
 /// The diagonals are rows.
 pub(super) fn solve<'a>(diagonals: [Expr<'a>; 3], sides: Expr<'a>) -> Expr<'a> {
-    let [_, size, count] = sides.shape();
+    let size = sides.shape()[ROWS];
     let [lower, middle, upper] = diagonals.map(Matrices::transposed);
     let row = middle.indices(ROWS);
     let diagonals = [row.gt(0).select(lower, 0), middle, row.lt(size - 1).select(upper, 0)];
@@ -34,10 +36,13 @@ pub(super) fn solve<'a>(diagonals: [Expr<'a>; 3], sides: Expr<'a>) -> Expr<'a> {
     let tolerance = ROUNDINGS * sides.epsilon() * f64::from(size.next_power_of_two().ilog2().max(2));
     // Terms below this may have underflowed. They count as no error, and do not set the scale of a row.
     let floor = sides.least_normal() / sides.epsilon();
-    let errors = sides.filled(units.element(), 1, count, f64::INFINITY);
+    let system = [lower, middle, upper, sides / units];
+    let unpivoted = by_cyclic_reduction(system);
+    let (residual, sizes) = residuals(system, unpivoted);
+    let errors = (residual / (sizes + floor)).reduced(BinaryOp::Max, &[ROWS]);
     let [solution, ..] = iterate(
-        [sides.like(0.0), errors, units.like(1.0)],
-        [lower, middle, upper, sides / units],
+        [unpivoted, errors.le(tolerance).select(errors, f64::INFINITY), units.like(1.0)],
+        system,
         |passes, [_, errors, _]| {
             passes.lt(MOST_PASSES) & errors.gt(tolerance).reduced(BinaryOp::Or, &[0, ROWS, COLUMNS]).reshaped(&[])
         },
@@ -47,13 +52,32 @@ pub(super) fn solve<'a>(diagonals: [Expr<'a>; 3], sides: Expr<'a>) -> Expr<'a> {
             let (residuals, sizes) = residuals(system, solution);
             let errors = (residuals / (sizes + floor)).reduced(BinaryOp::Max, &[ROWS]);
             // Each right-hand side keeps its best solution. One that is not finite has an error of NaN, and is final.
-            let is_better = pass.eq(0) | least_errors.gt(tolerance) & errors.lt(least_errors);
+            let is_better = least_errors.gt(tolerance) & (pass.eq(0) | errors.lt(least_errors));
             let errors = is_better.select(errors, least_errors);
             let sizes = errors.gt(tolerance).select(sizes, 0).reduced(BinaryOp::Max, &[COLUMNS]);
             [is_better.select(solution, best), errors, 1.0 / sizes.max(floor).min(1.0 / floor).power_of_two()]
         },
     );
     solution
+}
+
+/// Eliminates the odd unknowns from the even equations, solves those, and substitutes.
+fn by_cyclic_reduction<'a>(system: [Expr<'a>; 4]) -> Expr<'a> {
+    let size = system[3].shape()[ROWS];
+    if size == 1 {
+        return system[3] / system[1];
+    }
+    let ([lower, middle, upper, sides], evens) = (system.map(|array| alternate(array, 0)), size.div_ceil(2));
+    let odd = [0, 2, 3].map(|part| alternate(system[part], 1) / alternate(system[1], 1));
+    let [before, after] = [1, 0].map(|low| odd.map(|array| array.padded(ROWS, low, 1).part(ROWS, 0, evens)));
+    let even = by_cyclic_reduction([
+        -lower * before[0],
+        middle - lower * before[1] - upper * after[0],
+        -upper * after[1],
+        sides - lower * before[2] - upper * after[2],
+    ]);
+    let beside = |first: usize| even.padded(ROWS, 0, 1).part(ROWS, first, first + size / 2);
+    interleaved(even, odd[2] - odd[0] * beside(0) - odd[1] * beside(1))
 }
 
 /// The magnitudes of `b - A x`, and `|A| |x| + |b|`.
@@ -131,10 +155,12 @@ fn alternate(array: Expr<'_>, start: usize) -> Expr<'_> {
     rest.build(|b| b.every(rest.value(), ROWS, 2))
 }
 
-/// `even` has one more row than `odd`.
+/// `even` has as many rows as `odd`, or one more.
 fn interleaved<'a>(even: Expr<'a>, odd: Expr<'a>) -> Expr<'a> {
-    let spread = |array: Expr<'a>, margin: i64| {
-        let padding = vec![PadAxis::default(), PadAxis { low: margin, high: margin, interior: 1 }, PadAxis::default()];
+    let size = (even.shape()[ROWS] + odd.shape()[ROWS]) as i64;
+    let spread = |array: Expr<'a>, low: i64| {
+        let high = size - low - (2 * array.shape()[ROWS] as i64 - 1);
+        let padding = vec![PadAxis::default(), PadAxis { low, high, interior: 1 }, PadAxis::default()];
         array.build(|b| {
             let zero = b.zero(b.element(array.value()));
             b.op(Op::Pad(padding), &[array.value(), zero])

@@ -1,7 +1,7 @@
 //! Expands a GPU's scatters into updates whose lanes may collide, where the order cannot change the result.
 //!
-//! Integers are [combined](Monoid::is_atomic) as they arrive. A scatter that overwrites first finds the last update of
-//! each row, as the maximum of their positions.
+//! Integers are [combined](Monoid::is_atomic) as they arrive, and so are the extrema of floats, as integers of the same
+//! order. A scatter that overwrites first finds the last update of each row, as the maximum of their positions.
 //!
 //! ```text
 //! before:  y = scatter-set x, indices [2, 0, 2], updates u
@@ -25,9 +25,75 @@ const NEIGHBOURS: usize = 32;
 /// An update is dropped at once if one of so many after it has the same row. Programs send all that they have masked to
 /// one spare row, and those updates would take turns.
 const LOOKAHEAD: usize = 4;
+/// An extremum of many updates first takes one in this many. Few of the others then beat it, and only those need an atomic.
+const SAMPLED: usize = 16;
+/// Each element must get this many updates on average for that, and all of them must outlast the launches that it adds.
+const LEAST_SAMPLED_EACH: usize = 4 * SAMPLED;
+const LEAST_SAMPLED_UPDATES: usize = 1 << 20;
+
+/// Whether [`combine_as_integers`] takes the monoid.
+pub(super) fn has_integer_form(Monoid { op, element }: Monoid) -> bool {
+    match op {
+        BinaryOp::Max | BinaryOp::Min => true,
+        BinaryOp::Mul => false,
+        _ => element.is_integer() || element == ElementType::Bool && op != BinaryOp::Add,
+    }
+}
+
+/// As [`combine`], for floats and narrow integers. It converts the whole target, and converts it back.
+pub(super) fn combine_as_integers(
+    b: &mut Builder,
+    monoid: Monoid,
+    target: Value,
+    [offsets, values]: [Value; 2],
+) -> Value {
+    let Monoid { op, element } = monoid;
+    let (float, integer) = match element.bits() {
+        64 => (ElementType::F64, ElementType::I64),
+        _ => (ElementType::F32, ElementType::I32),
+    };
+    let [greatest, winner] = [BinaryOp::Min, if op == BinaryOp::Max { BinaryOp::Min } else { BinaryOp::Max }]
+        .map(|op| b.constant(Monoid { op, element: integer }.identity()));
+    // Flipping all but the sign of a negative float's bits gives integers in the floats' order, and flips them back.
+    let flipped =
+        |b: &mut Builder, bits| formula(b, [bits, greatest], |[bits, all]| bits.lt(0).select(bits ^ all, bits));
+    let [keys, updates] = [target, values].map(|array| {
+        if !element.is_float() {
+            return b.convert(array, integer);
+        }
+        let bits = formula(b, [array], |[number]| number.convert(float).bitcast(integer));
+        let key = flipped(b, bits);
+        formula(b, [array, key, winner], |[number, key, nan]| number.eq(number).select(key, nan))
+    });
+    let mut combined = combine(b, Monoid { op, element: integer }, keys, [offsets, updates]);
+    if element.is_float() {
+        let bits = flipped(b, combined);
+        combined = b.bitcast(bits, float);
+    }
+    b.convert(combined, element)
+}
 
 /// `target`, with each of `values` combined into the element at its offset.
-pub(super) fn combine(b: &mut Builder, monoid: Monoid, target: Value, [offsets, values]: [Value; 2]) -> Value {
+pub(super) fn combine(b: &mut Builder, monoid: Monoid, target: Value, updates: [Value; 2]) -> Value {
+    let (size, count) = (b.ty(target).count(), b.ty(updates[0]).count());
+    if !matches!(monoid.op, BinaryOp::Max | BinaryOp::Min)
+        || count < LEAST_SAMPLED_UPDATES.max(LEAST_SAMPLED_EACH * size)
+    {
+        return combine_all(b, monoid, target, updates);
+    }
+    let flat = updates.map(|array| b.reshape(array, &[count]));
+    let [sample, [offsets, values]] = [(0, count / SAMPLED), (count / SAMPLED, count)]
+        .map(|(start, limit)| flat.map(|array| b.slice_axis(array, 0, start, limit)));
+    let sampled = combine_all(b, monoid, target, sample);
+    let to_beat = b.reshape(sampled, &[size]);
+    let to_beat = b.take(to_beat, offsets);
+    let better = if monoid.op == BinaryOp::Max { Direction::Gt } else { Direction::Lt };
+    let offsets =
+        formula(b, [offsets, values, to_beat], |[offset, value, old]| value.compare(better, old).select(offset, -1.0));
+    combine_all(b, monoid, sampled, [offsets, values])
+}
+
+fn combine_all(b: &mut Builder, monoid: Monoid, target: Value, [offsets, values]: [Value; 2]) -> Value {
     let (size, count, body) = (b.ty(target).count(), b.ty(values).count(), monoid.region());
     let copies = SPREAD_ELEMENTS.min(count / LEAST_UPDATES_EACH) / size.max(1);
     if copies < 2 {

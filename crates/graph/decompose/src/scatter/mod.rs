@@ -3,20 +3,25 @@
 //! A scatter of one window becomes a select or an update of a slice (`single`), and one with constant indices becomes
 //! gathers (`inverse`). Any other is seen as updates to the rows of a matrix (`rows`). Unique indices are then written in
 //! parallel, and so are a few rows that overwrite, once those that a later one replaces have been dropped. A GPU finds
-//! those among many rows, and combines integers, by atomics (`atomic`). Other updates that may collide are either
-//! applied in order, or sorted by row and combined by a segmented reduction (`segments`).
+//! those among many rows, and combines integers and extrema, by atomics (`atomic`). It sums f32 in the same way if the
+//! target is small (`exact`). Other updates that may collide are either applied in order, or sorted by row and combined
+//! by a segmented reduction (`segments`).
 
 mod atomic;
+mod exact;
 mod inverse;
 mod rows;
 mod segments;
 mod single;
 
 use ferrox_ir::formula::formula;
-use ferrox_ir::{Builder, Dims, ElementType, Indexing, Literal, Monoid, Op, Region, Value, Values, other_axes};
+use ferrox_ir::{
+    BinaryOp, Builder, Dims, ElementType, Indexing, Literal, Monoid, Op, Region, Value, Values, other_axes,
+};
 use itertools::Itertools;
 use smallvec::smallvec;
 
+use self::exact::Limbs;
 use self::inverse::Inverse;
 use self::rows::Rows;
 use crate::Options;
@@ -40,6 +45,21 @@ const WIDE_ROW: usize = 16;
 const MANY_UPDATES: usize = 1 << 18;
 /// Fewer columns are not worth a CPU's vector, and one pass takes them all in the order in which they lie.
 const NARROW_ROW: usize = 4;
+/// An exact sum takes an atomic for each element, where a sort moves one key for each row. So it suits rows up to this wide,
+/// and any row if there are so few updates that the launches of a sort take longer.
+const MOST_ATOMIC_COLUMNS: usize = 4;
+const FEW_UPDATES: usize = 1 << 18;
+/// So many limbs are cleared and read within the time of those launches. Each update then repays a few more.
+const FEW_LIMBS: usize = 1 << 20;
+const LIMBS_FOR_AN_UPDATE: usize = 4;
+
+/// What is known of a scatter's indices.
+#[derive(Clone, Copy)]
+pub(crate) struct Indices {
+    pub are_unique: bool,
+    /// Whether a loop uses the same ones in each iteration, so that they can be sorted once before it.
+    pub are_reused: bool,
+}
 
 /// A scatter whose indices and updates have been brought into one layout.
 struct Scatter<'a> {
@@ -62,7 +82,7 @@ struct Scatter<'a> {
 pub(crate) fn expand(
     b: &mut Builder,
     indexing: &Indexing,
-    unique: bool,
+    indices: Indices,
     body: &Region,
     operands: &[Value],
     options: &Options,
@@ -89,7 +109,7 @@ pub(crate) fn expand(
 
     let rows = Rows::new(b, &scatter);
     let [slices, steps, width] = rows.shape;
-    if unique || scatter.count == 1 {
+    if indices.are_unique || scatter.count == 1 {
         let offsets = rows.offsets(b, rows.keys);
         return update(b, body, targets, offsets, &rows.values, [update_count, 1]);
     }
@@ -102,9 +122,8 @@ pub(crate) fn expand(
     let has_table = has_small_table(rows.count, update_count);
     let sortable = slices * steps < i32::MAX as usize / 2;
     if !options.few_threads && steps > FEW_STEPS && sortable {
-        if let Some(monoid) = Monoid::of(body).filter(|monoid| monoid.is_atomic()) {
-            let offsets = rows.offsets(b, rows.keys);
-            return smallvec![atomic::combine(b, monoid, targets[0], [offsets, rows.values[0]])];
+        if let Some(result) = Monoid::of(body).and_then(|monoid| by_atomics(b, monoid, &scatter, &rows, indices)) {
+            return smallvec![result];
         } else if overwrites && has_table {
             return atomic::overwrite(b, &scatter, &rows, dense);
         }
@@ -126,6 +145,28 @@ pub(crate) fn expand(
         update(b, body, targets, by_lane[0], &by_lane[1..], [slices * width, steps])
     };
     rounding_once_if_many(b, &scatter, &[targets, &rows.values].concat(), in_order)
+}
+
+/// The result on a GPU, if atomics can compute it in less time than a sort.
+fn by_atomics(b: &mut Builder, monoid: Monoid, scatter: &Scatter, rows: &Rows, indices: Indices) -> Option<Value> {
+    let (target, [_, steps, width]) = (scatter.targets[0], rows.shape);
+    let (size, count, limbs) = (b.ty(target).count(), product(&rows.shape), Limbs::for_updates(steps));
+    let updates = [rows.offsets(b, rows.keys), rows.values[0]];
+    let is_narrow = width <= MOST_ATOMIC_COLUMNS || count <= FEW_UPDATES;
+    let is_single_sum = monoid.op == BinaryOp::Add && monoid.element.is_float() && monoid.element.bits() <= 32;
+    if monoid.is_atomic() {
+        Some(atomic::combine(b, monoid, target, updates))
+    } else if indices.are_reused || !is_narrow {
+        None
+    } else if atomic::has_integer_form(monoid) && has_small_table(size, count) {
+        Some(atomic::combine_as_integers(b, monoid, target, updates))
+    } else if is_single_sum && limbs.count().saturating_mul(size) <= FEW_LIMBS.max(LIMBS_FOR_AN_UPDATE * count) {
+        let add =
+            |b: &mut Builder, _: &Region, arrays: &[Value]| smallvec![limbs.add(b, arrays[0], [updates[0], arrays[1]])];
+        Some(accumulating(b, scatter.body, &[target, updates[1]], add)[0])
+    } else {
+        None
+    }
 }
 
 /// Runs `apply` with [wide sums](accumulating), unless the windows are few. Each of those rounds, as in the specification.

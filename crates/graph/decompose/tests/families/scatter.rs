@@ -119,7 +119,7 @@ fn constant_indices_become_gathers() {
 }
 
 #[test]
-fn heavy_collisions_are_reduced_in_pieces() {
+fn heavy_collisions_are_reduced_in_pieces_unless_atomics_sum_them_exactly() {
     let mut random = Random::new(1);
     for (rows, length, reductions) in [(50, 3000, 3), (20_000, 1025, 3), (7, 66_000, 5)] {
         let hot = [0, 3, 3, 3, 3, 3, 6, -1].map(f64::from);
@@ -129,8 +129,11 @@ fn heavy_collisions_are_reduced_in_pieces() {
                 &[length],
                 |_| if random.size(0, 9) == 0 { random.size(0, rows) as f64 } else { random.pick(&hot) },
             );
-        let arguments = [random.integers(F32, &[rows, 2], -9, 9), indices, random.integers(F32, &[length, 2], -9, 9)];
-        assert_eq!(count_of(&check(by_rows(false, sum(F32)), &arguments, 0.0), "segmented-reduce"), reductions);
+        for (element, reductions) in [(F64, reductions), (F32, 0)] {
+            let [target, updates] = [rows, length].map(|count| random.integers(element, &[count, 2], -9, 9));
+            let core = check(by_rows(false, sum(element)), &[target, indices.clone(), updates], 0.0);
+            assert_eq!(count_of(&core, "segmented-reduce"), reductions);
+        }
     }
 }
 
