@@ -28,6 +28,9 @@ functions! {
     trsm: PerElement =
         cublasStrsm_v2 | cublasDtrsm_v2 | cublasCtrsm_v2 | cublasZtrsm_v2
         (Handle, Side, Fill, Operation, Diagonal, c_int, c_int, &Number, Address, c_int, Address, c_int) -> Status;
+    trsv: PerElement =
+        cublasStrsv_v2 | cublasDtrsv_v2 | cublasCtrsv_v2 | cublasZtrsv_v2
+        (Handle, Fill, Operation, Diagonal, c_int, Address, c_int, Address, c_int) -> Status;
     trsm_batched: PerElement =
         cublasStrsmBatched | cublasDtrsmBatched | cublasCtrsmBatched | cublasZtrsmBatched
         (

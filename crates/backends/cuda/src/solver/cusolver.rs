@@ -81,6 +81,16 @@ functions! {
         DataType, Address, i64, DataType,
         *mut usize, *mut usize
     ) -> Status;
+    gesvdp = cusolverDnXgesvdp(
+        Handle, Params, EigMode, c_int, i64, i64, DataType, Address, i64, DataType, Address, DataType, Address, i64,
+        DataType, Address, i64, DataType,
+        Address, usize, *mut c_void, usize, Address, *mut f64
+    ) -> Status;
+    gesvdp_size = cusolverDnXgesvdp_bufferSize(
+        Handle, Params, EigMode, c_int, i64, i64, DataType, Address, i64, DataType, Address, DataType, Address, i64,
+        DataType, Address, i64, DataType,
+        *mut usize, *mut usize
+    ) -> Status;
     syev_batched: Optional = cusolverDnXsyevBatched(
         Handle, Params, EigMode, Fill, i64, DataType, Address, i64, DataType, Address, DataType,
         Address, usize, *mut c_void, usize, Address, i64

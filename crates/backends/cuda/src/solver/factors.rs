@@ -46,6 +46,18 @@ impl Job<'_> {
                 trsm.checked(|f| f(blas.0, side, fill, op, unit, m, n, &one, a, size, b, m, count))
             });
         }
+        // One vector is solved for far sooner by its own function, for which `x a = b` is `aᵀ xᵀ = bᵀ`.
+        let of_vector = match (solve.left_side, op) {
+            (true, _) => (n == 1).then_some(op),
+            (false, CUBLAS_OP_N) => (m == 1).then_some(CUBLAS_OP_T),
+            (false, _) => (m == 1 && (op == CUBLAS_OP_T || !self.element.is_complex())).then_some(CUBLAS_OP_N),
+        };
+        if let Some(op) = of_vector {
+            // SAFETY: as above.
+            return self.each([triangles, sides], |[a, x]| unsafe {
+                cublas.trsv.of(self.element).checked(|f| f(blas.0, fill, op, unit, size, a, size, x, 1))
+            });
+        }
         // SAFETY: as above.
         self.each([triangles, sides], |[a, b]| unsafe {
             cublas.trsm.of(self.element).checked(|f| f(blas.0, side, fill, op, unit, m, n, &one, a, size, b, m))

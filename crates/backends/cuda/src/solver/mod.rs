@@ -31,16 +31,17 @@ const MOST_MATRICES: usize = 1 << 15;
 const MOST_NUMBERS: usize = i32::MAX as usize;
 
 /// Calls one of cuSOLVER's 64-bit functions with the workspaces that `query` asks for. The arguments are those between
-/// its options and its workspaces, then its status, then any that follow.
+/// its options and its workspaces, then its status, then any that follow in both functions, and after a semicolon any that
+/// `query` lacks.
 macro_rules! call_with_workspace {
-    ($job:expr, $function:expr, $query:expr, ($($argument:expr),*), $status:expr $(, $last:expr)?) => {{
+    ($job:expr, $function:expr, $query:expr, ($($argument:expr),*), $status:expr $(, $last:expr)? $(; $own:expr)?) => {{
         let (function, solver, options) = ($function, $job.library.solver.0, $job.library.options.0);
         let (mut bytes, mut host_bytes) = (0, 0);
         $query.checked(|f| f(solver, options, $($argument,)* &raw mut bytes, &raw mut host_bytes $(, $last)?))?;
         let (workspace, mut host) = ($job.scratch(bytes)?, vec![0u128; host_bytes.div_ceil(16)]);
         let (address, host_address) = (workspace.address(), host.as_mut_ptr().cast());
         let issued = function.checked(|f| {
-            f(solver, options, $($argument,)* address, bytes, host_address, host_bytes, $status $(, $last)?)
+            f(solver, options, $($argument,)* address, bytes, host_address, host_bytes, $status $(, $last)? $(, $own)?)
         });
         // Even a call that fails may have issued work that uses the host's workspace.
         issued.and(if host_bytes > 0 { $job.gpu.stream.synchronize() } else { Ok(()) })
