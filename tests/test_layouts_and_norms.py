@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from scipy import special
 from support import assert_agrees_with_xla, random
 
 pytestmark = pytest.mark.kernels
@@ -58,8 +59,27 @@ def test_exact_gelu_and_its_gradient(dtype, tolerance):
     assert_agrees_with_xla(function, np.linspace(-6, 6, 999).astype(dtype), tolerance=tolerance)
 
 
-def test_erfc_reaches_the_compiler_whole():
-    assert 'stablehlo.composite "chlo.erfc"' in jax.jit(lax.erfc).lower(random(3)).as_text()
+@pytest.mark.parametrize("name", ["erfc", "lgamma", "digamma"])
+def test_special_functions_reach_the_compiler_whole(name):
+    assert f'stablehlo.composite "chlo.{name}"' in jax.jit(getattr(lax, name)).lower(random(3)).as_text()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("function", "reference"), [(lax.lgamma, special.gammaln), (lax.digamma, special.digamma)])
+def test_gamma_functions_are_accurate_in_each_range_of_their_argument(function, reference, dtype):
+    x = np.concatenate([np.geomspace(1e-30, 1e30, 500), np.linspace(0.01, 20, 2000), [np.inf, np.nan]]).astype(dtype)
+    with jax.enable_x64():
+        actual = function(x)
+    # Near the zeros of `gammaln`, SciPy's own error is absolute.
+    np.testing.assert_allclose(actual, reference(x.astype(np.float64)), rtol=8 * np.finfo(dtype).eps, atol=4e-16)
+
+
+@pytest.mark.parametrize("length", [3, 1023, 1024, 1500])
+def test_each_piece_of_a_long_concatenation_lands_in_its_place(length):
+    def joined(x):
+        return jnp.concatenate([x[piece, :, : length + piece] * piece for piece in range(11)], axis=1)
+
+    assert_agrees_with_xla(joined, random(11, 2, length + 11), tolerance=0)
 
 
 @pytest.mark.parametrize("platforms", [["ferrox"], ["ferrox", "cpu"]])

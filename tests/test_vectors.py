@@ -55,3 +55,13 @@ def test_bits_do_not_depend_on_the_number_of_threads():
     """
     alone, shared = (run_python(code, RAYON_NUM_THREADS=count).stdout for count in ("1", "5"))
     assert len(alone) > 64 and alone == shared
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, jnp.bfloat16, np.int8])
+@pytest.mark.parametrize("shape", [(1, 64, 64), (3, 70, 53), (40, 17, 100), (900, 10, 10), (2, 16, 333)])
+def test_transposes_are_right_at_ragged_edges(shape, dtype):
+    x = (20 * random(*shape)).astype(dtype)
+    with jax.enable_x64():
+        transposed = jax.jit(lambda x: (x.mT + 1, jnp.moveaxis(x, 0, 2)))(x)
+    np.testing.assert_array_equal(transposed[0], x.swapaxes(1, 2) + dtype(1))
+    np.testing.assert_array_equal(transposed[1], np.moveaxis(x, 0, 2))

@@ -118,7 +118,7 @@ pub enum Op {
     },
     /// F64 to F32, into the low half.
     Demote,
-    /// The words of the first operand that a pattern names.
+    /// The words of the first operand that the second names by its low bits. Without masks, that must be a pattern.
     Permute,
 
     // Between scalars and vectors.

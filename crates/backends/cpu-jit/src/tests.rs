@@ -371,3 +371,27 @@ fn kernels_for_a_gpu_are_refused() {
         assert!(matches!(&error, Error::Unsupported(message) if message.contains(&kernel.name)), "{error}");
     }
 }
+
+#[test]
+fn elements_that_lie_close_together_are_loaded_right_in_every_page() {
+    const WORDS: usize = 4096;
+    let data = (0..WORDS as u64).map(|word| word.wrapping_mul(0x9e37_79b9_7f4a_7c15)).collect_vec();
+    for (storage, threads, [divisor, major, minor]) in iproduct!(
+        [Storage::S8, Storage::U16, Storage::I32, Storage::I64],
+        [16, 64],
+        [[1, -1, 0], [1, 3, 0], [4, 1, 0], [3, 3, -1], [5, 2, 3], [61, -1, 1]]
+    ) {
+        let mut b = Builder::new("near", threads, false);
+        let [source, result] = [Access::Read, Access::ReadWrite].map(|access| b.buffer(storage, access));
+        let own = position(&mut b, threads);
+        let [high, low] = [(Binary::DivUnsigned, major), (Binary::RemUnsigned, minor)].map(|(op, stride)| {
+            let coordinate = b.binary_with(op, own, divisor);
+            b.binary_with(Binary::Mul, coordinate, stride)
+        });
+        let index = b.add(high, low);
+        let index = b.binary_with(Binary::Add, index, 1023);
+        let element = b.load(at(source, index, 0), 1);
+        b.store(at(result, own, 0), &element);
+        agree(&b.finish(), 1024 / threads, &[data.clone(), vec![0; 1024]], &[]);
+    }
+}

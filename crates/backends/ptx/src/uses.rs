@@ -108,7 +108,7 @@ impl Uses {
                 }
                 Statement::Tile(_) | Statement::Warp(_) => {}
                 Statement::Loop(body) => self.scan(kernel, body),
-                Statement::Mma(_) | Statement::Barrier | Statement::BreakIf(_) => {}
+                Statement::Mma(_) | Statement::Barrier | Statement::WarpBarrier | Statement::BreakIf(_) => {}
             }
         }
     }

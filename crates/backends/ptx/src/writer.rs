@@ -158,6 +158,7 @@ impl<'a> Writer<'a> {
             Statement::Tile(ref statement) => self.tile_statement(statement),
             Statement::Warp(statement) => self.warp_statement(statement),
             Statement::Barrier => put!(self, "bar.sync 0"),
+            Statement::WarpBarrier => put!(self, "bar.warp.sync 0xffffffff"),
             Statement::If { condition, ref then, ref otherwise } => self.branch(condition, then, otherwise),
             Statement::Loop(ref body) => self.repeat(body),
             Statement::BreakIf(condition) => {

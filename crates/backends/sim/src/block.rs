@@ -47,7 +47,9 @@ impl<'a> Block<'a> {
                 active.iter().for_each(|&thread| result[thread].set(value[source(thread)].get()));
                 Ok(())
             }
-            Statement::Tile(_) | Statement::Warp(_) | Statement::Barrier => unreachable!("the caller synchronises"),
+            Statement::Tile(_) | Statement::Warp(_) | Statement::Barrier | Statement::WarpBarrier => {
+                unreachable!("the caller synchronises")
+            }
             Statement::If { .. } | Statement::Loop(_) | Statement::BreakIf(_) => unreachable!("the cursor branches"),
         }
     }

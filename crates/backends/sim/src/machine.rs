@@ -52,11 +52,12 @@ fn in_lockstep(kernel: &Kernel, block: &Block, memory: &mut Memory) -> Result<()
     let (mut cursor, mut unfinished) = (Cursor::new(&kernel.body, 0..threads), Unfinished::default());
     while let Some((statement, active)) = cursor.next(&block.registers) {
         match statement {
-            Statement::Barrier if active.len() < threads => {
+            Statement::Barrier | Statement::WarpBarrier if active.len() < threads => {
                 let message = format_args!("waits at a barrier that thread {} does not reach", first_absent(0, active));
                 return Err(Fault::in_thread(Cause::Divergence, active[0], message));
             }
             Statement::Barrier => memory.barrier(),
+            Statement::WarpBarrier => memory.warp_barrier(),
             Statement::Tile(statement)
                 if active.len() < threads && !matches!(statement, TileStatement::Copy { .. }) =>
             {

@@ -131,6 +131,10 @@ impl<'a> Memory<'a> {
         self.clock.barrier();
     }
 
+    pub fn warp_barrier(&mut self) {
+        self.clock.warp_barrier();
+    }
+
     pub fn load(&self, registers: &Registers, results: &[Reg], at: Address, active: &[usize]) -> Result<(), Fault> {
         let access = self.prepare(registers, "loads", results.len(), at);
         let Region { bytes, initialised } = access.region;

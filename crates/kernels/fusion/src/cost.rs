@@ -106,7 +106,7 @@ fn moved_bytes(graph: &Graph, survey: &Survey, schedule: &Schedule, target: &Tar
             .max(touched.min(size));
     };
     for (_, loads) in &survey.loads.iter().sorted_unstable_by_key(|load| load.value).chunk_by(|load| load.value) {
-        account(&mut loads.map(|load| (load, 1.0)));
+        account(&mut loads.map(|load| (load, load.share)));
     }
     for (store, role) in survey.stores.iter().zip(&survey.roles) {
         let share = if let Role::ColumnSums { rows, .. } = role { 1.0 / *rows as f64 } else { 1.0 };

@@ -13,6 +13,12 @@ pub const SERIAL_UNROLL: usize = 4;
 /// The elements that each lane loads before it combines any, when a warp computes a reduction to one number.
 pub const LOADS_IN_FLIGHT: usize = 12;
 
+/// Up to this many alternatives are all computed and one is selected, which keeps loads wide and in flight together.
+pub const MOST_SELECTED: usize = 4;
+
+/// The elements of a few warps. In shorter pieces of a concatenation, a warp's threads would take different branches.
+const LEAST_SEARCHED_PIECE: usize = 1024;
+
 /// Neighbouring columns of a segmented reduction that share one loop, and so its loads of indices.
 pub const SEGMENT_COLUMNS: usize = 4;
 
@@ -130,4 +136,11 @@ pub fn strip_reshapes(graph: &Graph, mut value: Value) -> Value {
 /// How many elements of its inputs a reduction combines into each result.
 pub fn reduced_extent(graph: &Graph, node: &Node) -> usize {
     graph.ty(node.operands[0]).count() / graph.ty(node.result()).count()
+}
+
+/// Whether `node` is a concatenation in which a thread finds its piece, among `pieces`, by a binary search.
+pub fn searches_pieces(graph: &Graph, node: &Node, pieces: usize) -> bool {
+    let Op::Concatenate(axis) = node.op else { return false };
+    let in_all_pieces: usize = graph.ty(node.result()).dims[axis..].iter().product();
+    pieces > MOST_SELECTED && in_all_pieces >= LEAST_SEARCHED_PIECE * node.operands.len()
 }

@@ -73,5 +73,5 @@ fn requests(traffic: &Traffic, unit_bytes: usize, schedule: &Schedule) -> f64 {
         true => traffic.frequency.per_row as f64 / columns_in_access as f64,
         false => traffic.frequency.per_row as f64 * schedule.lanes as f64,
     };
-    in_warp * in_each_row * (schedule.rows / rows_in_access) as f64 / WARP as f64
+    traffic.share * in_warp * in_each_row * (schedule.rows / rows_in_access) as f64 / WARP as f64
 }

@@ -59,7 +59,8 @@ pub struct Schedule {
     /// Neighbouring rows that a thread takes together, as in unroll-and-jam; it divides `rows`.
     pub jam: usize,
     pub tile: Option<RegisterTile>,
-    /// With this, a block's rows are a tile that it transposes in shared memory, and `slots` are its threads.
+    /// With this, a block's rows are a tile that it transposes in shared memory, or on a CPU in its vectors, and
+    /// `slots` are its threads.
     pub shared_tile: Option<SharedTile>,
     /// Whether the block's rows of dense [inputs](buffered_inputs) and [outputs](buffered_outputs) pass through
     /// shared memory. A thread then has one row.
@@ -114,7 +115,7 @@ impl Schedule {
         let summed_rows = |role: &Role| if let Role::ColumnSums { rows, .. } = role { Some(*rows) } else { None };
         let rounds = survey.roles.iter().filter_map(summed_rows).dedup().at_most_one().ok()?;
         match &target.processor {
-            Processor::Core(core) => Some(plain.for_cpu(group.graph, survey, rounds, core, chooser)),
+            Processor::Core(core) => Some(plain.for_cpu(group, survey, rounds, core, chooser)),
             _ if !survey.transforms.is_empty() => {
                 plain.for_transforms(group.graph, survey, target, chooser).filter(|_| rounds.is_none())
             }
@@ -153,7 +154,7 @@ impl Schedule {
 
     pub fn blocks(&self) -> usize {
         match self.shared_tile {
-            Some(tile) => tile.grid(self.rows).iter().product(),
+            Some(tile) => tile.grid(self.rows).iter().product::<usize>().div_ceil(self.rounds),
             None => self.groups().div_ceil(self.slots * self.rounds),
         }
     }

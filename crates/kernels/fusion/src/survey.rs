@@ -45,6 +45,8 @@ pub struct Traffic {
     pub value: Value,
     pub index: Index,
     pub frequency: Frequency,
+    /// The share of the elements that make it, which is less than all in a branch.
+    pub share: f64,
     pub element_bytes: usize,
     /// The mean distance, in elements, between the accesses of neighbouring rows, and of neighbouring columns.
     pub row_stride: f64,

@@ -288,6 +288,10 @@ impl Builder {
         self.emit(Statement::Barrier);
     }
 
+    pub fn warp_barrier(&mut self) {
+        self.emit(Statement::WarpBarrier);
+    }
+
     fn compute(&mut self, ty: Type, expr: Expr) -> Reg {
         if let Some(&reg) = self.computed.get(&(ty, expr)).filter(|&&reg| self.is_visible(reg)) {
             return reg;

@@ -62,7 +62,10 @@ impl Kernel {
     /// Moves loads ahead of barriers and loops, so that a kernel too small to hide their latency waits only once.
     pub fn advance_loads(&mut self) {
         let is_wait = |statement: &Statement| {
-            matches!(statement, Statement::Barrier | Statement::Loop(_) | Statement::Shuffle { .. })
+            matches!(
+                statement,
+                Statement::Barrier | Statement::WarpBarrier | Statement::Loop(_) | Statement::Shuffle { .. }
+            )
         };
         let Some(first_wait) = self.body.iter().position(is_wait) else { return };
         let first_store = self.body.iter().position(stores_globally).unwrap_or(self.body.len());

@@ -251,6 +251,9 @@ pub enum Statement {
     Tile(TileStatement),
     /// Allowed only in a kernel that has [`Kernel::specialisation`].
     Warp(WarpStatement),
+    /// Orders the accesses to memory among the threads of each warp. All of the block's threads must reach it, but a warp
+    /// does not wait for the others.
+    WarpBarrier,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

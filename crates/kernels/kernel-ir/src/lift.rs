@@ -73,7 +73,7 @@ impl Lifter<'_> {
                 Statement::Shuffle { result, value, mask } => {
                     Statement::Shuffle { result: self.keep(result), value: self.keep(value), mask }
                 }
-                Statement::Barrier => Statement::Barrier,
+                Statement::Barrier | Statement::WarpBarrier => statement.clone(),
                 Statement::If { condition, ref then, ref otherwise } => Statement::If {
                     condition: self.keep(condition),
                     then: self.block(then)?,

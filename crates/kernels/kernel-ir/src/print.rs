@@ -73,6 +73,7 @@ impl Kernel {
             Statement::Tile(statement) => write!(f, "{statement:?}"),
             Statement::Warp(statement) => write!(f, "{statement:?}"),
             Statement::Barrier => write!(f, "barrier"),
+            Statement::WarpBarrier => write!(f, "warp barrier"),
             Statement::BreakIf(condition) => write!(f, "break if {condition}"),
             Statement::Loop(_) => write!(f, "loop"),
             Statement::If { condition, .. } => write!(f, "if {condition}"),

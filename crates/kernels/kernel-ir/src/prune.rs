@@ -48,7 +48,7 @@ fn is_needed(statement: &mut Statement, used: &mut EntitySet<Reg>) -> bool {
         Statement::Mma(mma) => used.extend(mma.operands()),
         Statement::ShuffleFrom { result, .. } if !used.contains(*result) => return false,
         Statement::ShuffleFrom { value, lane, .. } => used.extend([*value, *lane]),
-        Statement::Barrier => {}
+        Statement::Barrier | Statement::WarpBarrier => {}
         Statement::Tile(statement) => used.extend(statement.operands()),
         Statement::Warp(statement) => used.extend(statement.operands()),
         Statement::If { condition, then, otherwise } => {

@@ -199,7 +199,7 @@ impl Verifier<'_> {
                 self.read_as(&mma.addend, Type::F32)?;
                 mma.result.iter().try_for_each(|&result| self.define(result, Type::F32))
             }
-            Statement::Barrier => self.has_block_barriers(),
+            Statement::Barrier | Statement::WarpBarrier => self.has_block_barriers(),
             Statement::If { condition, .. } => self.read_as(&[condition], Type::Pred),
             Statement::Loop(ref body) => {
                 require!(body.iter().any(|inner| matches!(inner, Statement::BreakIf(_))), "the loop has no break");

@@ -21,8 +21,12 @@ const MOST_DIGIT_BITS: u32 = 9;
 const LEAST_THREADS: usize = 256;
 /// The elements of a tile if some have 64 bits, and so take twice the shared memory.
 const WIDE_TILE: usize = 2048;
-/// Elements for each thread. Twice as many would sort a fifth faster, and take twice as long to assemble.
+/// Elements for each thread. More sort faster, but take longer to assemble, so only `MANY_ELEMENTS` get longer tiles.
 const ITEMS: usize = 8;
+const MANY_ELEMENTS: usize = 1 << 22;
+/// The best of 2,048, 3,072 and 4,096 on an H100: they sort 2²⁴ keys 24% faster, and 2²³ pairs 15% faster.
+const LONG_TILE: usize = 4096;
+const LONG_TILE_WITH_PAYLOAD: usize = 3072;
 /// Up to this many tiles in a row, each block sums their counts itself, which saves a launch in every pass.
 const FEW_TILES: usize = 32;
 /// The same for all rows together, which is a vocabulary of 128k at batch 1. Its sort then takes 4 µs less on an H100.
@@ -57,7 +61,12 @@ impl<'a> Radix<'a> {
         let digit_bits = key.bits.div_ceil(passes);
         let threads = 1 << digit_bits.max(LEAST_THREADS.ilog2());
         let is_wide = problem.elements.iter().any(|element| element.bytes() > 4);
-        let length = if is_wide { WIDE_TILE } else { ITEMS * threads };
+        let length = match (problem.rows * problem.length >= MANY_ELEMENTS, problem.elements.len()) {
+            _ if is_wide => WIDE_TILE,
+            (false, _) => ITEMS * threads,
+            (true, 1) => LONG_TILE,
+            (true, _) => LONG_TILE_WITH_PAYLOAD.max(ITEMS * threads),
+        };
         (problem.stride == 1 && problem.index == Type::I32).then(|| Self {
             problem,
             key,
@@ -269,13 +278,14 @@ impl<'a> Radix<'a> {
                 let count = b.unary(Unary::Popcount, threads);
                 b.add(seen, count)
             });
-            b.barrier();
+            b.warp_barrier();
             let is_first = b.compare_with(Comparison::Eq, earlier, 0);
             b.when(is_first, |b| store(b, counters, counter, count));
-            b.barrier();
+            b.warp_barrier();
             (counter, rank)
         });
         let in_warp: Vec<_> = in_warp.collect();
+        b.barrier();
 
         let counts: Vec<_> = own.clone().map(|address| b.load(address, 1)[0]).collect();
         let total = counts.iter().fold(zero, |total, &count| b.add(total, count));

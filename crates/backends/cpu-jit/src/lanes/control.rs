@@ -25,7 +25,10 @@ impl Lanes<'_> {
     ) -> Result<(), Error> {
         for statement in statements {
             match *statement {
-                Statement::Let(result, expr) => self.held[result] = Some(self.expr(result, expr)?),
+                Statement::Let(result, expr) => {
+                    self.reaches[result] = self.reach_of(expr);
+                    self.held[result] = Some(self.expr(result, expr)?);
+                }
                 Statement::Assign(variable, value) => self.assign(variable, value),
                 Statement::Load(ref results, address) => {
                     for (position, &result) in results.iter().enumerate() {
@@ -38,7 +41,7 @@ impl Lanes<'_> {
                 Statement::Shuffle { result, value, mask } if mask < self.kernel.threads => {
                     self.held[result] = Some(self.shuffle(value, mask as usize))
                 }
-                Statement::Barrier | Statement::Prefetch(_) => {}
+                Statement::Barrier | Statement::WarpBarrier | Statement::Prefetch(_) => {}
                 Statement::If { condition, ref then, ref otherwise } => self.branch(condition, then, otherwise)?,
                 Statement::Loop(ref body) => self.repeat(body)?,
                 Statement::BreakIf(condition) => {

@@ -69,7 +69,7 @@ impl Lanes<'_> {
         if let &Held::Uniform(value) = self.get(reg) { Some(value).filter(|&v| !self.b.is_vector(v)) } else { None }
     }
 
-    fn constant(&self, reg: Reg) -> Option<i64> {
+    pub(super) fn constant(&self, reg: Reg) -> Option<i64> {
         Some(signed(self.b.known(self.in_scalar(reg)?, self.ty(reg))?, self.ty(reg)))
     }
 

@@ -1,4 +1,5 @@
-//! Loads and stores: of whole vectors where the threads' elements are neighbours, and otherwise one by one.
+//! Loads and stores: of whole vectors where the threads' elements are neighbours or [near](super::window), and
+//! otherwise one by one.
 
 use ferrox_kernel_ir::{Address, Array, Comparison, Reg, Storage, Type};
 
@@ -9,19 +10,30 @@ use crate::ir::{Access, Addressing, Op, Value, Values, signed};
 
 /// A place in an array, whose elements are moved as integers of their width.
 #[derive(Clone, Copy)]
-struct Elements {
+pub(super) struct Elements {
     pointer: Value,
     offset: i64,
-    storage: Storage,
+    pub storage: Storage,
 }
 
 impl Elements {
-    fn ty(self) -> Type {
+    pub fn ty(self) -> Type {
         self.storage.register()
     }
 
-    fn skip(self, count: usize) -> Self {
+    pub fn skip(self, count: usize) -> Self {
         Self { offset: self.offset + (count * self.storage.bytes()) as i64, ..self }
+    }
+
+    /// The low 32 bits of the address of the element at a scalar `index`.
+    pub fn low_address(self, b: &mut Builder, index: Value) -> Value {
+        let [pointer, index] = [self.pointer, index].map(|value| match b.node(value).ty {
+            Type::I64 => b.op(Op::Resize { signed: true }, Type::I32, &[value]),
+            _ => value,
+        });
+        let base = b.with(Op::Add, Type::I32, pointer, self.offset as u64);
+        let bytes = b.with(Op::ShiftLeft, Type::I32, index, self.storage.bytes().ilog2().into());
+        b.op(Op::Add, Type::I32, &[bytes, base])
     }
 
     /// `rest` is the access's mask, and the value to store.
@@ -44,7 +56,7 @@ impl Elements {
         (Access { storage, addressing, offset: offset as i32 }, [pointer, index].iter().chain(rest).copied().collect())
     }
 
-    fn load(
+    pub fn load(
         self,
         b: &mut Builder,
         addressing: Addressing,
@@ -91,7 +103,10 @@ impl Lanes<'_> {
                 let mask = lanes.mask_for_access(elements);
                 lanes.load_contiguous(elements, first, mask)
             }),
-            _ => anyhow(self),
+            _ => match self.window_of(address.index, elements) {
+                Some(reach) => self.load_from_windows(elements, address.index, reach, anyhow),
+                None => anyhow(self),
+            },
         };
         let parts = parts.into_iter().map(|part| decoded(&mut self.b, part)).collect();
         Held::Lanes { parts, usual_step: step.filter(|&step| step == 0) }

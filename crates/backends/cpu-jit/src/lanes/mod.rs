@@ -7,11 +7,13 @@ mod control;
 mod expr;
 mod memory;
 mod uniform;
+mod window;
 
 use cranelift_entity::SecondaryMap;
 use ferrox_kernel_ir::{Kernel, Reg, Storage, Type};
 
 use self::uniform::Uniformity;
+use self::window::Reach;
 use crate::builder::{Builder, integer};
 use crate::error::Error;
 use crate::ir::{Access, Addressing, Function, Op, Value, Values};
@@ -53,6 +55,7 @@ struct Lanes<'a> {
     b: Builder,
     uniformity: Uniformity,
     held: SecondaryMap<Reg, Option<Held>>,
+    reaches: SecondaryMap<Reg, Option<Reach>>,
     mask: Option<Mask>,
     /// How many loops and branches are around the statement in hand.
     depth: usize,
@@ -79,9 +82,22 @@ pub fn vectorise(kernel: &Kernel, vectors: Vectors) -> Result<Function, Error> {
     let arguments = (0..kernel.buffers.len() + kernel.scalars as usize).map(argument).collect();
     let stages = [(); 2].map(|()| b.reserve(8 * kernel.threads as usize));
     let shared = kernel.shared.iter().map(|array| b.reserve(array.length as usize * array.storage.bytes())).collect();
-    let (uniformity, held) = (Uniformity::of(kernel), SecondaryMap::new());
-    let mut lanes =
-        Lanes { kernel, vectors, b, uniformity, held, mask: None, depth: 0, block, arguments, scratch, shared, stages };
+    let (uniformity, (held, reaches)) = (Uniformity::of(kernel), Default::default());
+    let mut lanes = Lanes {
+        kernel,
+        vectors,
+        b,
+        uniformity,
+        held,
+        reaches,
+        mask: None,
+        depth: 0,
+        block,
+        arguments,
+        scratch,
+        shared,
+        stages,
+    };
     lanes.statements(&kernel.body, None)?;
     Ok(lanes.b.finish())
 }

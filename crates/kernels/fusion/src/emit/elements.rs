@@ -9,12 +9,9 @@ use smallvec::{SmallVec, smallvec};
 use super::emitter::Emitter;
 use super::loops::Loops;
 use super::memory::Place;
-use crate::access::Choice;
-use crate::group::{SEGMENT_COLUMNS, SERIAL_UNROLL, reduced_extent, strip_reshapes};
+use crate::access::{Choice, Within};
+use crate::group::{MOST_SELECTED, SEGMENT_COLUMNS, SERIAL_UNROLL, reduced_extent, searches_pieces, strip_reshapes};
 use crate::index::Index;
-
-/// Up to this many alternatives are all computed and one is selected, which keeps loads wide and in flight together.
-const MOST_SELECTED: usize = 4;
 
 impl Emitter<'_> {
     pub(super) fn element(&mut self, value: Value, index: Index) -> Reg {
@@ -54,7 +51,7 @@ impl Emitter<'_> {
                 let starts =
                     if node.op == Op::DynamicUpdateSlice { self.all_starts(node, index) } else { SmallVec::new() };
                 let choices = self.indices.choices(graph, node, index, &starts);
-                self.choose(&choices)
+                if searches_pieces(graph, node, choices.len()) { self.bisect(&choices) } else { self.choose(&choices) }
             }
             Op::Reduce { body, .. } => {
                 let results = self.reduction(graph.producer_id(value), body, index);
@@ -114,6 +111,25 @@ impl Emitter<'_> {
             }
         }
         variable.map_or(result, |variable| self.b.get(variable))
+    }
+
+    /// Finds the piece of a concatenation by a binary search. Each but the last holds at a range of one coordinate.
+    fn bisect(&mut self, pieces: &[Choice]) -> Reg {
+        let (front, back) = pieces.split_at(pieces.len() / 2);
+        let Some(last_in_front) = front.last() else { return self.element(back[0].value, back[0].index) };
+        let Within { index: position, size } = last_in_front.conditions[0];
+        let least = self.indices.range(position).0;
+        let is_in_front = self.holds(Within { index: position.plus(-least), size: (size as i64 - least) as usize });
+        let zero = ferrox_elementwise::constant(&mut self.b, self.graph.ty(back[0].value).element, 0);
+        let element = self.b.variable(zero);
+        self.b.begin_if();
+        let found = self.bisect(front);
+        self.b.set(element, found);
+        let then = self.b.begin_else();
+        let found = self.bisect(back);
+        self.b.set(element, found);
+        self.b.end_else(is_in_front, then);
+        self.b.get(element)
     }
 
     fn reduction(&mut self, id: NodeId, body: &Graph, index: Index) -> Regs {

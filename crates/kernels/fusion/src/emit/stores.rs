@@ -8,7 +8,7 @@ use super::emitter::Emitter;
 use super::loops::Loops;
 use super::memory::Memory;
 use crate::access::Within;
-use crate::group::in_place_targets;
+use crate::group::{SERIAL_UNROLL, in_place_targets};
 use crate::index::Index;
 use crate::survey::{Role, Survey, domain};
 
@@ -74,9 +74,7 @@ impl Emitter<'_> {
         let (offsets, values) = node.operands[node.results().len()..].split_first().expect("it has offsets");
         let (steps, size) = (graph.ty(*offsets).dims[1], graph.ty(node.result()).count());
         let atomic = Monoid::of(body).filter(|monoid| may_collide && steps == 1 && monoid.is_atomic()).map(atomic_op);
-        let step = |emitter: &mut Self, nothing: Regs, step: Index| {
-            let index = emitter.indices.join(lane, steps, step);
-            let (offset, new) = (emitter.element(*offsets, index), emitter.all_elements(values, index));
+        let apply = |emitter: &mut Self, (offset, new): (Reg, Regs)| {
             let inside = emitter.b.compare_with(Comparison::LtUnsigned, offset, size as i64);
             let (applies, offset) = (emitter.b.and(exists, inside), emitter.bind(offset, size));
             let place = |(result, target): (Value, &Memory)| {
@@ -97,9 +95,21 @@ impl Emitter<'_> {
                     b.store(address, &[stored]);
                 }
             });
-            nothing
         };
-        self.repeat(steps, Regs::new(), step);
+        // Each step waits for the last one's store. On a GPU, the loads of several steps' updates need not.
+        let together = if self.target.has_warps() { SERIAL_UNROLL.min(steps) } else { 1 };
+        let take = |emitter: &mut Self, first: Index, count: usize| {
+            let first = emitter.indices.join(lane, steps, first);
+            let read = |index| (emitter.element(*offsets, index), emitter.all_elements(values, index));
+            let updates = (0..count as i64).map(|step| first.plus(step)).map(read).collect_vec();
+            updates.into_iter().for_each(|update| apply(emitter, update));
+        };
+        self.repeat(steps / together, Regs::new(), |emitter, nothing, trip| {
+            let first = emitter.indices.join(trip, together, Index::constant(0));
+            take(emitter, first, together);
+            nothing
+        });
+        take(self, Index::constant((steps - steps % together) as i64), steps % together);
     }
 }
 

@@ -1,11 +1,13 @@
 //! Schedules for a CPU, and their times. A block's threads are the lanes of a vector, and a block is one core's task.
 //!
-//! There are three candidates: scalar code, vectors across rows, and vectors along a row. The fastest is taken.
+//! The candidates are scalar code, vectors across rows, vectors along a row, and transposed squares. The fastest is taken.
 
 use ferrox_device_model::{Chooser, Core};
 use ferrox_ir::{Graph, row_major_strides};
+use itertools::Itertools;
 
-use super::{RegisterTile, SECTOR_STRIDE, Schedule, power_of_two_in, transposed_axis};
+use super::{RegisterTile, SECTOR_STRIDE, Schedule, SharedTile, power_of_two_in, transposed_axis, transposed_values};
+use crate::group::Group;
 use crate::index::Atom;
 use crate::survey::{Role, Survey, Traffic};
 
@@ -19,12 +21,17 @@ const MOST_UNROLL: usize = 4;
 /// For the loop around each row of scalar code, and around each vector of rows.
 const SCALAR_LOOP_INSTRUCTIONS: f64 = 1.0;
 const VECTOR_LOOP_INSTRUCTIONS: f64 = 2.0;
+/// For each vector of a square that is transposed: a shuffle and three selects for each pair, in each of four steps.
+const TRANSPOSING_INSTRUCTIONS: f64 = 8.0;
+/// Elements within so many vectors are loaded whole and permuted. Each vector takes about this long, as do the tests.
+const WINDOW_VECTORS: usize = 3;
+const WINDOW_CYCLES: f64 = 6.0;
 
 impl Schedule {
     /// Column sums dictate the `rounds`.
     pub(super) fn for_cpu(
         self,
-        graph: &Graph,
+        group: Group,
         survey: &Survey,
         rounds: Option<usize>,
         core: &Core,
@@ -34,10 +41,11 @@ impl Schedule {
         if let Some((along, rounds)) = along.zip(rounds) {
             return Self { rounds, jam: 1, ..along }.in_even_trips(survey, core, chooser);
         }
-        let candidates = [self, self.vectors_across_rows(graph, survey, core, chooser)].into_iter().chain(along);
+        let across = self.vectors_across_rows(group.graph, survey, core, chooser);
+        let candidates = [self, across].into_iter().chain(along).chain(self.transposing_squares(group, survey, core));
         let timed = candidates.map(|schedule| (schedule, schedule.core_cycles(survey, core)));
         let (mut best, cycles) = chooser.cheapest(timed, |&(_, cycles)| cycles).expect("there are candidates");
-        let turns = best.groups().div_ceil(best.slots);
+        let turns = best.blocks();
         let blocks = chooser.usually((cycles / core.block_cycles) as usize, [2, 3, 7, 64]);
         best.rounds = turns.div_ceil(blocks.clamp(1, turns));
         best.in_even_trips(survey, core, chooser)
@@ -83,6 +91,18 @@ impl Schedule {
         self
     }
 
+    /// For a transpose: squares of one vector each way, which are loaded down and transposed by shuffles.
+    fn transposing_squares(self, group: Group, survey: &Survey, core: &Core) -> Option<Self> {
+        let (stride, extent) = transposed_axis(group.graph, survey, SECTOR_STRIDE)?;
+        let tile = SharedTile { matrix: [extent, stride], sides: [core.lanes; 2], runs: [1; 2] };
+        let is_short = !survey.work.has_lone_loops && survey.work.row_code <= LOOP_CODE;
+        (is_short && !transposed_values(group, survey, stride).is_empty()).then_some(Self {
+            shared_tile: Some(tile),
+            slots: core.lanes,
+            ..self
+        })
+    }
+
     /// Unrolls the loops over columns as far as adds no iteration's worth of idle lanes.
     fn in_even_trips(self, survey: &Survey, core: &Core, chooser: &Chooser) -> Self {
         let vectors = (self.rows_per_thread() * self.threads().div_ceil(core.lanes)) as f64;
@@ -99,13 +119,22 @@ impl Schedule {
         if self.threads() == 1 {
             return rows * (work.repeated + work.spread + SCALAR_LOOP_INSTRUCTIONS) * core.scalar_cycles;
         }
+        if let Some(tile) = self.shared_tile {
+            let vectors = tile.grid(self.rows).iter().product::<usize>() * core.lanes;
+            return vectors as f64 * (work.repeated + TRANSPOSING_INSTRUCTIONS * survey.loads.len() as f64);
+        }
         let stored = |(store, role)| (store, if let &Role::Narrow(count) = role { count } else { 1 }, true);
         let accesses = survey.loads.iter().map(|load| (load, 1, false));
         let accesses = accesses.chain(survey.stores.iter().zip(&survey.roles).map(stored));
         let scattering = accesses.map(|(traffic, count, is_store)| {
-            let each = if is_store || traffic.element_bytes < 4 { core.scatter_cycles } else { core.gather_cycles };
-            let times = count as f64 * traffic.frequency.per_row as f64;
-            if self.is_scattered(survey, traffic, core.lanes) { times * each } else { 0.0 }
+            let words = traffic.element_bytes.div_ceil(4);
+            let each = match self.span(survey, traffic, core.lanes).map(|span| (span * words).div_ceil(core.lanes)) {
+                None => 0.0,
+                Some(vectors @ ..=WINDOW_VECTORS) if !is_store => WINDOW_CYCLES * (words * (1 + vectors)) as f64,
+                _ if is_store || traffic.element_bytes < 4 => core.scatter_cycles,
+                _ => core.gather_cycles,
+            };
+            count as f64 * traffic.frequency.per_row as f64 * each
         });
         let mut scattering: f64 = scattering.sum();
         if self.lanes == 1 {
@@ -121,8 +150,8 @@ impl Schedule {
         rows * (work.repeated + combining + (work.spread + scattering) * vectors_per_column)
     }
 
-    /// Whether the elements of a typical vector of `lanes` are neither neighbours nor all the same.
-    fn is_scattered(&self, survey: &Survey, traffic: &Traffic, lanes: usize) -> bool {
+    /// How many elements a typical vector of `lanes` spans. `None` if they are neighbours, or all the same.
+    fn span(&self, survey: &Survey, traffic: &Traffic, lanes: usize) -> Option<usize> {
         let count = if self.lanes == 1 { self.rows } else { traffic.frequency.per_row as usize };
         let (first, last) = (if count > 3 * lanes { lanes as i64 } else { 0 }, count.min(lanes) as i64 - 1);
         let at = |lane: i64| match self.lanes {
@@ -130,7 +159,9 @@ impl Schedule {
             _ => survey.probe(traffic.index, 0, first + lane),
         };
         let rises = [last.min(1), last].map(|lane| at(lane) - at(0));
-        rises != [0, 0] && rises != [last.min(1), last]
+        let is_scattered = rises != [0, 0] && rises != [last.min(1), last];
+        let span = || (0..=last).map(at).minmax().into_option().map(|(least, most)| most.abs_diff(least) as usize + 1);
+        is_scattered.then(span).flatten()
     }
 }
 

@@ -11,7 +11,7 @@ use super::roles::{domain, role};
 use super::{Role, Staged, Survey, Traffic, Variable, Work};
 use crate::access::{Start, Within};
 use crate::group::{
-    Group, LOADS_IN_FLIGHT, SEGMENT_COLUMNS, SERIAL_UNROLL, UNROLLED, in_place_targets, reduced_extent,
+    Group, LOADS_IN_FLIGHT, SEGMENT_COLUMNS, SERIAL_UNROLL, UNROLLED, in_place_targets, reduced_extent, searches_pieces,
 };
 use crate::index::{Atom, Frequency, Index, Indices};
 
@@ -54,6 +54,8 @@ pub(crate) struct Walker<'a> {
     pub conditions: Vec<Within>,
     /// The frequency of the innermost loop that is being walked.
     context: Frequency,
+    /// The share of the elements that take the branch that is being walked.
+    share: f64,
     /// How many loops that one thread runs alone are around it.
     serial_nesting: usize,
     /// Whether each thread is sure to compute runs of neighbouring elements.
@@ -122,6 +124,7 @@ impl<'a> Walker<'a> {
             matmuls,
             conditions: Vec::new(),
             context,
+            share: 1.0,
             serial_nesting: 0,
             has_neighbours: false,
             unrolled: UNROLLED,
@@ -272,11 +275,17 @@ impl<'a> Walker<'a> {
             Op::Pad(_) | Op::Concatenate(_) | Op::DynamicUpdateSlice => {
                 let (starts, mut stage) =
                     if node.op == Op::DynamicUpdateSlice { self.starts(node, index)? } else { Default::default() };
-                for choice in self.survey.indices.choices(graph, node, index, &starts) {
+                let (choices, outside) = (self.survey.indices.choices(graph, node, index, &starts), self.share);
+                if searches_pieces(graph, node, choices.len()) {
+                    self.count(index, CONDITION_INSTRUCTIONS * (choices.len() as f64).log2());
+                    self.share /= choices.len() as f64;
+                }
+                for choice in choices {
                     self.count(index, CONDITION_INSTRUCTIONS * choice.conditions.len() as f64);
                     self.conditions.extend(choice.conditions);
                     stage = stage.max(self.walk(choice.value, choice.index)?);
                 }
+                self.share = outside;
                 Some(stage)
             }
             Op::Reduce { body, .. } => self.reduction(graph.producer_id(value), body, index),
@@ -469,7 +478,7 @@ impl<'a> Walker<'a> {
         } else {
             (&mut work.repeated, &mut work.row_code)
         };
-        *executed += instructions * frequency.per_row as f64;
+        *executed += instructions * self.share * frequency.per_row as f64;
         *code += instructions;
     }
 
@@ -489,6 +498,7 @@ impl<'a> Walker<'a> {
             value,
             index,
             frequency,
+            share: self.share,
             element_bytes: self.group.graph.ty(value).element.bytes(),
             row_stride: stride((survey.rows as i64 - 1).clamp(1, STEPS), 0),
             column_stride: if frequency.spread { stride(0, STEPS) } else { 0.0 },

@@ -113,30 +113,46 @@ impl RowKernel<'_, '_> {
             let is_input = |value| self.e.places.contains_key(&value);
             let group = Group { graph, outputs: graph.results(), is_input: &is_input };
             let values = transposed_values(group, survey, tile.matrix[1]);
-            return self.transpose(survey, tile, &values, block);
+            self.in_rounds(block, tile.grid(schedule.rows).iter().product(), Regs::new(), |kernel, nothing, number| {
+                kernel.transpose(survey, tile, &values, number);
+                nothing
+            });
+            return;
         }
         if schedule.is_buffered {
             self.fill_buffers(survey, thread, block);
         }
         let sums = self.initial_column_sums(survey);
         let turns = schedule.groups().div_ceil(schedule.slots);
-        let sums = if schedule.rounds > 1 {
-            let first = self.e.indices.join(block, schedule.rounds, Index::constant(0));
-            let first = self.e.register(first);
-            let end = self.e.b.binary_with(Binary::Add, first, schedule.rounds as i64);
-            let end = self.e.b.binary_with(Binary::Min, end, turns as i64);
-            self.carrying_loop(first, end, turns, sums, |kernel, sums, turn| {
+        let sums = self.in_rounds(block, turns, sums, |kernel, sums, turn| {
+            if schedule.rounds > 1 {
                 // Column sums take so many registers that few warps are left to hide the wait for memory.
                 let next = kernel.e.indices.join(turn.plus(1), schedule.slots, kernel.slot);
                 kernel.prefetch_row(survey, next);
-                kernel.turn(survey, turn, sums)
-            })
-        } else {
-            self.turn(survey, block, sums)
-        };
+            }
+            kernel.turn(survey, turn, sums)
+        });
         self.drain_buffers(thread, block);
         self.store_column_sums(survey, [thread, block], sums);
         short.into_iter().for_each(|stores| self.e.flush(stores));
+    }
+
+    /// Calls `body` for each of the block's share of all `turns`.
+    fn in_rounds(
+        &mut self,
+        block: Index,
+        turns: usize,
+        carried: Regs,
+        body: impl FnOnce(&mut Self, Regs, Index) -> Regs,
+    ) -> Regs {
+        if self.schedule.rounds == 1 {
+            return body(self, carried, block);
+        }
+        let first = self.e.indices.join(block, self.schedule.rounds, Index::constant(0));
+        let first = self.e.register(first);
+        let end = self.e.b.binary_with(Binary::Add, first, self.schedule.rounds as i64);
+        let end = self.e.b.binary_with(Binary::Min, end, turns as i64);
+        self.carrying_loop(first, end, turns, carried, body)
     }
 
     /// Brings a row of each input that is laid out in rows into the cache.

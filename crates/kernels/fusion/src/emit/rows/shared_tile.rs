@@ -1,7 +1,7 @@
-//! The body of a kernel that transposes through a [`SharedTile`].
+//! The body of a kernel that transposes through a [`SharedTile`]. A CPU transposes the tile in its vectors instead.
 
 use ferrox_ir::Value;
-use ferrox_kernel_ir::Reg;
+use ferrox_kernel_ir::{Array, Binary, Comparison, Reg};
 use itertools::Itertools;
 
 use super::RowKernel;
@@ -18,40 +18,74 @@ struct Run {
     exists: Reg,
 }
 
+/// Where a value's tile is between the two directions.
+enum InTransit {
+    Shared(Array),
+    /// Each thread has its element of every run across.
+    Registers(Vec<Reg>),
+}
+
 impl RowKernel<'_, '_> {
     /// `values` are those that pass through the tile.
     pub(super) fn transpose(&mut self, survey: &Survey, tile: SharedTile, values: &[Value], block: Index) {
-        let (graph, mut arrays) = (self.e.graph, Vec::new());
         let [down, across] = [0, 1].map(|direction| self.runs(tile, block, direction));
         let computed = values
             .iter()
             .map(|&value| down.iter().flat_map(|run| &run.rows).map(|&row| self.e.element(value, row)).collect_vec());
-        for (&value, computed) in values.iter().zip(computed.collect_vec()) {
-            let element = graph.ty(value).element;
-            let array = self.e.b.shared(ferrox_elementwise::storage(element), tile.length(element.bytes()) as u32);
-            let starts = down.iter().map(|run| self.place_in_shared_tile(tile, value, run));
-            let places =
-                starts.flat_map(|start| (0..tile.runs[0]).map(move |i| start.plus((i * tile.sides[1]) as i64)));
-            let elements = places.zip(computed).collect();
-            self.e.store_to(array, element, elements);
-            arrays.push(array);
-        }
+        let in_transit =
+            values.iter().zip(computed.collect_vec()).map(|(&value, computed)| match self.schedule.in_lockstep {
+                true => InTransit::Registers(self.transposed_square(computed)),
+                false => InTransit::Shared(self.store_going_down(tile, value, &down, computed)),
+            });
+        let in_transit = in_transit.collect_vec();
         self.e.b.barrier();
 
-        let compute = |run: Run| {
-            for (&value, &array) in values.iter().zip(&arrays) {
-                let place = self.place_in_shared_tile(tile, value, &run);
-                self.recall(value, &run.rows, array, place);
+        let compute = |(number, run): (usize, Run)| {
+            for (&value, in_transit) in values.iter().zip(&in_transit) {
+                match in_transit {
+                    InTransit::Registers(square) => _ = self.e.elements.insert((value, run.rows[0]), square[number]),
+                    InTransit::Shared(array) => {
+                        let place = self.place_in_shared_tile(tile, value, &run);
+                        self.recall(value, &run.rows, *array, place);
+                    }
+                }
             }
             (self.rows, self.has_rows) = (run.rows, run.exists);
             self.narrow_outputs(survey)
         };
-        let stores = across.into_iter().map(compute).collect_vec();
+        let stores = across.into_iter().enumerate().map(compute).collect_vec();
         // An output may overwrite an input, whose edge the threads outside the matrix read too.
         if !tile.is_exact() {
             self.e.b.barrier();
         }
         stores.into_iter().flatten().for_each(|stores| self.e.flush(stores));
+    }
+
+    fn store_going_down(&mut self, tile: SharedTile, value: Value, runs: &[Run], computed: Vec<Reg>) -> Array {
+        let element = self.e.graph.ty(value).element;
+        let array = self.e.b.shared(ferrox_elementwise::storage(element), tile.length(element.bytes()) as u32);
+        let starts = runs.iter().map(|run| self.place_in_shared_tile(tile, value, run));
+        let places = starts.flat_map(|start| (0..tile.runs[0]).map(move |i| start.plus((i * tile.sides[1]) as i64)));
+        let elements = places.zip(computed).collect();
+        self.e.store_to(array, element, elements);
+        array
+    }
+
+    /// Gives register `j` of thread `t` what register `t` of thread `j` had. Each step swaps one bit of the two numbers.
+    fn transposed_square(&mut self, mut square: Vec<Reg>) -> Vec<Reg> {
+        let (b, side) = (&mut self.e.b, square.len());
+        for bit in (0..side.ilog2()).map(|power| 1 << power) {
+            let thread = b.thread();
+            let own_bit = b.binary_with(Binary::And, thread, bit as i64);
+            let is_low = b.compare_with(Comparison::Eq, own_bit, 0);
+            for low in (0..side).filter(|register| register & bit == 0) {
+                let sent = b.select(is_low, square[low + bit], square[low]);
+                let received = b.shuffle_xor(sent, bit as u32);
+                square[low] = b.select(is_low, square[low], received);
+                square[low + bit] = b.select(is_low, received, square[low + bit]);
+            }
+        }
+        square
     }
 
     /// The thread's runs when neighbouring threads go down the tile (0) or across it (1).
