@@ -61,11 +61,21 @@ def test_a_failed_call_reaches_the_result_and_the_process_goes_on(driver):
     assert run_on_mock(driver, code) == "28.0\n"
 
 
-def test_a_fault_on_the_card_says_that_it_is_final(driver):
-    code = """
+def test_the_toolkits_stub_is_not_taken_for_the_driver(driver, tmp_path):
+    build(tmp_path / "libcuda.so", "int cuDriverGetVersion(void) { return 34; }")
+    assert run_on_mock(driver, "print(len(jax.devices()))", LD_LIBRARY_PATH=f"{tmp_path}:{driver}") == "1\n"
+
+
+def test_a_status_from_a_newer_driver_is_reported(driver):
+    assert "(CUDA error 12345)" in run_on_mock(driver, '\n    mock.mock_fail(b"cuInit", 12345)' + START)
+
+
+@pytest.mark.parametrize("status", [700, 226, 810, 911])
+def test_a_fault_on_the_card_says_that_it_is_final(driver, status):
+    code = f"""
     x = jax.device_put(np.arange(8, dtype=np.float32))
-    mock.mock_fail(b"cuEventSynchronize", 700)
-    with pytest.raises(jax.errors.JaxRuntimeError, match="CUDA error 700.; this process can no longer use the card"):
+    mock.mock_fail(b"cuEventSynchronize", {status})
+    with pytest.raises(jax.errors.JaxRuntimeError, match="CUDA error {status}.; this process can no longer use the card"):
         np.asarray(x + 1)
     """
     run_on_mock(driver, code)

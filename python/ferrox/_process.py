@@ -2,7 +2,6 @@
 
 import atexit
 import ctypes
-import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -13,10 +12,10 @@ from ferrox import _jax_internals
 def protect(plugin: Path) -> None:
     library = ctypes.CDLL(str(plugin))
 
-    # The C library cannot change the environment while another thread reads it. `os.environ` calls these two.
-    finish_preparation = _in_this_process(library.ferrox_finish_preparation)
-    for name in ("putenv", "unsetenv"):
-        setattr(os, name, _preceded_by(finish_preparation, getattr(os, name)))
+    # A change to the environment must wait for the threads that may be reading it. `PyDLL` keeps Python's lock.
+    names = ["PySys_AddAuditHook", "PyEval_SaveThread", "PyEval_RestoreThread"]
+    functions = [ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p) for name in names]
+    ctypes.PyDLL(str(plugin)).ferrox_guard_environment((ctypes.c_void_p * len(names))(*functions))
 
     os.register_at_fork(after_in_child=_jax_internals.abandon_threads)
 
@@ -46,12 +45,3 @@ def _in_this_process(wait: Callable[[], object]) -> Callable[[], None]:
             wait()
 
     return guarded
-
-
-def _preceded_by(first: Callable[[], None], function: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(function)
-    def both(*arguments: object) -> None:
-        first()
-        function(*arguments)
-
-    return both

@@ -14,6 +14,7 @@ mod client;
 mod command;
 mod description;
 mod device;
+mod environment;
 mod error;
 mod event;
 mod exchange;
@@ -42,10 +43,4 @@ use std::ffi::c_void;
 #[unsafe(no_mangle)]
 pub extern "C" fn GetPjrtApi() -> *const c_void {
     (&raw const table::API).cast()
-}
-
-/// Waits until no thread is preparing a program, so that the caller may change the environment.
-#[unsafe(no_mangle)]
-extern "C" fn ferrox_finish_preparation() {
-    ferrox::unstable::finish_preparation();
 }

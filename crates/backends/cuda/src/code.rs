@@ -63,9 +63,9 @@ impl Code {
     pub fn wait(&self) -> Result<()> {
         if self.loaded.get().is_none() {
             let _span = tracing::debug_span!("wait for code").entered();
+            self.calls.wait()?;
             self.kernels.iter().try_for_each(|kernel| kernel.function().map(drop))?;
             self.keep_caches()?;
-            self.calls.wait()?;
             self.loaded.get_or_init(|| ());
         }
         Ok(())

@@ -1,7 +1,7 @@
 //! Fences, and the thread that calls back when they are passed.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -18,10 +18,11 @@ use crate::{background, shutdown};
 /// The thread stays awake this long after a callback: waking it would cost a run of small calls more than they take.
 const LINGER: Duration = Duration::from_micros(500);
 
-type Request = (Arc<EventFence>, Callback);
-
 pub struct Completions {
-    requests: Sender<Request>,
+    requests: Sender<Arc<EventFence>>,
+    /// How many fences there have been, and the number of the latest that the thread has been asked to wait for.
+    recorded: AtomicU64,
+    latest_awaited: AtomicU64,
     spare_events: Mutex<Vec<Event>>,
 }
 
@@ -31,7 +32,9 @@ pub struct EventFence {
     event: Option<Event>,
     /// Each of an execution's results asks for itself, and there may be hundreds, so the driver is asked only once.
     is_passed: AtomicBool,
-    is_awaited: AtomicBool,
+    /// While there are any, a thread is waiting to call them.
+    callbacks: Mutex<Vec<Callback>>,
+    number: u64,
     /// How many were issued before it.
     collectives: u64,
 }
@@ -39,29 +42,14 @@ pub struct EventFence {
 impl Completions {
     pub fn start() -> Result<Self> {
         let (requests, receiver) = mpsc::channel();
-        background::start_thread("ferrox-done", move || serve(&receiver))?;
-        Ok(Self { requests, spare_events: Mutex::default() })
+        let serve = move || std::iter::from_fn(|| next(&receiver)).for_each(|fence| fence.announce());
+        background::start_thread("ferrox-done", serve)?;
+        let (recorded, latest_awaited, spare_events) = Default::default();
+        Ok(Self { requests, recorded, latest_awaited, spare_events })
     }
 }
 
-fn serve(requests: &Receiver<Request>) {
-    while let Some((fence, callback)) = next(requests) {
-        let outcome = fence.wait();
-        if shutdown::is_exiting() {
-            // What the callback would touch, even by being dropped, may be gone.
-            loop {
-                thread::park();
-            }
-        }
-        // A callback's panic has nobody to go to, and must not stop the others.
-        let _ = catch_panic(|| {
-            callback(outcome);
-            Ok(())
-        });
-    }
-}
-
-fn next(requests: &Receiver<Request>) -> Option<Request> {
+fn next(requests: &Receiver<Arc<EventFence>>) -> Option<Arc<EventFence>> {
     let start = Instant::now();
     while start.elapsed() < LINGER {
         match requests.try_recv() {
@@ -79,7 +67,25 @@ impl EventFence {
         let event = spare.map_or_else(Event::new, Ok)?;
         gpu.stream.record(&event)?;
         let collectives = gpu.used_lane().map_or(0, Lane::issued);
-        Ok(Self { gpu, event: Some(event), is_passed: false.into(), is_awaited: false.into(), collectives })
+        let number = gpu.completions.recorded.fetch_add(1, Ordering::Relaxed);
+        Ok(Self { gpu, event: Some(event), is_passed: false.into(), callbacks: Mutex::default(), number, collectives })
+    }
+
+    /// Waits for the fence, and calls its callbacks.
+    fn announce(&self) {
+        let outcome = self.wait();
+        // What a callback would touch, even by being dropped, may be gone.
+        while shutdown::is_exiting() {
+            thread::park();
+        }
+        let callbacks = std::mem::take(&mut *self.callbacks.lock());
+        for callback in callbacks {
+            // A callback's panic has nobody to go to, and must not stop the others.
+            let _ = catch_panic(|| {
+                callback(outcome.clone());
+                Ok(())
+            });
+        }
     }
 
     /// For when the event has happened.
@@ -112,13 +118,24 @@ impl Fence for EventFence {
     }
 
     fn on_done(self: Arc<Self>, callback: Callback) {
-        let is_known_pending = self.is_awaited.load(Ordering::Relaxed) && !self.is_passed.load(Ordering::Acquire);
-        if !is_known_pending && let Some(outcome) = self.poll() {
+        let mut callbacks = self.callbacks.lock();
+        if !callbacks.is_empty() {
+            return callbacks.push(callback);
+        }
+        if let Some(outcome) = self.poll() {
+            drop(callbacks);
             return callback(outcome);
         }
-        self.is_awaited.store(true, Ordering::Relaxed);
-        if let Err(mpsc::SendError((fence, callback))) = self.gpu.completions.requests.send((self, callback)) {
-            callback(fence.wait());
+        callbacks.push(callback);
+        drop(callbacks);
+        // The thread takes its fences in turn, so one that is before another that it has gets a thread of its own.
+        let (completions, fence) = (&self.gpu.completions, self.clone());
+        let is_handed_over = match completions.latest_awaited.fetch_max(self.number, Ordering::Relaxed) > self.number {
+            true => background::start_thread("ferrox-done", move || fence.announce()).is_ok(),
+            false => completions.requests.send(fence).is_ok(),
+        };
+        if !is_handed_over {
+            self.announce();
         }
     }
 }

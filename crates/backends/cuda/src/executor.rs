@@ -7,7 +7,7 @@ use ferrox_program::{Cubin, Program};
 use ferrox_runtime::Result;
 use ferrox_runtime::communicator::{Communicator, Group};
 use ferrox_runtime::device_time::DeviceType;
-use ferrox_runtime::executor::{self, Executor, Module, Requests};
+use ferrox_runtime::executor::{self, CopyEngine, Executor, Module, Requests};
 use ferrox_runtime::memory::{Account, Charge, Memory};
 use ferrox_runtime::timeline::Tracer;
 
@@ -62,6 +62,10 @@ impl Executor for &'static Gpu {
 
     fn stream(&self) -> &dyn executor::Stream {
         self
+    }
+
+    fn copy_engine(&self) -> Option<&dyn CopyEngine> {
+        Some(self)
     }
 
     fn lend_stream(&self, work: &dyn Fn(Option<usize>) -> Result<()>) -> Result<()> {

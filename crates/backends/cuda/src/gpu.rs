@@ -12,6 +12,7 @@ use crate::builtins::Builtins;
 use crate::collectives::Lane;
 use crate::completion::Completions;
 use crate::convolution::ConvolutionLibrary;
+use crate::copy_engine::CopyStreams;
 use crate::driver::stream::Stream;
 use crate::driver::{self, Card, Version};
 use crate::fft::FftLibrary;
@@ -29,8 +30,9 @@ use crate::{Context, libraries, shutdown};
 pub struct Gpu {
     pub driver: Version,
     pub target: Target,
-    /// All work and every release of memory is ordered by this one stream.
+    /// Programs, and every release of memory, are ordered by this one stream.
     pub stream: Stream,
+    pub copies: CopyStreams,
     pub allocator: Allocator,
     pub transfers: Transfers,
     pub offload: Offload,
@@ -67,8 +69,9 @@ impl Gpu {
         let gpu: &'static Self = Box::leak(Box::new(Self {
             driver,
             stream: Stream::new()?,
+            copies: CopyStreams::new()?,
             allocator: Allocator::new(context.card(), &target.name)?,
-            transfers: Transfers::default(),
+            transfers: Transfers::new(context.clone()),
             offload: Offload::default(),
             completions: Completions::start()?,
             kernels: KernelCache::new(&target.name, driver)?,

@@ -11,6 +11,7 @@ mod code;
 mod collectives;
 mod completion;
 mod convolution;
+mod copy_engine;
 mod driver;
 mod executor;
 mod fft;

@@ -52,12 +52,24 @@ impl Default for Offload {
 }
 
 impl Offload {
+    /// A block for work that is issued to the compute stream from now on.
     pub fn allocate(&self, gpu: &'static Gpu, charge: Charge) -> Result<HostBlock> {
+        self.allocate_among(gpu, charge, |_| true)
+    }
+
+    /// A block that no work in the compute stream will touch.
+    pub fn allocate_unused(&self, gpu: &'static Gpu, charge: Charge, may_wait: bool) -> Result<HostBlock> {
+        let block = self.allocate_among(gpu, charge, |pinned| may_wait || pinned.is_idle())?;
+        block.write(0, &[]).map(|()| block)
+    }
+
+    fn allocate_among(&self, gpu: &'static Gpu, charge: Charge, suits: impl Fn(&Pinned) -> bool) -> Result<HostBlock> {
         let _active = gpu.context.activate()?;
         let bytes = rounded(&charge);
         let (reused, is_excessive) = {
             let IdleBlocks { addresses, blocks } = &mut *self.idle.lock();
-            let reused = addresses.take(bytes).and_then(|address| blocks.remove(&address));
+            let reused = addresses.take_first(bytes, |address| suits(&blocks[&address]));
+            let reused = reused.and_then(|address| blocks.remove(&address));
             (reused, addresses.is_stale(&self.account) || addresses.bytes() > self.account.room())
         };
         let fresh = || {
@@ -108,9 +120,8 @@ impl HostBlock {
         })
     }
 
-    /// Waits for the compute stream's work so far.
+    /// Copies a part of a block that the card has finished writing.
     pub fn read(&self, offset: usize, destination: &mut [u8]) -> Result<()> {
-        self.gpu.stream.synchronize()?;
         let mut pinned = self.pinned.lock();
         pinned.iter_mut().try_for_each(|pinned| {
             pinned.contents().map(|bytes| copy_on_host(&bytes[offset..][..destination.len()], destination))

@@ -31,7 +31,7 @@ impl Stream for &'static Gpu {
     fn download(&self, source: Region, destination: &mut [u8]) -> Result<()> {
         let _active = self.context.activate()?;
         match HostBlock::of(source) {
-            Some(block) => block.read(source.offset(), destination),
+            Some(block) => self.stream.synchronize().and_then(|()| block.read(source.offset(), destination)),
             None => self.transfers.download(&self.stream, source.address(), destination),
         }
     }

@@ -2,12 +2,17 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use ferrox_ir::{Space, TensorType};
 
+use crate::executor::SMALL_COPY_BYTES;
 use crate::foreign::ForeignMemory;
 use crate::memory::{Holder, Memory};
-use crate::{Device, Error, Event, Result, catch_panic, team};
+use crate::{Device, Error, Event, Result, catch_panic, queue};
+
+/// A tiny program ends within this time, which is less than it takes to hand a copy to another thread and be woken.
+const PATIENCE: Duration = Duration::from_micros(30);
 
 /// An array that has been computed, or will be. It never changes while a handle to it exists; clones share it.
 #[derive(Clone)]
@@ -53,10 +58,8 @@ impl Buffer {
         if destination.len() != self.bytes() {
             return Err(Error::invalid_argument(format!("a {} is not {} bytes", self.ty(), destination.len())));
         }
-        self.device().queue().wait_issued(self.ready())?;
-        catch_panic(|| self.device().read(&**self.memory(), destination))?;
-        // The stream runs on past a collective that was aborted, so only the event knows of that.
-        self.ready().wait()
+        self.wait()?;
+        catch_panic(|| self.device().read(&**self.memory(), destination))
     }
 
     pub fn to_vec(&self) -> Result<Vec<u8>> {
@@ -65,17 +68,19 @@ impl Buffer {
         Ok(bytes)
     }
 
-    /// Like [`Self::read_into`], but never waits for a host callback or for work on the CPU: where the array depends
-    /// on such work, the copy is made later. `destination` is dropped before the event is ready.
+    /// Like [`Self::read_into`], but the caller does not wait, since it may hold Python's lock. `destination` is dropped
+    /// before the event is ready.
     pub fn download(&self, mut destination: impl AsMut<[u8]> + Send + 'static) -> Event {
-        if self.ready().poll_issued().is_some() {
+        // For a host callback that asks for an array which comes after it, this is an error.
+        let is_overtaken = self.device().queue().is_suspended() && self.ready().poll_issued().is_none();
+        if is_overtaken || self.is_quick_to_copy() {
             return Event::ready(self.read_into(destination.as_mut()));
         }
         let source = self.clone();
-        self.device().queue().submit(false, move || source.read_into(destination.as_mut()).map(|()| None))
+        self.device().copy_when_ready(self.ready(), self.bytes(), move || source.read_into(destination.as_mut()))
     }
 
-    /// A copy in new memory. One to another device goes through the host.
+    /// A copy in new memory. One to another card goes through the host only if the two are not linked.
     pub fn copy_to(&self, device: &Device) -> Result<Self> {
         self.copy_to_space(device, Space::Device)
     }
@@ -96,21 +101,34 @@ impl Buffer {
         Ok(Self::new(device.clone(), self.ty().clone(), memory, copied))
     }
 
-    /// An array that is not ready yet is sent by its own device, when its turn comes.
+    /// The receiver's queue waits for the copy only when it reaches a job that reads it.
     fn send_to(&self, device: &Device, space: Space) -> Result<Self> {
-        let queue = self.device().queue();
-        if self.ready().is_ready() || queue.is_suspended() {
-            return device.upload_to(space, self.ty().clone(), &self.to_vec()?);
-        }
-        queue.wait_for_room(self.bytes());
-        let memory = device.allocate(space, self.bytes(), &Holder::Copy(self.ty().clone()))?;
+        let memory = device.allocate_unused(space, self.bytes(), &Holder::Copy(self.ty().clone()))?;
         let (source, receiver, destination) = (self.clone(), device.clone(), memory.clone());
-        let _order = team::in_order();
-        let sent = queue.submit(false, move || {
-            receiver.write(&source.to_vec()?, &*destination)?;
-            receiver.stream().fence()
-        });
+        let send = move || source.device().send(&**source.memory(), &receiver, &*destination);
+        // A host callback's jobs run at once, so it has no use for an array that is not there yet.
+        let sent = if queue::is_in_handler() || self.is_quick_to_copy() {
+            Event::ready(self.wait().and_then(|()| catch_panic(send)))
+        } else {
+            self.device().copy_when_ready(self.ready(), self.bytes(), send)
+        };
+        device.copies().add(&sent);
         Ok(Self::new(device.clone(), self.ty().clone(), memory, sent))
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.device().queue().wait_issued(self.ready())?;
+        self.ready().wait()
+    }
+
+    /// Whether the array is finished, or very soon is, and another thread would gain nothing by copying it.
+    fn is_quick_to_copy(&self) -> bool {
+        if self.device().engine().is_none() {
+            return self.ready().is_ready();
+        }
+        let start = Instant::now();
+        let mut polls = std::iter::repeat_with(|| self.ready().is_ready());
+        self.bytes() <= SMALL_COPY_BYTES && polls.find(|&is_ready| is_ready || start.elapsed() > PATIENCE) == Some(true)
     }
 
     pub(crate) fn memory(&self) -> &Arc<dyn Memory> {

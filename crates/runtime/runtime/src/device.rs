@@ -8,13 +8,14 @@ use ferrox_ir::{Space, TensorType};
 use ferrox_program::{Cubin, Program};
 use parking_lot::Mutex;
 
+use crate::copies::Copies;
 use crate::device_time::DeviceType;
 use crate::executor::{Executor, Stream};
-use crate::memory::{Account, Charge, Holder, Memory, Region};
-use crate::queue::Queue;
-use crate::timeline::{Draft, Subject, SubjectId};
+use crate::memory::{Account, Charge, Holder, Memory};
+use crate::queue::{self, Queue};
+use crate::timeline::Draft;
 use crate::trace::ApiTrace;
-use crate::{Buffer, Error, ErrorKind, Event, LoadedProgram, MemoryStats, Result, catch_panic};
+use crate::{Buffer, Error, ErrorKind, LoadedProgram, MemoryStats, Result, catch_panic};
 
 /// An executor with its queue and API trace. Clones share them, and any thread may use them.
 #[derive(Clone)]
@@ -23,6 +24,7 @@ pub struct Device(Arc<State>);
 struct State {
     executor: Box<dyn Executor>,
     queue: Queue,
+    copies: Copies,
     trace: ApiTrace,
     /// The timeline that is being recorded.
     draft: Mutex<Option<Arc<Draft>>>,
@@ -32,7 +34,8 @@ impl Device {
     pub fn new(executor: impl Executor + 'static) -> Result<Self> {
         let queue = Queue::new(executor.device_type() == DeviceType::Cpu)?;
         let executor = Box::new(executor);
-        Ok(Self(Arc::new(State { executor, queue, trace: ApiTrace::default(), draft: Mutex::default() })))
+        let (copies, trace, draft) = Default::default();
+        Ok(Self(Arc::new(State { executor, queue, copies, trace, draft })))
     }
 
     pub fn ordinal(&self) -> usize {
@@ -49,7 +52,7 @@ impl Device {
 
     /// Waits for the work submitted so far, which may hold memory, and gives all that is idle back to the system.
     pub fn release_memory(&self) -> Result<()> {
-        self.queue().drain();
+        self.drain();
         self.executor().release_memory()
     }
 
@@ -60,6 +63,7 @@ impl Device {
 
     /// Waits for all the work submitted so far.
     pub fn synchronize(&self) -> Result<()> {
+        self.copies().drain();
         let device = self.clone();
         self.queue().submit(true, move || device.stream().fence()).wait()
     }
@@ -74,10 +78,9 @@ impl Device {
         if !ty.is_within_limits() || bytes.len() != ty.bytes() {
             return Err(Error::invalid_argument(format!("{} bytes do not make a {ty}", bytes.len())));
         }
-        // No waiting job uses new memory, so this need not take its turn in the queue.
-        let memory = self.allocate(space, bytes.len(), &Holder::Upload(ty.clone()))?;
-        catch_panic(|| self.write(bytes, &*memory))?;
-        Ok(Buffer::new(self.clone(), ty, memory, Event::issued(self.stream().fence())))
+        let (memory, ready) =
+            self.filled((space, bytes.len()), &Holder::Upload(ty.clone()), |write| write(0, bytes))?;
+        Ok(Buffer::new(self.clone(), ty, memory, ready))
     }
 
     /// Checks a program and starts to load it. A failure to load its code may surface only when it is executed.
@@ -103,6 +106,13 @@ impl Device {
         }
     }
 
+    /// Memory that a [copy](crate::copies) may fill at once, whatever the stream is doing.
+    pub(crate) fn allocate_unused(&self, space: Space, bytes: usize, holder: &Holder) -> Result<Arc<dyn Memory>> {
+        let Some(engine) = self.engine() else { return self.allocate(space, bytes, holder) };
+        let account = self.executor().host_account().filter(|_| space == Space::Host).unwrap_or(self.account());
+        self.admit(account, bytes, holder, |charge| engine.allocate_unused(space, charge, queue::may_wait()))
+    }
+
     /// Counts memory that a library will take by itself.
     pub(crate) fn reserve(&self, bytes: usize, holder: &Holder) -> Result<Charge> {
         let charge = self.admit(self.account(), bytes, holder, Ok)?;
@@ -120,11 +130,11 @@ impl Device {
     ) -> Result<T> {
         let attempt = || account.admit(bytes, holder.clone(), &take);
         let memory = attempt().or_else(|error| {
-            // A caller that runs ahead has dropped arrays which waiting jobs still hold.
+            // A caller that runs ahead has dropped arrays which waiting jobs and copies still hold.
             if error.kind() != ErrorKind::OutOfMemory || bytes > account.limit() {
                 return Err(error);
             }
-            self.queue().drain();
+            self.drain();
             attempt()
         });
         memory.map_err(|error| self.recover(account.explain(error, bytes, holder)))
@@ -138,31 +148,14 @@ impl Device {
         error
     }
 
-    /// Fills the whole of `destination`.
-    pub(crate) fn write(&self, source: &[u8], destination: &dyn Memory) -> Result<()> {
-        let upload = &mut || self.stream().upload(source, Region::whole(destination));
-        self.traced_copy(Space::Host, destination.space(), source.len(), upload)
+    /// Waits until the jobs and copies submitted so far hold no memory, unless one of them may wait for this thread.
+    pub(crate) fn drain(&self) {
+        self.queue().drain();
+        self.copies().drain();
     }
 
-    /// Reads the whole of `source`.
-    pub(crate) fn read(&self, source: &dyn Memory, destination: &mut [u8]) -> Result<()> {
-        let download = &mut || self.stream().download(Region::whole(source), destination);
-        self.traced_copy(source.space(), Space::Host, source.bytes(), download)
-    }
-
-    pub(crate) fn copy(&self, source: &dyn Memory, destination: &dyn Memory) -> Result<()> {
-        let copy = &mut || self.stream().copy(Region::whole(source), Region::whole(destination));
-        self.traced_copy(source.space(), destination.space(), source.bytes(), copy)
-    }
-
-    /// Issues a copy, unless it is empty, and adds it to any timeline.
-    fn traced_copy(&self, from: Space, to: Space, bytes: usize, issue: &mut dyn FnMut() -> Result<()>) -> Result<()> {
-        let draft = self.draft().lock().clone();
-        match draft {
-            _ if bytes == 0 => Ok(()),
-            Some(draft) => draft.whole(SubjectId::new(), Subject::Copy { from, to, bytes }, issue),
-            None => issue(),
-        }
+    pub(crate) fn copies(&self) -> &Copies {
+        &self.0.copies
     }
 
     pub(crate) fn draft(&self) -> &Mutex<Option<Arc<Draft>>> {

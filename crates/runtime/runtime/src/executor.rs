@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrox_device_model::Target;
-use ferrox_ir::Callee;
+use ferrox_ir::{Callee, Space};
 use ferrox_program::{Cubin, Launch, Program, Slice, Thunk, ThunkKind};
 
 use crate::communicator::{Communicator, Group, Underway};
@@ -58,6 +58,11 @@ pub trait Executor: Send + Sync {
 
     fn stream(&self) -> &dyn Stream;
 
+    /// `None` if the stream does its work as it is issued, so that its own copies wait for nothing.
+    fn copy_engine(&self) -> Option<&dyn CopyEngine> {
+        None
+    }
+
     /// Makes the device current for another library's `work`, and gives that the `CUstream` if there is one.
     fn lend_stream(&self, work: &dyn Fn(Option<usize>) -> Result<()>) -> Result<()> {
         work(None)
@@ -109,6 +114,30 @@ pub trait Stream: Send + Sync {
 
     /// Times the work that `issue` issues.
     fn time(&self, issue: &mut dyn FnMut() -> Result<()>) -> Result<Stopwatch>;
+}
+
+/// A copy of this size takes about as long as it does to wake a thread.
+pub const SMALL_COPY_BYTES: usize = 256 << 10;
+
+/// Copies that run beside the stream and wait for none of its work. Each returns when it is done.
+///
+/// A source must hold a finished array, and a destination must come from [`Self::allocate_unused`].
+pub trait CopyEngine: Send + Sync {
+    /// False if [`Stream::upload`] would take so many bytes without waiting. That spares a tiny call a wait for the bus.
+    fn is_needed_to_upload(&self, bytes: usize) -> bool;
+
+    /// Memory that no work in the stream will touch. Unless that is forbidden, it waits for a block that is still in use
+    /// once the caller is far ahead of the stream.
+    fn allocate_unused(&self, space: Space, charge: Charge, may_wait: bool) -> Result<Arc<dyn Memory>>;
+
+    fn upload(&self, source: &[u8], destination: Region) -> Result<()>;
+
+    fn download(&self, source: Region, destination: &mut [u8]) -> Result<()>;
+
+    /// Whether it can [send](Self::send) from this device's memory to another's, without the host.
+    fn reaches(&self, source: Region, destination: Region) -> bool;
+
+    fn send(&self, source: Region, destination: Region) -> Result<()>;
 }
 
 pub type Callback = Box<dyn FnOnce(Result<()>) + Send>;

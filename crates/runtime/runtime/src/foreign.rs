@@ -34,8 +34,10 @@ impl Device {
         let alignment = if self.target().is_host() { HOST_ALIGNMENT } else { ALIGNMENT };
         let is_usable = address != 0 && address.is_multiple_of(alignment as u64);
         if is_usable {
+            // The owner may only have made the stream wait for its writes, and a download does not follow the stream.
+            let written = Event::issued(Ok(self.stream().fence()?));
             memory.release = Some(release);
-            return Ok(Buffer::new(self.clone(), ty, Arc::new(memory), Event::ready(Ok(()))));
+            return Ok(Buffer::new(self.clone(), ty, Arc::new(memory), written));
         }
         let copy = Buffer::new(self.clone(), ty, Arc::new(memory), Event::ready(Ok(()))).copy_to(self)?;
         copy.ready().wait()?;

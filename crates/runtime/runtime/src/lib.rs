@@ -10,6 +10,7 @@
 mod buffer;
 pub mod cluster;
 pub mod communicator;
+mod copies;
 mod device;
 pub mod device_time;
 mod error;

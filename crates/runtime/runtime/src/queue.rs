@@ -29,6 +29,11 @@ pub(crate) fn is_in_handler() -> bool {
     SUSPENDED.get() != 0
 }
 
+/// Whether this thread may wait for work that has been submitted, none of which can then be waiting for it.
+pub(crate) fn may_wait() -> bool {
+    SERVED.get() == 0 && !is_in_handler()
+}
+
 /// Runs jobs one at a time and in order: a quick one on the caller's thread if nothing is ahead, any other on its own.
 pub(crate) struct Queue {
     shared: Arc<Shared>,
@@ -108,7 +113,7 @@ impl Queue {
 
     /// Waits until the jobs submitted so far have been issued and dropped, unless one of them may wait for this thread.
     pub fn drain(&self) {
-        if SERVED.get() == 0 && !is_in_handler() {
+        if may_wait() {
             let _ = self.submit(true, || Ok(None)).wait();
         }
     }

@@ -86,6 +86,8 @@ pub struct Tracing {
 
 pub(crate) struct Draft {
     tracer: Box<dyn Tracer>,
+    /// For copies beside the stream, for which their threads wait.
+    host: HostTracer,
     subjects: Mutex<FxHashMap<SubjectId, Subject>>,
 }
 
@@ -106,15 +108,18 @@ impl Tracing {
         if current.is_some() {
             return Err(Error::invalid_argument("the device is already being traced"));
         }
-        let draft = Arc::new(Draft { tracer: device.executor().tracer()?, subjects: Mutex::default() });
+        let (tracer, host) = (device.executor().tracer()?, HostTracer::start());
+        let draft = Arc::new(Draft { tracer, host, subjects: Mutex::default() });
         *current = Some(draft.clone());
         Ok(Self { device: device.clone(), draft })
     }
 
     /// Waits for the work that has been submitted, so that the timeline has all of it.
     pub fn finish(self) -> Result<Timeline> {
-        self.device.queue().drain();
-        let spans = self.draft.tracer.finish()?;
+        self.device.drain();
+        let (mut spans, copies) = (self.draft.tracer.finish()?, self.draft.host.finish()?);
+        spans.kept.extend(copies.kept);
+        spans.is_truncated |= copies.is_truncated;
         let subjects = std::mem::take(&mut *self.draft.subjects.lock());
         Ok(Timeline { device: self.device.target().clone(), subjects, spans })
     }
@@ -129,12 +134,20 @@ impl Drop for Tracing {
 impl Draft {
     /// Times all the work that `issue` issues for a subject.
     pub fn whole(&self, id: SubjectId, subject: Subject, issue: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        self.tracer.span(self.add(id, subject), issue)
+    }
+
+    /// Times a copy that is over when `copy` returns.
+    pub fn beside_stream(&self, subject: Subject, copy: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        self.host.span(self.add(SubjectId::new(), subject), copy)
+    }
+
+    fn add(&self, id: SubjectId, subject: Subject) -> Tag {
         let mut subjects = self.subjects.lock();
         if subjects.len() < MOST_READINGS {
             subjects.insert(id, subject);
         }
-        drop(subjects);
-        self.tracer.span(Tag { subject: id, thunk: None }, issue)
+        Tag { subject: id, thunk: None }
     }
 }
 

@@ -17,6 +17,8 @@ use crate::binding::{self, Address, PassedAs, functions};
 use crate::driver::stream::Stream;
 use crate::{libraries, shutdown};
 
+/// Before 2.23, the ranks of one process write straight to each other's arrays, which lie in pools that they cannot reach.
+const OLDEST: c_int = 22300;
 const IN_PROGRESS: u32 = ncclResult_t::ncclInProgress as u32;
 const BYTES: ncclDataType_t = ncclDataType_t::ncclUint8;
 
@@ -43,6 +45,7 @@ unsafe impl PassedAs<*mut ncclConfig_t> for *mut Config {}
 
 functions! {
     Nccl from sys;
+    version = ncclGetVersion(*mut c_int) -> Status;
     error_string = ncclGetErrorString(Status) -> *const c_char;
     last_error = ncclGetLastError(ncclComm_t) -> *const c_char;
     unique_id = ncclGetUniqueId(*mut ncclUniqueId) -> Status;
@@ -85,7 +88,15 @@ impl Nccl {
                     "install nvidia-nccl-cu13 or nvidia-nccl-cu12, or list its directory in FERROX_LIBRARY_PATH";
                 Error::unavailable(format!("a collective between cards needs NCCL, which was not found: {advice}"))
             })?;
-            shutdown::guarded(|| Self::load(&path))
+            let (nccl, mut version) = (shutdown::guarded(|| Self::load(&path))?, 0);
+            // SAFETY: NCCL writes one integer.
+            shutdown::guarded(|| nccl.check(unsafe { (nccl.version)(&mut version) }))?;
+            if version < OLDEST {
+                let [found, needed] = [version, OLDEST].map(|code| format!("{}.{}", code / 10000, code / 100 % 100));
+                let message = format!("{} is NCCL {found}, and Ferrox needs {needed}", path.display());
+                return Err(Error::unavailable(message));
+            }
+            Ok(nccl)
         };
         LOADED.get_or_init(load).as_ref().map_err(Clone::clone)
     }

@@ -40,6 +40,12 @@ impl Lane {
     /// Starts it on first use. The context must be active.
     pub fn of(gpu: &'static Gpu) -> Result<&'static Self> {
         let start = || {
+            if !gpu.context.card().can_set_counters()? {
+                let name = &gpu.target.name;
+                return Err(Error::unavailable(format!(
+                    "collectives need stream memory operations, which {name} lacks"
+                )));
+            }
             let (watcher, collectives) = mpsc::channel();
             start_thread("ferrox-watch", move || watch(&collectives))?;
             let (issued, links, failure) = Default::default();

@@ -5,6 +5,7 @@ mod plan;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::thread;
 
 use ferrox_ir::Correlation;
 use ferrox_runtime::{Error, Result};
@@ -13,10 +14,10 @@ use parking_lot::Mutex;
 
 use self::api::Api;
 use self::plan::Plan;
-use crate::background::spawn;
+use crate::background::{counted, spawn};
 use crate::driver::graph::Graph;
 use crate::driver::stream::Stream;
-use crate::gemm::Addresses;
+use crate::gemm::{Addresses, UNUSED_ADDRESSES};
 use crate::gpu::Gpu;
 use crate::plans::{HeldPlans, PlanCache};
 use crate::workspace::HeldWorkspace;
@@ -59,12 +60,8 @@ impl ConvolutionLibrary {
         let _active = gpu.context.activate()?;
         let api = self.api(gpu)?;
         let _span = tracing::debug_span!("plan a convolution", %correlation).entered();
-        let mut stream = Stream::new()?;
-        let plan = shutdown::guarded(|| api.with_session(&stream, |session| Plan::new(api, session, correlation)))?;
-        // The library loads a kernel when it is first issued. Capturing does that now, beside the assembly of the
-        // program's own kernels; the graph never runs, so any addresses will do.
-        let _ = Graph::capture(&mut stream, |stream| plan.issue(stream, [1 << 40, 2 << 40, 3 << 40], 4 << 40));
-        Ok(plan)
+        let stream = Stream::new()?;
+        shutdown::guarded(|| api.with_session(&stream, |session| Plan::new(api, session, correlation)))
     }
 
     fn api(&self, gpu: &Gpu) -> Result<&Api> {
@@ -98,6 +95,22 @@ impl Convolutions {
     pub fn capture(&self, correlation: &Correlation, addresses: Addresses) -> Result<Graph> {
         let (plan, workspace) = (self.plan(correlation)?, self.workspace()?);
         Graph::capture(&mut Stream::new()?, |stream| plan.issue(stream, addresses, workspace))
+    }
+
+    /// Has the library load the plans' kernels. See [`Calls::wait`](crate::calls::Calls::wait).
+    pub fn preload(&self) {
+        let preload = |correlation| {
+            let (_active, plan) = (self.gpu.context.activate()?, self.plan(correlation)?);
+            let (addresses, workspace) = UNUSED_ADDRESSES;
+            Graph::capture(&mut Stream::new()?, |stream| plan.issue(stream, addresses, workspace))
+        };
+        let queue = Mutex::new(self.plans.keys());
+        let work = || std::iter::from_fn(|| queue.lock().next()).for_each(|correlation| drop(preload(correlation)));
+        thread::scope(|scope| {
+            for _ in 0..self.plans.keys().take(PLANNING_THREADS).count() {
+                let _ = thread::Builder::new().name("ferrox-plan".into()).spawn_scoped(scope, counted(work));
+            }
+        });
     }
 
     /// Waits for all the plans, and gives the address of a workspace that suits them.

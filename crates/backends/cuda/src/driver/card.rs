@@ -1,6 +1,6 @@
 //! A card, and its description for the compiler.
 
-use cudarc::driver::sys::{CUdevice, CUdevice_attribute};
+use cudarc::driver::sys::{CUdevice, CUdevice_attribute, CUmemLocation, CUmemLocationType};
 use ferrox_device_model::{Capability, Target};
 use ferrox_ir::Libraries;
 use ferrox_runtime::{Error, Result};
@@ -67,6 +67,23 @@ impl Card {
         // SAFETY: the driver writes no more than the length that it is given.
         unsafe { cuda!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, self.0)) }?;
         Ok(text_before_nul(&name))
+    }
+
+    /// Whether its copies and kernels can reach the memory of `peer` directly.
+    pub fn can_access(self, peer: Self) -> Result<bool> {
+        let mut can_access = 0;
+        // SAFETY: the driver writes one integer.
+        unsafe { cuda!(cuDeviceCanAccessPeer(&mut can_access, self.0, peer.0)) }?;
+        Ok(can_access != 0)
+    }
+
+    /// Whether its streams can set a [`Counter`](super::stream::Counter).
+    pub fn can_set_counters(self) -> Result<bool> {
+        Ok(self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS)? != 0)
+    }
+
+    pub(super) fn location(self) -> CUmemLocation {
+        CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: self.0 }
     }
 
     fn attribute(self, attribute: CUdevice_attribute) -> Result<u32> {

@@ -7,11 +7,11 @@ use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
-use cudarc::driver::sys::{self, CUcontext, CUctx_flags, CUctx_st, CUpointer_attribute, CUresult};
+use cudarc::driver::sys::{CUcontext, CUctx_flags, CUctx_st, CUpointer_attribute, CUresult, CUstreamCaptureMode};
 use ferrox_runtime::{Error, Result};
 use parking_lot::{Mutex, RwLock};
 
-use super::{Card, Handle, check, cuda, log_failure};
+use super::{Card, Handle, check, cuda, log_failure, status};
 use crate::shutdown;
 
 static MAP: ContextMap = ContextMap { contexts: Mutex::new(BTreeMap::new()) };
@@ -42,7 +42,10 @@ pub struct ContextMap {
 #[must_use]
 pub struct Activation<'a> {
     context: &'a Context,
-    outer: CUcontext,
+    /// The context that was current before, which is null if there was none.
+    previous: CUcontext,
+    /// The thread's own capture mode, if this is its outermost activation.
+    capture_mode: Option<CUstreamCaptureMode>,
     thread_bound: PhantomData<*const ()>,
 }
 
@@ -76,8 +79,7 @@ impl Context {
 
     /// Fails if the thread's current context is one that the map does not hold.
     pub fn is_active(&self) -> Result<bool> {
-        // SAFETY: the driver writes one handle.
-        let current = Handle::from_call(|handle| unsafe { cuda!(cuCtxGetCurrent(handle)) })?.0;
+        let current = current()?;
         if !current.is_null() && !MAP.has(current) {
             return Err(Error::invalid_argument("the thread's current CUDA context is not one of Ferrox's"));
         }
@@ -91,15 +93,18 @@ impl Context {
         unsafe { cuda!(cuCtxSynchronize()) }
     }
 
-    /// The outermost activation always sets the context, which foreign code may have changed, and restores nothing.
-    /// An inner one switches only if it must, and then switches back.
+    /// Makes the context current, and afterwards restores the one that was, since that is other libraries' current
+    /// device. Meanwhile another library's stream capture does not restrict this thread's calls.
     pub fn activate(&self) -> Result<Activation<'_>> {
         let outer = INNERMOST.get();
-        if outer != self.handle() {
+        let previous = if outer.is_null() { current()? } else { outer };
+        if previous != self.handle() {
             self.set_active()?;
-            INNERMOST.set(self.handle());
         }
-        Ok(Activation { context: self, outer, thread_bound: PhantomData })
+        let relaxed = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        let capture_mode = outer.is_null().then(|| exchange_capture_mode(relaxed)).transpose()?;
+        INNERMOST.set(self.handle());
+        Ok(Activation { context: self, previous, capture_mode, thread_bound: PhantomData })
     }
 
     pub(crate) fn card(&self) -> Card {
@@ -117,9 +122,13 @@ impl Drop for Context {
 
 impl Drop for Activation<'_> {
     fn drop(&mut self) {
-        INNERMOST.set(self.outer);
-        if !self.outer.is_null() && self.outer != self.context.handle() {
-            log_failure(set_current(self.outer));
+        INNERMOST.set(if self.capture_mode.is_some() { ptr::null_mut() } else { self.previous });
+        log_failure(self.capture_mode.map_or(Ok(()), |mode| exchange_capture_mode(mode).map(drop)));
+        // Other libraries take a thread without a context to be on the first card.
+        let is_as_before =
+            self.previous == self.context.handle() || self.previous.is_null() && self.context.ordinal == 0;
+        if !is_as_before {
+            log_failure(set_current(self.previous));
         }
     }
 }
@@ -151,12 +160,23 @@ impl ContextMap {
     }
 }
 
+fn current() -> Result<CUcontext> {
+    // SAFETY: the driver writes one handle.
+    Ok(Handle::from_call(|handle| unsafe { cuda!(cuCtxGetCurrent(handle)) })?.0)
+}
+
 fn set_current(handle: CUcontext) -> Result<()> {
-    // SAFETY: the handle is that of a live `Context`.
-    shutdown::guarded(|| match unsafe { sys::cuCtxSetCurrent(handle) } {
-        CUresult::CUDA_ERROR_DEINITIALIZED => Ok(()),
+    // SAFETY: the handle is null, that of a live `Context`, or the one that this thread had.
+    shutdown::guarded(|| match unsafe { status!(cuCtxSetCurrent(handle)) }? {
+        status if status == CUresult::CUDA_ERROR_DEINITIALIZED as u32 => Ok(()),
         status => check(status, "cuCtxSetCurrent"),
     })
+}
+
+/// Sets this thread's mode, and gives the one that it had.
+fn exchange_capture_mode(mut mode: CUstreamCaptureMode) -> Result<CUstreamCaptureMode> {
+    // SAFETY: the driver reads and writes one mode.
+    unsafe { cuda!(cuThreadExchangeStreamCaptureMode(&mut mode)) }.map(|()| mode)
 }
 
 /// Whether the user wants threads to sleep while they wait for the card.

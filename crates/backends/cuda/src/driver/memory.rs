@@ -8,6 +8,7 @@ use std::{ptr, slice};
 use cudarc::driver::sys::{self, CUmemPool_attribute, CUmemPoolHandle_st};
 use ferrox_runtime::Result;
 
+use super::context::Context;
 use super::stream::{Event, Stream};
 use super::{Card, Handle, cuda, log_failure};
 
@@ -28,7 +29,7 @@ impl Pool {
         let properties = sys::CUmemPoolProps {
             allocType: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
             handleTypes: sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE,
-            location: sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: card.0 },
+            location: card.location(),
             win32SecurityAttributes: ptr::null_mut(),
             maxSize: 0,
             usage: 0,
@@ -62,6 +63,14 @@ impl Pool {
         Ok(bytes as usize)
     }
 
+    /// Lets another card read and write all that the pool has, or will have.
+    pub fn open_to(&self, peer: Card) -> Result<()> {
+        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let access = sys::CUmemAccessDesc { location: peer.location(), flags };
+        // SAFETY: the handle is live, and the driver reads one description.
+        unsafe { cuda!(cuMemPoolSetAccess(self.0.0, &access, 1)) }
+    }
+
     pub fn trim(&self) -> Result<()> {
         // SAFETY: the handle is live.
         unsafe { cuda!(cuMemPoolTrimTo(self.0.0, 0)) }
@@ -86,6 +95,13 @@ pub fn free_bytes() -> Result<usize> {
 pub fn copy(stream: &Stream, source: u64, destination: u64, bytes: usize) -> Result<()> {
     // SAFETY: the handle is live, and both addresses are the card's.
     unsafe { cuda!(cuMemcpyDtoDAsync_v2(destination, source, bytes, stream.raw())) }
+}
+
+/// A copy between two cards, each given with its context.
+pub fn copy_between(stream: &Stream, [source, destination]: [(u64, &Context); 2], bytes: usize) -> Result<()> {
+    let (from, to) = (source.1.handle(), destination.1.handle());
+    // SAFETY: the handles are live, and both addresses are on cards.
+    unsafe { cuda!(cuMemcpyPeerAsync(destination.0, to, source.0, from, bytes, stream.raw())) }
 }
 
 /// A copy of which either side may be [`Pinned`].

@@ -10,25 +10,27 @@ pub mod context;
 pub mod graph;
 pub mod memory;
 pub mod stream;
+mod symbols;
 mod tensor_map;
 
 use std::ffi::{CStr, c_char};
 use std::ptr;
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::CUresult::*;
 use ferrox_runtime::{Error, ErrorKind, Result};
 
 pub use self::card::Card;
+use self::symbols::status;
 
-/// `cudarc` panics on a missing symbol. This version has all that are used without a further check.
+/// This version has all the functions that are used without a further check.
 const OLDEST_DRIVER: Version = Version(12, 0);
 
 /// Calls a function of the driver, and turns its status into a `Result`.
 macro_rules! cuda {
     ($function:ident($($argument:expr),* $(,)?)) => {
         $crate::shutdown::guarded(|| {
-            $crate::driver::check(cudarc::driver::sys::$function($($argument),*), stringify!($function))
+            $crate::driver::check($crate::driver::symbols::status!($function($($argument),*))?, stringify!($function))
         })
     };
 }
@@ -70,10 +72,6 @@ pub fn start() -> Result<Version> {
 }
 
 fn initialise() -> Result<Version> {
-    // SAFETY: this only tries to load the driver's library.
-    if !unsafe { sys::is_culib_present() } {
-        return Err(Error::unavailable("no NVIDIA driver is installed: libcuda.so.1 cannot be loaded"));
-    }
     let mut number = 0;
     // SAFETY: every driver has this function, and it needs no initialisation.
     unsafe { cuda!(cuDriverGetVersion(&mut number)) }?;
@@ -85,8 +83,8 @@ fn initialise() -> Result<Version> {
         )));
     }
     // SAFETY: takes no pointer.
-    match unsafe { sys::cuInit(0) } {
-        CUresult::CUDA_ERROR_NO_DEVICE => Err(no_card()),
+    match unsafe { status!(cuInit(0)) }? {
+        status if status == CUDA_ERROR_NO_DEVICE as u32 => Err(no_card()),
         status => check(status, "cuInit")
             .map(|()| version)
             .map_err(|error| Error::unavailable(format!("the NVIDIA driver cannot start: {error}"))),
@@ -110,39 +108,51 @@ fn text_before_nul(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
 }
 
-fn check(status: CUresult, function: &str) -> Result<()> {
-    if status == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(describe(status, function)) }
+fn check(status: u32, function: &str) -> Result<()> {
+    if status == CUDA_SUCCESS as u32 { Ok(()) } else { Err(describe(status, function)) }
 }
 
 #[cold]
-fn describe(status: CUresult, function: &str) -> Error {
-    use CUresult::*;
-    let kind = match status {
-        CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfMemory,
-        CUDA_ERROR_NOT_INITIALIZED
-        | CUDA_ERROR_DEINITIALIZED
-        | CUDA_ERROR_DEVICE_UNAVAILABLE
-        | CUDA_ERROR_JIT_COMPILER_NOT_FOUND
-        | CUDA_ERROR_UNSUPPORTED_PTX_VERSION => ErrorKind::Unavailable,
-        CUDA_ERROR_ILLEGAL_ADDRESS
-        | CUDA_ERROR_ILLEGAL_INSTRUCTION
-        | CUDA_ERROR_MISALIGNED_ADDRESS
-        | CUDA_ERROR_INVALID_ADDRESS_SPACE
-        | CUDA_ERROR_INVALID_PC
-        | CUDA_ERROR_HARDWARE_STACK_ERROR
-        | CUDA_ERROR_ECC_UNCORRECTABLE
-        | CUDA_ERROR_LAUNCH_TIMEOUT
-        | CUDA_ERROR_LAUNCH_FAILED => ErrorKind::DeviceFault,
-        _ => ErrorKind::Internal,
-    };
+fn describe(status: u32, function: &str) -> Error {
+    let unavailable = [
+        CUDA_ERROR_NOT_INITIALIZED,
+        CUDA_ERROR_DEINITIALIZED,
+        CUDA_ERROR_DEVICE_UNAVAILABLE,
+        CUDA_ERROR_JIT_COMPILER_NOT_FOUND,
+        CUDA_ERROR_UNSUPPORTED_PTX_VERSION,
+    ];
+    let fatal = [
+        CUDA_ERROR_ILLEGAL_ADDRESS,
+        CUDA_ERROR_ILLEGAL_INSTRUCTION,
+        CUDA_ERROR_MISALIGNED_ADDRESS,
+        CUDA_ERROR_INVALID_ADDRESS_SPACE,
+        CUDA_ERROR_INVALID_PC,
+        CUDA_ERROR_HARDWARE_STACK_ERROR,
+        CUDA_ERROR_ECC_UNCORRECTABLE,
+        CUDA_ERROR_LAUNCH_TIMEOUT,
+        CUDA_ERROR_LAUNCH_FAILED,
+        CUDA_ERROR_CONTAINED,
+        CUDA_ERROR_MPS_CLIENT_TERMINATED,
+        CUDA_ERROR_EXTERNAL_DEVICE,
+    ];
+    let kinds = [
+        (&[CUDA_ERROR_OUT_OF_MEMORY][..], ErrorKind::OutOfMemory),
+        (&unavailable, ErrorKind::Unavailable),
+        (&fatal, ErrorKind::DeviceFault),
+    ];
+    let known = kinds.into_iter().find(|(statuses, _)| statuses.iter().any(|&known| known as u32 == status));
+    let kind = known.map_or(ErrorKind::Internal, |(_, kind)| kind);
     let mut text: *const c_char = ptr::null();
-    // SAFETY: the driver writes a pointer to a static string, or null.
+    // SAFETY: that is the function's type. It takes any number, and writes a pointer to a static string, or null.
     let text = unsafe {
-        sys::cuGetErrorString(status, &mut text);
+        type GetErrorString = unsafe extern "C" fn(u32, *mut *const c_char) -> u32;
+        if let Ok(function) = symbols::find("cuGetErrorString") {
+            std::mem::transmute::<symbols::Untyped, GetErrorString>(function)(status, &mut text);
+        }
         if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
     };
     let consequence = if kind == ErrorKind::DeviceFault { "; this process can no longer use the card" } else { "" };
-    Error::new(kind, format!("{function}: {} (CUDA error {}){consequence}", text.to_string_lossy(), status as u32))
+    Error::new(kind, format!("{function}: {} (CUDA error {status}){consequence}", text.to_string_lossy()))
 }
 
 /// For a failure in a destructor, which has no caller to go to.

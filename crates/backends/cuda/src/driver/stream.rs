@@ -3,11 +3,11 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUevent_st, CUresult, CUstream, CUstream_flags, CUstream_st};
-use ferrox_runtime::{Error, Result};
+use cudarc::driver::sys::{self, CUevent_flags, CUevent_st, CUresult, CUstream, CUstream_flags, CUstream_st};
+use ferrox_runtime::Result;
 
 use super::context::waits_block;
-use super::{Handle, check, cuda, log_failure};
+use super::{Handle, check, cuda, log_failure, status};
 use crate::shutdown;
 
 /// A stream that does not wait for the default one.
@@ -50,6 +50,18 @@ impl Stream {
     pub fn set(&self, counter: &Counter, value: u64) -> Result<()> {
         // SAFETY: the handle is live, and the card sees pinned memory at its address on the host.
         unsafe { cuda!(cuStreamWriteValue64_v2(self.raw(), counter.0.as_ptr() as u64, value, 0)) }
+    }
+
+    pub fn is_idle(&self) -> Result<bool> {
+        // SAFETY: the handle is live.
+        let query = || if_finished(unsafe { status!(cuStreamQuery(self.raw())) }?, "cuStreamQuery");
+        Ok(shutdown::guarded(query)?.is_some())
+    }
+
+    /// Waits for the work so far, and not for what other threads add meanwhile.
+    pub fn catch_up(&self) -> Result<()> {
+        let end = Event::new()?;
+        self.record(&end).and_then(|()| end.wait())
     }
 
     pub fn synchronize(&self) -> Result<()> {
@@ -99,11 +111,7 @@ impl Event {
 
     pub fn poll(&self) -> Option<Result<()>> {
         // SAFETY: the handle is live.
-        let query = || match unsafe { sys::cuEventQuery(self.0.0) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(None),
-            status => check(status, "cuEventQuery").map(Some),
-        };
-        shutdown::guarded(query).transpose()
+        shutdown::guarded(|| if_finished(unsafe { status!(cuEventQuery(self.0.0)) }?, "cuEventQuery")).transpose()
     }
 
     pub fn wait(&self) -> Result<()> {
@@ -113,14 +121,12 @@ impl Event {
 
     /// Both events must have timing, and be done.
     pub fn since(&self, start: &Self) -> Result<Duration> {
-        // `cudarc` binds only the second version of this function, which drivers before 12.8 lack.
-        type Elapsed = unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> CUresult;
         let mut milliseconds = 0.0;
-        // SAFETY: that is the function's type, both handles are live, and it writes one float.
+        // `cudarc` declares only the second version of this function, which drivers before 12.8 lack.
+        // SAFETY: the two versions have one type, both handles are live, and it writes one float.
         shutdown::guarded(|| unsafe {
-            let elapsed = sys::culib().get::<Elapsed>(b"cuEventElapsedTime");
-            let elapsed = elapsed.map_err(|error| Error::unavailable(error.to_string()))?;
-            check(elapsed(&mut milliseconds, start.0.0, self.0.0), "cuEventElapsedTime")
+            let status = status!(cuEventElapsedTime as cuEventElapsedTime_v2(&mut milliseconds, start.0.0, self.0.0));
+            check(status?, "cuEventElapsedTime")
         })?;
         Ok(Duration::from_secs_f64(f64::from(milliseconds.max(0.0)) / 1e3))
     }
@@ -131,4 +137,9 @@ impl Drop for Event {
         // SAFETY: the handle is live, and the driver defers this while the event is pending.
         log_failure(unsafe { cuda!(cuEventDestroy_v2(self.0.0)) });
     }
+}
+
+/// `None` if the status of a query says that work is still under way.
+fn if_finished(status: u32, function: &str) -> Result<Option<()>> {
+    if status == CUresult::CUDA_ERROR_NOT_READY as u32 { Ok(None) } else { check(status, function).map(Some) }
 }

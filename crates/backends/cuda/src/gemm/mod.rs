@@ -28,6 +28,9 @@ const CACHED_PLANS: usize = 4096;
 /// The left operand, the right one and the result.
 pub type Addresses = [u64; 3];
 
+/// The arrays and the workspace of a graph that never runs.
+pub const UNUSED_ADDRESSES: (Addresses, u64) = ([1 << 40, 2 << 40, 3 << 40], 4 << 40);
+
 pub struct GemmLibrary {
     path: Option<PathBuf>,
     api: OnceCell<Api>,
@@ -48,25 +51,21 @@ impl GemmLibrary {
         })
     }
 
-    /// Starts to load the library, and the families of kernels that most programs need: each takes tens of
-    /// milliseconds, and an unaligned size has its own.
+    /// Starts to load the library, which takes tens of milliseconds, and its tables, which it reads for its first plan.
     pub fn warm(&'static self, gpu: &'static Gpu) -> Result<()> {
-        let families = [(ElementType::F32, 512), (ElementType::Bf16, 512), (ElementType::F32, 10)];
-        families.into_iter().try_for_each(|(element, n)| {
-            let gemm = Gemm {
-                batch: 1,
-                m: 512,
-                n,
-                k: 512,
-                transpose_lhs: false,
-                transpose_rhs: false,
-                operands: [element; 2],
-                result: element,
-                precision: Precision::Default,
-                ragged: None,
-            };
-            spawn("ferrox-warm", move || drop(self.plan(gpu, &gemm).inspect(|_| shutdown::install())))
-        })
+        let gemm = Gemm {
+            batch: 1,
+            m: 512,
+            n: 512,
+            k: 512,
+            transpose_lhs: false,
+            transpose_rhs: false,
+            operands: [ElementType::F32; 2],
+            result: ElementType::F32,
+            precision: Precision::Default,
+            ragged: None,
+        };
+        spawn("ferrox-warm", move || drop(self.plan(gpu, &gemm).inspect(|_| shutdown::install())))
     }
 
     /// Finds the plan, or waits for the thread that is making it.
@@ -84,6 +83,12 @@ impl GemmLibrary {
         self.capture_at(plan, addresses, self.workspace(gpu, plan)?)
     }
 
+    /// Has the library load the plan's kernel. See [`Calls::wait`](crate::calls::Calls::wait).
+    pub fn preload(&self, plan: &Plan) {
+        let (addresses, workspace) = UNUSED_ADDRESSES;
+        let _ = self.capture_at(plan, addresses, workspace);
+    }
+
     fn capture_at(&self, plan: &Plan, addresses: Addresses, workspace: u64) -> Result<Graph> {
         Graph::capture(&mut self.capturing.lock(), |stream| plan.issue(stream, addresses, workspace))
     }
@@ -94,11 +99,7 @@ impl GemmLibrary {
         let _span = tracing::debug_span!("plan a GEMM", %gemm).entered();
         // Before Ampere there is no TF32 to ask for.
         let precision = if gpu.target.has_tensor_cores() { gemm.precision } else { Precision::Highest };
-        let plan = shutdown::guarded(|| Plan::new(api, &Gemm { precision, ..*gemm }, WORKSPACE_BYTES))?;
-        // The library loads a kernel when it is first issued. Capturing does that now, beside the assembly of the
-        // program's own kernels; the graph never runs, so any addresses will do.
-        let _ = self.capture_at(&plan, [1 << 40, 2 << 40, 3 << 40], 4 << 40);
-        Ok(plan)
+        shutdown::guarded(|| Plan::new(api, &Gemm { precision, ..*gemm }, WORKSPACE_BYTES))
     }
 
     fn api(&self) -> Result<&Api> {

@@ -39,7 +39,6 @@ impl Job {
         loaded: &Arc<State>,
         arguments: &mut [Buffer],
         channels: Option<Arc<dyn HostChannels>>,
-        place: Option<Place>,
     ) -> Result<Self> {
         let State { device, program, sources, holders, scratch, .. } = &**loaded;
         // From a host handler this execution overtakes others, which may still need its arguments or the arena.
@@ -77,11 +76,15 @@ impl Job {
             inputs: inputs.cloned().collect(),
             copies,
             channels,
-            place,
+            place: None,
             traces: device.api_trace().records_gemms(),
             interval: Interval::open(device.executor().device_type()),
             profiler: Profiler::current(),
         })
+    }
+
+    pub(super) fn at(self, place: Option<Place>) -> Self {
+        Self { place, ..self }
     }
 
     /// Whether it can be issued without waiting for the host, another job or the device.
@@ -121,6 +124,7 @@ impl Job {
             error if error.kind() == ErrorKind::OutOfMemory => module.initialize(&self.bindings),
             error => Err(error),
         })?;
+        self.place.iter().filter(|_| !requests.groupings.is_empty()).try_for_each(Place::wait_for_initialisation)?;
         let start = Instant::now();
         let alone = || ffi::Run { id: next_run_id(), partition: 0, partitions: 1 };
         let calls = requests.handlers.start(&self.bindings, || self.place.as_ref().map_or_else(alone, Place::run))?;

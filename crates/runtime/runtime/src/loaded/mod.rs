@@ -13,11 +13,11 @@ use parking_lot::Mutex;
 use self::job::Job;
 use self::scratch::Scratch;
 use crate::executor::{Module, Requests};
-use crate::memory::{Holder, Memory, Region};
+use crate::memory::{Holder, Memory};
 use crate::prepare::prepare;
 use crate::team::Place;
 use crate::timeline::SubjectId;
-use crate::{Buffer, Device, Error, Event, HostChannels, Result};
+use crate::{Buffer, Device, Error, ErrorKind, Event, HostChannels, Result};
 
 /// Constants up to this size in all are gathered on the host, and go to the device in one transfer.
 const GATHERED_CONSTANT_BYTES: usize = 1 << 20;
@@ -72,9 +72,8 @@ impl LoadedProgram {
                 &AllocationKind::Parameter { donated } => Source::Argument { donated },
                 AllocationKind::Result => Source::Fresh,
                 AllocationKind::Constants(literals) => {
-                    let memory = device.allocate(allocation.space, allocation.bytes, holder)?;
-                    upload(&device, &*memory, literals)?;
-                    Source::Constants(memory)
+                    let fill = |write: &dyn Fn(usize, &[u8]) -> _| upload(allocation.bytes, literals, write);
+                    Source::Constants(device.filled((allocation.space, allocation.bytes), holder, fill)?.0)
                 }
                 AllocationKind::Arena => Source::Arena(Mutex::default()),
             })
@@ -143,8 +142,15 @@ impl LoadedProgram {
     ) -> Result<Job> {
         self.check(arguments)?;
         self.device().queue().wait_for_room(self.0.result_bytes);
+        let bound = Job::bind(&self.0, arguments, channels.clone()).or_else(|error| {
+            // A donated array that was being downloaded could not be overwritten, and needed memory for a copy.
+            match error.kind() == ErrorKind::OutOfMemory && self.device().copies().drain() {
+                true => Job::bind(&self.0, arguments, channels),
+                false => Err(error),
+            }
+        });
         // By now, the results that did fit are idle.
-        Job::bind(&self.0, arguments, channels, place).map_err(|error| self.device().recover(error))
+        bound.map(|job| job.at(place)).map_err(|error| self.device().recover(error))
     }
 
     pub(crate) fn submit(&self, job: Job, quick: bool) -> Execution {
@@ -175,15 +181,11 @@ impl LoadedProgram {
     }
 }
 
-fn upload(device: &Device, memory: &dyn Memory, literals: &[(usize, Literal)]) -> Result<()> {
-    let write = |offset: usize, part: &[u8]| match part {
-        [] => Ok(()),
-        _ => device.stream().upload(part, Region::new(memory, offset, part.len())),
-    };
-    if memory.bytes() > GATHERED_CONSTANT_BYTES {
+fn upload(bytes: usize, literals: &[(usize, Literal)], write: &dyn Fn(usize, &[u8]) -> Result<()>) -> Result<()> {
+    if bytes > GATHERED_CONSTANT_BYTES {
         return literals.iter().try_for_each(|(offset, literal)| write(*offset, literal.bytes()));
     }
-    let mut gathered = vec![0; memory.bytes()];
+    let mut gathered = vec![0; bytes];
     for (offset, literal) in literals {
         gathered[*offset..][..literal.bytes().len()].copy_from_slice(literal.bytes());
     }

@@ -1,7 +1,6 @@
 //! Keeps freed blocks of memory by size, so that later allocations can reuse them.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
 
@@ -11,19 +10,27 @@ use super::Account;
 /// whatever order its results were dropped.
 #[derive(Default)]
 pub struct FreeList {
-    blocks: FxHashMap<usize, BinaryHeap<Reverse<u64>>>,
+    blocks: FxHashMap<usize, BTreeSet<u64>>,
     bytes: usize,
 }
 
 impl FreeList {
     pub fn take(&mut self, bytes: usize) -> Option<u64> {
-        let Reverse(address) = self.blocks.get_mut(&bytes)?.pop()?;
+        self.take_first(bytes, |_| true)
+    }
+
+    pub fn take_first(&mut self, bytes: usize, mut suits: impl FnMut(u64) -> bool) -> Option<u64> {
+        let address = self.blocks.get_mut(&bytes)?.extract_if(.., |&address| suits(address)).next()?;
         self.bytes -= bytes;
         Some(address)
     }
 
+    pub fn addresses(&self, bytes: usize) -> impl Iterator<Item = u64> {
+        self.blocks.get(&bytes).into_iter().flatten().copied()
+    }
+
     pub fn put(&mut self, address: u64, bytes: usize) {
-        self.blocks.entry(bytes).or_default().push(Reverse(address));
+        self.blocks.entry(bytes).or_default().insert(address);
         self.bytes += bytes;
     }
 
@@ -39,6 +46,6 @@ impl FreeList {
     /// Empties the list, and gives each block's address and size.
     pub fn drain(&mut self) -> impl Iterator<Item = (u64, usize)> + use<> {
         let blocks = std::mem::take(self).blocks.into_iter();
-        blocks.flat_map(|(bytes, addresses)| addresses.into_iter().map(move |Reverse(address)| (address, bytes)))
+        blocks.flat_map(|(bytes, addresses)| addresses.into_iter().map(move |address| (address, bytes)))
     }
 }

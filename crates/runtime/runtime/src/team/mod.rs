@@ -37,7 +37,7 @@ pub struct Call {
 
 /// Held to submit work that involves several devices. All queues then have such work in one order, so that no two jobs
 /// wait for each other.
-pub(crate) fn in_order() -> MutexGuard<'static, ()> {
+fn in_order() -> MutexGuard<'static, ()> {
     static ORDER: Mutex<()> = Mutex::new(());
     ORDER.lock()
 }
@@ -59,7 +59,7 @@ impl Team {
             false => device.load(program.clone()),
         };
         let loaded = members.iter().flat_map(|member| &member.device).map(load).collect::<Result<_>>()?;
-        Ok(Self { roster: Arc::new(Roster { members, connector }), loaded })
+        Ok(Self { roster: Arc::new(Roster::new(members, connector)), loaded })
     }
 
     /// Like [`LoadedProgram::execute`], with a call for each device in this process. It starts on all, or on none.

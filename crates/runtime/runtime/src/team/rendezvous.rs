@@ -19,10 +19,17 @@ use crate::{Device, Error, Result};
 const LEAST_SHARED_BYTES: usize = 64 << 10;
 
 /// What a device brings to a collective.
-struct Parcel {
+pub(super) struct Parcel {
     exchange: Exchange,
     pieces: Vec<(ElementType, usize)>,
     operands: Vec<Vec<u8>>,
+}
+
+impl Parcel {
+    /// For a meeting that exchanges nothing.
+    pub fn empty() -> Self {
+        Self { exchange: Exchange::AllGather, pieces: Vec::new(), operands: Vec::new() }
+    }
 }
 
 /// One device's channels to and from each device index.
@@ -48,6 +55,26 @@ impl Mailbox {
         }
         all
     }
+
+    /// Sends a parcel to the device indices in `group`, whose ids are `ids`, and gives the parcel of each.
+    pub fn meet(&self, group: &[usize], ids: &[usize], own: Parcel) -> Result<Vec<Arc<Parcel>>> {
+        let own = Arc::new(own);
+        // A device that has gone is noticed below.
+        group.iter().for_each(|index| _ = self.outgoing[index].send(own.clone()));
+        let receive = |(index, id): (&usize, &usize)| match self.incoming[index].lock().recv() {
+            Ok(parcel) if parcel.exchange == own.exchange && parcel.pieces == own.pieces => Ok(parcel),
+            Ok(_) => Err(Error::invalid_argument(format!("device {id} has reached a different collective"))),
+            Err(_) => Err(self.failure.get().cloned().unwrap_or_else(|| {
+                Error::invalid_argument(format!("device {id} has finished without reaching this collective"))
+            })),
+        };
+        group.iter().zip(ids).map(receive).collect()
+    }
+
+    /// Tells the others why the device with this id will not come.
+    pub fn fail(&self, id: usize, cause: &Error) {
+        self.failure.get_or_init(|| cause.clone().within(format_args!("device {id}")));
+    }
 }
 
 pub(super) struct Rendezvous {
@@ -62,18 +89,8 @@ pub(super) struct Rendezvous {
 impl Rendezvous {
     /// Gives each rank's parcel.
     fn meet(&self, collective: &Collective, operands: Vec<Vec<u8>>) -> Result<Vec<Arc<Parcel>>> {
-        let own =
-            Arc::new(Parcel { exchange: collective.exchange.clone(), pieces: collective.pieces.clone(), operands });
-        // A device that has gone is noticed below.
-        self.group.iter().for_each(|index| _ = self.mailbox.outgoing[index].send(own.clone()));
-        let receive = |(index, id): (&usize, &usize)| match self.mailbox.incoming[index].lock().recv() {
-            Ok(parcel) if parcel.exchange == own.exchange && parcel.pieces == own.pieces => Ok(parcel),
-            Ok(_) => Err(Error::invalid_argument(format!("device {id} has reached a different collective"))),
-            Err(_) => Err(self.mailbox.failure.get().cloned().unwrap_or_else(|| {
-                Error::invalid_argument(format!("device {id} has finished without reaching this collective"))
-            })),
-        };
-        self.group.iter().zip(&self.ids).map(receive).collect()
+        let own = Parcel { exchange: collective.exchange.clone(), pieces: collective.pieces.clone(), operands };
+        self.mailbox.meet(&self.group, &self.ids, own)
     }
 
     /// Lays `pieces` one after another in `result`.
@@ -128,7 +145,6 @@ impl Communicator for Rendezvous {
         Ok(None)
     }
 
-    fn abort(&self, cause: &Error) {
-        self.mailbox.failure.get_or_init(|| cause.clone().within(format_args!("device {}", self.ids[self.rank])));
-    }
+    /// The others notice that the mailbox has closed.
+    fn abort(&self, _: &Error) {}
 }
