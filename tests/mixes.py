@@ -1,7 +1,7 @@
 """Seeded random mixes of programs, copies, reads, callbacks, donations and failures, from several threads at once.
 
-They run on the mock driver, whose kernels compute nothing. Its copies and its sums over cards are real, so every array that
-has passed through nothing else is checked. A mix that hangs ends the process, and prints each thread's stack.
+They run on the mock driver, whose kernels compute nothing. Its copies and its sums over cards are real, so every array
+that has passed through nothing else is checked. A mix that hangs ends the process, and prints each thread's stack.
 """
 
 import faulthandler

@@ -75,7 +75,7 @@ def test_a_fault_on_the_card_says_that_it_is_final(driver, status):
     code = f"""
     x = jax.device_put(np.arange(8, dtype=np.float32))
     mock.mock_fail(b"cuEventSynchronize", {status})
-    with pytest.raises(jax.errors.JaxRuntimeError, match="CUDA error {status}.; this process can no longer use the card"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match="error {status}.; this process can no longer use the card"):
         np.asarray(x + 1)
     """
     run_on_mock(driver, code)

@@ -128,7 +128,7 @@ def test_a_copy_between_cards_does_not_wait_for_a_later_collective(driver, lengt
     moved = [jax.device_put(batch, cards[1], may_alias=False) for _ in range({count})]
     summed = total()
     threading.Timer(0.2, mock.mock_hold_kernels, [0]).start()
-    assert (np.asarray(summed) == 2).all() and np.all(moved)
+    assert (np.asarray(summed.block_until_ready()) == 2).all() and np.all(moved)
     assert mock.mock_peer_copies() == {count * peers}
     """
     run_on_mock(driver, PRELUDE + code, MOCK_CARDS=2, MOCK_PEERS=peers)

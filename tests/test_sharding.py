@@ -3,8 +3,11 @@
 import contextlib
 import functools
 import itertools
+import re
+import tempfile
 import zlib
 
+import command
 import ferrox
 import jax
 import jax.numpy as jnp
@@ -353,10 +356,197 @@ def test_an_array_moves_to_a_mesh_of_another_order(source, target):
     np.testing.assert_array_equal(moved + moved, x + x)
 
 
-def test_groups_of_different_sizes_are_refused():
-    total = jax.pmap(lambda x: lax.psum(x, "i", axis_index_groups=[[0], [1, 2, 3]]), "i", devices=jax.devices()[:4])
-    with pytest.raises(jax.errors.JaxRuntimeError, match="groups must be of one size"):
-        total(np.arange(4))
+def test_groups_may_differ_in_size():
+    def totals(x):
+        return [reduce(x, "a", axis_index_groups=[[2], [3, 0, 1]]) for reduce in (lax.psum, lax.pmax, lax.pmin)]
+
+    x = np.float32([[1, np.inf], [2, 5], [4, np.nan], [8, -1]])
+    expected = [
+        np.where([[1], [1], [0], [1]], reduce(x[[0, 1, 3]], axis=0), x[2]) for reduce in (np.sum, np.max, np.min)
+    ]
+    np.testing.assert_array_equal(on_each_device(totals, mesh_of((4,)), x), expected)
+
+
+def inspected(function, *arguments):
+    with tempfile.NamedTemporaryFile("w", suffix=".mlir") as file:
+        print(jax.jit(function).lower(*arguments).as_text(), file=file, flush=True)
+        return command.ferrox("inspect", "--target", "H100", file.name)
+
+
+def exchanges(function, *arguments):
+    """The names of the collectives in the compiled program, in its order."""
+    return re.findall(r"thunk \d+: ([a-z-]+) among", inspected(function, *arguments))
+
+
+def test_inspect_predicts_how_much_of_a_collective_is_hidden():
+    def step(x, w, gradient):
+        return lax.psum(gradient, "a"), x @ w
+
+    def plan(width):
+        mesh, shapes = mesh_of((4,)), [(4 * width, width), (4 * width, width), (4096, 4096)]
+        arrays = [jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=NamedSharding(mesh, P("a"))) for shape in shapes]
+        text = inspected(jax.shard_map(step, mesh=mesh, in_specs=P("a"), out_specs=(P(), P("a"))), *arrays)
+        assert f"all-reduce among 4, {1024 * 4096 * 2 * 3 // 2} bytes" in text and "each device holds" in text
+        return [float(time) for time in re.findall(r"([\d.]+) ms", text)]
+
+    (kernels, collectives, exposed), (_, _, beside_large_matmul) = plan(256), plan(8192)
+    assert 0 < exposed == pytest.approx(collectives - kernels, abs=2e-3) and beside_large_matmul == 0
+
+
+@pytest.mark.parametrize("runs", [1, 3])
+def test_a_ragged_all_to_all_and_its_gradient(runs):
+    rng = np.random.default_rng(runs)
+    sizes = rng.integers(0, 3, (4, 4, runs))  # By sender, receiver and run.
+    starts = (np.cumsum(sizes.reshape(4, -1), 1) - sizes.reshape(4, -1)).reshape(sizes.shape)
+    received = sizes.transpose(1, 0, 2)
+    places = (
+        (np.cumsum(received.reshape(4, -1), 1) - received.reshape(4, -1) + 1).reshape(sizes.shape).transpose(1, 0, 2)
+    )
+    x, old = random(4, 8 * runs, 5), random(4, 8 * runs + 2, 5, seed=1)
+    expected, gradient = old.copy(), np.zeros_like(x)
+    for (sender, receiver, run), size in np.ndenumerate(sizes):
+        rows, place = starts[sender, receiver, run] + np.arange(size), places[sender, receiver, run]
+        expected[receiver, place : place + size], gradient[sender, rows] = x[sender, rows], x[sender, rows]
+
+    def exchange(arrays):
+        x, old, *lists = (array[0] for array in arrays)
+        result, pull_back = jax.vjp(lambda x: lax.ragged_all_to_all(x, old, *lists, axis_name="a"), x)
+        return result[None], pull_back(result)[0][None]
+
+    lists = [array.reshape(4, -1) for array in (starts, sizes, places, received)]
+    assert_close(on_each_device(exchange, mesh_of((4,)), [x, old, *lists]), (expected, gradient), tolerance=0)
+
+
+def test_an_unreduced_sum_is_reduced_once_after_its_loop_and_between_programs():
+    mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=(jax.sharding.AxisType.Explicit,) * 2)
+    xs, w, terms = np.round(random(3, 4, 8)), np.round(random(8, 6)), P("a", None, unreduced={"b"})
+
+    def product(x, w):
+        return jnp.dot(x, w, out_sharding=terms)
+
+    def accumulate(start, xs, w):
+        return lax.scan(lambda total, x: (total + product(x, w), None), start, xs)[0]
+
+    def finish(total):
+        mapped = jax.shard_map(lambda term: lax.psum(term, "b"), out_specs=P("a", None))
+        return jax.sharding.reshard(total, P("a", "b")), mapped(total)
+
+    with jax.set_mesh(mesh):
+        first, *arguments = put((xs[0], xs, w), mesh, (P("a", "b"), P(None, "a", "b"), P("b")))
+        start = jax.jit(product)(first, arguments[1])
+        total = jax.jit(accumulate)(start, *arguments)
+        assert total.sharding.spec == terms and exchanges(accumulate, start, *arguments) == []
+        assert sorted(exchanges(finish, total)) == ["all-reduce", "reduce-scatter"]
+        assert_close(jax.jit(finish)(total), [(xs[0] + xs.sum(0)) @ w] * 2, tolerance=0)
+
+
+def test_a_function_with_custom_partitioning_is_partitioned_as_written():
+    from jax.experimental.custom_partitioning import custom_partitioning
+
+    def partition(mesh, arguments, result):
+        return mesh, jnp.sort, result.sharding, (arguments[0].sharding,)
+
+    sort = custom_partitioning(lambda x: jnp.sort(x))
+    sort.def_partition(partition=partition, sharding_rule="i j -> i j")
+    x = put(random(8, 6), mesh_of(), P("a"))
+    assert exchanges(sort, x) == []
+    np.testing.assert_array_equal(jax.jit(sort)(x), np.sort(x))
+
+
+def test_arrays_can_be_sharded_alike():
+    module = pytest.importorskip("jax.experimental.shard_alike", reason="JAX 0.11 dropped it")
+    x = put(random(8, 6), mesh_of(), P("b", "a"))
+    same, other = jax.jit(lambda x: module.shard_alike(x, jnp.arange(48).reshape(8, 6)))(x)
+    assert other.sharding.is_equivalent_to(x.sharding, 2)
+    assert_close((same, other), (x, np.arange(48, dtype=np.int32).reshape(8, 6)), tolerance=0)
+
+
+def laplacian(x):
+    walled = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), constant_values=3)
+    return walled[:, :-2, 1:-1] + walled[:, 2:, 1:-1] - walled[:, 1:-1, :-2] * walled[:, 1:-1, 2:]
+
+
+def convolving(strides=(1, 1), padding="SAME", **dilations):
+    numbers = ("NHWC", "HWIO", "NHWC")
+    return lambda x, k: lax.conv_general_dilated(x, k, strides, padding, dimension_numbers=numbers, **dilations)
+
+
+WITH_HALOS = {
+    "convolution": convolving(),
+    "strided": convolving((2, 2)),
+    "causal and dilated": convolving(padding=((6, 0), (0, 3)), rhs_dilation=(3, 1)),
+    "transposed": convolving(padding=((2, 1), (2, 2)), lhs_dilation=(2, 2)),
+    "window sum": lambda x, _: lax.reduce_window(x, 0.0, lax.add, (1, 3, 5, 1), (1, 1, 1, 1), "SAME"),
+    "max pooling": lambda x, _: lax.reduce_window(x, -np.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID"),
+    "rolls": lambda x, _: jnp.roll(x, 1, 1) * jnp.roll(x, (-7, 2), (1, 2)),
+    "padded stencil": lambda x, _: laplacian(x),
+}
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("spec", [P(None, ("a", "b")), P(None, "b", "a")])
+@pytest.mark.parametrize("name", WITH_HALOS)
+def test_windows_and_their_gradients_exchange_only_halos(name, spec):
+    def function(x, kernel):
+        result, pull_back = jax.vjp(WITH_HALOS[name], x, kernel)
+        return result, pull_back(result % 3)
+
+    x, kernel = np.round(4 * random(2, 16, 16, 2)), np.round(random(3, 4, 2, 2))
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.jit(function)(x, kernel)
+    x = put(x, mesh_of(), spec)
+    halos = set() if name == "max pooling" else {"collective-permute"}
+    assert set(exchanges(function, x, kernel)) - {"all-reduce"} == halos
+    assert_close(jax.jit(function)(x, kernel), expected, tolerance=0)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("rows", "expected"), [(1024, ["all-reduce"]), (1028, ["reduce-scatter", "all-gather"])])
+def test_a_large_sum_of_narrow_floats_is_rounded_once_and_gathered_as_it_is(rows, expected):
+    mesh, (x, w) = (
+        mesh_of((4,)),
+        (np.round(30 * random(*shape)).astype(jnp.bfloat16) for shape in [(rows, 8), (8, 1024)]),
+    )
+    function = jax.jit(jnp.matmul, out_shardings=NamedSharding(mesh, P()))
+    arguments = put((x, w), mesh, (P(None, "a"), P("a")))
+    assert exchanges(function, *arguments) == expected
+    np.testing.assert_array_equal(function(*arguments), (np.float32(x) @ np.float32(w)).astype(jnp.bfloat16))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("keys_first", [False, True])
+@pytest.mark.parametrize(("x_spec", "w_spec"), [(P("a"), P()), (P(), P(None, None, "a")), (P(None, "a"), P())])
+def test_attention_and_matmuls_are_fused_under_data_tensor_and_sequence_sharding(x_spec, w_spec, keys_first):
+    def loss(w, x):
+        q, k, v = (jax.nn.gelu(jnp.einsum("btd,dhf->bhtf", x, part)) for part in w)
+        scores = (k @ q.mT).mT if keys_first else q @ k.mT
+        return jnp.square(jax.nn.softmax(jnp.where(jnp.tri(2048, dtype=bool), scores, -1e4)) @ v).sum()
+
+    w, x = (
+        jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=NamedSharding(mesh_of((4,)), spec))
+        for shape, spec in [((3, 1024, 16, 64), w_spec), ((4, 2048, 1024), x_spec)]
+    )
+    text = inspected(jax.grad(loss), w, x)
+    assert "kernel attention" in text and "are stored" not in text and "kernel dot_" in text
+
+
+def test_windows_at_the_edge_see_their_initial_value():
+    def pool(x):
+        return lax.reduce_window(x, -np.inf, lax.max, (3,), (2,), [(1, 0)])
+
+    x = -1 - np.abs(random(16))
+    np.testing.assert_array_equal(jax.jit(pool)(put(x, mesh_of((4,)), P("a"))), pool(x))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("width", "gathers"), [(1024, 12), (8192, 19)])
+def test_a_large_model_gathers_its_weights_again_for_the_backward_pass(width, gathers):
+    def loss(weights, x):
+        return functools.reduce(lambda x, w: jnp.tanh(x @ w), weights, x).sum()
+
+    sharding = NamedSharding(mesh_of((4,)), P("a"))
+    weight, x = (jax.ShapeDtypeStruct((rows, width), np.float32, sharding=sharding) for rows in (width, 4 * width))
+    assert exchanges(jax.grad(loss), [weight] * 12, x).count("all-gather") == gathers
 
 
 def experts(x, w, sizes):

@@ -93,7 +93,9 @@ def centred(u):
 
 
 def probed(u):
-    return stepped(lambda _, state: (state[0] + 0.2 * periodic_laplacian(state[0]), state[1] + state[0][5, 7]), (u, 0.0))
+    return stepped(
+        lambda _, state: (state[0] + 0.2 * periodic_laplacian(state[0]), state[1] + state[0][5, 7]), (u, 0.0)
+    )
 
 
 LOCAL = [

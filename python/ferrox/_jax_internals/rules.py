@@ -143,6 +143,27 @@ def _dequantise_blocks(feature: str, primitive: Any) -> None:
     _register(feature, primitive, _rule_that_traces(feature, _scaled_matmul.scaled_matmul, multiple_results=False))
 
 
+def _partition_as_written(feature: str, primitive: Any) -> None:
+    """The callbacks of `custom_partitioning` are for XLA's partitioner. Ferrox's works on the function itself."""
+
+    def rule(ctx: Any, *operands: Any, call: Any, **_: Any) -> Any:
+        from jax.extend.core import jaxpr_as_fun
+
+        return mlir.lower_fun(jaxpr_as_fun(call), multiple_results=True)(ctx, *operands)
+
+    _register(feature, primitive, rule)
+
+
+def _shard_alike(feature: str, primitive: Any) -> None:
+    """Shardings spread between the operands of an elementwise op, which is simplified away after partitioning."""
+
+    def tied(x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+        of_both = (x == x) & (y == y)
+        return jax.lax.select(of_both, x, x), jax.lax.select(of_both, y, y)
+
+    _register(feature, primitive, _rule_that_traces(feature, tied, multiple_results=True))
+
+
 @functools.cache
 def _chlo_composite(name: str) -> Callable[[jax.Array], jax.Array]:
     from jax.extend.core import Primitive
@@ -157,7 +178,7 @@ def _chlo_composite(name: str) -> Callable[[jax.Array], jax.Array]:
 
 
 def _keep_whole(feature: str, primitive: Any) -> None:
-    """jaxlib expands a function such as `chlo.erfc` into dozens of ops, but keeps the name of a composite around them."""
+    """jaxlib expands a function such as `chlo.erfc` into many ops, but keeps the name of a composite around them."""
 
     def rule(ctx: Any, operand: Any, **parameters: Any) -> Any:
         # JAX's composites cannot pass on symbolic sizes, or the index of one of several platforms.
@@ -172,6 +193,7 @@ def _keep_whole(feature: str, primitive: Any) -> None:
 _RULES: dict[str, tuple[str, Callable[[str, Any], None]]] = {
     "buffer_callback": ("jax.experimental.buffer_callback", _call_with_buffers),
     "check": ("checkify", _borrow_callback_rule),
+    "custom_partitioning": ("custom_partitioning", _partition_as_written),
     "debug_callback": ("jax.debug.callback", _borrow_callback_rule),
     "debug_print": ("jax.debug.print", _borrow_callback_rule),
     **{name: (f"jax.lax.{name}", _keep_whole) for name in ("digamma", "erfc", "lgamma")},
@@ -181,6 +203,7 @@ _RULES: dict[str, tuple[str, Callable[[str, Any], None]]] = {
     "pbroadcast_dynamic": ("jax.lax.pbroadcast", _borrow_gpu_rule),
     "ragged_dot_general": ("jax.lax.ragged_dot", _lower_ragged_dot),
     "rng_uniform": ("jax.lax.rng_uniform", _seed_from_host),
+    "shard_alike": ("shard_alike", _shard_alike),
     "pallas_call": ("Pallas", _lower_pallas),
     **{name: (f"jax.lax.linalg.{name}", _lower_linear_algebra) for name in _linalg.LOWERINGS},
 }

@@ -14,7 +14,7 @@ use ferrox_program::{AllocationKind, Program};
 use itertools::Itertools;
 
 use crate::program::{self, ProgramFile};
-use crate::{loops, note};
+use crate::{loops, note, traffic};
 
 /// The stage before the first pass.
 const INPUT: &str = "input";
@@ -101,7 +101,7 @@ fn thunk_tree(program: &Program) -> String {
 
 /// How a program for several devices shares its arrays out, and where it could not.
 fn shares(program: &Program) -> String {
-    let Some(Partitioning { devices, parameters, results, gathered }) = &program.partitioning else {
+    let Some(Partitioning { devices, parameters, results, gathered, .. }) = &program.partitioning else {
         return String::new();
     };
     let line = |role: &str, (index, (part, spec)): (usize, (&TensorType, &PartitionSpec))| match spec.parts() {
@@ -112,7 +112,10 @@ fn shares(program: &Program) -> String {
     let results =
         program.results.iter().map(|result| &result.ty).zip(results).enumerate().map(|array| line("result", array));
     let gathered = gathered.iter().map(|op| format!("  gathered for {op}\n"));
-    format!("partitioned over {devices} devices\n{}", parameters.chain(results).chain(gathered).format(""))
+    let lines = parameters.chain(results).chain(gathered).format("");
+    let (total, temporaries) = device_bytes(program);
+    let memory = format!("each device holds {total} bytes, of which {temporaries} are temporaries");
+    format!("partitioned over {devices} devices\n{lines}{memory}\n{}", traffic::describe(program))
 }
 
 fn ptx(program: &Program) -> Result<String> {
@@ -145,10 +148,15 @@ fn memory_plan(program: &Program) -> String {
             text += &format!("  +{offset:<10} {bytes:>10} bytes  thunks {thunks}\n");
         }
     }
+    let (total, temporaries) = device_bytes(program);
+    text + &format!("total: {total} bytes, of which {temporaries} are temporaries\n")
+}
+
+/// All that an execution holds in the device's memory, and the part of that which is temporaries.
+fn device_bytes(program: &Program) -> (usize, usize) {
     let total = |wanted: fn(&AllocationKind) -> bool| {
         let allocations = program.allocations.iter().filter(|own| own.space == Space::Device && wanted(&own.kind));
         allocations.map(|allocation| allocation.bytes).fold(0, usize::saturating_add)
     };
-    let temporaries = total(|kind| matches!(kind, AllocationKind::Arena));
-    text + &format!("total: {} bytes, of which {temporaries} are temporaries\n", total(|_| true))
+    (total(|_| true), total(|kind| matches!(kind, AllocationKind::Arena)))
 }

@@ -17,6 +17,7 @@ mod profile_ops;
 mod program;
 mod run;
 mod timings;
+mod traffic;
 
 use std::ffi::OsString;
 use std::fmt::Display;

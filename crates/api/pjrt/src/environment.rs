@@ -1,7 +1,7 @@
 //! Holds a change to `os.environ` back while NVIDIA's libraries may be reading the environment on Ferrox's threads.
 //!
-//! The C library has no lock for that, and before glibc 2.41 it frees the list under a reader. Python announces each change
-//! to its audit hooks. This one is native, because a hook written in Python would slow every call of `id()`.
+//! The C library has no lock for that, and before glibc 2.41 it frees the list under a reader. Python announces each
+//! change to its audit hooks. This one is native, because a hook written in Python would slow every call of `id()`.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 

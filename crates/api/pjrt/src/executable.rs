@@ -74,8 +74,8 @@ impl Compiled {
         Ok(Self {
             team,
             donated: (0..inner.parameters().len()).filter(|&index| unstable::is_donated(&inner, index)).collect(),
-            parameter_shardings: partitioning.map(|all| Shardings::new(&all.parameters, all.devices)),
-            output_shardings: partitioning.map(|all| Shardings::of_results(&all.results, all.devices)),
+            parameter_shardings: partitioning.map(Shardings::of_parameters),
+            output_shardings: partitioning.map(Shardings::of_results),
             parameter_layouts: LayoutText::of_each(&formats.parameters, inner.parameters())?,
             output_layouts: LayoutText::of_each(&formats.results, &results)?,
             output_types: results.iter().map(|shape| types::number(shape.element())).collect::<Result<_>>()?,

@@ -1,6 +1,6 @@
 //! Converts `PartitionSpec`s to XLA's `OpSharding`s, from which JAX learns how a program's arrays are sharded.
 
-use ferrox::unstable::{MeshAxis, PartitionSpec};
+use ferrox::unstable::{MeshAxis, PartitionSpec, Partitioning};
 use prost::Message;
 
 use crate::abi::{Address, Extension, Out, slot};
@@ -9,6 +9,8 @@ use crate::executable::Executable;
 
 /// `OpSharding::OTHER`. The default is to replicate.
 const TILED: i32 = 3;
+const REPLICATED: i32 = 0;
+const UNREDUCED: i32 = 6;
 
 #[derive(Message, PartialEq)]
 struct OpSharding {
@@ -22,19 +24,29 @@ struct OpSharding {
     /// If so, `parts` has one more axis than the array, along which devices have the same part.
     #[prost(bool, tag = 6)]
     has_copies: bool,
+    /// Otherwise `parts` has one more axis for each of these, which says what the devices along it have.
+    #[prost(int32, repeated, tag = 8)]
+    subgroups: Vec<i32>,
 }
 
 impl OpSharding {
-    fn of(spec: &PartitionSpec, devices: usize) -> Self {
-        let axes = spec.0.concat();
-        let copies = devices / MeshAxis::parts(&axes);
+    fn of(spec: &PartitionSpec, unreduced: &[MeshAxis], devices: usize) -> Self {
+        let axes = [&spec.0.concat()[..], unreduced].concat();
+        let (terms, copies) = (MeshAxis::parts(unreduced), devices / MeshAxis::parts(&axes));
         if copies == devices {
             return Self::default();
         }
         let mut order: Vec<_> = (0..devices as u64).collect();
         order.sort_by_key(|&device| MeshAxis::part_of(&axes, device as usize));
-        let parts = spec.parts().into_iter().chain((copies > 1).then_some(copies));
-        Self { kind: TILED, parts: parts.map(|count| count as u64).collect(), devices: order, has_copies: copies > 1 }
+        let further = [(terms, UNREDUCED), (copies, REPLICATED)].into_iter().filter(|&(count, _)| count > 1);
+        let parts = spec.parts().into_iter().chain(further.clone().map(|(count, _)| count));
+        Self {
+            kind: TILED,
+            parts: parts.map(|count| count as u64).collect(),
+            devices: order,
+            has_copies: copies > 1 && terms == 1,
+            subgroups: further.filter(|_| terms > 1).map(|(_, kind)| kind).collect(),
+        }
     }
 }
 
@@ -46,16 +58,23 @@ pub struct Shardings {
 }
 
 impl Shardings {
-    pub fn new(specs: &[PartitionSpec], devices: usize) -> Self {
-        let encoded: Vec<_> = specs.iter().map(|spec| OpSharding::of(spec, devices).encode_to_vec()).collect();
-        let (starts, lengths) = encoded.iter().map(|bytes| (Address(bytes.as_ptr()), bytes.len())).unzip();
-        Self { _encoded: encoded, starts, lengths }
+    pub fn of_parameters(all: &Partitioning) -> Self {
+        Self::new(&all.parameters, &all.unreduced[0], all.devices)
     }
 
     /// jaxlib takes no results for an empty tuple, and demands a sharding for that.
-    pub fn of_results(specs: &[PartitionSpec], devices: usize) -> Self {
-        let tuple = [PartitionSpec::replicated(0)];
-        Self::new(if specs.is_empty() { &tuple } else { specs }, devices)
+    pub fn of_results(all: &Partitioning) -> Self {
+        match all.results.is_empty() {
+            true => Self::new(&[PartitionSpec::replicated(0)], &[Vec::new()], all.devices),
+            false => Self::new(&all.results, &all.unreduced[1], all.devices),
+        }
+    }
+
+    fn new(specs: &[PartitionSpec], unreduced: &[Vec<MeshAxis>], devices: usize) -> Self {
+        let encode = |(spec, unreduced): (_, &Vec<_>)| OpSharding::of(spec, unreduced, devices).encode_to_vec();
+        let encoded: Vec<_> = specs.iter().zip(unreduced).map(encode).collect();
+        let (starts, lengths) = encoded.iter().map(|bytes| (Address(bytes.as_ptr()), bytes.len())).unzip();
+        Self { _encoded: encoded, starts, lengths }
     }
 }
 
@@ -103,8 +122,9 @@ mod tests {
             parts: parts.into(),
             devices: devices.into(),
             has_copies,
+            subgroups: Vec::new(),
         };
-        let of = |axes: [&[MeshAxis]; 2]| OpSharding::of(&PartitionSpec(axes.map(Vec::from).into()), 6);
+        let of = |axes: [&[MeshAxis]; 2]| OpSharding::of(&PartitionSpec(axes.map(Vec::from).into()), &[], 6);
         assert_eq!(of([&[], &[]]), OpSharding::default());
         assert_eq!(of([&[rows], &[columns]]), tiled(&[2, 3], [0, 1, 2, 3, 4, 5], false));
         assert_eq!(of([&[], &[columns, rows]]), tiled(&[1, 6], [0, 3, 1, 4, 2, 5], false));

@@ -1,7 +1,7 @@
 //! Loads the functions of NVIDIA's libraries, with signatures that the compiler checks against `cudarc`'s.
 //!
-//! `cudarc`'s own functions for these libraries are never called. They search for a library by their own rules, panic if
-//! it or a symbol is missing, and return the status as a Rust enum, for which a newer value is undefined behaviour.
+//! `cudarc`'s own functions for these libraries are never called. They search for a library by their own rules, panic
+//! if it or a symbol is missing, and return the status as a Rust enum, for which a newer value is undefined behaviour.
 
 #![expect(unsafe_code, reason = "loads libraries")]
 

@@ -58,8 +58,8 @@ impl Calls {
     /// Waits for the plans of the calls that can be captured, and loads their kernels while the program's own are being
     /// assembled. A library loads a kernel when it is first issued, so each is issued to a graph that never runs.
     ///
-    /// Only an execution may do that. A capture makes `torch.cuda.synchronize()` fail, so none may be under way while the
-    /// user has no work in flight.
+    /// Only an execution may do that. A capture makes `torch.cuda.synchronize()` fail, so none may be under way while
+    /// the user has no work in flight.
     pub fn wait(&self) -> Result<()> {
         let _active = self.gpu.context.activate()?;
         self.gemms.keys().try_for_each(|gemm| self.gemm_plan(gemm).map(|plan| self.gpu.gemms.preload(plan)))?;

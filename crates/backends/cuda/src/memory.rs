@@ -24,8 +24,9 @@ const CHECKED_BYTES: usize = 1 << 30;
 /// The pool maps this much at a time.
 const POOL_GRAIN: usize = 32 << 20;
 
-/// How far uploads of one size may run ahead of the work that reads them, before each waits for an old block. A loop that
-/// feeds batches needs four of them to keep the card busy, since a block is marked only at the upload after its release.
+/// How far uploads of one size may run ahead of the work that reads them, before each waits for an old block. A loop
+/// that feeds batches needs four of them to keep the card busy, since a block is marked only at the upload after its
+/// release.
 const AHEAD_BLOCKS: usize = 4;
 const AHEAD_BYTES: usize = 64 << 20;
 

@@ -1,4 +1,5 @@
-//! Joins small reductions, such as those of a model's gradients, so that they share the wait for the other devices.
+//! Makes the reductions between devices fewer and smaller. Small ones, such as those of a model's gradients, are
+//! joined, so that they share the wait for the other devices.
 
 use cranelift_entity::SecondaryMap;
 use ferrox_ir::{
@@ -15,7 +16,7 @@ pub fn run(graph: &Graph) -> Graph {
     if !graph.any_node(&|_, node| node.op.collective().is_some()) {
         return graph.clone();
     }
-    let graph = reduce_sums_once(&graph.with_bodies(run));
+    let graph = round_halfway(&reduce_sums_once(&graph.with_bodies(run)));
     regroup(&graph, &groups(&graph), join)
 }
 
@@ -41,6 +42,32 @@ fn reduce_sums_once(graph: &Graph) -> Graph {
             let reduced = b.op(op, &[sum]);
             let reduced = b.reshape(reduced, &graph.ty(node.result()).dims);
             return smallvec![b.convert(reduced, graph.ty(node.result()).element)];
+        }
+        b.push(node.op.clone(), operands)
+    })
+}
+
+/// An all-reduce is a reduce-scatter and then an all-gather. A large sum that is rounded to 16 bits is rounded between
+/// the two, which gives the same result for three quarters of the traffic.
+fn round_halfway(graph: &Graph) -> Graph {
+    let uses = graph.use_counts();
+    rewrite_graph(graph, |b, node, operands| {
+        if let Op::Convert(element) = node.op
+            && is_reshape_or_rounding(graph, node.result())
+            && uses[node.operands[0]] == 1
+            && let Op::Reshape(dims) = b.producer(operands[0]).op.clone()
+            && let reduction = b.producer(b.producer(operands[0]).operands[0]).clone()
+            && let Some(sum) =
+                reduction.op.collective().filter(|sum| sum.exchange == Exchange::AllReduce(BinaryOp::Add))
+            && let (ty, size) = (b.ty(operands[0]).clone(), sum.group_size())
+            && ty.bytes() > MOST_BYTES
+            && ty.count().is_multiple_of(size)
+        {
+            let pieces = b.reshape(reduction.operands[0], &[size, ty.count() / size]);
+            let own = b.exchange(&Exchange::ReduceScatter(BinaryOp::Add), &sum.groups, pieces);
+            let rounded = b.convert(own, element);
+            let all = b.exchange(&Exchange::AllGather, &sum.groups, rounded);
+            return smallvec![b.reshape(all, &dims)];
         }
         b.push(node.op.clone(), operands)
     })

@@ -7,16 +7,17 @@ use cranelift_entity::SecondaryMap;
 use ferrox_ir::{
     BinaryOp, Builder, Callee, ElementType, Exchange, Graph, Literal, Manual, MeshAxis, Monoid, Node, NodeId, Op,
 };
-use ferrox_ir::{PartitionSpec, SliceAxis, TensorType, Value, Values};
+use ferrox_ir::{PartitionSpec, SliceAxis, TensorType, UnaryOp, Value, Values};
 use itertools::{Itertools, izip};
 use smallvec::smallvec;
 
 use crate::assignment::Assignment;
-use crate::mesh::Mesh;
+use crate::mesh::{Mesh, without};
 use crate::propagate::{PartitionSpecs, Scope};
-use crate::reshard::{Route, counted_once, start_of_part};
+use crate::regather::Regathering;
+use crate::reshard::{Route, as_term, counted_once, start_of_part};
 use crate::rule::{Combiner, Factors, Rule};
-use crate::{indexing, ragged};
+use crate::{halo, indexing, ragged};
 
 pub struct Partitioner<'a> {
     pub mesh: &'a Mesh,
@@ -33,10 +34,12 @@ struct Translation<'a, 'p> {
     scope: &'a Scope,
     /// Each in the partition spec that propagation gave it.
     parts: SecondaryMap<Value, Option<Value>>,
+    regathering: Regathering,
 }
 
 impl Partitioner<'_> {
-    /// Adds what `graph` makes of the parts of its arguments, and gives the parts of its results in those partition specs.
+    /// Adds what `graph` makes of the parts of its arguments, and gives the parts of its results in those partition
+    /// specs.
     pub fn inline(
         &mut self,
         b: &mut Builder,
@@ -45,7 +48,14 @@ impl Partitioner<'_> {
         arguments: &[Value],
         results: &[PartitionSpec],
     ) -> Values {
-        let mut translation = Translation { partitioner: self, b, graph, scope, parts: SecondaryMap::new() };
+        let mut translation = Translation {
+            partitioner: self,
+            b,
+            graph,
+            scope,
+            parts: SecondaryMap::new(),
+            regathering: Regathering::default(),
+        };
         for (id, node) in graph.nodes() {
             translation.b.locate(node.location.clone());
             let parts = match &node.op {
@@ -57,7 +67,10 @@ impl Partitioner<'_> {
             };
             node.results().zip(parts).for_each(|(value, part)| translation.parts[value] = Some(part));
         }
-        graph.results().iter().zip(results).map(|(&value, spec)| translation.part(value, spec)).collect()
+        let unreduced = scope.results.iter().map(|&array| translation.partitioner.specs.unreduced(array)).collect_vec();
+        izip!(graph.results(), results, unreduced)
+            .map(|(&value, spec, kept)| translation.term(value, spec, kept))
+            .collect()
     }
 
     fn specs_of(&self, graph: &Graph, scope: &Scope) -> [Vec<PartitionSpec>; 2] {
@@ -71,10 +84,19 @@ impl<'p> Translation<'_, 'p> {
         self.partitioner.specs.of(self.scope.array(value))
     }
 
-    /// The device's part of a value under any partition spec. Broadcasts and iotas are made as they are wanted.
+    fn unreduced(&self, value: Value) -> &'p [MeshAxis] {
+        self.partitioner.specs.unreduced(self.scope.array(value))
+    }
+
+    /// The device's part of a value under any partition spec.
     fn part(&mut self, value: Value, spec: &PartitionSpec) -> Value {
+        self.term(value, spec, &[])
+    }
+
+    /// The same, as one term of a sum along `unreduced`. Broadcasts and iotas are made as they are wanted.
+    fn term(&mut self, value: Value, spec: &PartitionSpec, unreduced: &[MeshAxis]) -> Value {
         let (node, ty) = (self.graph.producer(value), spec.part(self.graph.ty(value)));
-        match &node.op {
+        let whole = match &node.op {
             Op::Broadcast { axes, .. } => {
                 let source = self.part(node.operands[0], &broadcast_source(self.graph, node, spec));
                 self.b.broadcast(source, &ty.dims, axes)
@@ -88,10 +110,16 @@ impl<'p> Translation<'_, 'p> {
                 self.b.convert(index, ty.element)
             }
             _ => {
-                let part = self.parts[value].expect("operands come first");
-                Route::new(self.spec(value), &[], spec).follow(self.b, self.partitioner.mesh, part)
+                let (mut part, own) = (self.parts[value].expect("operands come first"), self.unreduced(value));
+                let route = Route::new(self.spec(value), &without(own, unreduced), spec);
+                if route.gathers() {
+                    part = self.regathering.source(self.b, part, ty.bytes());
+                }
+                let moved = route.follow(self.b, self.partitioner.mesh, part);
+                return as_term(self.b, moved, &without(unreduced, own));
             }
-        }
+        };
+        as_term(self.b, whole, unreduced)
     }
 
     /// What [`Self::part`] would have each device receive.
@@ -100,28 +128,25 @@ impl<'p> Translation<'_, 'p> {
         match node.op {
             Op::Broadcast { .. } => self.traffic(node.operands[0], &broadcast_source(self.graph, node, spec)),
             Op::Iota { .. } => 0.0,
-            _ => Route::new(own, &[], spec).traffic(own.part(self.graph.ty(value)).bytes() as f64),
+            _ => Route::new(own, self.unreduced(value), spec).traffic(own.part(self.graph.ty(value)).bytes() as f64),
         }
     }
 
-    fn parts_of<'t>(&mut self, values: &[Value], specs: impl IntoIterator<Item = &'t PartitionSpec>) -> Values {
-        values.iter().zip(specs).map(|(&value, spec)| self.part(value, spec)).collect()
-    }
-
-    /// Takes results from `specs` to those that propagation gave them, and completes them along `partial`.
+    /// Takes a result from `spec` to the one that propagation gave it, and combines it by `op` along `partial`, unless
+    /// it is to stay unreduced.
     fn settle(
         &mut self,
-        node: &Node,
-        results: Values,
-        specs: &[PartitionSpec],
+        result: Value,
+        part: Value,
+        spec: &PartitionSpec,
         partial: &[MeshAxis],
         op: BinaryOp,
-    ) -> Values {
-        let settle = |(value, part, spec)| {
-            let route = Route::new(spec, partial, self.spec(value));
-            route.complete(self.b, self.partitioner.mesh, part, op, self.graph.ty(value).element)
-        };
-        izip!(node.results(), results, specs).map(settle).collect()
+    ) -> Value {
+        let unreduced = self.unreduced(result);
+        let kept = unreduced.iter().copied().filter(|axis| op == BinaryOp::Add && partial.contains(axis)).collect_vec();
+        let route = Route::new(spec, &without(partial, &kept), self.spec(result));
+        let settled = route.complete(self.b, self.partitioner.mesh, part, op, self.graph.ty(result).element);
+        as_term(self.b, settled, &without(unreduced, &kept))
     }
 
     fn manual(&mut self, id: NodeId, node: &Node, manual: &Manual, body: &Graph) -> Values {
@@ -134,22 +159,30 @@ impl<'p> Translation<'_, 'p> {
             };
             side.0.iter().zip(side.1).map(outside).collect_vec()
         });
-        let arguments = self.parts_of(&node.operands, &operands);
+        let arguments = izip!(&node.operands, &operands, &manual.operands)
+            .map(|(&value, spec, stated)| self.term(value, spec, &mesh.unreduced_outside(stated, &self.scope.manual)));
+        let arguments = arguments.collect_vec();
         let parts = self.partitioner.inline(self.b, body, scope, &arguments, &inside[1]);
-        self.settle(node, parts, &results, &[], BinaryOp::Add)
+        let settle = |(value, part, spec)| self.settle(value, part, spec, self.unreduced(value), BinaryOp::Add);
+        izip!(node.results(), parts, &results).map(settle).collect()
     }
 
     fn control_flow(&mut self, id: NodeId, node: &Node) -> Values {
-        let (mut op, mut wanted) = (node.op.clone(), Vec::new());
+        let mut op = node.op.clone();
         for (region, scope) in op.regions_mut().into_iter().zip(&self.scope.regions[&id]) {
             let [parameters, results] = self.partitioner.specs_of(region, scope);
             let types = region.parameters().iter().zip(&parameters).map(|(&value, by)| by.part(region.ty(value)));
             let (mut b, arguments) = Builder::with_parameters(types);
             let values = self.partitioner.inline(&mut b, region, scope, &arguments, &results);
-            (*region, wanted) = (Arc::new(b.finish(&values)), parameters);
+            *region = Arc::new(b.finish(&values));
         }
-        let index = matches!(op, Op::Case(_)).then(PartitionSpec::default);
-        let operands = self.parts_of(&node.operands, index.iter().chain(&wanted));
+        let (specs, first) = (self.partitioner.specs, &self.scope.regions[&id][0]);
+        let (index, arguments) = node.operands.split_at(usize::from(matches!(op, Op::Case(_))));
+        let mut operands = index.iter().map(|&index| self.part(index, &PartitionSpec::default())).collect_vec();
+        for (&value, &parameter) in arguments.iter().zip(node.op.regions()[0].parameters()) {
+            let array = first.array(parameter);
+            operands.push(self.term(value, specs.of(array), specs.unreduced(array)));
+        }
         self.b.push(op, &operands)
     }
 
@@ -166,12 +199,16 @@ impl<'p> Translation<'_, 'p> {
         if node.operands.iter().zip(&rule.arrays).any(lacks_rule) {
             self.partitioner.gathered.push(self.graph.describe(id));
         }
-        let (operands, mut partial) = (self.parts_of(&node.operands, &specs), assignment.partial_axes());
-        let b = &mut *self.b;
+        let passed =
+            if is_linear(&node.op) { without(self.unreduced(node.result()), &assignment.axes()) } else { Vec::new() };
+        let mut operands: Values =
+            node.operands.iter().zip(&specs).map(|(&value, spec)| self.term(value, spec, &passed)).collect();
+        let (b, mut partial) = (&mut *self.b, [assignment.partial_axes(), passed].concat());
+        let op = halo::exchange(b, self.partitioner.mesh, (self.graph, node), &mut operands, &specs[0..count]);
         let is_partial_sum = matches!(rule.combiner, Some(Combiner::Monoid(BinaryOp::Add | BinaryOp::Mul)));
         let (op, operands) = match is_partial_sum && !partial.is_empty() {
-            true => accumulating_in_f32(b, &node.op, &operands).unwrap_or((node.op.clone(), operands)),
-            false => (node.op.clone(), operands),
+            true => accumulating_in_f32(b, &op, &operands).unwrap_or((op, operands)),
+            false => (op, operands),
         };
         let part = |b: &Builder| b.dims(operands[0]);
         let results = match &op {
@@ -214,7 +251,8 @@ impl<'p> Translation<'_, 'p> {
             op => b.push(op.clone(), &operands),
         };
         let op = if let Some(Combiner::Monoid(op)) = rule.combiner { op } else { BinaryOp::Add };
-        self.settle(node, results, &specs[count..], &partial, op)
+        let settle = |(value, part, spec)| self.settle(value, part, spec, &partial, op);
+        izip!(node.results(), results, &specs[count..]).map(settle).collect()
     }
 
     /// Tries following each of the op's arrays first.
@@ -229,7 +267,7 @@ impl<'p> Translation<'_, 'p> {
                 spec if position < node.operands.len() => self.traffic(value, &spec),
                 spec => {
                     let bytes = spec.part(self.graph.ty(value)).bytes() as f64;
-                    Route::new(&spec, &partial, self.spec(value)).traffic(bytes)
+                    Route::new(&spec, &without(&partial, self.unreduced(value)), self.spec(value)).traffic(bytes)
                 }
             });
             // Repeating a matmul on several devices may save traffic, but is never what sharding it was meant to do.
@@ -270,6 +308,18 @@ impl<'p> Translation<'_, 'p> {
         };
         results.into_iter().map(shared).collect()
     }
+}
+
+/// Whether the op can take the terms of sums one by one.
+fn is_linear(op: &Op) -> bool {
+    matches!(
+        op,
+        Op::Shard(_)
+            | Op::Reshape(_)
+            | Op::Transpose(_)
+            | Op::Unary(UnaryOp::Neg)
+            | Op::Binary(BinaryOp::Add | BinaryOp::Sub)
+    )
 }
 
 /// The op and its operands, changed to give f32, if it is a matmul, convolution or reduction of narrower floats.

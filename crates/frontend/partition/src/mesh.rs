@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use ferrox_ir::{Graph, MeshAxis, Op, PartitionSpec};
+use ferrox_ir::{Graph, MeshAxis, Op, PartitionSpec, Sharding};
 use itertools::Itertools;
 
 use crate::Unsupported;
@@ -48,6 +48,11 @@ impl Mesh {
         PartitionSpec(spec.0.iter().map(|axes| self.within(axes)).collect())
     }
 
+    /// The unreduced axes of a sharding, less those of the `manual` regions around it, in which a term is an array.
+    pub fn unreduced_outside(&self, sharding: &Sharding, manual: &[MeshAxis]) -> Vec<MeshAxis> {
+        without(&self.within(&sharding.unreduced), manual)
+    }
+
     /// As much of a partition spec as the program's caller has names for.
     pub fn in_named_axes(&self, spec: &PartitionSpec) -> PartitionSpec {
         let named = self.named.iter().map(|&axis| self.within(&[axis])).collect_vec();
@@ -68,13 +73,18 @@ impl Mesh {
     }
 }
 
+pub fn without(axes: &[MeshAxis], excluded: &[MeshAxis]) -> Vec<MeshAxis> {
+    axes.iter().copied().filter(|axis| !excluded.contains(axis)).collect()
+}
+
 fn collect_axes(graph: &Graph, axes: &mut BTreeSet<MeshAxis>) {
+    let named = |sharding: &Sharding| [sharding.spec.0.concat(), sharding.unreduced.clone()].concat();
     for (_, node) in graph.nodes() {
         match &node.op {
-            Op::Shard(sharding) => axes.extend(sharding.spec.0.concat()),
+            Op::Shard(sharding) => axes.extend(named(sharding)),
             Op::Manual { manual, .. } => {
                 axes.extend(&manual.axes);
-                axes.extend(manual.operands.iter().chain(&manual.results).flat_map(|by| by.spec.0.concat()));
+                axes.extend(manual.operands.iter().chain(&manual.results).flat_map(named));
             }
             _ => {}
         }

@@ -1,11 +1,12 @@
-//! Gives every array a partition spec, by spreading those that the program states along the rules, forwards and backwards.
+//! Gives every array a partition spec, by spreading those that the program states along the rules, forwards and
+//! backwards.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use cranelift_entity::{PrimaryMap, SecondaryMap, entity_impl};
-use ferrox_ir::{Graph, Manual, MeshAxis, Node, NodeId, Op, PartitionSpec, Sharding, Value};
+use ferrox_ir::{BinaryOp, Dims, Graph, Manual, MeshAxis, Monoid, Node, NodeId, Op, PartitionSpec, Sharding, Value};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
@@ -75,6 +76,28 @@ fn is_made_anywhere(graph: &Graph, value: Value) -> bool {
     }
 }
 
+/// For each value, the axes along which a later op takes its maximum, after nothing but elementwise ops and transposes.
+fn softmax_axes(graph: &Graph) -> SecondaryMap<Value, Dims> {
+    let mut all = SecondaryMap::<Value, Dims>::new();
+    for (_, node) in graph.nodes().rev() {
+        let axes = match &node.op {
+            Op::Reduce { axes, body } if Monoid::of(body).is_some_and(|monoid| monoid.op == BinaryOp::Max) => {
+                axes.clone()
+            }
+            Op::Transpose(permutation) => all[node.result()].iter().map(|&axis| permutation[axis]).collect(),
+            op if op.is_elementwise() || matches!(op, Op::Shard(_)) => all[node.result()].clone(),
+            _ => continue,
+        };
+        node.operands.iter().filter(|_| !axes.is_empty()).for_each(|&operand| all[operand] = axes.clone());
+    }
+    all
+}
+
+/// Whether the op's results have no sharding of their own, so that a constraint on one also says how it is made.
+fn may_stay_unreduced(op: &Op) -> bool {
+    !matches!(op, Op::Parameter(..) | Op::Shard(_) | Op::Manual { .. }) && !op.is_control_flow()
+}
+
 impl<'a> PartitionSpecs<'a> {
     pub fn propagate(graph: &Graph, parameters: &[PartitionSpec], mesh: &'a Mesh) -> (Self, Scope) {
         let (mut specs, manual) = (Self { mesh, arrays: PrimaryMap::new(), links: Vec::new() }, Arc::from([]));
@@ -93,17 +116,30 @@ impl<'a> PartitionSpecs<'a> {
         &self.arrays[array].sharding.spec
     }
 
-    fn array(&mut self, spec: PartitionSpec, is_open: Vec<bool>, manual: &Arc<[MeshAxis]>) -> ArrayId {
-        self.arrays.push(Array { sharding: Sharding { spec, is_open }, manual: manual.clone(), links: Vec::new() })
+    /// The axes along which each device holds one term of the array.
+    pub fn unreduced(&self, array: ArrayId) -> &[MeshAxis] {
+        &self.arrays[array].sharding.unreduced
+    }
+
+    /// Has an array that the program says nothing of stay unreduced, if `model` is.
+    fn leave_unreduced(&mut self, array: ArrayId, model: ArrayId) {
+        let unreduced = self.unreduced(model).to_vec();
+        let sharding = &mut self.arrays[array].sharding;
+        if sharding.unreduced.is_empty() && sharding.spec.0.concat().is_empty() {
+            sharding.unreduced = unreduced;
+        }
+    }
+
+    fn array(&mut self, sharding: Sharding, manual: &Arc<[MeshAxis]>) -> ArrayId {
+        self.arrays.push(Array { sharding, manual: manual.clone(), links: Vec::new() })
     }
 
     fn open(&mut self, rank: usize, manual: &Arc<[MeshAxis]>) -> ArrayId {
-        self.array(PartitionSpec::replicated(rank), vec![true; rank], manual)
+        self.array(Sharding { is_open: vec![true; rank], ..Sharding::closed(PartitionSpec::replicated(rank)) }, manual)
     }
 
     fn fixed(&mut self, spec: PartitionSpec, manual: &Arc<[MeshAxis]>) -> ArrayId {
-        let is_open = vec![false; spec.0.len()];
-        self.array(spec, is_open, manual)
+        self.array(Sharding::closed(spec), manual)
     }
 
     /// As much of what the program states as divides the array.
@@ -114,7 +150,8 @@ impl<'a> PartitionSpecs<'a> {
                 axes.pop();
             }
         }
-        self.array(spec, sharding.is_open.clone(), manual)
+        let unreduced = self.mesh.unreduced_outside(sharding, manual);
+        self.array(Sharding { spec, is_open: sharding.is_open.clone(), unreduced }, manual)
     }
 
     fn link(&mut self, rule: Rc<Rule>, arrays: Vec<ArrayId>, precedence: Vec<usize>, priority: Priority) {
@@ -142,6 +179,7 @@ impl<'a> PartitionSpecs<'a> {
             regions: FxHashMap::default(),
             manual: manual.clone(),
         };
+        let softmax_axes = softmax_axes(graph);
         for (id, node) in graph.nodes() {
             let operands = node.operands.iter().map(|&operand| self.operand(graph, &scope, operand)).collect_vec();
             let result = |result| match &node.op {
@@ -153,12 +191,18 @@ impl<'a> PartitionSpecs<'a> {
             node.results().zip(&results).for_each(|(value, &array)| scope.arrays[value] = Some(array));
             match &node.op {
                 Op::Manual { manual: boundary, body } => {
+                    for (&result, stated) in results.iter().zip(&boundary.results) {
+                        self.arrays[result].sharding.unreduced = self.mesh.unreduced_outside(stated, manual);
+                    }
                     scope.regions.insert(id, vec![self.manual(boundary, body, [&operands, &results], manual)]);
                 }
                 op if op.is_control_flow() => {
                     scope.regions.insert(id, self.control_flow(graph, node, &operands, &results, manual));
                 }
                 op => {
+                    if matches!(op, Op::Shard(_)) && may_stay_unreduced(&graph.producer(node.operands[0]).op) {
+                        self.leave_unreduced(operands[0], results[0]);
+                    }
                     let (count, arrays) = (operands.len(), [operands, results].concat());
                     let mut precedence = (count..arrays.len()).chain(0..count).collect_vec();
                     let priority = match op {
@@ -176,6 +220,13 @@ impl<'a> PartitionSpecs<'a> {
                     if matches!(op, Op::Gather { .. }) {
                         // Its result follows the batch of indices, sooner than the table.
                         precedence.swap(1, 2);
+                    }
+                    if let Op::Dot(dot) = op {
+                        // Attention over a cut sequence should share out its queries, and keep each softmax whole.
+                        let of_lhs = dot.lhs_batch.len()..graph.ty(node.operands[0]).rank() - dot.lhs_contracting.len();
+                        if softmax_axes[node.result()].iter().any(|axis| of_lhs.contains(axis)) {
+                            precedence.swap(1, 2);
+                        }
                     }
                     let rule = Rc::new(Rule::of(graph, node));
                     scope.rules.insert(id, rule.clone());
@@ -211,6 +262,7 @@ impl<'a> PartitionSpecs<'a> {
         let mut parameters = operands[usize::from(!is_loop)..].to_vec();
         if is_loop {
             for ((parameter, &carry), &value) in parameters.iter_mut().zip(results).zip(&node.operands) {
+                self.leave_unreduced(carry, *parameter);
                 self.tie(&graph.ty(value).dims, std::mem::replace(parameter, carry), carry);
             }
         }
@@ -264,10 +316,10 @@ impl<'a> PartitionSpecs<'a> {
 impl Array {
     /// Takes what it can of `offered` without undoing any cut, and says whether that was anything.
     fn extend(&mut self, offered: &PartitionSpec) -> bool {
-        let (Sharding { spec, is_open }, mut has_grown) = (&mut self.sharding, false);
+        let (Sharding { spec, is_open, unreduced }, mut has_grown) = (&mut self.sharding, false);
         for (axis, offered) in offered.0.iter().enumerate().filter(|&(axis, _)| is_open[axis]) {
             for cut in offered.strip_prefix(&spec.0[axis][..]).unwrap_or_default() {
-                if self.manual.contains(cut) || spec.0.iter().any(|cuts| cuts.contains(cut)) {
+                if self.manual.contains(cut) || spec.0.iter().chain([&*unreduced]).any(|cuts| cuts.contains(cut)) {
                     break;
                 }
                 spec.0[axis].push(*cut);

@@ -64,7 +64,11 @@ impl Route {
         self.0.iter().map(received).sum()
     }
 
-    /// For an array that is not partial.
+    pub fn gathers(&self) -> bool {
+        self.0.iter().any(|step| matches!(step, Step::Gather(..)))
+    }
+
+    /// For an array that is whole, or whose partial results are summed.
     pub fn follow(&self, b: &mut Builder, mesh: &Mesh, value: Value) -> Value {
         Self::take(&self.0, b, mesh, value, BinaryOp::Add)
     }
@@ -141,6 +145,12 @@ pub fn counted_once(b: &mut Builder, value: Value, monoid: Monoid, partial: &[Me
     let is_first = b.compare_with(Direction::Eq, rank, 0.0);
     let (is_first, nothing) = (b.broadcast(is_first, &dims, &[]), b.filled(monoid.identity(), &dims));
     b.select(is_first, value, nothing)
+}
+
+/// One term of a sum along `unreduced`, which comes to `value`.
+pub fn as_term(b: &mut Builder, value: Value, unreduced: &[MeshAxis]) -> Value {
+    let sum = Monoid::new(BinaryOp::Add, b.element(value)).filter(|_| !unreduced.is_empty());
+    sum.map_or(value, |sum| counted_once(b, value, sum, unreduced))
 }
 
 /// Where this device's part starts, if `axes` make parts of `size`.

@@ -7,6 +7,8 @@ use ferrox_ir::factors::{ArrayAxis, Factor, FactorKind};
 use ferrox_ir::{BinaryOp, Callee, Exchange, Graph, Monoid, Node, Op};
 use smallvec::SmallVec;
 
+use crate::halo;
+
 /// The factors of one axis, the major one first. They need not cover it, and an axis with none cannot be cut.
 pub type Factors = SmallVec<[usize; 1]>;
 
@@ -53,6 +55,7 @@ impl Rule {
         if types.clone().all(|ty| ty.count() > 0) {
             let factors = Factor::all_of(graph, node).into_iter().filter(|factor| is_cut(graph, node, factor));
             factors.for_each(|factor| rule.add(factor.size, factor.axes));
+            halo::slidings(graph, node).into_iter().for_each(|sliding| rule.add(sliding.size, sliding.axes));
         }
         // These are no factors, because no other pass could change the call to match.
         if let (Some(Callee::Foreign(call)), Some(ty)) = (node.op.callee(), types.clone().next()) {

@@ -21,6 +21,8 @@ pub struct Sharding {
     pub spec: PartitionSpec,
     /// For each axis of the array, whether it may be cut further.
     pub is_open: Vec<bool>,
+    /// The axes of the mesh along which each device holds one term of a sum, which is the array.
+    pub unreduced: Vec<MeshAxis>,
 }
 
 /// How a region in which each device sees only its own part meets the program around it.
@@ -33,12 +35,15 @@ pub struct Manual {
 }
 
 /// A program that several devices run, each on its own parts of the arguments.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Partitioning {
     pub devices: usize,
     pub parameters: Vec<PartitionSpec>,
     /// Empty until the program has been partitioned.
     pub results: Vec<PartitionSpec>,
+    /// For each parameter, and for each result, the axes along which a device has [one term](Sharding::unreduced) of
+    /// it.
+    pub unreduced: [Vec<Vec<MeshAxis>>; 2],
     /// A description of each op whose operands had to be gathered.
     pub gathered: Vec<String>,
 }
@@ -92,6 +97,13 @@ impl PartitionSpec {
     /// The partition spec with only the mesh's axes that pass `test`.
     pub fn filtered(&self, test: impl Fn(&MeshAxis) -> bool) -> Self {
         Self(self.0.iter().map(|axes| axes.iter().copied().filter(&test).collect()).collect())
+    }
+}
+
+impl Sharding {
+    /// Exactly this partition spec, with nothing left to sum.
+    pub fn closed(spec: PartitionSpec) -> Self {
+        Self { is_open: vec![false; spec.0.len()], spec, unreduced: Vec::new() }
     }
 }
 

@@ -210,8 +210,8 @@ pub enum Statement {
     Load(Regs, Address),
     /// Writes neighbouring elements, under the rules of `Load`.
     Store(Address, Regs),
-    /// Combines a value into an I32 or I64 element, by an op whose order does not matter. Any number of threads may do so
-    /// at once, but none may load or store the element meanwhile.
+    /// Combines a value into an I32 or I64 element, by an op whose order does not matter. Any number of threads may do
+    /// so at once, but none may load or store the element meanwhile.
     Atomic(Binary, Address, Reg),
     /// Asks for the cache to be filled around a global element, which will soon be loaded.
     Prefetch(Address),
@@ -251,8 +251,8 @@ pub enum Statement {
     Tile(TileStatement),
     /// Allowed only in a kernel that has [`Kernel::specialisation`].
     Warp(WarpStatement),
-    /// Orders the accesses to memory among the threads of each warp. All of the block's threads must reach it, but a warp
-    /// does not wait for the others.
+    /// Orders the accesses to memory among the threads of each warp. All of the block's threads must reach it, but a
+    /// warp does not wait for the others.
     WarpBarrier,
 }
 
@@ -305,16 +305,16 @@ pub struct Kernel {
     /// has ended, and waits for that one before it touches any memory but [`Access::EarlyRead`] buffers. In return it
     /// cannot use non-coherent loads (`ld.global.nc`), which the assembler schedules more freely.
     pub starts_early: bool,
-    /// Whether it is predicted to take only microseconds. On a GPU, such a kernel lets the next one start as soon as its
-    /// own wait is over. On a CPU, it avoids AVX-512.
+    /// Whether it is predicted to take only microseconds. On a GPU, such a kernel lets the next one start as soon as
+    /// its own wait is over. On a CPU, it avoids AVX-512.
     pub is_short_running: bool,
     pub buffers: Vec<Buffer>,
     /// The large buffers whose elements it reads only once, as a decoder's matmul does its weights.
     pub streamed: Vec<u32>,
     /// Whether those are the first to be evicted from the L2 cache.
     pub evicts_streamed: bool,
-    /// The buffers whose elements many of its threads read. They must not be [`Access::EarlyRead`], because an early load
-    /// bypasses the L1 cache.
+    /// The buffers whose elements many of its threads read. They must not be [`Access::EarlyRead`], because an early
+    /// load bypasses the L1 cache.
     pub reread: Vec<u32>,
     /// Whether the last [`Kernel::PREFETCHED_RANGES`] buffers are there only to be prefetched for later kernels. As
     /// many of the last scalars give their sizes in bytes. A GPU runs [more blocks](Kernel::prefetching_blocks) for
@@ -378,7 +378,8 @@ impl Kernel {
         self.dynamic_array_bytes() + barriers * Specialisation::BARRIER_BYTES
     }
 
-    /// The arrays' part of that, in which each starts at a multiple of 1,024 bytes. Barrier objects follow the last at once.
+    /// The arrays' part of that, in which each starts at a multiple of 1,024 bytes. Barrier objects follow the last at
+    /// once.
     pub fn dynamic_array_bytes(&self) -> usize {
         let padding = |last: &SharedArray| {
             last.dynamic_bytes() - (last.length as usize * last.storage.bytes()).next_multiple_of(16)

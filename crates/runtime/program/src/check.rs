@@ -51,7 +51,9 @@ fn has_sound_specs(program: &Program) -> bool {
         };
         all.devices > 0
             && (all.parameters.len(), all.results.len()) == (program.parameters.len(), program.results.len())
+            && all.unreduced.each_ref().map(Vec::len) == [all.parameters.len(), all.results.len()]
             && chain(&all.parameters, &all.results).flat_map(|spec| &spec.0).all(is_sound)
+            && all.unreduced.iter().flatten().all(is_sound)
     })
 }
 

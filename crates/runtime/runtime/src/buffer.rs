@@ -68,8 +68,8 @@ impl Buffer {
         Ok(bytes)
     }
 
-    /// Like [`Self::read_into`], but the caller does not wait, since it may hold Python's lock. `destination` is dropped
-    /// before the event is ready.
+    /// Like [`Self::read_into`], but the caller does not wait, since it may hold Python's lock. `destination` is
+    /// dropped before the event is ready.
     pub fn download(&self, mut destination: impl AsMut<[u8]> + Send + 'static) -> Event {
         // For a host callback that asks for an array which comes after it, this is an error.
         let is_overtaken = self.device().queue().is_suspended() && self.ready().poll_issued().is_none();

@@ -69,7 +69,8 @@ impl Device {
         done
     }
 
-    /// New memory, which `fill` writes through the function that it is given. The event is ready once the device has it all.
+    /// New memory, which `fill` writes through the function that it is given. The event is ready once the device has it
+    /// all.
     pub(crate) fn filled(
         &self,
         (space, bytes): (Space, usize),

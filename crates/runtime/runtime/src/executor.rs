@@ -123,11 +123,12 @@ pub const SMALL_COPY_BYTES: usize = 256 << 10;
 ///
 /// A source must hold a finished array, and a destination must come from [`Self::allocate_unused`].
 pub trait CopyEngine: Send + Sync {
-    /// False if [`Stream::upload`] would take so many bytes without waiting. That spares a tiny call a wait for the bus.
+    /// False if [`Stream::upload`] would take so many bytes without waiting. That spares a tiny call a wait for the
+    /// bus.
     fn is_needed_to_upload(&self, bytes: usize) -> bool;
 
-    /// Memory that no work in the stream will touch. Unless that is forbidden, it waits for a block that is still in use
-    /// once the caller is far ahead of the stream.
+    /// Memory that no work in the stream will touch. Unless that is forbidden, it waits for a block that is still in
+    /// use once the caller is far ahead of the stream.
     fn allocate_unused(&self, space: Space, charge: Charge, may_wait: bool) -> Result<Arc<dyn Memory>>;
 
     fn upload(&self, source: &[u8], destination: Region) -> Result<()>;

@@ -16,7 +16,7 @@ const MOST_IN_FLIGHT: usize = 8;
 pub struct Joins(FxHashMap<usize, usize>);
 
 impl Joins {
-    pub(crate) fn add(&mut self, kernels: &[Arc<CompiledKernel>], sequence: &[Thunk]) {
+    pub fn add(&mut self, kernels: &[Arc<CompiledKernel>], sequence: &[Thunk]) {
         let mut in_flight = VecDeque::<(&[Slice], &[Slice])>::new();
         for thunk in sequence {
             let conflicts = |&(operands, results): &(&[Slice], &[Slice])| {

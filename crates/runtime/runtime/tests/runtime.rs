@@ -344,7 +344,9 @@ fn by_device(first: SequentialThunk, rest: SequentialThunk) -> [ThunkKind; 2] {
 
 fn team<const N: usize>(devices: [&Device; 3], kinds: [ThunkKind; N]) -> Team {
     let whole = vec![PartitionSpec(Default::default())];
-    let partitioning = Partitioning { devices: 3, parameters: whole.clone(), results: whole, gathered: vec![] };
+    let unreduced = [vec![vec![]], vec![vec![]]];
+    let partitioning =
+        Partitioning { devices: 3, parameters: whole.clone(), results: whole, unreduced, gathered: vec![] };
     let program = Program { partitioning: Some(partitioning), ..program(sequence(kinds)) };
     let members = (10..).zip(devices).map(|(id, device)| Member { id, device: Some(device.clone()) });
     Team::new(&devices[0].load(program.into()).unwrap(), members.collect(), None).unwrap()

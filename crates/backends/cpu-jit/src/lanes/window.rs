@@ -1,6 +1,7 @@
 //! Loads of elements that lie close together without being neighbours, as in a repeat, a reversal or rows of three.
 //!
-//! A gather takes each lane apart. A few whole vectors, the *window*, and a permutation of each are several times faster.
+//! A gather takes each lane apart. A few whole vectors, the *window*, and a permutation of each are several times
+//! faster.
 
 use ferrox_kernel_ir::{Binary, Comparison, Expr, Reg, Type};
 
@@ -70,7 +71,8 @@ impl Lanes<'_> {
         (divisor > 0).then_some(Reach { below, above })
     }
 
-    /// The reach of an index, if its loads should try a window. The first lane must be running, so that its page is mapped.
+    /// The reach of an index, if its loads should try a window. The first lane must be running, so that its page is
+    /// mapped.
     pub(super) fn window_of(&self, index: Reg, elements: Elements) -> Option<Reach> {
         let is_usable = self.vectors.has_masks && self.mask.is_none() && self.ty(index) == Type::I32;
         let most = MOST_VECTORS * self.lanes_in_part(elements.ty()) as i64;

@@ -17,7 +17,8 @@ use crate::binding::{self, Address, PassedAs, functions};
 use crate::driver::stream::Stream;
 use crate::{libraries, shutdown};
 
-/// Before 2.23, the ranks of one process write straight to each other's arrays, which lie in pools that they cannot reach.
+/// Before 2.23, the ranks of one process write straight to each other's arrays, which lie in pools that they cannot
+/// reach.
 const OLDEST: c_int = 22300;
 const IN_PROGRESS: u32 = ncclResult_t::ncclInProgress as u32;
 const BYTES: ncclDataType_t = ncclDataType_t::ncclUint8;
@@ -143,7 +144,8 @@ impl Handle {
         self.nccl.check(state).map(|()| state.0 != IN_PROGRESS)
     }
 
-    /// Starts to issue all the pieces as one group, given their addresses. A rank that fetches from nobody gets nothing.
+    /// Starts to issue all the pieces as one group, given their addresses. A rank that fetches from nobody gets
+    /// nothing.
     pub fn issue(&mut self, collective: &Collective, operands: &[u64], results: &[u64], stream: &Stream) -> Result<()> {
         let nccl = self.nccl;
         shutdown::guarded(|| {

@@ -31,8 +31,8 @@ const MOST_MATRICES: usize = 1 << 15;
 const MOST_NUMBERS: usize = i32::MAX as usize;
 
 /// Calls one of cuSOLVER's 64-bit functions with the workspaces that `query` asks for. The arguments are those between
-/// its options and its workspaces, then its status, then any that follow in both functions, and after a semicolon any that
-/// `query` lacks.
+/// its options and its workspaces, then its status, then any that follow in both functions, and after a semicolon any
+/// that `query` lacks.
 macro_rules! call_with_workspace {
     ($job:expr, $function:expr, $query:expr, ($($argument:expr),*), $status:expr $(, $last:expr)? $(; $own:expr)?) => {{
         let (function, solver, options) = ($function, $job.library.solver.0, $job.library.options.0);

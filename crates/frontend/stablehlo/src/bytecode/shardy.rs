@@ -25,11 +25,19 @@ impl<'a> Attributes<'_, 'a> {
                 ("axes", self.array(&mut bytes, depth)?),
                 ("is_closed", Attribute::Integer(bytes.byte()?.into())),
             ]),
-            code @ (6 | 15 | 17) => Attribute::fields([
-                ("mesh", self.nested(bytes.index()?, depth + 1)?),
-                ("dimensions", self.array(&mut bytes, depth)?),
-                ("is_unreduced", Attribute::Integer((code != 6).into())),
-            ]),
+            // The first version has no unreduced axes, and only the third may combine their terms by other than a sum.
+            code @ (6 | 15 | 17) => {
+                let (mesh, dimensions) = (self.nested(bytes.index()?, depth + 1)?, self.array(&mut bytes, depth)?);
+                let _replicated = self.array(&mut bytes, depth)?;
+                let unreduced = if code == 6 { Attribute::Array([].into()) } else { self.array(&mut bytes, depth)? };
+                let is_sum = Attribute::Integer((code != 17).into());
+                Attribute::fields([
+                    ("mesh", mesh),
+                    ("dimensions", dimensions),
+                    ("unreduced", unreduced),
+                    ("is_sum", is_sum),
+                ])
+            }
             _ => Attribute::Opaque,
         })
     }

@@ -1,5 +1,6 @@
 //! Imports the collectives of a program for several devices, as the IR's exchanges of pieces of arrays.
 
+use ferrox_ir::formula::formula;
 use ferrox_ir::{
     Builder, ElementType, Exchange, Literal, MeshAxis, Monoid, Op, Region, TensorType, Value, Values, are_groups,
 };
@@ -26,6 +27,9 @@ impl<'p> Importer<'p> {
     pub(super) fn collective(&mut self, op: &'p Operation<'p>, operands: &[Value]) -> Result<Values, Failure> {
         let reducer = op.regions.first().map(|block| self.scalar_region(block)).transpose()?;
         let groups = self.groups(op)?;
+        if !are_groups(&groups) && op.name != "all_reduce" {
+            return Err(unsupported!("its groups must be of one size").into());
+        }
         let b = self.emitter(op, operands, &[]).builder;
         let (operands, roots) = operands.split_at(operands.len().saturating_sub(op.flag("has_dynamic_root")?.into()));
         let exchange = |(position, &operand): (usize, &Value)| {
@@ -45,6 +49,9 @@ impl<'p> Importer<'p> {
                     let pieces = pieces_along(b, operand, split, size);
                     let pieces = b.exchange(&Exchange::AllToAll, &groups, pieces);
                     Ok(joined_along(b, pieces, joined))
+                }
+                ("all_reduce", Some(reducer), _) if !are_groups(&groups) => {
+                    reduce_unevenly(b, &groups, reducer, operand)
                 }
                 ("all_reduce", Some(reducer), _) => reduce(b, &groups, reducer, operand, false),
                 ("reduce_scatter", Some(reducer), _) => {
@@ -94,13 +101,36 @@ impl<'p> Importer<'p> {
             Some(Attribute::Dense(_)) => all(),
             _ => return Err(unsupported!("its replica_groups cannot be read")),
         };
-        match are_groups(&groups) && groups.concat().len() == self.devices {
+        self.covering(groups)
+    }
+
+    pub(super) fn covering(&self, groups: Groups) -> Result<Groups> {
+        match groups.concat().into_iter().sorted().eq(0..self.devices) {
             true => Ok(groups),
-            false => {
-                Err(unsupported!("its groups must be of one size, and hold each of the {} devices once", self.devices))
-            }
+            false => Err(unsupported!("its groups must hold each of the {} devices once", self.devices)),
         }
     }
+}
+
+/// All devices take part in one reduction, of an array that has a row for each group.
+fn reduce_unevenly(b: &mut Builder, groups: &Groups, reducer: &Region, operand: Value) -> Result<Value> {
+    let monoid = Monoid::of(reducer).filter(|monoid| monoid.element == b.element(operand));
+    let monoid =
+        monoid.ok_or_else(|| unsupported!("groups of different sizes can only sum, multiply or take extrema"))?;
+    let numbered =
+        groups.iter().enumerate().flat_map(|(number, group)| group.iter().map(move |&device| (device, number)));
+    let (devices, numbers): (Vec<_>, Vec<_>) =
+        numbered.sorted().map(|(device, number)| (device, number as f64)).unzip();
+    let numbers = b.constant(Literal::from_f64(TensorType::new(ElementType::I32, &[devices.len()]), numbers));
+    let (device, dims) = (b.device_index(), [&[groups.len()], &b.dims(operand)[..]].concat());
+    let own = b.take(numbers, device);
+    let (rows, spread) =
+        (b.iota(ElementType::I32, &dims, 0), b.broadcast(operand, &dims, &(1..dims.len()).collect_vec()));
+    let identity = b.constant(monoid.identity());
+    let terms =
+        formula(b, [rows, own, spread, identity], |[row, own, term, nothing]| row.eq(own).select(term, nothing));
+    let totals = b.exchange(&Exchange::AllReduce(monoid.op), &[devices], terms);
+    Ok(b.take(totals, own))
 }
 
 /// An axis of `operand` whose size `parts` divides.

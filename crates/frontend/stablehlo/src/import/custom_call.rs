@@ -29,6 +29,7 @@ impl<'p> Importer<'p> {
                 Ok(declared.iter().map(|ty| builder.filled(Literal::integer(ty.element, 0), &ty.dims)).collect())
             }
             target if let Some(results) = self.emitter(op, operands, declared).cusolver_call(target)? => Ok(results),
+            "ragged_all_to_all" => Ok(smallvec![self.ragged_all_to_all(op, operands)?]),
             "ApproxTopK" => self.approximate_top_k(op, operands, declared),
             "ferrox.grid" => self.grid(op, operands, declared),
             "ferrox.access" => Ok(self.access(op, operands, declared)?),

@@ -20,6 +20,7 @@ mod normalisation;
 mod numeric;
 mod prefix_sum;
 mod ragged_dot;
+mod ragged_exchange;
 mod regions;
 mod runtime;
 mod scopes;
@@ -150,7 +151,10 @@ impl<'p> Importer<'p> {
             Space::Device => parameter,
         };
         let marked: Values = parameters.iter().zip(&annotations).map(marked).collect();
-        let mut results = self.inline(entry, &marked, None).map_err(|failure| self.place(entry, failure))?;
+        let shardings = if self.devices > 1 { self.parameter_shardings(entry, &types)? } else { Vec::new() };
+        let mut arguments = marked.clone();
+        arguments.iter_mut().zip(&shardings).for_each(|(array, sharding)| *array = self.parameter_as(*array, sharding));
+        let mut results = self.inline(entry, &arguments, None).map_err(|failure| self.place(entry, failure))?;
 
         let mut formats = Formats::default();
         for (&parameter, &annotations) in marked.iter().zip(&annotations) {
@@ -167,10 +171,11 @@ impl<'p> Importer<'p> {
         }
         let mut partitioning = None;
         if self.devices > 1 {
-            let parameters = self.parameter_specs(entry, &types)?;
-            partitioning =
-                Some(Partitioning { devices: self.devices, parameters, results: Vec::new(), gathered: Vec::new() });
-            results = self.constrain_results(entry, &results)?;
+            let (parameters, of_parameters) = shardings.into_iter().map(|all| (all.spec, all.unreduced)).unzip();
+            let of_results;
+            (results, of_results) = self.constrain_results(entry, &results)?;
+            let unreduced = [of_parameters, of_results];
+            partitioning = Some(Partitioning { devices: self.devices, parameters, unreduced, ..Default::default() });
         }
 
         let donation = |entry: Option<_>| entry.map_or(Ok(Donation::Kept), |entry| donation(entry, results.len()));

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use ferrox_ir::{Manual, MeshAxis, Op, PartitionSpec, Sharding, TensorType, Value, Values};
+use ferrox_ir::{Manual, MeshAxis, Op, PartitionSpec, Sharding, TensorType, Value, Values, region};
 use itertools::Itertools;
 
 use super::scopes::Captures;
@@ -101,18 +101,20 @@ impl<'p> Importer<'p> {
 
     fn sharding(&self, attribute: &'p Attribute<'p>, rank: usize) -> Result<Sharding> {
         let (mesh, dimensions) = (self.mesh_of(attribute)?, field(attribute, "dimensions", Attribute::as_array)?);
-        if field(attribute, "is_unreduced", Attribute::as_integer)? != 0 {
-            return Err(unsupported!("unreduced shardings are not supported"));
+        if field(attribute, "is_sum", Attribute::as_integer)? == 0 {
+            return Err(unsupported!("an unreduced sharding must leave a sum, and not a maximum or a minimum"));
         }
         // That of an op on one device lists no dimensions.
         if mesh.is_empty() && dimensions.is_empty() {
-            return Ok(Sharding { spec: PartitionSpec::replicated(rank), is_open: vec![false; rank] });
+            return Ok(Sharding::closed(PartitionSpec::replicated(rank)));
         }
         ensure!(dimensions.len() == rank, "a sharding of {} dimensions is for an array of {rank}", dimensions.len());
         let cuts = dimensions.iter().map(|dimension| axes(&mesh, field(dimension, "axes", Attribute::as_array)?));
         let is_open = dimensions.iter().map(|dimension| Ok(field(dimension, "is_closed", Attribute::as_integer)? == 0));
-        let sharding = Sharding { spec: PartitionSpec(cuts.try_collect()?), is_open: is_open.collect::<Result<_>>()? };
-        check_apart(&sharding.spec.0.concat()).map(|()| sharding)
+        let unreduced = axes(&mesh, field(attribute, "unreduced", Attribute::as_array)?)?;
+        let sharding =
+            Sharding { spec: PartitionSpec(cuts.try_collect()?), is_open: is_open.collect::<Result<_>>()?, unreduced };
+        check_apart(&[&sharding.spec.0.concat()[..], &sharding.unreduced].concat()).map(|()| sharding)
     }
 
     /// The sharding in each entry of a function's `arg_attrs` or `res_attrs`.
@@ -130,17 +132,48 @@ impl<'p> Importer<'p> {
         Ok((0..count).map(|position| entries.get(position)?.get("sdy.sharding")).collect())
     }
 
-    pub(super) fn parameter_specs(&self, entry: &'p Operation<'p>, types: &[TensorType]) -> Result<Vec<PartitionSpec>> {
-        let spec = |(annotation, ty): (Option<_>, &TensorType)| match annotation {
-            Some(sharding) => Ok(self.sharding(sharding, ty.rank())?.spec),
-            None => Ok(PartitionSpec::replicated(ty.rank())),
+    pub(super) fn parameter_shardings(&self, entry: &'p Operation<'p>, types: &[TensorType]) -> Result<Vec<Sharding>> {
+        let sharding = |(annotation, ty): (Option<_>, &TensorType)| match annotation {
+            Some(sharding) => self.sharding(sharding, ty.rank()),
+            None => Ok(Sharding::closed(PartitionSpec::replicated(ty.rank()))),
         };
-        self.annotated(entry, "arg_attrs", types.len())?.into_iter().zip(types).map(spec).collect()
+        self.annotated(entry, "arg_attrs", types.len())?.into_iter().zip(types).map(sharding).collect()
     }
 
-    pub(super) fn constrain_results(&mut self, entry: &'p Operation<'p>, results: &[Value]) -> Result<Values> {
+    /// The array that a parameter stands for. If that is unreduced, each device has passed one term of it.
+    pub(super) fn parameter_as(&mut self, parameter: Value, sharding: &Sharding) -> Value {
+        self.reinterpreted(parameter, [&Sharding::closed(sharding.spec.clone()), sharding])
+    }
+
+    /// If a result is unreduced, each device returns one term of it. Gives the unreduced axes of each too.
+    pub(super) fn constrain_results(
+        &mut self,
+        entry: &'p Operation<'p>,
+        results: &[Value],
+    ) -> Result<(Values, Vec<Vec<MeshAxis>>)> {
         let annotations = self.annotated(entry, "res_attrs", results.len())?;
-        results.iter().zip(annotations).map(|(&value, sharding)| self.constrain(value, sharding)).collect()
+        let constrain = |(&value, annotation): (&Value, Option<_>)| {
+            let rank = self.scopes.builder().ty(value).rank();
+            let sharding = annotation.map(|sharding| self.sharding(sharding, rank)).transpose()?;
+            let Some(sharding) = sharding.filter(|sharding| !sharding.unreduced.is_empty()) else {
+                return Ok((self.constrain(value, annotation)?, Vec::new()));
+            };
+            let as_stored = Sharding::closed(sharding.spec.clone());
+            let terms = self.reinterpreted(value, [&sharding, &as_stored]);
+            Ok((self.scopes.builder().op(Op::Shard(Box::new(as_stored)), &[terms]), sharding.unreduced))
+        };
+        results.iter().zip(annotations).map(constrain).collect()
+    }
+
+    /// Takes each device's part under one sharding for its part under another, which differs in being unreduced.
+    fn reinterpreted(&mut self, value: Value, [from, to]: [&Sharding; 2]) -> Value {
+        let (b, axes) = (self.scopes.builder(), [&from.unreduced[..], &to.unreduced].concat());
+        if axes.is_empty() {
+            return value;
+        }
+        let manual = Box::new(Manual { axes, operands: vec![from.clone()], results: vec![to.clone()] });
+        let body = region([b.ty(value).clone()], |_, parts| parts.into());
+        b.op(Op::Manual { manual, body }, &[value])
     }
 
     /// Applies the shardings that an operation states for its results.
@@ -158,8 +191,8 @@ impl<'p> Importer<'p> {
         let Some(sharding) = sharding.map(|sharding| self.sharding(sharding, rank)).transpose()? else {
             return Ok(value);
         };
-        let says_nothing =
-            sharding.is_open.iter().zip(&sharding.spec.0).all(|(&is_open, cuts)| is_open && cuts.is_empty());
+        let says_nothing = sharding.unreduced.is_empty()
+            && sharding.is_open.iter().zip(&sharding.spec.0).all(|(&is_open, cuts)| is_open && cuts.is_empty());
         Ok(if says_nothing { value } else { self.scopes.builder().op(Op::Shard(Box::new(sharding)), &[value]) })
     }
 

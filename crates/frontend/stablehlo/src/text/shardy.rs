@@ -86,14 +86,21 @@ impl<'a> Parser<'a> {
             let mesh = if parser.input.eat_word("mesh") { parser.mesh()? } else { string(parser.input.symbol()?) };
             parser.input.expect(",")?;
             let dimensions = Attribute::Array(parser.list("[", "]", Self::dimension)?.into());
-            let mut is_unreduced = false;
+            let (mut unreduced, mut is_sum) = (Vec::new(), true);
             while parser.input.eat(",") {
-                is_unreduced |= parser.input.word()? == "unreduced";
-                parser.input.skip_to("{")?;
-                parser.dimension()?;
+                let is_unreduced = parser.input.word()? == "unreduced";
+                parser.input.expect("=")?;
+                is_sum &= parser.input.at("{") || parser.input.word()? == "sum";
+                let axes = parser.list("{", "}", Self::axis)?;
+                unreduced.extend(axes.into_iter().filter(|_| is_unreduced));
             }
-            let is_unreduced = Attribute::Integer(is_unreduced.into());
-            Ok(Attribute::fields([("mesh", mesh), ("dimensions", dimensions), ("is_unreduced", is_unreduced)]))
+            let (unreduced, is_sum) = (Attribute::Array(unreduced.into()), Attribute::Integer(is_sum.into()));
+            Ok(Attribute::fields([
+                ("mesh", mesh),
+                ("dimensions", dimensions),
+                ("unreduced", unreduced),
+                ("is_sum", is_sum),
+            ]))
         })
     }
 

@@ -1,10 +1,11 @@
 //! Tridiagonal systems, in linear work and logarithmic depth.
 //!
-//! Plain cyclic reduction comes first. It is cheap, and stable if the diagonal is dominant or the matrix is definite, as most
-//! are. If its residual is too large, passes with pivoting follow.
+//! Plain cyclic reduction comes first. It is cheap, and stable if the diagonal is dominant or the matrix is definite,
+//! as most are. If its residual is too large, passes with pivoting follow.
 //!
 //! In those, two neighbouring equations link one pair of unknowns to the next. Elimination with partial pivoting among
-//! four such equations clears the middle pair from two of them, which leaves a system of the same form and half the size.
+//! four such equations clears the middle pair from two of them, which leaves a system of the same form and half the
+//! size.
 //!
 //! The pivots are only as good as the scaling of the rows. Skeel showed that the best divides each by its entry of
 //! `|A| |x|`. The first pass takes all unknowns to be of one size, which is nearly always good enough. If its residual

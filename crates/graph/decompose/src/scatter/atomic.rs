@@ -15,8 +15,8 @@ use itertools::Itertools;
 
 use super::{Rows, Scatter, update};
 
-/// Atomics on one sector of the cache take turns. So a smaller target gets copies of up to this many elements in all, which
-/// spread over the cache and fill it no more than a launch takes to clear them.
+/// Atomics on one sector of the cache take turns. So a smaller target gets copies of up to this many elements in all,
+/// which spread over the cache and fill it no more than a launch takes to clear them.
 const SPREAD_ELEMENTS: usize = 1 << 18;
 /// Each element of the copies must get this many updates on average, to repay its initialisation and its reduction.
 const LEAST_UPDATES_EACH: usize = 4;
@@ -25,7 +25,8 @@ const NEIGHBOURS: usize = 32;
 /// An update is dropped at once if one of so many after it has the same row. Programs send all that they have masked to
 /// one spare row, and those updates would take turns.
 const LOOKAHEAD: usize = 4;
-/// An extremum of many updates first takes one in this many. Few of the others then beat it, and only those need an atomic.
+/// An extremum of many updates first takes one in this many. Few of the others then beat it, and only those need an
+/// atomic.
 const SAMPLED: usize = 16;
 /// Each element must get this many updates on average for that, and all of them must outlast the launches that it adds.
 const LEAST_SAMPLED_EACH: usize = 4 * SAMPLED;

@@ -1,11 +1,11 @@
 //! Expands scatter so that every run gives the same bits.
 //!
 //! A scatter of one window becomes a select or an update of a slice (`single`), and one with constant indices becomes
-//! gathers (`inverse`). Any other is seen as updates to the rows of a matrix (`rows`). Unique indices are then written in
-//! parallel, and so are a few rows that overwrite, once those that a later one replaces have been dropped. A GPU finds
-//! those among many rows, and combines integers and extrema, by atomics (`atomic`). It sums f32 in the same way if the
-//! target is small (`exact`). Other updates that may collide are either applied in order, or sorted by row and combined
-//! by a segmented reduction (`segments`).
+//! gathers (`inverse`). Any other is seen as updates to the rows of a matrix (`rows`). Unique indices are then written
+//! in parallel, and so are a few rows that overwrite, once those that a later one replaces have been dropped. A GPU
+//! finds those among many rows, and combines integers and extrema, by atomics (`atomic`). It sums f32 in the same way
+//! if the target is small (`exact`). Other updates that may collide are either applied in order, or sorted by row and
+//! combined by a segmented reduction (`segments`).
 
 mod atomic;
 mod exact;
@@ -45,8 +45,8 @@ const WIDE_ROW: usize = 16;
 const MANY_UPDATES: usize = 1 << 18;
 /// Fewer columns are not worth a CPU's vector, and one pass takes them all in the order in which they lie.
 const NARROW_ROW: usize = 4;
-/// An exact sum takes an atomic for each element, where a sort moves one key for each row. So it suits rows up to this wide,
-/// and any row if there are so few updates that the launches of a sort take longer.
+/// An exact sum takes an atomic for each element, where a sort moves one key for each row. So it suits rows up to this
+/// wide, and any row if there are so few updates that the launches of a sort take longer.
 const MOST_ATOMIC_COLUMNS: usize = 4;
 const FEW_UPDATES: usize = 1 << 18;
 /// So many limbs are cleared and read within the time of those launches. Each update then repays a few more.
@@ -169,7 +169,8 @@ fn by_atomics(b: &mut Builder, monoid: Monoid, scatter: &Scatter, rows: &Rows, i
     }
 }
 
-/// Runs `apply` with [wide sums](accumulating), unless the windows are few. Each of those rounds, as in the specification.
+/// Runs `apply` with [wide sums](accumulating), unless the windows are few. Each of those rounds, as in the
+/// specification.
 fn rounding_once_if_many(
     b: &mut Builder,
     scatter: &Scatter,

@@ -1,8 +1,8 @@
 //! Turns a fusion into a kernel, as its plan says.
 //!
-//! There are five kinds of kernel: [`rows`], a small [`matmul`], a [`pipelined`] one, [`slices`], which is a whole loop,
-//! and several steps of a [`stencil`]. Each decides which thread takes which elements, and computes what needs several
-//! threads. It leaves all else to the [`Emitter`].
+//! There are five kinds of kernel: [`rows`], a small [`matmul`], a [`pipelined`] one, [`slices`], which is a whole
+//! loop, and several steps of a [`stencil`]. Each decides which thread takes which elements, and computes what needs
+//! several threads. It leaves all else to the [`Emitter`].
 
 mod butterflies;
 mod elements;

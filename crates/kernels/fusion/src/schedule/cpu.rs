@@ -1,6 +1,7 @@
 //! Schedules for a CPU, and their times. A block's threads are the lanes of a vector, and a block is one core's task.
 //!
-//! The candidates are scalar code, vectors across rows, vectors along a row, and transposed squares. The fastest is taken.
+//! The candidates are scalar code, vectors across rows, vectors along a row, and transposed squares. The fastest is
+//! taken.
 
 use ferrox_device_model::{Chooser, Core};
 use ferrox_ir::{Graph, row_major_strides};

@@ -1,8 +1,8 @@
 //! Plans a kernel that takes several steps of a stencil loop in one pass over memory, which is *temporal blocking*.
 //!
-//! The loop's large carries are **fields** on one **grid** of **cells**, and a step computes each cell from those within a
-//! **radius** of it. A block takes a tile of the grid through all the steps. Each step spoils one more radius of the tile's
-//! rim, the **halo**, so the tiles overlap and a block stores only its tile's **core**.
+//! The loop's large carries are **fields** on one **grid** of **cells**, and a step computes each cell from those
+//! within a **radius** of it. A block takes a tile of the grid through all the steps. Each step spoils one more radius
+//! of the tile's rim, the **halo**, so the tiles overlap and a block stores only its tile's **core**.
 //!
 //! The grid is taken to be periodic. That serves walls too: the cells beyond a wall are computed, and never read.
 
@@ -22,7 +22,8 @@ use crate::index::{Index, Indices};
 use crate::plan::{MOST_BUFFERS, plan};
 use crate::schedule::MOST_SHARED_BYTES;
 
-/// An axis of at most this size holds a cell's components, such as those of a velocity. A longer one is an axis of the grid.
+/// An axis of at most this size holds a cell's components, such as those of a velocity. A longer one is an axis of the
+/// grid.
 pub(crate) const MOST_COMPONENTS: usize = 16;
 /// The longest reduction that a cell takes without a loop, which is a window of 7×7.
 pub(crate) const MOST_UNROLLED: usize = 49;
@@ -77,8 +78,8 @@ impl Cover {
     }
 }
 
-/// Whether the interior tiles get code of their own, without bounds checks. That pays once they are most of the tiles, and
-/// the others do not each hold up a multiprocessor that has nothing else to do.
+/// Whether the interior tiles get code of their own, without bounds checks. That pays once they are most of the tiles,
+/// and the others do not each hold up a multiprocessor that has nothing else to do.
 pub(crate) fn specialises_interior(covers: &[Cover], target: &Target) -> bool {
     let [interior, all] = tile_counts(covers);
     2 * interior > all && all > target.processors

@@ -97,8 +97,8 @@ impl Place {
         }
     }
 
-    /// Waits until the devices of this process have all loaded their code and built their graphs. The driver may hang if one
-    /// card does that while another is already in a collective with it.
+    /// Waits until the devices of this process have all loaded their code and built their graphs. The driver may hang
+    /// if one card does that while another is already in a collective with it.
     pub fn wait_for_initialisation(&self) -> Result<()> {
         let present = self.roster.members.iter().enumerate().filter(|(_, member)| member.device.is_some());
         let (group, ids): (Vec<_>, Vec<_>) = present.map(|(index, member)| (index, member.id)).unzip();

@@ -70,7 +70,7 @@ impl Emitter<'_> {
         match needs_xla {
             Some((_, advice)) => refuse(&format!(", because it runs only inside XLA: {advice}")),
             None if name.starts_with("ferrox.") => refuse(" by this release: upgrade Ferrox"),
-            None if name == "CustomSPMDPartitioning" => refuse(": use jax.shard_map in place of custom_partitioning"),
+            None if name == "CustomSPMDPartitioning" => refuse(": lower custom_partitioning for the platform ferrox"),
             None if !calls.is_empty() => refuse(", because only XLA can give a handler a computation"),
             None if takes_tuple => refuse(" with a tuple as an operand: pass its arrays one by one"),
             None => Ok(()),

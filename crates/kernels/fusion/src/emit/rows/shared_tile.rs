@@ -71,7 +71,8 @@ impl RowKernel<'_, '_> {
         array
     }
 
-    /// Gives register `j` of thread `t` what register `t` of thread `j` had. Each step swaps one bit of the two numbers.
+    /// Gives register `j` of thread `t` what register `t` of thread `j` had. Each step swaps one bit of the two
+    /// numbers.
     fn transposed_square(&mut self, mut square: Vec<Reg>) -> Vec<Reg> {
         let (b, side) = (&mut self.e.b, square.len());
         for bit in (0..side.ilog2()).map(|power| 1 << power) {
