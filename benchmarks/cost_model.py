@@ -26,11 +26,11 @@ WORKLOADS = Path(__file__).resolve().parent / "workloads"
 SHORTEST_JUDGED_S = 10e-6
 
 
-def measure(name: str, size: str, scratch: Path) -> None:
+def measure(folder: Path, name: str, size: str, scratch: Path) -> None:
     import ferrox
     import jax
 
-    sys.path.insert(0, str(WORKLOADS))
+    sys.path[:0] = [str(folder), str(WORKLOADS)]
     function, host_args = importlib.import_module(name).build(size)
     compiled = jax.jit(function).lower(*host_args).compile()
     with (scratch / "device.lock").open("w") as lock:
@@ -42,6 +42,7 @@ def measure(name: str, size: str, scratch: Path) -> None:
 
 def measure_fresh(name: str, cli: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     command = [sys.executable, __file__, "--only", name, "--size", cli.size, "--worker", str(scratch)]
+    command += ["--workloads", str(cli.workloads)]
     env = os.environ | {"JAX_PLATFORMS": "ferrox", "FERROX_CACHE": "0"}
     try:
         done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=cli.timeout)
@@ -66,6 +67,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--size", choices=["small", "full"], default="full")
     parser.add_argument("--only", help="workload names, separated by commas")
+    parser.add_argument("--workloads", type=Path, default=WORKLOADS)
     parser.add_argument("--jobs", type=int, default=min(7, os.cpu_count() or 1), help="processes at once")
     parser.add_argument("--timeout", type=float, default=180, help="seconds for one workload, its wait included")
     parser.add_argument("--tables", action="store_true", help="print each workload's profile")
@@ -73,10 +75,10 @@ def main() -> int:
     parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
     cli = parser.parse_args()
     if cli.worker:
-        measure(cli.only, cli.size, cli.worker)
+        measure(cli.workloads, cli.only, cli.size, cli.worker)
         return 0
 
-    names = cli.only.split(",") if cli.only else sorted(p.stem for p in WORKLOADS.glob("[!_]*.py"))
+    names = cli.only.split(",") if cli.only else sorted(p.stem for p in cli.workloads.glob("[!_]*.py"))
     rows: dict[str, list[Row]] = {}
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(cli.jobs) as pool:
         records = pool.map(lambda name: measure_fresh(name, cli, Path(scratch)), names)

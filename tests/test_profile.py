@@ -96,3 +96,14 @@ def test_a_file_overrides_the_op_profiles(tmp_path):
     usual, dear, wrong = (run_python(code, FERROX_OP_PROFILES=f and str(tmp_path / f)) for f in (None, "dear", "wrong"))
     assert float(dear.stdout) > 10 * float(usual.stdout)
     assert "wrong: line 2, column 3: unknown field `kee`" in wrong.stderr
+
+
+@pytest.mark.skipif(jax.devices()[0].device_kind == "cpu", reason="the CPU has no model of these")
+@pytest.mark.parametrize("length", [100, 5000, 70_000])
+def test_sorts_and_counted_loops_have_predictions(length):
+    def function(x):
+        return jnp.sort(x), jax.lax.fori_loop(0, 50, lambda _, y: jnp.sin(y), x[:64])
+
+    rows = [row for row in ferrox.profile(function, random(length)).rows if row.kind == "kernel"]
+    assert {row.name[:4] for row in rows} >= {"sort"} and any("repeat" in row.name for row in rows)
+    assert all(row.predicted > 0 for row in rows)

@@ -46,14 +46,21 @@ use problem::Problem;
 use radix::Radix;
 use tiling::SortTiling;
 
+pub struct Sort {
+    pub sequence: Sequence,
+    /// The predicted time of each launch on a GPU. It is empty for the methods that have no model.
+    pub seconds: Vec<f64>,
+}
+
 /// Sorts `operands`, which are real and not empty, along `axis`. The comparator takes two elements of each in turn.
-pub fn sort(operands: &[TensorType], axis: usize, comparator: &Graph, target: &Target) -> Sequence {
+pub fn sort(operands: &[TensorType], axis: usize, comparator: &Graph, target: &Target) -> Sort {
     let problem = Problem::new(operands, axis, comparator, target);
     let chooser = target.chooser((operands, axis, comparator));
-    let sequence = match &target.processor {
-        Processor::Core(core) => {
-            Key::in_turn(comparator).and_then(|keys| cpu_radix::sequence(&problem, &keys, core.sort_cycles, &chooser))
-        }
+    let untimed = |sequence| Sort { sequence, seconds: Vec::new() };
+    let sort = match &target.processor {
+        Processor::Core(core) => Key::in_turn(comparator)
+            .and_then(|keys| cpu_radix::sequence(&problem, &keys, core.sort_cycles, &chooser))
+            .map(untimed),
         Processor::Multiprocessor(sm) => SortTiling::choose(&problem, &chooser).map(|tiling| {
             let runs = tiling.tiles_per_row(&problem);
             let radix = Key::of(comparator).and_then(|key| Radix::new(&problem, key)).filter(|_| runs > 1);
@@ -61,14 +68,17 @@ pub fn sort(operands: &[TensorType], axis: usize, comparator: &Graph, target: &T
                 Some(radix) => radix.seconds(&sm.sort_times),
                 None => merge_pass::seconds(&problem, runs, &sm.sort_times),
             };
-            match chooser.cheapest([None].into_iter().chain(radix.map(Some)), seconds).flatten() {
+            let total = |radix: &Option<Radix>| seconds(radix).into_iter().sum();
+            let chosen = chooser.cheapest([None].into_iter().chain(radix.map(Some)), total).flatten();
+            let sequence = match &chosen {
                 Some(radix) => radix.sequence(operands),
                 None => {
                     let merges = merge_pass::launches(&problem, tiling);
                     chain(operands, [tile::launch(&problem, tiling)].into_iter().chain(merges).collect())
                 }
-            }
+            };
+            Sort { sequence, seconds: seconds(&chosen) }
         }),
     };
-    sequence.unwrap_or_else(|| chain(operands, sequential::launches(&problem)))
+    sort.unwrap_or_else(|| untimed(chain(operands, sequential::launches(&problem))))
 }

@@ -22,10 +22,10 @@ pub(crate) fn launches(problem: &Problem, tiling: SortTiling) -> Vec<Launch> {
     (1..=tiles.next_power_of_two().ilog2()).map(launch).collect()
 }
 
-/// The predicted time to sort `runs` tiles in each row, and then to merge them.
-pub(crate) fn seconds(problem: &Problem, runs: usize, times: &SortTimes) -> f64 {
+/// The predicted time to sort `runs` tiles in each row, and then that of each launch that merges them.
+pub(crate) fn seconds(problem: &Problem, runs: usize, times: &SortTimes) -> Vec<f64> {
     let (count, levels) = (problem.rows * problem.length, runs.next_power_of_two().ilog2());
-    times.tile_sort.seconds(count) + f64::from(levels) * times.merge.seconds(count)
+    [times.tile_sort.seconds(count)].into_iter().chain((0..levels).map(|_| times.merge.seconds(count))).collect()
 }
 
 /// Its scalar is the level: each merge makes a run of `2^level` tiles.

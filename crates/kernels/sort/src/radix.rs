@@ -31,6 +31,10 @@ const LONG_TILE_WITH_PAYLOAD: usize = 3072;
 const FEW_TILES: usize = 32;
 /// The same for all rows together, which is a vocabulary of 128k at batch 1. Its sort then takes 4 µs less on an H100.
 const FEW_TILES_IN_ALL: usize = 64;
+/// How a pass's time divides between counting, summing if that has a launch, and moving. These are rounded from
+/// profiles of long sorts on an H100.
+const PASS_SHARES: [f64; 2] = [0.3, 0.7];
+const LONG_PASS_SHARES: [f64; 3] = [0.2, 0.05, 0.75];
 
 pub struct Radix<'a> {
     problem: &'a Problem<'a>,
@@ -79,10 +83,14 @@ impl<'a> Radix<'a> {
         })
     }
 
-    /// The predicted time.
-    pub fn seconds(&self, times: &SortTimes) -> f64 {
-        let pass = if self.has_many_tiles() { times.long_radix_pass } else { times.radix_pass };
-        self.passes as f64 * pass.seconds(self.problem.rows * self.tiles * self.length())
+    /// The predicted time of each launch.
+    pub fn seconds(&self, times: &SortTimes) -> Vec<f64> {
+        let (pass, shares) = match self.has_many_tiles() {
+            true => (times.long_radix_pass, &LONG_PASS_SHARES[..]),
+            false => (times.radix_pass, &PASS_SHARES[..]),
+        };
+        let pass = pass.seconds(self.problem.rows * self.tiles * self.length());
+        shares.repeat(self.passes).into_iter().map(|share| share * pass).collect()
     }
 
     pub fn sequence(&self, operands: &[TensorType]) -> Sequence {

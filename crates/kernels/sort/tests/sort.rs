@@ -64,7 +64,7 @@ fn check(elements: &[ElementType], keys: usize, dims: &[usize], axis: usize) {
     let op = Op::Sort { axis, comparator: comparator.clone().into() };
     let expected = ferrox_interp::evaluate_op(&op, &operands, &types).unwrap();
     for target in [Target::h100(), Target::cpu()] {
-        let sorted = run(&ferrox_sort::sort(&types, axis, &comparator, &target), &operands);
+        let sorted = run(&ferrox_sort::sort(&types, axis, &comparator, &target).sequence, &operands);
         assert!(sorted == expected, "{elements:?} {dims:?} along {axis} on {}", target.name);
     }
 }
@@ -106,7 +106,7 @@ fn wide_keys_get_smaller_tiles_or_none() {
 fn a_long_sort_has_two_kernels_and_a_short_one_has_one_launch() {
     let sequence = |length| {
         let types = [TensorType::new(F32, &[64, length]), TensorType::new(I32, &[64, length])];
-        ferrox_sort::sort(&types, 1, &lexicographic(&[F32, I32], 1), &Target::h100())
+        ferrox_sort::sort(&types, 1, &lexicographic(&[F32, I32], 1), &Target::h100()).sequence
     };
     assert_eq!((sequence(3000).steps.len(), sequence(3000).scratch_bytes.len()), (1, 0));
     let steps = sequence(50_257).steps;
@@ -124,7 +124,7 @@ fn check_with_nans(rows: usize, length: usize, nans: f64, target: &Target) {
         Literal::from_bits(TensorType::new(I32, &[rows, length]), 0..(rows * length) as u128),
     ];
     let less = comparator(&[F32, I32], |b, sides| b.compare(Direction::Lt, sides[0], sides[1]));
-    let sorted = run(&ferrox_sort::sort(&types_of(&operands), 1, &less, target), &operands);
+    let sorted = run(&ferrox_sort::sort(&types_of(&operands), 1, &less, target).sequence, &operands);
     for row in 0..rows {
         let places = row * length..(row + 1) * length;
         let mut origins: Vec<_> = places.clone().map(|at| sorted[1].integer_at(at) as usize).collect();
@@ -172,7 +172,7 @@ fn check_radix(
         b.op(Op::Compare { direction, total_order: b.element(keys[0]).is_float() }, &keys)
     });
     let types = types_of(&operands);
-    let sequence = ferrox_sort::sort(&types, 1, &comparator, &Target::h100());
+    let sequence = ferrox_sort::sort(&types, 1, &comparator, &Target::h100()).sequence;
     assert_eq!((&*sequence.steps[0].kernel.name, sequence.steps.len()), ("sort_count", launches), "{elements:?}");
     let expected = ferrox_interp::evaluate_op(&Op::Sort { axis: 1, comparator: comparator.into() }, &operands, &types);
     assert!(run(&sequence, &operands) == expected.unwrap(), "{elements:?} {dims:?} {direction:?}");
@@ -234,7 +234,7 @@ fn a_cpu_sorts_by_its_keys_in_one_launch_or_in_pieces() {
         let operands: Vec<_> = elements.iter().map(random).collect();
         let direction = if index % 3 == 0 { Direction::Gt } else { Direction::Lt };
         let (types, comparator) = (types_of(&operands), in_turn(elements, keys, direction));
-        let sequence = ferrox_sort::sort(&types, axis, &comparator, &Target::cpu());
+        let sequence = ferrox_sort::sort(&types, axis, &comparator, &Target::cpu()).sequence;
         assert_eq!(sequence.steps.len(), launches, "{elements:?} {dims:?}");
         let expected = ferrox_interp::evaluate_op(&Op::Sort { axis, comparator: comparator.into() }, &operands, &types);
         assert!(run(&sequence, &operands) == expected.unwrap(), "{elements:?} {dims:?} {direction:?}");

@@ -12,6 +12,7 @@ use rustc_hash::FxHashMap;
 
 use super::sizes;
 use crate::CompileError;
+use crate::passes::loops::estimate::in_one_kernel;
 
 /// An op and the types of its operands, which together decide its kernels.
 type Key = (Op, Vec<TensorType>);
@@ -23,6 +24,8 @@ pub struct Generated {
     /// For each result; empty if no result may share memory with an operand.
     pub sharing: Vec<Sharing>,
     pub estimate: Option<Estimate>,
+    /// The predicted time of each step of a sort or a loop on a GPU, which have no estimate.
+    pub seconds: Vec<f64>,
 }
 
 pub struct Kernels {
@@ -104,8 +107,13 @@ fn collect_keys(graph: &Graph, keys: &mut Vec<Key>) {
 }
 
 fn generate((op, operands): &Key, target: &Target, spare_seconds: f64) -> Result<Generated, CompileError> {
+    let mut seconds = Vec::from_iter(loop_seconds(op, target));
     let (sequence, sharing, estimate) = match op {
-        Op::Sort { axis, comparator } => (ferrox_sort::sort(operands, *axis, comparator, target), Vec::new(), None),
+        Op::Sort { axis, comparator } => {
+            let sort = ferrox_sort::sort(operands, *axis, comparator, target);
+            seconds = sort.seconds;
+            (sort.sequence, Vec::new(), None)
+        }
         Op::Grid(grid) => {
             let launch =
                 ferrox_grid::launch(grid, operands, target).map_err(|why| CompileError::Internal(why.into()))?;
@@ -132,7 +140,15 @@ fn generate((op, operands): &Key, target: &Target, spare_seconds: f64) -> Result
         }
         _ => unreachable!("{} has no key", op.name()),
     };
-    Ok(Generated { sequence, kernels: Vec::new(), sharing, estimate })
+    Ok(Generated { sequence, kernels: Vec::new(), sharing, estimate, seconds })
+}
+
+/// The time of a loop that is one kernel on a GPU, if its trip counts are known.
+fn loop_seconds(op: &Op, target: &Target) -> Option<f64> {
+    let Op::Slices { slicing, body } = op else { return None };
+    let is_counted = !body.any_node(&|_, node| matches!(node.op, Op::While { .. }));
+    (is_counted && target.has_warps())
+        .then(|| target.launch_seconds + in_one_kernel(body, slicing.slices(), slicing.threads, target))
 }
 
 /// One launch for `count` of a fusion, whose operands and results follow one another. A kernel with specialised warps

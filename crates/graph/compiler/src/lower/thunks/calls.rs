@@ -39,7 +39,7 @@ impl Region<'_, '_> {
             generated.sequence.scratch_bytes.iter().map(|&bytes| self.lowering.buffers.temporary(bytes)).collect_vec();
         // If there are several launches, the first stands for them all.
         let mut gemms = gemms::of_kernel(&node.op);
-        for (step, &kernel) in generated.sequence.steps.iter().zip(&generated.kernels) {
+        for (number, (step, &kernel)) in generated.sequence.steps.iter().zip(&generated.kernels).enumerate() {
             let buffers = step.buffers.iter().map(|slot| match *slot {
                 Slot::Input(index) => operands[index],
                 Slot::Output(index) => results[index],
@@ -64,8 +64,9 @@ impl Region<'_, '_> {
                 }
             }
             let info = self.info(node, step.kernel.name.trim_end_matches("_kernel"), generated.estimate);
+            let predicted_seconds = info.predicted_seconds.or(generated.seconds.get(number).copied());
             self.push(
-                ThunkInfo { gemms: std::mem::take(&mut gemms), ..info },
+                ThunkInfo { predicted_seconds, gemms: std::mem::take(&mut gemms), ..info },
                 ThunkKind::Kernel(Launch { kernel, blocks: step.blocks, buffers, scalars: step.scalars.clone() }),
             );
             self.just_written = Some(written);
