@@ -82,6 +82,26 @@ def test_an_earlier_array_is_announced_before_a_later_one_that_was_asked_for_fir
     run_on_mock(driver, PRELUDE + code)
 
 
+@pytest.mark.parametrize("length", [4, 1 << 20])
+def test_a_forked_child_does_not_wait_for_work_that_was_never_issued(driver, length):
+    code = f"""
+    import os, signal, warnings
+    warnings.simplefilter("ignore")
+    x = ones({length})
+    mock.mock_hold_loads(1)
+    pending = behind_kernel(x)[0]
+    if os.fork() == 0:
+        signal.alarm(30)
+        with pytest.raises(Exception, match="forked after"):
+            np.asarray(pending)
+        os._exit(0)
+    assert os.wait()[1] == 0
+    mock.mock_hold_loads(0)
+    assert np.asarray(pending).all()
+    """
+    run_on_mock(driver, PRELUDE + code)
+
+
 def test_an_upload_overwrites_no_block_that_a_program_has_yet_to_read(driver):
     code = """
     copy = held(ones(1 << 20))

@@ -53,11 +53,14 @@ struct Mark {
 }
 
 impl IdleBlocks {
-    /// The first block of this size whose mark, if it has one, `suits`.
-    fn take(&mut self, bytes: usize, suits: impl Fn(Option<&Mark>) -> bool) -> Option<u64> {
-        let address = self.list.take_first(bytes, |address| suits(self.marks.get(&address).map(Arc::as_ref)))?;
-        self.marks.remove(&address);
-        Some(address)
+    fn take(&mut self, bytes: usize) -> Option<u64> {
+        self.list.take(bytes).inspect(|address| _ = self.marks.remove(address))
+    }
+
+    /// A block whose mark is no later than `passed`.
+    fn take_unused(&mut self, bytes: usize, passed: &Mark) -> Option<u64> {
+        let is_unused = |address| self.marks.get(&address).is_some_and(|mark| mark.number <= passed.number);
+        self.list.take_first(bytes, is_unused).inspect(|address| _ = self.marks.remove(address))
     }
 }
 
@@ -103,7 +106,7 @@ impl Allocator {
     }
 
     fn allocate(&self, gpu: &Gpu, bytes: usize) -> Result<u64> {
-        let reused = self.idle.lock().take(bytes, |_| true);
+        let reused = self.idle.lock().take(bytes);
         reused.map_or_else(|| gpu.context.activate().and_then(|_active| self.grow(gpu, bytes, &gpu.stream)), Ok)
     }
 
@@ -119,8 +122,7 @@ impl Allocator {
             };
             oldest.event.wait()?;
             // Another thread may have taken them meanwhile.
-            let is_passed = |mark: Option<&Mark>| mark.is_some_and(|mark| mark.number <= oldest.number);
-            if let Some(address) = self.idle.lock().take(bytes, is_passed) {
+            if let Some(address) = self.idle.lock().take_unused(bytes, oldest) {
                 return Ok(address);
             }
         }

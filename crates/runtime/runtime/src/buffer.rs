@@ -116,9 +116,10 @@ impl Buffer {
         Ok(Self::new(device.clone(), self.ty().clone(), memory, sent))
     }
 
+    /// Polling comes first, because it fails in a forked child, where the work would never be issued.
     fn wait(&self) -> Result<()> {
-        self.device().queue().wait_issued(self.ready())?;
-        self.ready().wait()
+        let ready = self.ready();
+        ready.poll().unwrap_or_else(|| self.device().queue().wait_issued(ready).and_then(|()| ready.wait()))
     }
 
     /// Whether the array is finished, or very soon is, and another thread would gain nothing by copying it.

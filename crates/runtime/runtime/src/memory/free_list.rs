@@ -16,13 +16,12 @@ pub struct FreeList {
 
 impl FreeList {
     pub fn take(&mut self, bytes: usize) -> Option<u64> {
-        self.take_first(bytes, |_| true)
+        self.blocks.get_mut(&bytes)?.pop_first().inspect(|_| self.bytes -= bytes)
     }
 
     pub fn take_first(&mut self, bytes: usize, mut suits: impl FnMut(u64) -> bool) -> Option<u64> {
-        let address = self.blocks.get_mut(&bytes)?.extract_if(.., |&address| suits(address)).next()?;
-        self.bytes -= bytes;
-        Some(address)
+        let address = self.blocks.get_mut(&bytes)?.extract_if(.., |&address| suits(address)).next();
+        address.inspect(|_| self.bytes -= bytes)
     }
 
     pub fn addresses(&self, bytes: usize) -> impl Iterator<Item = u64> {
