@@ -154,6 +154,23 @@ def test_a_copy_between_cards_does_not_wait_for_a_later_collective(driver, lengt
     run_on_mock(driver, PRELUDE + code, MOCK_CARDS=2, MOCK_PEERS=peers)
 
 
+def test_an_array_that_is_arriving_holds_up_no_caller_and_can_be_used_by_a_later_callback(driver):
+    code = """
+    arriving = jax.device_put(held(ones(1 << 20)), cards[1])
+    copy = jax.device_put(arriving, cards[1], may_alias=False)
+    mock.mock_hold_kernels(0)
+    assert np.asarray(copy).all()
+
+    x = ones(1 << 20, 1)
+    arriving = jax.device_put(held(ones(1 << 20)), cards[1])
+    read = jax.jit(lambda x: jax.pure_callback(lambda _: np.asarray(arriving), jax.typeof(x), x)).lower(x).compile()
+    result = read(x)
+    threading.Timer(0.2, mock.mock_hold_kernels, [0]).start()
+    assert np.asarray(result).all()
+    """
+    run_on_mock(driver, PRELUDE + code, MOCK_CARDS=2)
+
+
 def test_a_read_lets_another_card_finish_its_callback(driver):
     code = """
     def own_part(x):

@@ -530,6 +530,12 @@ def test_attention_and_matmuls_are_fused_under_data_tensor_and_sequence_sharding
     assert "kernel attention" in text and "are stored" not in text and "kernel dot_" in text
 
 
+def test_a_maximum_along_the_axis_that_a_bitcast_adds():
+    x = np.arange(32, dtype=np.int32).reshape(4, 8) * 1000
+    greatest = jax.jit(lambda x: lax.bitcast_convert_type(x.T, jnp.uint8).max(-1))(put(x, mesh_of(), P("a")))
+    np.testing.assert_array_equal(greatest, x.view(np.uint8).reshape(4, 8, 4).max(-1).T)
+
+
 def test_windows_at_the_edge_see_their_initial_value():
     def pool(x):
         return lax.reduce_window(x, -np.inf, lax.max, (3,), (2,), [(1, 0)])

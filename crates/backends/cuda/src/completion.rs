@@ -1,7 +1,7 @@
 //! Fences, and the thread that calls back when they are passed.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -21,8 +21,9 @@ const LINGER: Duration = Duration::from_micros(500);
 pub struct Completions {
     requests: Sender<Arc<EventFence>>,
     /// How many fences there have been, and the number of the latest that the thread has been asked to wait for.
-    recorded: AtomicU64,
-    latest_awaited: AtomicU64,
+    /// Each is held while the stream or the thread is given the fence, so that their order is that of the numbers.
+    recorded: Mutex<u64>,
+    latest_awaited: Mutex<u64>,
     spare_events: Mutex<Vec<Event>>,
 }
 
@@ -65,9 +66,13 @@ impl EventFence {
         let _active = gpu.context.activate()?;
         let spare = gpu.completions.spare_events.lock().pop();
         let event = spare.map_or_else(Event::new, Ok)?;
-        gpu.stream.record(&event)?;
+        let number = {
+            let mut recorded = gpu.completions.recorded.lock();
+            gpu.stream.record(&event)?;
+            *recorded += 1;
+            *recorded
+        };
         let collectives = gpu.used_lane().map_or(0, Lane::issued);
-        let number = gpu.completions.recorded.fetch_add(1, Ordering::Relaxed);
         Ok(Self { gpu, event: Some(event), is_passed: false.into(), callbacks: Mutex::default(), number, collectives })
     }
 
@@ -130,10 +135,13 @@ impl Fence for EventFence {
         drop(callbacks);
         // The thread takes its fences in turn, so one that is before another that it has gets a thread of its own.
         let (completions, fence) = (&self.gpu.completions, self.clone());
-        let is_handed_over = match completions.latest_awaited.fetch_max(self.number, Ordering::Relaxed) > self.number {
+        let mut latest = completions.latest_awaited.lock();
+        *latest = self.number.max(*latest);
+        let is_handed_over = match *latest > self.number {
             true => background::start_thread("ferrox-done", move || fence.announce()).is_ok(),
             false => completions.requests.send(fence).is_ok(),
         };
+        drop(latest);
         if !is_handed_over {
             self.announce();
         }

@@ -85,6 +85,8 @@ fn softmax_axes(graph: &Graph) -> SecondaryMap<Value, Dims> {
                 axes.clone()
             }
             Op::Transpose(permutation) => all[node.result()].iter().map(|&axis| permutation[axis]).collect(),
+            // A bitcast may add an axis, or take one away.
+            Op::Bitcast(_) => continue,
             op if op.is_elementwise() || matches!(op, Op::Shard(_)) => all[node.result()].clone(),
             _ => continue,
         };

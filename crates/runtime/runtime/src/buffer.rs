@@ -72,8 +72,7 @@ impl Buffer {
     /// dropped before the event is ready.
     pub fn download(&self, mut destination: impl AsMut<[u8]> + Send + 'static) -> Event {
         // For a host callback that asks for an array which comes after it, this is an error.
-        let is_overtaken = self.device().queue().is_suspended() && self.ready().poll_issued().is_none();
-        if is_overtaken || self.is_quick_to_copy() {
+        if self.device().queue().overtakes(self.ready()) || self.is_quick_to_copy() {
             return Event::ready(self.read_into(destination.as_mut()));
         }
         let source = self.clone();
@@ -93,7 +92,7 @@ impl Buffer {
         let memory = device.allocate(space, self.bytes(), &Holder::Copy(self.ty().clone()))?;
         let (owner, ready) = (device.clone(), self.ready().clone());
         let (source, destination) = (self.memory().clone(), memory.clone());
-        let copied = device.queue().submit(true, move || {
+        let copied = device.queue().submit(ready.poll_issued().is_some(), move || {
             owner.queue().wait_issued(&ready)?;
             owner.copy(&*source, &*destination)?;
             owner.stream().fence()

@@ -1,5 +1,6 @@
 //! [`Event`] tracks asynchronous work through its two stages: being issued to the stream, and finishing on the device.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -17,6 +18,8 @@ pub struct Event(Arc<State>);
 #[derive(Default)]
 struct State {
     issued: OnceLock<Issued>,
+    /// Counts the events that were pending when they were made. Work waits only for work with a lower number.
+    number: u64,
     /// Those that came before the work was issued.
     callbacks: Mutex<Vec<Callback>>,
 }
@@ -28,11 +31,16 @@ impl Event {
     }
 
     pub(crate) fn issued(issued: Issued) -> Self {
-        Self(Arc::new(State { issued: issued.into(), callbacks: Mutex::default() }))
+        Self(Arc::new(State { issued: issued.into(), ..State::default() }))
     }
 
     pub(crate) fn pending() -> Self {
-        Self(Arc::default())
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        Self(Arc::new(State { number: MADE.fetch_add(1, Ordering::Relaxed), ..State::default() }))
+    }
+
+    pub(crate) fn number(&self) -> u64 {
+        self.0.number
     }
 
     pub(crate) fn set_issued(&self, issued: Issued) {

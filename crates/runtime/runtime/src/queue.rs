@@ -22,6 +22,8 @@ thread_local! {
     static SERVED: Cell<usize> = const { Cell::new(0) };
     /// The address of the queue whose job is calling a host handler on this thread.
     static SUSPENDED: Cell<usize> = const { Cell::new(0) };
+    /// The number of the event of the job that this thread has taken from its queue.
+    static JOB: Cell<u64> = const { Cell::new(0) };
 }
 
 /// Whether this thread is inside [`Queue::suspend`] of any queue.
@@ -56,7 +58,8 @@ struct State {
 }
 
 impl Queue {
-    /// The thread of a queue that `computes` is one of a pool, so it shares work out and takes part without a hand-over.
+    /// The thread of a queue that `computes` is one of a pool, so it shares work out and takes part without a
+    /// hand-over.
     pub fn new(computes: bool) -> Result<Self> {
         let shared = Arc::<Shared>::default();
         let served = shared.clone();
@@ -131,14 +134,18 @@ impl Queue {
         SUSPENDED.get() == Arc::as_ptr(&self.shared).addr()
     }
 
+    /// Whether this thread is in a host handler, and the work of `event` may be waiting for that to return.
+    pub fn overtakes(&self, event: &Event) -> bool {
+        self.is_suspended() && event.poll_issued().is_none() && event.number() >= JOB.get()
+    }
+
     /// Waits until the work of `event` has been issued.
     pub fn wait_issued(&self, event: &Event) -> Result<()> {
-        match event.poll_issued() {
-            Some(outcome) => outcome,
-            None if self.is_suspended() => {
+        match self.overtakes(event) {
+            true => {
                 Err(Error::invalid_argument("a host callback used an array that is computed only after it returns"))
             }
-            None => event.wait_issued(),
+            false => event.wait_issued(),
         }
     }
 }
@@ -160,6 +167,7 @@ impl Shared {
             state.busy = true;
             drop(state);
             self.room.notify_all();
+            JOB.set(event.number());
             let issued = catch_panic(job);
             self.state.lock().busy = false;
             event.set_issued(issued);
