@@ -9,7 +9,7 @@ use ferrox_ir::{Space, TensorType};
 use crate::executor::SMALL_COPY_BYTES;
 use crate::foreign::ForeignMemory;
 use crate::memory::{Holder, Memory};
-use crate::{Device, Error, Event, Result, catch_panic, queue};
+use crate::{Device, Error, Event, Result, catch_panic, queue, team};
 
 /// A tiny program ends within this time, which is less than it takes to hand a copy to another thread and be woken.
 const PATIENCE: Duration = Duration::from_micros(30);
@@ -102,6 +102,9 @@ impl Buffer {
 
     /// The receiver's queue waits for the copy only when it reaches a job that reads it.
     fn send_to(&self, device: &Device, space: Space) -> Result<Self> {
+        // The array may follow a collective that another thread is still submitting. A reader of the copy must not
+        // enter the receiver's queue ahead of that, or each would wait for the other.
+        drop(team::in_order());
         let memory = device.allocate_unused(space, self.bytes(), &Holder::Copy(self.ty().clone()))?;
         let (source, receiver, destination) = (self.clone(), device.clone(), memory.clone());
         let send = move || source.device().send(&**source.memory(), &receiver, &*destination);

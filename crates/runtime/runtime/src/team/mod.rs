@@ -37,7 +37,7 @@ pub struct Call {
 
 /// Held to submit work that involves several devices. All queues then have such work in one order, so that no two jobs
 /// wait for each other.
-fn in_order() -> MutexGuard<'static, ()> {
+pub(crate) fn in_order() -> MutexGuard<'static, ()> {
     static ORDER: Mutex<()> = Mutex::new(());
     ORDER.lock()
 }
