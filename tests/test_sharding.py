@@ -436,7 +436,8 @@ def test_an_unreduced_sum_is_reduced_once_after_its_loop_and_between_programs():
         start = jax.jit(product)(first, arguments[1])
         total = jax.jit(accumulate)(start, *arguments)
         assert total.sharding.spec == terms and exchanges(accumulate, start, *arguments) == []
-        assert sorted(exchanges(finish, total)) == ["all-reduce", "reduce-scatter"]
+        # From jax 0.12 the terms lie along an axis, and an all-to-all moves as much as the reduce-scatter would.
+        assert sorted(exchanges(finish, total)) in (["all-reduce", "reduce-scatter"], ["all-reduce", "all-to-all"])
         assert_close(jax.jit(finish)(total), [(xs[0] + xs.sum(0)) @ w] * 2, tolerance=0)
 
 
